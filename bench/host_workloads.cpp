@@ -1,0 +1,143 @@
+#include <atomic>
+#include <thread>
+
+#include "backend/step_plan.h"
+#include "base/fail.h"
+#include "workloads.h"
+
+namespace reasoning_core::bench {
+namespace {
+
+constexpr int kVocabulary = 49152;
+constexpr int kBranches = 1000;
+
+// Plans each step and draws tokens from the noise alone. It can be held in the middle of a step,
+// which is where a real backend spends nearly all its time.
+class InstantBackend final : public Backend {
+ public:
+  BackendInfo info() const override { return {"instant", 1, 1 << 20, 1, 0}; }
+
+  void launch(const Step& step) override {
+    plan_.build(step, 64);
+    result_.samples.resize(step.samples.size());
+    for (std::size_t i = 0; i < step.samples.size(); ++i) {
+      result_.samples[i].token = static_cast<Token>(step.samples[i].noise_key % kVocabulary);
+    }
+  }
+
+  StepResult& wait() override {
+    waiting = held.load();
+    held.wait(true);
+    waiting = false;
+    return result_;
+  }
+
+  std::atomic<bool> held{false};
+  std::atomic<bool> waiting{false};
+
+ private:
+  StepPlan plan_;
+  StepResult result_;
+};
+
+class HostBench {
+ public:
+  explicit HostBench(int depth) {
+    ModelSpec spec;
+    spec.vocab_size = kVocabulary;
+    spec.context_length = 1 << 20;
+    auto backend = std::make_unique<InstantBackend>();
+    backend_ = backend.get();
+    EngineOptions options;
+    options.max_batch = kBranches;
+    engine_ = std::make_unique<Engine>(
+        EngineCore::create(describe_without_tokenizer(spec), std::move(backend), options));
+    root_ = {engine_->open_tree(random_tokens(random_, depth, kVocabulary)).node()};
+  }
+
+  // One call for one child, while a step is in flight.
+  double fork() {
+    const Run running = engine_->expand(root_, 1, {}).front();
+    hold();
+    std::vector<double> times;
+    std::vector<Run> children;
+    for (int i = 0; i < kBranches; ++i) {
+      times.push_back(seconds_of([&] { children = engine_->expand(root_, 1, {}, i); }));
+      children.front().cancel();
+    }
+    running.cancel();
+    release();
+    return median(times);
+  }
+
+  // Each branch has 40 tokens of its own, on pages of its own.
+  double prune(bool running) {
+    std::vector<double> times;
+    for (int repeat = 0; repeat < 9; ++repeat) {
+      const std::int64_t before = engine_->stats().pages_live;
+      const auto top = branch_out(root_, 1, 1, random_, kVocabulary);
+      const auto leaves = branch_out(top, kBranches, running ? 40 : 1, random_, kVocabulary);
+      RunOptions options;
+      if (!running) options.max_tokens = 40;
+      const std::vector<Run> runs = engine_->expand(leaves, 1, options);
+      for (const Run& run : runs) run.wait(std::chrono::hours(1), running ? 0 : Run::kUntilEnd);
+      if (running) hold();
+      times.push_back(seconds_of([&] { top.front().prune(); }));
+      release();
+      if (engine_->stats().pages_live > before + 1) fail(ErrorCode::kInternal, "pages were left");
+    }
+    return median(times);
+  }
+
+  double step(int branches) {
+    constexpr int kSteps = 256;
+    RunOptions options;
+    options.max_tokens = kSteps;
+    std::vector<double> times;
+    for (int repeat = 0; repeat < 5; ++repeat) {
+      const auto leaves = branch_out(root_, branches, 1, random_, kVocabulary);
+      times.push_back(seconds_of([&] {
+        for (const Run& run : engine_->expand(leaves, 1, options)) run.node();
+      }));
+      for (const Node& leaf : leaves) leaf.prune();
+    }
+    return median(times) / kSteps;
+  }
+
+ private:
+  void hold() {
+    backend_->held = true;
+    while (!backend_->waiting) std::this_thread::yield();
+  }
+
+  void release() {
+    backend_->held = false;
+    backend_->held.notify_all();
+    while (backend_->waiting) std::this_thread::yield();
+  }
+
+  InstantBackend* backend_;
+  std::unique_ptr<Engine> engine_;
+  std::vector<Node> root_;
+  std::mt19937 random_{1};
+};
+
+}  // namespace
+
+std::vector<HostResult> run_host_workloads() {
+  std::vector<HostResult> results;
+  for (const int depth : {128, 16'000, 128'000}) {
+    HostBench bench(depth);
+    const auto add = [&](const char* name, double seconds) {
+      results.push_back({concat(name, " at depth ", depth), seconds * 1e6});
+    };
+    add("fork", bench.fork());
+    add("prune 1,000 finished branches", bench.prune(false));
+    add("prune 1,000 running branches", bench.prune(true));
+    add("schedule, plan and commit 1 branch", bench.step(1));
+    add("schedule, plan and commit 64 branches", bench.step(64));
+  }
+  return results;
+}
+
+}  // namespace reasoning_core::bench

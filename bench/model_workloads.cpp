@@ -1,0 +1,191 @@
+#include <cstdio>
+#include <functional>
+#include <numeric>
+#include <sstream>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/transformer.h"
+#include "base/fail.h"
+#include "model/random_tensors.h"
+#include "model/safetensors.h"
+#include "workloads.h"
+
+namespace reasoning_core::bench {
+namespace {
+
+// So many children under each node of the level above, each with so many tokens.
+struct Level {
+  int children;
+  int tokens;
+};
+
+struct Workload {
+  std::string name;
+  bool prefill = false;
+  std::vector<Level> levels;  // The first is the prompt.
+  std::vector<Node> parents;  // Of the last level, which each repeat makes afresh.
+};
+
+Workload parse_workload(const std::string& name) {
+  std::istringstream text(name);
+  std::string kind;
+  Workload workload{name, false, {{1, 0}}, {}};
+  bool valid = std::getline(text, kind, ':') && text >> workload.levels[0].tokens;
+  while (valid && !text.eof()) {
+    Level level{0, 1};
+    valid = text.get() == '/' && text >> level.children &&
+            (text.eof() || (text.get() == 'x' && text >> level.tokens));
+    workload.levels.push_back(level);
+  }
+  workload.prefill = kind == "prefill" && workload.levels.size() == 1;
+  valid = valid && std::ranges::all_of(workload.levels, [](const Level& level) {
+            return level.children > 0 && level.tokens > 0 && level.tokens <= 1 << 24;
+          });
+  if (!valid || (!workload.prefill && kind != "decode")) {
+    fail(ErrorCode::kArgument, "cannot read the workload \"", name, "\"; see --help");
+  }
+  if (!workload.prefill && workload.levels.size() == 1) workload.levels.push_back({1, 1});
+  return workload;
+}
+
+class ModelBench {
+ public:
+  explicit ModelBench(const Settings& settings) : tokens_(settings.tokens) {
+    const bool real = std::filesystem::is_directory(settings.model);
+    spec_ = read_model_spec(real ? settings.model / "config.json" : settings.model);
+    const Weights weights = real ? find_weights(spec_, *open_safetensors(settings.model))
+                                 : find_weights(spec_, RandomTensors(1));
+    auto device = std::make_unique<ProfiledDevice>(
+        spec_, cpu::settle_device(spec_, weights, settings.engine));
+    device_ = device.get();
+    auto backend = std::make_unique<Transformer<ProfiledDevice>>(std::move(device), spec_, weights);
+    engine_ = std::make_unique<Engine>(
+        EngineCore::create(describe_without_tokenizer(spec_), std::move(backend), settings.engine));
+
+    head_parameters_ = 1.0 * spec_.vocab_size * spec_.hidden_size;
+    layer_parameters_ = 1.0 * spec_.layers * spec_.hidden_size *
+                        (2 * spec_.query_size() + 2 * spec_.kv_size() + 3 * spec_.mlp_size);
+    // An untied embedding is only looked up.
+    const double used = layer_parameters_ + head_parameters_;
+    weight_bytes_ = static_cast<double>(engine_->info().weight_bytes) * used /
+                    (used + (weights.head ? head_parameters_ : 0));
+  }
+
+  EngineInfo info() const { return engine_->info(); }
+
+  Measurement run(Workload& workload) {
+    return workload.prefill ? prefill(workload.levels[0].tokens) : decode(workload);
+  }
+
+ private:
+  double attention_flops(double positions) const {
+    return 4.0 * spec_.layers * spec_.query_size() * positions;
+  }
+
+  Measurement timed(const std::function<std::vector<Run>()>& start, double tokens) {
+    Measurement measurement;
+    device_->profile = {};
+    measurement.seconds = seconds_of([&] {
+      for (const Run& run : start()) {
+        if (run.node().output().finish_reason != FinishReason::kLength) {
+          fail(ErrorCode::kCapacity, "the workload does not fit the KV cache");
+        }
+        measurement.tokens += run.output().usage.completion_tokens;
+      }
+    });
+    if (measurement.tokens != tokens)
+      fail(ErrorCode::kCapacity, "the workload outgrew the context");
+    measurement.profile = device_->profile;
+    return measurement;
+  }
+
+  // Until the first token. The last layer is needed in full only at the last position.
+  Measurement prefill(int tokens) {
+    const Prompt prompt{random_tokens(random_, tokens, spec_.vocab_size)};
+    RunOptions options;
+    options.max_tokens = 1;
+    Measurement measurement = timed([&] { return engine_->generate({&prompt, 1}, options); }, 1);
+    engine_->clear_cache();
+    const double for_each_token = 2 * layer_parameters_ + attention_flops(tokens / 2.0);
+    const double last_layer_kv = 4.0 * spec_.hidden_size * spec_.kv_size();
+    measurement.tokens = tokens;
+    measurement.bytes = measurement.weight_bytes = weight_bytes_;
+    measurement.flops =
+        2 * head_parameters_ +
+        tokens * (for_each_token * (spec_.layers - 1) / spec_.layers + last_layer_kv);
+    return measurement;
+  }
+
+  void grow_parents(Workload& workload) {
+    const auto prompt = random_tokens(random_, workload.levels[0].tokens, spec_.vocab_size);
+    workload.parents = {engine_->open_tree(prompt).node()};
+    for (const Level& level : std::span(workload.levels).subspan(1, workload.levels.size() - 2)) {
+      workload.parents =
+          branch_out(workload.parents, level.children, level.tokens, random_, spec_.vocab_size);
+    }
+  }
+
+  Measurement decode(Workload& workload) {
+    if (workload.parents.empty()) grow_parents(workload);
+    const Level last = workload.levels.back();
+    const auto leaves =
+        branch_out(workload.parents, last.children, last.tokens, random_, spec_.vocab_size);
+    RunOptions options;
+    options.max_tokens = tokens_;
+    options.sampling.top_p = 0.95F;
+    options.sampling.temperature = 0.8F;
+    const double branches = count_of(leaves);
+    Measurement measurement =
+        timed([&] { return engine_->expand(leaves, 1, options); }, branches * tokens_);
+    for (const Node& leaf : leaves) leaf.prune();
+
+    double depth = tokens_ / 2.0;
+    double stored = depth * branches;
+    double nodes = 1;
+    for (const Level& level : workload.levels) {
+      nodes *= level.children;
+      depth += level.tokens;
+      stored += nodes * level.tokens;
+    }
+    const double position_bytes = static_cast<double>(engine_->stats().page_bytes) / kPageTokens;
+    measurement.weight_bytes = tokens_ * weight_bytes_;
+    measurement.bytes = measurement.weight_bytes + tokens_ * stored * position_bytes;
+    measurement.flops =
+        measurement.tokens * (2 * (layer_parameters_ + head_parameters_) + attention_flops(depth));
+    return measurement;
+  }
+
+  int tokens_;
+  ModelSpec spec_;
+  ProfiledDevice* device_;
+  std::unique_ptr<Engine> engine_;
+  std::mt19937 random_{1};
+  double layer_parameters_;
+  double head_parameters_;
+  double weight_bytes_;
+};
+
+}  // namespace
+
+std::vector<ModelResult> run_model_workloads(const Settings& settings, EngineInfo& info) {
+  std::vector<Workload> workloads;
+  std::vector<ModelResult> results;
+  for (const std::string& name : settings.workloads) {
+    workloads.push_back(parse_workload(name));
+    results.push_back({name, {}});
+  }
+  ModelBench bench(settings);
+  info = bench.info();
+  LimitMeter meter(info.threads);
+  for (Workload& workload : workloads) bench.run(workload);  // Builds the trees, and warms up.
+  for (int repeat = 0; repeat < settings.repeats; ++repeat) {
+    const Limits limits = meter.measure();
+    for (std::size_t i = 0; i < workloads.size(); ++i) {
+      results[i].repeats.push_back(bench.run(workloads[i]));
+      results[i].repeats.back().limits = limits;
+    }
+  }
+  return results;
+}
+
+}  // namespace reasoning_core::bench

@@ -1,0 +1,82 @@
+find_package(Threads REQUIRED)
+
+# Gives a target the core's private headers.
+add_library(reasoning_core_internals INTERFACE)
+target_include_directories(reasoning_core_internals INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}
+                                                              ${PROJECT_SOURCE_DIR}/include)
+
+add_library(reasoning_core STATIC
+  base/file.cpp
+  base/machine.cpp
+  base/memory.cpp
+  base/thread_pool.cpp
+  base/utf8.cpp
+  model/generation_config.cpp
+  model/json.cpp
+  model/random_tensors.cpp
+  model/rope.cpp
+  model/safetensors.cpp
+  model/spec.cpp
+  model/tensor.cpp
+  model/tokenizer_files.cpp
+  model/vocabulary.cpp
+  model/weights.cpp
+  cache/page_pool.cpp
+  cache/radix_tree.cpp
+  backend/attention_plan.cpp
+  backend/step_plan.cpp
+  backend/cpu/attention.cpp
+  backend/cpu/cpu_backend.cpp
+  backend/cpu/device.cpp
+  backend/cpu/dispatch.cpp
+  backend/cpu/packing.cpp
+  backend/cpu/sampler.cpp
+  decode/run_rules.cpp
+  decode/text_decoder.cpp
+  decode/trace.cpp
+  schedule/scheduler.cpp
+  schedule/step_builder.cpp
+  engine/core.cpp
+  engine/engine.cpp
+  engine/forest.cpp
+  engine/node.cpp
+  engine/notifier.cpp
+  engine/run.cpp)
+add_library(reasoning_core::reasoning_core ALIAS reasoning_core)
+target_compile_features(reasoning_core PUBLIC cxx_std_20)
+target_include_directories(reasoning_core PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(reasoning_core PRIVATE reasoning_core_internals nlohmann_json::nlohmann_json
+                                             Threads::Threads)
+
+# Compiles `source` into `target` for one instruction set, with the flags that follow. The source
+# defines one symbol, RC_ISA_TABLE, which is named <name>_<isa>.
+function(add_isa_build target name source isa)
+  string(TOUPPER ${isa} upper)
+  add_library(${name}_${isa} OBJECT ${source})
+  target_link_libraries(${name}_${isa} PRIVATE reasoning_core_internals)
+  target_compile_definitions(${name}_${isa} PRIVATE RC_ISA_${upper} RC_ISA_NAME="${isa}"
+                                                    RC_ISA_TABLE=${name}_${isa})
+  target_compile_options(${name}_${isa} PRIVATE ${ARGN})
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:${name}_${isa}>)
+endfunction()
+
+function(add_isa_builds target name source)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+    add_isa_build(${target} ${name} ${source} avx2 -mavx2 -mfma -mf16c)
+    add_isa_build(${target} ${name} ${source} avx512 -mavx512f -mavx512dq -mfma -mf16c)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    add_isa_build(${target} ${name} ${source} neon)
+  endif()
+  add_isa_build(${target} ${name} ${source} portable)
+endfunction()
+
+add_isa_builds(reasoning_core kernels backend/cpu/kernels/table.cpp)
+
+if(REASONING_CORE_PYTHON)
+  include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
+  pybind11_add_module(_core NO_EXTRAS bindings/engine.cpp bindings/handles.cpp bindings/module.cpp
+                                      bindings/values.cpp)
+  target_link_libraries(_core PRIVATE reasoning_core reasoning_core_internals)
+  target_compile_options(_core PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
+  install(TARGETS _core LIBRARY DESTINATION reasoning_core)
+endif()

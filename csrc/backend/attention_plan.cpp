@@ -1,0 +1,66 @@
+#include "backend/attention_plan.h"
+
+#include <algorithm>
+
+#include "base/numeric.h"
+
+namespace reasoning_core {
+
+void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> rows,
+                          int task_rows) {
+  order_queries(pages, rows);
+  for (int page = 0; page < count_of(pages); ++page) {
+    Subtree& subtree = subtrees_[page];
+    const bool starts_span = subtree.depth % kSpanPages == 0;
+    subtree.span_root = starts_span ? page : subtrees_[pages[page].parent].span_root;
+    Subtree& root = subtrees_[subtree.span_root];
+    if (!starts_span) subtrees_[root.last_in_span].next_in_span = page;
+    root.last_in_span = page;
+  }
+  visits.clear();
+  tasks.clear();
+  for (int page = 0; page < count_of(pages); ++page) {
+    const Subtree& subtree = subtrees_[page];
+    if (subtree.span_root != page) continue;
+    const int parts = ceil_div(subtree.rows, task_rows);
+    for (int part = 0; part < parts; ++part) {
+      add_task(pages, page, subtree.begin + subtree.rows * part / parts,
+               subtree.begin + subtree.rows * (part + 1) / parts);
+    }
+  }
+}
+
+// A page's range has its children's ranges first and its own rows last.
+void AttentionPlan::order_queries(std::span<const StepPage> pages, std::span<const Row> rows) {
+  subtrees_.assign(pages.size(), {});
+  for (const Row& row : rows) ++subtrees_[row.page].rows;
+  for (int page = count_of(pages) - 1; page >= 0; --page) {
+    if (pages[page].parent >= 0) subtrees_[pages[page].parent].rows += subtrees_[page].rows;
+  }
+  Subtree forest{.depth = -1};
+  for (int page = 0; page < count_of(pages); ++page) {
+    Subtree& parent = pages[page].parent >= 0 ? subtrees_[pages[page].parent] : forest;
+    Subtree& subtree = subtrees_[page];
+    subtree.depth = parent.depth + 1;
+    subtree.begin = subtree.next = parent.next;
+    parent.next += subtree.rows;
+  }
+  queries.resize(rows.size());
+  for (int row = 0; row < count_of(rows); ++row) {
+    queries[subtrees_[rows[row].page].next++] = {row, rows[row].position};
+  }
+}
+
+void AttentionPlan::add_task(std::span<const StepPage> pages, int span_root, int begin, int end) {
+  const int first_visit = count_of(visits);
+  for (int page = span_root; page >= 0; page = subtrees_[page].next_in_span) {
+    const Subtree& subtree = subtrees_[page];
+    const Visit visit{pages[page].slot, subtree.depth * kPageTokens, std::max(begin, subtree.begin),
+                      std::min(end, subtree.begin + subtree.rows)};
+    if (visit.begin < visit.end) visits.push_back(visit);
+  }
+  tasks.push_back(
+      {subtrees_[span_root].depth / kSpanPages, begin, end, first_visit, count_of(visits)});
+}
+
+}  // namespace reasoning_core

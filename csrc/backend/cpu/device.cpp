@@ -1,0 +1,174 @@
+#include "backend/cpu/device.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "base/fail.h"
+
+namespace reasoning_core::cpu {
+namespace {
+
+// Raise it with any change to the order or the rounding of the arithmetic.
+constexpr int kKernelVersion = 1;
+constexpr int kRowsInTask = 8;
+
+}  // namespace
+
+CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
+    : spec_(spec),
+      kernels_(settings.kernels),
+      pool_(settings.threads),
+      packer_(kernels_->lanes, weights_, pool_, settings.while_loading),
+      pages_(spec, settings.pool_pages),
+      attention_(*kernels_, pages_, pool_),
+      samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)) {}
+
+BackendInfo CpuDevice::info() const {
+  return {.arithmetic_id = concat("cpu-", kernels_->name, "-kv_f16-v", kKernelVersion),
+          .threads = pool_.threads(),
+          .pool_pages = pages_.slots(),
+          .page_bytes = pages_.page_bytes(),
+          .weight_bytes = weights_.bytes_allocated()};
+}
+
+PackedMatrix CpuDevice::load(std::initializer_list<const Linear*> stacked_parts) {
+  return packer_.stacked(stacked_parts);
+}
+
+PackedMatrix CpuDevice::load_gated(const Linear& gate, const Linear& up) {
+  return packer_.gated(gate, up);
+}
+
+CpuDevice::Vector CpuDevice::load_vector(const Tensor& tensor) {
+  const std::size_t size = tensor.columns;
+  auto* values = reinterpret_cast<float*>(weights_.allocate(size * sizeof(float)));
+  tensor.read_rows_as_floats(0, 1, values);
+  return {values, size};
+}
+
+template <class Body>
+void CpuDevice::for_rows(int rows, const Body& body) {
+  pool_.run(ceil_div(rows, kRowsInTask), [&](int task, int /*thread*/) {
+    const int end = std::min(rows, (task + 1) * kRowsInTask);
+    for (int row = task * kRowsInTask; row < end; ++row) body(row);
+  });
+}
+
+void CpuDevice::begin(const StepPlan& plan) {
+  plan_ = &plan;
+  result_.samples.resize(plan.step->samples.size());
+  result_.taps.resize(plan.step->taps.size());
+  copy_pages(plan.step->copies);
+  angles_.reserve(count_of(plan.rows), spec_.head_dim);
+  for_rows(count_of(plan.rows), [&](int row) { compute_angles(row); });
+}
+
+// Threads share out layers and not copies, since one copy may read what an earlier one wrote.
+// Keys lie across positions, so whole pages are copied.
+void CpuDevice::copy_pages(std::span<const PageCopy> copies) {
+  if (copies.empty()) return;
+  pool_.run(spec_.layers, [&](int layer, int /*thread*/) {
+    for (const PageCopy& copy : copies) {
+      std::memcpy(pages_.head(copy.to, layer, 0), pages_.head(copy.from, layer, 0),
+                  pages_.shape().bytes * spec_.kv_heads);
+    }
+  });
+}
+
+void CpuDevice::compute_angles(int row) {
+  const Rope& rope = spec_.rope;
+  const int pairs = count_of(rope.frequencies);
+  float* angles = angles_.row(row);
+  for (int pair = 0; pair < pairs; ++pair) {
+    const float angle = static_cast<float>(plan_->rows[row].position) * rope.frequencies[pair];
+    angles[pair] = std::cos(angle) * rope.magnitude;
+    angles[pairs + pair] = std::sin(angle) * rope.magnitude;
+  }
+}
+
+void CpuDevice::embed(const Matrix& table, Buffer& out) {
+  for_rows(count_of(plan_->rows), [&](int row) {
+    unpack_row(table, kernels_->lanes, plan_->rows[row].token, out.row(row));
+  });
+}
+
+void CpuDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, Buffer& out) {
+  for_rows(rows, [&](int row) {
+    kernels_->rms_norm(in.row(first + row), weight.data(), count_of(weight), spec_.norm_epsilon,
+                       out.row(row));
+  });
+}
+
+void CpuDevice::multiply(Epilogue epilogue, const Buffer& in, int rows, const Matrix& matrix,
+                         Buffer& out) {
+  const Matmul product{matrix, epilogue, rows, in.row(0), in.stride(), out.row(0), out.stride()};
+  pool_.run(matrix.blocks,
+            [&](int block, int /*thread*/) { kernels_->matmul_block(product, block); });
+}
+
+void CpuDevice::matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out) {
+  multiply(Epilogue::kStore, in, rows, matrix, out);
+}
+
+void CpuDevice::matmul_add(const Buffer& in, int rows, const Matrix& matrix, Buffer& out) {
+  multiply(Epilogue::kAdd, in, rows, matrix, out);
+}
+
+void CpuDevice::matmul_swiglu(const Buffer& in, int rows, const Matrix& gated, Buffer& out) {
+  multiply(Epilogue::kSwiglu, in, rows, gated, out);
+}
+
+void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
+  const int size = spec_.head_dim;
+  for_rows(count_of(plan_->rows), [&](int index) {
+    // The key heads follow the query heads.
+    for (int head = 0; head < spec_.heads + spec_.kv_heads; ++head) {
+      float* values = qkv.row(index) + head * size;
+      const Vector norm = head < spec_.heads ? query_norm : key_norm;
+      if (!norm.empty()) kernels_->rms_norm(values, norm.data(), size, spec_.norm_epsilon, values);
+      if (spec_.layer_has_rope[layer]) kernels_->rotate(values, angles_.row(index), size);
+    }
+    const Row& row = plan_->rows[index];
+    if (!row.writes_kv) return;
+    for (int head = 0; head < spec_.kv_heads; ++head) {
+      const float* key = qkv.row(index) + spec_.query_size() + head * size;
+      kernels_->write_kv(pages_.shape(), key, key + spec_.kv_size(), row.position % kPageTokens,
+                         pages_.head(plan_->step->pages[row.page].slot, layer, head));
+    }
+  });
+}
+
+void CpuDevice::attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out) {
+  attention_.run(layer, plan, qkv, out);
+}
+
+void CpuDevice::tap(int layer, const Buffer& residual) {
+  const std::vector<Tap>& taps = plan_->step->taps;
+  for (std::size_t i = 0; i < taps.size(); ++i) {
+    if (taps[i].layer != layer) continue;
+    const float* row = residual.row(plan_->place[taps[i].row]);
+    result_.taps[i].assign(row, row + spec_.hidden_size);
+  }
+}
+
+void CpuDevice::sample(Buffer& logits, int first, int rows) {
+  for (int row = 0; row < rows; ++row) {
+    std::fill(logits.row(row) + spec_.vocab_size,
+              logits.row(row) + round_up(spec_.vocab_size, kRowPadding),
+              -std::numeric_limits<float>::infinity());
+  }
+  const std::vector<Sample>& samples = plan_->step->samples;
+  const auto row_of = [&](int sample) { return plan_->place[samples[sample].row] - first; };
+  due_samples_.clear();
+  for (int sample = 0; sample < count_of(samples); ++sample) {
+    if (row_of(sample) >= 0 && row_of(sample) < rows) due_samples_.push_back(sample);
+  }
+  pool_.run(count_of(due_samples_), [&](int task, int thread) {
+    const int sample = due_samples_[task];
+    samplers_[thread].run(logits.row(row_of(sample)), samples[sample], result_.samples[sample]);
+  });
+}
+
+}  // namespace reasoning_core::cpu

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/attention.h"
+#include "backend/cpu/buffer.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/kv_pages.h"
+#include "backend/cpu/packing.h"
+#include "backend/cpu/sampler.h"
+#include "backend/step_plan.h"
+#include "base/thread_pool.h"
+#include "model/spec.h"
+#include "model/weights.h"
+
+namespace reasoning_core::cpu {
+
+struct DeviceSettings {
+  const Kernels* kernels;
+  int threads;
+  int pool_pages;
+  std::function<void()> while_loading;
+};
+
+// The operations that Transformer is written over. Here each is done when it returns.
+class CpuDevice {
+ public:
+  using Matrix = PackedMatrix;
+  using Vector = std::span<const float>;
+  using Buffer = cpu::Buffer;
+
+  CpuDevice(const ModelSpec& spec, const DeviceSettings& settings);
+  BackendInfo info() const;
+  int attention_task_rows() const { return attention_.task_rows(); }
+
+  // What these return lives as long as the device.
+  Matrix load(std::initializer_list<const Linear*> stacked_parts);
+  Matrix load_gated(const Linear& gate, const Linear& up);
+  Vector load_vector(const Tensor& tensor);
+
+  // Takes in the plan, which stands until finish(), and makes its page copies.
+  void begin(const StepPlan& plan);
+  StepResult& finish() { return result_; }
+
+  void embed(const Matrix& table, Buffer& out);
+  // Rows [first, first + rows) of `in` go to the first rows of `out`.
+  void rms_norm(const Buffer& in, int first, int rows, Vector weight, Buffer& out);
+  void matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
+  void matmul_add(const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
+  void matmul_swiglu(const Buffer& in, int rows, const Matrix& gated, Buffer& out);
+  // Normalises and rotates queries and keys in place, and stores keys and values in their pages.
+  void rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv);
+  void attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out);
+  void tap(int layer, const Buffer& residual);
+  // Serves the samples on rows [first, first + rows), whose logits start at row 0 of `logits`.
+  void sample(Buffer& logits, int first, int rows);
+
+ private:
+  void multiply(Epilogue epilogue, const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
+  void copy_pages(std::span<const PageCopy> copies);
+  void compute_angles(int row);
+  template <class Body>
+  void for_rows(int rows, const Body& body);
+
+  ModelSpec spec_;
+  const Kernels* kernels_;
+  ThreadPool pool_;
+  Arena weights_;
+  Packer packer_;
+  KvPages pages_;
+  Attention attention_;
+  std::vector<Sampler> samplers_;  // [thread]
+
+  const StepPlan* plan_ = nullptr;
+  Buffer angles_;  // [rows, head_dim]
+  std::vector<int> due_samples_;
+  StepResult result_;
+};
+
+}  // namespace reasoning_core::cpu

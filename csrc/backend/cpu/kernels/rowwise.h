@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backend/cpu/kernels/simd.h"
+
+namespace reasoning_core::cpu {
+namespace {
+
+void rms_norm(const float* in, const float* weight, int size, float epsilon, float* out) {
+  const int whole = size / kLanes * kLanes;
+  Floats squares{};
+  for (int i = 0; i < whole; i += kLanes) squares = fma(load(in + i), load(in + i), squares);
+  float sum = sum_lanes(squares);
+  for (int i = whole; i < size; ++i) sum += in[i] * in[i];
+  const float scale = 1 / __builtin_sqrtf(sum / static_cast<float>(size) + epsilon);
+  for (int i = 0; i < whole; i += kLanes) store(out + i, load(in + i) * scale * load(weight + i));
+  for (int i = whole; i < size; ++i) out[i] = in[i] * scale * weight[i];
+}
+
+// Dimension i pairs with i + size / 2, as in transformers.
+void rotate(float* __restrict head, const float* __restrict angles, int size) {
+  const int half = size / 2;
+  for (int i = 0; i < half; ++i) {
+    const float x = head[i];
+    const float y = head[half + i];
+    head[i] = x * angles[i] - y * angles[half + i];
+    head[half + i] = y * angles[i] + x * angles[half + i];
+  }
+}
+
+}  // namespace
+}  // namespace reasoning_core::cpu

@@ -1,0 +1,94 @@
+#pragma once
+
+#include "backend/cpu/kernels/simd.h"
+
+namespace reasoning_core::cpu {
+namespace {
+
+float max_value(const float* values, int size) {
+  Floats even = splat(-kInfinity);
+  Floats odd = even;
+  for (int i = 0; i < size; i += 2 * kLanes) {
+    even = max(even, load(values + i));
+    odd = max(odd, load(values + i + kLanes));
+  }
+  return max_lane(max(even, odd));
+}
+
+// Sums in two levels, so that 150,000 small terms are not lost against one large one.
+template <class Term>
+RC_INLINE float sum_terms(int size, const Term& term) {
+  constexpr int kRun = 64 * kLanes;
+  double total = 0;
+  for (int start = 0; start < size; start += kRun) {
+    Floats sums{};
+    for (int i = start; i < min(size, start + kRun); i += kLanes) sums += term(i);
+    total += sum_lanes(sums);
+  }
+  return static_cast<float>(total);
+}
+
+float softmax_weights(const float* logits, int size, float peak, float sharpness, float* out) {
+  return sum_terms(size, [=](int i) {
+    const Floats weights = exp2((load(logits + i) - peak) * (sharpness * kLog2E));
+    store(out + i, weights);
+    return weights;
+  });
+}
+
+float sum_from(const float* weights, int size, float floor) {
+  return sum_terms(size, [=](int i) {
+    const Floats values = load(weights + i);
+    return values >= floor ? values : Floats{};
+  });
+}
+
+int find_from(const float* values, int start, int size, float floor) {
+  int i = start;
+  for (; i % kLanes != 0; ++i) {
+    if (values[i] >= floor) return i;
+  }
+  while (i < size && !any(load(values + i) >= floor)) i += kLanes;
+  while (i < size && !(values[i] >= floor)) ++i;
+  return i;
+}
+
+// MurmurHash3's finaliser, a bijection.
+RC_INLINE Words scramble(Words x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bU;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35U;
+  return x ^ (x >> 16);
+}
+
+// The Gumbel-max draw, as a race: token i waits -log(1 - u_i) / weight_i, with u_i a hash of the
+// key and i, and the first to arrive wins. The wait is at least u_i / weight_i, which rules out
+// all but a few tokens without a logarithm.
+int draw(const float* weights, int size, float floor, std::uint64_t noise_key) {
+  const auto key_low = static_cast<std::uint32_t>(noise_key);
+  const auto key_high = static_cast<std::uint32_t>(noise_key >> 32);
+  int winner = -1;
+  double best_speed = 0;
+  float bar = 0;  // best_speed over 2^31, and a little less against rounding.
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats values = load(weights + i);
+    if (!any(values >= floor)) continue;
+    const Words ids = bits_as<Words>(lane_numbers() + i);
+    const Ints noise = bits_as<Ints>(scramble(scramble(ids ^ key_low) + key_high) >> 1);
+    const Ints hopeful =
+        (values >= floor) & (values >= __builtin_convertvector(noise, Floats) * bar);
+    if (!any(hopeful)) continue;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (hopeful[lane] == 0) continue;
+      const double speed = values[lane] / -__builtin_log1p(-(noise[lane] + 0.5) * 0x1p-31);
+      if (speed > best_speed) {
+        winner = i + lane;
+        best_speed = speed;
+        bar = static_cast<float>(speed * 0.999 * 0x1p-31);
+      }
+    }
+  }
+  return winner;
+}
+
+}  // namespace
+}  // namespace reasoning_core::cpu

@@ -1,0 +1,197 @@
+// The compiler's vector types at the build's width, and the few operations they do not cover.
+//
+// Everything under kernels/ has internal linkage and calls no inline function from elsewhere. The
+// linker keeps one copy of such a function, and might keep the one with AVX-512 in it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(RC_ISA_AVX512) || defined(RC_ISA_AVX2)
+#include <immintrin.h>
+#elif defined(RC_ISA_NEON)
+#include <arm_neon.h>
+#endif
+
+#define RC_INLINE [[gnu::always_inline]] inline
+// For loops over a register tile, whose arrays must become registers.
+#define RC_UNROLL _Pragma("GCC unroll 24")
+
+namespace reasoning_core::cpu {
+namespace {
+
+// kAccumulators is how many of the registers a tile may fill with sums.
+#if defined(RC_ISA_AVX512) || defined(RC_ISA_WIDE)
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 24;
+#elif defined(RC_ISA_AVX2)
+constexpr int kLanes = 8;
+constexpr int kAccumulators = 12;
+#elif defined(RC_ISA_NEON)
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 24;
+#else
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 8;
+#endif
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = std::uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = std::uint16_t __attribute__((vector_size(kLanes * 2)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504F;
+
+template <class To, class From>
+RC_INLINE To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class Vector = Floats>
+RC_INLINE Vector load(const void* from) {
+  Vector vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+RC_INLINE void store(void* to, Vector vector) {
+  __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+// Subtracting zero is exact even for -0, so it compiles to a plain broadcast.
+RC_INLINE Floats splat(float value) { return value - Floats{}; }
+
+RC_INLINE Ints lane_numbers() {
+  constexpr std::int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+#if defined(RC_ISA_AVX512)
+
+// The masked forms avoid a false warning about the plain ones in GCC 12.
+constexpr __mmask16 kAllLanes = 0xFFFF;
+RC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+RC_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
+RC_INLINE bool any(Ints mask) {
+  return _mm512_test_epi32_mask(bits_as<__m512i>(mask), bits_as<__m512i>(mask)) != 0;
+}
+RC_INLINE Floats widen(Halves halves) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, bits_as<__m256i>(halves));
+}
+RC_INLINE Halves narrow(Floats values) {
+  return bits_as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(RC_ISA_AVX2)
+
+RC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+RC_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+RC_INLINE bool any(Ints mask) { return _mm256_movemask_ps(bits_as<Floats>(mask)) != 0; }
+RC_INLINE Floats widen(Halves halves) { return _mm256_cvtph_ps(bits_as<__m128i>(halves)); }
+RC_INLINE Halves narrow(Floats values) {
+  return bits_as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(RC_ISA_NEON)
+
+RC_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+RC_INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
+RC_INLINE bool any(Ints mask) { return vmaxvq_u32(bits_as<uint32x4_t>(mask)) != 0; }
+RC_INLINE Floats widen(Halves halves) { return vcvt_f32_f16(bits_as<float16x4_t>(halves)); }
+RC_INLINE Halves narrow(Floats values) { return bits_as<Halves>(vcvt_f16_f32(values)); }
+
+#else
+
+// Two roundings. The build turns contraction off, so it is the same two everywhere.
+RC_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+RC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+RC_INLINE bool any(Ints mask) {
+  int bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane];
+  return bits != 0;
+}
+// Scaling by 2^112 moves the exponent's bias between 15 and 127, and handles subnormals.
+RC_INLINE Floats widen(Halves halves) {
+  const Words bits = __builtin_convertvector(halves, Words);
+  const Floats magnitude = bits_as<Floats>((bits & 0x7fffU) << 13) * 0x1p112F;
+  const Words not_finite = bits_as<Words>(magnitude >= 65536.0F) & 0x7f800000U;
+  return bits_as<Floats>(bits_as<Words>(magnitude) | not_finite | ((bits & 0x8000U) << 16));
+}
+RC_INLINE Halves narrow(Floats values) {
+  const auto bits = bits_as<Words>(values);
+  const auto scaled = bits_as<Words>(bits_as<Floats>(bits & 0x7fffffffU) * 0x1p-112F);
+  const Words rounded = ((scaled + 0xfffU + ((scaled >> 13) & 1U)) >> 13) & 0x7fffU;
+  return __builtin_convertvector(rounded | ((bits >> 16) & 0x8000U), Halves);
+}
+
+#endif
+
+// As in max(), a NaN in the second operand comes through.
+RC_INLINE Floats min(Floats a, Floats b) { return -max(-a, -b); }
+RC_INLINE constexpr int min(int a, int b) { return a < b ? a : b; }
+RC_INLINE constexpr int max(int a, int b) { return a > b ? a : b; }
+
+RC_INLINE float sum_lanes(Floats values) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
+  return sum;
+}
+
+RC_INLINE float max_lane(Floats values) {
+  float peak = values[0];
+  for (int lane = 1; lane < kLanes; ++lane) peak = values[lane] > peak ? values[lane] : peak;
+  return peak;
+}
+
+// 2^x for x up to 127, to 2e-7 of its value. Exact at whole numbers, and 0 from -127 down.
+RC_INLINE Floats exp2(Floats x) {
+  // Adding this rounds to a whole number, and leaves it, biased as an exponent, in the low bits.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  x = max(splat(-127), x);
+  const Floats shifted = x + kRounder;
+  const Floats fraction = x - (shifted - kRounder);
+  Floats series = fma(splat(1.32647273e-3F), fraction, splat(9.67151299e-3F));
+  series = fma(series, fraction, splat(5.55073358e-2F));
+  series = fma(series, fraction, splat(2.40222424e-1F));
+  series = fma(series, fraction, splat(6.93147004e-1F));
+  series = fma(series, fraction, splat(1));
+  return series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
+}
+
+// Spreads the fetching of what comes next evenly over the iterations of an inner loop, so that
+// memory works while the arithmetic does. The address may be past the end of anything.
+struct Prefetcher {
+  std::uintptr_t address;
+  std::uintptr_t stride;
+
+  RC_INLINE void step() {
+    __builtin_prefetch(bits_as<const void*>(address), 0, 2);
+    address += stride;
+  }
+};
+
+RC_INLINE Prefetcher spread_prefetch(const void* start, std::size_t bytes, std::size_t steps) {
+  return {bits_as<std::uintptr_t>(start), (bytes + steps - 1) / steps};
+}
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls body(Constant<count>), for a count from 1 to kMost.
+template <int kMost, class Body>
+RC_INLINE void with_constant(int count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) {
+      with_constant<kMost - 1>(count, body);
+      return;
+    }
+  }
+  body(Constant<kMost>{});
+}
+
+}  // namespace
+}  // namespace reasoning_core::cpu

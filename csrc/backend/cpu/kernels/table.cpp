@@ -1,0 +1,28 @@
+// Compiled once for each instruction set, with RC_ISA_NAME and RC_ISA_TABLE naming it.
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/matmul.h"
+#include "backend/cpu/kernels/rowwise.h"
+#include "backend/cpu/kernels/sampling.h"
+
+namespace reasoning_core::cpu {
+
+extern const Kernels RC_ISA_TABLE;
+const Kernels RC_ISA_TABLE{
+    .name = RC_ISA_NAME,
+    .lanes = kLanes,
+    .matmul_block = matmul_block,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .write_kv = write_kv,
+    .attend = attend,
+    .fold_state = fold_state,
+    .finish_state = finish_state,
+    .max = max_value,
+    .softmax_weights = softmax_weights,
+    .sum_from = sum_from,
+    .find_from = find_from,
+    .draw = draw,
+};
+
+}  // namespace reasoning_core::cpu

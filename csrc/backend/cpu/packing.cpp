@@ -1,0 +1,133 @@
+#include "backend/cpu/packing.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "base/numeric.h"
+
+namespace reasoning_core::cpu {
+namespace {
+
+constexpr int kPanelsAtOnce = 256;
+
+// Where an output's weight stands among the 2 * lanes that a panel has for one input.
+int place_in_panel(DType dtype, int lanes, int column) {
+  return dtype == DType::kBf16 ? column % lanes * 2 + column / lanes : column;
+}
+
+// rows: [2 * lanes][inputs]
+template <class Element>
+void transpose(const PackedMatrix& matrix, int lanes, const Element* rows, std::byte* panel) {
+  constexpr int kInputsAtOnce = 64;  // So that the scattered writes stay in the first-level cache.
+  const std::ptrdiff_t width = 2 * lanes;
+  for (int first = 0; first < matrix.inputs; first += kInputsAtOnce) {
+    const int end = std::min(matrix.inputs, first + kInputsAtOnce);
+    for (int column = 0; column < width; ++column) {
+      const Element* from = rows + static_cast<std::ptrdiff_t>(column) * matrix.inputs;
+      Element* to = reinterpret_cast<Element*>(panel) + place_in_panel(matrix.dtype, lanes, column);
+      for (int k = first; k < end; ++k) to[k * width] = from[k];
+    }
+  }
+}
+
+}  // namespace
+
+Packer::Packer(int lanes, Arena& arena, ThreadPool& pool, std::function<void()> between_pieces)
+    : lanes_(lanes), arena_(&arena), pool_(&pool), between_pieces_(std::move(between_pieces)) {}
+
+PackedMatrix Packer::stacked(std::span<const Linear* const> parts) {
+  const int width = 2 * lanes_;
+  int outputs = 0;
+  for (const Linear* part : parts) outputs += part->weight.rows;
+  return pack(parts, ceil_div(outputs, width), [&](int panel) {
+    std::vector<Slice> slices;
+    int start = panel * width;  // The panel's first output, counted from this part's first.
+    for (const Linear* part : parts) {
+      const int first = std::max(start, 0);
+      const int end = std::min(start + width, part->weight.rows);
+      if (first < end) slices.push_back({part, first, end - first, first - start});
+      start -= part->weight.rows;
+    }
+    return slices;
+  });
+}
+
+PackedMatrix Packer::gated(const Linear& gate, const Linear& up) {
+  const std::array parts{&gate, &up};
+  return pack(parts, ceil_div(gate.weight.rows, lanes_), [&](int panel) {
+    const int first = panel * lanes_;
+    const int rows = std::min(lanes_, gate.weight.rows - first);
+    return std::vector<Slice>{{&gate, first, rows, 0}, {&up, first, rows, lanes_}};
+  });
+}
+
+PackedMatrix Packer::pack(std::span<const Linear* const> parts, int panels,
+                          const SlicesOfPanel& slices) {
+  const Tensor& first = parts.front()->weight;
+  const bool mixed = std::ranges::any_of(
+      parts, [&](const Linear* part) { return part->weight.dtype != first.dtype; });
+  const std::size_t width = 2 * lanes_;
+  PackedMatrix matrix;
+  matrix.dtype = mixed ? DType::kF32 : first.dtype;
+  matrix.inputs = first.columns;
+  matrix.blocks = ceil_div(panels, 2);
+  matrix.panel_bytes = width * matrix.inputs * dtype_bytes(matrix.dtype);
+  float* bias = nullptr;
+  if (parts.front()->bias) {
+    bias = reinterpret_cast<float*>(arena_->allocate(2 * width * matrix.blocks * sizeof(float)));
+  }
+  std::byte* data = arena_->allocate(2 * matrix.panel_bytes * matrix.blocks);
+  matrix.bias = bias;
+  matrix.data = data;
+  for (int done = 0; done < panels; done += kPanelsAtOnce) {
+    if (between_pieces_) between_pieces_();
+    pool_->run(std::min(kPanelsAtOnce, panels - done), [&](int task, int /*thread*/) {
+      const int panel = done + task;
+      pack_panel(matrix, slices(panel), data + panel * matrix.panel_bytes,
+                 bias ? bias + panel * width : nullptr);
+    });
+  }
+  return matrix;
+}
+
+void Packer::pack_panel(const PackedMatrix& matrix, std::span<const Slice> slices, std::byte* panel,
+                        float* bias) const {
+  for (const Slice& slice : slices) {
+    if (const auto& source = slice.part->bias) {
+      source->as_column().read_rows_as_floats(slice.first_row, slice.rows, bias + slice.column);
+    }
+  }
+  const std::size_t inputs = matrix.inputs;
+  if (matrix.dtype == DType::kF32) {
+    std::vector<float> rows(inputs * 2 * lanes_);
+    for (const Slice& slice : slices) {
+      slice.part->weight.read_rows_as_floats(slice.first_row, slice.rows,
+                                             &rows[slice.column * inputs]);
+    }
+    transpose(matrix, lanes_, rows.data(), panel);
+  } else {
+    std::vector<std::uint16_t> rows(inputs * 2 * lanes_);
+    for (const Slice& slice : slices) {
+      slice.part->weight.read_rows(slice.first_row, slice.rows, &rows[slice.column * inputs]);
+    }
+    transpose(matrix, lanes_, rows.data(), panel);
+  }
+}
+
+void unpack_row(const PackedMatrix& matrix, int lanes, int row, float* out) {
+  const int width = 2 * lanes;
+  const std::byte* panel = matrix.data + row / width * matrix.panel_bytes;
+  std::ptrdiff_t at = place_in_panel(matrix.dtype, lanes, row % width);
+  for (int k = 0; k < matrix.inputs; ++k, at += width) {
+    if (matrix.dtype == DType::kF32) {
+      out[k] = reinterpret_cast<const float*>(panel)[at];
+    } else {
+      const std::uint16_t bits = reinterpret_cast<const std::uint16_t*>(panel)[at];
+      out[k] = matrix.dtype == DType::kBf16 ? bf16_to_float(bits) : f16_to_float(bits);
+    }
+  }
+}
+
+}  // namespace reasoning_core::cpu

@@ -1,0 +1,134 @@
+#include "backend/cpu/sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "base/numeric.h"
+
+namespace reasoning_core::cpu {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kSmallestWeight = std::numeric_limits<float>::min();
+constexpr float kGreedyBelow = 1e-6F;
+
+bool ranks_before(const TokenLogprob& a, const TokenLogprob& b) {
+  return a.logprob != b.logprob ? a.logprob > b.logprob : a.token < b.token;
+}
+
+float just_above(float value) { return std::nextafter(value, kInfinity); }
+
+void penalise(const Sample& sample, std::vector<float>& logits) {
+  const SamplingOptions& options = *sample.options;
+  for (const auto [token, count] : sample.seen) {
+    float& logit = logits[token];
+    logit = logit > 0 ? logit / options.repetition_penalty : logit * options.repetition_penalty;
+    if (count > 0) {
+      logit -= options.presence_penalty + options.frequency_penalty * static_cast<float>(count);
+    }
+  }
+}
+
+}  // namespace
+
+Sampler::Sampler(const Kernels& kernels, int vocab_size)
+    : kernels_(&kernels),
+      vocab_size_(vocab_size),
+      padded_size_(round_up(vocab_size, kRowPadding)) {}
+
+void Sampler::run(const float* logits, const Sample& sample, SampleResult& result) {
+  result = {};
+  weights_.resize(padded_size_);
+  float peak = kernels_->max(logits, padded_size_);
+  float total = kernels_->softmax_weights(logits, padded_size_, peak, 1, weights_.data());
+  if (!std::isfinite(peak) || !std::isfinite(total)) return;
+  const auto logprob = [peak, log_total = std::log(total)](float logit) {
+    return logit - peak - log_total;
+  };
+  if (sample.top_logprobs > 0) {
+    select_best(logits, sample.top_logprobs);
+    std::ranges::sort(best_, ranks_before);
+    for (const auto [token, logit] : best_) result.top_logprobs.push_back({token, logprob(logit)});
+  }
+  if (sample.all_logprobs) {
+    result.all_logprobs.resize(vocab_size_);
+    std::transform(logits, logits + vocab_size_, result.all_logprobs.begin(), logprob);
+  }
+
+  Token token = sample.forced;
+  if (token == kNoToken) {
+    const float temperature = sample.options->temperature;
+    const float* scores = adjusted(logits, sample);
+    if (scores != logits) peak = kernels_->max(scores, padded_size_);
+    if (!std::isfinite(peak)) return;
+    if (temperature < kGreedyBelow) {
+      token = kernels_->find_from(scores, 0, padded_size_, peak);
+    } else {
+      if (scores != logits || temperature != 1) {
+        total =
+            kernels_->softmax_weights(scores, padded_size_, peak, 1 / temperature, weights_.data());
+      }
+      token = draw(total, sample);
+    }
+  }
+  if (token < 0 || token >= vocab_size_) return;
+  result.token = token;
+  result.logprob = logprob(logits[token]);
+}
+
+// The row may be shared, so changes go to a copy.
+const float* Sampler::adjusted(const float* logits, const Sample& sample) {
+  const auto& bias = sample.options->logit_bias;
+  if (sample.seen.empty() && sample.allowed.empty() && bias.empty()) return logits;
+  adjusted_.assign(logits, logits + padded_size_);
+  penalise(sample, adjusted_);
+  for (const auto& [token, amount] : bias) adjusted_[token] += amount;
+  for (int word = 0; word < count_of(sample.allowed); ++word) {
+    for (std::uint32_t banned = ~sample.allowed[word]; banned != 0; banned &= banned - 1) {
+      adjusted_[word * 32 + std::countr_zero(banned)] = -kInfinity;
+    }
+  }
+  return adjusted_.data();
+}
+
+// Each filter is a floor on the weights, of which the largest is 1. The floor of top_p is never
+// found: a token is in the nucleus if the heavier ones weigh less than top_p together. If the
+// winner is not, neither is any lighter token, so the same race is run among the heavier ones.
+Token Sampler::draw(float total_weight, const Sample& sample) {
+  const SamplingOptions& options = *sample.options;
+  const float* weights = weights_.data();
+  float floor = kSmallestWeight;
+  if (options.top_k > 0 && options.top_k < vocab_size_) {
+    select_best(weights, options.top_k);
+    floor = std::max(floor, std::ranges::max(best_, ranks_before).logprob);
+    if (options.top_p < 1) total_weight = kernels_->sum_from(weights, padded_size_, floor);
+  }
+  floor = std::max(floor, options.min_p);
+  while (true) {
+    const Token winner = kernels_->draw(weights, padded_size_, floor, sample.noise_key);
+    if (winner < 0 || options.top_p >= 1 || weights[winner] == 1) return winner;
+    floor = just_above(weights[winner]);
+    if (kernels_->sum_from(weights, padded_size_, floor) < options.top_p * total_weight)
+      return winner;
+  }
+}
+
+void Sampler::select_best(const float* values, int count) {
+  best_.clear();
+  float floor = -kInfinity;
+  const auto trim = [&] {
+    if (count_of(best_) <= count) return;
+    std::ranges::nth_element(best_, best_.begin() + count - 1, ranks_before);
+    best_.resize(count);
+    floor = just_above(best_.back().logprob);
+  };
+  for (int i = 0; (i = kernels_->find_from(values, i, padded_size_, floor)) < vocab_size_; ++i) {
+    best_.push_back({i, values[i]});
+    if (count_of(best_) >= 2 * count + 32) trim();
+  }
+  trim();
+}
+
+}  // namespace reasoning_core::cpu

@@ -1,0 +1,89 @@
+// What the scheduler asks of a backend, and what comes back. KV is named only by slot, and logits
+// stay on the device unless a sample asks for them.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cache/page.h"
+#include "reasoning_core/options.h"
+#include "reasoning_core/results.h"
+
+namespace reasoning_core {
+
+// The pages that a step reads form a forest, in which a shared page stands once.
+struct StepPage {
+  Slot slot;
+  int parent;  // An earlier entry of Step::pages, or -1 for a sequence's first page.
+};
+
+// One token through the model. It attends to positions [0, position] along its page's path.
+struct Row {
+  Token token;
+  int position;
+  int page;        // In Step::pages.
+  bool writes_kv;  // False to get the output of a cached position again.
+};
+
+// Copies happen in order, before any row is computed.
+struct PageCopy {
+  Slot from;
+  Slot to;
+  int positions;
+};
+
+struct TokenCount {
+  Token token;
+  int after_prompt;  // 0 if it occurs only in the tree's prompt.
+};
+
+constexpr Token kNoToken = -1;
+
+// One use of a row's logits. A row may have many. What it points to outlives the step.
+struct Sample {
+  int row = 0;
+  Token forced = kNoToken;  // If set, it is scored and nothing is drawn.
+  const SamplingOptions* options = nullptr;
+  std::uint64_t noise_key = 0;
+  std::span<const TokenCount> seen;        // For the penalties.
+  std::span<const std::uint32_t> allowed;  // A bit for each token. Empty allows all.
+  int top_logprobs = 0;
+  bool all_logprobs = false;
+};
+
+// Asks for a row's residual stream as it enters `layer`. One past the last layer is its output.
+struct Tap {
+  int row;
+  int layer;
+};
+
+struct Step {
+  std::vector<PageCopy> copies;
+  std::vector<StepPage> pages;
+  std::vector<Row> rows;
+  std::vector<Sample> samples;
+  std::vector<Tap> taps;
+
+  void clear() {
+    copies.clear();
+    pages.clear();
+    rows.clear();
+    samples.clear();
+    taps.clear();
+  }
+};
+
+struct SampleResult {
+  Token token = kNoToken;  // Stays so if the logits are not finite, or every token is ruled out.
+  float logprob = 0;
+  std::vector<TokenLogprob> top_logprobs;
+  std::vector<float> all_logprobs;
+};
+
+struct StepResult {
+  std::vector<SampleResult> samples;
+  std::vector<std::vector<float>> taps;  // [tap][hidden_size]
+};
+
+}  // namespace reasoning_core

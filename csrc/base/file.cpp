@@ -1,0 +1,65 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace reasoning_core {
+
+// O_NONBLOCK, so that a named pipe is refused below instead of hanging the open.
+File::File(std::filesystem::path path)
+    : path_(std::move(path)), fd_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (fd_ < 0) {
+    const int cause = errno;
+    fail(cause == ENOENT || cause == ENOTDIR ? ErrorCode::kNotFound : ErrorCode::kModel,
+         "cannot open ", path_.string(), ": ", std::generic_category().message(cause));
+  }
+  struct stat status{};
+  if (::fstat(fd_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    ::close(fd_);
+    fail(ErrorCode::kModel, path_.string(), " is not a regular file");
+  }
+  size_ = static_cast<std::uint64_t>(status.st_size);
+}
+
+File::~File() { ::close(fd_); }
+
+void File::read(std::uint64_t offset, std::size_t bytes, void* out) const {
+  std::size_t done = 0;
+  while (done < bytes) {
+    const ssize_t got = ::pread(fd_, static_cast<char*>(out) + done, bytes - done,
+                                static_cast<off_t>(offset + done));
+    const int cause = errno;
+    if (got > 0) {
+      done += static_cast<std::size_t>(got);
+    } else if (got == 0) {
+      fail(ErrorCode::kModel, path_.string(), " is cut short: expected at least ", offset + bytes,
+           " bytes. Download it again.");
+    } else if (cause != EINTR) {
+      fail(ErrorCode::kModel, "cannot read ", path_.string(), ": ",
+           std::generic_category().message(cause));
+    }
+  }
+}
+
+std::string File::read_all(std::size_t max_bytes) const {
+  if (size_ > max_bytes) {
+    fail(ErrorCode::kModel, path_.string(), " has ", size_, " bytes; the limit is ", max_bytes);
+  }
+  std::string contents(size_, '\0');
+  read(0, contents.size(), contents.data());
+  return contents;
+}
+
+bool file_exists(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,65 @@
+#include <chrono>
+#include <utility>
+
+#include "bindings/values.h"
+
+namespace reasoning_core::python {
+namespace {
+
+using Tokens = std::vector<Token>;
+
+// `folder` is in the file system's encoding.
+std::unique_ptr<Engine> load(const std::string& folder, std::optional<int> threads,
+                             std::optional<std::size_t> kv_cache_bytes, int prefill_chunk,
+                             int max_batch) {
+  WithoutGil released;
+  // Not every time, since taking the GIL from a busy thread costs 5 ms.
+  auto next_check = std::chrono::steady_clock::now();
+  const auto check_signals = [&] {
+    if (std::chrono::steady_clock::now() < next_check) return;
+    released.check_signals();
+    next_check = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+  };
+  return std::make_unique<Engine>(folder, EngineOptions{.threads = threads,
+                                                        .kv_cache_bytes = kv_cache_bytes,
+                                                        .prefill_chunk = prefill_chunk,
+                                                        .max_batch = max_batch,
+                                                        .while_loading = check_signals});
+}
+
+std::vector<Run> generate(Engine& engine, std::vector<std::pair<Tokens, std::uint64_t>> indexed,
+                          const RunOptions& options, const std::string& cache_namespace) {
+  std::vector<Prompt> prompts;
+  prompts.reserve(indexed.size());
+  for (auto& [tokens, index] : indexed) prompts.push_back({std::move(tokens), index});
+  return engine.generate(prompts, options, cache_namespace);
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  py::class_<Engine>(module, "Engine")
+      .def(py::init(&load))
+      .def(
+          "open_tree",
+          [](Engine& self, const Tokens& prompt, const std::string& cache_namespace) {
+            return self.open_tree(prompt, cache_namespace);
+          },
+          ReleasesGil())
+      .def(
+          "expand",
+          [](Engine& self, const std::vector<Node>& nodes, int count, const RunOptions& options,
+             std::uint64_t index) { return self.expand(nodes, count, options, index); },
+          ReleasesGil())
+      .def("generate", &generate, ReleasesGil())
+      .def("default_options", &Engine::default_options)
+      .def("detokenize", [](Engine& self, const Tokens& tokens) { return self.detokenize(tokens); })
+      .def("info", [](Engine& self) { return to_dict(self.info()); })
+      .def("stats", [](Engine& self) { return to_dict(self.stats()); })
+      .def("clear_cache", &Engine::clear_cache, ReleasesGil())
+      .def("close", &Engine::close, ReleasesGil());
+  module.def("check_config", [](const std::string& path) { check_config(path); });
+  module.def("machine_info", [] { return to_dict(machine_info()); });
+}
+
+}  // namespace reasoning_core::python

@@ -1,0 +1,77 @@
+#include <chrono>
+#include <utility>
+
+#include "bindings/values.h"
+
+namespace reasoning_core::python {
+namespace {
+
+using py::literals::operator""_a;
+using Tokens = std::vector<Token>;
+
+void bind_node(py::class_<Node>& node) {
+  node.def("output", [](const Node& self) { return to_dict(self.output()); })
+      .def("id", &Node::id)
+      .def("parent", &Node::parent)
+      .def("children", &Node::children)
+      .def("path_tokens", &Node::path_tokens)
+      .def("path_text", &Node::path_text)
+      .def("pruned", &Node::pruned)
+      .def(
+          "append", [](const Node& self, const Tokens& tokens) { return self.append(tokens); },
+          ReleasesGil())
+      .def("at", &Node::at, ReleasesGil())
+      .def(
+          "score", [](const Node& self, const Tokens& tokens) { return self.score(tokens); },
+          ReleasesGil())
+      .def("next_logprobs", &Node::next_logprobs)
+      .def("prune", &Node::prune, ReleasesGil())
+      .def("close_tree", &Node::close_tree, ReleasesGil());
+}
+
+void bind_run(py::class_<Run>& run) {
+  run.def(
+         "wait",
+         [](const Run& self, int milliseconds, std::optional<std::size_t> tokens) {
+           return self.wait(std::chrono::milliseconds(milliseconds),
+                            tokens.value_or(Run::kUntilEnd));
+         },
+         "milliseconds"_a, "tokens"_a = py::none(), ReleasesGil())
+      .def("notify",
+           [](const Run& self, std::shared_ptr<Notifier> notifier, std::uint64_t key,
+              std::optional<std::size_t> tokens) {
+             self.notify(std::move(notifier), key, tokens.value_or(Run::kUntilEnd));
+           })
+      .def("read",
+           [](const Run& self, ReadPosition& position) {
+             const Delta delta = self.read(position);
+             return py::make_tuple(delta.text, delta.reasoning, delta.tokens, delta.last);
+           })
+      .def("output", [](const Run& self) { return to_dict(self.output()); })
+      .def("snapshot", &Run::snapshot, ReleasesGil())
+      .def("cancel", &Run::cancel)
+      .def("node", &Run::node)
+      .def("value_bytes", [](const Run& self) {
+        const std::vector<float> values = self.values();
+        return py::bytearray(reinterpret_cast<const char*>(values.data()),
+                             values.size() * sizeof(float));
+      });
+}
+
+}  // namespace
+
+void bind_handles(py::module_& module) {
+  py::class_<Notifier, std::shared_ptr<Notifier>>(module, "Notifier")
+      .def(py::init<>())
+      .def("fileno", &Notifier::fd)
+      .def("take", &Notifier::take);
+  py::class_<ReadPosition>(module, "ReadPosition")
+      .def(py::init<>())
+      .def_readonly("tokens", &ReadPosition::tokens);
+  py::class_<Node> node(module, "Node");
+  py::class_<Run> run(module, "Run");
+  bind_node(node);
+  bind_run(run);
+}
+
+}  // namespace reasoning_core::python

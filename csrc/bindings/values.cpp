@@ -1,0 +1,89 @@
+// Options go in as objects. Results come out as dicts, from which Python builds its dataclasses.
+#include "bindings/values.h"
+
+#include <array>
+
+namespace reasoning_core::python {
+
+using py::literals::operator""_a;
+
+py::dict to_dict(const Output& output) {
+  constexpr std::array kFinishReasons{"eos", "stop", "length", "cancelled", "pruned", "capacity"};
+  constexpr std::array kThinkingEnds{"natural"};
+  const auto name = [](const auto& names, const auto& value) -> py::object {
+    return value ? py::object(py::str(names.at(static_cast<std::size_t>(*value)))) : py::none();
+  };
+  py::list top_logprobs;
+  for (const auto& ranked : output.top_logprobs) {
+    const py::dict entries;
+    for (const auto [token, logprob] : ranked) entries[py::int_(token)] = logprob;
+    top_logprobs.append(entries);
+  }
+  const Usage& usage = output.usage;
+  return py::dict("text"_a = output.text, "reasoning"_a = output.reasoning,
+                  "raw_text"_a = output.raw_text, "token_ids"_a = output.tokens,
+                  "logprobs"_a = output.logprobs, "top_logprobs"_a = top_logprobs,
+                  "seed"_a = output.seed,
+                  "finish_reason"_a = name(kFinishReasons, output.finish_reason),
+                  "thinking_end"_a = name(kThinkingEnds, output.thinking_end),
+                  "usage"_a = py::dict("prompt_tokens"_a = usage.prompt_tokens,
+                                       "cached_tokens"_a = usage.cached_tokens,
+                                       "completion_tokens"_a = usage.completion_tokens,
+                                       "reasoning_tokens"_a = usage.reasoning_tokens));
+}
+
+py::dict to_dict(const Stats& stats) {
+  return py::dict(
+      "pages_live"_a = stats.pages_live, "pages_cached"_a = stats.pages_cached,
+      "pages_free"_a = stats.pages_free, "page_tokens"_a = stats.page_tokens,
+      "page_bytes"_a = stats.page_bytes, "pages_copied"_a = stats.pages_copied,
+      "pages_evicted"_a = stats.pages_evicted, "tokens_computed"_a = stats.tokens_computed,
+      "tokens_recomputed"_a = stats.tokens_recomputed, "tokens_cached"_a = stats.tokens_cached,
+      "tokens_generated"_a = stats.tokens_generated, "steps"_a = stats.steps,
+      "suspensions"_a = stats.suspensions, "runs_running"_a = stats.runs_running,
+      "runs_waiting"_a = stats.runs_waiting);
+}
+
+py::dict to_dict(const EngineInfo& info) {
+  return py::dict("architecture"_a = info.architecture, "arithmetic_id"_a = info.arithmetic_id,
+                  "threads"_a = info.threads, "context_length"_a = info.context_length,
+                  "vocab_size"_a = info.vocab_size, "weight_bytes"_a = info.weight_bytes,
+                  "kv_cache_bytes"_a = info.kv_cache_bytes);
+}
+
+py::dict to_dict(const MachineInfo& info) {
+  return py::dict("instruction_sets"_a = info.instruction_sets,
+                  "instruction_set"_a = info.instruction_set, "threads"_a = info.threads,
+                  "memory_bytes"_a = info.memory_bytes);
+}
+
+void bind_values(py::module_& module) {
+  py::class_<SamplingOptions>(module, "SamplingOptions")
+      .def_readwrite("temperature", &SamplingOptions::temperature)
+      .def_readwrite("top_k", &SamplingOptions::top_k)
+      .def_readwrite("top_p", &SamplingOptions::top_p)
+      .def_readwrite("min_p", &SamplingOptions::min_p)
+      .def_readwrite("repetition_penalty", &SamplingOptions::repetition_penalty)
+      .def_readwrite("presence_penalty", &SamplingOptions::presence_penalty)
+      .def_readwrite("frequency_penalty", &SamplingOptions::frequency_penalty)
+      .def_readwrite("logit_bias", &SamplingOptions::logit_bias);
+
+  py::class_<RunOptions>(module, "RunOptions")
+      .def_readwrite("sampling", &RunOptions::sampling)
+      .def_readwrite("max_tokens", &RunOptions::max_tokens)
+      .def_readwrite("min_tokens", &RunOptions::min_tokens)
+      .def_readwrite("ignore_eos", &RunOptions::ignore_eos)
+      .def_readwrite("seed", &RunOptions::seed)
+      .def_readwrite("stop", &RunOptions::stop)
+      .def_property(
+          "stop_in_thinking",
+          [](const RunOptions& options) { return options.stop_scope == StopScope::kAll; },
+          [](RunOptions& options, bool all) {
+            options.stop_scope = all ? StopScope::kAll : StopScope::kAnswer;
+          })
+      .def_readwrite("stop_token_ids", &RunOptions::stop_token_ids)
+      .def_readwrite("top_logprobs", &RunOptions::top_logprobs)
+      .def_readwrite("priority", &RunOptions::priority);
+}
+
+}  // namespace reasoning_core::python

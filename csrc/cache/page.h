@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "reasoning_core/options.h"
+
+namespace reasoning_core {
+
+constexpr int kPageTokens = 32;
+
+// A page's place in the device's pool. The cache never sees the bytes there.
+using Slot = std::int32_t;
+constexpr Slot kNoSlot = -1;
+
+constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
+
+class PageList;
+
+// A node of the radix tree: the tokens at positions [index * kPageTokens, + count), and perhaps a
+// slot with their KV. Tokens are only ever added at the end, so holders that see a shorter
+// stretch of the page are not disturbed by those that write on.
+struct Page {
+  Page* parent = nullptr;  // Full, or a namespace's root, which has index -1 and no tokens.
+  int index = -1;
+  int count = 0;
+  std::array<Token, kPageTokens> tokens{};
+  // Owned, and sorted by tokens. No child's tokens are a prefix of another's.
+  std::vector<Page*> children;
+
+  // Cursors that end here, plus children that are held. So a cursor holds its whole path in O(1).
+  int holds = 0;
+  // The same, for the cursors of running runs alone. A pinned page is never evicted.
+  int pins = 0;
+  // Somebody who was not pruned has used it, so a prune leaves it cached.
+  bool reusable = false;
+
+  Slot slot = kNoSlot;
+  int computed = 0;       // Positions whose KV is in the slot, or is written by the step in flight.
+  int ever_computed = 0;  // Outlives eviction, to count recomputation.
+  bool path_ready = false;  // It is pinned, and it and all above it are full of KV.
+
+  // Its place in an eviction order, if it has a slot and no pin.
+  PageList* list = nullptr;
+  Page* older = nullptr;
+  Page* newer = nullptr;
+
+  // Scratch for building a step, valid while `step` is that step's number.
+  std::uint64_t step = 0;
+  int step_index = 0;
+  int computed_before_step = 0;
+
+  bool is_root() const { return parent == nullptr; }
+  int first_position() const { return index * kPageTokens; }
+  std::span<const Token> own_tokens() const { return std::span(tokens).first(count); }
+};
+
+// The end of a path of `length` tokens. `page` has the last of them, or is the root.
+struct Cursor {
+  Page* page = nullptr;
+  int length = 0;
+};
+
+}  // namespace reasoning_core

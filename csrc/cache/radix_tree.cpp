@@ -1,0 +1,234 @@
+#include "cache/radix_tree.h"
+
+#include <algorithm>
+#include <memory>
+#include <set>
+
+#include "base/fail.h"
+#include "base/numeric.h"
+
+namespace reasoning_core {
+namespace {
+
+// The first child whose tokens are not less than `tokens`.
+auto lower_bound(const std::vector<Page*>& children, std::span<const Token> tokens) {
+  return std::ranges::partition_point(children, [&](const Page* child) {
+    return std::ranges::lexicographical_compare(child->own_tokens(), tokens);
+  });
+}
+
+int common_prefix(std::span<const Token> a, std::span<const Token> b) {
+  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
+
+// It has neither a holder, nor KV to offer, nor a child that has either.
+bool is_useless(const Page* page) {
+  return page->holds == 0 && page->slot == kNoSlot && page->children.empty();
+}
+
+}  // namespace
+
+RadixTree::~RadixTree() {
+  for (const Page* page : all_pages()) delete page;
+}
+
+Cursor RadixTree::open(const std::string& cache_namespace) {
+  Page*& root = roots_[cache_namespace];
+  if (!root) {
+    root = new Page;
+    namespaces_[root] = cache_namespace;
+  }
+  return fork({root, 0});
+}
+
+Cursor RadixTree::fork(Cursor cursor) {
+  hold(cursor.page);
+  return cursor;
+}
+
+void RadixTree::hold(Page* page) {
+  for (; page && page->holds++ == 0; page = page->parent) pool_.refile(page);
+}
+
+// Children are filed before their parents, so eviction takes a path from its end.
+void RadixTree::release(Cursor cursor, Release how) {
+  if (how == Release::kKeep) cursor.page->reusable = true;
+  for (Page* page = cursor.page; page && --page->holds == 0;) {
+    Page* parent = page->parent;
+    if (page->children.empty() && (!page->reusable || page->slot == kNoSlot)) {
+      if (parent && page->reusable) parent->reusable = true;
+      erase(page);
+    } else {
+      page->reusable = true;
+      pool_.refile(page);
+    }
+    page = parent;
+  }
+}
+
+Page* RadixTree::page_after(Cursor cursor, Token token) {
+  Page* page = cursor.page;
+  const int offset = cursor.length % kPageTokens;
+  if (offset > 0) {
+    // No sibling starts with the whole of this page, so at its end there is nothing to look up.
+    if (page->count == offset) page->tokens[page->count++] = token;
+    if (page->tokens[offset] == token) return page;
+  }
+  std::array<Token, kPageTokens> tokens{};
+  std::copy_n(page->tokens.begin(), offset, tokens.begin());
+  tokens[offset] = token;
+  const auto wanted = std::span<const Token>(tokens).first(offset + 1);
+
+  Page* parent = offset > 0 ? page->parent : page;
+  const auto place = lower_bound(parent->children, wanted);
+  if (place != parent->children.end() && common_prefix(wanted, (*place)->own_tokens()) > offset) {
+    return *place;
+  }
+  auto fresh = std::make_unique<Page>();
+  fresh->parent = parent;
+  fresh->index = parent->index + 1;
+  fresh->count = offset + 1;
+  fresh->tokens = tokens;
+  parent->children.insert(place, fresh.get());
+  return fresh.release();
+}
+
+void RadixTree::advance(Cursor& cursor, Token token, bool pinned) {
+  const Cursor before = cursor;
+  cursor = {page_after(before, token), before.length + 1};
+  if (cursor.page == before.page) return;
+  hold(cursor.page);
+  if (pinned) {
+    pin(cursor);
+    unpin(before);
+  }
+  release(before, Release::kDiscard);
+}
+
+void RadixTree::pin(Cursor cursor) {
+  for (Page* page = cursor.page; !page->is_root() && page->pins++ == 0; page = page->parent) {
+    ++pinned_;
+    pool_.refile(page);
+  }
+}
+
+void RadixTree::unpin(Cursor cursor) {
+  for (Page* page = cursor.page; !page->is_root() && --page->pins == 0; page = page->parent) {
+    --pinned_;
+    page->path_ready = false;
+    pool_.refile(page);
+  }
+}
+
+int RadixTree::pages_to_pin(Cursor cursor) {
+  const Page* page = cursor.page;
+  while (!page->is_root() && page->pins == 0) page = page->parent;
+  return cursor.page->index - page->index;
+}
+
+void RadixTree::give_slot(Page* page) {
+  if (pool_.free() == 0) {
+    evict(pool_.next_victim());
+    ++evictions_;
+  }
+  pool_.give_slot(page);
+}
+
+void RadixTree::evict(Page* page) {
+  pool_.take_slot(page);
+  while (page && is_useless(page)) {
+    Page* parent = page->parent;
+    erase(page);
+    page = parent;
+  }
+}
+
+void RadixTree::erase(Page* page) {
+  pool_.take_slot(page);
+  if (page->is_root()) {
+    roots_.erase(namespaces_.extract(page).mapped());
+  } else {
+    std::vector<Page*>& siblings = page->parent->children;
+    siblings.erase(lower_bound(siblings, page->own_tokens()));
+  }
+  delete page;
+}
+
+RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {
+  const std::vector<Page*>& siblings = page->parent->children;
+  const int own = static_cast<int>(lower_bound(siblings, page->own_tokens()) - siblings.begin());
+  const auto wanted = page->own_tokens().first(positions);
+  Donor best;
+  // In sorted order, the common prefix only shrinks with distance.
+  for (const int direction : {-1, 1}) {
+    for (int i = own + direction; i >= 0 && i < count_of(siblings); i += direction) {
+      const int common = common_prefix(wanted, siblings[i]->own_tokens());
+      if (common <= best.positions) break;
+      const int usable = std::min(common, siblings[i]->computed);
+      if (usable > best.positions) best = {siblings[i], usable};
+    }
+  }
+  return best;
+}
+
+void RadixTree::clear_cached() {
+  while (Page* page = pool_.oldest_cached()) evict(page);
+}
+
+void RadixTree::drop_all_kv() {
+  clear_cached();
+  for (Page* page : all_pages()) pool_.take_slot(page);
+}
+
+std::vector<Token> RadixTree::path_tokens(Cursor cursor) {
+  std::vector<Token> tokens(cursor.length);
+  for (const Page* page = cursor.page; !page->is_root(); page = page->parent) {
+    const int first = page->first_position();
+    std::copy_n(page->tokens.begin(), std::min(kPageTokens, cursor.length - first), &tokens[first]);
+  }
+  return tokens;
+}
+
+std::vector<Page*> RadixTree::all_pages() const {
+  std::vector<Page*> pages;
+  pages.reserve(roots_.size());
+  for (const auto& [name, root] : roots_) pages.push_back(root);
+  for (std::size_t i = 0; i < pages.size(); ++i) {
+    const Page* page = pages[i];
+    pages.insert(pages.end(), page->children.begin(), page->children.end());
+  }
+  return pages;
+}
+
+void RadixTree::check_integrity() const {
+  const auto require = [](bool holds, const char* invariant) {
+    if (!holds) fail(ErrorCode::kInternal, "the cache broke an invariant: ", invariant);
+  };
+  std::set<Slot> slots;
+  int pinned = 0;
+  int cached = 0;
+  for (const Page* page : all_pages()) {
+    const std::vector<Page*>& children = page->children;
+    const bool resident = page->slot != kNoSlot;
+    require(!is_useless(page), "a useless page is erased");
+    require(!resident || slots.insert(page->slot).second, "a slot has one page");
+    require(page->computed <= (resident ? page->count : 0), "KV needs a token and a slot");
+    require((page->list != nullptr) == (resident && page->pins == 0), "unpinned KV is evictable");
+    require(page->pins <= page->holds, "a pin needs a hold");
+    require(page->holds >= std::ranges::count_if(children, &Page::holds),
+            "a child holds its parent");
+    require(children.empty() || page->is_root() || page->count == kPageTokens, "parents are full");
+    for (std::size_t i = 1; i < children.size(); ++i) {
+      const int common = common_prefix(children[i - 1]->own_tokens(), children[i]->own_tokens());
+      require(common < std::min(children[i - 1]->count, children[i]->count) &&
+                  children[i - 1]->tokens[common] < children[i]->tokens[common],
+              "children are sorted, and none is a prefix of another");
+    }
+    pinned += page->pins > 0 ? 1 : 0;
+    cached += resident && page->holds == 0 ? 1 : 0;
+  }
+  require(pinned == pinned_ && cached == pool_.cached(), "the counts are right");
+  require(count_of(slots) + pool_.free() == pool_.capacity(), "no slot is lost");
+}
+
+}  // namespace reasoning_core

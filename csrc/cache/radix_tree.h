@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "cache/page.h"
+#include "cache/page_pool.h"
+
+namespace reasoning_core {
+
+enum class Release {
+  kKeep,     // Pages that nobody else holds stay cached.
+  kDiscard,  // Pages that nobody else has used are freed.
+};
+
+// Every token sequence that is held or cached, as a tree of pages for each namespace.
+//
+// The tree stores tokens, and KV is a cache of them: extending a path takes no slot, and a held
+// page that is evicted stays in the tree to be computed again. Equal paths always lead to one
+// page, which is all that sharing between requests, branches and siblings needs.
+//
+// Slots are handed out only while a step is built. So anything else may happen while a step is in
+// flight, even freeing the pages it writes to.
+class RadixTree {
+ public:
+  explicit RadixTree(int capacity) : pool_(capacity) {}
+  RadixTree(const RadixTree&) = delete;
+  RadixTree& operator=(const RadixTree&) = delete;
+  ~RadixTree();
+
+  // These two return a held cursor, which must be released once.
+  Cursor open(const std::string& cache_namespace);
+  Cursor fork(Cursor cursor);
+  void release(Cursor cursor, Release how);
+  // Moves a held cursor on by one token, and its pin with it if it is `pinned`.
+  void advance(Cursor& cursor, Token token, bool pinned = false);
+
+  void pin(Cursor cursor);
+  void unpin(Cursor cursor);
+  // Pinned pages count whether they have a slot yet or not.
+  int pinned() const { return pinned_; }
+  static int pages_to_pin(Cursor cursor);
+
+  // Gives a pinned page a slot, evicting if need be. pinned() must be within the capacity.
+  void give_slot(Page* page);
+  struct Donor {
+    Page* page = nullptr;
+    int positions = 0;
+  };
+  // The sibling that has the KV of the most of the page's first `positions` tokens.
+  static Donor find_donor(const Page* page, int positions);
+
+  void clear_cached();
+  // After a failed step, when no slot's contents can be trusted.
+  void drop_all_kv();
+
+  const PagePool& pool() const { return pool_; }
+  std::int64_t evictions() const { return evictions_; }
+  static std::vector<Token> path_tokens(Cursor cursor);
+  // Throws if an invariant is broken. It visits every page.
+  void check_integrity() const;
+
+ private:
+  static Page* page_after(Cursor cursor, Token token);
+  void hold(Page* page);
+  void evict(Page* page);
+  void erase(Page* page);
+  std::vector<Page*> all_pages() const;  // Parents before their children.
+
+  PagePool pool_;
+  std::map<std::string, Page*> roots_;
+  std::map<const Page*, std::string> namespaces_;
+  int pinned_ = 0;
+  std::int64_t evictions_ = 0;
+};
+
+}  // namespace reasoning_core

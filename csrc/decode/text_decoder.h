@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/utf8.h"
+#include "reasoning_core/options.h"
+
+namespace reasoning_core {
+
+constexpr std::size_t kMaxStopBytes = 256;
+
+// Turns one node's bytes into text: valid UTF-8, split into reasoning and answer, cut at a stop.
+//
+// Markers and stops are matched in the text, so it does not matter how they fall into tokens. Each
+// byte is labelled as it comes and relabelled if it turns out to be part of a marker. Bytes are
+// "settled" once nothing that follows could hide them, and only those are streamed.
+class TextDecoder {
+ public:
+  // The start of a child: the same state, no text of its own, and no stops. It takes O(1).
+  TextDecoder fork() const;
+
+  // `stops` must outlive the decoder's last push.
+  void watch_for(std::span<const std::string> stops, StopScope scope);
+  void push(std::string_view bytes, bool special);
+  // Looks for a stop in what is new. Unless `may_stop`, those that end there are passed over.
+  void match_stops(bool may_stop);
+  // Nothing pushed from here on is shown.
+  void cut();
+  // A special token in given text starts a new turn, which is not inside an earlier one's thinking.
+  void start_turn();
+  // No stop may begin in the text so far.
+  void forget_for_stops();
+  // The node's end: all that was held back is settled. An incomplete character is left for the
+  // children to finish, unless there will be none.
+  void finish(bool may_stop, bool may_have_children);
+
+  bool stopped() const { return cut_ != std::string::npos; }
+  bool thinking() const { return thinking_; }
+  bool closed_thinking() const { return closed_thinking_; }
+  std::string_view raw_text() const { return std::string_view(text_).substr(own_); }
+  // Appends the settled text from `position` in raw_text() on, and returns where it ends.
+  std::size_t read(std::size_t position, std::string& answer, std::string& reasoning) const;
+
+ private:
+  enum class Label : std::uint8_t { kAnswer, kReasoning, kSpecialInAnswer, kHidden };
+
+  bool match_marker(std::string_view marker);
+  std::size_t before_partial_marker() const;
+  std::size_t before_partial_stop(std::size_t end) const;
+  bool stop_matches(std::string_view stop, std::size_t end) const;
+  std::size_t stop_horizon() const;
+
+  std::string text_;  // The end of the ancestors' text, then this node's own.
+  std::vector<Label> labels_;
+  // All of these are offsets in text_.
+  std::size_t own_ = 0;
+  std::size_t marker_floor_ = 0;  // No marker begins before it.
+  std::size_t stop_floor_ = 0;    // No stop begins before it.
+  std::size_t scanned_ = 0;       // Stops that end up to here have been looked for.
+  std::size_t cut_ = std::string::npos;
+
+  Utf8Stream utf8_;
+  std::span<const std::string> stops_;
+  StopScope scope_ = StopScope::kAll;
+  bool thinking_ = false;
+  bool closed_thinking_ = false;
+  bool finished_ = false;
+};
+
+// Whether a token with these bytes is a thinking marker by itself.
+bool is_thinking_marker(std::string_view bytes);
+
+}  // namespace reasoning_core

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "backend/backend.h"
+#include "engine/forest.h"
+#include "model/spec.h"
+
+namespace reasoning_core {
+
+// All of a model but its weights.
+struct ModelDescription {
+  ModelSpec spec;
+  Vocabulary vocabulary;
+  SamplingOptions sampling_defaults;
+};
+
+// The engine's thread, and the mutex over everything that it shares with callers.
+//
+// The thread has the mutex to schedule and to commit, and not while the model runs. So forking,
+// pruning, cancelling and reading take effect at once, and never wait for a step.
+class EngineCore {
+ public:
+  static std::shared_ptr<EngineCore> create(ModelDescription model,
+                                            std::unique_ptr<Backend> backend,
+                                            const EngineOptions& options);
+  static void check_options(const EngineOptions& options);
+  EngineCore(const EngineCore&) = delete;
+  EngineCore& operator=(const EngineCore&) = delete;
+
+  // A child of fork() has none of the threads, and the mutex may be locked for ever.
+  bool in_forked_child() const;
+  // Throws in a forked child.
+  std::unique_lock<std::mutex> lock();
+  // Throws after close() too. The thread looks for new work once the lock is let go.
+  std::unique_lock<std::mutex> lock_for_work();
+  void close();
+
+  const ModelDescription& model() const { return model_; }
+  const BackendInfo& backend_info() const { return backend_info_; }
+  // These need the lock.
+  Forest& forest() { return forest_; }
+  RadixTree& cache() { return cache_; }
+  Stats stats() const;
+
+ private:
+  EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
+             const EngineOptions& options);
+  ~EngineCore();
+
+  void serve();
+  void run_step(std::unique_lock<std::mutex>& lock);
+  void add_samples(Step& step);
+  void commit(StepResult& result);
+  void recover(const char* cause);
+
+  const ModelDescription model_;
+  std::unique_ptr<Backend> backend_;
+  const BackendInfo backend_info_;
+  const pid_t process_;
+
+  std::mutex mutex_;
+  std::condition_variable work_;
+  bool closed_ = false;
+  RadixTree cache_;
+  Scheduler scheduler_;
+  Forest forest_;
+  // The step's jobs. They may end while it runs, but what it points to in them must stay.
+  std::vector<std::shared_ptr<Job>> sampled_;  // [step.samples]
+  std::vector<std::shared_ptr<Job>> completing_;
+
+  std::once_flag joined_;
+  std::thread thread_;
+};
+
+// Shared by the handles into one tree. It closes the tree when the last of them goes.
+class TreeOwner {
+ public:
+  explicit TreeOwner(std::shared_ptr<EngineCore> core);
+  TreeOwner(const TreeOwner&) = delete;
+  TreeOwner& operator=(const TreeOwner&) = delete;
+  ~TreeOwner();
+
+  EngineCore& core() const { return *core_; }
+  TreeState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<EngineCore> core_;
+  std::unique_ptr<TreeState> state_;
+};
+
+}  // namespace reasoning_core

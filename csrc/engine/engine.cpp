@@ -1,0 +1,160 @@
+#include "reasoning_core/engine.h"
+
+#include <utility>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/dispatch.h"
+#include "base/fail.h"
+#include "engine/core.h"
+#include "model/generation_config.h"
+#include "model/safetensors.h"
+
+namespace reasoning_core {
+namespace {
+
+constexpr std::size_t kMaxRunsInCall = 100'000;
+constexpr std::size_t kMaxNamespaceBytes = 1024;
+
+std::shared_ptr<EngineCore> load(const std::filesystem::path& folder,
+                                 const EngineOptions& options) {
+  EngineCore::check_options(options);
+  ModelDescription model;
+  model.spec = read_model_spec(folder / "config.json");
+  model.sampling_defaults = read_sampling_defaults(folder);
+  const Weights weights = find_weights(model.spec, *open_safetensors(folder));
+  model.vocabulary = read_vocabulary(folder, model.spec.vocab_size);
+  auto backend =
+      cpu::make_backend(model.spec, weights, cpu::settle_device(model.spec, weights, options));
+  return EngineCore::create(std::move(model), std::move(backend), options);
+}
+
+void check_run_count(std::size_t runs) {
+  if (runs > kMaxRunsInCall) {
+    fail(ErrorCode::kArgument, "one call can start at most ", kMaxRunsInCall, " runs, got ", runs);
+  }
+}
+
+Trace read_prompt(EngineCore& core, std::span<const Token> prompt,
+                  const std::string& cache_namespace) {
+  if (prompt.empty())
+    fail(ErrorCode::kArgument, "the prompt is empty; it needs at least one token");
+  if (cache_namespace.size() > kMaxNamespaceBytes) {
+    fail(ErrorCode::kArgument, "a namespace has at most ", kMaxNamespaceBytes, " bytes, got ",
+         cache_namespace.size());
+  }
+  core.forest().check_fits(prompt.size(), "the prompt");
+  check_tokens(prompt, core.model().vocabulary, "the prompt");
+  return Trace().followed_by(prompt, core.model().vocabulary);
+}
+
+}  // namespace
+
+Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options)
+    : core_(load(folder, options)) {}
+
+Engine::Engine(std::shared_ptr<EngineCore> core) : core_(std::move(core)) {}
+
+Engine::~Engine() { close(); }
+
+Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_namespace) {
+  Trace trace = read_prompt(*core_, prompt, cache_namespace);
+  const auto tree = std::make_shared<TreeOwner>(core_);
+  const auto lock = core_->lock_for_work();
+  Forest& forest = core_->forest();
+  return {tree,
+          forest.start_prefill(forest.open(tree->state(), cache_namespace), std::move(trace))};
+}
+
+std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const RunOptions& options,
+                                std::uint64_t index) {
+  if (count < 1)
+    fail(ErrorCode::kArgument, "the number of children must be at least 1, got ", count);
+  check_run_count(nodes.size() * count);
+  const auto rules = std::make_shared<const RunRules>(options, core_->model().vocabulary);
+  std::vector<Run> runs;
+  runs.reserve(nodes.size() * count);
+  const auto lock = core_->lock_for_work();
+  for (const Node& node : nodes) {
+    if (&node.tree_->core() != core_.get()) {
+      fail(ErrorCode::kArgument, "a node can be expanded only by the engine that made it");
+    }
+    Forest::check_usable(*node.state_);
+  }
+  for (const Node& node : nodes) {
+    for (int child = 0; child < count; ++child) {
+      runs.push_back(
+          {node.tree_, core_->forest().start_sampling(*node.state_, rules, index + child)});
+    }
+  }
+  return runs;
+}
+
+std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOptions& options,
+                                  const std::string& cache_namespace) {
+  check_run_count(prompts.size());
+  const auto rules = std::make_shared<const RunRules>(options, core_->model().vocabulary);
+  std::vector<Trace> traces;
+  std::vector<std::shared_ptr<TreeOwner>> trees;
+  for (const Prompt& prompt : prompts) {
+    traces.push_back(read_prompt(*core_, prompt.tokens, cache_namespace));
+    trees.push_back(std::make_shared<TreeOwner>(core_));
+    trees.back()->state().closes_with_run = true;
+  }
+  std::vector<Run> runs;
+  const auto lock = core_->lock_for_work();
+  Forest& forest = core_->forest();
+  for (std::size_t i = 0; i < prompts.size(); ++i) {
+    NodeState& origin = forest.open(trees[i]->state(), cache_namespace);
+    NodeState& root = forest.add_node(origin, std::move(traces[i]));
+    runs.push_back({trees[i], forest.start_sampling(root, rules, prompts[i].index)});
+  }
+  return runs;
+}
+
+RunOptions Engine::default_options() const {
+  RunOptions options;
+  options.sampling = core_->model().sampling_defaults;
+  return options;
+}
+
+std::string Engine::detokenize(std::span<const Token> tokens) const {
+  check_tokens(tokens, core_->model().vocabulary, "the list to detokenize");
+  return core_->model().vocabulary.decode(tokens);
+}
+
+EngineInfo Engine::info() const {
+  const ModelSpec& spec = core_->model().spec;
+  const BackendInfo& backend = core_->backend_info();
+  return {.architecture = spec.architecture,
+          .arithmetic_id = backend.arithmetic_id,
+          .threads = backend.threads,
+          .context_length = spec.context_length,
+          .vocab_size = spec.vocab_size,
+          .weight_bytes = backend.weight_bytes,
+          .kv_cache_bytes = backend.page_bytes * backend.pool_pages};
+}
+
+Stats Engine::stats() const {
+  const auto lock = core_->lock();
+  return core_->stats();
+}
+
+void Engine::clear_cache() {
+  const auto lock = core_->lock();
+  core_->cache().clear_cached();
+}
+
+void Engine::close() { core_->close(); }
+
+void check_config(const std::filesystem::path& path) { read_model_spec(path); }
+
+MachineInfo machine_info() {
+  const MachineLimits limits = read_machine_limits();
+  MachineInfo info{{}, cpu::chosen_kernels().name, limits.cores, limits.memory_bytes};
+  for (const cpu::Kernels* kernels : cpu::runnable_kernels()) {
+    info.instruction_sets.emplace_back(kernels->name);
+  }
+  return info;
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,278 @@
+#include "engine/forest.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/hash.h"
+#include "base/numeric.h"
+
+namespace reasoning_core {
+namespace {
+
+void wake_watchers(Job& job) {
+  if (job.ended || job.token_waiters > 0) job.progress.notify_all();
+  std::erase_if(job.watchers, [&](const Job::Watcher& watcher) {
+    if (!job.has_passed(watcher.tokens)) return false;
+    watcher.notifier->post(watcher.key);
+    return true;
+  });
+}
+
+}  // namespace
+
+Forest::Forest(RadixTree& cache, Scheduler& scheduler, const Vocabulary& vocabulary,
+               int context_length)
+    : cache_(&cache),
+      scheduler_(&scheduler),
+      vocabulary_(&vocabulary),
+      context_length_(context_length) {}
+
+void Forest::check_usable(const NodeState& node) {
+  if (node.pruned)
+    fail(ErrorCode::kState, "this node was pruned: it can be read, but not continued");
+  if (node.tree->closed) {
+    fail(ErrorCode::kState, "this node's tree is closed: it can be read, but not continued");
+  }
+}
+
+void Forest::check_fits(std::size_t tokens, const char* what) const {
+  if (std::cmp_greater(tokens, context_length_)) {
+    fail(ErrorCode::kCapacity, what, " has ", tokens, " tokens, but the model's context is ",
+         context_length_, ". Shorten it.");
+  }
+  const std::int64_t room = std::int64_t{cache_->pool().capacity()} * kPageTokens;
+  if (std::cmp_greater(tokens, room)) {
+    fail(ErrorCode::kCapacity, what, " has ", tokens, " tokens, but the whole KV cache holds ",
+         room, ". Raise kv_cache, or shorten it.");
+  }
+}
+
+NodeState& Forest::open(TreeState& tree, const std::string& cache_namespace) {
+  NodeState& origin = tree.nodes.emplace_back();
+  origin.tree = &tree;
+  origin.trace = std::make_shared<Trace>();
+  origin.tip.cursor = cache_->open(cache_namespace);
+  open_trees_.insert(&tree);
+  return origin;
+}
+
+NodeState& Forest::new_node(NodeState& parent, std::uint64_t id,
+                            std::shared_ptr<const Trace> trace) {
+  NodeState& node = parent.tree->nodes.emplace_back();
+  node.tree = parent.tree;
+  node.parent = &parent;
+  node.id = id;
+  node.prompt_length = parent.is_origin() ? trace->path_length : parent.prompt_length;
+  node.trace = std::move(trace);
+  parent.children.insert(std::ranges::upper_bound(parent.children, id, {}, &NodeState::id), &node);
+  return node;
+}
+
+NodeState& Forest::add_node(NodeState& parent, Trace trace) {
+  NodeState& node = new_node(parent, ++next_id_, std::make_shared<Trace>(std::move(trace)));
+  attach(node);
+  return node;
+}
+
+// `node` must be attached. The tip is held.
+Tip Forest::extend(NodeState& node, std::span<const Token> tokens) {
+  Tip tip{cache_->fork(node.tip.cursor), node.tip.pending};
+  for (const Token token : tokens) {
+    if (tip.pending != kNoToken) cache_->advance(tip.cursor, tip.pending);
+    tip.pending = token;
+  }
+  return tip;
+}
+
+// A node's parent is attached, since a job has started from it.
+void Forest::attach(NodeState& node) {
+  if (!node.tip.cursor.page) node.tip = extend(*node.parent, node.trace->tokens);
+}
+
+void Forest::detach(NodeState& node, Release how) {
+  if (node.tip.cursor.page) cache_->release(std::exchange(node.tip, {}).cursor, how);
+}
+
+std::shared_ptr<Job> Forest::new_job(JobKind kind, NodeState& parent, Trace trace) {
+  auto job = std::make_shared<Job>();
+  job->kind = kind;
+  job->id = ++next_id_;
+  job->parent = &parent;
+  job->trace = std::make_shared<Trace>(std::move(trace));
+  job->place = parent.jobs.insert(parent.jobs.end(), job);
+  attach(parent);
+  const Tip tip = extend(parent, job->trace->tokens);
+  job->cursor = tip.cursor;
+  job->pending = tip.pending;
+  return job;
+}
+
+std::shared_ptr<Job> Forest::start_prefill(NodeState& parent, Trace trace) {
+  auto job = new_job(JobKind::kPrefill, parent, std::move(trace));
+  scheduler_->add(job.get(), 0);
+  return job;
+}
+
+std::shared_ptr<Job> Forest::start_sampling(NodeState& parent,
+                                            std::shared_ptr<const RunRules> rules,
+                                            std::uint64_t index) {
+  auto job = new_job(JobKind::kSample, parent, parent.trace->fork());
+  job->rules = std::move(rules);
+  const RunOptions& options = job->rules->options();
+  job->noise_seed = hash_step(hash_step(0, options.seed), index);
+  job->trace->seed = options.seed;
+  job->trace->text.watch_for(options.stop, options.stop_scope);
+  if (const auto reason = limit_reached(*job)) {
+    finish_sampling(*job, *reason);
+    return job;
+  }
+  job->next_output = job->cursor.length;
+  cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
+  scheduler_->add(job.get(), options.priority);
+  return job;
+}
+
+std::shared_ptr<Job> Forest::start_query(NodeState& parent, JobKind kind,
+                                         std::span<const Token> targets) {
+  auto job = new_job(kind, parent, {});
+  job->targets.assign(targets.begin(), targets.end());
+  if (targets.empty()) {
+    complete(*job);
+    return job;
+  }
+  job->next_output = job->cursor.length;
+  for (const Token target : targets) {
+    cache_->advance(job->cursor, std::exchange(job->pending, target));
+  }
+  scheduler_->add(job.get(), 0);
+  return job;
+}
+
+std::optional<FinishReason> Forest::limit_reached(const Job& job) const {
+  const Trace& trace = *job.trace;
+  if (job.rules->options().max_tokens == count_of(trace.tokens) ||
+      trace.path_length >= context_length_) {
+    return FinishReason::kLength;
+  }
+  if (pages_for(trace.path_length) > cache_->pool().capacity()) return FinishReason::kCapacity;
+  return std::nullopt;
+}
+
+void Forest::count_cached_tokens(Job& job) {
+  job.trace->usage.cached_tokens = std::max(0, job.cursor.length - job.rows_written);
+  tokens_cached_ += job.trace->usage.cached_tokens;
+}
+
+void Forest::accept(Job& job, SampleResult& sampled) {
+  Trace& trace = *job.trace;
+  if (trace.tokens.empty()) count_cached_tokens(job);
+  ++tokens_generated_;
+  if (job.rules->options().top_logprobs > 0) {
+    trace.top_logprobs.push_back(std::move(sampled.top_logprobs));
+  }
+  if (job.counts) job.counts->add(sampled.token, true);
+  auto reason = job.rules->accept(sampled.token, sampled.logprob, trace);
+  if (!reason) reason = limit_reached(job);
+  if (reason) {
+    job.pending = sampled.token;
+    finish_sampling(job, *reason);
+    return;
+  }
+  cache_->advance(job.cursor, sampled.token, job.running);
+  wake_watchers(job);
+}
+
+void Forest::complete(Job& job) {
+  if (job.kind == JobKind::kPrefill) {
+    count_cached_tokens(job);
+    job.node = &new_node(*job.parent, job.id, job.trace);
+    hand_over_path(job);
+  }
+  // What a query wrote would keep a pruned path's pages from being freed.
+  retire(job, Release::kDiscard);
+}
+
+void Forest::finish_sampling(Job& job, FinishReason reason) {
+  TreeState& tree = *job.parent->tree;
+  Trace& trace = *job.trace;
+  const bool interrupted = reason == FinishReason::kCancelled || reason == FinishReason::kPruned;
+  trace.text.finish(job.rules->may_stop(trace), !tree.closes_with_run);
+  const bool stopped_at_end = reason == FinishReason::kLength && trace.text.stopped();
+  trace.finish_reason = stopped_at_end ? FinishReason::kStop : reason;
+  job.node = &new_node(*job.parent, job.id, job.trace);
+  job.node->pruned = reason == FinishReason::kPruned;
+  if (!interrupted) hand_over_path(job);
+  retire(job, reason == FinishReason::kCancelled ? Release::kKeep : Release::kDiscard);
+  if (tree.closes_with_run) close(tree);
+}
+
+void Forest::hand_over_path(Job& job) { job.node->tip = {cache_->fork(job.cursor), job.pending}; }
+
+void Forest::interrupt(Job& job, FinishReason reason) {
+  if (job.kind == JobKind::kSample) {
+    finish_sampling(job, reason);
+    return;
+  }
+  const bool pruned = reason == FinishReason::kPruned;
+  if (!job.error) {
+    job.error.emplace(ErrorCode::kState,
+                      pruned ? "the node was pruned before this call finished"
+                             : "the tree was closed or the call cancelled before it finished");
+  }
+  retire(job, pruned ? Release::kDiscard : Release::kKeep);
+}
+
+// The caller must own a reference to the job, since its parent's goes here.
+void Forest::retire(Job& job, Release how) {
+  scheduler_->remove(&job);
+  cache_->release(job.cursor, how);
+  job.ended = true;
+  wake_watchers(job);
+  job.parent->jobs.erase(job.place);
+}
+
+void Forest::cancel(Job& job) {
+  if (!job.ended) interrupt(job, FinishReason::kCancelled);
+}
+
+void Forest::fail_job(Job& job, const Error& error) {
+  job.error = error;
+  cancel(job);
+}
+
+void Forest::prune(NodeState& top) {
+  if (top.tree->closed) return;
+  std::vector<NodeState*> pending{&top};
+  while (!pending.empty()) {
+    NodeState& node = *pending.back();
+    pending.pop_back();
+    if (std::exchange(node.pruned, true)) continue;
+    pending.insert(pending.end(), node.children.begin(), node.children.end());
+    while (!node.jobs.empty())
+      interrupt(*std::shared_ptr(node.jobs.front()), FinishReason::kPruned);
+    detach(node, Release::kDiscard);
+  }
+}
+
+void Forest::close(TreeState& tree) {
+  if (std::exchange(tree.closed, true)) return;
+  open_trees_.erase(&tree);
+  // By index, since cancelled runs add nodes.
+  for (std::size_t i = 0; i < tree.nodes.size(); ++i) {  // NOLINT(modernize-loop-convert)
+    NodeState& node = tree.nodes[i];
+    while (!node.jobs.empty()) cancel(*std::shared_ptr(node.jobs.front()));
+    detach(node, Release::kKeep);
+  }
+}
+
+void Forest::close_all() {
+  while (!open_trees_.empty()) close(**open_trees_.begin());
+}
+
+void Forest::report(Stats& stats) const {
+  stats.tokens_cached = tokens_cached_;
+  stats.tokens_generated = tokens_generated_;
+}
+
+}  // namespace reasoning_core

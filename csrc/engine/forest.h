@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "cache/radix_tree.h"
+#include "engine/state.h"
+#include "model/vocabulary.h"
+#include "schedule/scheduler.h"
+
+namespace reasoning_core {
+
+// The life of trees, nodes and jobs, and the holds they have on the cache. It has no threads, and
+// its caller has the engine's mutex. Methods that start work expect their check_ to have passed.
+class Forest {
+ public:
+  Forest(RadixTree& cache, Scheduler& scheduler, const Vocabulary& vocabulary, int context_length);
+
+  static void check_usable(const NodeState& node);
+  // `what` is a path of this many tokens, all to be computed. It needs no mutex.
+  void check_fits(std::size_t tokens, const char* what) const;
+
+  // Returns the tree's origin.
+  NodeState& open(TreeState& tree, const std::string& cache_namespace);
+  // A node that holds its tokens at once. Their KV is computed when something needs it.
+  NodeState& add_node(NodeState& parent, Trace trace);
+
+  std::shared_ptr<Job> start_prefill(NodeState& parent, Trace trace);
+  std::shared_ptr<Job> start_sampling(NodeState& parent, std::shared_ptr<const RunRules> rules,
+                                      std::uint64_t index);
+  std::shared_ptr<Job> start_query(NodeState& parent, JobKind kind, std::span<const Token> targets);
+
+  // Gives a sampling job its next token.
+  void accept(Job& job, SampleResult& sampled);
+  // Ends a prefill or a query that has all it needs.
+  void complete(Job& job);
+  void cancel(Job& job);
+  void fail_job(Job& job, const Error& error);
+
+  void prune(NodeState& top);
+  void close(TreeState& tree);
+  void close_all();
+
+  void report(Stats& stats) const;
+
+ private:
+  std::shared_ptr<Job> new_job(JobKind kind, NodeState& parent, Trace trace);
+  Tip extend(NodeState& node, std::span<const Token> tokens);
+  void attach(NodeState& node);
+  void detach(NodeState& node, Release how);
+  static NodeState& new_node(NodeState& parent, std::uint64_t id,
+                             std::shared_ptr<const Trace> trace);
+  std::optional<FinishReason> limit_reached(const Job& job) const;
+  void count_cached_tokens(Job& job);
+
+  void finish_sampling(Job& job, FinishReason reason);
+  void interrupt(Job& job, FinishReason reason);
+  void hand_over_path(Job& job);
+  void retire(Job& job, Release how);
+
+  RadixTree* cache_;
+  Scheduler* scheduler_;
+  const Vocabulary* vocabulary_;
+  int context_length_;
+  std::unordered_set<TreeState*> open_trees_;
+  std::uint64_t next_id_ = 0;
+  std::int64_t tokens_cached_ = 0;
+  std::int64_t tokens_generated_ = 0;
+};
+
+}  // namespace reasoning_core

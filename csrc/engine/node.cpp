@@ -1,0 +1,114 @@
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/numeric.h"
+#include "engine/core.h"
+#include "reasoning_core/engine.h"
+
+namespace reasoning_core {
+namespace {
+
+// From the root down.
+std::vector<const Trace*> path_of(const NodeState* node) {
+  std::vector<const Trace*> path;
+  for (; !node->is_origin(); node = node->parent) path.push_back(node->trace.get());
+  std::ranges::reverse(path);
+  return path;
+}
+
+}  // namespace
+
+Node::Node(std::shared_ptr<TreeOwner> tree, NodeState* state)
+    : tree_(std::move(tree)), state_(state) {}
+
+Output Node::output() const { return state_->trace->output(); }
+
+std::uint64_t Node::id() const { return state_->id; }
+
+std::optional<Node> Node::parent() const {
+  if (state_->parent->is_origin()) return std::nullopt;
+  return Node(tree_, state_->parent);
+}
+
+std::vector<Node> Node::children() const {
+  std::vector<Node> children;
+  const auto lock = tree_->core().lock();
+  children.reserve(state_->children.size());
+  for (NodeState* child : state_->children) children.push_back({tree_, child});
+  return children;
+}
+
+std::vector<Token> Node::path_tokens() const {
+  std::vector<Token> tokens;
+  for (const Trace* trace : path_of(state_)) {
+    tokens.insert(tokens.end(), trace->tokens.begin(), trace->tokens.end());
+  }
+  return tokens;
+}
+
+std::string Node::path_text() const {
+  std::string text;
+  for (const Trace* trace : path_of(state_)) text += trace->text.raw_text();
+  return text;
+}
+
+bool Node::pruned() const {
+  const auto lock = tree_->core().lock();
+  return state_->pruned;
+}
+
+Run Node::append(std::span<const Token> tokens) const {
+  EngineCore& core = tree_->core();
+  core.forest().check_fits(state_->trace->path_length + tokens.size(), "the path with this append");
+  check_tokens(tokens, core.model().vocabulary, "the append");
+  Trace trace = state_->trace->followed_by(tokens, core.model().vocabulary);
+  const auto lock = core.lock_for_work();
+  Forest::check_usable(*state_);
+  return {tree_, core.forest().start_prefill(*state_, std::move(trace))};
+}
+
+Node Node::at(int count) const {
+  const int own = count_of(state_->trace->tokens);
+  const int least = state_->parent->is_origin() ? 1 : 0;
+  if (count < least || count > own) {
+    fail(ErrorCode::kArgument, "at() takes from ", least, " to the node's own ", own,
+         " tokens, got ", count);
+  }
+  EngineCore& core = tree_->core();
+  Trace trace = state_->trace->prefix(*state_->parent->trace, count, core.model().vocabulary);
+  const auto lock = core.lock_for_work();
+  Forest::check_usable(*state_);
+  return {tree_, &core.forest().add_node(*state_->parent, std::move(trace))};
+}
+
+Run Node::score(std::span<const Token> tokens) const {
+  EngineCore& core = tree_->core();
+  core.forest().check_fits(state_->trace->path_length + tokens.size(), "the path to score");
+  check_tokens(tokens, core.model().vocabulary, "the text to score");
+  const auto lock = core.lock_for_work();
+  Forest::check_usable(*state_);
+  return {tree_, core.forest().start_query(*state_, JobKind::kScore, tokens)};
+}
+
+Run Node::next_logprobs() const {
+  EngineCore& core = tree_->core();
+  core.forest().check_fits(state_->trace->path_length, "the path");
+  const Token any_target = 0;
+  const auto lock = core.lock_for_work();
+  Forest::check_usable(*state_);
+  return {tree_, core.forest().start_query(*state_, JobKind::kNextLogprobs, {&any_target, 1})};
+}
+
+void Node::prune() const {
+  const auto lock = tree_->core().lock();
+  tree_->core().forest().prune(*state_);
+}
+
+void Node::close_tree() const {
+  if (tree_->core().in_forked_child()) return;
+  const auto lock = tree_->core().lock();
+  tree_->core().forest().close(tree_->state());
+}
+
+}  // namespace reasoning_core

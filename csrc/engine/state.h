@@ -1,0 +1,94 @@
+// Trees, nodes and jobs as the engine keeps them. The engine's mutex guards all of it, except
+// that a node's parent, id and trace never change and may be read without it.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "backend/step.h"
+#include "decode/run_rules.h"
+#include "decode/token_counts.h"
+#include "decode/trace.h"
+#include "reasoning_core/error.h"
+#include "reasoning_core/notifier.h"
+#include "schedule/sequence.h"
+
+namespace reasoning_core {
+
+struct Job;
+struct TreeState;
+
+// A node's place in the cache. Its last token stays outside: that token's row gives the next
+// token's logits, so it is computed by the children, and is freed when they are pruned.
+struct Tip {
+  Cursor cursor;
+  Token pending = kNoToken;
+};
+
+struct NodeState {
+  TreeState* tree = nullptr;
+  NodeState* parent = nullptr;  // Null only for the tree's origin.
+  std::uint64_t id = 0;         // Rises in the order that nodes were asked for.
+  std::shared_ptr<const Trace> trace;
+  int prompt_length = 0;
+
+  std::vector<NodeState*> children;
+  std::list<std::shared_ptr<Job>> jobs;  // Those that start here and have not ended.
+  // Null in `cursor.page` unless it holds pages. A cancelled run's node holds none until used.
+  Tip tip;
+  bool pruned = false;
+
+  bool is_origin() const { return parent == nullptr; }
+};
+
+// It owns its nodes side by side, so that a deep tree is not destroyed by recursion.
+struct TreeState {
+  std::deque<NodeState> nodes;  // The first is the origin, an empty node above the root.
+  bool closed = false;
+  bool closes_with_run = false;
+};
+
+enum class JobKind {
+  kPrefill,  // Computes given tokens. Gives a node.
+  kSample,   // Gives a node, also when it is cut short.
+  kScore,    // These two give values.
+  kNextLogprobs,
+};
+
+struct Job : Sequence {
+  struct Watcher {
+    std::shared_ptr<Notifier> notifier;
+    std::uint64_t key;
+    std::size_t tokens;
+  };
+
+  bool has_passed(std::size_t tokens) const { return ended || trace->tokens.size() > tokens; }
+
+  JobKind kind = JobKind::kSample;
+  std::uint64_t id = 0;
+  NodeState* parent = nullptr;  // Not to be followed by the engine once the job has ended.
+  std::list<std::shared_ptr<Job>>::iterator place;  // In parent->jobs.
+  std::shared_ptr<Trace> trace;
+  Token pending = kNoToken;  // The last token, if it is not in the cursor.
+
+  std::shared_ptr<const RunRules> rules;
+  std::uint64_t noise_seed = 0;
+  std::unique_ptr<TokenCounts> counts;  // Made at the first step, if there are penalties.
+  std::vector<Token> targets;           // To score.
+
+  bool ended = false;
+  NodeState* node = nullptr;
+  std::vector<float> values;
+  std::optional<Error> error;
+
+  std::condition_variable progress;
+  int token_waiters = 0;  // Threads that want to be woken before the end.
+  std::vector<Watcher> watchers;
+};
+
+}  // namespace reasoning_core

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+#include "model/tensor.h"
+
+namespace reasoning_core {
+
+// Seeded weights of any shape, made as they are read, for tests and benchmarks. Matrices keep the
+// size of their input, and vectors lie around 1.
+class RandomTensors final : public TensorSource {
+ public:
+  explicit RandomTensors(std::uint64_t seed, DType dtype = DType::kBf16)
+      : seed_(seed), dtype_(dtype) {}
+
+  // It has no optional tensors, so tied embeddings stay tied.
+  bool contains(const std::string& /*name*/) const override { return false; }
+  Tensor get(const std::string& name, const std::vector<int>& shape) const override;
+
+ private:
+  std::uint64_t seed_;
+  DType dtype_;
+};
+
+}  // namespace reasoning_core

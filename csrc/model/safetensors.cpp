@@ -1,0 +1,151 @@
+#include "model/safetensors.h"
+
+#include <bit>
+#include <map>
+
+#include "base/file.h"
+#include "model/json.h"
+
+namespace reasoning_core {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
+// The file is a 64-bit header length, a JSON header, and the data.
+class Shard {
+ public:
+  explicit Shard(const std::filesystem::path& path)
+      : file_(std::make_shared<File>(path)), name_(path.string()) {
+    std::uint64_t header_bytes = 0;
+    file_->read(0, sizeof header_bytes, &header_bytes);
+    if (header_bytes > kMaxHeaderBytes) {
+      fail(ErrorCode::kModel, name_, " is not a safetensors file. If it came from git, ",
+           "run `git lfs pull`; otherwise download it again.");
+    }
+    data_start_ = sizeof header_bytes + header_bytes;
+    require_size(data_start_);
+    std::string text(header_bytes, '\0');
+    file_->read(sizeof header_bytes, text.size(), text.data());
+    header_ = parse_json(text, name_);
+    header_.erase("__metadata__");
+    for (const auto& [name, entry] : header_.items()) {
+      require_size(data_start_ + byte_range(Fields(entry, name_)).second);
+    }
+  }
+
+  const Json& header() const { return header_; }
+
+  Tensor get(const std::string& name, const std::vector<int>& shape) const {
+    if (!header_.contains(name)) fail(ErrorCode::kModel, name_, " has no tensor ", name);
+    const Fields entry(header_[name], concat(name_, ": ", name));
+    Tensor tensor;
+    tensor.dtype = read_dtype(entry);
+    if (entry.array("shape") != Json(shape)) {
+      entry.reject("the shape", Json(shape).dump() + " to match config.json", entry.array("shape"));
+    }
+    tensor.rows = shape.size() == 2 ? shape.front() : 1;
+    tensor.columns = shape.back();
+    const auto [begin, end] = byte_range(entry);
+    if (end - begin != tensor.bytes()) {
+      entry.reject("the data", concat(tensor.bytes(), " bytes long"), end - begin);
+    }
+    tensor.read = [file = file_, start = data_start_ + begin](std::uint64_t offset,
+                                                              std::size_t bytes, void* out) {
+      file->read(start + offset, bytes, out);
+    };
+    return tensor;
+  }
+
+ private:
+  static std::pair<std::uint64_t, std::uint64_t> byte_range(const Fields& entry) {
+    const Json& range = entry.array("data_offsets");
+    if (range.size() == 2 && range[0].is_number_unsigned() && range[1].is_number_unsigned()) {
+      const auto begin = range[0].get<std::uint64_t>();
+      const auto end = range[1].get<std::uint64_t>();
+      if (begin <= end && end <= INT64_MAX) return {begin, end};
+    }
+    entry.reject("data_offsets", "a begin and an end", range);
+  }
+
+  static DType read_dtype(const Fields& entry) {
+    const std::string name = entry.required(entry.text("dtype"), "dtype");
+    if (name == "BF16") return DType::kBf16;
+    if (name == "F16") return DType::kF16;
+    if (name == "F32") return DType::kF32;
+    fail(ErrorCode::kModel, entry.source(), " has the type ", name,
+         ", which is not supported. Use the model's bf16, f16 or f32 checkpoint.");
+  }
+
+  void require_size(std::uint64_t bytes) const {
+    if (bytes > file_->size()) {
+      fail(ErrorCode::kModel, name_, " is cut short: expected at least ", bytes, " bytes, found ",
+           file_->size(), ". Download it again.");
+    }
+  }
+
+  std::shared_ptr<File> file_;
+  std::string name_;
+  Json header_;
+  std::uint64_t data_start_ = 0;
+};
+
+class Safetensors final : public TensorSource {
+ public:
+  explicit Safetensors(const std::filesystem::path& folder) {
+    const auto single = folder / "model.safetensors";
+    const auto index = folder / "model.safetensors.index.json";
+    if (file_exists(single)) {
+      open_single(single);
+    } else if (file_exists(index)) {
+      open_index(index);
+    } else {
+      fail(ErrorCode::kNotFound, folder.string(), " has neither model.safetensors nor ",
+           "model.safetensors.index.json. GGUF and PyTorch .bin files are not read.");
+    }
+  }
+
+  bool contains(const std::string& name) const override { return owners_.contains(name); }
+
+  Tensor get(const std::string& name, const std::vector<int>& shape) const override {
+    if (!contains(name)) {
+      fail(ErrorCode::kModel, listing_, " has no tensor ", name, ", which config.json calls for");
+    }
+    return owners_.at(name)->get(name, shape);
+  }
+
+ private:
+  const Shard& open_shard(const std::filesystem::path& path) {
+    return shards_.try_emplace(path.string(), path).first->second;
+  }
+
+  void open_single(const std::filesystem::path& path) {
+    listing_ = path.string();
+    const Shard& shard = open_shard(path);
+    for (const auto& [name, entry] : shard.header().items()) owners_[name] = &shard;
+  }
+
+  void open_index(const std::filesystem::path& path) {
+    listing_ = path.string();
+    const Json index = read_json(path);
+    const Fields files = Fields(index, listing_).object("weight_map");
+    for (const auto& [name, entry] : files.json().items()) {
+      const std::filesystem::path file = files.required(files.text(name), name);
+      if (file != file.filename()) files.reject(name, "a file in the model's own folder", entry);
+      owners_[name] = &open_shard(path.parent_path() / file);
+    }
+  }
+
+  std::string listing_;  // The file that lists the tensors.
+  std::map<std::string, Shard> shards_;
+  std::map<std::string, const Shard*> owners_;
+};
+
+}  // namespace
+
+std::unique_ptr<TensorSource> open_safetensors(const std::filesystem::path& folder) {
+  return std::make_unique<Safetensors>(folder);
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace reasoning_core {
+
+enum class DType { kBf16, kF16, kF32 };
+
+constexpr std::size_t dtype_bytes(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+
+// A tensor that is still in its checkpoint. Backends read it piece by piece into their own layout.
+struct Tensor {
+  DType dtype = DType::kF32;
+  int rows = 0;  // A vector has one row.
+  int columns = 0;
+  // Safe from many threads.
+  std::function<void(std::uint64_t offset, std::size_t bytes, void* out)> read;
+
+  std::size_t row_bytes() const { return columns * dtype_bytes(dtype); }
+  std::size_t bytes() const { return rows * row_bytes(); }
+  // A vector, with a row for each element.
+  Tensor as_column() const { return {dtype, columns, 1, read}; }
+  void read_rows(int first, int count, void* out) const;
+  void read_rows_as_floats(int first, int count, float* out) const;
+};
+
+bool same_contents(const Tensor& a, const Tensor& b);
+
+class TensorSource {
+ public:
+  virtual ~TensorSource() = default;
+  virtual bool contains(const std::string& name) const = 0;
+  // `shape` is [columns] or [rows, columns]. Throws if the tensor is missing or has another.
+  virtual Tensor get(const std::string& name, const std::vector<int>& shape) const = 0;
+};
+
+}  // namespace reasoning_core

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "reasoning_core/options.h"
+
+namespace reasoning_core {
+
+enum class TokenKind : std::uint8_t {
+  kAbsent,  // A padding row of the model, or a gap in the tokenizer's ids.
+  kText,
+  kSpecial,  // Part of the raw text, but of neither the answer nor the reasoning.
+};
+
+struct Piece {
+  std::string bytes;
+  TokenKind kind = TokenKind::kAbsent;
+};
+
+// What each token id stands for. Encoding text is the caller's job.
+struct Vocabulary {
+  std::vector<Piece> pieces;  // [vocab_size]
+  std::vector<Token> eos;
+  // SentencePiece puts a space before the first word, which is not part of the text.
+  bool has_leading_space = false;
+
+  // Derived from `pieces` by build_mask(): a bit for each id that is not absent.
+  std::vector<std::uint32_t> mask;
+  bool has_gaps = false;
+
+  void build_mask();
+  bool contains(Token token) const;
+  bool is_eos(Token token) const;
+  std::optional<Token> find(std::string_view bytes) const;
+  std::string_view bytes(Token token, bool starts_text) const;
+  std::string decode(std::span<const Token> tokens) const;
+};
+
+// Reads tokenizer.json or else tokenizer.model, and the end-of-sequence ids of every config.
+Vocabulary read_vocabulary(const std::filesystem::path& folder, int vocab_size);
+
+}  // namespace reasoning_core

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+#include "backend/step.h"
+#include "cache/radix_tree.h"
+#include "schedule/sequence.h"
+
+namespace reasoning_core {
+
+// A sequence's next output comes from this row of the step.
+struct OutputRow {
+  Sequence* sequence;
+  int row;
+};
+
+struct WorkCounts {
+  std::int64_t tokens_computed = 0;
+  std::int64_t tokens_recomputed = 0;
+  std::int64_t pages_copied = 0;
+};
+
+// Adds the rows that running sequences need to a step. A position counts as computed as soon as it
+// has a row, so the next sequence on the same page finds it done and shares that row.
+class StepBuilder {
+ public:
+  explicit StepBuilder(RadixTree& tree) : tree_(&tree) {}
+
+  void begin();
+  // About how many rows the sequence needs. Never more than the truth for one that is decoding.
+  int rows_needed(const Sequence& sequence);
+  // Adds rows in position order, taking them from `budget`. True if it needs no more.
+  bool add(Sequence& sequence, int& budget);
+
+  Step& step() { return step_; }
+  const std::vector<OutputRow>& outputs() const { return outputs_; }
+  const WorkCounts& counts() const { return counts_; }
+
+ private:
+  void collect_open_pages(const Sequence& sequence);
+  bool make_resident(Page* page, int positions);
+  bool add_page_rows(Sequence& sequence, Page* page, int positions, int& budget);
+  int add_row(Page* page, int offset, bool writes_kv);
+  int enlist(Page* page);
+  int settled(const Page* page) const;
+
+  RadixTree* tree_;
+  std::uint64_t number_ = 0;
+  Step step_;
+  std::vector<OutputRow> outputs_;
+  std::unordered_map<int, int> rows_;  // Step page * kPageTokens + offset -> row.
+  std::vector<Page*> open_pages_;      // Last page first.
+  std::vector<Page*> unlisted_;
+  WorkCounts counts_;
+};
+
+}  // namespace reasoning_core

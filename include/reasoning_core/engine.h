@@ -1,0 +1,145 @@
+// The engine and its handles.
+//
+// Every method may be called from any thread, and none waits for a step of the model unless it
+// says so. Handles are cheap to copy and may outlive the engine. When the last handle into a tree
+// goes, the tree closes.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "reasoning_core/error.h"
+#include "reasoning_core/notifier.h"
+#include "reasoning_core/options.h"
+#include "reasoning_core/results.h"
+
+namespace reasoning_core {
+
+class EngineCore;
+class TreeOwner;
+struct Job;
+struct NodeState;
+class Run;
+
+// An immutable stretch of tokens in a tree. Reading always works. Computing on a node that is
+// pruned or closed throws kState.
+class Node {
+ public:
+  Output output() const;
+  std::optional<Node> parent() const;
+  // In the order they were asked for, pruned ones included.
+  std::vector<Node> children() const;
+  std::vector<Token> path_tokens() const;
+  std::string path_text() const;
+  bool pruned() const;
+  // Unique within the engine.
+  std::uint64_t id() const;
+
+  // Computes `tokens` after this node. The run's node holds them.
+  Run append(std::span<const Token> tokens) const;
+  // A new sibling with the first `count` of this node's own tokens.
+  Node at(int count) const;
+  // The run's values are the log-probability of each of `tokens` after this node.
+  Run score(std::span<const Token> tokens) const;
+  // The run's values are the log-probabilities of the next token, over the vocabulary.
+  Run next_logprobs() const;
+  // Ends the runs below, and frees the pages that only this subtree used. Twice is harmless.
+  void prune() const;
+  // Cancels the whole tree's runs and leaves its pages cached. Twice is harmless.
+  void close_tree() const;
+
+ private:
+  friend class Engine;
+  friend class Run;
+  Node(std::shared_ptr<TreeOwner> tree, NodeState* state);
+
+  std::shared_ptr<TreeOwner> tree_;
+  NodeState* state_;
+};
+
+// Work in progress. It always ends.
+class Run {
+ public:
+  static constexpr std::size_t kUntilEnd = SIZE_MAX;
+
+  // Waits until the run has ended or has more than `tokens` tokens. False on time-out.
+  bool wait(std::chrono::milliseconds timeout, std::size_t tokens = kUntilEnd) const;
+  // Posts `key` to `notifier`, once, when wait() with the same `tokens` would return true.
+  void notify(std::shared_ptr<Notifier> notifier, std::uint64_t key,
+              std::size_t tokens = kUntilEnd) const;
+  // What has come since `position`, which moves on. Throws at the end of a run that failed.
+  Delta read(ReadPosition& position) const;
+  // The output so far.
+  Output output() const;
+  // A node with the tokens so far, beside the one that the run will give. The run goes on.
+  Node snapshot() const;
+  // Ends the run now and leaves its pages cached. Harmless after the end.
+  void cancel() const;
+
+  // These two wait for the end. They throw if the run failed, or if it was cut short and is of a
+  // kind that has no partial result (a prompt, an append or a score).
+  Node node() const;
+  std::vector<float> values() const;
+
+ private:
+  friend class Engine;
+  friend class Node;
+  Run(std::shared_ptr<TreeOwner> tree, std::shared_ptr<Job> job);
+
+  std::shared_ptr<TreeOwner> tree_;
+  std::shared_ptr<Job> job_;
+};
+
+// A plain request. Equal tokens, index and options give equal output.
+struct Prompt {
+  std::vector<Token> tokens;
+  std::uint64_t index = 0;
+};
+
+class Engine {
+ public:
+  // Loads config.json, the safetensors and the tokenizer's vocabulary from `folder`.
+  explicit Engine(const std::filesystem::path& folder, const EngineOptions& options = {});
+  explicit Engine(std::shared_ptr<EngineCore> core);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  // Cached KV is shared only between requests with an equal `cache_namespace`.
+  // The run's node is the root of a new tree.
+  Run open_tree(std::span<const Token> prompt, const std::string& cache_namespace = {});
+  // Starts `count` children of each node, all or none. Child i samples with `index + i`.
+  // Returns [node][child], flattened.
+  std::vector<Run> expand(std::span<const Node> nodes, int count, const RunOptions& options,
+                          std::uint64_t index = 0);
+  // Starts every prompt, or none. Each is a tree of one branch that closes when it ends.
+  std::vector<Run> generate(std::span<const Prompt> prompts, const RunOptions& options,
+                            const std::string& cache_namespace = {});
+
+  // The defaults of the model's generation_config.json.
+  RunOptions default_options() const;
+  // Special tokens included. Bytes that are not UTF-8 become U+FFFD.
+  std::string detokenize(std::span<const Token> tokens) const;
+  EngineInfo info() const;
+  Stats stats() const;
+  // Frees the pages that no node or run holds.
+  void clear_cache();
+  // Closes every tree, stops the threads and frees the model. Twice is harmless.
+  void close();
+
+ private:
+  std::shared_ptr<EngineCore> core_;
+};
+
+// Throws kModel unless the engine can run the model that this config.json describes.
+void check_config(const std::filesystem::path& path);
+
+MachineInfo machine_info();
+
+}  // namespace reasoning_core

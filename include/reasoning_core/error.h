@@ -1,0 +1,27 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace reasoning_core {
+
+enum class ErrorCode {
+  kArgument,  // The call was wrong. Nothing changed.
+  kNotFound,  // A model folder, or a file that it needs, is missing.
+  kModel,     // The checkpoint is damaged, or of a kind that is not supported.
+  kCapacity,  // The request can never fit the context or the memory. Nothing changed.
+  kState,     // The node is pruned, the tree or engine is closed, or the process has forked.
+  kInternal,  // A step failed. Its runs have ended, and the engine still works.
+};
+
+// The library's one exception type, besides std::bad_alloc.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  ErrorCode code() const { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace reasoning_core

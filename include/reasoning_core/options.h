@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace reasoning_core {
+
+using Token = std::int32_t;
+
+// None of these changes a bit of any output.
+struct EngineOptions {
+  // Unset: the cores that the process may use, within its cgroup's quota.
+  std::optional<int> threads;
+  // Unset: half of the memory that is free once the weights are loaded. Touched only when used.
+  std::optional<std::size_t> kv_cache_bytes;
+  // The most prompt tokens that one step computes beside its decoding rows.
+  int prefill_chunk = 128;
+  // The most runs that advance together. The others wait their turn.
+  int max_batch = 256;
+  // Called often on the loading thread. An exception from it abandons the load.
+  std::function<void()> while_loading;
+};
+
+// Applied in this order: penalties, bias, temperature, top_k, top_p, min_p.
+struct SamplingOptions {
+  float temperature = 1;  // 0 takes the likeliest token.
+  int top_k = 0;          // 0 is off.
+  float top_p = 1;        // 1 is off.
+  float min_p = 0;
+  float repetition_penalty = 1;  // Over the whole path.
+  float presence_penalty = 0;    // These two: over the path after the tree's prompt.
+  float frequency_penalty = 0;
+  std::vector<std::pair<Token, float>> logit_bias;
+};
+
+enum class StopScope { kAnswer, kAll };
+
+struct RunOptions {
+  SamplingOptions sampling;
+  std::optional<int> max_tokens;  // Unset: the rest of the context.
+  int min_tokens = 0;             // No end-of-sequence token or stop ends the run sooner.
+  bool ignore_eos = false;
+  std::uint64_t seed = 0;
+  std::vector<std::string> stop;  // UTF-8; at most 64, of at most 256 bytes each.
+  StopScope stop_scope = StopScope::kAnswer;
+  std::vector<Token> stop_token_ids;
+  int top_logprobs = 0;  // At most 1,024.
+  int priority = 0;      // Higher goes first. One level is worth 1,024 steps of waiting.
+};
+
+}  // namespace reasoning_core

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "reasoning_core/options.h"
+
+namespace reasoning_core {
+
+enum class FinishReason { kEos, kStop, kLength, kCancelled, kPruned, kCapacity };
+enum class ThinkingEnd { kNatural };
+
+struct TokenLogprob {
+  Token token;
+  float logprob;
+};
+
+struct Usage {
+  int prompt_tokens = 0;  // The tokens on the path that this run did not sample.
+  int cached_tokens = 0;  // Those of them that it did not have to compute.
+  int completion_tokens = 0;
+  int reasoning_tokens = 0;
+};
+
+// One node's own tokens. All text is valid UTF-8.
+struct Output {
+  std::vector<Token> tokens;
+  // The model's own, before temperature and filters. Empty for tokens that were given.
+  std::vector<float> logprobs;
+  std::vector<std::vector<TokenLogprob>> top_logprobs;  // [token][rank], if asked for.
+  std::string text;                                     // The answer, cut at a stop.
+  std::string reasoning;
+  std::string raw_text;                       // With markers, special tokens and stops.
+  std::optional<std::uint64_t> seed;          // Unset for tokens that were given.
+  std::optional<FinishReason> finish_reason;  // Unset unless a run ended here.
+  std::optional<ThinkingEnd> thinking_end;
+  Usage usage;
+};
+
+// A piece of a stream. The pieces join to the Output's fields of the same names.
+struct Delta {
+  std::string text;
+  std::string reasoning;
+  std::vector<Token> tokens;
+  bool last = false;
+};
+
+// How far one reader has come in a stream.
+struct ReadPosition {
+  std::size_t tokens = 0;
+  std::size_t bytes = 0;
+};
+
+struct Stats {
+  std::int64_t pages_live = 0;    // Held by a node or a run.
+  std::int64_t pages_cached = 0;  // Kept for reuse.
+  std::int64_t pages_free = 0;
+  std::int64_t page_tokens = 0;
+  std::int64_t page_bytes = 0;
+  std::int64_t pages_copied = 0;
+  std::int64_t pages_evicted = 0;
+  std::int64_t tokens_computed = 0;    // Rows that wrote KV.
+  std::int64_t tokens_recomputed = 0;  // Those of them that replaced KV evicted from a live page.
+  std::int64_t tokens_cached = 0;      // The sum of Usage::cached_tokens.
+  std::int64_t tokens_generated = 0;
+  std::int64_t steps = 0;
+  std::int64_t suspensions = 0;
+  std::int64_t runs_running = 0;
+  std::int64_t runs_waiting = 0;
+};
+
+struct EngineInfo {
+  std::string architecture;
+  std::string arithmetic_id;  // Engines with equal ids give equal bits for one checkpoint.
+  int threads = 0;
+  int context_length = 0;
+  int vocab_size = 0;  // Rows of the output matrix, which may exceed the tokenizer's ids.
+  std::size_t weight_bytes = 0;
+  std::size_t kv_cache_bytes = 0;
+};
+
+struct MachineInfo {
+  std::vector<std::string> instruction_sets;  // Those that run here, best first.
+  std::string instruction_set;                // The one that an engine would use.
+  int threads = 0;
+  std::size_t memory_bytes = 0;  // Free for this process, within its cgroup's limit.
+};
+
+}  // namespace reasoning_core

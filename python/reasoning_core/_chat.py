@@ -1,0 +1,155 @@
+"""Chat templates, rendered as transformers renders them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from . import _checks
+from ._errors import ArgumentError, ModelError
+from ._files import read_text
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_MAX_NESTING = 64
+_CONTINUE_HERE = "\ue000continue here\ue000"
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks text for training. Here it only renders its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body).set_lineno(line)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: object, ensure_ascii: bool = False, indent: int | None = None, **more: Any
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _plain(name: str, value: object, depth: int = 0) -> Any:
+    """A copy in JSON's types. A template is a stranger's code, and gets no object to call."""
+    if depth > _MAX_NESTING:
+        raise ArgumentError(f"{name} nests deeper than the limit of {_MAX_NESTING} levels")
+    if isinstance(value, Mapping):
+        return {_plain(name, key): _plain(name, item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(name, item, depth + 1) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    _checks.wrong_type(f"everything in {name}", "a dict, list, string, number or None", value)
+
+
+def _prepare_message(message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        _checks.wrong_type("each message", 'a dict with a "role" and a "content"', message)
+    prepared = {
+        key: value for key, value in _plain("messages", message).items() if value is not None
+    }
+    for key in _REASONING_KEYS:
+        if key in prepared:
+            return {"thinking": prepared[key], **prepared, "reasoning_content": prepared[key]}
+    return prepared
+
+
+def _find_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    stored = config.get("chat_template", {})
+    try:
+        if isinstance(stored, list):
+            return {entry["name"]: entry["template"] for entry in stored}
+        return {"default": stored} if isinstance(stored, str) else dict(stored)
+    except (KeyError, TypeError):
+        raise ModelError(
+            f"{folder / 'tokenizer_config.json'}: chat_template must be a string, or a list of "
+            'entries with a "name" and a "template"'
+        ) from None
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self._folder = folder
+        self._sources = _find_templates(folder, config)
+        self._compiled: dict[str, jinja2.Template] = {}
+        self._special_tokens = {
+            key: value
+            for key, value in config.items()
+            if key.endswith("_token") and isinstance(value, str)
+        }
+
+    def _template(self, with_tools: bool) -> jinja2.Template:
+        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            found = f" named 'default' (it has {sorted(self._sources)})" if self._sources else ""
+            raise ModelError(
+                f"{self._folder} has no chat template{found}. Give generate() plain text, or use "
+                "the model's instruction-tuned version."
+            )
+        if name not in self._compiled:
+            try:
+                self._compiled[name] = _environment().from_string(self._sources[name])
+            except (jinja2.TemplateError, TypeError, RecursionError) as error:
+                raise ModelError(
+                    f"the chat template in {self._folder} is invalid: {error}"
+                ) from None
+        return self._compiled[name]
+
+    def render(self, messages: Sequence[object], tools: object, arguments: object) -> str:
+        if not messages:
+            raise ArgumentError("the list of messages is empty")
+        if not isinstance(arguments, Mapping):
+            _checks.wrong_type("chat_template_kwargs", "a dict", arguments)
+        if tools is not None:
+            tools = _plain("tools", _checks.items("tools", tools, "a list of JSON schemas"))
+        variables = {**self._special_tokens, "tools": tools, "documents": None}
+        variables |= _plain("chat_template_kwargs", arguments)
+        variables["messages"] = chat = [_prepare_message(message) for message in messages]
+        continues = variables.pop("continue_final_message", False)
+        variables.setdefault("add_generation_prompt", not continues)
+        if not continues:
+            return self._run(variables)
+        chat[-1]["content"] = _checks.text("the message to continue", chat[-1].get("content"))
+        chat[-1]["content"] += _CONTINUE_HERE
+        text, found, _ = self._run(variables).rpartition(_CONTINUE_HERE)
+        if not found:
+            raise ArgumentError("the chat template leaves out the message that is to be continued")
+        return text
+
+    def _run(self, variables: dict[str, Any]) -> str:
+        template = self._template(variables["tools"] is not None)
+        try:
+            return template.render(variables)
+        except Exception as error:  # A template can raise whatever an expression can.
+            raise ArgumentError(f"the chat template refused these messages: {error}") from error

@@ -1,0 +1,91 @@
+"""Checks of arguments' types. Ranges are the core's to check, once a value fits its C++ type."""
+
+import numbers
+import operator
+import re
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from ._errors import ArgumentError, ArgumentTypeError
+
+_INT32 = range(-(2**31), 2**31)
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def wrong_type(name: str, expected: str, value: object) -> NoReturn:
+    raise ArgumentTypeError(
+        f"{name} must be {expected}, got {type(value).__name__} {reprlib.repr(value)}"
+    )
+
+
+def integer(name: str, value: Any, allowed: range = _INT32) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        wrong_type(name, "an integer", value)
+    if number not in allowed:
+        raise ArgumentError(f"{name} must be from {allowed[0]} to {allowed[-1]}, got {number}")
+    return number
+
+
+def real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        wrong_type(name, "a number", value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ArgumentError(f"{name} is too large") from None
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        wrong_type(name, "True or False", value)
+    return value
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        wrong_type(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(
+            f"{name} is not valid Unicode: it has a lone surrogate at index {error.start}"
+        ) from None
+    return value
+
+
+def choice(name: str, value: object, *allowed: str) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ArgumentError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
+    return value
+
+
+def items(name: str, value: object, expected: str) -> list[Any]:
+    if isinstance(value, str | bytes | bytearray | Mapping) or not isinstance(value, Iterable):
+        wrong_type(name, expected, value)
+    return list(value)
+
+
+def token_ids(name: str, value: object, expected: str = "a list of token ids") -> list[int]:
+    ids = items(name, value, expected)
+    if all(type(token) is int and token in _INT32 for token in ids):
+        return ids
+    return [integer(f"each token id in {name}", token) for token in ids]
+
+
+def size(name: str, value: object) -> int:
+    """Bytes, from a number or from text such as "2GiB" or "500 mb"."""
+    if isinstance(value, str):
+        match = _SIZE.fullmatch(value)
+        if not match:
+            raise ArgumentError(f'{name} must be a size such as "2GiB" or "500MB", got {value!r}')
+        amount, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        value = int(float(amount) * (1024 if binary else 1000) ** power)
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return integer(name, value, range(2**63))

@@ -1,0 +1,33 @@
+"""The exceptions. The extension looks them up here by name."""
+
+
+class Error(Exception):
+    """The base of everything that this package raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or option is wrong. Nothing was started."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument has the wrong type, or an option's name is unknown."""
+
+
+class ModelNotFoundError(Error, FileNotFoundError):
+    """The model, or a file that it needs, could not be found or downloaded."""
+
+
+class ModelError(Error, ValueError):
+    """The checkpoint is damaged, or of a kind that is not supported."""
+
+
+class CapacityError(Error, ValueError):
+    """The request can never fit the model's context or the memory."""
+
+
+class StateError(Error, RuntimeError):
+    """The node is pruned, the tree or Generator is closed, or the process has forked."""
+
+
+class EngineError(Error, RuntimeError):
+    """A step of the model failed. The Generator can still be used."""

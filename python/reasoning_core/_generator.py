@@ -1,0 +1,158 @@
+"""The entry point."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, Unpack
+
+from . import _checks, _core, _hub, _options, _waiting
+from ._model import Messages, Model, Tokens
+from ._options import Options
+from ._results import Completion, Info, Stats, completion_from
+from ._run import Run
+from ._tree import Tree
+
+
+class Generator:
+    """A loaded model. Calls are safe from many threads, and share batches and the cache.
+
+    Args:
+        model: A hub id, which is downloaded once and then works offline, or a folder.
+        device: Where the model runs.
+        threads: By default, the cores that the process may use.
+        weights: "auto" keeps the checkpoint's precision.
+        kv_dtype: "auto" is float16.
+        kv_cache: Bytes, or text such as "2GiB". By default, half of the free memory.
+        prefill_chunk: The most prompt tokens that one step computes beside its decoding.
+        max_batch: The most runs that advance together. The others wait their turn.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: Literal["auto", "cpu"] = "auto",
+        threads: int | None = None,
+        weights: Literal["auto"] = "auto",
+        kv_dtype: Literal["auto"] = "auto",
+        kv_cache: int | str | None = None,
+        prefill_chunk: int = 128,
+        max_batch: int = 256,
+        speculation: Literal["auto", "off"] = "auto",
+    ) -> None:
+        _checks.choice("device", device, "auto", "cpu")
+        _checks.choice("weights", weights, "auto")
+        _checks.choice("kv_dtype", kv_dtype, "auto")
+        _checks.choice("speculation", speculation, "auto", "off")
+        settings = (
+            None if threads is None else _checks.integer("threads", threads),
+            None if kv_cache is None else _checks.size("kv_cache", kv_cache),
+            _checks.integer("prefill_chunk", prefill_chunk),
+            _checks.integer("max_batch", max_batch),
+        )
+        folder = _hub.resolve(model)
+        self._model = Model(folder, _core.Engine(os.fsencode(folder), *settings))
+
+    def tokenize(self, text: str, *, continuation: bool = False) -> list[int]:
+        """The ids that `generate(text)` would use or, as a `continuation`, `append(text)`."""
+        tokenizer = self._model.tokenizer
+        encode = tokenizer.encode_continuation if continuation else tokenizer.encode_prompt
+        return encode(_checks.text("text", text))
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """The text of these ids, special tokens included."""
+        return self._model.engine.detokenize(_checks.token_ids("ids", ids))
+
+    def generate(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Completion:
+        """Continues text or token ids, taken as given."""
+        return self.stream(prompt, **options).result()
+
+    def chat(self, messages: str | Messages, **options: Unpack[Options]) -> Completion:
+        """Answers a user's message, or a list of messages, through the chat template."""
+        given = _options.given(options)
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        chat = _checks.items("messages", messages, "a string or a list of messages")
+        return self._start([self._model.chat_ids(chat, given)], given)[0].result()
+
+    def stream(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Run[Completion]:
+        """Starts a request without waiting. Dropping the Run cancels it."""
+        given = _options.given(options)
+        return self._start([self._model.prompt_ids(prompt, given)], given)[0]
+
+    def generate_many(
+        self, prompts: Iterable[Tokens | Messages], **options: Unpack[Options]
+    ) -> list[Completion]:
+        """Runs the prompts in shared batches. Repeats of a prompt take successive indices."""
+        given = _options.given(options)
+        listed = _checks.items("prompts", prompts, "a list of prompts")
+        runs = self._start([self._model.prompt_ids(prompt, given) for prompt in listed], given)
+        _wait_with_progress([run._handle for run in runs])
+        return [run.result() for run in runs]
+
+    def tree(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Tree:
+        """Computes the prompt, as a tree's root. The options are defaults for its expansions."""
+        given = _options.given(options)
+        _options.for_core(self._model.engine, given, stop_scope="all")  # Wrong types fail now.
+        return Tree(self._model, self._model.prompt_ids(prompt, given), given)
+
+    def stats(self) -> Stats:
+        return Stats(**self._model.engine.stats())
+
+    def info(self) -> Info:
+        return Info(**self._model.engine.info())
+
+    def clear_cache(self) -> None:
+        """Frees the pages that no node or run holds."""
+        self._model.engine.clear_cache()
+
+    def close(self) -> None:
+        """Cancels every run, closes every tree and frees the model. Twice is harmless."""
+        self._model.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, prompts: list[list[int]], options: Mapping[str, Any]) -> list[Run[Completion]]:
+        first_index = _options.index(options)
+        repeats: Counter[tuple[int, ...]] = Counter()
+        indexed = []
+        for prompt in map(tuple, prompts):
+            indexed.append((prompt, first_index + repeats[prompt]))
+            repeats[prompt] += 1
+        engine = self._model.engine
+        converted = _options.for_core(engine, options, stop_scope="answer")
+        handles = engine.generate(indexed, converted, _options.namespace(options))
+        return [Run(handle, self._completion_so_far) for handle in handles]
+
+    # A method, so that a Run keeps its Generator open.
+    def _completion_so_far(self, handle: _core.Run) -> Completion:
+        return completion_from(handle.output())
+
+
+def _wait_with_progress(handles: list[_core.Run]) -> None:
+    if sys.stderr is None or not sys.stderr.isatty():
+        _waiting.wait(handles)
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    pending = list(handles)
+    with Progress(
+        *columns, console=Console(stderr=True), auto_refresh=False, transient=True
+    ) as bar:
+        task = bar.add_task("Generating", total=len(handles))
+
+        def update() -> None:
+            # Runs are admitted in order, so only the first of those left can have ended.
+            pending[:1024] = [handle for handle in pending[:1024] if not handle.wait(0)]
+            bar.update(task, completed=len(handles) - len(pending), refresh=True)
+
+        _waiting.wait(handles, on_tick=update)

@@ -1,0 +1,110 @@
+"""Finds a model's folder, and downloads it if need be."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from . import _checks, _core
+from ._errors import ArgumentError, Error, ModelNotFoundError
+from ._files import read_json
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SETTINGS = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+def resolve(model: str | os.PathLike[str]) -> Path:
+    if not isinstance(model, str | os.PathLike):
+        _checks.wrong_type("model", "a hub id or a folder", model)
+    name = os.fsdecode(model)
+    if not name or "\0" in name:
+        raise ArgumentError(f"model must be a hub id or a folder, got {name!r}")
+    # The os.path functions answer False where pathlib's raise, as for a name that is too long.
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        return Path(path)
+    if os.path.exists(path):  # noqa: PTH110
+        raise ArgumentError(
+            f"{name} is a file. Give the folder that holds config.json and the .safetensors "
+            "files, or a hub id. GGUF is not read."
+        )
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+        raise ModelNotFoundError(
+            f'there is no folder {name}, and it is not a hub id ("owner/name")'
+        )
+    try:
+        return _find_cached(name) or _download(name)
+    except Error:
+        raise
+    except Exception as error:
+        raise ModelNotFoundError(_explain(name, error)) from error
+
+
+def _shards(folder: Path) -> list[str]:
+    files = read_json(folder / _INDEX).get("weight_map")
+    return sorted({str(file) for file in files.values()}) if isinstance(files, dict) else []
+
+
+def _find_cached(hub_id: str) -> Path | None:
+    """A complete download, found without the network. The weights are the last to arrive."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(hub_id, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    weights = [_WEIGHTS] if (folder / _WEIGHTS).exists() else _shards(folder)
+    has_weights = weights and all((folder / file).exists() for file in weights)
+    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
+    return folder if has_weights and has_tokenizer else None
+
+
+def _small_files(available: Collection[str]) -> list[str]:
+    if "tokenizer.json" in available:
+        wanted = ["tokenizer.json"]
+    else:
+        wanted = ["tokenizer.model", "added_tokens.json"]
+    wanted += [*_SETTINGS, *([] if _WEIGHTS in available else [_INDEX])]
+    wanted += [file for file in available if file.startswith("additional_chat_templates/")]
+    return [file for file in wanted if file in available]
+
+
+def _download(hub_id: str) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    available = set(list_repo_files(hub_id))
+    if "config.json" not in available or not available & {_WEIGHTS, _INDEX}:
+        raise ModelNotFoundError(
+            f"{hub_id} does not have config.json and safetensors weights. GGUF and PyTorch .bin "
+            "files are not read: use the repository that it was converted from."
+        )
+    config = Path(hf_hub_download(hub_id, "config.json"))
+    _core.check_config(os.fsencode(config))  # Before gigabytes are fetched for nothing.
+    folder = config.parent
+    # A snapshot's folder is named after its commit, which keeps all the files of one version.
+    for file in _small_files(available):
+        hf_hub_download(hub_id, file, revision=folder.name)
+    for file in [_WEIGHTS] if _WEIGHTS in available else _shards(folder):
+        hf_hub_download(hub_id, file, revision=folder.name)
+    return folder
+
+
+def _explain(hub_id: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{hub_id} is gated. Accept its terms on its hub page, then run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{hub_id} is neither a folder nor a model on the hub. Check the spelling; if it is "
+            "private, run `hf auth login`."
+        )
+    cause = " ".join(str(error).split())[:300] or type(error).__name__
+    return f"{hub_id} is not a folder, is not in the cache, and could not be downloaded: {cause}"

@@ -1,0 +1,61 @@
+"""A loaded model: the core's engine, and the means to turn prompts into ids for it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import _checks, _core, _tokenizer
+from ._errors import ArgumentError
+from ._files import read_tokenizer_config
+
+if TYPE_CHECKING:
+    from ._chat import ChatTemplate
+
+Tokens = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Model:
+    """The Generator, its trees and its runs share this. The engine closes when the last lets go."""
+
+    def __init__(self, folder: Path, engine: _core.Engine) -> None:
+        self.engine = engine
+        weakref.finalize(self, engine.close)
+        self._folder = folder
+        self._config = read_tokenizer_config(folder)
+        self.tokenizer = _tokenizer.load(folder, self._config)
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        from ._chat import ChatTemplate
+
+        return ChatTemplate(self._folder, self._config)
+
+    def prompt_ids(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
+        """Text and ids are taken as given. Only a list of messages is templated."""
+        if not isinstance(prompt, str):
+            prompt = _checks.items("the prompt", prompt, "text, token ids or a list of messages")
+            if prompt and isinstance(prompt[0], Mapping):
+                return self.chat_ids(prompt, options)
+        for name in ("tools", "chat_template_kwargs"):
+            if name in options:
+                raise ArgumentError(
+                    f"{name} needs a list of messages, since it goes to the template"
+                )
+        if isinstance(prompt, str):
+            return self.tokenizer.encode_prompt(_checks.text("the prompt", prompt))
+        return _checks.token_ids("the prompt", prompt)
+
+    def chat_ids(self, messages: Sequence[object], options: Mapping[str, Any]) -> list[int]:
+        arguments = options.get("chat_template_kwargs", {})
+        text = self._chat_template.render(messages, options.get("tools"), arguments)
+        return self.tokenizer.encode_rendered(_checks.text("a message", text))
+
+    def continuation_ids(self, name: str, tokens: object) -> list[int]:
+        if isinstance(tokens, str):
+            return self.tokenizer.encode_continuation(_checks.text(name, tokens))
+        return _checks.token_ids(name, tokens, "text or token ids")

@@ -1,0 +1,115 @@
+"""The options of a request, and their way into the core."""
+
+import difflib
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from . import _checks, _core
+from ._errors import ArgumentTypeError
+
+
+class RunOptions(TypedDict, total=False):
+    """The options of `expand` and `start`. None is the same as leaving one out."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    index: int | None
+    stop: str | Sequence[str] | None
+    stop_scope: Literal["answer", "all"] | None
+    stop_token_ids: Sequence[int] | None
+    top_logprobs: int | None
+    priority: int | None
+
+
+class Options(RunOptions, total=False):
+    """The options of a request or a tree. None is the same as leaving one out."""
+
+    namespace: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+
+
+def _stops(name: str, value: object) -> list[str]:
+    if isinstance(value, str):
+        value = [value]
+    stops = _checks.items(name, value, "a string or a list of strings")
+    return [_checks.text(f"each {name}", stop) for stop in stops]
+
+
+def _bias(name: str, value: object) -> list[tuple[int, float]]:
+    if not isinstance(value, Mapping):
+        _checks.wrong_type(name, "a dict from token id to bias", value)
+    return [
+        (_checks.integer(f"each key of {name}", token), _checks.real(f"each {name}", bias))
+        for token, bias in value.items()
+    ]
+
+
+_Converter = Callable[[str, Any], object]
+_SAMPLING_FIELDS: dict[str, _Converter] = {
+    "temperature": _checks.real,
+    "top_k": _checks.integer,
+    "top_p": _checks.real,
+    "min_p": _checks.real,
+    "repetition_penalty": _checks.real,
+    "presence_penalty": _checks.real,
+    "frequency_penalty": _checks.real,
+    "logit_bias": _bias,
+}
+_RUN_FIELDS: dict[str, _Converter] = {
+    "max_tokens": _checks.integer,
+    "min_tokens": _checks.integer,
+    "ignore_eos": _checks.flag,
+    "stop": _stops,
+    "stop_token_ids": _checks.token_ids,
+    "top_logprobs": _checks.integer,
+    "priority": _checks.integer,
+}
+
+
+def given(
+    options: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__
+) -> dict[str, Any]:
+    """The options that are set. An unknown name is an error."""
+    for name in options:
+        if name in known:
+            continue
+        if name in Options.__optional_keys__:
+            raise ArgumentTypeError(f"{name} belongs to the whole tree: pass it to tree()")
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Known: {', '.join(sorted(known))}."
+        raise ArgumentTypeError(f"unknown option {name}. {hint}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def for_core(engine: _core.Engine, options: Mapping[str, Any], stop_scope: str) -> _core.RunOptions:
+    """`options`, which come from `given`, over the model's defaults."""
+    converted = engine.default_options()
+    for target, fields in ((converted.sampling, _SAMPLING_FIELDS), (converted, _RUN_FIELDS)):
+        for name in fields.keys() & options.keys():
+            setattr(target, name, fields[name](name, options[name]))
+    scope = _checks.choice("stop_scope", options.get("stop_scope", stop_scope), "answer", "all")
+    converted.stop_in_thinking = scope == "all"
+    # A drawn seed has 53 bits, so that it survives JSON.
+    seed = options["seed"] if "seed" in options else secrets.randbits(53)
+    converted.seed = _checks.integer("seed", seed, range(2**64))
+    return converted
+
+
+def index(options: Mapping[str, Any]) -> int:
+    return _checks.integer("index", options.get("index", 0), range(2**63))
+
+
+def namespace(options: Mapping[str, Any]) -> str:
+    return _checks.text("namespace", options.get("namespace", ""))

@@ -1,0 +1,95 @@
+"""What comes back from the engine."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["eos", "stop", "length", "cancelled", "pruned", "capacity"]
+ThinkingEnd = Literal["natural", "budget", "loop", "converged", "requested", "load"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    prompt_tokens: int
+    """The tokens on the path that this call did not sample."""
+    cached_tokens: int
+    """Those of them that it did not have to compute."""
+    completion_tokens: int
+    reasoning_tokens: int
+    """Those of the completion's tokens that are thinking."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    """The output of one request."""
+
+    text: str
+    """The answer: without thinking, special tokens, or the stop and what follows it."""
+    reasoning: str
+    """The text between the thinking markers."""
+    raw_text: str = field(repr=False)
+    """Everything, untrimmed."""
+    token_ids: list[int] = field(repr=False)
+    logprobs: list[float] = field(repr=False)
+    """Of each sampled token: the model's own, before penalties, temperature and filters."""
+    top_logprobs: list[dict[int, float]] = field(repr=False)
+    """For each sampled token, the likeliest ids, best first. Empty unless asked for."""
+    seed: int | None
+    finish_reason: FinishReason | None
+    """None if no run ended here, as for a snapshot or a prompt."""
+    thinking_end: ThinkingEnd | None
+    governor: str | None = None
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """A piece of a stream. The pieces join to the result's fields of the same names."""
+
+    text: str
+    reasoning: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """The cache and the scheduler now, and counts since the Generator was made."""
+
+    pages_live: int
+    """Held by a node or a run."""
+    pages_cached: int
+    """Kept for reuse, and the first to be evicted."""
+    pages_free: int
+    page_tokens: int
+    page_bytes: int
+    pages_copied: int
+    pages_evicted: int
+    tokens_computed: int
+    """Rows of the model that wrote KV."""
+    tokens_recomputed: int
+    """Those of them that replaced KV evicted from a live page."""
+    tokens_cached: int
+    """The sum of every usage's `cached_tokens`."""
+    tokens_generated: int
+    steps: int
+    suspensions: int
+    runs_running: int
+    runs_waiting: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Info:
+    """What a Generator loaded, and what it runs on."""
+
+    architecture: str
+    arithmetic_id: str
+    """Generators with equal ids give equal bits for one checkpoint."""
+    threads: int
+    context_length: int
+    vocab_size: int
+    """Rows of the output matrix, which may be more than the tokenizer has ids."""
+    weight_bytes: int
+    kv_cache_bytes: int
+
+
+def completion_from(output: dict[str, Any]) -> Completion:
+    return Completion(**{**output, "usage": Usage(**output["usage"])})

@@ -1,0 +1,157 @@
+"""Text to token ids. The way back is the core's."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from ._errors import ModelError
+from ._files import read_json, read_text
+
+_Encode = Callable[[str, bool], list[int]]
+
+
+class Tokenizer(Protocol):
+    def encode_prompt(self, text: str) -> list[int]:
+        """The start of a text, with one beginning-of-sequence token if the model uses one."""
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """A chat template's output, which has its own special tokens."""
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text in the middle of a path, with no token or space put before it."""
+
+
+def load(folder: Path, config: dict[str, Any]) -> Tokenizer:
+    if (folder / "tokenizer.json").exists():
+        return _JsonTokenizer(folder / "tokenizer.json", config)
+    return _SentencePieceTokenizer(folder, config)
+
+
+def _with_one_bos(ids: list[int], bos: int | None, required: bool) -> list[int]:
+    if bos is None:
+        return ids
+    if ids[:2] == [bos, bos]:
+        return ids[1:]
+    return [bos, *ids] if required and ids[:1] != [bos] else ids
+
+
+def _drop_leading_space(step: Any) -> bool:
+    """Stops a normalizer or pre-tokenizer from adding a space. True if it had been adding one."""
+    if isinstance(step, list):
+        kept = [inner for inner in step if inner.get("type") != "Prepend"]
+        changes = [len(kept) < len(step), *map(_drop_leading_space, kept)]
+        step[:] = kept
+        return any(changes)
+    if step.get("type") == "Sequence":
+        return _drop_leading_space(step.get("normalizers") or step.get("pretokenizers") or [])
+    if step.get("type") == "Metaspace":
+        step.pop("add_prefix_space", None)
+        step["prepend_scheme"] = "never"
+        return True
+    if step.get("add_prefix_space"):
+        step["add_prefix_space"] = False
+        return True
+    return False
+
+
+class _JsonTokenizer:
+    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+        self._path = path
+        self._source = read_text(path)
+        self._encode = self._compile(self._source)
+        bos = config.get("bos_token")
+        bos_ids = self._encode(bos, False) if isinstance(bos, str) else []
+        self._bos = bos_ids[0] if len(bos_ids) == 1 else None
+        self._adds_bos = config.get("add_bos_token") is True
+
+    def _compile(self, source: str) -> _Encode:
+        import tokenizers
+
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(source)
+            if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+                tokenizer.padding = tokenizer.truncation = None
+                tokenizer = tokenizer.compile()
+            else:
+                tokenizer.no_padding()
+                tokenizer.no_truncation()
+        except Exception as error:  # The library raises nothing more specific.
+            raise ModelError(f"cannot load {self._path}: {error}") from None
+        return lambda text, special: list(tokenizer.encode(text, add_special_tokens=special).ids)
+
+    @cached_property
+    def _encode_without_space(self) -> _Encode:
+        settings = json.loads(self._source)
+        normalizers = [settings["normalizer"]] if settings.get("normalizer") else []
+        changes = [
+            _drop_leading_space(normalizers),
+            _drop_leading_space(settings.get("pre_tokenizer") or {}),
+        ]
+        settings["normalizer"] = normalizers[0] if normalizers else None
+        return self._compile(json.dumps(settings)) if any(changes) else self._encode
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return _with_one_bos(self._encode(text, True), self._bos, self._adds_bos)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        return self._encode(text, False)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        return self._encode_without_space(text, False)
+
+
+class _SentencePieceTokenizer:
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        import sentencepiece
+
+        path = folder / "tokenizer.model"
+        try:
+            self._first, self._later = (
+                sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+                for _ in range(2)
+            )
+        except (OSError, RuntimeError) as error:
+            raise ModelError(f"cannot load {path}: {error}") from None
+        self._later.override_normalizer_spec(add_dummy_prefix=False, remove_extra_whitespaces=False)
+        self._legacy = config.get("legacy") is True
+        self._added = self._find_added_tokens(folder, config)
+        names = sorted(filter(None, self._added), key=len, reverse=True)
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        own_bos = self._first.bos_id() if self._first.bos_id() >= 0 else None
+        self._bos = self._added.get(str(config.get("bos_token")), own_bos)
+        self._adds_bos = config.get("add_bos_token") is not False
+
+    def _find_added_tokens(self, folder: Path, config: dict[str, Any]) -> dict[str, int]:
+        """SentencePiece never finds these in text by itself."""
+        model = self._first
+        added = {
+            model.id_to_piece(token): token
+            for token in range(model.get_piece_size())
+            if model.is_control(token) or model.is_unknown(token)
+        }
+        added.update(read_json(folder / "added_tokens.json"))
+        for token, entry in config.get("added_tokens_decoder", {}).items():
+            added[entry["content"]] = int(token)
+        return added
+
+    def _encode(self, text: str, starts_text: bool) -> list[int]:
+        ids: list[int] = []
+        for place, part in enumerate(self._splitter.split(text)):
+            if place % 2:
+                ids.append(self._added[part])
+            else:
+                spaced = starts_text and (place == 0 or self._legacy)
+                ids += (self._first if spaced else self._later).encode(part)
+        return ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return _with_one_bos(self._encode(text, True), self._bos, self._adds_bos)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        return self._encode(text, True)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        return self._encode(text, False)

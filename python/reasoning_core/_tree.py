@@ -1,0 +1,217 @@
+"""Trees of token sequences."""
+
+from __future__ import annotations
+
+import array
+import reprlib
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from . import _checks, _core, _options, _waiting
+from ._errors import ArgumentError
+from ._model import Model, Tokens
+from ._options import RunOptions
+from ._results import Completion, FinishReason, ThinkingEnd, Usage, completion_from
+from ._run import Run
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
+
+class _Family:
+    """What the nodes of one tree share. It owns none of them, so a dropped tree closes at once."""
+
+    def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
+        self.model = model
+        self._defaults = defaults
+        self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def node(self, handle: _core.Node) -> Node:
+        """One object for each node, so that `is` and hashing work."""
+        with self._lock:
+            return self._nodes.setdefault(handle.id(), Node(self, handle))
+
+    def start(
+        self, nodes: Sequence[Node], count: int, options: Mapping[str, Any]
+    ) -> list[_core.Run]:
+        merged = {**self._defaults, **_options.given(options, RunOptions.__optional_keys__)}
+        engine = self.model.engine
+        return engine.expand(
+            [node._handle for node in nodes],
+            _checks.integer("the number of children", count),
+            _options.for_core(engine, merged, stop_scope="all"),
+            _options.index(merged),
+        )
+
+    def expand(
+        self, nodes: Sequence[Node], count: int, options: Mapping[str, Any]
+    ) -> list[list[Node]]:
+        runs = self.start(nodes, count, options)
+        _waiting.wait(runs)
+        children = [self.node(run.node()) for run in runs]
+        return [children[first : first + count] for first in range(0, len(children), count)]
+
+
+class Node:
+    """An immutable stretch of tokens. It has a Completion's fields, for its own tokens.
+
+    Once it is pruned or its tree is closed it can still be read, but computing on it raises.
+    """
+
+    def __init__(self, family: _Family, handle: _core.Node) -> None:
+        self._family = family
+        self._handle = handle
+
+    def expand(self, n: int = 1, **options: Unpack[RunOptions]) -> list[Node]:
+        """Samples `n` children and waits for them. Child i uses `index + i`."""
+        return self._family.expand([self], n, options)[0]
+
+    def start(self, **options: Unpack[RunOptions]) -> Run[Node]:
+        """Starts sampling one child, without waiting."""
+        family = self._family
+        return Run(family.start([self], 1, options)[0], lambda run: family.node(run.snapshot()))
+
+    def append(self, tokens: Tokens) -> Node:
+        """A child with this text or these ids, such as a tool's output. Waits for its prefill."""
+        ids = self._family.model.continuation_ids("what is appended", tokens)
+        return self._family.node(_waiting.finished(self._handle.append(ids)).node())
+
+    def at(self, count: int) -> Node:
+        """Backtracks: a new sibling with the first `count` of this node's own tokens."""
+        return self._family.node(self._handle.at(_checks.integer("count", count)))
+
+    def score(self, tokens: Tokens) -> list[float]:
+        """The log-probability of each token, were this text or these ids to come next."""
+        ids = self._family.model.continuation_ids("what is scored", tokens)
+        return array.array("f", _waiting.finished(self._handle.score(ids)).value_bytes()).tolist()
+
+    def next_logprobs(self) -> NDArray[numpy.float32]:
+        """The log-probability of each id as the next token."""
+        import numpy  # Here, since importing it starts threads.
+
+        values = _waiting.finished(self._handle.next_logprobs()).value_bytes()
+        return numpy.frombuffer(values, numpy.float32)
+
+    def prune(self) -> None:
+        """Ends the runs below, and frees the pages that only this subtree used."""
+        self._handle.prune()
+
+    @property
+    def parent(self) -> Node | None:
+        handle = self._handle.parent()
+        return None if handle is None else self._family.node(handle)
+
+    @property
+    def children(self) -> list[Node]:
+        """In the order they were asked for, pruned ones included."""
+        return [self._family.node(handle) for handle in self._handle.children()]
+
+    @property
+    def pruned(self) -> bool:
+        return self._handle.pruned()
+
+    @property
+    def path_ids(self) -> list[int]:
+        """From the start of the prompt to this node's end."""
+        return self._handle.path_tokens()
+
+    @property
+    def path_text(self) -> str:
+        """The raw text from the start of the prompt to this node's end."""
+        return self._handle.path_text()
+
+    @cached_property
+    def _output(self) -> Completion:
+        return completion_from(self._handle.output())
+
+    @property
+    def text(self) -> str:
+        return self._output.text
+
+    @property
+    def reasoning(self) -> str:
+        return self._output.reasoning
+
+    @property
+    def raw_text(self) -> str:
+        return self._output.raw_text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self._output.token_ids)
+
+    @property
+    def logprobs(self) -> list[float]:
+        """Empty if the tokens were given and not sampled; `parent.score` finds theirs."""
+        return list(self._output.logprobs)
+
+    @property
+    def top_logprobs(self) -> list[dict[int, float]]:
+        return [dict(ranked) for ranked in self._output.top_logprobs]
+
+    @property
+    def seed(self) -> int | None:
+        return self._output.seed
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._output.finish_reason
+
+    @property
+    def thinking_end(self) -> ThinkingEnd | None:
+        return self._output.thinking_end
+
+    @property
+    def governor(self) -> str | None:
+        return self._output.governor
+
+    @property
+    def usage(self) -> Usage:
+        return self._output.usage
+
+    def __repr__(self) -> str:
+        return (
+            f"<Node {reprlib.repr(self.raw_text)}, {len(self._output.token_ids)} tokens, "
+            f"finish_reason={self.finish_reason!r}>"
+        )
+
+
+class Tree:
+    """A prompt and the branches below it. Leaving its `with` block closes it."""
+
+    def __init__(self, model: Model, prompt: Sequence[int], defaults: Mapping[str, Any]) -> None:
+        self._family = _Family(model, defaults)
+        prefill = model.engine.open_tree(prompt, _options.namespace(defaults))
+        self._root = self._family.node(_waiting.finished(prefill).node())
+
+    @property
+    def root(self) -> Node:
+        """The node that holds the prompt."""
+        return self._root
+
+    def expand(
+        self, nodes: Iterable[Node], n: int = 1, **options: Unpack[RunOptions]
+    ) -> list[list[Node]]:
+        """Samples `n` children of each node, in one batch, and waits for them."""
+        parents = _checks.items("nodes", nodes, "a list of nodes")
+        for node in parents:
+            if not isinstance(node, Node):
+                _checks.wrong_type("each of nodes", "a Node", node)
+            if node._family is not self._family:
+                raise ArgumentError(f"{node!r} belongs to another tree")
+        return self._family.expand(parents, n, options)
+
+    def close(self) -> None:
+        """Cancels the tree's runs and leaves its pages cached. Its nodes stay readable."""
+        self._root._handle.close_tree()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

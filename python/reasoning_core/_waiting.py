@@ -1,0 +1,83 @@
+"""Waiting for the core's runs, on a thread or in an event loop. An interrupted wait cancels."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from . import _core
+
+if TYPE_CHECKING:
+    import asyncio
+
+# Python sees Ctrl-C only between calls into the core.
+_SLICE_MILLISECONDS = 100
+
+
+@contextmanager
+def _cancelling_on_error(runs: Sequence[_core.Run]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        for run in runs:
+            run.cancel()
+        raise
+
+
+def wait(
+    runs: Sequence[_core.Run],
+    tokens: int | None = None,
+    on_tick: Callable[[], object] | None = None,
+) -> None:
+    """Until each run has ended, or has more than `tokens` tokens."""
+    with _cancelling_on_error(runs):
+        for run in runs:
+            while not run.wait(_SLICE_MILLISECONDS, tokens):
+                if on_tick:
+                    on_tick()
+
+
+def finished(run: _core.Run) -> _core.Run:
+    wait([run])
+    return run
+
+
+class _LoopWaker:
+    """One pipe for all the runs that one event loop waits for, so that none needs a thread."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._notifier = _core.Notifier()
+        self._keys = itertools.count()
+        self._futures: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self._notifier.fileno(), self._wake)
+
+    def watch(self, run: _core.Run, tokens: int | None) -> asyncio.Future[None]:
+        key = next(self._keys)
+        run.notify(self._notifier, key, tokens)
+        self._futures[key] = self._loop.create_future()
+        return self._futures[key]
+
+    def _wake(self) -> None:
+        for key in self._notifier.take():
+            future = self._futures.pop(key)
+            if not future.done():
+                future.set_result(None)
+
+
+# By the loop's id. The loop owns its waker, through the reader, until it closes.
+_wakers: weakref.WeakValueDictionary[int, _LoopWaker] = weakref.WeakValueDictionary()
+
+
+async def wait_in_loop(run: _core.Run, tokens: int | None = None) -> None:
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    waker = _wakers.get(id(loop))
+    if waker is None:
+        waker = _wakers[id(loop)] = _LoopWaker(loop)
+    with _cancelling_on_error([run]):
+        await waker.watch(run, tokens)
