@@ -63,9 +63,9 @@ def _plain(name: str, value: object, depth: int = 0) -> Any:
         return [_plain(name, item, depth + 1) for item in value]
     if isinstance(value, str):
         return str.__str__(value)
-    if value is None or isinstance(value, bool | int | float):
-        return value
-    _checks.wrong_type(f"everything in {name}", "a dict, list, string, number or None", value)
+    if not isinstance(value, bool | int | float | None):
+        _checks.wrong_type(f"everything in {name}", "a dict, list, string, number or None", value)
+    return value
 
 
 def _prepare_message(message: object) -> dict[str, Any]:

@@ -11,6 +11,9 @@ from ._errors import ModelError
 from ._files import read_json, read_text
 
 _Encode = Callable[[str, bool], list[int]]
+# A protocol buffer that merges into a SentencePiece model when appended to it:
+# normalizer_spec { add_dummy_prefix: false, remove_extra_whitespaces: false }
+_KEEP_SPACES = b"\x1a\x04\x18\x00\x20\x00"
 
 
 class Tokenizer(Protocol):
@@ -109,13 +112,11 @@ class _SentencePieceTokenizer:
 
         path = folder / "tokenizer.model"
         try:
-            self._first, self._later = (
-                sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
-                for _ in range(2)
-            )
+            model = path.read_bytes()
+            self._first = sentencepiece.SentencePieceProcessor(model_proto=model)
+            self._later = sentencepiece.SentencePieceProcessor(model_proto=model + _KEEP_SPACES)
         except (OSError, RuntimeError) as error:
             raise ModelError(f"cannot load {path}: {error}") from None
-        self._later.override_normalizer_spec(add_dummy_prefix=False, remove_extra_whitespaces=False)
         self._legacy = config.get("legacy") is True
         self._added = self._find_added_tokens(folder, config)
         names = sorted(filter(None, self._added), key=len, reverse=True)

@@ -168,9 +168,10 @@ def info(
 ) -> None:
     """Show the instructions, threads and memory in use, and a model's needs if one is given."""
     machine = _core.machine_info()
+    runnable = ", ".join(machine["instruction_sets"])
     facts = {
         "version": __version__,
-        "instructions": f"{machine['instruction_set']} (of {', '.join(machine['instruction_sets'])})",
+        "instructions": f"{machine['instruction_set']} (of {runnable})",
         "threads": machine["threads"] if threads is None else threads,
         "free memory": format_bytes(machine["memory_bytes"]),
     }

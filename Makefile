@@ -1,0 +1,82 @@
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue? Explain it step by step.
+export MODEL PROMPT
+
+comma := ,
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+CXX_FILES = $(shell find bench csrc include tests -name '*.h' -o -name '*.cpp')
+
+# $(call cmake_build,folder,options): the core and its tests or benchmark, with CMake alone.
+cmake_build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DREASONING_CORE_WERROR=ON \
+	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(2) && cmake --build build/$(1) -- --quiet
+sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUILD_TYPE=None \
+	-DCMAKE_CXX_FLAGS="-O1 -g1"
+
+.NOTPARALLEL:
+.PHONY: demo test test-full install lint format test-cpp test-python native doctest bench-core clean
+
+demo: install
+	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT"
+
+test: lint test-cpp test-python
+
+test-full: test
+	scripts/tidy --all
+	REASONING_CORE_TEST_SCALE=40 build/native/tests/cpp/core_tests
+	$(call cmake_build,asan,$(call sanitized,address$(comma)undefined))
+	build/asan/tests/cpp/core_tests
+	$(call cmake_build,tsan,$(call sanitized,thread))
+	setarch -R build/tsan/tests/cpp/core_tests
+	$(BIN)/pytest -m slow
+
+$(VENV)/.build-tools: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install scikit-build-core pybind11 nlohmann-json cmake ninja
+	touch $@
+
+$(VENV)/.dev-tools: $(VENV)/.build-tools requirements-dev.txt
+	$(PIP) install -r requirements-dev.txt
+	touch $@
+
+# An editable install that keeps its build folder, so that doing it again takes seconds.
+install: $(VENV)/.build-tools
+	@echo "Building and installing reasoning_core; the first time takes a few minutes."
+	$(PIP) install --no-build-isolation --config-settings=build-dir=build/python -e .
+
+doctest:
+	@scripts/get-doctest
+
+native: $(VENV)/.build-tools doctest
+	$(call cmake_build,native,-DREASONING_CORE_TESTS=ON -DREASONING_CORE_BENCH=ON \
+		-DREASONING_CORE_PYTHON=ON -Dpybind11_DIR="$$($(BIN)/python -c 'import pybind11; print(pybind11.get_cmake_dir())')")
+
+lint: $(VENV)/.dev-tools install native
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	scripts/tidy
+
+format: $(VENV)/.dev-tools
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+test-cpp: native
+	$(BIN)/ctest --test-dir build/native --output-on-failure
+
+test-python: $(VENV)/.dev-tools install native
+	$(BIN)/pytest
+
+bench-core: install
+	$(call cmake_build,bench,-DREASONING_CORE_BENCH=ON)
+	build/bench/bench/reasoning-bench "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(ARGS)
+
+clean:
+	rm -rf build dist $(VENV)

@@ -1,0 +1,21 @@
+include(${PROJECT_SOURCE_DIR}/third_party/doctest.cmake)
+
+add_executable(core_tests
+  main.cpp
+  fake_backend.cpp
+  reference_model.cpp
+  test_base.cpp
+  test_cpu_backend.cpp
+  test_sampler.cpp
+  test_scheduling.cpp
+  test_text.cpp
+  test_tree.cpp
+  test_tree_property.cpp)
+target_link_libraries(core_tests PRIVATE reasoning_core reasoning_core_internals doctest::doctest)
+target_compile_definitions(core_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+
+# The portable operations in AVX-512's shapes, so that its tiles and layouts run on any machine.
+add_isa_build(core_tests kernels ${PROJECT_SOURCE_DIR}/csrc/backend/cpu/kernels/table.cpp wide
+              -Wno-psabi)
+
+add_test(NAME core_tests COMMAND core_tests)

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+
+#include "support.h"
+
+namespace reasoning_core::test {
+
+// A model whose "KV" is a hash of the tokens so far. Each row reads every position that it would
+// attend to, so a page that is stale, missing or somebody else's changes the output. Steps can be
+// let through one at a time.
+class FakeBackend final : public Backend {
+ public:
+  explicit FakeBackend(int pages) : slots_(pages) {}
+
+  // What an engine must give after `path`, worked out without one.
+  static Token expected_token(const Tokens& path, std::uint64_t seed, std::uint64_t index,
+                              int alphabet);
+  static float expected_logprob(const Tokens& path, Token token);
+
+  BackendInfo info() const override { return {"fake", 1, count_of(slots_), 1, 0}; }
+  void launch(const Step& step) override;
+  StepResult& wait() override;
+  void abandon() override { resume(); }
+
+  // From now on a step stays in flight until it is let through.
+  void pause();
+  void resume();
+  bool in_flight();
+  void finish_step();
+
+  // Set these while the engine is idle or paused.
+  int alphabet = 256;
+  std::function<Token(int position)> script;  // Replaces sampling.
+  std::function<void(const Step&)> on_step;
+
+ private:
+  std::uint64_t read_path(const Step& step, const Row& row, int end) const;
+
+  std::vector<std::array<std::uint64_t, kPageTokens>> slots_;
+  StepResult result_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool paused_ = false;
+  bool held_ = false;
+};
+
+struct FakeEngine {
+  explicit FakeEngine(int pages = 4096, const EngineOptions& options = {},
+                      Vocabulary vocabulary = byte_vocabulary(), int context_length = 1 << 17);
+
+  // With a paused backend: waits until a step is in flight or there is no work. True if one is.
+  bool settle();
+  // Lets one step through, and settles.
+  bool step();
+  void check_integrity() const;
+
+  FakeBackend* backend;
+  std::shared_ptr<EngineCore> core;
+  Engine engine;
+};
+
+}  // namespace reasoning_core::test

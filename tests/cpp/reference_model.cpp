@@ -1,0 +1,136 @@
+#include "reference_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <span>
+
+namespace reasoning_core::test {
+namespace {
+
+using Rows = std::vector<Doubles>;
+
+std::vector<float> values_of(const Tensor& tensor) {
+  std::vector<float> values(static_cast<std::size_t>(tensor.rows) * tensor.columns);
+  tensor.read_rows_as_floats(0, tensor.rows, values.data());
+  return values;
+}
+
+Rows project(const Linear& linear, const Rows& in) {
+  const std::vector<float> weight = values_of(linear.weight);
+  const auto bias = linear.bias ? values_of(*linear.bias) : std::vector<float>(linear.weight.rows);
+  Rows out;
+  for (const Doubles& x : in) {
+    Doubles& y = out.emplace_back(bias.begin(), bias.end());
+    for (std::size_t i = 0; i < y.size(); ++i) {
+      y[i] += std::inner_product(x.data(), x.data() + x.size(), &weight[i * x.size()], 0.0);
+    }
+  }
+  return out;
+}
+
+// Each stretch of the weight's length by itself, so it serves for heads too.
+Rows normalise(Rows rows, const Tensor& tensor, double epsilon) {
+  const std::vector<float> weight = values_of(tensor);
+  for (Doubles& row : rows) {
+    for (std::size_t first = 0; first < row.size(); first += weight.size()) {
+      const auto x = std::span(row).subspan(first, weight.size());
+      const double mean = std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / tensor.columns;
+      for (std::size_t i = 0; i < x.size(); ++i) x[i] *= weight[i] / std::sqrt(mean + epsilon);
+    }
+  }
+  return rows;
+}
+
+void rotate(const ModelSpec& spec, Rows& rows) {
+  const std::size_t half = spec.head_dim / 2;
+  for (std::size_t position = 0; position < rows.size(); ++position) {
+    for (std::size_t head = 0; head < rows[position].size(); head += spec.head_dim) {
+      double* x = &rows[position][head];
+      for (std::size_t i = 0; i < half; ++i) {
+        const double angle = static_cast<double>(position) * spec.rope.frequencies[i];
+        const double first = x[i];
+        x[i] = first * std::cos(angle) - x[half + i] * std::sin(angle);
+        x[half + i] = x[half + i] * std::cos(angle) + first * std::sin(angle);
+      }
+    }
+  }
+}
+
+Doubles log_softmax(Doubles values) {
+  double total = 0;
+  for (const double value : values) total += std::exp(value);
+  for (double& value : values) value -= std::log(total);
+  return values;
+}
+
+Rows attend(const ModelSpec& spec, const Rows& q, const Rows& k, const Rows& v) {
+  Rows out(q.size(), Doubles(spec.query_size()));
+  for (std::size_t position = 0; position < q.size(); ++position) {
+    for (int head = 0; head < spec.heads; ++head) {
+      const int own = head * spec.head_dim;
+      const int shared = head / spec.group_size() * spec.head_dim;
+      const double* query = &q[position][own];
+      Doubles scores;
+      for (std::size_t seen = 0; seen <= position; ++seen) {
+        scores.push_back(std::inner_product(query, query + spec.head_dim, &k[seen][shared], 0.0) /
+                         std::sqrt(spec.head_dim));
+      }
+      scores = log_softmax(scores);
+      for (std::size_t seen = 0; seen <= position; ++seen) {
+        const double weight = std::exp(scores[seen]);
+        for (int i = 0; i < spec.head_dim; ++i)
+          out[position][own + i] += weight * v[seen][shared + i];
+      }
+    }
+  }
+  return out;
+}
+
+template <class Operation>
+Rows combine(Rows a, const Rows& b, const Operation& operation) {
+  for (std::size_t row = 0; row < a.size(); ++row) {
+    std::ranges::transform(a[row], b[row], a[row].begin(), operation);
+  }
+  return a;
+}
+
+Rows run_layer(const ModelSpec& spec, const LayerWeights& layer, bool has_rope, Rows x) {
+  Rows normed = normalise(x, layer.attention_norm, spec.norm_epsilon);
+  Rows q = project(layer.query, normed);
+  Rows k = project(layer.key, normed);
+  if (layer.query_norm) q = normalise(q, *layer.query_norm, spec.norm_epsilon);
+  if (layer.key_norm) k = normalise(k, *layer.key_norm, spec.norm_epsilon);
+  if (has_rope) {
+    rotate(spec, q);
+    rotate(spec, k);
+  }
+  x = combine(x, project(layer.output, attend(spec, q, k, project(layer.value, normed))),
+              std::plus());
+  normed = normalise(x, layer.mlp_norm, spec.norm_epsilon);
+  const Rows hidden =
+      combine(project(layer.gate, normed), project(layer.up, normed),
+              [](double gate, double up) { return gate / (1 + std::exp(-gate)) * up; });
+  return combine(x, project(layer.down, hidden), std::plus());
+}
+
+}  // namespace
+
+ReferenceOutput run_reference(const ModelSpec& spec, const Weights& weights,
+                              const std::vector<Token>& tokens) {
+  Rows x;
+  for (const Token token : tokens) {
+    std::vector<float> row(spec.hidden_size);
+    weights.embedding.weight.read_rows_as_floats(token, 1, row.data());
+    x.emplace_back(row.begin(), row.end());
+  }
+  for (int layer = 0; layer < spec.layers; ++layer) {
+    x = run_layer(spec, weights.layers[layer], spec.layer_has_rope[layer], x);
+  }
+  Rows logprobs = project(weights.head.value_or(weights.embedding),
+                          normalise(x, weights.final_norm, spec.norm_epsilon));
+  for (Doubles& row : logprobs) row = log_softmax(row);
+  return {logprobs, x};
+}
+
+}  // namespace reasoning_core::test

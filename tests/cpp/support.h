@@ -1,0 +1,105 @@
+#pragma once
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "backend/cpu/dispatch.h"
+#include "base/numeric.h"
+#include "engine/core.h"
+#include "reasoning_core/engine.h"
+
+namespace reasoning_core::cpu {
+extern const Kernels kernels_wide;
+}  // namespace reasoning_core::cpu
+
+namespace reasoning_core::test {
+
+using Tokens = std::vector<Token>;
+
+// How many seeds a property test runs: `usual`, times REASONING_CORE_TEST_SCALE.
+inline int seed_count(int usual) {
+  const char* scale = std::getenv("REASONING_CORE_TEST_SCALE");
+  return usual * (scale ? std::stoi(scale) : 1);
+}
+
+inline int below(std::mt19937& random, int limit) { return static_cast<int>(random() % limit); }
+
+inline Tokens random_tokens(std::mt19937& random, int count, int alphabet = 256) {
+  Tokens tokens(count);
+  for (Token& token : tokens) token = below(random, alphabet);
+  return tokens;
+}
+
+inline Tokens some_tokens(int count, unsigned seed = 0) {
+  std::mt19937 random(seed);
+  return random_tokens(random, count);
+}
+
+inline Tokens joined(Tokens first, const Tokens& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+inline RunOptions for_tokens(int count, std::uint64_t seed = 7) {
+  RunOptions options;
+  options.max_tokens = count;
+  options.seed = seed;
+  return options;
+}
+
+// Ids below 256 are those bytes.
+inline Vocabulary byte_vocabulary(int size = 256) {
+  Vocabulary vocabulary;
+  vocabulary.pieces.resize(size);
+  for (int byte = 0; byte < 256; ++byte) {
+    vocabulary.pieces[byte] = {std::string(1, static_cast<char>(byte)), TokenKind::kText};
+  }
+  vocabulary.build_mask();
+  return vocabulary;
+}
+
+inline std::vector<const cpu::Kernels*> all_kernels() {
+  auto kernels = cpu::runnable_kernels();
+  kernels.push_back(&cpu::kernels_wide);
+  return kernels;
+}
+
+inline Run start(Engine& engine, const Node& node, const RunOptions& options,
+                 std::uint64_t index = 0) {
+  return engine.expand({&node, 1}, 1, options, index).front();
+}
+
+inline std::vector<Node> expand(Engine& engine, const Node& node, int count,
+                                const RunOptions& options) {
+  std::vector<Node> children;
+  for (const Run& run : engine.expand({&node, 1}, count, options)) children.push_back(run.node());
+  return children;
+}
+
+inline Run submit(Engine& engine, const Tokens& tokens, const RunOptions& options,
+                  std::uint64_t index = 0, const std::string& cache_namespace = {}) {
+  const Prompt prompt{tokens, index};
+  return engine.generate({&prompt, 1}, options, cache_namespace).front();
+}
+
+inline Output generate(Engine& engine, const Tokens& tokens, const RunOptions& options,
+                       std::uint64_t index = 0, const std::string& cache_namespace = {}) {
+  return submit(engine, tokens, options, index, cache_namespace).node().output();
+}
+
+template <class Body>
+std::optional<ErrorCode> error_of(const Body& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    return error.code();
+  }
+  return std::nullopt;
+}
+
+}  // namespace reasoning_core::test

@@ -1,0 +1,97 @@
+"""Small checkpoints, written by transformers, for the tests to load."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIAL = ["<unk>", "<s>", "</s>", "<|a|>", "<|b|>"]
+BOS, EOS = 1, 2
+TOKENIZER_SIZE = len(SPECIAL) + 256
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|a|>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|a|>assistant: {% if think %}<think>\n{% endif %}{% endif %}"
+)
+
+
+def write_tokenizer(folder, extra_tokens=()):
+    """One token a byte. It adds a BOS, and so does its template."""
+    names = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens(list(extra_tokens))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def random_model(family="llama", **settings):
+    """Weights so large that attention is sharp, and every bias and norm matters."""
+    config = transformers.AutoConfig.for_model(
+        family,
+        **{
+            "vocab_size": TOKENIZER_SIZE,
+            "hidden_size": 64,
+            "intermediate_size": 100,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 8192,
+            "bos_token_id": BOS,
+            "eos_token_id": None,
+            "pad_token_id": None,
+            **settings,
+        },
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.6, 1.6)
+        else:
+            weight.data.normal_(0, 0.5 if "bias" in name else 1.3 * weight.shape[-1] ** -0.5)
+    return model
+
+
+def save(model, folder, dtype=torch.float32, **options):
+    model.to(dtype).save_pretrained(folder, **options)
+    write_tokenizer(folder)
+    return folder
+
+
+def save_reciter(folder, pieces):
+    """A model that, after any other token, writes `pieces` in order and then ends."""
+    size = TOKENIZER_SIZE + len(pieces)
+    model = random_model(vocab_size=size, hidden_size=32)
+    for name, weight in model.named_parameters():
+        weight.data.fill_(1 if "norm" in name else 0)
+    embedding, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
+    embedding[:TOKENIZER_SIZE, 0] = 1
+    for state, token in enumerate([*range(TOKENIZER_SIZE, size), EOS]):
+        head[token, state] = 20
+        if token != EOS:
+            embedding[token, state + 1] = 1
+    save(model, folder)
+    write_tokenizer(folder, pieces)
+    return folder
+
+
+def edit_json(path, remove=(), **changes):
+    contents = json.loads(path.read_text()) if path.exists() else {}
+    for key in remove:
+        contents.pop(key, None)
+    path.write_text(json.dumps(contents | changes))
+
+
+def reference_logprobs(folder, ids):
+    """[position, token], from transformers in float32."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()

@@ -1,0 +1,36 @@
+import shutil
+
+import checkpoints
+import pytest
+import transformers
+from hypothesis import settings
+
+import reasoning_core as rc
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return checkpoints.save(checkpoints.random_model(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    """A copy of the tiny model, to change."""
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+@pytest.fixture
+def gen(tiny_folder):
+    with rc.Generator(tiny_folder) as generator:
+        yield generator
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    with rc.Generator(checkpoints.SMOLLM, threads=2) as generator:
+        yield generator

@@ -1,0 +1,56 @@
+"""The layout's rules, the types that users see, and the code in the docs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LAYERS = ["base", "model", "cache", "backend", "decode", "schedule", "engine", "bindings"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_includes_point_one_way():
+    for path in (ROOT / "csrc").glob("*/**/*.*"):
+        layer = path.relative_to(ROOT / "csrc").parts[0]
+        allowed = {"reasoning_core", *LAYERS[: LAYERS.index(layer) + 1]}
+        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= allowed, path
+        assert layer == "bindings" or not re.search(r"pybind11|Python\.h", path.read_text()), path
+
+
+def test_type_checkers_see_the_options(tmp_path):
+    (tmp_path / "user.py").write_text(
+        "import reasoning_core as rc\n"
+        "gen = rc.Generator('model')\n"
+        "node: rc.Node = gen.tree('a').root.start(max_tokens=1).result()\n"
+        "gen.generate('a', max_token=1)\n"
+        "gen.generate('a', temperature='hot')\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert re.findall(r"user\.py:(\d+): error", report) == ["4", "5"]
+
+
+def test_the_extension_s_stub_names_what_it_has():
+    from reasoning_core import _core
+
+    stub = (ROOT / "python/reasoning_core/_core.pyi").read_text()
+    classes = [value for value in vars(_core).values() if isinstance(value, type)]
+    real = {name for owner in [_core, *classes] for name in vars(owner) if name[0] != "_"}
+    assert (
+        set(re.findall(r"^(?:class |def |    def |    (?=\w+:))([a-zA-Z]\w*)", stub, re.MULTILINE))
+        == real
+    )
+
+
+@pytest.mark.usefixtures("smollm")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_code_in_the_docs_runs(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.strip()
