@@ -19,7 +19,7 @@ sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUI
 	-DCMAKE_CXX_FLAGS="-O1 -g1"
 
 .NOTPARALLEL:
-.PHONY: demo test test-full install lint format test-cpp test-python native doctest bench-core clean
+.PHONY: demo test test-full install lint format test-cpp test-python native doctest bench bench-core clean
 
 demo: install
 	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT"
@@ -77,6 +77,17 @@ test-python: $(VENV)/.dev-tools install native
 bench-core: install
 	$(call cmake_build,bench,-DREASONING_CORE_BENCH=ON)
 	build/bench/bench/reasoning-bench "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(ARGS)
+
+# The peers get environments of their own. llama.cpp compiles for this machine, which takes minutes.
+PEERS ?= build/peers
+$(PEERS)/%/.installed: bench/peers/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip --quiet install -r $<
+	$(@D)/bin/python -m pip --quiet uninstall --yes torchvision # It may not match torch.
+	touch $@
+
+bench: install $(PEERS)/llama/.installed $(PEERS)/openvino/.installed
+	$(BIN)/python bench/peers/compare.py "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(PEERS) $(ARGS)
 
 clean:
 	rm -rf build dist $(VENV)

@@ -21,7 +21,8 @@ Workloads (by default, a standard set of each kind):
   host                    fork, prune and scheduling, with no arithmetic; needs no MODEL
 
 Options:
-  --threads N   --repeats N   --tokens N (decoded by each branch)   --prefill-chunk N   --json
+  --threads N   --repeats N   --tokens N (decoded by each branch)   --prefill-chunk N
+  --weights int8   --kv-dtype int8   --json
 )";
 
 int positive(std::string_view option, std::string_view text) {
@@ -33,6 +34,13 @@ int positive(std::string_view option, std::string_view text) {
   return value;
 }
 
+Precision precision(std::string_view option, std::string_view text) {
+  if (text != "auto" && text != "int8") {
+    fail(ErrorCode::kArgument, option, " needs auto or int8, got \"", text, "\"");
+  }
+  return text == "int8" ? Precision::kInt8 : Precision::kAuto;
+}
+
 Settings parse_arguments(std::span<char*> arguments) {
   Settings settings;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
@@ -40,6 +48,10 @@ Settings parse_arguments(std::span<char*> arguments) {
     const auto value = [&] { return std::string_view(++i < arguments.size() ? arguments[i] : ""); };
     if (word == "--json") {
       settings.json = true;
+    } else if (word == "--weights") {
+      settings.engine.weights = precision(word, value());
+    } else if (word == "--kv-dtype") {
+      settings.engine.kv_dtype = precision(word, value());
     } else if (word == "--threads") {
       settings.engine.threads = positive(word, value());
     } else if (word == "--prefill-chunk") {

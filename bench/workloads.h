@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "engine/core.h"
-#include "limits.h"
+#include "limit_meter.h"
 #include "profiled_device.h"
 #include "reasoning_core/engine.h"
 

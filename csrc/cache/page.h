@@ -2,8 +2,8 @@
 
 #include <array>
 #include <cstdint>
+#include <set>
 #include <span>
-#include <vector>
 
 #include "reasoning_core/options.h"
 
@@ -18,6 +18,15 @@ constexpr Slot kNoSlot = -1;
 constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
 class PageList;
+struct Page;
+
+struct ByTokens {
+  using is_transparent = void;
+  bool operator()(const Page* a, const Page* b) const;
+  bool operator()(const Page* page, std::span<const Token> tokens) const;
+};
+// No page's tokens are a prefix of a sibling's, so adding tokens to one never changes the order.
+using Siblings = std::set<Page*, ByTokens>;
 
 // A node of the radix tree: the tokens at positions [index * kPageTokens, + count), and perhaps a
 // slot with their KV. Tokens are only ever added at the end, so holders that see a shorter
@@ -26,9 +35,8 @@ struct Page {
   Page* parent = nullptr;  // Full, or a namespace's root, which has index -1 and no tokens.
   int index = -1;
   int count = 0;
-  std::array<Token, kPageTokens> tokens{};
-  // Owned, and sorted by tokens. No child's tokens are a prefix of another's.
-  std::vector<Page*> children;
+  Siblings children;         // Owned.
+  Siblings::iterator place;  // In parent->children.
 
   // Cursors that end here, plus children that are held. So a cursor holds its whole path in O(1).
   int holds = 0;
@@ -51,6 +59,8 @@ struct Page {
   std::uint64_t step = 0;
   int step_index = 0;
   int computed_before_step = 0;
+
+  std::array<Token, kPageTokens> tokens{};  // Last, since walks of the tree do not read them.
 
   bool is_root() const { return parent == nullptr; }
   int first_position() const { return index * kPageTokens; }

@@ -10,13 +10,6 @@
 namespace reasoning_core {
 namespace {
 
-// The first child whose tokens are not less than `tokens`.
-auto lower_bound(const std::vector<Page*>& children, std::span<const Token> tokens) {
-  return std::ranges::partition_point(children, [&](const Page* child) {
-    return std::ranges::lexicographical_compare(child->own_tokens(), tokens);
-  });
-}
-
 int common_prefix(std::span<const Token> a, std::span<const Token> b) {
   return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
 }
@@ -27,6 +20,14 @@ bool is_useless(const Page* page) {
 }
 
 }  // namespace
+
+bool ByTokens::operator()(const Page* a, const Page* b) const {
+  return (*this)(a, b->own_tokens());
+}
+
+bool ByTokens::operator()(const Page* page, std::span<const Token> tokens) const {
+  return std::ranges::lexicographical_compare(page->own_tokens(), tokens);
+}
 
 RadixTree::~RadixTree() {
   for (const Page* page : all_pages()) delete page;
@@ -80,7 +81,7 @@ Page* RadixTree::page_after(Cursor cursor, Token token) {
   const auto wanted = std::span<const Token>(tokens).first(offset + 1);
 
   Page* parent = offset > 0 ? page->parent : page;
-  const auto place = lower_bound(parent->children, wanted);
+  const auto place = parent->children.lower_bound(wanted);
   if (place != parent->children.end() && common_prefix(wanted, (*place)->own_tokens()) > offset) {
     return *place;
   }
@@ -89,7 +90,7 @@ Page* RadixTree::page_after(Cursor cursor, Token token) {
   fresh->index = parent->index + 1;
   fresh->count = offset + 1;
   fresh->tokens = tokens;
-  parent->children.insert(place, fresh.get());
+  fresh->place = parent->children.insert(place, fresh.get());
   return fresh.release();
 }
 
@@ -148,26 +149,25 @@ void RadixTree::erase(Page* page) {
   if (page->is_root()) {
     roots_.erase(namespaces_.extract(page).mapped());
   } else {
-    std::vector<Page*>& siblings = page->parent->children;
-    siblings.erase(lower_bound(siblings, page->own_tokens()));
+    page->parent->children.erase(page->place);
   }
   delete page;
 }
 
 RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {
-  const std::vector<Page*>& siblings = page->parent->children;
-  const int own = static_cast<int>(lower_bound(siblings, page->own_tokens()) - siblings.begin());
   const auto wanted = page->own_tokens().first(positions);
   Donor best;
   // In sorted order, the common prefix only shrinks with distance.
-  for (const int direction : {-1, 1}) {
-    for (int i = own + direction; i >= 0 && i < count_of(siblings); i += direction) {
-      const int common = common_prefix(wanted, siblings[i]->own_tokens());
-      if (common <= best.positions) break;
-      const int usable = std::min(common, siblings[i]->computed);
-      if (usable > best.positions) best = {siblings[i], usable};
+  const auto search = [&](auto sibling, auto end) {
+    for (; sibling != end; ++sibling) {
+      const int common = common_prefix(wanted, (*sibling)->own_tokens());
+      if (common <= best.positions) return;
+      const int usable = std::min(common, (*sibling)->computed);
+      if (usable > best.positions) best = {*sibling, usable};
     }
-  }
+  };
+  search(std::make_reverse_iterator(page->place), page->parent->children.rend());
+  search(std::next(page->place), page->parent->children.end());
   return best;
 }
 
@@ -208,7 +208,7 @@ void RadixTree::check_integrity() const {
   int pinned = 0;
   int cached = 0;
   for (const Page* page : all_pages()) {
-    const std::vector<Page*>& children = page->children;
+    const std::vector<Page*> children(page->children.begin(), page->children.end());
     const bool resident = page->slot != kNoSlot;
     require(!is_useless(page), "a useless page is erased");
     require(!resident || slots.insert(page->slot).second, "a slot has one page");

@@ -59,15 +59,16 @@ void find_embeddings(const ModelSpec& spec, const TensorSource& source, Weights&
 
 }  // namespace
 
-std::size_t Weights::bytes() const {
-  std::size_t total = embedding.weight.bytes() + (head ? head->weight.bytes() : 0);
+std::vector<const Tensor*> Weights::matrices() const {
+  std::vector<const Tensor*> all{&embedding.weight};
+  if (head) all.push_back(&head->weight);
   for (const LayerWeights& layer : layers) {
     for (const Linear* linear : {&layer.query, &layer.key, &layer.value, &layer.output, &layer.gate,
                                  &layer.up, &layer.down}) {
-      total += linear->weight.bytes();
+      all.push_back(&linear->weight);
     }
   }
-  return total;
+  return all;
 }
 
 Weights find_weights(const ModelSpec& spec, const TensorSource& source) {

@@ -28,8 +28,7 @@ struct Weights {
   Tensor final_norm;
   std::optional<Linear> head;  // Unset if it is the embedding.
 
-  // Of the matrices, as the checkpoint stores them.
-  std::size_t bytes() const;
+  std::vector<const Tensor*> matrices() const;
 };
 
 Weights find_weights(const ModelSpec& spec, const TensorSource& source);

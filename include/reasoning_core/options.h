@@ -12,8 +12,12 @@ namespace reasoning_core {
 
 using Token = std::int32_t;
 
-// None of these changes a bit of any output.
+enum class Precision { kAuto, kInt8 };
+
+// Only the two precisions change any bit of the output.
 struct EngineOptions {
+  Precision weights = Precision::kAuto;   // The checkpoint's own, or quantised while loading.
+  Precision kv_dtype = Precision::kAuto;  // float16, or int8 with a scale a head and position.
   // Unset: the cores that the process may use, within its cgroup's quota.
   std::optional<int> threads;
   // Unset: half of the memory that is free once the weights are loaded. Touched only when used.

@@ -62,6 +62,8 @@ class Engine:
     def __init__(
         self,
         folder: bytes,
+        int8_weights: bool,
+        int8_kv: bool,
         threads: int | None,
         kv_cache_bytes: int | None,
         prefill_chunk: int,

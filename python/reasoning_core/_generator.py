@@ -23,11 +23,12 @@ class Generator:
         model: A hub id, which is downloaded once and then works offline, or a folder.
         device: Where the model runs.
         threads: By default, the cores that the process may use.
-        weights: "auto" keeps the checkpoint's precision.
-        kv_dtype: "auto" is float16.
+        weights: "auto" keeps the checkpoint's precision, and "int8" quantises while loading.
+        kv_dtype: "auto" is float16, and "int8" takes about half the memory.
         kv_cache: Bytes, or text such as "2GiB". By default, half of the free memory.
         prefill_chunk: The most prompt tokens that one step computes beside its decoding.
         max_batch: The most runs that advance together. The others wait their turn.
+        speculation: There is no drafter yet, so both values decode one token a step.
     """
 
     def __init__(
@@ -36,18 +37,18 @@ class Generator:
         *,
         device: Literal["auto", "cpu"] = "auto",
         threads: int | None = None,
-        weights: Literal["auto"] = "auto",
-        kv_dtype: Literal["auto"] = "auto",
+        weights: Literal["auto", "int8"] = "auto",
+        kv_dtype: Literal["auto", "int8"] = "auto",
         kv_cache: int | str | None = None,
         prefill_chunk: int = 128,
         max_batch: int = 256,
         speculation: Literal["auto", "off"] = "auto",
     ) -> None:
         _checks.choice("device", device, "auto", "cpu")
-        _checks.choice("weights", weights, "auto")
-        _checks.choice("kv_dtype", kv_dtype, "auto")
         _checks.choice("speculation", speculation, "auto", "off")
         settings = (
+            _checks.choice("weights", weights, "auto", "int8") == "int8",
+            _checks.choice("kv_dtype", kv_dtype, "auto", "int8") == "int8",
             None if threads is None else _checks.integer("threads", threads),
             None if kv_cache is None else _checks.size("kv_cache", kv_cache),
             _checks.integer("prefill_chunk", prefill_chunk),

@@ -30,7 +30,7 @@ struct TinyModel {
   }
 
   std::unique_ptr<Backend> backend(const cpu::Kernels& kernels, int threads, int pages) const {
-    cpu::DeviceSettings settings = cpu::settle_device(spec, weights, {});
+    cpu::DeviceSettings settings = cpu::settle_device(spec, weights, precisions);
     settings.kernels = &kernels;
     settings.threads = threads;
     settings.pool_pages = pages;
@@ -47,6 +47,7 @@ struct TinyModel {
 
   ModelSpec spec;
   Weights weights;
+  EngineOptions precisions;
 };
 
 // NaN counts as infinitely far.
@@ -85,8 +86,31 @@ TEST_CASE("every instruction set matches a float64 model, on ragged shapes") {
   }
 }
 
+TEST_CASE("int8 weights and int8 KV each stay close to a float64 model, on every instruction set") {
+  const Tokens tokens = some_tokens(70);
+  for (const auto setting : {&EngineOptions::weights, &EngineOptions::kv_dtype}) {
+    for (TinyModel model : {TinyModel(77, 3, 1, 10, DType::kF16, true),
+                            TinyModel(64, 2, 2, 64, DType::kBf16, false)}) {
+      const Doubles expected = run_reference(model.spec, model.weights, tokens).logprobs.back();
+      for (const cpu::Kernels* kernels : all_kernels()) {
+        INFO(std::string(kernels->name), ", hidden size ", model.spec.hidden_size);
+        const auto gap_with = [&](Precision precision) {
+          model.precisions.*setting = precision;
+          Engine engine = model.engine(*kernels, 2);
+          return largest_gap(engine.open_tree(tokens).node().next_logprobs().values(), expected);
+        };
+        const double gap = gap_with(Precision::kInt8);
+        CHECK(gap < 0.08);
+        CHECK(gap != gap_with(Precision::kAuto));
+      }
+    }
+  }
+}
+
 TEST_CASE("no bit depends on the batch, the threads, the chunks, the cache or the forks") {
-  const TinyModel model(24, 3, 1, 16, DType::kBf16, true);
+  TinyModel model(40, 3, 1, 16, DType::kBf16, true);
+  SUBCASE("16-bit") {}
+  SUBCASE("int8") { model.precisions.weights = model.precisions.kv_dtype = Precision::kInt8; }
   const Tokens prompt = some_tokens(kSpanPages * kPageTokens - 12);  // The output crosses a span.
   RunOptions options = for_tokens(24);
   options.sampling = {.temperature = 0.9F,
@@ -161,7 +185,10 @@ TEST_CASE("attention ignores NaN in unseen positions, and survives huge scores o
     rows.push_back({0, position, position / kPageTokens, true});
   }
   const cpu::Kernels& kernels = cpu::chosen_kernels();
-  const cpu::KvPages pages(spec, kPages);
+  Precision precision = Precision::kAuto;
+  SUBCASE("f16") {}
+  SUBCASE("int8") { precision = Precision::kInt8; }
+  const cpu::KvPages pages(spec, precision, kPages);
   std::memset(pages.head(0, 0, 0), 0xFF, pages.page_bytes() * kPages);
   for (int position = 0; position < kLength; ++position) {
     // Scores rise by hundreds from one position to the next at the end, where the last seen wins.

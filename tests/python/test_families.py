@@ -172,9 +172,10 @@ def test_the_index_decides_between_shards(tmp_path):
     assert scores(tmp_path) == expected
 
 
-def test_weights_that_are_not_finite_give_an_error(folder):
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+def test_weights_that_are_not_finite_give_an_error(folder, precision):
     edit_weights(folder, lambda t: t["model.layers.1.mlp.up_proj.weight"][3].fill_(torch.nan))
-    with rc.Generator(folder) as gen:
+    with rc.Generator(folder, weights=precision, kv_dtype=precision) as gen:
         with pytest.raises(rc.EngineError, match="not finite"):
             gen.generate("a")
         with pytest.raises(rc.EngineError, match="not finite"):

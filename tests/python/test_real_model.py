@@ -24,9 +24,18 @@ def bits(*outputs):
     return [pair for one in outputs for pair in zip(one.token_ids, one.logprobs, strict=True)]
 
 
-def test_accuracy(smollm, text):
-    expected = reference_logprobs(SMOLLM, text)[:-1]
-    with smollm.tree(text) as tree, ThreadPoolExecutor(32) as pool:
+@pytest.fixture(scope="module")
+def expected(text):
+    return reference_logprobs(SMOLLM, text)[:-1]
+
+
+@pytest.mark.parametrize(
+    ("precision", "most_kl", "most_change"),
+    [({}, 1e-5, 0.05), ({"weights": "int8"}, 3e-3, 2), ({"kv_dtype": "int8"}, 3e-3, 2)],
+)
+def test_accuracy(text, expected, precision, most_kl, most_change):
+    with rc.Generator(SMOLLM, **precision) as gen, ThreadPoolExecutor(32) as pool:
+        tree = gen.tree(text)
         prefixes = [tree.root.at(count) for count in range(1, len(text))]
         actual = np.stack(list(pool.map(rc.Node.next_logprobs, prefixes)))
     # In float64 and normalised again, or the rounding of the normalisers would swamp the KL.
@@ -36,8 +45,8 @@ def test_accuracy(smollm, text):
         divergences.append((np.exp(p) * (p - q)).sum())
     largest = np.abs(actual - expected)[np.arange(len(text) - 1), text[1:]].max()
     print(f"mean KL {np.mean(divergences):.2e}, largest change in a log-probability {largest:.4f}")
-    assert np.mean(divergences) <= 1e-5
-    assert largest <= 0.05
+    assert np.mean(divergences) <= most_kl
+    assert largest <= most_change
 
 
 def test_exactness(smollm, text):
@@ -64,6 +73,19 @@ def test_exactness(smollm, text):
         assert node.score(cold.token_ids) == cold.logprobs
         head = node.expand(4, max_tokens=10)[0]
         assert bits(head, head.expand(3, max_tokens=14)[0]) == bits(cold)
+
+
+def test_int8_is_exact_too(smollm, text):
+    int8 = {"weights": "int8", "kv_dtype": "int8"}
+    with rc.Generator(SMOLLM, threads=1, **int8) as gen:
+        alone = gen.generate(text[:60], **OPTIONS)
+        assert gen.info().arithmetic_id != smollm.info().arithmetic_id
+        assert gen.info().weight_bytes < 0.54 * smollm.info().weight_bytes
+        assert gen.stats().page_bytes < 0.54 * smollm.stats().page_bytes
+    with rc.Generator(SMOLLM, threads=2, prefill_chunk=7, **int8) as gen:
+        root = gen.tree(text[:60]).root
+        assert bits(root.expand(16, **OPTIONS)[0]) == bits(alone)
+        assert root.score(alone.token_ids) == alone.logprobs
 
 
 def test_64_branches_share_their_prompt(smollm, text):

@@ -26,7 +26,7 @@ Attention::Attention(const Kernels& kernels, const KvPages& pages, ThreadPool& p
       std::max(static_cast<int>(kWaveBytes / row_bytes), task_rows_ * tasks_for_all_threads);
   partials_ = Mapping(wave_rows_ * row_bytes);
   const HeadShape& shape = pages.shape();
-  scratch_.reserve(pool.threads(), (2 * kPageTokens + task_rows_ * shape.group) * shape.padded_dim);
+  scratch_.reserve(pool.threads(), task_rows_ * shape.group * shape.head_dim);
 }
 
 float* Attention::partial(int kv_head, int wave_row) const {

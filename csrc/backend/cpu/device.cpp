@@ -20,17 +20,19 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
     : spec_(spec),
       kernels_(settings.kernels),
       pool_(settings.threads),
-      packer_(kernels_->lanes, weights_, pool_, settings.while_loading),
-      pages_(spec, settings.pool_pages),
+      packer_(kernels_->lanes, settings.weights, weights_, pool_, settings.while_loading),
+      pages_(spec, settings.kv_dtype, settings.pool_pages),
       attention_(*kernels_, pages_, pool_),
       samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)) {}
 
 BackendInfo CpuDevice::info() const {
-  return {.arithmetic_id = concat("cpu-", kernels_->name, "-kv_f16-v", kKernelVersion),
-          .threads = pool_.threads(),
-          .pool_pages = pages_.slots(),
-          .page_bytes = pages_.page_bytes(),
-          .weight_bytes = weights_.bytes_allocated()};
+  return {
+      .arithmetic_id = concat("cpu-", kernels_->name, packer_.quantises() ? "-int8" : "",
+                              pages_.shape().int8 ? "-kv_int8" : "-kv_f16", "-v", kKernelVersion),
+      .threads = pool_.threads(),
+      .pool_pages = pages_.slots(),
+      .page_bytes = pages_.page_bytes(),
+      .weight_bytes = weights_.bytes_allocated()};
 }
 
 PackedMatrix CpuDevice::load(std::initializer_list<const Linear*> stacked_parts) {

@@ -23,6 +23,8 @@ struct DeviceSettings {
   const Kernels* kernels;
   int threads;
   int pool_pages;
+  Precision weights;
+  Precision kv_dtype;
   std::function<void()> while_loading;
 };
 

@@ -6,20 +6,26 @@
 #include <cstdint>
 
 #include "backend/attention_plan.h"
-#include "model/tensor.h"
 
 namespace reasoning_core::cpu {
 
 // Rows of activations are padded to this many floats, so any instruction set writes whole blocks.
 constexpr int kRowPadding = 64;
 
-// A weight matrix in panels of two vectors of outputs: [panel][input][2 * lanes]. In bf16, outputs
-// j and lanes + j share a 32-bit word, so that a shift and a mask widen them. In a gated matrix the
-// first vector is the gate's and the second is the up projection's.
+enum class WeightFormat { kBf16, kF16, kF32, kInt8 };
+constexpr int kScaleGroup = 32;  // Inputs that share a scale in int8.
+
+// A weight matrix in panels of two vectors of outputs: [panel][input][2 * lanes]. In a gated matrix
+// the first vector is the gate's and the second is the up projection's.
+//
+// In bf16, outputs j and lanes + j share a 32-bit word, so that a shift and a mask widen them.
+// In int8, each group of inputs starts with its scales, laid out like one input in bf16.
 struct PackedMatrix {
-  DType dtype = DType::kF32;
+  WeightFormat format = WeightFormat::kF32;
   int inputs = 0;
-  int blocks = 0;  // A block is two panels, and is the unit that threads share out.
+  // Threads share out blocks. Block b is panels b and blocks + b, so that a thread reads two long
+  // streams, which memory serves faster than one.
+  int blocks = 0;
   std::size_t panel_bytes = 0;
   const std::byte* data = nullptr;
   const float* bias = nullptr;  // [panel][2 * lanes], or null.
@@ -37,14 +43,16 @@ struct Matmul {
   std::ptrdiff_t out_stride;
 };
 
-// One layer's and KV head's share of a page, in f16:
+// One layer's and KV head's share of a page, in f16 or int8:
 //   keys    [head_dim][kPageTokens]
 //   values  [padded_dim / kPageTokens][kPageTokens positions][kPageTokens dims]
+//   scales  [2][kPageTokens] floats, of the keys and the values, in int8 only
 // So scores and outputs are the same product, over a matrix that is kPageTokens wide.
 struct HeadShape {
   int head_dim;
   int padded_dim;  // A multiple of kPageTokens.
   int group;       // Query heads to a KV head.
+  bool int8;
   std::size_t bytes;
 };
 
@@ -65,7 +73,7 @@ struct AttentionTask {
   std::size_t page_bytes;
   const std::byte* kv_after;  // What the thread is likely to read next.
   float* states;              // Out: [task's rows][group][padded_dim + kStateExtra].
-  float* scratch;             // [2 * kPageTokens + task's rows * group][padded_dim]
+  float* scratch;             // [task's rows][group][head_dim]
 };
 
 struct Kernels {

@@ -9,23 +9,25 @@
 
 namespace reasoning_core::cpu {
 
-inline HeadShape head_shape(const ModelSpec& spec) {
+inline HeadShape head_shape(const ModelSpec& spec, Precision precision) {
   const int padded = round_up(spec.head_dim, kPageTokens);
-  const std::size_t elements = static_cast<std::size_t>(spec.head_dim + padded) * kPageTokens;
-  return {spec.head_dim, padded, spec.group_size(), elements * sizeof(std::uint16_t)};
+  const bool int8 = precision == Precision::kInt8;
+  const std::size_t elements = spec.head_dim + padded;
+  const std::size_t position_bytes = int8 ? elements + 2 * sizeof(float) : 2 * elements;
+  return {spec.head_dim, padded, spec.group_size(), int8, position_bytes * kPageTokens};
 }
 
-inline std::size_t page_bytes(const ModelSpec& spec) {
-  return head_shape(spec).bytes * spec.layers * spec.kv_heads;
+inline std::size_t page_bytes(const ModelSpec& spec, Precision precision) {
+  return head_shape(spec, precision).bytes * spec.layers * spec.kv_heads;
 }
 
 // The pool's memory: [slot][layer][kv head][HeadShape].
 class KvPages {
  public:
-  KvPages(const ModelSpec& spec, int slots)
-      : shape_(head_shape(spec)),
+  KvPages(const ModelSpec& spec, Precision precision, int slots)
+      : shape_(head_shape(spec, precision)),
         kv_heads_(spec.kv_heads),
-        page_bytes_(cpu::page_bytes(spec)),
+        page_bytes_(cpu::page_bytes(spec, precision)),
         slots_(slots),
         memory_(page_bytes_ * slots) {}
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -13,8 +15,8 @@ namespace {
 constexpr int kPanelsAtOnce = 256;
 
 // Where an output's weight stands among the 2 * lanes that a panel has for one input.
-int place_in_panel(DType dtype, int lanes, int column) {
-  return dtype == DType::kBf16 ? column % lanes * 2 + column / lanes : column;
+int place_in_panel(WeightFormat format, int lanes, int column) {
+  return format == WeightFormat::kBf16 ? column % lanes * 2 + column / lanes : column;
 }
 
 // rows: [2 * lanes][inputs]
@@ -26,16 +28,77 @@ void transpose(const PackedMatrix& matrix, int lanes, const Element* rows, std::
     const int end = std::min(matrix.inputs, first + kInputsAtOnce);
     for (int column = 0; column < width; ++column) {
       const Element* from = rows + static_cast<std::ptrdiff_t>(column) * matrix.inputs;
-      Element* to = reinterpret_cast<Element*>(panel) + place_in_panel(matrix.dtype, lanes, column);
+      Element* to =
+          reinterpret_cast<Element*>(panel) + place_in_panel(matrix.format, lanes, column);
       for (int k = first; k < end; ++k) to[k * width] = from[k];
+    }
+  }
+}
+
+// For one output.
+std::size_t bytes_in_panel(WeightFormat format, int inputs) {
+  if (format == WeightFormat::kInt8) return inputs + ceil_div(inputs, kScaleGroup) * 2;
+  return static_cast<std::size_t>(inputs) * (format == WeightFormat::kF32 ? 4 : 2);
+}
+
+// Where an output's scale and first weight stand in an int8 panel, for the group at input `first`.
+std::pair<std::size_t, std::size_t> group_offsets(int lanes, int column, int first) {
+  const std::size_t width = 2 * lanes;
+  const std::size_t start = width * bytes_in_panel(WeightFormat::kInt8, first);
+  return {start + 2 * place_in_panel(WeightFormat::kBf16, lanes, column),
+          start + 2 * width + column};
+}
+
+// The bf16 scale, rounded up so that no weight exceeds 127 times it. Not finite if one is not.
+std::uint16_t group_scale(std::span<const float> weights) {
+  std::uint32_t peak = 0;  // Magnitudes order as their bits do, with NaN on top.
+  for (const float weight : weights) {
+    peak = std::max(peak, std::bit_cast<std::uint32_t>(weight) & 0x7fffffffU);
+  }
+  const float scale = std::bit_cast<float>(std::min(peak, 0x7f800000U)) / 127 + 1e-30F;
+  return (std::bit_cast<std::uint32_t>(scale) + 0xffffU) >> 16;
+}
+
+// rows: [2 * lanes][inputs]
+void quantise(int inputs, int lanes, std::span<const float> rows, std::byte* panel) {
+  for (int first = 0; first < inputs; first += kScaleGroup) {
+    for (int column = 0; column < 2 * lanes; ++column) {
+      const auto weights =
+          rows.subspan(column * inputs + first, std::min(kScaleGroup, inputs - first));
+      const std::uint16_t scale = group_scale(weights);
+      const float inverse = 1 / bf16_to_float(scale);
+      auto [scale_at, at] = group_offsets(lanes, column, first);
+      std::memcpy(panel + scale_at, &scale, sizeof scale);
+      for (const float weight : weights) {
+        // Adding this rounds to a whole number, and leaves it in the low bits.
+        panel[at] = static_cast<std::byte>(
+            std::bit_cast<std::uint32_t>(weight * inverse + 0x1.8p23F) & 0xffU);
+        at += 2 * lanes;
+      }
+    }
+  }
+}
+
+void dequantise(int inputs, int lanes, const std::byte* panel, int column, float* out) {
+  for (int first = 0; first < inputs; first += kScaleGroup) {
+    auto [scale_at, at] = group_offsets(lanes, column, first);
+    std::uint16_t scale = 0;
+    std::memcpy(&scale, panel + scale_at, sizeof scale);
+    for (int k = first; k < std::min(inputs, first + kScaleGroup); ++k, at += 2 * lanes) {
+      out[k] = bf16_to_float(scale) * static_cast<float>(static_cast<std::int8_t>(panel[at]));
     }
   }
 }
 
 }  // namespace
 
-Packer::Packer(int lanes, Arena& arena, ThreadPool& pool, std::function<void()> between_pieces)
-    : lanes_(lanes), arena_(&arena), pool_(&pool), between_pieces_(std::move(between_pieces)) {}
+Packer::Packer(int lanes, Precision precision, Arena& arena, ThreadPool& pool,
+               std::function<void()> between_pieces)
+    : lanes_(lanes),
+      quantises_(precision == Precision::kInt8),
+      arena_(&arena),
+      pool_(&pool),
+      between_pieces_(std::move(between_pieces)) {}
 
 PackedMatrix Packer::stacked(std::span<const Linear* const> parts) {
   const int width = 2 * lanes_;
@@ -63,17 +126,25 @@ PackedMatrix Packer::gated(const Linear& gate, const Linear& up) {
   });
 }
 
+// Without quantising, nothing is rounded.
+WeightFormat Packer::format_for(std::span<const Linear* const> parts) const {
+  const auto all_are = [&](DType dtype) {
+    return std::ranges::all_of(parts,
+                               [&](const Linear* part) { return part->weight.dtype == dtype; });
+  };
+  if (quantises_) return WeightFormat::kInt8;
+  if (all_are(DType::kBf16)) return WeightFormat::kBf16;
+  return all_are(DType::kF16) ? WeightFormat::kF16 : WeightFormat::kF32;
+}
+
 PackedMatrix Packer::pack(std::span<const Linear* const> parts, int panels,
                           const SlicesOfPanel& slices) {
-  const Tensor& first = parts.front()->weight;
-  const bool mixed = std::ranges::any_of(
-      parts, [&](const Linear* part) { return part->weight.dtype != first.dtype; });
   const std::size_t width = 2 * lanes_;
   PackedMatrix matrix;
-  matrix.dtype = mixed ? DType::kF32 : first.dtype;
-  matrix.inputs = first.columns;
+  matrix.format = format_for(parts);
+  matrix.inputs = parts.front()->weight.columns;
   matrix.blocks = ceil_div(panels, 2);
-  matrix.panel_bytes = width * matrix.inputs * dtype_bytes(matrix.dtype);
+  matrix.panel_bytes = width * bytes_in_panel(matrix.format, matrix.inputs);
   float* bias = nullptr;
   if (parts.front()->bias) {
     bias = reinterpret_cast<float*>(arena_->allocate(2 * width * matrix.blocks * sizeof(float)));
@@ -100,13 +171,17 @@ void Packer::pack_panel(const PackedMatrix& matrix, std::span<const Slice> slice
     }
   }
   const std::size_t inputs = matrix.inputs;
-  if (matrix.dtype == DType::kF32) {
+  if (matrix.format == WeightFormat::kF32 || quantises_) {
     std::vector<float> rows(inputs * 2 * lanes_);
     for (const Slice& slice : slices) {
       slice.part->weight.read_rows_as_floats(slice.first_row, slice.rows,
                                              &rows[slice.column * inputs]);
     }
-    transpose(matrix, lanes_, rows.data(), panel);
+    if (quantises_) {
+      quantise(matrix.inputs, lanes_, rows, panel);
+    } else {
+      transpose(matrix, lanes_, rows.data(), panel);
+    }
   } else {
     std::vector<std::uint16_t> rows(inputs * 2 * lanes_);
     for (const Slice& slice : slices) {
@@ -119,13 +194,17 @@ void Packer::pack_panel(const PackedMatrix& matrix, std::span<const Slice> slice
 void unpack_row(const PackedMatrix& matrix, int lanes, int row, float* out) {
   const int width = 2 * lanes;
   const std::byte* panel = matrix.data + row / width * matrix.panel_bytes;
-  std::ptrdiff_t at = place_in_panel(matrix.dtype, lanes, row % width);
+  if (matrix.format == WeightFormat::kInt8) {
+    dequantise(matrix.inputs, lanes, panel, row % width, out);
+    return;
+  }
+  std::ptrdiff_t at = place_in_panel(matrix.format, lanes, row % width);
   for (int k = 0; k < matrix.inputs; ++k, at += width) {
-    if (matrix.dtype == DType::kF32) {
+    if (matrix.format == WeightFormat::kF32) {
       out[k] = reinterpret_cast<const float*>(panel)[at];
     } else {
       const std::uint16_t bits = reinterpret_cast<const std::uint16_t*>(panel)[at];
-      out[k] = matrix.dtype == DType::kBf16 ? bf16_to_float(bits) : f16_to_float(bits);
+      out[k] = matrix.format == WeightFormat::kBf16 ? bf16_to_float(bits) : f16_to_float(bits);
     }
   }
 }

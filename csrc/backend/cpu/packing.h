@@ -14,7 +14,10 @@ namespace reasoning_core::cpu {
 class Packer {
  public:
   // `between_pieces` is called on this thread every few megabytes.
-  Packer(int lanes, Arena& arena, ThreadPool& pool, std::function<void()> between_pieces);
+  Packer(int lanes, Precision precision, Arena& arena, ThreadPool& pool,
+         std::function<void()> between_pieces);
+
+  bool quantises() const { return quantises_; }
 
   // The parts' outputs, one after another.
   PackedMatrix stacked(std::span<const Linear* const> parts);
@@ -29,11 +32,13 @@ class Packer {
   };
   using SlicesOfPanel = std::function<std::vector<Slice>(int panel)>;
 
+  WeightFormat format_for(std::span<const Linear* const> parts) const;
   PackedMatrix pack(std::span<const Linear* const> parts, int panels, const SlicesOfPanel& slices);
   void pack_panel(const PackedMatrix& matrix, std::span<const Slice> slices, std::byte* panel,
                   float* bias) const;
 
   int lanes_;
+  bool quantises_;
   Arena* arena_;
   ThreadPool* pool_;
   std::function<void()> between_pieces_;

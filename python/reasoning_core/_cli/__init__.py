@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -30,6 +30,7 @@ TopP = Annotated[float | None, typer.Option(help="Default: the model's.")]
 MaxTokens = Annotated[int | None, typer.Option(help="Default: the rest of the context.")]
 Threads = Annotated[int | None, typer.Option(help="Default: the cores available.")]
 KvCache = Annotated[str | None, typer.Option(help="Such as 2GiB. Default: half the free memory.")]
+Precision = Annotated[Literal["auto", "int8"], typer.Option(help="int8 is smaller and less exact.")]
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:
@@ -71,10 +72,14 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="End here. May be repeated.")] = None,
     threads: Threads = None,
     kv_cache: KvCache = None,
+    weights: Precision = "auto",
+    kv_dtype: Precision = "auto",
 ) -> None:
     """Stream one answer."""
     request = _read_prompt(prompt, raw, system)
-    with Generator(model, threads=threads, kv_cache=kv_cache) as generator:
+    with Generator(
+        model, threads=threads, kv_cache=kv_cache, weights=weights, kv_dtype=kv_dtype
+    ) as generator:
         start = time.perf_counter()
         run = generator.stream(
             request,
@@ -103,9 +108,13 @@ def chat(
     seed: Seed = None,
     threads: Threads = None,
     kv_cache: KvCache = None,
+    weights: Precision = "auto",
+    kv_dtype: Precision = "auto",
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves."""
-    with Generator(model, threads=threads, kv_cache=kv_cache) as generator:
+    with Generator(
+        model, threads=threads, kv_cache=kv_cache, weights=weights, kv_dtype=kv_dtype
+    ) as generator:
         messages = _opening(system)
         while (line := _ask()) is not None:
             if line == "/clear":
@@ -152,10 +161,14 @@ def search(
     seed: Seed = None,
     threads: Threads = None,
     kv_cache: KvCache = None,
+    weights: Precision = "auto",
+    kv_dtype: Precision = "auto",
 ) -> None:
     """Beam search over reasoning steps, scored by mean log-probability. A step is a paragraph."""
     request = _read_prompt(prompt, raw, system)
-    with Generator(model, threads=threads, kv_cache=kv_cache) as generator:
+    with Generator(
+        model, threads=threads, kv_cache=kv_cache, weights=weights, kv_dtype=kv_dtype
+    ) as generator:
         beam = BeamSearch(generator, width, children, steps, step_tokens, max_tokens)
         show_search(beam, lambda: beam.run(request, temperature, seed))
 
@@ -165,6 +178,8 @@ def info(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None,
     threads: Threads = None,
     kv_cache: KvCache = None,
+    weights: Precision = "auto",
+    kv_dtype: Precision = "auto",
 ) -> None:
     """Show the instructions, threads and memory in use, and a model's needs if one is given."""
     machine = _core.machine_info()
@@ -176,7 +191,9 @@ def info(
         "free memory": format_bytes(machine["memory_bytes"]),
     }
     if model is not None:
-        with Generator(model, threads=threads, kv_cache=kv_cache) as generator:
+        with Generator(
+            model, threads=threads, kv_cache=kv_cache, weights=weights, kv_dtype=kv_dtype
+        ) as generator:
             loaded, stats = generator.info(), generator.stats()
         facts |= {
             "architecture": loaded.architecture,

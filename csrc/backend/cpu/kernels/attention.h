@@ -17,9 +17,8 @@ constexpr int kBlockQueries = 12;
 // Scores are in base 2 and are measured from a whole number, so rescaling is exact. That number
 // moves only when a score exceeds it by this much, which after the first page is rare.
 constexpr float kHeadroom = 8;
-constexpr float kLargestHalf = 65504;
 
-RC_INLINE Floats read_kv(const float* at) { return load(at); }
+RC_INLINE Floats read_kv(const std::int8_t* at) { return load_int8(at); }
 RC_INLINE Floats read_kv(const std::uint16_t* at) { return widen(load<Halves>(at)); }
 
 // c[query][kPageTokens] (+)= a[query][begin, end) * b[begin, end)[kPageTokens]
@@ -108,6 +107,12 @@ RC_INLINE void weigh_scores(const HeadShape& shape, float* scores, int visible, 
   store(extra + kStateSums, sums);
 }
 
+RC_INLINE void scale_scores(float* scores, int queries, const float* by_position) {
+  for (int i = 0; i < queries * kPageTokens; i += kLanes) {
+    store(scores + i, load(scores + i) * load(by_position + i % kPageTokens));
+  }
+}
+
 // Consecutive queries of a task, on one page.
 struct QueryBlock {
   int count;
@@ -124,12 +129,15 @@ void attend_block(const HeadShape& shape, const QueryBlock& block, const Element
   multiply_page<false, Element>(
       {block.q, shape.head_dim, keys, scores, kPageTokens, 0, shape.head_dim}, block.count,
       upcoming);
+  const Element* values = keys + shape.head_dim * kPageTokens;
+  const auto* scales = reinterpret_cast<const float*>(values + shape.padded_dim * kPageTokens);
+  if (shape.int8) scale_scores(scores, block.count, scales);
   for (int q = 0; q < block.count; ++q) {
     weigh_scores(shape, scores + q * kPageTokens, block.visible[q], block.states + q * state_size);
   }
+  if (shape.int8) scale_scores(scores, block.count, scales + kPageTokens);
   // A value beyond a query's last position is never read, since 0 times NaN is not 0. So queries
   // go together only while they see the same positions.
-  const Element* values = keys + shape.head_dim * kPageTokens;
   for (int first = 0, end = 0; first < block.count; first = end) {
     while (end < block.count && block.visible[end] == block.visible[first]) ++end;
     for (int dim = 0; dim < shape.padded_dim; dim += kPageTokens) {
@@ -186,25 +194,18 @@ void start_queries(const AttentionTask& task, float* q) {
 }
 
 void attend(const AttentionTask& task) {
-  const HeadShape& shape = task.shape;
-  float* widened = task.scratch;
-  float* q = task.scratch + 2 * kPageTokens * shape.padded_dim;
-  start_queries(task, q);
+  start_queries(task, task.scratch);
   for (int index = task.task->first_visit; index < task.task->end_visit; ++index) {
     const AttentionPlan::Visit& visit = task.visits[index];
-    const auto* page =
-        reinterpret_cast<const std::uint16_t*>(task.kv + visit.slot * task.page_bytes);
+    const std::byte* page = task.kv + visit.slot * task.page_bytes;
     const std::byte* next = index + 1 < task.task->end_visit
                                 ? task.kv + task.visits[index + 1].slot * task.page_bytes
                                 : task.kv_after;
-    if ((visit.end - visit.begin) * shape.group <= 2 * kTileQueries) {
-      attend_page(task, visit, q, page, next);
-      continue;
+    if (task.shape.int8) {
+      attend_page(task, visit, task.scratch, reinterpret_cast<const std::int8_t*>(page), next);
+    } else {
+      attend_page(task, visit, task.scratch, reinterpret_cast<const std::uint16_t*>(page), next);
     }
-    // Enough queries to be worth widening the page once for all of them.
-    const int elements = (shape.head_dim + shape.padded_dim) * kPageTokens;
-    for (int i = 0; i < elements; i += kLanes) store(widened + i, read_kv(page + i));
-    attend_page<float>(task, visit, q, widened, next);
   }
 }
 
@@ -220,33 +221,6 @@ void fold_state(const HeadShape& shape, const float* span, float* total) {
 void finish_state(const HeadShape& shape, const float* __restrict total, float* __restrict out) {
   const float scale = 1 / sum_lanes(load(total + shape.padded_dim + kStateSums));
   for (int i = 0; i < shape.head_dim; ++i) out[i] = total[i] * scale;
-}
-
-// The vector at `dim`, zero beyond the head's end, and saturated so that it stays finite.
-RC_INLINE Halves narrow_head(const float* head, int dim, int head_dim) {
-  Floats values{};
-  if (dim + kLanes <= head_dim) {
-    values = load(head + dim);
-  } else {
-    for (int lane = 0; dim + lane < head_dim; ++lane) values[lane] = head[dim + lane];
-  }
-  return narrow(min(splat(kLargestHalf), max(splat(-kLargestHalf), values)));
-}
-
-void write_kv(const HeadShape& shape, const float* key, const float* value, int offset,
-              std::byte* head) {
-  auto* keys = reinterpret_cast<std::uint16_t*>(head);
-  for (int dim = 0; dim < shape.head_dim; dim += kLanes) {
-    const Halves halves = narrow_head(key, dim, shape.head_dim);
-    for (int lane = 0; lane < min(kLanes, shape.head_dim - dim); ++lane) {
-      keys[(dim + lane) * kPageTokens + offset] = halves[lane];
-    }
-  }
-  std::uint16_t* values = keys + (shape.head_dim + offset) * kPageTokens;
-  for (int dim = 0; dim < shape.padded_dim; dim += kLanes) {
-    const int within = dim % kPageTokens;
-    store(values + (dim - within) * kPageTokens + within, narrow_head(value, dim, shape.head_dim));
-  }
 }
 
 }  // namespace

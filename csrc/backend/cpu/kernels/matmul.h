@@ -1,5 +1,6 @@
-// Each output is one chain of multiply-adds over the inputs, in order. Tiles only choose which
-// chains run side by side, so no result depends on the number of rows.
+// Each output is one chain of multiply-adds over the inputs, in order; in int8, one chain for each
+// group, scaled and added in order. Tiles only choose which chains run side by side, so no result
+// depends on the number of rows.
 #pragma once
 
 #include "backend/cpu/kernels.h"
@@ -9,6 +10,8 @@ namespace reasoning_core::cpu {
 namespace {
 
 constexpr int kTileRows = min(6, kAccumulators / 2);
+// Much further ahead than this, a prefetch competes with the hardware's own.
+constexpr std::size_t kNearPrefetchBytes = 768;
 
 // One input's weights in a panel.
 struct WeightPair {
@@ -16,6 +19,7 @@ struct WeightPair {
 };
 
 struct Bf16Panel {
+  static constexpr bool kScaled = false;
   static constexpr std::size_t kStride = sizeof(Words);
   RC_INLINE static WeightPair read(const std::byte* at) {
     const auto words = load<Words>(at);
@@ -24,6 +28,7 @@ struct Bf16Panel {
 };
 
 struct F16Panel {
+  static constexpr bool kScaled = false;
   static constexpr std::size_t kStride = 2 * sizeof(Halves);
   RC_INLINE static WeightPair read(const std::byte* at) {
     return {widen(load<Halves>(at)), widen(load<Halves>(at + sizeof(Halves)))};
@@ -31,9 +36,18 @@ struct F16Panel {
 };
 
 struct F32Panel {
+  static constexpr bool kScaled = false;
   static constexpr std::size_t kStride = 2 * sizeof(Floats);
   RC_INLINE static WeightPair read(const std::byte* at) {
     return {load(at), load(at + sizeof(Floats))};
+  }
+};
+
+struct Int8Panel {
+  static constexpr bool kScaled = true;
+  static constexpr std::size_t kStride = 2 * sizeof(Bytes);
+  RC_INLINE static WeightPair read(const std::byte* at) {
+    return {load_int8(at), load_int8(at + sizeof(Bytes))};
   }
 };
 
@@ -53,69 +67,136 @@ RC_INLINE void write_outputs(const Matmul& product, int row, int panel, WeightPa
   store(out + kLanes, sums.high);
 }
 
-template <class Panel, int kRows, int kPanels>
-[[gnu::noinline]] void multiply_tile(const Matmul& product, int first_row, int first_panel,
-                                     Prefetcher& upcoming) {
-  const PackedMatrix& matrix = product.matrix;
+// The sums of kRows rows with kPanels panels.
+template <int kRows, int kPanels>
+struct Tile {
   WeightPair sums[kRows][kPanels];
-  RC_UNROLL for (int p = 0; p < kPanels; ++p) {
-    const float* bias = matrix.bias ? matrix.bias + (first_panel + p) * 2 * kLanes : nullptr;
-    const WeightPair start = bias ? WeightPair{load(bias), load(bias + kLanes)} : WeightPair{};
-    RC_UNROLL for (int r = 0; r < kRows; ++r) sums[r][p] = start;
+
+  template <class Body>
+  RC_INLINE void for_each(const Body& body) {
+    RC_UNROLL for (int r = 0; r < kRows; ++r) {
+      RC_UNROLL for (int p = 0; p < kPanels; ++p) body(r, p, sums[r][p]);
+    }
   }
-  const float* in = product.in + first_row * product.in_stride;
-  const std::byte* weights = matrix.data + first_panel * matrix.panel_bytes;
-  Prefetcher prefetcher = upcoming;
-  for (std::ptrdiff_t k = 0; k < matrix.inputs; ++k) {
-    prefetcher.step();
+};
+
+// Where a tile has got to in its operands.
+template <int kPanels>
+struct Operands {
+  const float* in;
+  std::ptrdiff_t in_stride;
+  const std::byte* weights;
+  std::size_t panel_stride;
+  Prefetcher prefetchers[kPanels];
+};
+
+// Adds `count` inputs.
+template <class Panel, int kRows, int kPanels>
+RC_INLINE void accumulate(Tile<kRows, kPanels>& tile, Operands<kPanels>& at, std::ptrdiff_t count) {
+  const auto add_input = [&](std::ptrdiff_t k) RC_INLINE_LAMBDA {
     RC_UNROLL for (int p = 0; p < kPanels; ++p) {
-      const WeightPair pair = Panel::read(weights + p * matrix.panel_bytes + k * Panel::kStride);
+      const WeightPair pair = Panel::read(at.weights + p * at.panel_stride + k * Panel::kStride);
       RC_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats x = splat(in[r * product.in_stride + k]);
-        sums[r][p] = {fma(x, pair.low, sums[r][p].low), fma(x, pair.high, sums[r][p].high)};
+        const Floats x = splat(at.in[r * at.in_stride + k]);
+        WeightPair& sums = tile.sums[r][p];
+        sums = {fma(x, pair.low, sums.low), fma(x, pair.high, sums.high)};
       }
     }
+  };
+  constexpr int kInputsInLine = min(4, max(1, kCacheLine / static_cast<int>(Panel::kStride)));
+  std::ptrdiff_t k = 0;
+  for (; k + kInputsInLine <= count; k += kInputsInLine) {
+    RC_UNROLL for (Prefetcher& prefetcher : at.prefetchers) prefetcher.step(kInputsInLine);
+    RC_UNROLL for (int i = 0; i < kInputsInLine; ++i) add_input(k + i);
   }
-  upcoming = prefetcher;
-  RC_UNROLL for (int r = 0; r < kRows; ++r) {
-    RC_UNROLL for (int p = 0; p < kPanels; ++p) {
-      write_outputs(product, first_row + r, first_panel + p, sums[r][p]);
-    }
+  for (; k < count; ++k) add_input(k);
+  at.in += count;
+  at.weights += count * Panel::kStride;
+}
+
+template <class Panel, int kRows, int kPanels>
+RC_INLINE void accumulate_scaled(Tile<kRows, kPanels>& tile, Operands<kPanels>& at, int inputs) {
+  for (int left = inputs; left > 0; left -= kScaleGroup) {
+    const std::byte* scales = at.weights;
+    at.weights += Bf16Panel::kStride;
+    Tile<kRows, kPanels> group{};
+    accumulate<Panel>(group, at, min(left, kScaleGroup));
+    tile.for_each([&](int r, int p, WeightPair& sums) RC_INLINE_LAMBDA {
+      const WeightPair scale = Bf16Panel::read(scales + p * at.panel_stride);
+      const WeightPair part = group.sums[r][p];
+      sums = {fma(part.low, scale.low, sums.low), fma(part.high, scale.high, sums.high)};
+    });
   }
 }
 
-// Few rows take both panels at once, to have enough chains in flight.
-constexpr int panels_in_tile(int rows) { return 4 * rows <= kAccumulators ? 2 : 1; }
+template <class Panel, int kRows, int kPanels>
+[[gnu::noinline]] void multiply_tile(const Matmul& product, int first_row, int first_panel,
+                                     Prefetcher* upcoming) {
+  const PackedMatrix& matrix = product.matrix;
+  Tile<kRows, kPanels> tile{};
+  if (matrix.bias) {
+    tile.for_each([&](int /*r*/, int p, WeightPair& sums) RC_INLINE_LAMBDA {
+      const float* bias = matrix.bias + (first_panel + p * matrix.blocks) * 2 * kLanes;
+      sums = {load(bias), load(bias + kLanes)};
+    });
+  }
+  Operands<kPanels> at{product.in + first_row * product.in_stride,
+                       product.in_stride,
+                       matrix.data + first_panel * matrix.panel_bytes,
+                       matrix.blocks * matrix.panel_bytes,
+                       {}};
+  RC_UNROLL for (int p = 0; p < kPanels; ++p) at.prefetchers[p] = upcoming[p];
+  if constexpr (Panel::kScaled) {
+    accumulate_scaled<Panel>(tile, at, matrix.inputs);
+  } else {
+    accumulate<Panel>(tile, at, matrix.inputs);
+  }
+  RC_UNROLL for (int p = 0; p < kPanels; ++p) upcoming[p] = at.prefetchers[p];
+  tile.for_each([&](int r, int p, const WeightPair& sums) RC_INLINE_LAMBDA {
+    write_outputs(product, first_row + r, first_panel + p * matrix.blocks, sums);
+  });
+}
+
+// Both panels at once, for more chains in flight, if their sums and weights fit the registers.
+constexpr int panels_in_tile(int rows) { return 4 * (rows + 1) + 2 <= kRegisters ? 2 : 1; }
 
 template <class Panel>
 void multiply_block(const Matmul& product, int block) {
   const PackedMatrix& matrix = product.matrix;
   const int tiles = (product.rows + kTileRows - 1) / kTileRows;
-  const int passes = tiles * 2 / panels_in_tile(product.rows / tiles);
-  const std::size_t block_bytes = 2 * matrix.panel_bytes;
-  Prefetcher upcoming = spread_prefetch(matrix.data + (block + 1) * block_bytes, block_bytes,
-                                        static_cast<std::size_t>(passes) * matrix.inputs);
+  // With few rows the wait is for memory, which a prefetch just ahead serves best. With more there
+  // is time to fetch the whole next panel meanwhile.
+  const std::size_t lead = product.rows <= 2 ? kNearPrefetchBytes : matrix.panel_bytes;
+  const auto next_after = [&](int panel) {
+    return spread_prefetch(matrix.data + panel * matrix.panel_bytes + lead, matrix.panel_bytes,
+                           static_cast<std::size_t>(tiles) * matrix.inputs);
+  };
+  Prefetcher upcoming[2] = {next_after(block), next_after(matrix.blocks + block)};
   for (int tile = 0; tile < tiles; ++tile) {
     const int first = product.rows * tile / tiles;
     with_constant<kTileRows>(product.rows * (tile + 1) / tiles - first, [&](auto rows) {
       constexpr int kPanels = panels_in_tile(rows.value);
-      for (int panel = 0; panel < 2; panel += kPanels) {
-        multiply_tile<Panel, rows.value, kPanels>(product, first, 2 * block + panel, upcoming);
+      for (int p = 0; p < 2; p += kPanels) {
+        multiply_tile<Panel, rows.value, kPanels>(product, first, p * matrix.blocks + block,
+                                                  &upcoming[p]);
       }
     });
   }
 }
 
 void matmul_block(const Matmul& product, int block) {
-  switch (product.matrix.dtype) {
-    case DType::kBf16:
+  switch (product.matrix.format) {
+    case WeightFormat::kBf16:
       multiply_block<Bf16Panel>(product, block);
       break;
-    case DType::kF16:
+    case WeightFormat::kF16:
       multiply_block<F16Panel>(product, block);
       break;
-    case DType::kF32:
+    case WeightFormat::kF32:
       multiply_block<F32Panel>(product, block);
+      break;
+    case WeightFormat::kInt8:
+      multiply_block<Int8Panel>(product, block);
       break;
   }
 }

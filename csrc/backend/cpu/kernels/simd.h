@@ -14,6 +14,7 @@
 #endif
 
 #define RC_INLINE [[gnu::always_inline]] inline
+#define RC_INLINE_LAMBDA __attribute__((always_inline))
 // For loops over a register tile, whose arrays must become registers.
 #define RC_UNROLL _Pragma("GCC unroll 24")
 
@@ -23,21 +24,26 @@ namespace {
 // kAccumulators is how many of the registers a tile may fill with sums.
 #if defined(RC_ISA_AVX512) || defined(RC_ISA_WIDE)
 constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 constexpr int kAccumulators = 24;
 #elif defined(RC_ISA_AVX2)
 constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 constexpr int kAccumulators = 12;
 #elif defined(RC_ISA_NEON)
 constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 constexpr int kAccumulators = 24;
 #else
 constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 constexpr int kAccumulators = 8;
 #endif
 
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = std::uint32_t __attribute__((vector_size(kLanes * 4)));
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(kLanes * 2)));
 
 constexpr float kInfinity = __builtin_inff();
@@ -80,6 +86,10 @@ RC_INLINE bool any(Ints mask) {
 RC_INLINE Floats widen(Halves halves) {
   return _mm512_maskz_cvtph_ps(kAllLanes, bits_as<__m256i>(halves));
 }
+RC_INLINE Floats load_int8(const void* from) {
+  const auto wide = _mm512_maskz_cvtepi8_epi32(kAllLanes, load<__m128i>(from));
+  return __builtin_convertvector(bits_as<Ints>(wide), Floats);
+}
 RC_INLINE Halves narrow(Floats values) {
   return bits_as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -90,6 +100,10 @@ RC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b
 RC_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 RC_INLINE bool any(Ints mask) { return _mm256_movemask_ps(bits_as<Floats>(mask)) != 0; }
 RC_INLINE Floats widen(Halves halves) { return _mm256_cvtph_ps(bits_as<__m128i>(halves)); }
+RC_INLINE Floats load_int8(const void* from) {
+  return _mm256_cvtepi32_ps(
+      _mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
 RC_INLINE Halves narrow(Floats values) {
   return bits_as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -100,6 +114,10 @@ RC_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); 
 RC_INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
 RC_INLINE bool any(Ints mask) { return vmaxvq_u32(bits_as<uint32x4_t>(mask)) != 0; }
 RC_INLINE Floats widen(Halves halves) { return vcvt_f32_f16(bits_as<float16x4_t>(halves)); }
+RC_INLINE Floats load_int8(const void* from) {
+  const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(load<std::int32_t>(from)));
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+}
 RC_INLINE Halves narrow(Floats values) { return bits_as<Halves>(vcvt_f16_f32(values)); }
 
 #else
@@ -118,6 +136,9 @@ RC_INLINE Floats widen(Halves halves) {
   const Floats magnitude = bits_as<Floats>((bits & 0x7fffU) << 13) * 0x1p112F;
   const Words not_finite = bits_as<Words>(magnitude >= 65536.0F) & 0x7f800000U;
   return bits_as<Floats>(bits_as<Words>(magnitude) | not_finite | ((bits & 0x8000U) << 16));
+}
+RC_INLINE Floats load_int8(const void* from) {
+  return __builtin_convertvector(__builtin_convertvector(load<Bytes>(from), Ints), Floats);
 }
 RC_INLINE Halves narrow(Floats values) {
   const auto bits = bits_as<Words>(values);
@@ -160,15 +181,17 @@ RC_INLINE Floats exp2(Floats x) {
   return series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
 }
 
+constexpr int kCacheLine = 64;
+
 // Spreads the fetching of what comes next evenly over the iterations of an inner loop, so that
 // memory works while the arithmetic does. The address may be past the end of anything.
 struct Prefetcher {
   std::uintptr_t address;
   std::uintptr_t stride;
 
-  RC_INLINE void step() {
+  RC_INLINE void step(int iterations = 1) {
     __builtin_prefetch(bits_as<const void*>(address), 0, 2);
-    address += stride;
+    address += iterations * stride;
   }
 };
 

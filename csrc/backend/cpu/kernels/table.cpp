@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with RC_ISA_NAME and RC_ISA_TABLE naming it.
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/kv_write.h"
 #include "backend/cpu/kernels/matmul.h"
 #include "backend/cpu/kernels/rowwise.h"
 #include "backend/cpu/kernels/sampling.h"

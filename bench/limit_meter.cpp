@@ -1,4 +1,4 @@
-#include "limits.h"
+#include "limit_meter.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,0 +1,79 @@
+// Rounds one position's key and value, and stores them in HeadShape's layout.
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/kernels/simd.h"
+
+namespace reasoning_core::cpu {
+namespace {
+
+// The vector at `dim`, with zeros beyond the head's end.
+RC_INLINE Floats load_head(const float* head, int dim, int head_dim) {
+  if (dim + kLanes <= head_dim) return load(head + dim);
+  Floats values{};
+  for (int lane = 0; dim + lane < head_dim; ++lane) values[lane] = head[dim + lane];
+  return values;
+}
+
+// It saturates, so that a large value stays finite.
+struct ToHalves {
+  RC_INLINE Halves operator()(Floats values) const {
+    constexpr float kLargest = 65504;
+    return narrow(min(splat(kLargest), max(splat(-kLargest), values)));
+  }
+};
+
+struct ToBytes {
+  ToBytes(const float* head, int head_dim) {
+    Floats peak{};
+    Floats poison{};  // NaN if any value is not finite, which the scale then passes on.
+    for (int dim = 0; dim < head_dim; dim += kLanes) {
+      const Floats values = load_head(head, dim, head_dim);
+      peak = max(peak, max(values, -values));
+      poison += values * 0;
+    }
+    scale = (max_lane(peak) + sum_lanes(poison) + 1e-30F) / 127;
+  }
+
+  RC_INLINE Bytes operator()(Floats values) const {
+    // Adding this rounds to a whole number, and leaves it in the low bits.
+    return __builtin_convertvector(bits_as<Ints>(values * (1 / scale) + 0x1.8p23F), Bytes);
+  }
+
+  float scale;
+};
+
+template <class Element, class Round>
+RC_INLINE void store_kv(const HeadShape& shape, const float* key, const Round& round_key,
+                        const float* value, const Round& round_value, int offset, Element* keys) {
+  for (int dim = 0; dim < shape.head_dim; dim += kLanes) {
+    const auto rounded = round_key(load_head(key, dim, shape.head_dim));
+    for (int lane = 0; lane < min(kLanes, shape.head_dim - dim); ++lane) {
+      keys[(dim + lane) * kPageTokens + offset] = rounded[lane];
+    }
+  }
+  Element* values = keys + (shape.head_dim + offset) * kPageTokens;
+  for (int dim = 0; dim < shape.padded_dim; dim += kLanes) {
+    const int within = dim % kPageTokens;
+    store(values + (dim - within) * kPageTokens + within,
+          round_value(load_head(value, dim, shape.head_dim)));
+  }
+}
+
+void write_kv(const HeadShape& shape, const float* key, const float* value, int offset,
+              std::byte* head) {
+  if (!shape.int8) {
+    store_kv(shape, key, ToHalves{}, value, ToHalves{}, offset,
+             reinterpret_cast<std::uint16_t*>(head));
+    return;
+  }
+  const ToBytes round_key(key, shape.head_dim);
+  const ToBytes round_value(value, shape.head_dim);
+  store_kv(shape, key, round_key, value, round_value, offset, reinterpret_cast<std::int8_t*>(head));
+  auto* scales = reinterpret_cast<float*>(head + (shape.head_dim + shape.padded_dim) * kPageTokens);
+  scales[offset] = round_key.scale;
+  scales[kPageTokens + offset] = round_value.scale;
+}
+
+}  // namespace
+}  // namespace reasoning_core::cpu
