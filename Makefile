@@ -19,7 +19,7 @@ sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUI
 	-DCMAKE_CXX_FLAGS="-O1 -g1"
 
 .NOTPARALLEL:
-.PHONY: demo test test-full install lint format test-cpp test-python native doctest bench bench-core clean
+.PHONY: demo test test-full test-arm install lint format test-cpp test-python native doctest bench bench-core clean
 
 demo: install
 	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT"
@@ -34,6 +34,10 @@ test-full: test
 	$(call cmake_build,tsan,$(call sanitized,thread))
 	setarch -R build/tsan/tests/cpp/core_tests
 	$(BIN)/pytest -m slow
+
+test-arm: $(VENV)/.build-tools doctest
+	$(call cmake_build,arm,-DREASONING_CORE_TESTS=ON --toolchain tests/cpp/aarch64.cmake)
+	$(BIN)/ctest --test-dir build/arm --output-on-failure
 
 $(VENV)/.build-tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

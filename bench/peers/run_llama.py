@@ -7,8 +7,8 @@ from pathlib import Path
 
 import llama_cpp as ll
 import numpy as np
-from write_gguf import write_gguf
 from worker import Tokens, serve
+from write_gguf import write_gguf
 
 BATCH = 2048
 

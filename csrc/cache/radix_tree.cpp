@@ -1,7 +1,6 @@
 #include "cache/radix_tree.h"
 
 #include <algorithm>
-#include <memory>
 #include <set>
 
 #include "base/fail.h"
@@ -36,7 +35,7 @@ RadixTree::~RadixTree() {
 Cursor RadixTree::open(const std::string& cache_namespace) {
   Page*& root = roots_[cache_namespace];
   if (!root) {
-    root = new Page;
+    root = new_page().release();
     namespaces_[root] = cache_namespace;
   }
   return fork({root, 0});
@@ -85,7 +84,7 @@ Page* RadixTree::page_after(Cursor cursor, Token token) {
   if (place != parent->children.end() && common_prefix(wanted, (*place)->own_tokens()) > offset) {
     return *place;
   }
-  auto fresh = std::make_unique<Page>();
+  std::unique_ptr<Page> fresh = new_page();
   fresh->parent = parent;
   fresh->index = parent->index + 1;
   fresh->count = offset + 1;
@@ -151,7 +150,15 @@ void RadixTree::erase(Page* page) {
   } else {
     page->parent->children.erase(page->place);
   }
-  delete page;
+  spare_.emplace_back(page);
+}
+
+std::unique_ptr<Page> RadixTree::new_page() {
+  if (spare_.empty()) return std::make_unique<Page>();
+  std::unique_ptr<Page> page = std::move(spare_.back());
+  spare_.pop_back();
+  *page = {};
+  return page;
 }
 
 RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {

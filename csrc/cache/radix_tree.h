@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -63,7 +64,8 @@ class RadixTree {
   void check_integrity() const;
 
  private:
-  static Page* page_after(Cursor cursor, Token token);
+  std::unique_ptr<Page> new_page();
+  Page* page_after(Cursor cursor, Token token);
   void hold(Page* page);
   void evict(Page* page);
   void erase(Page* page);
@@ -72,6 +74,7 @@ class RadixTree {
   PagePool pool_;
   std::map<std::string, Page*> roots_;
   std::map<const Page*, std::string> namespaces_;
+  std::vector<std::unique_ptr<Page>> spare_;  // Freeing them would be half the cost of a prune.
   int pinned_ = 0;
   std::int64_t evictions_ = 0;
 };
