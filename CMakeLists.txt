@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.21)
 project(reasoning_core LANGUAGES CXX)
 
-option(REASONING_CORE_PYTHON "Build the Python extension" ${SKBUILD})
+option(REASONING_CORE_PYTHON "Build the Python extension" OFF)
 option(REASONING_CORE_TESTS "Build the C++ tests" OFF)
 option(REASONING_CORE_BENCH "Build reasoning-bench" OFF)
 option(REASONING_CORE_WERROR "Treat warnings as errors" OFF)

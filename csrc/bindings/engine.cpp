@@ -46,8 +46,8 @@ void bind_engine(py::module_& module) {
       .def(py::init(&load))
       .def(
           "open_tree",
-          [](Engine& self, const Tokens& prompt, const std::string& cache_namespace) {
-            return self.open_tree(prompt, cache_namespace);
+          [](Engine& self, const Tokens& prompt, const std::string& cache_namespace, int priority) {
+            return self.open_tree(prompt, cache_namespace, priority);
           },
           ReleasesGil())
       .def(

@@ -42,8 +42,9 @@ struct Page {
   int holds = 0;
   // The same, for the cursors of running runs alone. A pinned page is never evicted.
   int pins = 0;
-  // Somebody who was not pruned has used it, so a prune leaves it cached.
-  bool reusable = false;
+  // Cursors that were let go here, or below on pages that have gone, and asked for their path to
+  // stay cached. A prune frees only pages that have neither these nor children.
+  std::int64_t keepers = 0;
 
   Slot slot = kNoSlot;
   int computed = 0;       // Positions whose KV is in the slot, or is written by the step in flight.

@@ -52,14 +52,13 @@ void RadixTree::hold(Page* page) {
 
 // Children are filed before their parents, so eviction takes a path from its end.
 void RadixTree::release(Cursor cursor, Release how) {
-  if (how == Release::kKeep) cursor.page->reusable = true;
+  if (how == Release::kKeep) ++cursor.page->keepers;
+  if (how == Release::kUndoKeep && cursor.page->keepers > 0) --cursor.page->keepers;
   for (Page* page = cursor.page; page && --page->holds == 0;) {
     Page* parent = page->parent;
-    if (page->children.empty() && (!page->reusable || page->slot == kNoSlot)) {
-      if (parent && page->reusable) parent->reusable = true;
+    if (page->children.empty() && (page->keepers == 0 || page->slot == kNoSlot)) {
       erase(page);
     } else {
-      page->reusable = true;
       pool_.refile(page);
     }
     page = parent;
@@ -148,6 +147,7 @@ void RadixTree::erase(Page* page) {
   if (page->is_root()) {
     roots_.erase(namespaces_.extract(page).mapped());
   } else {
+    page->parent->keepers += page->keepers;
     page->parent->children.erase(page->place);
   }
   spare_.emplace_back(page);

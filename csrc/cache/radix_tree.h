@@ -12,8 +12,9 @@
 namespace reasoning_core {
 
 enum class Release {
-  kKeep,     // Pages that nobody else holds stay cached.
-  kDiscard,  // Pages that nobody else has used are freed.
+  kKeep,      // Pages that nobody else holds stay cached.
+  kDiscard,   // Pages that nobody else has used are freed.
+  kUndoKeep,  // The same, and an earlier kKeep of this path no longer counts as a use.
 };
 
 // Every token sequence that is held or cached, as a tree of pages for each namespace.

@@ -10,8 +10,6 @@ constexpr std::string_view kClose = "</think>";
 
 }  // namespace
 
-bool is_thinking_marker(std::string_view bytes) { return bytes == kOpen || bytes == kClose; }
-
 TextDecoder TextDecoder::fork() const {
   const std::size_t dropped = text_.size() - std::min(text_.size(), kMaxStopBytes);
   const auto moved = [&](std::size_t offset) { return offset - std::min(offset, dropped); };

@@ -31,7 +31,7 @@ class TextDecoder {
   void match_stops(bool may_stop);
   // Nothing pushed from here on is shown.
   void cut();
-  // A special token in given text starts a new turn, which is not inside an earlier one's thinking.
+  // End-of-sequence in given text ends a turn, and with it any thinking that the turn left open.
   void start_turn();
   // No stop may begin in the text so far.
   void forget_for_stops();
@@ -71,8 +71,5 @@ class TextDecoder {
   bool closed_thinking_ = false;
   bool finished_ = false;
 };
-
-// Whether a token with these bytes is a thinking marker by itself.
-bool is_thinking_marker(std::string_view bytes);
 
 }  // namespace reasoning_core

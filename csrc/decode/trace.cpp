@@ -16,10 +16,7 @@ Trace Trace::fork() const {
 Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabulary) const {
   Trace child = fork();
   for (const Token token : given) {
-    const Piece& piece = vocabulary.pieces[token];
-    if (piece.kind == TokenKind::kSpecial && !is_thinking_marker(piece.bytes)) {
-      child.text.start_turn();
-    }
+    if (vocabulary.is_eos(token)) child.text.start_turn();
     child.add(token, vocabulary);
   }
   child.text.forget_for_stops();
@@ -36,6 +33,8 @@ Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary
   if (!top_logprobs.empty()) {
     shorter.top_logprobs.assign(top_logprobs.begin(), top_logprobs.begin() + count);
   }
+  // A stop that has fired cannot lend its end to the next one.
+  if (count == count_of(tokens) && text.stopped()) shorter.text.forget_for_stops();
   shorter.text.finish(false, true);
   return shorter;
 }

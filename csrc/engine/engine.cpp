@@ -56,9 +56,11 @@ Engine::Engine(std::shared_ptr<EngineCore> core) : core_(std::move(core)) {}
 
 Engine::~Engine() { close(); }
 
-Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_namespace) {
+Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_namespace,
+                      int priority) {
   Trace trace = read_prompt(*core_, prompt, cache_namespace);
   const auto tree = std::make_shared<TreeOwner>(core_);
+  tree->state().priority = priority;
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
   return {tree,

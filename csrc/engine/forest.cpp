@@ -1,6 +1,8 @@
 #include "engine/forest.h"
 
 #include <algorithm>
+#include <iterator>
+#include <ranges>
 #include <utility>
 
 #include "base/fail.h"
@@ -110,7 +112,7 @@ std::shared_ptr<Job> Forest::new_job(JobKind kind, NodeState& parent, Trace trac
 
 std::shared_ptr<Job> Forest::start_prefill(NodeState& parent, Trace trace) {
   auto job = new_job(JobKind::kPrefill, parent, std::move(trace));
-  scheduler_->add(job.get(), 0);
+  scheduler_->add(job.get(), parent.tree->priority);
   return job;
 }
 
@@ -145,7 +147,7 @@ std::shared_ptr<Job> Forest::start_query(NodeState& parent, JobKind kind,
   for (const Token target : targets) {
     cache_->advance(job->cursor, std::exchange(job->pending, target));
   }
-  scheduler_->add(job.get(), 0);
+  scheduler_->add(job.get(), parent.tree->priority);
   return job;
 }
 
@@ -202,6 +204,7 @@ void Forest::finish_sampling(Job& job, FinishReason reason) {
   trace.finish_reason = stopped_at_end ? FinishReason::kStop : reason;
   job.node = &new_node(*job.parent, job.id, job.trace);
   job.node->pruned = reason == FinishReason::kPruned;
+  job.node->left_pages_cached = reason == FinishReason::kCancelled;
   if (!interrupted) hand_over_path(job);
   retire(job, reason == FinishReason::kCancelled ? Release::kKeep : Release::kDiscard);
   if (tree.closes_with_run) close(tree);
@@ -242,16 +245,23 @@ void Forest::fail_job(Job& job, const Error& error) {
 }
 
 void Forest::prune(NodeState& top) {
-  if (top.tree->closed) return;
-  std::vector<NodeState*> pending{&top};
-  while (!pending.empty()) {
-    NodeState& node = *pending.back();
-    pending.pop_back();
-    if (std::exchange(node.pruned, true)) continue;
-    pending.insert(pending.end(), node.children.begin(), node.children.end());
-    while (!node.jobs.empty())
-      interrupt(*std::shared_ptr(node.jobs.front()), FinishReason::kPruned);
-    detach(node, Release::kDiscard);
+  if (top.pruned || top.tree->closed) return;
+  std::vector<NodeState*> subtree{&top};
+  for (std::size_t i = 0; i < subtree.size(); ++i) {
+    std::ranges::copy_if(subtree[i]->children, std::back_inserter(subtree),
+                         [](const NodeState* child) { return !child->pruned; });
+  }
+  // Children first, while their parents are still attached.
+  for (NodeState* node : std::views::reverse(subtree)) {
+    node->pruned = true;
+    while (!node->jobs.empty())
+      interrupt(*std::shared_ptr(node->jobs.front()), FinishReason::kPruned);
+    if (node->left_pages_cached) {
+      Tip tip = extend(*node->parent, node->trace->tokens);
+      cache_->advance(tip.cursor, tip.pending);
+      cache_->release(tip.cursor, Release::kUndoKeep);
+    }
+    detach(*node, Release::kDiscard);
   }
 }
 

@@ -170,11 +170,8 @@ void set_piece(Vocabulary& vocabulary, Token token, Piece piece) {
   if (token < count_of(vocabulary.pieces)) vocabulary.pieces[token] = std::move(piece);
 }
 
-// DeepSeek's role tokens, written with full-width bars, are not flagged as special.
 Piece added_piece(std::string content, bool special) {
-  const bool role =
-      content.starts_with("<\xEF\xBD\x9C") && content.find("tool") == std::string::npos;
-  return {std::move(content), special || role ? TokenKind::kSpecial : TokenKind::kText};
+  return {std::move(content), special ? TokenKind::kSpecial : TokenKind::kText};
 }
 
 void read_tokenizer_json(const std::filesystem::path& path, Vocabulary& vocabulary) {

@@ -112,8 +112,9 @@ class Engine {
   ~Engine();
 
   // Cached KV is shared only between requests with an equal `cache_namespace`.
-  // The run's node is the root of a new tree.
-  Run open_tree(std::span<const Token> prompt, const std::string& cache_namespace = {});
+  // The run's node is the root of a new tree. `priority` is for its prompt, appends and scores.
+  Run open_tree(std::span<const Token> prompt, const std::string& cache_namespace = {},
+                int priority = 0);
   // Starts `count` children of each node, all or none. Child i samples with `index + i`.
   // Returns [node][child], flattened.
   std::vector<Run> expand(std::span<const Node> nodes, int count, const RunOptions& options,

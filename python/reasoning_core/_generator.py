@@ -97,7 +97,6 @@ class Generator:
     def tree(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Tree:
         """Computes the prompt, as a tree's root. The options are defaults for its expansions."""
         given = _options.given(options)
-        _options.for_core(self._model.engine, given, stop_scope="all")  # Wrong types fail now.
         return Tree(self._model, self._model.prompt_ids(prompt, given), given)
 
     def stats(self) -> Stats:

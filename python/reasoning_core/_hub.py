@@ -39,11 +39,15 @@ def resolve(model: str | os.PathLike[str]) -> Path:
         raise ModelNotFoundError(
             f'there is no folder {name}, and it is not a hub id ("owner/name")'
         )
+    cached = None
     try:
-        return _find_cached(name) or _download(name)
+        cached = _find_cached(name)
+        return cached if cached and _has_settings(cached) else _download(name)
     except Error:
         raise
     except Exception as error:
+        if cached:
+            return cached
         raise ModelNotFoundError(_explain(name, error)) from error
 
 
@@ -53,7 +57,7 @@ def _shards(folder: Path) -> list[str]:
 
 
 def _find_cached(hub_id: str) -> Path | None:
-    """A complete download, found without the network. The weights are the last to arrive."""
+    """A download that can be run, found without the network."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(hub_id, "config.json")
@@ -64,6 +68,13 @@ def _find_cached(hub_id: str) -> Path | None:
     has_weights = weights and all((folder / file).exists() for file in weights)
     has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
     return folder if has_weights and has_tokenizer else None
+
+
+def _has_settings(folder: Path) -> bool:
+    """If not, another program may have fetched only a part, and the hub is asked for the rest."""
+    config = read_json(folder / "tokenizer_config.json")
+    has_template = "chat_template" in config or (folder / "chat_template.jinja").exists()
+    return bool(config) and has_template and (folder / "generation_config.json").exists()
 
 
 def _small_files(available: Collection[str]) -> list[str]:

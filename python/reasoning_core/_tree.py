@@ -186,7 +186,9 @@ class Tree:
 
     def __init__(self, model: Model, prompt: Sequence[int], defaults: Mapping[str, Any]) -> None:
         self._family = _Family(model, defaults)
-        prefill = model.engine.open_tree(prompt, _options.namespace(defaults))
+        self._family.start([], 1, {})  # Bad defaults fail now, before the prompt is computed.
+        priority = defaults.get("priority", 0)
+        prefill = model.engine.open_tree(prompt, _options.namespace(defaults), priority)
         self._root = self._family.node(_waiting.finished(prefill).node())
 
     @property

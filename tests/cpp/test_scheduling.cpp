@@ -119,6 +119,21 @@ TEST_CASE("priority goes first, but not for ever") {
   CHECK(overtaken > 5);
 }
 
+TEST_CASE("a tree's priority covers all of its work") {
+  FakeEngine fake(4096, batches_of(1));
+  fake.backend->pause();
+  const Run ordinary = submit(fake.engine, {1}, for_tokens(500));
+  const auto finish = [&](const Run& run) {
+    while (!ended(run)) fake.step();
+    return run;
+  };
+  const Node root = finish(fake.engine.open_tree(some_tokens(9), "", 1)).node();
+  finish(root.append(some_tokens(9)));
+  finish(root.score(some_tokens(9)));
+  finish(root.next_logprobs());
+  CHECK(!ended(ordinary));
+}
+
 TEST_CASE("a step that fails ends its runs with an error, and its KV is never used") {
   FakeEngine fake;
   const Tokens prompt = some_tokens(100);

@@ -6,7 +6,7 @@ namespace {
 using Pieces = std::vector<std::string>;
 
 constexpr Token kEos = 256;
-constexpr Token kTurn = 257;
+constexpr Token kSpecial = 257;
 
 Pieces bytes_of(const std::string& text) {
   Pieces pieces;
@@ -23,7 +23,7 @@ Tokens ids_of(const std::string& text) {
 Vocabulary with_pieces(const Pieces& pieces) {
   Vocabulary vocabulary = byte_vocabulary();
   vocabulary.pieces.push_back({"<eos>", TokenKind::kSpecial});
-  vocabulary.pieces.push_back({"<turn>", TokenKind::kSpecial});
+  vocabulary.pieces.push_back({"<special>", TokenKind::kSpecial});
   for (const std::string& piece : pieces) vocabulary.pieces.push_back({piece, TokenKind::kText});
   vocabulary.eos = {kEos};
   vocabulary.build_mask();
@@ -49,7 +49,7 @@ struct Scripted : FakeEngine {
       : FakeEngine(64, {}, with_pieces(pieces)), prompt(std::move(given)) {
     backend->script = [this, count = count_of(pieces)](int position) {
       const int own = position - count_of(prompt);
-      return own < count ? kTurn + 1 + own : kEos;
+      return own < count ? kSpecial + 1 + own : kEos;
     };
   }
 
@@ -121,7 +121,9 @@ TEST_CASE("stop matching goes on across a fork, but one stop does not fire twice
   const Node second = expand(model.engine, first, 1, options)[0];
   CHECK(second.output().tokens.size() == 1);
   CHECK(second.output().finish_reason == FinishReason::kStop);
-  CHECK(expand(model.engine, second, 1, options)[0].output().text == "\nb");
+  for (const Node& node : {second, second.at(1)}) {
+    CHECK(expand(model.engine, node, 1, options)[0].output().text == "\nb");
+  }
 }
 
 TEST_CASE("min_tokens passes over stops, and a stop token is not shown") {
@@ -129,7 +131,7 @@ TEST_CASE("min_tokens passes over stops, and a stop token is not shown") {
   options.min_tokens = 3;
   CHECK(Scripted({"a", ".", "b", ".", "c"}).stream(options).text == "a.b");
   options = {};
-  options.stop_token_ids = {kTurn + 2};
+  options.stop_token_ids = {kSpecial + 2};
   const Output output = Scripted({"a", "b", "c"}).stream(options);
   CHECK(output.text == "a");
   CHECK(output.raw_text == "ab");
@@ -147,7 +149,8 @@ TEST_CASE("the phase comes from the prompt") {
   CHECK(closed.text == "ab");
   CHECK(!closed.thinking_end);
   // A user who mentions the marker has not opened the model's thinking.
-  CHECK(Scripted({"a"}, joined(ids_of("what is <think>?"), {kTurn})).stream().text == "a");
+  CHECK(Scripted({"a"}, joined(ids_of("what is <think>?"), {kEos})).stream().text == "a");
+  CHECK(Scripted({"a"}, joined(ids_of("<think>"), {kSpecial})).stream().reasoning == "a");
 }
 
 TEST_CASE("markers are found wherever the tokens split them") {

@@ -104,6 +104,28 @@ TEST_CASE("pruning leaves cached what another request has used") {
   CHECK(generate(fake.engine, prompt, for_tokens(1)).usage.cached_tokens == 100);
 }
 
+TEST_CASE("pruning frees a run's pages however the run ended") {
+  FakeEngine fake;
+  const Node root = fake.engine.open_tree(some_tokens(kPageTokens + 1)).node();
+  const Node middle = root.append(some_tokens(50, 1)).node();
+  fake.backend->pause();
+  const Run run = start(fake.engine, middle, for_tokens(200));
+  for (int i = 0; i < 150; ++i) fake.step();
+  SUBCASE("still running") {}
+  SUBCASE("cancelled") { run.cancel(); }
+  SUBCASE("cancelled and continued") {
+    run.cancel();
+    fake.backend->resume();
+    expand(fake.engine, run.node(), 2, for_tokens(40));
+  }
+  SUBCASE("finished") {
+    fake.backend->resume();
+    run.node();
+  }
+  middle.prune();
+  CHECK(fake.engine.stats().pages_free == 4096 - 1);
+}
+
 TEST_CASE("pruned and closed nodes can be read but not continued") {
   FakeEngine fake;
   const Node root = fake.engine.open_tree(some_tokens(5)).node();

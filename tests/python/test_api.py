@@ -204,7 +204,7 @@ def test_bad_options(gen, options, message):
     for call in (
         gen.generate,
         gen.chat,
-        lambda prompt, **more: gen.tree(prompt, **more).root.expand(),
+        gen.tree,
     ):
         with pytest.raises(rc.ArgumentError, match=message):
             call("a", **options)

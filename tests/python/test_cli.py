@@ -88,6 +88,8 @@ def test_search_gives_the_answer_as_text(reciter):
     shown = cli("search", reciter, "question").stdout
     assert "\nAnswer\n[red]one\ufffd[2J\n\ntwo\n\n" in shown
     assert "\x1b" not in shown
+    shown = cli("search", reciter, "question", "--steps", 1, "--max-tokens", 1).stdout
+    assert "\nAnswer\n(none: the model was still thinking" in shown
 
 
 def test_generate_many_shows_progress_only_on_a_terminal(tiny_folder):

@@ -150,6 +150,18 @@ def test_only_what_is_needed_is_downloaded_and_then_no_network_is(tmp_path, monk
         rc.Generator("owner/model")
 
 
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_a_partial_download_is_completed_when_it_can_be(folder, tmp_path, monkeypatch, name):
+    hub = FakeHub(folder, tmp_path / "cache", monkeypatch)
+    rc.Generator("owner/model")
+    (path,) = hub.repository.glob(f"snapshots/*/{name}")
+    for online in (False, True):
+        hub.online = online
+        path.unlink(missing_ok=True)
+        rc.Generator("owner/model")
+        assert path.exists() == hub.online
+
+
 def test_an_unsupported_model_is_refused_before_its_weights_come(folder, tmp_path, monkeypatch):
     edit_json(folder / "config.json", model_type="mamba")
     hub = FakeHub(folder, tmp_path / "cache", monkeypatch)

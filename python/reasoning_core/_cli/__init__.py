@@ -28,7 +28,7 @@ Seed = Annotated[int | None, typer.Option(help="Fixes the output. Drawn if left 
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")]
 TopP = Annotated[float | None, typer.Option(help="Default: the model's.")]
 MaxTokens = Annotated[int | None, typer.Option(help="Default: the rest of the context.")]
-Threads = Annotated[int | None, typer.Option(help="Default: the cores available.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores available.")]
 KvCache = Annotated[str | None, typer.Option(help="Such as 2GiB. Default: half the free memory.")]
 Precision = Annotated[Literal["auto", "int8"], typer.Option(help="int8 is smaller and less exact.")]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import Generator, Node, Run
 
-_STEP_END = "\n\n"
+STEP_END = "\n\n"
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class BeamSearch:
             beam = [self.root]
             for _ in range(self.steps):
                 growing = [branch for branch in beam if not branch.ended]
-                grown = self._grow(growing, self.children, self.step_tokens, _STEP_END)
+                grown = self._grow(growing, self.children, self.step_tokens, STEP_END)
                 beam = self._select([branch for branch in beam if branch.ended] + grown)
                 if all(branch.ended for branch in beam):
                     break

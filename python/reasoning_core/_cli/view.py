@@ -8,7 +8,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from .beam import BeamSearch, Branch
+from .beam import STEP_END, BeamSearch, Branch
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -55,12 +55,14 @@ def _tree_lines(root: Branch, room: int, chosen: Collection[Branch] = ()) -> lis
 
 def _answer(best: Branch) -> str:
     """The path's text after its thinking, with the breaks between its steps."""
-    raw = "".join(step.node.raw_text for step in reversed(list(best.path())) if step.node)
-    if best.node is not None and best.node.finish_reason == "eos":
-        raw = raw.removesuffix(best.node.raw_text) + best.node.text
-        if best.node.thinking_end is not None:
-            raw = best.node.text
-    return printable(raw.rpartition("</think>")[2].strip())
+    nodes = [step.node for step in reversed(list(best.path())) if step.node]
+    thought = max((i for i, node in enumerate(nodes) if node.usage.reasoning_tokens), default=-1)
+    if thought >= 0 and nodes[thought].thinking_end is None:
+        return "(none: the model was still thinking; raise --max-tokens)"
+    steps = nodes[max(thought, 0) :]
+    answer = "".join(node.text + STEP_END * (node.finish_reason == "stop") for node in steps)
+    cut_short = "" if steps[-1].finish_reason == "eos" else " … (cut short; see --max-tokens)"
+    return printable(answer.strip()) + cut_short
 
 
 def show_search(search: BeamSearch, run: Callable[[], Branch]) -> None:
