@@ -1,5 +1,6 @@
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "backend/attention_plan.h"
@@ -12,7 +13,7 @@ namespace reasoning_core {
 struct StepPlan {
   void build(const Step& source, int task_rows);
   const AttentionPlan& attention(int row_count) const {
-    return row_count == static_cast<int>(rows.size()) ? for_all_ : for_outputs_;
+    return std::cmp_equal(row_count, rows.size()) ? for_all_ : for_outputs_;
   }
 
   const Step* step = nullptr;

@@ -165,7 +165,7 @@ RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {
   const auto wanted = page->own_tokens().first(positions);
   Donor best;
   // In sorted order, the common prefix only shrinks with distance.
-  const auto search = [&](auto sibling, auto end) {
+  const auto search = [&](auto sibling, const auto& end) {
     for (; sibling != end; ++sibling) {
       const int common = common_prefix(wanted, (*sibling)->own_tokens());
       if (common <= best.positions) return;

@@ -75,7 +75,7 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       process_(::getpid()),
       cache_(backend_info_.pool_pages),
       scheduler_(cache_, options.max_batch, options.prefill_chunk),
-      forest_(cache_, scheduler_, model_.vocabulary, model_.spec.context_length),
+      forest_(cache_, scheduler_, model_.spec.context_length),
       thread_([this] { serve(); }) {}
 
 EngineCore::~EngineCore() { close(); }
@@ -203,6 +203,7 @@ void EngineCore::recover(const char* cause) {
 TreeOwner::TreeOwner(std::shared_ptr<EngineCore> core)
     : core_(std::move(core)), state_(std::make_unique<TreeState>()) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): lock() throws only in a forked child.
 TreeOwner::~TreeOwner() {
   if (core_->in_forked_child()) {
     // The parent may have been changing it at the moment of the fork.

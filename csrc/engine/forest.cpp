@@ -23,12 +23,8 @@ void wake_watchers(Job& job) {
 
 }  // namespace
 
-Forest::Forest(RadixTree& cache, Scheduler& scheduler, const Vocabulary& vocabulary,
-               int context_length)
-    : cache_(&cache),
-      scheduler_(&scheduler),
-      vocabulary_(&vocabulary),
-      context_length_(context_length) {}
+Forest::Forest(RadixTree& cache, Scheduler& scheduler, int context_length)
+    : cache_(&cache), scheduler_(&scheduler), context_length_(context_length) {}
 
 void Forest::check_usable(const NodeState& node) {
   if (node.pruned)

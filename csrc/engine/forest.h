@@ -10,7 +10,6 @@
 
 #include "cache/radix_tree.h"
 #include "engine/state.h"
-#include "model/vocabulary.h"
 #include "schedule/scheduler.h"
 
 namespace reasoning_core {
@@ -19,7 +18,7 @@ namespace reasoning_core {
 // its caller has the engine's mutex. Methods that start work expect their check_ to have passed.
 class Forest {
  public:
-  Forest(RadixTree& cache, Scheduler& scheduler, const Vocabulary& vocabulary, int context_length);
+  Forest(RadixTree& cache, Scheduler& scheduler, int context_length);
 
   static void check_usable(const NodeState& node);
   // `what` is a path of this many tokens, all to be computed. It needs no mutex.
@@ -65,7 +64,6 @@ class Forest {
 
   RadixTree* cache_;
   Scheduler* scheduler_;
-  const Vocabulary* vocabulary_;
   int context_length_;
   std::unordered_set<TreeState*> open_trees_;
   std::uint64_t next_id_ = 0;

@@ -78,7 +78,8 @@ void Scheduler::share_prefill_budget() {
   int budget = prefill_chunk_ - first_share;
   if (serve(prefilling_.front().second, first_share)) prefilling_.erase(prefilling_.begin());
   budget += first_share;
-  std::ranges::stable_sort(prefilling_, {}, &std::pair<int, Sequence*>::first);
+  std::ranges::sort(prefilling_, {},
+                    [](const auto& entry) { return std::pair(entry.first, entry.second->rank); });
   for (const auto& [rows, sequence] : prefilling_) serve(sequence, budget);
 }
 

@@ -8,6 +8,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from .. import Node
 from .beam import STEP_END, BeamSearch, Branch
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -53,6 +54,12 @@ def _tree_lines(root: Branch, room: int, chosen: Collection[Branch] = ()) -> lis
     return lines
 
 
+def _trimmed(node: Node) -> str:
+    """What the stop cut off. It may have begun in the parent."""
+    raw = node.raw_text
+    return raw[max(0, raw.find(STEP_END)) :] if node.finish_reason == "stop" else ""
+
+
 def _answer(best: Branch) -> str:
     """The path's text after its thinking, with the breaks between its steps."""
     nodes = [step.node for step in reversed(list(best.path())) if step.node]
@@ -60,7 +67,7 @@ def _answer(best: Branch) -> str:
     if thought >= 0 and nodes[thought].thinking_end is None:
         return "(none: the model was still thinking; raise --max-tokens)"
     steps = nodes[max(thought, 0) :]
-    answer = "".join(node.text + STEP_END * (node.finish_reason == "stop") for node in steps)
+    answer = "".join(node.text + _trimmed(node) for node in steps)
     cut_short = "" if steps[-1].finish_reason == "eos" else " … (cut short; see --max-tokens)"
     return printable(answer.strip()) + cut_short
 

@@ -72,7 +72,7 @@ int draw(const float* weights, int size, float floor, std::uint64_t noise_key) {
   for (int i = 0; i < size; i += kLanes) {
     const Floats values = load(weights + i);
     if (!any(values >= floor)) continue;
-    const Words ids = bits_as<Words>(lane_numbers() + i);
+    const auto ids = bits_as<Words>(lane_numbers() + i);
     const Ints noise = bits_as<Ints>(scramble(scramble(ids ^ key_low) + key_high) >> 1);
     const Ints hopeful =
         (values >= floor) & (values >= __builtin_convertvector(noise, Floats) * bar);

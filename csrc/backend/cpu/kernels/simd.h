@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <numbers>
 
 #if defined(RC_ISA_AVX512) || defined(RC_ISA_AVX2)
 #include <immintrin.h>
@@ -47,7 +48,7 @@ using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(kLanes * 2)));
 
 constexpr float kInfinity = __builtin_inff();
-constexpr float kLog2E = 1.44269504F;
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 template <class To, class From>
 RC_INLINE To bits_as(From from) {
@@ -176,6 +177,7 @@ RC_INLINE Floats exp2(Floats x) {
   Floats series = fma(splat(1.32647273e-3F), fraction, splat(9.67151299e-3F));
   series = fma(series, fraction, splat(5.55073358e-2F));
   series = fma(series, fraction, splat(2.40222424e-1F));
+  // NOLINTNEXTLINE(modernize-use-std-numbers): fitted, and only near ln 2.
   series = fma(series, fraction, splat(6.93147004e-1F));
   series = fma(series, fraction, splat(1));
   return series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
