@@ -78,9 +78,8 @@ test-cpp: native
 test-python: $(VENV)/.dev-tools install native
 	$(BIN)/pytest
 
-bench-core: install
-	$(call cmake_build,bench,-DREASONING_CORE_BENCH=ON)
-	build/bench/bench/reasoning-bench "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(ARGS)
+bench-core: install native
+	build/native/bench/reasoning-bench "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(ARGS)
 
 # The peers get environments of their own. llama.cpp compiles for this machine, which takes minutes.
 PEERS ?= build/peers

@@ -69,8 +69,9 @@ Settings parse_arguments(std::span<char*> arguments) {
     }
   }
   if (settings.workloads.empty()) {
-    settings.workloads = {"decode:16",     "decode:2048",    "decode:4096",         "prefill:512",
-                          "decode:128/16", "decode:2048/16", "decode:1024/4x256/4", "host"};
+    settings.workloads = {"decode:16",     "decode:2048",         "decode:4096",
+                          "prefill:512",   "decode:128/16",       "decode:2048/16",
+                          "decode:128/64", "decode:1024/4x256/4", "host"};
   }
   return settings;
 }
