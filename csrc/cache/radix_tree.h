@@ -75,7 +75,7 @@ class RadixTree {
   PagePool pool_;
   std::map<std::string, Page*> roots_;
   std::map<const Page*, std::string> namespaces_;
-  std::vector<std::unique_ptr<Page>> spare_;  // Freeing them would be half the cost of a prune.
+  std::vector<std::unique_ptr<Page>> spare_;  // Reused, to keep free() out of a prune.
   int pinned_ = 0;
   std::int64_t evictions_ = 0;
 };
