@@ -156,6 +156,15 @@ TEST_CASE("no bit depends on the batch, the threads, the chunks, the cache or th
   }
 }
 
+TEST_CASE("a lone row, whose KV heads are read together, equals the same row in a chunk") {
+  const TinyModel model(24, 4, 2, 8, DType::kBf16, false);
+  const Tokens prompt = some_tokens(4 * kSpanPages * kPageTokens + 5);
+  Engine engine = model.engine(cpu::chosen_kernels());
+  const Output alone = generate(engine, prompt, for_tokens(70));
+  engine.clear_cache();
+  CHECK(engine.open_tree(prompt).node().score(alone.tokens).values() == alone.logprobs);
+}
+
 TEST_CASE("a tap gives the residual stream") {
   const TinyModel model(37, 3, 1, 10, DType::kBf16, true);
   const Tokens tokens = some_tokens(9);

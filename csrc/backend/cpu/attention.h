@@ -23,11 +23,12 @@ class Attention {
  private:
   using Tasks = std::span<const AttentionPlan::Task>;
 
-  Tasks plan_wave(Tasks remaining);
-  void compute_wave(int layer, const AttentionPlan& plan, Tasks wave, const Buffer& qkv);
-  void fold_wave(Tasks wave, int kv_head, int begin, int end);
-  void finish(const AttentionPlan& plan, int kv_head, int begin, int end, Buffer& out) const;
-  float* partial(int kv_head, int wave_row) const;
+  void plan_wave(Tasks remaining);
+  void compute(int layer, const AttentionPlan& plan, const Buffer& qkv, int item, int thread);
+  void fold(int task, int bundle, int begin, int end);
+  void finish(const AttentionPlan& plan, int bundle, int begin, int end, Buffer& out) const;
+  int bundles() const { return pages_->kv_heads() / bundle_heads_; }
+  float* partial(int task, int bundle) const;
   float* total(int kv_head, int query) const;
 
   const Kernels* kernels_;
@@ -37,8 +38,11 @@ class Attention {
   std::ptrdiff_t state_size_;  // In floats, for one query.
   std::ptrdiff_t row_size_;    // In floats, for one row's group of queries.
   int wave_rows_;
+
+  Tasks wave_;
+  int bundle_heads_ = 1;          // A thread takes a task for this many KV heads at once.
   std::vector<int> wave_starts_;  // [task in the wave]: its first row in partials_.
-  Mapping partials_;              // [kv head][wave_rows_][row_size_]
+  Mapping partials_;              // [bundle][wave_rows_][bundle_heads_][row_size_]
   Mapping totals_;                // [plan's query][kv head][row_size_]
   Buffer scratch_;                // [thread]
 };

@@ -67,13 +67,14 @@ struct AttentionTask {
   const AttentionPlan::Task* task;
   const AttentionPlan::Visit* visits;   // The whole plan's.
   const AttentionPlan::Query* queries;  // The whole plan's.
-  const float* q;                       // Row 0 of this KV head's queries: [group][head_dim].
+  const float* q;  // Row 0 of the first KV head's queries: [kv_heads][group][head_dim].
   std::ptrdiff_t q_stride;
-  const std::byte* kv;  // This layer's and head's share of slot 0.
+  const std::byte* kv;  // This layer's and the first KV head's share of slot 0.
   std::size_t page_bytes;
   const std::byte* kv_after;  // What the thread is likely to read next.
-  float* states;              // Out: [task's rows][group][padded_dim + kStateExtra].
-  float* scratch;             // [task's rows][group][head_dim]
+  float* states;              // Out: [kv_heads][task's rows][group][padded_dim + kStateExtra].
+  float* scratch;             // [kv_heads][task's rows][group][head_dim]
+  int kv_heads;               // Consecutive ones, which lie together in each page.
 };
 
 struct Kernels {

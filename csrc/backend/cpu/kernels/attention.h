@@ -21,54 +21,56 @@ constexpr float kHeadroom = 8;
 RC_INLINE Floats read_kv(const std::int8_t* at) { return load_int8(at); }
 RC_INLINE Floats read_kv(const std::uint16_t* at) { return widen(load<Halves>(at)); }
 
-// c[query][kPageTokens] (+)= a[query][begin, end) * b[begin, end)[kPageTokens]
-template <class Element>
-struct PageProduct {
-  const float* a;
-  std::ptrdiff_t a_stride;
-  const Element* b;
-  float* c;
-  std::ptrdiff_t c_stride;
-  int begin, end;
+// Rows of floats. It fits two registers: a larger argument goes through the stack, and reading it
+// back there stalls for longer than a page's softmax takes.
+struct Rows {
+  float* data;
+  std::ptrdiff_t stride;
+
+  RC_INLINE float* operator[](std::ptrdiff_t row) const { return data + row * stride; }
+  RC_INLINE Rows from(std::ptrdiff_t row, int column = 0) const {
+    return {(*this)[row] + column, stride};
+  }
 };
 
+// c[query][kPageTokens] (+)= a[query][depth] * b[depth][kPageTokens]
 template <int kQueries, bool kAdd, class Element>
-RC_INLINE void multiply_page_tile(const PageProduct<Element>& product, Prefetcher& upcoming) {
+[[gnu::noinline]] void multiply_page_tile(Rows a, Rows c, const Element* b, int depth,
+                                          Prefetcher& upcoming) {
   for (int column = 0; column < kPageTokens; column += kTileVectors * kLanes) {
     Floats sums[kQueries][kTileVectors];
-    float* c = product.c + column;
     RC_UNROLL for (int q = 0; q < kQueries; ++q) {
       RC_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        sums[q][v] = kAdd ? load(c + q * product.c_stride + v * kLanes) : Floats{};
+        sums[q][v] = kAdd ? load(c[q] + column + v * kLanes) : Floats{};
       }
     }
     Prefetcher prefetcher = upcoming;
-    for (std::ptrdiff_t k = product.begin; k < product.end; ++k) {
+#pragma GCC unroll 2
+    for (std::ptrdiff_t k = 0; k < depth; ++k) {
       prefetcher.step();
       RC_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Floats b = read_kv(product.b + k * kPageTokens + column + v * kLanes);
+        const Floats widened = read_kv(b + k * kPageTokens + column + v * kLanes);
         RC_UNROLL for (int q = 0; q < kQueries; ++q) {
-          sums[q][v] = fma(splat(product.a[q * product.a_stride + k]), b, sums[q][v]);
+          sums[q][v] = fma(splat(a[q][k]), widened, sums[q][v]);
         }
       }
     }
-    upcoming = prefetcher;
+    upcoming.address = prefetcher.address;
     RC_UNROLL for (int q = 0; q < kQueries; ++q) {
       RC_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        store(c + q * product.c_stride + v * kLanes, sums[q][v]);
+        store(c[q] + column + v * kLanes, sums[q][v]);
       }
     }
   }
 }
 
 template <bool kAdd, class Element>
-[[gnu::noinline]] void multiply_page(PageProduct<Element> product, int queries,
-                                     Prefetcher& upcoming) {
-  for (; queries > 0; queries -= kTileQueries) {
-    with_constant<kTileQueries>(
-        queries, [&](auto count) { multiply_page_tile<count.value, kAdd>(product, upcoming); });
-    product.a += kTileQueries * product.a_stride;
-    product.c += kTileQueries * product.c_stride;
+RC_INLINE void multiply_page(Rows a, Rows c, int queries, const Element* b, int depth,
+                             Prefetcher& upcoming) {
+  for (int first = 0; first < queries; first += kTileQueries) {
+    with_constant<kTileQueries>(queries - first, [&](auto count) RC_INLINE_LAMBDA {
+      multiply_page_tile<count.value, kAdd>(a.from(first), c.from(first), b, depth, upcoming);
+    });
   }
 }
 
@@ -114,77 +116,58 @@ RC_INLINE void scale_scores(float* scores, int queries, const float* by_position
 }
 
 // Consecutive queries of a task, on one page.
-struct QueryBlock {
-  int count;
-  const float* q;  // [count][head_dim]
-  float* states;
-  int visible[kBlockQueries];
-};
-
 template <class Element>
-void attend_block(const HeadShape& shape, const QueryBlock& block, const Element* keys,
-                  Prefetcher& upcoming) {
-  const std::ptrdiff_t state_size = shape.padded_dim + kStateExtra;
-  alignas(64) float scores[kBlockQueries * kPageTokens];
-  multiply_page<false, Element>(
-      {block.q, shape.head_dim, keys, scores, kPageTokens, 0, shape.head_dim}, block.count,
-      upcoming);
+RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const int* visible,
+                            int count, const Element* keys, Prefetcher& upcoming) {
+  alignas(64) float memory[kBlockQueries * kPageTokens];
+  const Rows scores{memory, kPageTokens};
+  multiply_page<false>(q, scores, count, keys, shape.head_dim, upcoming);
   const Element* values = keys + shape.head_dim * kPageTokens;
   const auto* scales = reinterpret_cast<const float*>(values + shape.padded_dim * kPageTokens);
-  if (shape.int8) scale_scores(scores, block.count, scales);
-  for (int q = 0; q < block.count; ++q) {
-    weigh_scores(shape, scores + q * kPageTokens, block.visible[q], block.states + q * state_size);
-  }
-  if (shape.int8) scale_scores(scores, block.count, scales + kPageTokens);
+  if (shape.int8) scale_scores(memory, count, scales);
+  for (int i = 0; i < count; ++i) weigh_scores(shape, scores[i], visible[i], states[i]);
+  if (shape.int8) scale_scores(memory, count, scales + kPageTokens);
   // A value beyond a query's last position is never read, since 0 times NaN is not 0. So queries
   // go together only while they see the same positions.
-  for (int first = 0, end = 0; first < block.count; first = end) {
-    while (end < block.count && block.visible[end] == block.visible[first]) ++end;
+  for (int first = 0, end = 0; first < count; first = end) {
+    while (end < count && visible[end] == visible[first]) ++end;
     for (int dim = 0; dim < shape.padded_dim; dim += kPageTokens) {
-      multiply_page<true, Element>(
-          {scores + first * kPageTokens, kPageTokens, values + dim * kPageTokens,
-           block.states + first * state_size + dim, state_size, 0, block.visible[first]},
-          end - first, upcoming);
+      multiply_page<true>(scores.from(first), states.from(first, dim), end - first,
+                          values + dim * kPageTokens, visible[first], upcoming);
     }
   }
 }
 
+// `q` and `states` start at the visit's first query.
 template <class Element>
-void attend_page(const AttentionTask& task, const AttentionPlan::Visit& visit, const float* q,
-                 const Element* keys, const std::byte* next_page) {
-  const HeadShape& shape = task.shape;
+void attend_page(const AttentionTask& task, const AttentionPlan::Visit& visit, Rows q, Rows states,
+                 const Element* keys, Prefetcher& upcoming) {
+  const HeadShape shape = task.shape;
   const int queries = (visit.end - visit.begin) * shape.group;
-  const int tiles = (queries + kTileQueries - 1) / kTileQueries * (kPageVectors / kTileVectors);
-  Prefetcher upcoming =
-      spread_prefetch(next_page, shape.bytes,
-                      static_cast<std::size_t>(tiles) * (shape.head_dim + shape.padded_dim));
-  const std::ptrdiff_t skipped = (visit.begin - task.task->begin) * shape.group;
   int row = visit.begin;
   int head = 0;
   for (int done = 0; done < queries; done += kBlockQueries) {
-    QueryBlock block{min(kBlockQueries, queries - done),
-                     q + (skipped + done) * shape.head_dim,
-                     task.states + (skipped + done) * (shape.padded_dim + kStateExtra),
-                     {}};
-    for (int i = 0; i < block.count; ++i) {
-      block.visible[i] = min(kPageTokens, task.queries[row].position - visit.first_position + 1);
+    const int count = min(kBlockQueries, queries - done);
+    int visible[kBlockQueries];
+    for (int i = 0; i < count; ++i) {
+      visible[i] = min(kPageTokens, task.queries[row].position - visit.first_position + 1);
       if (++head == shape.group) {
         head = 0;
         ++row;
       }
     }
-    attend_block(shape, block, keys, upcoming);
+    attend_block(shape, q.from(done), states.from(done), visible, count, keys, upcoming);
   }
 }
 
-// Gathers the task's queries, scaled so that scores come out in base 2, and empties their states.
-void start_queries(const AttentionTask& task, float* q) {
-  const HeadShape& shape = task.shape;
+// Gathers one KV head's queries, scaled so that scores come out in base 2, and empties their
+// states.
+void start_queries(const AttentionTask& task, int kv_head, float* q, float* state) {
+  const HeadShape shape = task.shape;
   const float scale = kLog2E / __builtin_sqrtf(static_cast<float>(shape.head_dim));
   const int width = shape.group * shape.head_dim;
-  float* state = task.states;
   for (int query = task.task->begin; query < task.task->end; ++query, q += width) {
-    const float* source = task.q + task.queries[query].row * task.q_stride;
+    const float* source = task.q + task.queries[query].row * task.q_stride + kv_head * width;
     for (int i = 0; i < width; ++i) q[i] = source[i] * scale;
     for (int head = 0; head < shape.group; ++head, state += shape.padded_dim + kStateExtra) {
       for (int i = 0; i < shape.padded_dim + kLanes; i += kLanes) store(state + i, Floats{});
@@ -193,19 +176,39 @@ void start_queries(const AttentionTask& task, float* q) {
   }
 }
 
-void attend(const AttentionTask& task) {
-  start_queries(task, task.scratch);
+template <class Element>
+void attend_pages(const AttentionTask& task) {
+  const HeadShape& shape = task.shape;
+  const int task_queries = (task.task->end - task.task->begin) * shape.group;
+  const Rows q{task.scratch, shape.head_dim};
+  const Rows states{task.states, shape.padded_dim + kStateExtra};
+  for (int head = 0; head < task.kv_heads; ++head) {
+    start_queries(task, head, q[head * task_queries], states[head * task_queries]);
+  }
   for (int index = task.task->first_visit; index < task.task->end_visit; ++index) {
     const AttentionPlan::Visit& visit = task.visits[index];
     const std::byte* page = task.kv + visit.slot * task.page_bytes;
-    const std::byte* next = index + 1 < task.task->end_visit
-                                ? task.kv + task.visits[index + 1].slot * task.page_bytes
-                                : task.kv_after;
-    if (task.shape.int8) {
-      attend_page(task, visit, task.scratch, reinterpret_cast<const std::int8_t*>(page), next);
-    } else {
-      attend_page(task, visit, task.scratch, reinterpret_cast<const std::uint16_t*>(page), next);
+    const std::byte* next_page = index + 1 < task.task->end_visit
+                                     ? task.kv + task.visits[index + 1].slot * task.page_bytes
+                                     : task.kv_after;
+    const int tiles = ((visit.end - visit.begin) * shape.group + kTileQueries - 1) / kTileQueries;
+    const int steps = tiles * (kPageVectors / kTileVectors) * (shape.head_dim + shape.padded_dim);
+    Prefetcher upcoming = spread_prefetch(next_page, shape.bytes, steps);
+    for (int head = 0; head < task.kv_heads; ++head, page += shape.bytes) {
+      const int first = head * task_queries + (visit.begin - task.task->begin) * shape.group;
+      upcoming.address =
+          bits_as<std::uintptr_t>(head + 1 < task.kv_heads ? page + shape.bytes : next_page);
+      attend_page(task, visit, q.from(first), states.from(first),
+                  reinterpret_cast<const Element*>(page), upcoming);
     }
+  }
+}
+
+void attend(const AttentionTask& task) {
+  if (task.shape.int8) {
+    attend_pages<std::int8_t>(task);
+  } else {
+    attend_pages<std::uint16_t>(task);
   }
 }
 

@@ -53,13 +53,17 @@ struct Int8Panel {
 
 RC_INLINE Floats silu(Floats x) { return x / (1 + exp2(min(splat(126), x * -kLog2E))); }
 
+RC_INLINE float* outputs_of(const Matmul& product, int row, int panel) {
+  const int width = product.epilogue == Epilogue::kSwiglu ? kLanes : 2 * kLanes;
+  return product.out + row * product.out_stride + panel * width;
+}
+
 RC_INLINE void write_outputs(const Matmul& product, int row, int panel, WeightPair sums) {
-  float* out = product.out + row * product.out_stride;
+  float* out = outputs_of(product, row, panel);
   if (product.epilogue == Epilogue::kSwiglu) {
-    store(out + panel * kLanes, silu(sums.low) * sums.high);
+    store(out, silu(sums.low) * sums.high);
     return;
   }
-  out += panel * 2 * kLanes;
   if (product.epilogue == Epilogue::kAdd) {
     sums = {sums.low + load(out), sums.high + load(out + kLanes)};
   }
@@ -134,6 +138,10 @@ template <class Panel, int kRows, int kPanels>
                                      Prefetcher* upcoming) {
   const PackedMatrix& matrix = product.matrix;
   Tile<kRows, kPanels> tile{};
+  // Other cores have read these lines. Claiming them takes as long as a miss, so it starts now.
+  tile.for_each([&](int r, int p, WeightPair& /*sums*/) RC_INLINE_LAMBDA {
+    __builtin_prefetch(outputs_of(product, first_row + r, first_panel + p * matrix.blocks), 1);
+  });
   if (matrix.bias) {
     tile.for_each([&](int /*r*/, int p, WeightPair& sums) RC_INLINE_LAMBDA {
       const float* bias = matrix.bias + (first_panel + p * matrix.blocks) * 2 * kLanes;
