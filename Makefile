@@ -7,10 +7,11 @@ export MODEL PROMPT
 comma := ,
 VENV := .venv
 BIN := $(VENV)/bin
+SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-CXX_FILES = $(shell find bench csrc include tests -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find bench csrc include tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 # $(call cmake_build,folder,options): the core and its tests or benchmark, with CMake alone.
 cmake_build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DREASONING_CORE_WERROR=ON \
@@ -19,23 +20,24 @@ sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUI
 	-DCMAKE_CXX_FLAGS="-O1 -g1"
 
 .NOTPARALLEL:
-.PHONY: demo test test-full test-arm install lint format test-cpp test-python native doctest bench bench-core clean
+.PHONY: demo test test-full test-arm install lint format test-cpp test-cuda test-python native headers \
+	bench bench-core gpu-check clean
 
 demo: install
 	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT"
 
-test: lint test-cpp test-python
+test: lint test-cpp test-cuda test-python
 
 test-full: test
 	scripts/tidy --all
-	REASONING_CORE_TEST_SCALE=40 build/native/tests/cpp/core_tests
+	REASONING_CORE_TEST_SCALE=40 $(BIN)/ctest --test-dir build/native --output-on-failure
 	$(call cmake_build,asan,$(call sanitized,address$(comma)undefined))
-	build/asan/tests/cpp/core_tests
-	$(call cmake_build,tsan,$(call sanitized,thread))
+	$(BIN)/ctest --test-dir build/asan --output-on-failure
+	$(call cmake_build,tsan,$(call sanitized,thread) -DREASONING_CORE_CUDA=OFF)
 	setarch -R build/tsan/tests/cpp/core_tests
 	$(BIN)/pytest -m slow
 
-test-arm: $(VENV)/.build-tools doctest
+test-arm: headers
 	$(call cmake_build,arm,-DREASONING_CORE_TESTS=ON --toolchain tests/cpp/aarch64.cmake)
 	$(BIN)/ctest --test-dir build/arm --output-on-failure
 
@@ -53,10 +55,15 @@ install: $(VENV)/.build-tools
 	@echo "Building and installing reasoning_core; the first time takes a few minutes."
 	$(PIP) install --no-build-isolation --config-settings=build-dir=build/python -e .
 
-doctest:
-	@scripts/get-doctest
+# All that the C++ needs from a network. A copy of the checkout that has them builds without one.
+headers: $(VENV)/.build-tools
+	@scripts/get-headers
 
-native: $(VENV)/.build-tools doctest
+# CuTe, which the emulator's fragment layouts are checked against.
+build/cutlass: | $(VENV)/.build-tools
+	$(PIP) install --no-deps --no-compile --target $@ nvidia-cutlass==4.2.0.0
+
+native: headers build/cutlass
 	$(call cmake_build,native,-DREASONING_CORE_TESTS=ON -DREASONING_CORE_BENCH=ON \
 		-DREASONING_CORE_PYTHON=ON -Dpybind11_DIR="$$($(BIN)/python -c 'import pybind11; print(pybind11.get_cmake_dir())')")
 
@@ -73,7 +80,17 @@ format: $(VENV)/.dev-tools
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
 test-cpp: native
-	$(BIN)/ctest --test-dir build/native --output-on-failure
+	build/native/tests/cpp/core_tests
+
+EMULATED := build/native/tests/cuda/emulated_cuda_tests
+test-cuda: native
+	@if [ -x $(EMULATED) ]; then $(EMULATED); \
+	else echo "SKIPPED: the CUDA backend was neither built nor tested, since there is no usable nvcc."; fi
+
+# It uses the machine's own Python, CMake and PyTorch, and installs nothing.
+gpu-check: PATH := $(SYSTEM_PATH):$(PATH)
+gpu-check:
+	$(PYTHON) bench/gpu/check.py $(ARGS)
 
 test-python: $(VENV)/.dev-tools install native
 	$(BIN)/pytest

@@ -15,10 +15,12 @@ constexpr int kBranches = 1000;
 // which is where a real backend spends nearly all its time.
 class InstantBackend final : public Backend {
  public:
-  BackendInfo info() const override { return {"instant", 1, 1 << 20, 1, 0}; }
+  BackendInfo info() const override {
+    return {.device = "none", .arithmetic_id = "instant", .pool_pages = 1 << 20, .page_bytes = 1};
+  }
 
   void launch(const Step& step) override {
-    plan_.build(step, 64);
+    plan_.build(step, {.rows = 64});
     result_.samples.resize(step.samples.size());
     for (std::size_t i = 0; i < step.samples.size(); ++i) {
       result_.samples[i].token = static_cast<Token>(step.samples[i].noise_key % kVocabulary);

@@ -82,19 +82,10 @@ class ModelBench {
     return 4.0 * spec_.layers * spec_.query_size() * positions;
   }
 
-  Measurement timed(const std::function<std::vector<Run>()>& start, double tokens) {
+  Measurement timed(const std::function<std::vector<Run>()>& start, int tokens_each) {
     Measurement measurement;
     device_->profile = {};
-    measurement.seconds = seconds_of([&] {
-      for (const Run& run : start()) {
-        if (run.node().output().finish_reason != FinishReason::kLength) {
-          fail(ErrorCode::kCapacity, "the workload does not fit the KV cache");
-        }
-        measurement.tokens += run.output().usage.completion_tokens;
-      }
-    });
-    if (measurement.tokens != tokens)
-      fail(ErrorCode::kCapacity, "the workload outgrew the context");
+    measurement.seconds = seconds_of([&] { finish_all(start(), tokens_each); });
     measurement.profile = device_->profile;
     return measurement;
   }
@@ -130,13 +121,10 @@ class ModelBench {
     const Level last = workload.levels.back();
     const auto leaves =
         branch_out(workload.parents, last.children, last.tokens, random_, spec_.vocab_size);
-    RunOptions options;
-    options.max_tokens = tokens_;
-    options.sampling.top_p = 0.95F;
-    options.sampling.temperature = 0.8F;
     const double branches = count_of(leaves);
     Measurement measurement =
-        timed([&] { return engine_->expand(leaves, 1, options); }, branches * tokens_);
+        timed([&] { return engine_->expand(leaves, 1, sampled(tokens_)); }, tokens_);
+    measurement.tokens = branches * tokens_;
     for (const Node& leaf : leaves) leaf.prune();
 
     double depth = tokens_ / 2.0;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/fail.h"
 #include "engine/core.h"
 #include "limit_meter.h"
 #include "profiled_device.h"
@@ -75,6 +76,22 @@ inline std::vector<Node> branch_out(const std::vector<Node>& parents, int count,
     }
   }
   return children;
+}
+
+inline RunOptions sampled(int tokens) {
+  RunOptions options;
+  options.max_tokens = tokens;
+  options.sampling.top_p = 0.95F;
+  options.sampling.temperature = 0.8F;
+  return options;
+}
+
+// Waits for runs that must each give `tokens` tokens.
+inline void finish_all(const std::vector<Run>& runs, int tokens) {
+  for (const Run& run : runs) {
+    if (run.node().output().usage.completion_tokens == tokens) continue;
+    fail(ErrorCode::kCapacity, "the workload does not fit the context or the KV cache");
+  }
 }
 
 }  // namespace reasoning_core::bench

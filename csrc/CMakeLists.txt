@@ -24,6 +24,8 @@ add_library(reasoning_core STATIC
   cache/page_pool.cpp
   cache/radix_tree.cpp
   backend/attention_plan.cpp
+  backend/choose.cpp
+  backend/startup_check.cpp
   backend/step_plan.cpp
   backend/cpu/attention.cpp
   backend/cpu/cpu_backend.cpp
@@ -72,11 +74,16 @@ endfunction()
 
 add_isa_builds(reasoning_core kernels backend/cpu/kernels/table.cpp)
 
+add_subdirectory(backend/cuda)
+
 if(REASONING_CORE_PYTHON)
   include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
-  pybind11_add_module(_core NO_EXTRAS bindings/engine.cpp bindings/handles.cpp bindings/module.cpp
-                                      bindings/values.cpp)
-  target_link_libraries(_core PRIVATE reasoning_core reasoning_core_internals)
-  target_compile_options(_core PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
+  add_library(bindings OBJECT bindings/engine.cpp bindings/handles.cpp bindings/module.cpp
+                              bindings/values.cpp)
+  target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
+  target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
+  pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)
+  # The process may hold another CUDA runtime, such as PyTorch's.
+  target_link_libraries(_core PRIVATE reasoning_core -Wl,--exclude-libs,ALL)
   install(TARGETS _core LIBRARY DESTINATION reasoning_core)
 endif()

@@ -7,7 +7,7 @@
 namespace reasoning_core {
 
 void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> rows,
-                          int task_rows) {
+                          TaskLimits limits) {
   order_queries(pages, rows);
   for (int page = 0; page < count_of(pages); ++page) {
     Subtree& subtree = subtrees_[page];
@@ -22,10 +22,10 @@ void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> 
   for (int page = 0; page < count_of(pages); ++page) {
     const Subtree& subtree = subtrees_[page];
     if (subtree.span_root != page) continue;
-    const int parts = ceil_div(subtree.rows, task_rows);
+    const int parts = ceil_div(subtree.rows, limits.rows);
     for (int part = 0; part < parts; ++part) {
-      add_task(pages, page, subtree.begin + subtree.rows * part / parts,
-               subtree.begin + subtree.rows * (part + 1) / parts);
+      add_tasks(pages, page, subtree.begin + subtree.rows * part / parts,
+                subtree.begin + subtree.rows * (part + 1) / parts, limits.visits);
     }
   }
 }
@@ -33,9 +33,14 @@ void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> 
 // A page's range has its children's ranges first and its own rows last.
 void AttentionPlan::order_queries(std::span<const StepPage> pages, std::span<const Row> rows) {
   subtrees_.assign(pages.size(), {});
-  for (const Row& row : rows) ++subtrees_[row.page].rows;
+  const auto count_in = [&](int page, int count, int last_position) {
+    subtrees_[page].rows += count;
+    subtrees_[page].last_position = std::max(subtrees_[page].last_position, last_position);
+  };
+  for (const Row& row : rows) count_in(row.page, 1, row.position);
   for (int page = count_of(pages) - 1; page >= 0; --page) {
-    if (pages[page].parent >= 0) subtrees_[pages[page].parent].rows += subtrees_[page].rows;
+    if (pages[page].parent < 0) continue;
+    count_in(pages[page].parent, subtrees_[page].rows, subtrees_[page].last_position);
   }
   Subtree forest{.depth = -1};
   for (int page = 0; page < count_of(pages); ++page) {
@@ -51,13 +56,23 @@ void AttentionPlan::order_queries(std::span<const StepPage> pages, std::span<con
   }
 }
 
-void AttentionPlan::add_task(std::span<const StepPage> pages, int span_root, int begin, int end) {
+// Rows that share few of a span's pages would make one long task, so they are halved.
+void AttentionPlan::add_tasks(std::span<const StepPage> pages, int span_root, int begin, int end,
+                              int most_visits) {
   const int first_visit = count_of(visits);
   for (int page = span_root; page >= 0; page = subtrees_[page].next_in_span) {
     const Subtree& subtree = subtrees_[page];
-    const Visit visit{pages[page].slot, subtree.depth * kPageTokens, std::max(begin, subtree.begin),
-                      std::min(end, subtree.begin + subtree.rows)};
+    const int first_position = subtree.depth * kPageTokens;
+    const Visit visit{pages[page].slot, first_position,
+                      std::min(kPageTokens, subtree.last_position + 1 - first_position),
+                      std::max(begin, subtree.begin), std::min(end, subtree.begin + subtree.rows)};
     if (visit.begin < visit.end) visits.push_back(visit);
+  }
+  if (count_of(visits) - first_visit > most_visits) {
+    visits.resize(first_visit);
+    add_tasks(pages, span_root, begin, (begin + end) / 2, most_visits);
+    add_tasks(pages, span_root, (begin + end) / 2, end, most_visits);
+    return;
   }
   tasks.push_back(
       {subtrees_[span_root].depth / kSpanPages, begin, end, first_visit, count_of(visits)});

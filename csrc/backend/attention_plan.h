@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -10,6 +11,12 @@ namespace reasoning_core {
 // Positions are cut into spans at fixed offsets. A query goes through a span page by page, and its
 // spans are folded in order, so its arithmetic does not depend on the queries beside it.
 constexpr int kSpanPages = 8;
+
+// The most that one task gets. They change which queries go together, and so no result.
+struct TaskLimits {
+  int rows;
+  int visits = std::numeric_limits<int>::max();  // At least kSpanPages.
+};
 
 // Which queries read which pages together. It is made once a step and run for every layer.
 //
@@ -25,6 +32,7 @@ class AttentionPlan {
   struct Visit {
     Slot slot;
     int first_position;
+    int positions;  // So many of its first positions are written, and no query sees more.
     int begin, end;
   };
   // One span, for queries [begin, end). Each query's tasks are in the order of their spans.
@@ -34,8 +42,7 @@ class AttentionPlan {
     int first_visit, end_visit;
   };
 
-  // No task gets more than `task_rows` rows.
-  void build(std::span<const StepPage> pages, std::span<const Row> rows, int task_rows);
+  void build(std::span<const StepPage> pages, std::span<const Row> rows, TaskLimits limits);
 
   std::vector<Query> queries;
   std::vector<Visit> visits;
@@ -44,16 +51,18 @@ class AttentionPlan {
  private:
   struct Subtree {
     int depth = 0;
-    int rows = 0;   // On this page and below it.
-    int begin = 0;  // In `queries`.
-    int next = 0;   // The first place in its range that is not taken yet.
+    int rows = 0;           // On this page and below it.
+    int last_position = 0;  // Of those rows.
+    int begin = 0;          // In `queries`.
+    int next = 0;           // The first place in its range that is not taken yet.
     int span_root = 0;
     int next_in_span = -1;  // A list of the pages under one span_root, parents first.
     int last_in_span = 0;
   };
 
   void order_queries(std::span<const StepPage> pages, std::span<const Row> rows);
-  void add_task(std::span<const StepPage> pages, int span_root, int begin, int end);
+  void add_tasks(std::span<const StepPage> pages, int span_root, int begin, int end,
+                 int most_visits);
 
   std::vector<Subtree> subtrees_;  // [pages]
 };

@@ -8,8 +8,10 @@
 namespace reasoning_core {
 
 struct BackendInfo {
+  std::string device;
   std::string arithmetic_id;
   int threads = 1;
+  int prefill_chunk = 128;  // What suits it.
   int pool_pages = 0;
   std::size_t page_bytes = 0;
   std::size_t weight_bytes = 0;

@@ -4,7 +4,7 @@
 
 namespace reasoning_core {
 
-void StepPlan::build(const Step& source, int task_rows) {
+void StepPlan::build(const Step& source, TaskLimits limits) {
   step = &source;
   rows.clear();
   place.assign(source.rows.size(), -1);
@@ -18,9 +18,9 @@ void StepPlan::build(const Step& source, int task_rows) {
   output_rows = count_of(rows);
   for (int row = 0; row < count_of(source.rows); ++row) add(row);
 
-  for_all_.build(source.pages, rows, task_rows);
+  for_all_.build(source.pages, rows, limits);
   if (output_rows < count_of(rows)) {
-    for_outputs_.build(source.pages, std::span(rows).first(output_rows), task_rows);
+    for_outputs_.build(source.pages, std::span(rows).first(output_rows), limits);
   }
 }
 

@@ -11,7 +11,7 @@ namespace reasoning_core {
 // A step, laid out for a device. The rows whose output is wanted come first: once the last layer
 // has written its KV, the others have nothing more to give and are dropped.
 struct StepPlan {
-  void build(const Step& source, int task_rows);
+  void build(const Step& source, TaskLimits limits);
   const AttentionPlan& attention(int row_count) const {
     return std::cmp_equal(row_count, rows.size()) ? for_all_ : for_outputs_;
   }

@@ -30,6 +30,7 @@ class Transformer final : public Backend {
         head_(weights.head ? device_->load({&*weights.head}) : embedding_),
         final_norm_(device_->load_vector(weights.final_norm)) {
     for (const LayerWeights& layer : weights.layers) layers_.push_back(load_layer(layer));
+    device_->finish_loading([this](int rows, int outputs) { reserve_buffers(rows, outputs); });
   }
 
   BackendInfo info() const override { return device_->info(); }
@@ -37,9 +38,9 @@ class Transformer final : public Backend {
   void abandon() override { abandoned_ = true; }
 
   void launch(const Step& step) override {
-    plan_.build(step, device_->attention_task_rows());
+    plan_.build(step, device_->task_limits());
     int rows = count_of(plan_.rows);
-    reserve_buffers(rows);
+    reserve_buffers(rows, plan_.output_rows);
     device_->begin(plan_);
     device_->embed(embedding_, residual_);
     for (int index = 0; index < spec_.layers; ++index) {
@@ -51,15 +52,15 @@ class Transformer final : public Backend {
     }
     device_->tap(spec_.layers, residual_);
     sample(rows);
+    device_->submit();
   }
 
  private:
   using Matrix = typename Device::Matrix;
   using Vector = typename Device::Vector;
   using Buffer = typename Device::Buffer;
-
-  // Logits are large, so they exist for this many rows at a time.
-  static constexpr int kLogitRows = 64;
+  using Operand = typename Device::Operand;
+  static constexpr int kLogitRows = Device::kLogitRows;
 
   struct Layer {
     Vector attention_norm;
@@ -85,13 +86,13 @@ class Transformer final : public Backend {
             device_->load({&weights.down})};
   }
 
-  void reserve_buffers(int rows) {
-    residual_.reserve(rows, spec_.hidden_size);
-    normed_.reserve(rows, spec_.hidden_size);
-    qkv_.reserve(rows, spec_.query_size() + 2 * spec_.kv_size());
-    attended_.reserve(rows, spec_.query_size());
-    hidden_.reserve(rows, spec_.mlp_size);
-    logits_.reserve(std::min(plan_.output_rows, kLogitRows), spec_.vocab_size);
+  void reserve_buffers(int rows, int outputs) {
+    device_->reserve(residual_, rows, spec_.hidden_size);
+    device_->reserve(normed_, rows, spec_.hidden_size);
+    device_->reserve(qkv_, rows, spec_.query_size() + 2 * spec_.kv_size());
+    device_->reserve(attended_, rows, spec_.query_size());
+    device_->reserve(hidden_, rows, spec_.mlp_size);
+    device_->reserve(logits_, std::min(outputs, kLogitRows), spec_.vocab_size);
   }
 
   void write_kv(int index, int rows) {
@@ -129,12 +130,12 @@ class Transformer final : public Backend {
   std::vector<Layer> layers_;
 
   StepPlan plan_;
-  Buffer residual_;  // [rows, hidden_size]
-  Buffer normed_;    // [rows, hidden_size]
-  Buffer qkv_;       // [rows, query_size + 2 * kv_size]
-  Buffer attended_;  // [rows, query_size]
-  Buffer hidden_;    // [rows, mlp_size]
-  Buffer logits_;    // [kLogitRows, vocab_size]
+  Buffer residual_;   // [rows, hidden_size]
+  Operand normed_;    // [rows, hidden_size]
+  Buffer qkv_;        // [rows, query_size + 2 * kv_size]
+  Operand attended_;  // [rows, query_size]
+  Operand hidden_;    // [rows, mlp_size]
+  Buffer logits_;     // [kLogitRows, vocab_size]
   std::atomic<bool> abandoned_{false};
 };
 

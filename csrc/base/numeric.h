@@ -34,4 +34,16 @@ inline float f16_to_float(std::uint16_t bits) {
   return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
 }
 
+// To the nearest, and ties to even. It has no branches, so that loops over it vectorise.
+inline std::uint16_t float_to_f16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  // Beside 0.5, a float's last bit is worth what a subnormal half's is.
+  const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::abs(value) + 0.5F) & 0x7ffU;
+  const std::uint32_t normal = (magnitude - (112U << 23) + 0xfffU + (magnitude >> 13 & 1U)) >> 13;
+  const std::uint32_t not_finite = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;
+  const std::uint32_t finite = magnitude < 113U << 23 ? subnormal : normal;
+  return (magnitude < 143U << 23 ? finite : not_finite) | (bits >> 16 & 0x8000U);
+}
+
 }  // namespace reasoning_core

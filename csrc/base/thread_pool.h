@@ -10,6 +10,8 @@
 
 namespace reasoning_core {
 
+constexpr int kMaxThreads = 1024;
+
 // Runs parallel loops that last microseconds.
 //
 // Each thread starts on its own contiguous share of the tasks, which keeps its reads sequential,

@@ -36,13 +36,25 @@ class WithoutGil {
   WithoutGil& operator=(const WithoutGil&) = delete;
   ~WithoutGil() { take_gil(state_); }
 
-  // Runs Python's signal handlers, and throws what they raise, such as KeyboardInterrupt.
-  void check_signals() {
+  // What `body` throws is thrown with the GIL let go again.
+  template <class Body>
+  void with_gil(const Body& body) {
     take_gil(state_);
     std::exception_ptr raised;
-    if (PyErr_CheckSignals() != 0) raised = std::make_exception_ptr(py::error_already_set());
+    try {
+      body();
+    } catch (const std::exception&) {
+      raised = std::current_exception();
+    }
     state_ = PyEval_SaveThread();
     if (raised) std::rethrow_exception(raised);
+  }
+
+  // Runs Python's signal handlers, and throws what they raise, such as KeyboardInterrupt.
+  void check_signals() {
+    with_gil([] {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    });
   }
 
  private:

@@ -11,9 +11,11 @@ using Tokens = std::vector<Token>;
 Precision precision(bool int8) { return int8 ? Precision::kInt8 : Precision::kAuto; }
 
 // `folder` is in the file system's encoding.
-std::unique_ptr<Engine> load(const std::string& folder, bool int8_weights, bool int8_kv,
-                             std::optional<int> threads, std::optional<std::size_t> kv_cache_bytes,
-                             int prefill_chunk, int max_batch) {
+std::unique_ptr<Engine> load(const std::string& folder, const std::string& device,
+                             bool int8_weights, bool int8_kv, std::optional<int> threads,
+                             std::optional<std::size_t> kv_cache_bytes,
+                             std::optional<int> prefill_chunk, int max_batch,
+                             const py::function& warn) {
   WithoutGil released;
   // Not every time, since taking the GIL from a busy thread costs 5 ms.
   auto next_check = std::chrono::steady_clock::now();
@@ -22,13 +24,18 @@ std::unique_ptr<Engine> load(const std::string& folder, bool int8_weights, bool 
     released.check_signals();
     next_check = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
   };
-  return std::make_unique<Engine>(folder, EngineOptions{.weights = precision(int8_weights),
+  const auto on_warning = [&](const std::string& message) {
+    released.with_gil([&] { warn(message); });
+  };
+  return std::make_unique<Engine>(folder, EngineOptions{.device = device,
+                                                        .weights = precision(int8_weights),
                                                         .kv_dtype = precision(int8_kv),
                                                         .threads = threads,
                                                         .kv_cache_bytes = kv_cache_bytes,
                                                         .prefill_chunk = prefill_chunk,
                                                         .max_batch = max_batch,
-                                                        .while_loading = check_signals});
+                                                        .while_loading = check_signals,
+                                                        .on_warning = on_warning});
 }
 
 std::vector<Run> generate(Engine& engine, std::vector<std::pair<Tokens, std::uint64_t>> indexed,

@@ -15,6 +15,8 @@ const char* exception_name(ErrorCode code) {
       return "CapacityError";
     case ErrorCode::kState:
       return "StateError";
+    case ErrorCode::kDevice:
+      return "DeviceError";
     case ErrorCode::kInternal:
       break;
   }

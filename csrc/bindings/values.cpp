@@ -45,16 +45,17 @@ py::dict to_dict(const Stats& stats) {
 }
 
 py::dict to_dict(const EngineInfo& info) {
-  return py::dict("architecture"_a = info.architecture, "arithmetic_id"_a = info.arithmetic_id,
-                  "threads"_a = info.threads, "context_length"_a = info.context_length,
-                  "vocab_size"_a = info.vocab_size, "weight_bytes"_a = info.weight_bytes,
-                  "kv_cache_bytes"_a = info.kv_cache_bytes);
+  return py::dict("architecture"_a = info.architecture, "device"_a = info.device,
+                  "arithmetic_id"_a = info.arithmetic_id, "threads"_a = info.threads,
+                  "context_length"_a = info.context_length, "vocab_size"_a = info.vocab_size,
+                  "weight_bytes"_a = info.weight_bytes, "kv_cache_bytes"_a = info.kv_cache_bytes);
 }
 
 py::dict to_dict(const MachineInfo& info) {
   return py::dict("instruction_sets"_a = info.instruction_sets,
                   "instruction_set"_a = info.instruction_set, "threads"_a = info.threads,
-                  "memory_bytes"_a = info.memory_bytes);
+                  "memory_bytes"_a = info.memory_bytes, "gpus"_a = info.gpus,
+                  "why_no_gpu"_a = info.why_no_gpu);
 }
 
 void bind_values(py::module_& module) {

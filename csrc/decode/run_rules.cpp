@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <unordered_set>
 #include <utility>
 
 #include "base/fail.h"
@@ -32,8 +33,11 @@ void check_sampling(const SamplingOptions& sampling, const Vocabulary& vocabular
   check_range("repetition_penalty", sampling.repetition_penalty, 1 / kLargest, kLargest);
   check_range("presence_penalty", sampling.presence_penalty, -kLargest, kLargest);
   check_range("frequency_penalty", sampling.frequency_penalty, -kLargest, kLargest);
+  std::unordered_set<Token> biased;
   for (const auto& [token, bias] : sampling.logit_bias) {
     check_tokens({&token, 1}, vocabulary, "logit_bias");
+    if (!biased.insert(token).second)
+      fail(ErrorCode::kArgument, "logit_bias has the token id ", token, " twice");
     check_range("a logit_bias", bias, -std::numeric_limits<float>::infinity(), 1e30F);
   }
 }

@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/hash.h"
 #include "base/numeric.h"
+#include "base/thread_pool.h"
 
 namespace reasoning_core {
 namespace {
@@ -50,12 +51,14 @@ Sample describe_query(const Job& job, int position) {
 }  // namespace
 
 void EngineCore::check_options(const EngineOptions& options) {
-  for (const auto& [name, value] :
-       {std::pair{"prefill_chunk", options.prefill_chunk}, {"max_batch", options.max_batch}}) {
-    if (value < 1 || value > kMaxStepRows) {
-      fail(ErrorCode::kArgument, name, " must be from 1 to ", kMaxStepRows, ", got ", value);
+  const auto check = [](const char* name, std::optional<int> value, int most) {
+    if (value && (*value < 1 || *value > most)) {
+      fail(ErrorCode::kArgument, name, " must be from 1 to ", most, ", got ", *value);
     }
-  }
+  };
+  check("threads", options.threads, kMaxThreads);
+  check("prefill_chunk", options.prefill_chunk, kMaxStepRows);
+  check("max_batch", options.max_batch, kMaxStepRows);
 }
 
 std::shared_ptr<EngineCore> EngineCore::create(ModelDescription model,
@@ -74,7 +77,8 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       backend_info_(backend_->info()),
       process_(::getpid()),
       cache_(backend_info_.pool_pages),
-      scheduler_(cache_, options.max_batch, options.prefill_chunk),
+      scheduler_(cache_, options.max_batch,
+                 options.prefill_chunk.value_or(backend_info_.prefill_chunk)),
       forest_(cache_, scheduler_, model_.spec.context_length),
       thread_([this] { serve(); }) {}
 

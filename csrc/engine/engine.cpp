@@ -2,9 +2,12 @@
 
 #include <utility>
 
-#include "backend/cpu/cpu_backend.h"
+#include "backend/choose.h"
 #include "backend/cpu/dispatch.h"
+#include "backend/cuda/gpu.h"
 #include "base/fail.h"
+#include "base/machine.h"
+#include "base/memory.h"
 #include "engine/core.h"
 #include "model/generation_config.h"
 #include "model/safetensors.h"
@@ -23,8 +26,7 @@ std::shared_ptr<EngineCore> load(const std::filesystem::path& folder,
   model.sampling_defaults = read_sampling_defaults(folder);
   const Weights weights = find_weights(model.spec, *open_safetensors(folder));
   model.vocabulary = read_vocabulary(folder, model.spec.vocab_size);
-  auto backend =
-      cpu::make_backend(model.spec, weights, cpu::settle_device(model.spec, weights, options));
+  auto backend = choose_backend(model.spec, weights, options);
   return EngineCore::create(std::move(model), std::move(backend), options);
 }
 
@@ -128,6 +130,7 @@ EngineInfo Engine::info() const {
   const ModelSpec& spec = core_->model().spec;
   const BackendInfo& backend = core_->backend_info();
   return {.architecture = spec.architecture,
+          .device = backend.device,
           .arithmetic_id = backend.arithmetic_id,
           .threads = backend.threads,
           .context_length = spec.context_length,
@@ -152,7 +155,13 @@ void check_config(const std::filesystem::path& path) { read_model_spec(path); }
 
 MachineInfo machine_info() {
   const MachineLimits limits = read_machine_limits();
-  MachineInfo info{{}, cpu::chosen_kernels().name, limits.cores, limits.memory_bytes};
+  const cuda::Survey survey = cuda::survey_gpus();
+  MachineInfo info{
+      {}, cpu::chosen_kernels().name, limits.cores, limits.memory_bytes, {}, survey.why_none};
+  for (const cuda::Gpu& gpu : survey.gpus) {
+    info.gpus.push_back(
+        concat(gpu.name, ", sm_", gpu.capability, ", ", format_bytes(gpu.memory_bytes)));
+  }
   for (const cpu::Kernels* kernels : cpu::runnable_kernels()) {
     info.instruction_sets.emplace_back(kernels->name);
   }

@@ -11,7 +11,9 @@ enum class ErrorCode {
   kModel,     // The checkpoint is damaged, or of a kind that is not supported.
   kCapacity,  // The request can never fit the context or the memory. Nothing changed.
   kState,     // The node is pruned, the tree or engine is closed, or the process has forked.
-  kInternal,  // A step failed. Its runs have ended, and the engine still works.
+  kDevice,    // The GPU that was asked for is missing, unsuitable or gives wrong results.
+  kInternal,  // A step failed, and its runs have ended. Unless a GPU faulted, the engine still
+              // works.
 };
 
 // The library's one exception type, besides std::bad_alloc.

@@ -14,20 +14,26 @@ using Token = std::int32_t;
 
 enum class Precision { kAuto, kInt8 };
 
-// Only the two precisions change any bit of the output.
+// Only the device and the two precisions change any bit of the output.
 struct EngineOptions {
+  // "cpu", "cuda" or such as "cuda:1". "auto" is the first GPU if it can be used, or else the CPU.
+  std::string device = "auto";
   Precision weights = Precision::kAuto;   // The checkpoint's own, or quantised while loading.
   Precision kv_dtype = Precision::kAuto;  // float16, or int8 with a scale a head and position.
   // Unset: the cores that the process may use, within its cgroup's quota.
   std::optional<int> threads;
-  // Unset: half of the memory that is free once the weights are loaded. Touched only when used.
+  // Unset: of the memory that is free once the model is loaded, half on the CPU, where it is
+  // touched only when used, and nine tenths on a GPU.
   std::optional<std::size_t> kv_cache_bytes;
-  // The most prompt tokens that one step computes beside its decoding rows.
-  int prefill_chunk = 128;
+  // The most prompt tokens that one step computes beside its decoding rows. Unset: 128 on the CPU
+  // and 1,024 on a GPU.
+  std::optional<int> prefill_chunk;
   // The most runs that advance together. The others wait their turn.
   int max_batch = 256;
   // Called often on the loading thread. An exception from it abandons the load.
   std::function<void()> while_loading;
+  // Called on the loading thread, as when "auto" passes over a GPU. Unset: they go to stderr.
+  std::function<void(const std::string&)> on_warning;
 };
 
 // Applied in this order: penalties, bias, temperature, top_k, top_p, min_p.

@@ -74,6 +74,7 @@ struct Stats {
 
 struct EngineInfo {
   std::string architecture;
+  std::string device;         // "cpu", or such as "cuda:0".
   std::string arithmetic_id;  // Engines with equal ids give equal bits for one checkpoint.
   int threads = 0;
   int context_length = 0;
@@ -86,7 +87,9 @@ struct MachineInfo {
   std::vector<std::string> instruction_sets;  // Those that run here, best first.
   std::string instruction_set;                // The one that an engine would use.
   int threads = 0;
-  std::size_t memory_bytes = 0;  // Free for this process, within its cgroup's limit.
+  std::size_t memory_bytes = 0;   // Free for this process, within its cgroup's limit.
+  std::vector<std::string> gpus;  // Descriptions, in the order of their numbers.
+  std::string why_no_gpu;
 };
 
 }  // namespace reasoning_core

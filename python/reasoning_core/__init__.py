@@ -3,6 +3,7 @@
 from ._errors import (
     ArgumentError,
     CapacityError,
+    DeviceError,
     EngineError,
     Error,
     ModelError,
@@ -22,6 +23,7 @@ __all__ = [
     "CapacityError",
     "Completion",
     "Delta",
+    "DeviceError",
     "EngineError",
     "Error",
     "Generator",

@@ -64,6 +64,16 @@ def choice(name: str, value: object, *allowed: str) -> str:
     return value
 
 
+def device(value: object) -> str:
+    """The core checks it too, but only after a download."""
+    name = text("device", value)
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
+        raise ArgumentError(
+            f'device must be "auto", "cpu", "cuda" or such as "cuda:1", got {reprlib.repr(name)}'
+        )
+    return name
+
+
 def items(name: str, value: object, expected: str) -> list[Any]:
     if isinstance(value, str | bytes | bytearray | Mapping) or not isinstance(value, Iterable):
         wrong_type(name, expected, value)

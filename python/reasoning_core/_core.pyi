@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 class SamplingOptions:
@@ -62,12 +62,14 @@ class Engine:
     def __init__(
         self,
         folder: bytes,
+        device: str,
         int8_weights: bool,
         int8_kv: bool,
         threads: int | None,
         kv_cache_bytes: int | None,
-        prefill_chunk: int,
+        prefill_chunk: int | None,
         max_batch: int,
+        warn: Callable[[str], None],
         /,
     ) -> None: ...
     def open_tree(self, prompt: Sequence[int], namespace: str, priority: int, /) -> Run: ...

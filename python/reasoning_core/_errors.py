@@ -29,5 +29,9 @@ class StateError(Error, RuntimeError):
     """The node is pruned, the tree or Generator is closed, or the process has forked."""
 
 
+class DeviceError(Error, RuntimeError):
+    """The GPU that was asked for is missing or unsuitable, or failed its start-up check."""
+
+
 class EngineError(Error, RuntimeError):
-    """A step of the model failed. The Generator can still be used."""
+    """A step of the model failed. Unless a GPU faulted, the Generator can still be used."""

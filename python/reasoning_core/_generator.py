@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
@@ -21,12 +22,14 @@ class Generator:
 
     Args:
         model: A hub id, which is downloaded once and then works offline, or a folder.
-        device: Where the model runs.
+        device: "cpu", "cuda" or such as "cuda:1". "auto" is the first GPU if it can be used.
         threads: By default, the cores that the process may use.
         weights: "auto" keeps the checkpoint's precision, and "int8" quantises while loading.
         kv_dtype: "auto" is float16, and "int8" takes about half the memory.
-        kv_cache: Bytes, or text such as "2GiB". By default, half of the free memory.
-        prefill_chunk: The most prompt tokens that one step computes beside its decoding.
+        kv_cache: Bytes, or text such as "2GiB". By default, half of the free memory, or nine
+            tenths of a GPU's.
+        prefill_chunk: The most prompt tokens that one step computes beside its decoding. By
+            default, 128 on the CPU and 1,024 on a GPU.
         max_batch: The most runs that advance together. The others wait their turn.
         speculation: There is no drafter yet, so both values decode one token a step.
     """
@@ -35,27 +38,27 @@ class Generator:
         self,
         model: str | os.PathLike[str],
         *,
-        device: Literal["auto", "cpu"] = "auto",
+        device: str = "auto",
         threads: int | None = None,
         weights: Literal["auto", "int8"] = "auto",
         kv_dtype: Literal["auto", "int8"] = "auto",
         kv_cache: int | str | None = None,
-        prefill_chunk: int = 128,
+        prefill_chunk: int | None = None,
         max_batch: int = 256,
         speculation: Literal["auto", "off"] = "auto",
     ) -> None:
-        _checks.choice("device", device, "auto", "cpu")
         _checks.choice("speculation", speculation, "auto", "off")
         settings = (
+            _checks.device(device),
             _checks.choice("weights", weights, "auto", "int8") == "int8",
             _checks.choice("kv_dtype", kv_dtype, "auto", "int8") == "int8",
             None if threads is None else _checks.integer("threads", threads),
             None if kv_cache is None else _checks.size("kv_cache", kv_cache),
-            _checks.integer("prefill_chunk", prefill_chunk),
+            None if prefill_chunk is None else _checks.integer("prefill_chunk", prefill_chunk),
             _checks.integer("max_batch", max_batch),
         )
         folder = _hub.resolve(model)
-        self._model = Model(folder, _core.Engine(os.fsencode(folder), *settings))
+        self._model = Model(folder, _core.Engine(os.fsencode(folder), *settings, _warn))
 
     def tokenize(self, text: str, *, continuation: bool = False) -> list[int]:
         """The ids that `generate(text)` would use or, as a `continuation`, `append(text)`."""
@@ -134,6 +137,10 @@ class Generator:
     # A method, so that a Run keeps its Generator open.
     def _completion_so_far(self, handle: _core.Run) -> Completion:
         return completion_from(handle.output())
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)  # At the call of Generator().
 
 
 def _wait_with_progress(handles: list[_core.Run]) -> None:

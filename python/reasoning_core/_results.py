@@ -81,6 +81,8 @@ class Info:
     """What a Generator loaded, and what it runs on."""
 
     architecture: str
+    device: str
+    """Either "cpu", or such as "cuda:0"."""
     arithmetic_id: str
     """Generators with equal ids give equal bits for one checkpoint."""
     threads: int

@@ -1,9 +1,12 @@
 include(${PROJECT_SOURCE_DIR}/third_party/doctest.cmake)
 
+add_library(test_support OBJECT main.cpp reference_model.cpp test_conformance.cpp)
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC reasoning_core reasoning_core_internals doctest::doctest)
+target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+
 add_executable(core_tests
-  main.cpp
   fake_backend.cpp
-  reference_model.cpp
   test_base.cpp
   test_cpu_backend.cpp
   test_sampler.cpp
@@ -11,8 +14,7 @@ add_executable(core_tests
   test_text.cpp
   test_tree.cpp
   test_tree_property.cpp)
-target_link_libraries(core_tests PRIVATE reasoning_core reasoning_core_internals doctest::doctest)
-target_compile_definitions(core_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_link_libraries(core_tests PRIVATE test_support)
 
 # The portable operations in AVX-512's shapes, so that its tiles and layouts run on any machine.
 add_isa_build(core_tests kernels ${PROJECT_SOURCE_DIR}/csrc/backend/cpu/kernels/table.cpp wide

@@ -20,7 +20,10 @@ class FakeBackend final : public Backend {
                               int alphabet);
   static float expected_logprob(const Tokens& path, Token token);
 
-  BackendInfo info() const override { return {"fake", 1, count_of(slots_), 1, 0}; }
+  BackendInfo info() const override {
+    return {
+        .device = "none", .arithmetic_id = "fake", .pool_pages = count_of(slots_), .page_bytes = 1};
+  }
   void launch(const Step& step) override;
   StepResult& wait() override;
   void abandon() override { resume(); }

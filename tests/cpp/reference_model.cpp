@@ -49,7 +49,8 @@ void rotate(const ModelSpec& spec, Rows& rows) {
       double* x = &rows[position][head];
       for (std::size_t i = 0; i < half; ++i) {
         const double angle = static_cast<double>(position) * spec.rope.frequencies[i];
-        const double first = x[i];
+        x[half + i] *= spec.rope.magnitude;
+        const double first = x[i] * spec.rope.magnitude;
         x[i] = first * std::cos(angle) - x[half + i] * std::sin(angle);
         x[half + i] = x[half + i] * std::cos(angle) + first * std::sin(angle);
       }
@@ -131,6 +132,31 @@ ReferenceOutput run_reference(const ModelSpec& spec, const Weights& weights,
                           normalise(x, weights.final_norm, spec.norm_epsilon));
   for (Doubles& row : logprobs) row = log_softmax(row);
   return {logprobs, x};
+}
+
+std::vector<int> by_rank(std::span<const float> logits) {
+  std::vector<int> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](int a, int b) { return logits[a] > logits[b]; });
+  return order;
+}
+
+Doubles filtered(std::span<const float> logits, const SamplingOptions& options) {
+  std::vector<int> order = by_rank(logits);
+  if (options.top_k > 0) order.resize(std::min<std::size_t>(options.top_k, order.size()));
+  const auto weight = [&](int token) {
+    return std::exp(double{logits[token] - logits[order[0]]} / options.temperature);
+  };
+  double total = 0;
+  for (const int token : order) total += weight(token);
+  Doubles shares(logits.size());
+  double kept = 0;
+  for (const int token : order) {
+    if (kept >= options.top_p * total || weight(token) < options.min_p) break;
+    kept += shares[token] = weight(token);
+  }
+  for (double& share : shares) share /= kept;
+  return shares;
 }
 
 }  // namespace reasoning_core::test

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "model/spec.h"
@@ -18,5 +19,10 @@ struct ReferenceOutput {
 // The plainest forward pass, in float64.
 ReferenceOutput run_reference(const ModelSpec& spec, const Weights& weights,
                               const std::vector<Token>& tokens);
+
+// Tokens from the likeliest down, and equal ones by id.
+std::vector<int> by_rank(std::span<const float> logits);
+// Each token's chance under the temperature and the filters, the textbook way: sort, then cut.
+Doubles filtered(std::span<const float> logits, const SamplingOptions& options);
 
 }  // namespace reasoning_core::test

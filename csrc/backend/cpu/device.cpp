@@ -27,6 +27,7 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
 
 BackendInfo CpuDevice::info() const {
   return {
+      .device = "cpu",
       .arithmetic_id = concat("cpu-", kernels_->name, packer_.quantises() ? "-int8" : "",
                               pages_.shape().int8 ? "-kv_int8" : "-kv_f16", "-v", kKernelVersion),
       .threads = pool_.threads(),

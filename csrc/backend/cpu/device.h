@@ -34,18 +34,27 @@ class CpuDevice {
   using Matrix = PackedMatrix;
   using Vector = std::span<const float>;
   using Buffer = cpu::Buffer;
+  using Operand = cpu::Buffer;  // What a matrix is multiplied by.
+  // Logits are large, so they exist for this many rows at a time.
+  static constexpr int kLogitRows = 64;
 
   CpuDevice(const ModelSpec& spec, const DeviceSettings& settings);
   BackendInfo info() const;
-  int attention_task_rows() const { return attention_.task_rows(); }
+  TaskLimits task_limits() const { return {.rows = attention_.task_rows()}; }
 
   // What these return lives as long as the device.
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);
   Vector load_vector(const Tensor& tensor);
+  // A device may call reserve_buffers(rows, outputs), to take now what its largest step needs.
+  template <class ReserveBuffers>
+  void finish_loading(const ReserveBuffers& /*reserve_buffers*/) {}
 
+  static void reserve(Buffer& buffer, int rows, int columns) { buffer.reserve(rows, columns); }
   // Takes in the plan, which stands until finish(), and makes its page copies.
   void begin(const StepPlan& plan);
+  // Follows a step's last operation.
+  void submit() {}
   StepResult& finish() { return result_; }
 
   void embed(const Matrix& table, Buffer& out);

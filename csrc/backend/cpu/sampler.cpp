@@ -5,31 +5,15 @@
 #include <cmath>
 #include <limits>
 
+#include "backend/sampling.h"
 #include "base/numeric.h"
 
 namespace reasoning_core::cpu {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr float kSmallestWeight = std::numeric_limits<float>::min();
-constexpr float kGreedyBelow = 1e-6F;
-
-bool ranks_before(const TokenLogprob& a, const TokenLogprob& b) {
-  return a.logprob != b.logprob ? a.logprob > b.logprob : a.token < b.token;
-}
 
 float just_above(float value) { return std::nextafter(value, kInfinity); }
-
-void penalise(const Sample& sample, std::vector<float>& logits) {
-  const SamplingOptions& options = *sample.options;
-  for (const auto [token, count] : sample.seen) {
-    float& logit = logits[token];
-    logit = logit > 0 ? logit / options.repetition_penalty : logit * options.repetition_penalty;
-    if (count > 0) {
-      logit -= options.presence_penalty + options.frequency_penalty * static_cast<float>(count);
-    }
-  }
-}
 
 }  // namespace
 
@@ -83,7 +67,9 @@ const float* Sampler::adjusted(const float* logits, const Sample& sample) {
   const auto& bias = sample.options->logit_bias;
   if (sample.seen.empty() && sample.allowed.empty() && bias.empty()) return logits;
   adjusted_.assign(logits, logits + padded_size_);
-  penalise(sample, adjusted_);
+  for (const auto [token, count] : sample.seen) {
+    adjusted_[token] = penalised(logits[token], count, *sample.options);
+  }
   for (const auto& [token, amount] : bias) adjusted_[token] += amount;
   for (int word = 0; word < count_of(sample.allowed); ++word) {
     for (std::uint32_t banned = ~sample.allowed[word]; banned != 0; banned &= banned - 1) {

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 from typing import Annotated, Any, Literal
 
 import typer
@@ -28,9 +29,32 @@ Seed = Annotated[int | None, typer.Option(help="Fixes the output. Drawn if left 
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")]
 TopP = Annotated[float | None, typer.Option(help="Default: the model's.")]
 MaxTokens = Annotated[int | None, typer.Option(help="Default: the rest of the context.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda or such as cuda:1. auto prefers a GPU.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores available.")]
-KvCache = Annotated[str | None, typer.Option(help="Such as 2GiB. Default: half the free memory.")]
+KvCache = Annotated[str | None, typer.Option(help="Such as 2GiB. Default: it fits the device.")]
 Precision = Annotated[Literal["auto", "int8"], typer.Option(help="int8 is smaller and less exact.")]
+
+
+def _load(
+    model: str,
+    device: str,
+    threads: int | None,
+    kv_cache: str | None,
+    weights: Precision,
+    kv_dtype: Precision,
+) -> Generator:
+    with warnings.catch_warnings(record=True) as caught:
+        generator = Generator(
+            model,
+            device=device,
+            threads=threads,
+            kv_cache=kv_cache,
+            weights=weights,
+            kv_dtype=kv_dtype,
+        )
+    for warning in caught:
+        print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
+    return generator
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:
@@ -70,6 +94,7 @@ def generate(
     top_p: TopP = None,
     seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End here. May be repeated.")] = None,
+    device: Device = "auto",
     threads: Threads = None,
     kv_cache: KvCache = None,
     weights: Precision = "auto",
@@ -77,9 +102,7 @@ def generate(
 ) -> None:
     """Stream one answer."""
     request = _read_prompt(prompt, raw, system)
-    with Generator(
-        model, threads=threads, kv_cache=kv_cache, weights=weights, kv_dtype=kv_dtype
-    ) as generator:
+    with _load(model, device, threads, kv_cache, weights, kv_dtype) as generator:
         start = time.perf_counter()
         run = generator.stream(
             request,
@@ -106,15 +129,14 @@ def chat(
     temperature: Temperature = None,
     top_p: TopP = None,
     seed: Seed = None,
+    device: Device = "auto",
     threads: Threads = None,
     kv_cache: KvCache = None,
     weights: Precision = "auto",
     kv_dtype: Precision = "auto",
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves."""
-    with Generator(
-        model, threads=threads, kv_cache=kv_cache, weights=weights, kv_dtype=kv_dtype
-    ) as generator:
+    with _load(model, device, threads, kv_cache, weights, kv_dtype) as generator:
         messages = _opening(system)
         while (line := _ask()) is not None:
             if line == "/clear":
@@ -159,6 +181,7 @@ def search(
     system: System = None,
     temperature: Annotated[float, typer.Option(help="How much the steps vary.")] = 0.8,
     seed: Seed = None,
+    device: Device = "auto",
     threads: Threads = None,
     kv_cache: KvCache = None,
     weights: Precision = "auto",
@@ -166,9 +189,7 @@ def search(
 ) -> None:
     """Beam search over reasoning steps, scored by mean log-probability. A step is a paragraph."""
     request = _read_prompt(prompt, raw, system)
-    with Generator(
-        model, threads=threads, kv_cache=kv_cache, weights=weights, kv_dtype=kv_dtype
-    ) as generator:
+    with _load(model, device, threads, kv_cache, weights, kv_dtype) as generator:
         beam = BeamSearch(generator, width, children, steps, step_tokens, max_tokens)
         show_search(beam, lambda: beam.run(request, temperature, seed))
 
@@ -176,12 +197,13 @@ def search(
 @app.command()
 def info(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None,
+    device: Device = "auto",
     threads: Threads = None,
     kv_cache: KvCache = None,
     weights: Precision = "auto",
     kv_dtype: Precision = "auto",
 ) -> None:
-    """Show the instructions, threads and memory in use, and a model's needs if one is given."""
+    """Show the instructions, threads, memory and GPUs at hand, and a model's needs if one is given."""
     machine = _core.machine_info()
     runnable = ", ".join(machine["instruction_sets"])
     facts = {
@@ -190,13 +212,14 @@ def info(
         "threads": machine["threads"] if threads is None else threads,
         "free memory": format_bytes(machine["memory_bytes"]),
     }
+    gpus = {f"cuda:{number}": gpu for number, gpu in enumerate(machine["gpus"])}
+    facts |= gpus or {"GPU": f"none: {machine['why_no_gpu']}"}
     if model is not None:
-        with Generator(
-            model, threads=threads, kv_cache=kv_cache, weights=weights, kv_dtype=kv_dtype
-        ) as generator:
+        with _load(model, device, threads, kv_cache, weights, kv_dtype) as generator:
             loaded, stats = generator.info(), generator.stats()
         facts |= {
             "architecture": loaded.architecture,
+            "device": loaded.device,
             "arithmetic id": loaded.arithmetic_id,
             "context": f"{loaded.context_length:,} tokens",
             "weights": format_bytes(loaded.weight_bytes),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
+#include "backend/sampling.h"
 
 namespace reasoning_core::cpu {
 namespace {
@@ -53,19 +54,10 @@ int find_from(const float* values, int start, int size, float floor) {
   return i;
 }
 
-// MurmurHash3's finaliser, a bijection.
-RC_INLINE Words scramble(Words x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bU;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35U;
-  return x ^ (x >> 16);
-}
-
 // The Gumbel-max draw, as a race: token i waits -log(1 - u_i) / weight_i, with u_i a hash of the
 // key and i, and the first to arrive wins. The wait is at least u_i / weight_i, which rules out
 // all but a few tokens without a logarithm.
 int draw(const float* weights, int size, float floor, std::uint64_t noise_key) {
-  const auto key_low = static_cast<std::uint32_t>(noise_key);
-  const auto key_high = static_cast<std::uint32_t>(noise_key >> 32);
   int winner = -1;
   double best_speed = 0;
   float bar = 0;  // best_speed over 2^31, and a little less against rounding.
@@ -73,7 +65,7 @@ int draw(const float* weights, int size, float floor, std::uint64_t noise_key) {
     const Floats values = load(weights + i);
     if (!any(values >= floor)) continue;
     const auto ids = bits_as<Words>(lane_numbers() + i);
-    const Ints noise = bits_as<Ints>(scramble(scramble(ids ^ key_low) + key_high) >> 1);
+    const Ints noise = bits_as<Ints>(noise_for(ids, noise_key));
     const Ints hopeful =
         (values >= floor) & (values >= __builtin_convertvector(noise, Floats) * bar);
     if (!any(hopeful)) continue;

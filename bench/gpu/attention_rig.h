@@ -1,0 +1,85 @@
+// The GPU's attention by itself, for the benchmark and the tests.
+#pragma once
+
+#include <vector>
+
+#include "backend/cuda/attention.h"
+#include "backend/cuda/buffer.h"
+#include "backend/cuda/kv_pages.h"
+
+namespace reasoning_core::bench {
+
+// The pages and the decoding rows of some branches. A page's slot is its number.
+struct Branches {
+  // `children` under each leaf, or at the top, of `tokens` each. As after a fork, each child has
+  // its own copy of a last page that was not full.
+  Branches& grow(int children, int tokens) {
+    const int whole_pages = length / kPageTokens;
+    std::vector<Row> leaves;
+    for (const Row& leaf : rows) {
+      const int shared = length % kPageTokens == 0 ? leaf.page : pages[leaf.page].parent;
+      for (int child = 0; child < children; ++child) {
+        int page = shared;
+        for (int depth = whole_pages; depth < pages_for(length + tokens); ++depth) {
+          pages.push_back({count_of(pages), page});
+          page = count_of(pages) - 1;
+        }
+        leaves.push_back({0, length + tokens - 1, page, true});
+      }
+    }
+    rows = std::move(leaves);
+    length += tokens;
+    return *this;
+  }
+
+  // The same slots, but each row lists its own, so that no two rows are planned together.
+  Branches one_by_one() const {
+    Branches apart{{}, rows, length};
+    for (Row& row : apart.rows) {
+      const int first = count_of(apart.pages);
+      apart.pages.resize(first + pages_for(length));
+      for (int at = count_of(apart.pages) - 1, page = row.page; at >= first; --at) {
+        apart.pages[at] = {pages[page].slot, at == first ? -1 : at - 1};
+        page = pages[page].parent;
+      }
+      row.page = count_of(apart.pages) - 1;
+    }
+    return apart;
+  }
+
+  std::vector<StepPage> pages;
+  std::vector<Row> rows{{0, 0, -1, true}};
+  int length = 0;
+};
+
+struct AttentionRig {
+  AttentionRig(const ModelSpec& spec, Precision precision, int slots, std::size_t wave_bytes)
+      : spec(spec), pages(spec, precision), attention(spec, wave_bytes) {
+    pages.allocate(slots);
+  }
+
+  // The caller fills the pages and attention.queries().
+  void plan(std::span<const StepPage> step_pages, std::span<const Row> rows) {
+    AttentionPlan plan;
+    plan.build(step_pages, rows, attention.task_limits());
+    attention.reserve(count_of(rows));
+    out.reserve(count_of(rows), spec.query_size(), stream);
+    io.clear();
+    attention.add_to_upload(plan, io, uploaded);
+    io.upload();
+    stream.wait();
+  }
+
+  void enqueue(int layer) { attention.run(uploaded, io, pages.layer(layer), out.rows(), queue); }
+
+  ModelSpec spec;
+  cuda::Stream stream;
+  cuda::KvPages pages;
+  cuda::StepIo io{stream};
+  cuda::LaunchQueue queue{stream};
+  cuda::Attention attention;
+  cuda::Attention::Uploaded uploaded;
+  cuda::BufferOf<cuda::Half> out;
+};
+
+}  // namespace reasoning_core::bench

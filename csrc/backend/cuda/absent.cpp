@@ -1,0 +1,21 @@
+// What a build without nvcc has in place of the CUDA backend.
+#include <filesystem>
+
+#include "backend/cuda/gpu.h"
+#include "base/fail.h"
+
+namespace reasoning_core::cuda {
+
+Survey survey_gpus() {
+  return {{},
+          "this build has no CUDA code. Install it again with nvcc (CUDA 12 or later) on the PATH",
+          std::filesystem::exists("/dev/nvidiactl")};
+}
+
+std::unique_ptr<Backend> make_backend(const Gpu& /*gpu*/, const ModelSpec& /*spec*/,
+                                      const Weights& /*weights*/,
+                                      const EngineOptions& /*options*/) {
+  fail(ErrorCode::kDevice, survey_gpus().why_none);
+}
+
+}  // namespace reasoning_core::cuda

@@ -1,0 +1,74 @@
+#include "backend/cuda/attention.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/cuda/kv_pages.h"
+
+namespace reasoning_core::cuda {
+
+Attention::Attention(const ModelSpec& spec, std::size_t wave_bytes)
+    : heads_(heads_of(spec)),
+      padded_dim_(padded_dim(spec)),
+      row_bytes_(sizeof(Half) * spec.heads * padded_dim_),
+      wave_rows_(static_cast<int>(wave_bytes / row_bytes_)) {}
+
+TaskLimits Attention::task_limits() const {
+  return {.rows = std::max(1, kTileQueries / heads_.group()), .visits = kTaskVisits};
+}
+
+void Attention::reserve(int rows) {
+  wave_rows_ = std::max(wave_rows_, rows);
+  queries_.grow_to(rows * row_bytes_);
+  span_values_.grow_to(wave_rows_ * row_bytes_);
+  span_weights_.grow_to(sizeof(SpanWeight) * wave_rows_ * heads_.queries);
+  fold_states_.grow_to(sizeof(FoldState) * rows * heads_.queries * (padded_dim_ / 4));
+}
+
+void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded) {
+  std::vector<int>& starts = uploaded.span_starts;
+  starts.assign(1, 0);
+  for (const AttentionPlan::Task& task : plan.tasks) {
+    starts.resize(std::max(count_of(starts), task.span + 2));
+    ++starts[task.span + 1];
+  }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  next_in_span_ = starts;
+  by_span_.resize(plan.tasks.size());
+  for (const AttentionPlan::Task& task : plan.tasks) by_span_[next_in_span_[task.span]++] = task;
+
+  uploaded.rows = count_of(plan.queries);
+  uploaded.queries = io.add(plan.queries);
+  uploaded.tasks = io.add(by_span_);
+  uploaded.visits = io.add(plan.visits);
+}
+
+void Attention::run(const Uploaded& plan, const StepIo& io, const LayerPages& pages, Rows<Half> out,
+                    LaunchQueue& queue) const {
+  const auto* queries = io.uploaded<AttentionPlan::Query>(plan.queries);
+  const int spans = count_of(plan.span_starts) - 1;
+  const int spans_in_wave = wave_rows_ / plan.rows;
+  for (int first = 0; first < spans; first += spans_in_wave) {
+    const int end = std::min(spans, first + spans_in_wave);
+    const Wave wave{span_values_.data<Half>(), span_weights_.data<SpanWeight>(), first,
+                    end - first};
+    queue.add(launch_of(
+        Attend{.pages = pages,
+               .tasks = io.uploaded<AttentionPlan::Task>(plan.tasks) + plan.span_starts[first],
+               .visits = io.uploaded<AttentionPlan::Visit>(plan.visits),
+               .queries = queries,
+               .q = queries_.data<Half>(),
+               .wave = wave,
+               .heads = heads_,
+               .task_count = plan.span_starts[end] - plan.span_starts[first]}));
+    queue.add(launch_of(FoldSpans{.queries = queries,
+                                  .wave = wave,
+                                  .states = fold_states_.data<FoldState>(),
+                                  .out = out,
+                                  .heads = heads_,
+                                  .padded_dim = padded_dim_,
+                                  .query_count = plan.rows}));
+  }
+}
+
+}  // namespace reasoning_core::cuda

@@ -1,0 +1,208 @@
+#include "backend/cuda/device.h"
+
+#include <algorithm>
+
+#include "backend/pool_size.h"
+#include "base/fail.h"
+#include "base/machine.h"
+
+namespace reasoning_core::cuda {
+namespace {
+
+// Raise it with any change to the order or the rounding of the arithmetic.
+constexpr int kKernelVersion = 1;
+// Enough rows to reach the arithmetic's peak, and few enough to keep the runs beside them smooth.
+constexpr int kPrefillChunk = 1024;
+constexpr std::size_t kWaveBytes = std::size_t{128} << 20;
+
+}  // namespace
+
+DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options) {
+  return {.gpu = gpu,
+          .threads = options.threads.value_or(std::min(read_machine_limits().cores, kMaxThreads)),
+          .step_rows = options.max_batch + options.prefill_chunk.value_or(kPrefillChunk),
+          .batch = options.max_batch,
+          .wave_bytes = std::min(kWaveBytes, gpu.memory_bytes / 256),
+          .kv_cache_bytes = options.kv_cache_bytes,
+          .weights = options.weights,
+          .kv_dtype = options.kv_dtype,
+          .while_loading = options.while_loading};
+}
+
+CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
+    : spec_(spec),
+      settings_(settings),
+      packer_(std::in_place, settings.weights, settings.threads, stream_, weights_,
+              settings.while_loading),
+      frequencies_(packer_->vector(spec.rope.frequencies)),
+      pages_(spec, settings.kv_dtype),
+      io_(stream_),
+      queue_(stream_),
+      attention_(spec, settings.wave_bytes),
+      sampler_(spec.vocab_size) {}
+
+// A step may have been abandoned on its way.
+CudaDevice::~CudaDevice() { cudaStreamSynchronize(stream_.get()); }
+
+BackendInfo CudaDevice::info() const {
+  std::size_t weight_bytes = 0;
+  for (const DeviceMemory& memory : weights_) weight_bytes += memory.size();
+  return {.device = concat("cuda:", settings_.gpu.ordinal),
+          .arithmetic_id = concat("cuda-", settings_.gpu.arithmetic,
+                                  settings_.weights == Precision::kInt8 ? "-int8" : "",
+                                  pages_.int8() ? "-kv_int8" : "-kv_f16", "-v", kKernelVersion),
+          .threads = 1,
+          .prefill_chunk = kPrefillChunk,
+          .pool_pages = pages_.slots(),
+          .page_bytes = pages_.page_bytes(),
+          .weight_bytes = weight_bytes};
+}
+
+// NOLINTBEGIN(bugprone-unchecked-optional-access): the packer lasts until finish_loading().
+PackedMatrix CudaDevice::load(std::initializer_list<const Linear*> stacked_parts) {
+  return packer_->stacked(stacked_parts);
+}
+
+PackedMatrix CudaDevice::load_gated(const Linear& gate, const Linear& up) {
+  return packer_->gated(gate, up);
+}
+
+CudaDevice::Vector CudaDevice::load_vector(const Tensor& tensor) {
+  std::vector<float> values(tensor.columns);
+  tensor.read_rows_as_floats(0, 1, values.data());
+  return packer_->vector(std::move(values));
+}
+// NOLINTEND(bugprone-unchecked-optional-access)
+
+// It comes last, so that it is sized from what is really left.
+void CudaDevice::allocate_pool() {
+  attention_.reserve(settings_.step_rows);
+  sampler_.reserve(settings_.batch, stream_);
+  stream_.wait();
+  packer_.reset();
+  settings_.while_loading = nullptr;
+  // Graphs, kernels that load on first use and the rest of the process need some too.
+  const std::size_t spare = free_memory();
+  pages_.allocate(pool_pages(pages_.page_bytes(), settings_.kv_cache_bytes, spare / 10 * 9, spare));
+}
+
+void CudaDevice::begin(const StepPlan& plan) {
+  check(cudaSetDevice(settings_.gpu.ordinal), "choosing a GPU");
+  stream_.wait();  // Only a step that threw is still using the pinned memory.
+  plan_ = &plan;
+  queue_.clear();
+  attention_.reserve(count_of(plan.rows));
+  sampler_.reserve(count_of(plan.step->samples), stream_);
+  upload_step();
+}
+
+// What changes size least often comes first, so that few nodes of a graph need new addresses.
+void CudaDevice::upload_step() {
+  const Step& step = *plan_->step;
+  io_.clear();
+  rows_.clear();
+  for (const Row& row : plan_->rows) {
+    rows_.push_back({row.token, row.position, row.writes_kv ? step.pages[row.page].slot : kNoSlot});
+  }
+  uploaded_rows_ = io_.add(rows_);
+  attention_.add_to_upload(plan_->attention(count_of(rows_)), io_, for_all_);
+  if (plan_->output_rows < count_of(rows_)) {
+    attention_.add_to_upload(plan_->attention(plan_->output_rows), io_, for_outputs_);
+  }
+  sampler_.add_to_upload(*plan_, io_);
+  tap_answers_.resize(step.taps.size());
+  for (int& answer : tap_answers_) answer = io_.expect(spec_.hidden_size);
+  const WordRange copies = io_.add(step.copies);
+  io_.upload();
+  if (step.copies.empty()) return;
+  queue_.add(
+      launch_of(CopyPages{pages_.layer(0), io_.uploaded<PageCopy>(copies), count_of(step.copies)}));
+  queue_.launch_each();
+}
+
+void CudaDevice::submit() {
+  // With prefill in it, a step lasts far longer than its launches take.
+  if (plan_->output_rows == count_of(plan_->rows) && plan_->output_rows <= settings_.batch) {
+    queue_.launch_as_graph();
+  } else {
+    queue_.launch_each();
+  }
+  io_.download();
+}
+
+StepResult& CudaDevice::finish() {
+  stream_.wait();
+  sampler_.read(io_, result_.samples);
+  result_.taps.resize(tap_answers_.size());
+  for (std::size_t i = 0; i < tap_answers_.size(); ++i) {
+    const auto values = io_.downloaded<float>(tap_answers_[i], spec_.hidden_size);
+    result_.taps[i].assign(values.begin(), values.end());
+  }
+  return result_;
+}
+
+void CudaDevice::embed(const Matrix& table, Buffer& out) {
+  if (rows_.empty()) return;
+  queue_.add(launch_of(Embed{table, io_.uploaded<DeviceRow>(uploaded_rows_), out.rows(),
+                             count_of(rows_), spec_.hidden_size}));
+}
+
+void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, Operand& out) {
+  queue_.add(launch_of(
+      RmsNorm{in.read(first), weight, out.rows(), rows, spec_.hidden_size, spec_.norm_epsilon}));
+}
+
+void CudaDevice::multiply(Epilogue epilogue, const Operand& in, int rows, const Matrix& matrix,
+                          Rows<float> out, Rows<Half> hidden) {
+  queue_.add(launch_of(Matmul{matrix, in.read(), out, hidden, epilogue, rows, in.scale,
+                              settings_.gpu.multiprocessors}));
+}
+
+void CudaDevice::matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out) {
+  multiply(Epilogue::kStore, in, rows, matrix, out.rows(), {});
+}
+
+void CudaDevice::matmul_add(const Operand& in, int rows, const Matrix& matrix, Buffer& out) {
+  multiply(Epilogue::kAdd, in, rows, matrix, out.rows(), {});
+}
+
+void CudaDevice::matmul_swiglu(const Operand& in, int rows, const Matrix& gated, Operand& out) {
+  out.scale = kSwigluHeadroom;
+  multiply(Epilogue::kSwiglu, in, rows, gated, {}, out.rows());
+}
+
+void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
+  queue_.add(
+      launch_of(RopeAndKv{.pages = pages_.layer(layer),
+                          .rows = io_.uploaded<DeviceRow>(uploaded_rows_),
+                          .qkv = qkv.read(),
+                          .queries = attention_.queries(),
+                          .query_norm = query_norm,
+                          .key_norm = key_norm,
+                          .frequencies = spec_.layer_has_rope[layer] ? frequencies_ : nullptr,
+                          .heads = heads_of(spec_),
+                          .row_count = count_of(rows_),
+                          .magnitude = spec_.rope.magnitude,
+                          .epsilon = spec_.norm_epsilon}));
+}
+
+void CudaDevice::attend(int layer, const AttentionPlan& plan, const Buffer& /*qkv*/, Operand& out) {
+  attention_.run(plan.queries.size() == rows_.size() ? for_all_ : for_outputs_, io_,
+                 pages_.layer(layer), out.rows(), queue_);
+}
+
+void CudaDevice::tap(int layer, const Buffer& residual) {
+  const std::vector<Tap>& taps = plan_->step->taps;
+  for (std::size_t i = 0; i < taps.size(); ++i) {
+    if (taps[i].layer != layer) continue;
+    queue_.add(launch_of(CopyRow{residual.read()[plan_->place[taps[i].row]],
+                                 reinterpret_cast<float*>(io_.to_download() + tap_answers_[i]),
+                                 spec_.hidden_size}));
+  }
+}
+
+void CudaDevice::sample(Buffer& logits, int first, int rows) {
+  sampler_.run(logits.read(), first, rows, io_, queue_);
+}
+
+}  // namespace reasoning_core::cuda

@@ -1,0 +1,92 @@
+#include "backend/cuda/gpu.h"
+
+#include "backend/cuda/device.h"
+#include "backend/transformer.h"
+#include "base/fail.h"
+#include "base/memory.h"
+
+namespace reasoning_core::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+
+std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
+
+Survey explain(cudaError_t status) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return {{}, "no NVIDIA driver was found", false};
+  }
+  if (status == cudaErrorNoDevice) {
+    return {{}, "the NVIDIA driver sees no GPU, or CUDA_VISIBLE_DEVICES hides it", false};
+  }
+  if (status == cudaErrorInsufficientDriver) {
+    return {
+        {},
+        concat("the NVIDIA driver is for CUDA ", version_text(driver), ", and this build needs ",
+               version_text(CUDART_VERSION), ". Update it, or build with an older nvcc"),
+        true};
+  }
+  if (status == cudaErrorInitializationError) {
+    return {{}, "CUDA could not start. After a fork it cannot: start workers with \"spawn\"", true};
+  }
+  return {{}, concat("CUDA could not start: ", cudaGetErrorString(status)), true};
+}
+
+Gpu describe(int ordinal, const cudaDeviceProp& properties) {
+  const int capability = properties.major * 10 + properties.minor;
+  // Each compiler has its own division, logarithm and sine.
+  return {ordinal,
+          properties.name,
+          capability,
+          concat("sm", capability, "-nvcc", version_text(CUDART_VERSION)),
+          properties.multiProcessorCount,
+          properties.totalGlobalMem};
+}
+
+// So that a model that cannot fit is refused before it is read.
+void check_fits(const Gpu& gpu, const Weights& weights, Precision precision) {
+  std::size_t needed = 0;
+  for (const Tensor* matrix : weights.matrices()) {
+    needed += packed_bytes(matrix->rows, matrix->columns, precision);
+  }
+  if (needed <= free_memory()) return;
+  fail(ErrorCode::kCapacity, "the weights need ", format_bytes(needed), ", but the ", gpu.name,
+       " has ", format_bytes(free_memory()),
+       " free. Use int8 weights, a smaller model or device=\"cpu\".");
+}
+
+}  // namespace
+
+Survey survey_gpus() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess || count == 0) {
+    return explain(status == cudaSuccess ? cudaErrorNoDevice : status);
+  }
+  Survey survey;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    cudaDeviceProp properties{};
+    const cudaError_t status = cudaGetDeviceProperties(&properties, ordinal);
+    if (status != cudaSuccess) return explain(status);
+    survey.gpus.push_back(describe(ordinal, properties));
+  }
+  return survey;
+}
+
+std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,
+                                      const EngineOptions& options) {
+  if (gpu.capability < kOldestCapability) {
+    fail(ErrorCode::kDevice, "the ", gpu.name, " is sm_", gpu.capability,
+         ", and the kernels need sm_", kOldestCapability, " or later");
+  }
+  if (spec.head_dim > kLargestHead) {
+    fail(ErrorCode::kDevice, "the model's head size is ", spec.head_dim, ", and the kernels take ",
+         kLargestHead, " at most");
+  }
+  const CurrentGpu current(gpu.ordinal);
+  check_fits(gpu, weights, options.weights);
+  return std::make_unique<Transformer<CudaDevice>>(
+      std::make_unique<CudaDevice>(spec, settle_device(gpu, options)), spec, weights);
+}
+
+}  // namespace reasoning_core::cuda

@@ -1,0 +1,35 @@
+// The CUDA backend as the rest of the core sees it. Without nvcc, absent.cpp stands in for it.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "model/spec.h"
+#include "model/weights.h"
+
+namespace reasoning_core::cuda {
+
+struct Gpu {
+  int ordinal = 0;
+  std::string name;
+  int capability = 0;      // 80 for sm_80.
+  std::string arithmetic;  // Its part of the arithmetic id.
+  int multiprocessors = 0;
+  std::size_t memory_bytes = 0;
+};
+
+struct Survey {
+  std::vector<Gpu> gpus;
+  std::string why_none;
+  bool surprising = false;  // There is none, though the machine seems to have one.
+};
+
+Survey survey_gpus();
+
+// Throws kDevice if the GPU cannot run this model, and kCapacity if it does not fit.
+std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,
+                                      const EngineOptions& options);
+
+}  // namespace reasoning_core::cuda

@@ -1,0 +1,301 @@
+// Paged tree attention. A block takes one task's queries for one KV head through the task's pages,
+// and a second kernel folds each query's spans in order. A page that a query does not see leaves
+// its state as it was, so the queries beside it change none of its bits.
+#include "backend/cuda/kernels/common.h"
+
+namespace reasoning_core::cuda {
+namespace {
+
+using Task = AttentionPlan::Task;
+using Visit = AttentionPlan::Visit;
+
+constexpr int kWarpQueries = 16;
+constexpr int kThreads = kTileQueries / kWarpQueries * kWarpLanes;
+constexpr int kStages = 4;
+constexpr int kPageTiles = kPageTokens / 8;
+constexpr int kFoldThreads = 128;
+
+// Shared memory is kStages pages in the pool's layout, swizzled, and then the task's visits.
+template <int kPaddedDim, bool kQuantised>
+struct Format {
+  static constexpr int kDim = kPaddedDim;
+  static constexpr bool kInt8 = kQuantised;
+  static constexpr int kRowChunks = position_bytes(kDim, kInt8) / kChunkBytes;
+  static constexpr int kPeaksAt = 2 * kPageTokens * kRowChunks * kChunkBytes;
+  static constexpr int kStageBytes = head_bytes(kDim, kInt8);
+  static constexpr int kSharedBytes = kStages * kStageBytes + kTaskVisits * sizeof(Visit);
+  // One ldmatrix covers this many times 8 dimensions.
+  static constexpr int kSliceTiles = kInt8 ? 8 : 4;
+  static constexpr int kSlices = kDim / 8 / kSliceTiles;
+};
+
+// Positions that nobody has written yet become zeros.
+template <class F>
+RC_DEVICE void load_page(const std::byte* head, int positions, std::byte* stage) {
+  constexpr int kPassRows = kThreads / F::kRowChunks;
+  const int row = thread_index() / F::kRowChunks;
+  std::byte* to = stage + swizzled<F::kRowChunks>(row, thread_index() % F::kRowChunks);
+  const std::byte* from = head + thread_index() * kChunkBytes;
+  RC_UNROLL for (int first = 0; first < 2 * kPageTokens; first += kPassRows) {
+    const int offset = first * F::kRowChunks * kChunkBytes;  // The values follow the keys.
+    copy_async(to + offset, from + offset, row < positions - first % kPageTokens);
+  }
+  const int peaks = F::kPeaksAt + thread_index() * kChunkBytes;
+  if (F::kInt8 && peaks < F::kStageBytes) copy_async(stage + peaks, head + peaks);
+}
+
+// A slice of 8 rows of the page, as halves of mma's operand B.
+template <class F, bool kTransposed>
+RC_DEVICE void load_slice(const std::byte* stage, int first_row, int slice,
+                          Word (&tiles)[F::kSliceTiles]) {
+  Word words[4];
+  load_swizzled<F::kRowChunks, kTransposed>(words, stage, first_row, slice);
+  RC_UNROLL for (int i = 0; i < 4; ++i) {
+    if constexpr (F::kInt8) {
+      tiles[2 * i] = widen_even_bytes(words[i]);
+      tiles[2 * i + 1] = widen_odd_bytes(words[i]);
+    } else {
+      tiles[i] = words[i];
+    }
+  }
+}
+
+// A lane's share of its warp's 16 queries: of two of them, 8 apart, a quarter of the dimensions.
+template <class F>
+class Softmax {
+ public:
+  // `first` counts the task's queries, row by row and within a row head by head.
+  RC_DEVICE Softmax(const Attend& job, const Task& task, int kv_head, int first)
+      : scale_(kLog2E / sqrtf(static_cast<float>(job.heads.dim)) / (F::kInt8 ? 127 : 1)) {
+    const int group = job.heads.group();
+    RC_UNROLL for (int r = 0; r < 2; ++r) {
+      const int index = first + 8 * r + lane_index() / 4;
+      query_[r] = task.begin + index / group;
+      const int head = kv_head * group + index % group;
+      // Lanes past the task's end repeat its last query, and store nothing.
+      const AttentionPlan::Query query = job.queries[std::min(query_[r], task.end - 1)];
+      position_[r] = query.position;
+      const Half* q = job.q + (std::ptrdiff_t{query.row} * job.heads.queries + head) * F::kDim;
+      RC_UNROLL for (int tile = 0; tile < F::kDim / 8; ++tile) {
+        q_[tile / 2][tile % 2 * 2 + r] = load<Word>(q + 8 * tile + column());
+      }
+    }
+  }
+
+  RC_DEVICE void visit(const Visit& visit, const std::byte* stage) {
+    float scores[kPageTiles][4] = {};
+    multiply_keys(stage, scores);
+    Word weights[kPageTiles / 2][4];
+    RC_UNROLL for (int r = 0; r < 2; ++r) {
+      const bool sees_page = query_[r] >= visit.begin && query_[r] < visit.end;
+      weigh(r, sees_page ? position_[r] - visit.first_position : -1, stage, scores, weights);
+    }
+    multiply_values(stage, weights);
+  }
+
+  RC_DEVICE void write(const Attend& job, const Task& task, int kv_head, int first) const {
+    const Wave& wave = job.wave;
+    RC_UNROLL for (int r = 0; r < 2; ++r) {
+      const float weight = reduce_lanes<4>(weight_[r], Sum{});
+      if (query_[r] >= task.end) continue;
+      const std::ptrdiff_t span = query_[r] * wave.spans + task.span - wave.first_span;
+      const int head =
+          (kv_head + task.begin - query_[r]) * job.heads.group() + first + 8 * r + lane_index() / 4;
+      const std::ptrdiff_t place = span * job.heads.queries + head;
+      if (column() == 0) wave.weights[place] = {peak_[r], weight};
+      const float scale = 1 / (F::kInt8 ? 127 * weight : weight);
+      RC_UNROLL for (int tile = 0; tile < F::kDim / 8; ++tile) {
+        store(wave.values + place * F::kDim + 8 * tile + column(),
+              pack_halves(values_[tile][2 * r] * scale, values_[tile][2 * r + 1] * scale));
+      }
+    }
+  }
+
+ private:
+  // The first of this lane's two columns in each tile of 8.
+  RC_DEVICE static int column() { return lane_index() % 4 * 2; }
+
+  RC_DEVICE void multiply_keys(const std::byte* stage, float (&scores)[kPageTiles][4]) const {
+    RC_UNROLL for (int slice = 0; slice < F::kSlices; ++slice) {
+      RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
+        Word keys[F::kSliceTiles];
+        load_slice<F, false>(stage, 8 * tile, slice, keys);
+        RC_UNROLL for (int i = 0; i < F::kSliceTiles; i += 2) {
+          mma(scores[tile], q_[(slice * F::kSliceTiles + i) / 2], keys[i], keys[i + 1]);
+        }
+      }
+    }
+  }
+
+  // Turns query r's scores on the page's positions up to `last` into weights.
+  RC_DEVICE void weigh(int r, int last, const std::byte* stage, float (&scores)[kPageTiles][4],
+                       Word (&weights)[kPageTiles / 2][4]) {
+    const auto* int8_peaks = reinterpret_cast<const float*>(stage + F::kPeaksAt);
+    const auto position_of = [](int i) { return i / 2 * 8 + column() + i % 2; };
+    float own[2 * kPageTiles];
+    float peak = peak_[r];
+    RC_UNROLL for (int i = 0; i < 2 * kPageTiles; ++i) {
+      own[i] = scores[i / 2][2 * r + i % 2] * scale_;
+      if constexpr (F::kInt8) own[i] *= int8_peaks[position_of(i)];
+      if (position_of(i) > last) own[i] = -kInfinity;
+      peak = fmaxf(peak, own[i]);
+    }
+    peak = reduce_lanes<4>(peak, Max{});
+    const float factor = fast_exp2(peak_[r] - peak);
+    peak_[r] = peak;
+    weight_[r] *= factor;
+    RC_UNROLL for (int tile = 0; tile < F::kDim / 8; ++tile) {
+      values_[tile][2 * r] *= factor;
+      values_[tile][2 * r + 1] *= factor;
+    }
+    RC_UNROLL for (int i = 0; i < 2 * kPageTiles; ++i) {
+      own[i] = fast_exp2(own[i] - peak);
+      weight_[r] += own[i];
+      if (F::kInt8 && position_of(i) <= last) own[i] *= int8_peaks[kPageTokens + position_of(i)];
+    }
+    RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
+      weights[tile / 2][tile % 2 * 2 + r] = pack_halves(own[2 * tile], own[2 * tile + 1]);
+    }
+  }
+
+  RC_DEVICE void multiply_values(const std::byte* stage, const Word (&weights)[kPageTiles / 2][4]) {
+    RC_UNROLL for (int step = 0; step < kPageTiles / 2; ++step) {
+      RC_UNROLL for (int slice = 0; slice < F::kSlices; ++slice) {
+        Word early[F::kSliceTiles];
+        Word late[F::kSliceTiles];
+        load_slice<F, true>(stage, kPageTokens + 16 * step, slice, early);
+        load_slice<F, true>(stage, kPageTokens + 16 * step + 8, slice, late);
+        RC_UNROLL for (int i = 0; i < F::kSliceTiles; ++i) {
+          mma(values_[slice * F::kSliceTiles + i], weights[step], early[i], late[i]);
+        }
+      }
+    }
+  }
+
+  float scale_;   // From a product of q and a key to a score in base 2.
+  int query_[2];  // In the plan.
+  int position_[2];
+  Word q_[F::kDim / 16][4];
+  float peak_[2] = {-kInfinity, -kInfinity};
+  float weight_[2] = {};  // Of this lane's columns.
+  float values_[F::kDim / 8][4] = {};
+};
+
+// More than one only if a single row's group of heads exceeds a tile.
+constexpr int tiles_in_task(const Heads& heads) { return ceil_div(heads.group(), +kTileQueries); }
+
+template <class F>
+__global__ void __launch_bounds__(kThreads, 3) attention_kernel(const Attend job) {
+  const int group = job.heads.group();
+  const int tiles = tiles_in_task(job.heads);
+  const int kv_head = block_index() / tiles % job.heads.kv;
+  const Task task = job.tasks[block_index() / tiles / job.heads.kv];
+  const int visit_count = task.end_visit - task.first_visit;
+  const auto stage_at = [](int stage) { return shared_memory() + stage * F::kStageBytes; };
+  auto* visits = reinterpret_cast<Visit*>(stage_at(kStages));
+  if (thread_index() < visit_count) {
+    visits[thread_index()] = job.visits[task.first_visit + thread_index()];
+  }
+  const int first = block_index() % tiles * kTileQueries + warp_index() * kWarpQueries;
+  const int warp_begin = task.begin + first / group;
+  const int warp_last = task.begin + (first + kWarpQueries - 1) / group;
+  Softmax<F> softmax(job, task, kv_head, first);
+  sync_block();
+
+  pipeline<kStages>(
+      visit_count,
+      [&](int item, int stage) {
+        load_page<F>(job.pages.head(visits[item].slot, kv_head), visits[item].positions,
+                     stage_at(stage));
+      },
+      [&](int item, int stage) {
+        const Visit visit = visits[item];
+        if (warp_begin >= visit.end || warp_last < visit.begin) return;
+        softmax.visit(visit, stage_at(stage));
+      });
+  if (warp_begin < task.end) softmax.write(job, task, kv_head, first);
+}
+
+template <class F>
+Launch launch_format(const Attend& job) {
+  return {handle_of(attention_kernel<F>), job.task_count * job.heads.kv * tiles_in_task(job.heads),
+          kThreads, F::kSharedBytes, job};
+}
+
+RC_DEVICE void fold_span(FoldState& state, SpanWeight span, FourHalves halves) {
+  const float peak = fmaxf(state.total.peak, span.peak);
+  const float factor = fast_exp2(state.total.peak - peak);
+  const float weight = fast_exp2(span.peak - peak) * span.weight;
+  const float values[] = {low_half(halves.low), high_half(halves.low), low_half(halves.high),
+                          high_half(halves.high)};
+  RC_UNROLL for (int i = 0; i < 4; ++i) {
+    state.values[i] = fmaf(state.values[i], factor, weight * values[i]);
+  }
+  state.total = {peak, fmaf(state.total.weight, factor, weight)};
+}
+
+// `place` is the query's and head's in the wave's first span.
+RC_DEVICE void fold_spans(const FoldSpans& job, std::ptrdiff_t place, int dim, int spans,
+                          FoldState& state) {
+  constexpr int kBatch = 16;  // Loaded together, so that a long context is not a chain of waits.
+  for (int first = 0; first < spans; first += kBatch) {
+    SpanWeight weights[kBatch] = {};
+    FourHalves values[kBatch] = {};
+    RC_UNROLL for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= spans) continue;
+      const std::ptrdiff_t at = place + (first + i) * job.heads.queries;
+      weights[i] = job.wave.weights[at];
+      values[i] = load<FourHalves>(job.wave.values + at * job.padded_dim + dim);
+    }
+    RC_UNROLL for (int i = 0; i < kBatch; ++i) {
+      if (first + i < spans) fold_span(state, weights[i], values[i]);
+    }
+  }
+}
+
+constexpr std::int64_t fold_threads(const FoldSpans& job) {
+  return job.query_count * job.heads.queries * (job.padded_dim / 4);
+}
+
+__global__ void __launch_bounds__(kFoldThreads) fold_kernel(const FoldSpans job) {
+  const int index = block_index() * kFoldThreads + thread_index();
+  if (index >= fold_threads(job)) return;
+  const int dim = index % (job.padded_dim / 4) * 4;
+  const int head = index / (job.padded_dim / 4) % job.heads.queries;
+  const int query = index / (job.padded_dim / 4) / job.heads.queries;
+  const auto [row, position] = job.queries[query];
+  const Wave& wave = job.wave;
+  const int spans_left = position / (kSpanPages * kPageTokens) + 1 - wave.first_span;
+  if (spans_left <= 0 || dim >= job.heads.dim) return;
+
+  FoldState state = wave.first_span == 0 ? FoldState{{}, {-kInfinity, 0}} : job.states[index];
+  fold_spans(job, std::ptrdiff_t{query} * wave.spans * job.heads.queries + head, dim,
+             std::min(spans_left, wave.spans), state);
+  if (spans_left > wave.spans) {
+    job.states[index] = state;
+    return;
+  }
+  const float scale = 1 / state.total.weight;
+  RC_UNROLL for (int i = 0; i < 4; i += 2) {
+    if (dim + i >= job.heads.dim) continue;
+    store(job.out[row] + head * job.heads.dim + dim + i,
+          pack_halves(state.values[i] * scale, state.values[i + 1] * scale));
+  }
+}
+
+}  // namespace
+
+Launch launch_of(const Attend& job) {
+  const bool int8 = job.pages.int8 != 0;
+  if (job.pages.padded_dim == 64) {
+    return int8 ? launch_format<Format<64, true>>(job) : launch_format<Format<64, false>>(job);
+  }
+  return int8 ? launch_format<Format<128, true>>(job) : launch_format<Format<128, false>>(job);
+}
+
+Launch launch_of(const FoldSpans& job) {
+  const auto blocks = static_cast<int>(ceil_div<std::int64_t>(fold_threads(job), kFoldThreads));
+  return {handle_of(fold_kernel), blocks, kFoldThreads, 0, job};
+}
+
+}  // namespace reasoning_core::cuda

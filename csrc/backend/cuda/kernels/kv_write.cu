@@ -1,0 +1,163 @@
+// What writes to the pool: new positions, and copies of pages.
+#include "backend/cuda/kernels/common.h"
+
+namespace reasoning_core::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpLanes;
+
+// One head, across a warp: element i of a lane stands at place 32 i + lane of the padded head.
+template <int kDim>
+struct Head {
+  static constexpr int kElements = kDim / kWarpLanes;
+  float elements[kElements];
+
+  RC_DEVICE static int place(int i) { return i * kWarpLanes + lane_index(); }
+
+  RC_DEVICE static Head padded(const float* from, int dim) {
+    Head head;
+    RC_UNROLL for (int i = 0; i < kElements; ++i) {
+      head.elements[i] = place(i) < dim ? from[place(i)] : 0;
+    }
+    return head;
+  }
+
+  // Pads each half by itself, so that one lane holds both dimensions that RoPE mixes. Queries and
+  // keys are stored in this order, which does not change their products.
+  RC_DEVICE static Head paired(const float* from, int dim) {
+    Head head;
+    RC_UNROLL for (int i = 0; i < kElements; ++i) {
+      const int pair = place(i % (kElements / 2));
+      head.elements[i] = pair < dim / 2 ? from[i / (kElements / 2) * (dim / 2) + pair] : 0;
+    }
+    return head;
+  }
+
+  template <class Term, class Combine>
+  RC_DEVICE float reduce(const Term& term, Combine combine) const {
+    float total = 0;
+    RC_UNROLL for (const float element : elements) total = combine(total, term(element));
+    return reduce_lanes(total, combine);
+  }
+
+  RC_DEVICE void normalise(const float* weight, int dim, float epsilon) {
+    const float squares = reduce([](float x) { return x * x; }, Sum{});
+    const float scale = 1 / sqrtf(squares / static_cast<float>(dim) + epsilon);
+    const Head weights = paired(weight, dim);
+    RC_UNROLL for (int i = 0; i < kElements; ++i) {
+      elements[i] = elements[i] * scale * weights.elements[i];
+    }
+  }
+
+  RC_DEVICE void rotate(const RopeAndKv& job, int position) {
+    RC_UNROLL for (int i = 0; i < kElements / 2; ++i) {
+      if (place(i) >= job.heads.dim / 2) continue;
+      // Rounded to float as in transformers, and then reduced without further loss.
+      const float angle = static_cast<float>(position) * job.frequencies[place(i)];
+      const double turns = angle * (std::numbers::inv_pi / 2);
+      float sine = 0;
+      float cosine = 0;
+      sincos_pi(static_cast<float>(2 * (turns - rint(turns))), sine, cosine);
+      const float x = elements[i] * job.magnitude;
+      const float y = elements[kElements / 2 + i] * job.magnitude;
+      elements[i] = x * cosine - y * sine;
+      elements[kElements / 2 + i] = y * cosine + x * sine;
+    }
+  }
+
+  // Even NaN becomes finite.
+  RC_DEVICE void saturate() {
+    RC_UNROLL for (float& x : elements) x = fminf(fmaxf(x, -kLargestHalf), kLargestHalf);
+  }
+
+  RC_DEVICE void store_halves(void* to, float poison = 0) const {
+    RC_UNROLL for (int i = 0; i < kElements; ++i) {
+      static_cast<Half*>(to)[place(i)] = to_half(elements[i] + poison);
+    }
+  }
+
+  RC_DEVICE void store_bytes(std::byte* to, float* peak_at, float poison = 0) const {
+    const float peak = reduce([](float x) { return fabsf(x); }, Max{}) + 1e-30F;
+    RC_UNROLL for (int i = 0; i < kElements; ++i) {
+      const auto level = static_cast<int>(rintf(elements[i] * (127 / peak)));
+      to[int8_kv_place(place(i))] = static_cast<std::byte>(level + kInt8Bias);
+    }
+    if (lane_index() == 0) *peak_at = peak + poison;
+  }
+};
+
+template <int kDim>
+RC_DEVICE void store_kv(Head<kDim> key, Head<kDim> value, bool int8, int offset, std::byte* page) {
+  // Values must be stored finite. So if anything is not, the key becomes NaN, which reaches exactly
+  // the queries that see this position.
+  const auto zero_or_nan = [](float x) { return x * 0; };
+  const float poison = key.reduce(zero_or_nan, Sum{}) + value.reduce(zero_or_nan, Sum{});
+  key.saturate();
+  value.saturate();
+  const auto row = [&](int index) { return page + index * position_bytes(kDim, int8); };
+  if (int8) {
+    float* peaks = reinterpret_cast<float*>(row(2 * kPageTokens)) + offset;
+    key.store_bytes(row(offset), peaks, poison);
+    value.store_bytes(row(kPageTokens + offset), peaks + kPageTokens);
+  } else {
+    key.store_halves(row(offset), poison);
+    value.store_halves(row(kPageTokens + offset));
+  }
+}
+
+// A warp for each query head and each KV head of each row. The key heads follow the query heads.
+template <int kDim>
+__global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
+  const Heads& heads = job.heads;
+  const int index = block_index() * kWarps + warp_index();
+  const int row = index / (heads.queries + heads.kv);
+  const int head = index % (heads.queries + heads.kv);
+  if (row >= job.row_count) return;
+  const DeviceRow where = job.rows[row];
+  const bool is_query = head < heads.queries;
+  if (!is_query && where.slot < 0) return;
+
+  const float* source = job.qkv[row] + head * heads.dim;
+  auto values = Head<kDim>::paired(source, heads.dim);
+  const float* norm = is_query ? job.query_norm : job.key_norm;
+  if (norm) values.normalise(norm, heads.dim, job.epsilon);
+  if (job.frequencies) values.rotate(job, where.position);
+  if (is_query) {
+    values.store_halves(job.queries + (std::ptrdiff_t{row} * heads.queries + head) * kDim);
+    return;
+  }
+  store_kv(values, Head<kDim>::padded(source + heads.kv * heads.dim, heads.dim),
+           job.pages.int8 != 0, where.position % kPageTokens,
+           job.pages.head(where.slot, head - heads.queries));
+}
+
+// A thread owns one chunk of every page, so it sees what earlier copies wrote there.
+__global__ void __launch_bounds__(kThreads) copy_pages_kernel(const CopyPages job) {
+  const LayerPages& pages = job.pages;
+  const std::size_t at = (std::size_t{kThreads} * block_index() + thread_index()) * kChunkBytes;
+  if (at >= pages.page_bytes) return;
+  const bool int8 = pages.int8 != 0;
+  const int row = static_cast<int>(at % head_bytes(pages.padded_dim, int8)) /
+                  position_bytes(pages.padded_dim, int8);
+  const int position = row < 2 * kPageTokens ? row % kPageTokens : 0;  // The peaks go whole.
+  for (int i = 0; i < job.count; ++i) {
+    const PageCopy copy = job.copies[i];
+    if (position >= copy.positions) continue;
+    store(pages.head(copy.to, 0) + at, load<Chunk>(pages.head(copy.from, 0) + at));
+  }
+}
+
+}  // namespace
+
+Launch launch_of(const RopeAndKv& job) {
+  return {handle_of(job.pages.padded_dim == 64 ? rope_kernel<64> : rope_kernel<128>),
+          ceil_div(job.row_count * (job.heads.queries + job.heads.kv), kWarps), kThreads, 0, job};
+}
+
+Launch launch_of(const CopyPages& job) {
+  const std::size_t blocks = ceil_div<std::size_t>(job.pages.page_bytes, kThreads * kChunkBytes);
+  return {handle_of(copy_pages_kernel), static_cast<int>(blocks), kThreads, 0, job};
+}
+
+}  // namespace reasoning_core::cuda

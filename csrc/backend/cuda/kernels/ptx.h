@@ -1,0 +1,122 @@
+// All that the kernels need beyond plain C++. The emulator in tests/ has a header of the same name,
+// so the kernels' sources build for both with no #ifdef. It cannot check the bodies here: keep each
+// to one instruction.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstddef>
+
+#include "backend/cuda/layout.h"
+
+#define RC_DEVICE __device__ __forceinline__
+#define RC_UNROLL _Pragma("unroll")
+
+namespace reasoning_core::cuda {
+
+// What the runtime knows a kernel by.
+template <class Arguments>
+const void* handle_of(void (*kernel)(Arguments)) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
+// The mask tells the compiler that it is not negative, so that dividing it is a shift.
+RC_DEVICE int thread_index() { return static_cast<int>(threadIdx.x & 1023); }
+RC_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+RC_DEVICE void sync_block() { __syncthreads(); }
+RC_DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
+// Unlike +=, it does not wait for the old value.
+RC_DEVICE void add_in_memory(float* total, float value) { atomicAdd(total, value); }
+
+// A launch's shared_bytes. There is no other shared memory.
+RC_DEVICE std::byte* shared_memory() {
+  extern __shared__ __align__(128) unsigned char memory[];
+  return reinterpret_cast<std::byte*>(memory);
+}
+
+template <class T>
+RC_DEVICE T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor_sync(0xffffffffU, value, lane_mask);
+}
+
+// sums[16][8] += a[16][16] * b[16][8]. With g = lane / 4 and t = lane % 4 * 2, a lane holds:
+//   a     (g, t..t+1), (g + 8, t..t+1), (g, t+8..t+9), (g + 8, t+8..t+9)
+//   b     (t..t+1, g), (t+8..t+9, g)
+//   sums  (g, t), (g, t + 1), (g + 8, t), (g + 8, t + 1)
+RC_DEVICE void mma(float (&sums)[4], const Word (&a)[4], Word b0, Word b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+RC_DEVICE Word shared_address(const void* pointer) {
+  return static_cast<Word>(__cvta_generic_to_shared(pointer));
+}
+
+// Four tiles of 8 by 8 halves. Lane l points to row l % 8 of tile l / 8, and gets (g, t..t+1) of
+// each tile or, transposed, (t..t+1, g).
+template <bool kTransposed>
+RC_DEVICE void load_tiles(Word (&tiles)[4], const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+// Starts to copy a chunk into shared memory or, if it is not `wanted`, to fill it with zeros.
+RC_DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(wanted ? kChunkBytes : 0)
+               : "memory");
+}
+
+RC_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's commits but the last kPending.
+template <int kPending>
+RC_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// A Word holds two halves, the first in its low bits.
+RC_DEVICE __half2 as_halves(Word word) { return reinterpret_cast<const __half2&>(word); }
+RC_DEVICE Word as_word(__half2 halves) { return reinterpret_cast<const Word&>(halves); }
+RC_DEVICE Word pack_halves(float low, float high) { return as_word(__floats2half2_rn(low, high)); }
+RC_DEVICE float low_half(Word word) { return __low2float(as_halves(word)); }
+RC_DEVICE float high_half(Word word) { return __high2float(as_halves(word)); }
+RC_DEVICE Word subtract_halves(Word a, Word b) {
+  return as_word(__hsub2_rn(as_halves(a), as_halves(b)));
+}
+RC_DEVICE Word multiply_halves(Word a, Word b) {
+  return as_word(__hmul2_rn(as_halves(a), as_halves(b)));
+}
+
+RC_DEVICE Word float_bits(float value) { return __float_as_uint(value); }
+
+// Exactly 1 at 0, and 0 below -126.
+RC_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+RC_DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+RC_DEVICE void sincos_pi(float half_turns, float& sine, float& cosine) {
+  sincospif(half_turns, &sine, &cosine);
+}
+
+}  // namespace reasoning_core::cuda

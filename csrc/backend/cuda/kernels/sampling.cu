@@ -1,0 +1,231 @@
+// A block serves one sample at a time, by the same steps and with the same noise as cpu::Sampler.
+#include "backend/cuda/kernels/common.h"
+#include "backend/sampling.h"
+
+namespace reasoning_core::cuda {
+namespace {
+
+constexpr int kThreads = 512;
+
+// Orders tokens by value, and equal ones by lower id. 0 is below every token's.
+using Rank = std::uint64_t;
+
+RC_DEVICE Rank rank_of(float value, Token token) {
+  const Word bits = float_bits(value + 0.0F);  // The sum makes -0 equal to 0.
+  return Rank{bits >> 31 != 0 ? ~bits : bits | 0x80000000U} << 32 | ~static_cast<Word>(token);
+}
+
+RC_DEVICE Token token_of(Rank rank) { return static_cast<Token>(~static_cast<Word>(rank)); }
+
+// Of rank_at(i) for i below `count`, which are distinct. Thread t is asked for i = t, t + 512...
+template <class RankAt>
+RC_DEVICE Rank kth_best(int k, int count, const RankAt& rank_at) {
+  Rank floor = 0;
+  int above = count;
+  for (Rank bit = Rank{1} << 63; bit != 0 && above > k; bit /= 2) {
+    int own = 0;
+    for (int i = thread_index(); i < count; i += kThreads) own += rank_at(i) >= (floor | bit);
+    const int total = reduce_block<kThreads>(own, Sum{});
+    if (total < k) continue;
+    floor |= bit;
+    above = total;
+  }
+  Rank worst = 0;  // Inverted.
+  for (int i = thread_index(); i < count; i += kThreads) {
+    if (rank_at(i) >= floor) worst = Max{}(worst, ~rank_at(i));
+  }
+  return ~reduce_block<kThreads>(worst, Max{});
+}
+
+// A value for each token. Every thread of the block makes every call, and gets the same answer.
+class Scores {
+ public:
+  RC_DEVICE Scores(const float* values, int size) : values_(values), size_(size) {}
+
+  RC_DEVICE float operator[](Token token) const { return values_[token]; }
+
+  // Calls body(token, value) for this thread's share.
+  template <class Body>
+  RC_DEVICE void for_each(const Body& body) const {
+    constexpr int kBatch = 4;  // Loads in flight for each thread.
+    constexpr int kStride = 4 * kThreads;
+    for (int first = 4 * thread_index(); first < size_; first += kBatch * kStride) {
+      FourFloats batch[kBatch] = {};
+      RC_UNROLL for (int i = 0; i < kBatch; ++i) {
+        const Token token = first + i * kStride;
+        if (token < size_) batch[i] = load<FourFloats>(values_ + token);
+      }
+      RC_UNROLL for (int i = 0; i < 4 * kBatch; ++i) {
+        const Token token = first + i / 4 * kStride + i % 4;
+        if (token < size_) body(token, batch[i / 4].values[i % 4]);
+      }
+    }
+  }
+
+  template <class Term>
+  RC_DEVICE float sum(const Term& term) const {
+    float total = 0;
+    for_each([&](Token /*token*/, float value) { total += term(value); });
+    return reduce_block<kThreads>(total, Sum{});
+  }
+
+  RC_DEVICE Token best() const { return token_of(reduce_block<kThreads>(own_best(), Max{})); }
+
+  // Calls body(index, token) for the tokens from `floor` up, in any order, and counts them.
+  template <class Body>
+  RC_DEVICE int gather(Rank floor, const Body& body) const {
+    int* counter = reinterpret_cast<int*>(shared_memory() + reduction_bytes(kThreads));
+    if (thread_index() == 0) *counter = 0;
+    sync_block();
+    int own = 0;
+    for_each([&](Token token, float value) {
+      if (rank_of(value, token) < floor) return;
+      body(atomic_increment(counter), token);
+      ++own;
+    });
+    return reduce_block<kThreads>(own, Sum{});
+  }
+
+  // The k-th best of the threads' own bests is a floor that few other tokens pass, so the search
+  // goes over a short list.
+  RC_DEVICE Rank kth(int k, int* candidates) const {
+    const Rank own = own_best();
+    const int threads = std::min(ceil_div(size_, 4), +kThreads);
+    const Rank floor = k > threads ? 0 : kth_best(k, threads, [&](int /*i*/) { return own; });
+    const int count = gather(floor, [&](int index, Token token) { candidates[index] = token; });
+    return kth_best(k, count,
+                    [&](int i) { return rank_of(values_[candidates[i]], candidates[i]); });
+  }
+
+ private:
+  RC_DEVICE Rank own_best() const {
+    Rank best = 0;
+    for_each([&](Token token, float value) { best = Max{}(best, rank_of(value, token)); });
+    return best;
+  }
+
+  const float* values_;
+  int size_;
+};
+
+template <class Item, class Body>
+RC_DEVICE void for_each_item(const DrawSamples& job, WordRange range, const Body& body) {
+  const auto* items = reinterpret_cast<const Item*>(job.upload + range.first);
+  const int count = range.count / static_cast<int>(sizeof(Item) / sizeof(Word));
+  for (int i = thread_index(); i < count; i += kThreads) body(items[i]);
+  sync_block();
+}
+
+// The row may be shared, so changes go to a copy. A banned token stays at -infinity through them.
+RC_DEVICE Scores adjust(const DrawSamples& job, const SampleRequest& request, Scores logits) {
+  float* scores = job.scores[block_index()];
+  const Word* allowed = job.upload + request.allowed.first;
+  logits.for_each([&](Token token, float logit) {
+    const bool banned =
+        token / 32 < request.allowed.count && (allowed[token / 32] >> token % 32 & 1) == 0;
+    scores[token] = banned ? -kInfinity : logit;
+  });
+  sync_block();
+  for_each_item<TokenCount>(job, request.seen, [&](TokenCount seen) {
+    scores[seen.token] = penalised(scores[seen.token], seen.after_prompt, request);
+  });
+  for_each_item<TokenLogprob>(job, request.bias,
+                              [&](TokenLogprob bias) { scores[bias.token] += bias.logprob; });
+  return {scores, static_cast<int>(job.vocab_size)};
+}
+
+// Token i waits -log(1 - u_i) / weight_i, and the first to arrive wins. The wait is at least
+// u_i / weight_i, which rules out most tokens without a logarithm.
+template <class Weigh>
+RC_DEVICE Token race(const Scores& scores, const Weigh& weigh, float floor, std::uint64_t key) {
+  Rank best = 0;
+  float best_speed = 0;
+  scores.for_each([&](Token token, float score) {
+    const float weight = weigh(score);
+    const float u =
+        (static_cast<float>(noise_for(static_cast<Word>(token), key)) + 0.5F) * 0x1p-31F;
+    if (weight < floor || weight < 0.999F * u * best_speed) return;
+    const float speed = weight / -log1pf(-u);
+    best = Max{}(best, rank_of(speed, token));
+    best_speed = fmaxf(best_speed, speed);
+  });
+  return token_of(reduce_block<kThreads>(best, Max{}));
+}
+
+RC_DEVICE Token draw(const DrawSamples& job, const SampleRequest& request, const Scores& scores,
+                     float peak) {
+  const float sharpness = kLog2E / request.temperature;
+  const auto weigh = [=](float score) { return fast_exp2((score - peak) * sharpness); };
+  const auto weight_from = [&](float floor) {
+    return scores.sum([&](float score) { return weigh(score) >= floor ? weigh(score) : 0; });
+  };
+  float floor = kSmallestWeight;
+  if (request.top_k > 0 && request.top_k < job.vocab_size) {
+    const Token last = token_of(scores.kth(request.top_k, job.candidates[block_index()]));
+    floor = fmaxf(floor, weigh(scores[last]));
+  }
+  const float nucleus = request.top_p < 1 ? request.top_p * weight_from(floor) : 0;
+  floor = fmaxf(floor, request.min_p);
+  while (true) {
+    const Token winner = race(scores, weigh, floor, request.noise_key);
+    if (winner < 0 || request.top_p >= 1 || weigh(scores[winner]) >= 1) return winner;
+    floor = nextafterf(weigh(scores[winner]), kInfinity);
+    if (weight_from(floor) < nucleus) return winner;
+  }
+}
+
+RC_DEVICE Token choose(const DrawSamples& job, const SampleRequest& request, Scores scores,
+                       Token best) {
+  if (request.seen.count > 0 || request.bias.count > 0 || request.allowed.count > 0) {
+    scores = adjust(job, request, scores);
+    best = scores.best();
+  }
+  if (!(fabsf(scores[best]) < kInfinity)) return kNoToken;
+  return request.temperature < kGreedyBelow ? best : draw(job, request, scores, scores[best]);
+}
+
+RC_DEVICE TokenLogprob serve(const DrawSamples& job, const SampleRequest& request,
+                             TokenLogprob* extras) {
+  const auto size = static_cast<int>(job.vocab_size);
+  const Scores logits(job.logits[request.row - job.first_row], size);
+  const Token best = logits.best();
+  const float peak = logits[best];
+  const float total = logits.sum([=](float logit) { return fast_exp2((logit - peak) * kLog2E); });
+  if (!(total < kInfinity)) return {kNoToken, 0};
+  const float log_total = logf(total);
+  const auto logprob = [=](float logit) { return logit - peak - log_total; };
+
+  if (request.top_logprobs > 0) {
+    logits.gather(logits.kth(request.top_logprobs, job.candidates[block_index()]),
+                  [&](int index, Token token) { extras[index] = {token, logprob(logits[token])}; });
+  }
+  if (request.all_logprobs != 0) {
+    auto* all = reinterpret_cast<float*>(extras + request.top_logprobs);
+    logits.for_each([&](Token token, float logit) { all[token] = logprob(logit); });
+  }
+  const Token token =
+      request.forced != kNoToken ? request.forced : choose(job, request, logits, best);
+  return {token, token == kNoToken ? 0 : logprob(logits[token])};
+}
+
+constexpr int blocks_for(const DrawSamples& job) {
+  return std::min(job.request_count, +kSamplerBlocks);
+}
+
+__global__ void __launch_bounds__(kThreads, 1) sampling_kernel(const DrawSamples job) {
+  for (int i = block_index(); i < job.request_count; i += blocks_for(job)) {
+    const SampleRequest& request = job.requests[i];
+    auto* answer = reinterpret_cast<TokenLogprob*>(job.download + request.answer);
+    const TokenLogprob drawn = serve(job, request, answer + 1);
+    if (thread_index() == 0) *answer = drawn;
+  }
+}
+
+}  // namespace
+
+Launch launch_of(const DrawSamples& job) {
+  return {handle_of(sampling_kernel), blocks_for(job), kThreads,
+          reduction_bytes(kThreads) + static_cast<int>(sizeof(int)), job};
+}
+
+}  // namespace reasoning_core::cuda

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "backend/cuda/layout.h"
+#include "backend/cuda/runtime.h"
+#include "model/spec.h"
+
+namespace reasoning_core::cuda {
+
+inline int padded_dim(const ModelSpec& spec) { return spec.head_dim <= 64 ? 64 : kLargestHead; }
+inline Heads heads_of(const ModelSpec& spec) { return {spec.heads, spec.kv_heads, spec.head_dim}; }
+
+// The pool's memory. It is never cleared: no kernel reads a position that was not written.
+class KvPages {
+ public:
+  KvPages(const ModelSpec& spec, Precision precision)
+      : padded_dim_(padded_dim(spec)),
+        int8_(precision == Precision::kInt8),
+        layer_bytes_(std::size_t{1} * spec.kv_heads * head_bytes(padded_dim_, int8_)),
+        page_bytes_(layer_bytes_ * spec.layers) {}
+
+  void allocate(int slots) { memory_ = DeviceMemory(page_bytes_ * slots); }
+
+  bool int8() const { return int8_; }
+  std::size_t page_bytes() const { return page_bytes_; }
+  int slots() const { return static_cast<int>(memory_.size() / page_bytes_); }
+  LayerPages layer(int index) const {
+    return {memory_.data() + index * layer_bytes_, page_bytes_, padded_dim_, int8_ ? 1 : 0};
+  }
+
+ private:
+  int padded_dim_;
+  bool int8_;
+  std::size_t layer_bytes_;
+  std::size_t page_bytes_;
+  DeviceMemory memory_;
+};
+
+}  // namespace reasoning_core::cuda

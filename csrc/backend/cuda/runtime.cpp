@@ -1,0 +1,92 @@
+#include "backend/cuda/runtime.h"
+
+#include "base/fail.h"
+#include "base/memory.h"
+
+namespace reasoning_core::cuda {
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  if (status == cudaErrorMemoryAllocation) {
+    fail(ErrorCode::kCapacity, "memory ran out while ", doing,
+         ". Lower kv_cache, prefill_chunk or max_batch, use int8 weights, or free the GPU of other "
+         "programs.");
+  }
+  fail(ErrorCode::kInternal, "CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+}
+
+CurrentGpu::CurrentGpu(int ordinal) {
+  check(cudaGetDevice(&before_), "asking for the current GPU");
+  check(cudaSetDevice(ordinal), "choosing a GPU");
+  changed_ = before_ != ordinal;
+}
+
+CurrentGpu::~CurrentGpu() {
+  if (changed_) cudaSetDevice(before_);
+}
+
+Stream::Stream() {
+  cudaStream_t stream = nullptr;
+  // So that it never waits for the default stream, which the rest of the process may be using.
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  stream_.reset(stream);
+}
+
+void Stream::wait() const { check(cudaStreamSynchronize(get()), "running the model"); }
+
+void Stream::upload(void* to, const void* from, std::size_t bytes) const {
+  if (bytes == 0) return;
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, get()), "copying to the GPU");
+}
+
+void Stream::download(void* to, const void* from, std::size_t bytes) const {
+  if (bytes == 0) return;
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, get()), "copying from the GPU");
+}
+
+Event::Event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreate(&event), "making an event");
+  event_.reset(event);
+}
+
+void Event::record(const Stream& stream) const {
+  check(cudaEventRecord(event_.get(), stream.get()), "recording an event");
+}
+
+void Event::wait() const { check(cudaEventSynchronize(event_.get()), "waiting for an event"); }
+
+double Event::seconds_since(const Event& earlier) const {
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, earlier.event_.get(), event_.get()), "reading a timer");
+  return milliseconds / 1e3;
+}
+
+bool DeviceMemory::grow_to(std::size_t bytes) {
+  return grow(bytes, [](std::size_t size) {
+    void* start = nullptr;
+    check(cudaMalloc(&start, size), concat("taking ", format_bytes(size), " on the GPU").c_str());
+    return start;
+  });
+}
+
+void DeviceMemory::fill(int byte, const Stream& stream) const {
+  if (size() > 0) check(cudaMemsetAsync(data(), byte, size(), stream.get()), "clearing memory");
+}
+
+void PinnedMemory::grow_to(std::size_t bytes) {
+  grow(bytes, [](std::size_t size) {
+    void* start = nullptr;
+    check(cudaMallocHost(&start, size), concat("pinning ", format_bytes(size)).c_str());
+    return start;
+  });
+}
+
+std::size_t free_memory() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+  return free;
+}
+
+}  // namespace reasoning_core::cuda

@@ -1,0 +1,106 @@
+#include "backend/cuda/sampler.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/sampling.h"
+
+namespace reasoning_core::cuda {
+namespace {
+
+constexpr int kPairWords = sizeof(TokenLogprob) / sizeof(Word);
+// The kernel reads a logit_bias as TokenLogprobs.
+static_assert(sizeof(SamplingOptions{}.logit_bias[0]) == sizeof(TokenLogprob));
+
+}  // namespace
+
+void Sampler::reserve(int samples, const Stream& stream) {
+  scores_.reserve(std::min(samples, kSamplerBlocks), vocab_size_, stream);
+  candidates_.reserve(std::min(samples, kSamplerBlocks), vocab_size_, stream);
+}
+
+// Siblings share their mask and their biases.
+template <class Items>
+WordRange Sampler::add_once(const Items& items, StepIo& io) {
+  const auto bytes = std::as_bytes(std::span(items));
+  if (bytes.empty()) return {};
+  for (const auto& [known, range] : shared_lists_) {
+    if (known.data() == bytes.data() && known.size() == bytes.size()) return range;
+  }
+  return shared_lists_.emplace_back(bytes, io.add(items)).second;
+}
+
+SampleRequest Sampler::describe(const Sample& sample, int row, StepIo& io) {
+  SampleRequest request{};
+  request.row = row;
+  request.forced = sample.forced;
+  request.top_logprobs = std::min(sample.top_logprobs, vocab_size_);
+  request.all_logprobs = sample.all_logprobs ? 1 : 0;
+  request.answer =
+      io.expect((1 + request.top_logprobs) * kPairWords + request.all_logprobs * vocab_size_);
+  if (sample.forced != kNoToken) return request;
+
+  const SamplingOptions& options = *sample.options;
+  request.noise_key = sample.noise_key;
+  request.temperature = options.temperature;
+  request.top_p = options.top_p;
+  request.min_p = options.min_p;
+  request.top_k = options.top_k;
+  request.repetition_penalty = options.repetition_penalty;
+  request.presence_penalty = options.presence_penalty;
+  request.frequency_penalty = options.frequency_penalty;
+  request.seen = io.add(sample.seen);
+  request.bias = add_once(options.logit_bias, io);
+  request.allowed = add_once(sample.allowed, io);
+  return request;
+}
+
+void Sampler::add_to_upload(const StepPlan& plan, StepIo& io) {
+  const std::vector<Sample>& samples = plan.step->samples;
+  const auto row_of = [&](int sample) { return plan.place[samples[sample].row]; };
+  order_.resize(samples.size());
+  std::iota(order_.begin(), order_.end(), 0);
+  std::ranges::sort(order_, {}, row_of);
+  requests_.clear();
+  shared_lists_.clear();
+  for (const int sample : order_)
+    requests_.push_back(describe(samples[sample], row_of(sample), io));
+  uploaded_ = io.add(requests_);
+}
+
+void Sampler::run(Rows<const float> logits, int first, int rows, const StepIo& io,
+                  LaunchQueue& queue) const {
+  const auto start_of = [&](int row) {
+    return static_cast<int>(std::ranges::lower_bound(requests_, row, {}, &SampleRequest::row) -
+                            requests_.begin());
+  };
+  const int count = start_of(first + rows) - start_of(first);
+  if (count == 0) return;
+  queue.add(
+      launch_of(DrawSamples{.requests = io.uploaded<SampleRequest>(uploaded_) + start_of(first),
+                            .upload = io.uploaded<Word>({}),
+                            .download = io.to_download(),
+                            .logits = logits,
+                            .scores = scores_.rows(),
+                            .candidates = candidates_.rows(),
+                            .request_count = count,
+                            .first_row = first,
+                            .vocab_size = vocab_size_}));
+}
+
+void Sampler::read(const StepIo& io, std::vector<SampleResult>& results) const {
+  results.resize(requests_.size());
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    const SampleRequest& request = requests_[i];
+    const auto pairs = io.downloaded<TokenLogprob>(request.answer, 1 + request.top_logprobs);
+    SampleResult& result = results[order_[i]] = {pairs[0].token, pairs[0].logprob, {}, {}};
+    if (result.token == kNoToken) continue;
+    result.top_logprobs.assign(pairs.begin() + 1, pairs.end());
+    std::ranges::sort(result.top_logprobs, ranks_before);
+    const auto all = io.downloaded<float>(request.answer + count_of(pairs) * kPairWords,
+                                          request.all_logprobs * vocab_size_);
+    result.all_logprobs.assign(all.begin(), all.end());
+  }
+}
+
+}  // namespace reasoning_core::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "backend/cuda/buffer.h"
+#include "backend/cuda/launch_queue.h"
+#include "backend/cuda/step_io.h"
+#include "backend/step_plan.h"
+
+namespace reasoning_core::cuda {
+
+// Describes a step's samples to the sampling kernel, and reads its answers.
+class Sampler {
+ public:
+  explicit Sampler(int vocab_size) : vocab_size_(vocab_size) {}
+
+  void reserve(int samples, const Stream& stream);
+  void add_to_upload(const StepPlan& plan, StepIo& io);
+  // Serves the samples on rows [first, first + rows), whose logits start at row 0 of `logits`.
+  void run(Rows<const float> logits, int first, int rows, const StepIo& io,
+           LaunchQueue& queue) const;
+  void read(const StepIo& io, std::vector<SampleResult>& results) const;
+
+ private:
+  SampleRequest describe(const Sample& sample, int row, StepIo& io);
+  template <class Items>
+  WordRange add_once(const Items& items, StepIo& io);
+
+  int vocab_size_;
+  std::vector<int> order_;               // The step's samples, by row.
+  std::vector<SampleRequest> requests_;  // [order_]
+  WordRange uploaded_{};
+  std::vector<std::pair<std::span<const std::byte>, WordRange>> shared_lists_;
+  BufferOf<float> scores_;
+  BufferOf<int> candidates_;
+};
+
+}  // namespace reasoning_core::cuda

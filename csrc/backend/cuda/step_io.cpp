@@ -1,0 +1,48 @@
+#include "backend/cuda/step_io.h"
+
+#include <limits>
+
+#include "base/fail.h"
+
+namespace reasoning_core::cuda {
+namespace {
+
+constexpr std::size_t kUsualBytes = std::size_t{1} << 20;  // Few steps ever need more.
+
+}  // namespace
+
+StepIo::StepIo(const Stream& stream) : stream_(&stream) { reserve(kUsualBytes, kUsualBytes); }
+
+void StepIo::reserve(std::size_t upload_bytes, std::size_t download_bytes) {
+  pinned_upload_.grow_to(upload_bytes);
+  upload_.grow_to(upload_bytes);
+  pinned_download_.grow_to(download_bytes);
+  // A sample that fails leaves part of its room unwritten, which is copied all the same.
+  if (download_.grow_to(download_bytes)) download_.fill(0, *stream_);
+}
+
+void StepIo::clear() {
+  words_.clear();
+  expected_ = 0;
+}
+
+int StepIo::expect(int words) {
+  if (words > std::numeric_limits<int>::max() - expected_) {
+    fail(ErrorCode::kCapacity, "a step asks for over 8 GiB of results. Lower max_batch.");
+  }
+  expected_ += words;
+  return expected_ - words;
+}
+
+void StepIo::upload() {
+  const std::size_t bytes = words_.size() * sizeof(Word);
+  reserve(bytes, expected_ * sizeof(Word));
+  std::ranges::copy(words_, pinned_upload_.data<Word>());
+  stream_->upload(upload_.data(), pinned_upload_.data(), bytes);
+}
+
+void StepIo::download() const {
+  stream_->download(pinned_download_.data(), download_.data(), expected_ * sizeof(Word));
+}
+
+}  // namespace reasoning_core::cuda

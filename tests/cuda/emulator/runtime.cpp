@@ -1,0 +1,360 @@
+// The part of cudart that the backend calls. What is legal but unwise, such as the default stream
+// or a copy from pageable memory, is refused.
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <list>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "emulator/memory.h"
+#include "emulator/state.h"
+#include "emulator/streams.h"
+#include "emulator/threads.h"
+
+using namespace reasoning_core::emulator;
+
+struct CUevent_st {
+  std::shared_ptr<Mark> last;
+};
+
+// A launch, with its own copy of the arguments.
+struct CUgraphNode_st {
+  const Kernel* kernel;
+  int blocks, threads, shared_bytes;
+  std::vector<std::byte> arguments;
+  std::vector<const CUgraphNode_st*> after;
+};
+
+struct CUgraph_st {
+  std::list<CUgraphNode_st> nodes;
+};
+
+struct CUgraphExec_st {
+  std::vector<const CUgraphNode_st*> sources;
+  std::vector<CUgraphNode_st> nodes;  // [sources], in an order that the dependencies allow.
+};
+
+namespace {
+
+using Node = CUgraphNode_st;
+
+std::mutex mutex;
+std::map<const void*, int> shared_limits;
+int allocations_left = -1;
+thread_local int current_gpu = 0;
+
+Machine machine_from_environment() {
+  Machine machine;
+  if (const char* size = std::getenv("EMULATOR_MEMORY_MIB")) {
+    machine.memory_bytes = std::stoull(size) << 20;
+  }
+  if (const char* gain = std::getenv("EMULATOR_MMA_GAIN")) machine.mma_gain = std::stof(gain);
+  return machine;
+}
+
+// `body` says whether its arguments were valid.
+template <class Body>
+cudaError_t call(const Body& body) {
+  const std::scoped_lock lock(mutex);
+  if (state.machine.driver_version < CUDART_VERSION) return cudaErrorInsufficientDriver;
+  if (state.machine.gpus == 0) return cudaErrorNoDevice;
+  const bool valid = body();
+  if (!state.fault.empty()) return cudaErrorLaunchFailure;
+  return valid ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+template <class Resource>
+cudaError_t create(Resource** handle) {
+  return call([&] {
+    if (!state.fault.empty()) return false;
+    *handle = new Resource();
+    ++state.counters.resources;
+    return true;
+  });
+}
+
+template <class Resource>
+cudaError_t destroy(Resource* handle) {
+  return call([&] {
+    delete handle;
+    --state.counters.resources;
+    return true;
+  });
+}
+
+cudaError_t allocate_in(Space space, void** start, std::size_t bytes) {
+  bool fits = false;
+  const cudaError_t status = call([&] {
+    fits = allocations_left-- != 0 && state.fault.empty() &&
+           (space == Space::kPinned || device_bytes_in_use() + bytes <= state.machine.memory_bytes);
+    if (!fits) return true;
+    *start = allocate(space, bytes);
+    ++state.counters.allocations;
+    ++state.counters.resources;
+    return true;
+  });
+  return status == cudaSuccess && !fits ? cudaErrorMemoryAllocation : status;
+}
+
+cudaError_t free_in(Space space, void* start) {
+  return call([&] {
+    wait_for_all_streams();
+    --state.counters.resources;
+    return release(space, start);
+  });
+}
+
+bool enqueue(cudaStream_t stream, std::function<void()> work) {
+  if (!stream) return false;
+  stream->queue.push_back({[work = std::move(work)] {
+                             if (state.fault.empty()) work();
+                           },
+                           {}});
+  return true;
+}
+
+std::optional<Node> describe(const cudaKernelNodeParams& launch) {
+  const auto limit = shared_limits.find(launch.func);
+  const int most_shared = limit == shared_limits.end() ? 48 << 10 : limit->second;
+  const dim3 grid = launch.gridDim;
+  const dim3 block = launch.blockDim;
+  const auto* kernel = static_cast<const Kernel*>(launch.func);
+  const auto* arguments = static_cast<const std::byte*>(launch.kernelParams[0]);
+  Node node{kernel,
+            static_cast<int>(grid.x),
+            static_cast<int>(block.x),
+            static_cast<int>(launch.sharedMemBytes),
+            {arguments, arguments + kernel->argument_bytes},
+            {}};
+  if (node.blocks < 1 || node.threads < 1 || node.threads > kMostThreads ||
+      node.threads % kLanes != 0 || grid.y * grid.z * block.y * block.z != 1 ||
+      node.shared_bytes > most_shared) {
+    return {};
+  }
+  return node;
+}
+
+void run(const Node& node) {
+  run_kernel(*node.kernel, node.arguments.data(), node.blocks, node.threads, node.shared_bytes);
+}
+
+void schedule_graph(const CUgraph_st& graph, CUgraphExec_st& runnable) {
+  std::vector<const Node*> left;
+  for (const Node& node : graph.nodes) left.push_back(&node);
+  const auto is_ready = [&](const Node* node) {
+    return std::ranges::find_first_of(node->after, left) == node->after.end();
+  };
+  while (!left.empty()) {
+    std::ranges::shuffle(left, state.random);
+    const auto next = std::ranges::find_if(left, is_ready);
+    runnable.sources.push_back(*next);
+    runnable.nodes.push_back(**next);
+    left.erase(next);
+  }
+}
+
+}  // namespace
+
+namespace reasoning_core::emulator {
+
+State state{.machine = machine_from_environment(), .counters = {}, .fault = {}};
+
+void install(const Machine& machine) {
+  const std::scoped_lock lock(mutex);
+  state.machine = machine;
+  state.random.seed(machine.seed);
+  state.fault.clear();
+  shared_limits.clear();
+  allocations_left = -1;
+}
+
+Counters counters() {
+  const std::scoped_lock lock(mutex);
+  return state.counters;
+}
+
+void fail_allocation_after(int count) {
+  const std::scoped_lock lock(mutex);
+  allocations_left = count;
+}
+
+}  // namespace reasoning_core::emulator
+
+const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorLaunchFailure ? state.fault.c_str() : "invalid argument";
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = state.machine.driver_version;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  return call([&] { return (*count = state.machine.gpus) > 0; });
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
+  return call([&] {
+    *properties = {};
+    std::strcpy(properties->name, "emulated GPU");
+    properties->major = state.machine.capability / 10;
+    properties->minor = state.machine.capability % 10;
+    properties->multiProcessorCount = 4;
+    properties->totalGlobalMem = state.machine.memory_bytes;
+    return gpu < state.machine.gpus;
+  });
+}
+
+cudaError_t cudaGetDevice(int* gpu) {
+  return call([&] { return (*gpu = current_gpu) >= 0; });
+}
+
+cudaError_t cudaSetDevice(int gpu) {
+  return call([&] { return gpu < state.machine.gpus && (current_gpu = gpu) >= 0; });
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  return call([&] {
+    *total = state.machine.memory_bytes;
+    *free = *total - device_bytes_in_use();
+    return true;
+  });
+}
+
+cudaError_t cudaMalloc(void** start, size_t bytes) {
+  return allocate_in(Space::kDevice, start, bytes);
+}
+cudaError_t cudaMallocHost(void** start, size_t bytes) {
+  return allocate_in(Space::kPinned, start, bytes);
+}
+cudaError_t cudaFree(void* start) { return free_in(Space::kDevice, start); }
+cudaError_t cudaFreeHost(void* start) { return free_in(Space::kPinned, start); }
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  return call([&] {
+    const bool up = kind == cudaMemcpyHostToDevice;
+    const bool down = kind == cudaMemcpyDeviceToHost;
+    state.counters.uploads += up ? 1 : 0;
+    state.counters.bytes_downloaded += down ? bytes : 0;
+    return lies_in(down ? Space::kPinned : Space::kDevice, to, bytes) &&
+           lies_in(up ? Space::kPinned : Space::kDevice, from, bytes) &&
+           enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+  });
+}
+
+cudaError_t cudaMemsetAsync(void* start, int byte, size_t bytes, cudaStream_t stream) {
+  return call([&] {
+    return lies_in(Space::kDevice, start, bytes) &&
+           enqueue(stream, [=] { std::memset(start, byte, bytes); });
+  });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  return create(stream);
+}
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return destroy(stream); }
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return call([&] {
+    if (stream && !stream->queue.empty()) wait_for(*add_mark(*stream));
+    return stream != nullptr;
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  return call([&] {
+    if (stream) stream->queue.push_back({{}, event->last});
+    return stream != nullptr;
+  });
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) { return create(event); }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return destroy(event); }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return call([&] { return stream && (event->last = add_mark(*stream)); });
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return call([&] {
+    if (event->last) wait_for(*event->last);
+    return true;
+  });
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return call([&] {
+    if (!start->last || !end->last || !start->last->reached || !end->last->reached) return false;
+    *milliseconds =
+        std::chrono::duration<float, std::milli>(*end->last->reached - *start->last->reached)
+            .count();
+    return true;
+  });
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  return call([&] {
+    shared_limits[kernel] = std::min(value, kMostSharedBytes);
+    return attribute == cudaFuncAttributeMaxDynamicSharedMemorySize && value <= kMostSharedBytes;
+  });
+}
+
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  return call([&] {
+    ++state.counters.kernel_launches;
+    const auto node = describe({const_cast<void*>(kernel), grid, block,
+                                static_cast<unsigned>(shared_bytes), arguments, nullptr});
+    return node && enqueue(stream, [node] { run(*node); });
+  });
+}
+
+cudaError_t cudaGraphCreate(cudaGraph_t* graph, unsigned /*flags*/) { return create(graph); }
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return destroy(graph); }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t runnable) { return destroy(runnable); }
+
+cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* added, cudaGraph_t graph,
+                                   const cudaGraphNode_t* after, size_t count,
+                                   const cudaKernelNodeParams* launch) {
+  return call([&] {
+    const auto node = describe(*launch);
+    if (!node) return false;
+    *added = &graph->nodes.emplace_back(*node);
+    (*added)->after.assign(after, after + count);
+    return true;
+  });
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* runnable, cudaGraph_t graph,
+                                          unsigned long long /*flags*/) {
+  if (const cudaError_t status = create(runnable); status != cudaSuccess) return status;
+  return call([&] {
+    ++state.counters.graphs_built;
+    schedule_graph(*graph, **runnable);
+    return true;
+  });
+}
+
+cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t runnable, cudaGraphNode_t source,
+                                             const cudaKernelNodeParams* launch) {
+  return call([&] {
+    ++state.counters.node_updates;
+    const auto node = describe(*launch);
+    const auto found = std::ranges::find(runnable->sources, source);
+    if (!node || found == runnable->sources.end()) return false;
+    runnable->nodes[found - runnable->sources.begin()] = *node;
+    return true;
+  });
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
+  return call([&] {
+    ++state.counters.graph_launches;
+    return enqueue(stream, [nodes = runnable->nodes] { std::ranges::for_each(nodes, run); });
+  });
+}

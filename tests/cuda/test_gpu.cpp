@@ -1,0 +1,10 @@
+// The conformance suite on a real GPU. `make gpu-check` runs it.
+#include "cuda_target.h"
+
+namespace reasoning_core::test {
+
+std::vector<Target> targets() {
+  return {cuda_target(first_gpu().name, false), cuda_target(first_gpu().name, true)};
+}
+
+}  // namespace reasoning_core::test

@@ -1,0 +1,221 @@
+// The conformance suite's targets on the emulator, and what only the emulator can count or break.
+#include "backend/choose.h"
+#include "emulated.h"
+#include "gpu/attention_rig.h"
+
+namespace reasoning_core::test {
+
+std::vector<Target> targets() {
+  std::vector<Target> all;
+  for (int seed = 1; seed <= std::min(seed_count(3), 12); ++seed) {
+    const auto prepare = [=] { emulator::install({.seed = static_cast<std::uint64_t>(seed)}); };
+    all.push_back(cuda_target(concat("emulated, seed ", seed), seed % 2 == 0, prepare));
+  }
+  return all;
+}
+
+namespace {
+
+using doctest::Contains;
+
+std::int64_t kv_bytes_loaded(const ModelSpec& spec, Precision precision,
+                             const bench::Branches& tree) {
+  bench::AttentionRig rig(spec, precision, count_of(tree.pages), 1 << 20);
+  rig.plan(tree.pages, tree.rows);
+  const emulator::Counters before = emulator::counters();
+  rig.enqueue(0);
+  rig.queue.launch_each();
+  rig.stream.wait();
+  CHECK(emulator::counters().bank_conflicts == before.bank_conflicts);
+  return emulator::counters().async_bytes - before.async_bytes;
+}
+
+TEST_CASE("attention loads shared pages once for a tile of queries, at Llama-3-8B's head shape") {
+  const OnMachine machine({.memory_bytes = 256 << 20});
+  ModelSpec spec;
+  spec.layers = 1;
+  spec.heads = 32;
+  spec.kv_heads = 8;
+  spec.head_dim = 128;
+  const auto share_of_per_branch = [&](const char* name, const bench::Branches& tree) {
+    const double per_branch = 4.0 * spec.kv_size() * tree.length * count_of(tree.rows);
+    const double share = kv_bytes_loaded(spec, Precision::kAuto, tree) / per_branch;
+    MESSAGE(std::string(name), ": ", share, " of the bytes of per-branch attention");
+    CHECK(share * count_of(tree.rows) >= 1);
+    return share;
+  };
+  using bench::Branches;
+  CHECK(share_of_per_branch("64 under 4,000", Branches().grow(1, 4000).grow(64, 1)) <= 1.0 / 6);
+  CHECK(share_of_per_branch("8 by 8 under 3,000 and 1,000",
+                            Branches().grow(1, 3000).grow(8, 1000).grow(8, 1)) <= 1.0 / 6);
+  CHECK(share_of_per_branch("one branch of 4,001", Branches().grow(1, 4001)) <= 1.05);
+  CHECK(share_of_per_branch("4 under 70, one by one",
+                            Branches().grow(1, 70).grow(4, 1).one_by_one()) == 1);
+}
+
+struct EmulatedModel : TinyModel {
+  EmulatedModel() : TinyModel(24, 2, 1, 8, DType::kBf16, true) {
+    options.device = "cuda";
+    options.prefill_chunk = 64;
+    options.max_batch = 8;
+    options.on_warning = [this](const std::string& message) { warnings.push_back(message); };
+  }
+
+  Engine load() const { return engine(choose_backend(spec, weights, options), options); }
+  Engine load_unchecked() const {
+    return engine(cuda::make_backend(first_gpu(), spec, weights, options), options);
+  }
+
+  std::vector<std::string> warnings;
+};
+
+TEST_CASE("no shape or precision has a bank conflict in ldmatrix") {
+  const std::int64_t before = emulator::counters().bank_conflicts;
+  for (const int head_dim : {64, 128}) {
+    for (const Precision precision : {Precision::kAuto, Precision::kInt8}) {
+      TinyModel model(24, 1, 1, head_dim, DType::kBf16, false);
+      model.options.weights = model.options.kv_dtype = precision;
+      Engine engine = model.engine(cuda_target("", true), 1, 70);
+      generate(engine, some_tokens(110), for_tokens(2));
+    }
+  }
+  CHECK(emulator::counters().bank_conflicts == before);
+}
+
+TEST_CASE("a decoding step is one upload, one graph and a few bytes back, and allocates nothing") {
+  const OnMachine machine({.memory_bytes = 16 << 20});
+  const EmulatedModel model;
+  Engine engine = model.load_unchecked();
+  const emulator::Counters loaded = emulator::counters();
+  const Node root = engine.open_tree(some_tokens(70)).node();
+  std::vector<Node> leaves;
+  for (Token token = 0; token < 4; ++token) leaves.push_back(root.append(Tokens{token, 1}).node());
+
+  constexpr int kSteps = 20;
+  const std::int64_t steps_before = engine.stats().steps;
+  const emulator::Counters before = emulator::counters();
+  for (const Run& run : engine.expand(leaves, 1, for_tokens(kSteps))) run.node();
+  const emulator::Counters after = emulator::counters();
+  REQUIRE(engine.stats().steps - steps_before == kSteps);
+  CHECK(after.allocations == loaded.allocations);
+  CHECK(after.uploads - before.uploads == kSteps);
+  CHECK(after.graph_launches - before.graph_launches == kSteps);
+  CHECK(after.kernel_launches == before.kernel_launches);
+  CHECK(after.graphs_built - before.graphs_built == 1);
+  CHECK(after.node_updates == before.node_updates);
+  CHECK(after.bytes_downloaded - before.bytes_downloaded == kSteps * 4 * 8);
+
+  generate(engine, {1}, for_tokens(40));  // Another batch, and a new page.
+  CHECK(emulator::counters().graphs_built == after.graphs_built);
+  CHECK(emulator::counters().node_updates > after.node_updates);
+}
+
+TEST_CASE("the pool is sized from free memory, and what does not fit says what to lower") {
+  constexpr std::size_t kMemory = 32 << 20;
+  const OnMachine machine({.memory_bytes = kMemory});
+  EmulatedModel model;
+  const std::size_t pool = model.load_unchecked().info().kv_cache_bytes;
+  CHECK(pool > kMemory * 0.75);
+  CHECK(pool < kMemory * 0.9);
+  const auto refusal = [&] {
+    return doctest::String(message_of([&] { model.load_unchecked(); }).c_str());
+  };
+  model.options.kv_cache_bytes = kMemory;
+  CHECK(refusal() == Contains("kv_cache is 32"));
+  emulator::install({.memory_bytes = 4 << 20});
+  model.options.prefill_chunk = 4096;
+  CHECK(refusal() == Contains("Lower kv_cache, prefill_chunk"));
+  emulator::install({.memory_bytes = 100'000});
+  CHECK(refusal() == Contains("Use int8 weights"));
+}
+
+TEST_CASE("whichever allocation fails, loading is refused and nothing leaks") {
+  EmulatedModel model;
+  model.options.kv_cache_bytes = 1 << 20;
+  int failures = 0;
+  for (;; ++failures) {
+    const OnMachine machine;
+    emulator::fail_allocation_after(failures);
+    const auto code = error_of([&] { model.load_unchecked(); });
+    if (!code) break;
+    CHECK(code == ErrorCode::kCapacity);
+  }
+  CHECK(failures > 30);
+}
+
+TEST_CASE("a step that runs out of memory fails its runs, and the engine goes on") {
+  const OnMachine machine;
+  TinyModel model(24, 2, 1, 8, DType::kBf16, true);
+  Engine roomy = model.engine(cuda_target("", false));
+  const Output expected = generate(roomy, some_tokens(40), for_tokens(3));
+  for (int allocation = 0; allocation < 7; ++allocation) {
+    Engine engine = model.engine(cuda_target("", true));
+    emulator::fail_allocation_after(allocation);
+    CHECK(error_of([&] { generate(engine, some_tokens(40), for_tokens(3)); }) ==
+          ErrorCode::kInternal);
+    CHECK(generate(engine, some_tokens(40), for_tokens(3)).logprobs == expected.logprobs);
+  }
+}
+
+TEST_CASE("a GPU that cannot be used is an error for cuda, and for auto a warning if it is there") {
+  struct Case {
+    emulator::Machine machine;
+    const char* cause;
+    bool warns;
+    int head_dim = 8;
+  };
+  for (const Case& bad :
+       std::vector<Case>{{{.driver_version = 0}, "no NVIDIA driver", false},
+                         {{.gpus = 0}, "sees no GPU", false},
+                         {{.driver_version = 11080}, "is for CUDA 11.8", true},
+                         {{.capability = 75}, "is sm_75", true},
+                         {{}, "head size is 130", true, 130},
+                         {{.mma_gain = 1.02F}, "differ from the CPU's", true},
+                         {{.mma_gain = NAN}, "start-up check", true},
+                         {{.second_column_gain = 1.0001F}, "depend on the batch", true}}) {
+    INFO(std::string(bad.cause));
+    const OnMachine machine(bad.machine);
+    EmulatedModel model;
+    model.spec = TinyModel(24, 2, 1, bad.head_dim, DType::kBf16, true).spec;
+    model.weights = find_weights(model.spec, RandomTensors(1));
+    CHECK(error_of([&] { model.load(); }) == ErrorCode::kDevice);
+    model.options.device = "auto";
+    CHECK(model.load().info().device == "cpu");
+    REQUIRE(model.warnings.size() == (bad.warns ? 1 : 0));
+    model.options.device = "cuda";
+    const std::string message = bad.warns ? model.warnings[0] : message_of([&] { model.load(); });
+    CHECK(doctest::String(message.c_str()) == Contains(bad.cause));
+  }
+}
+
+TEST_CASE("the start-up check passes in every precision, and the caller keeps its current GPU") {
+  const OnMachine machine({.gpus = 2, .memory_bytes = 16 << 20});
+  EmulatedModel model;
+  model.options.device = "cuda:1";
+  SUBCASE("16-bit") {}
+  SUBCASE("int8") { model.options.weights = model.options.kv_dtype = Precision::kInt8; }
+  Engine engine = model.load();
+  CHECK(engine.info().device == "cuda:1");
+  CHECK(generate(engine, {1, 2}, for_tokens(2)).tokens.size() == 2);
+  int current = -1;
+  cuda::check(cudaGetDevice(&current), "asking");
+  CHECK(current == 0);
+  model.options.device = "cuda:2";
+  CHECK(error_of([&] { model.load(); }) == ErrorCode::kDevice);
+  for (const char* device : {"cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999", "gpu", ""}) {
+    model.options.device = device;
+    CHECK(error_of([&] { model.load(); }) == ErrorCode::kArgument);
+  }
+}
+
+TEST_CASE("a weight that float16 cannot hold is refused") {
+  const OnMachine machine;
+  for (const float weight : {1e5F, NAN}) {
+    EmulatedModel model;
+    fill(model.weights.layers[1].down.weight, weight);
+    CHECK(error_of([&] { model.load_unchecked(); }) == ErrorCode::kModel);
+  }
+}
+
+}  // namespace
+}  // namespace reasoning_core::test

@@ -1,0 +1,136 @@
+// What the conformance suite cannot reach through a Backend. It runs on the emulator and on a GPU.
+#include <cstring>
+
+#include "backend/choose.h"
+#include "backend/cpu/cpu_backend.h"
+#include "cuda_target.h"
+#include "gpu/attention_rig.h"
+
+namespace reasoning_core::test {
+namespace {
+
+template <class Item>
+cuda::DeviceMemory on_gpu(const std::vector<Item>& items, const cuda::Stream& stream) {
+  cuda::DeviceMemory memory(items.size() * sizeof(Item));
+  cuda::PinnedMemory pinned;
+  pinned.grow_to(memory.size());
+  std::ranges::copy(items, pinned.data<Item>());
+  stream.upload(memory.data(), pinned.data(), memory.size());
+  stream.wait();
+  return memory;
+}
+
+// With one head of each kind, whose dimensions are all alike.
+struct Position {
+  cuda::DeviceRow row;
+  float query, key, value;
+};
+
+void write_positions(bench::AttentionRig& rig, const std::vector<Position>& positions) {
+  std::vector<cuda::DeviceRow> rows;
+  std::vector<float> qkv;
+  for (const auto& [row, query, key, value] : positions) {
+    rows.push_back(row);
+    for (const float part : {query, key, value}) qkv.insert(qkv.end(), rig.spec.head_dim, part);
+  }
+  const cuda::DeviceMemory device_rows = on_gpu(rows, rig.stream);
+  const cuda::DeviceMemory device_qkv = on_gpu(qkv, rig.stream);
+  rig.attention.reserve(count_of(rows));
+  cuda::RopeAndKv job{};
+  job.pages = rig.pages.layer(0);
+  job.rows = device_rows.data<cuda::DeviceRow>();
+  job.qkv = {device_qkv.data<float>(), 3 * rig.spec.head_dim};
+  job.queries = rig.attention.queries();
+  job.heads = cuda::heads_of(rig.spec);
+  job.row_count = count_of(rows);
+  rig.queue.add(cuda::launch_of(job));
+  rig.queue.launch_each();
+  rig.stream.wait();
+}
+
+// The first dimension of each row's output.
+std::vector<float> attend(bench::AttentionRig& rig, int rows) {
+  rig.enqueue(0);
+  rig.queue.launch_each();
+  cuda::PinnedMemory pinned;
+  const std::ptrdiff_t stride = rig.out.rows().stride;
+  pinned.grow_to(rows * stride * sizeof(cuda::Half));
+  rig.stream.download(pinned.data(), rig.out.rows().data, pinned.size());
+  rig.stream.wait();
+  std::vector<float> outputs(rows);
+  for (int row = 0; row < rows; ++row)
+    outputs[row] = f16_to_float(pinned.data<cuda::Half>()[row * stride]);
+  return outputs;
+}
+
+TEST_CASE("attention survives huge scores over many spans, and NaN reaches only those who see it") {
+  const ModelSpec spec = TinyModel(8, 1, 1, 8, DType::kF32, false).spec;
+  constexpr int kTrunk = 18 * kSpanPages * kPageTokens;
+  constexpr int kOwn = 5;
+  constexpr int kBranches = 6;
+  const bench::Branches tree = bench::Branches().grow(1, kTrunk).grow(kBranches, kOwn);
+  Precision precision = Precision::kAuto;
+  SUBCASE("f16") {}
+  SUBCASE("int8") { precision = Precision::kInt8; }
+
+  // Scores rise by hundreds from one position to the next on a branch, so the last seen wins.
+  std::vector<Position> positions;
+  std::vector<Row> rows;
+  for (int branch = 0; branch < kBranches; ++branch) {
+    for (int own = 0; own < kOwn; ++own) {
+      const int page = tree.rows[branch].page;
+      const float value = branch == 2 && own == 3 ? NAN : static_cast<float>(count_of(rows));
+      positions.push_back({{0, kTrunk + own, page}, 100, static_cast<float>(own + 1), value});
+      rows.push_back({0, kTrunk + own, page, true});
+    }
+  }
+  for (int at = 0; at < kTrunk; ++at) positions.push_back({{0, at, at / kPageTokens}, 0, -1, 99});
+  first_gpu();
+  bench::AttentionRig rig(spec, precision, count_of(tree.pages), 0);
+  cuda::check(cudaMemsetAsync(rig.pages.layer(0).data, 0xFF,
+                              rig.pages.page_bytes() * rig.pages.slots(), rig.stream.get()),
+              "poisoning");
+  write_positions(rig, positions);
+  rig.plan(tree.pages, rows);
+  const std::vector<float> outputs = attend(rig, count_of(rows));
+  for (int row = 0; row < count_of(rows); ++row) {
+    const bool sees_nan = row / kOwn == 2 && row % kOwn >= 3;
+    CHECK((sees_nan ? std::isnan(outputs[row]) : std::abs(outputs[row] - row) < 0.1));
+  }
+}
+
+TEST_CASE("neither the tiles' shapes nor the waves change a bit") {
+  const TinyModel model(130, 4, 2, 64, DType::kBf16, true);
+  const Tokens tokens = some_tokens(kSpanPages * kPageTokens + 40);
+  std::vector<float> first;
+  for (const Target& target : targets()) {
+    Engine engine = model.engine(target, 1, 200);
+    const std::vector<float> scores = engine.open_tree(Tokens{1}).node().score(tokens).values();
+    if (first.empty()) first = scores;
+    CHECK(scores == first);
+  }
+}
+
+TEST_CASE("through the start-up check and the engine, logits are within 1e-2 of the CPU's") {
+  for (const int head_dim : {64, 128}) {
+    TinyModel model(96, 4, 1, head_dim, DType::kBf16, head_dim == 128);
+    model.options.kv_cache_bytes = 4 << 20;
+    const auto logprobs_on = [&](const std::string& device) {
+      model.options.device = device;
+      Engine engine =
+          model.engine(choose_backend(model.spec, model.weights, model.options), model.options);
+      CHECK(engine.info().device.starts_with(device));
+      return engine.open_tree(some_tokens(300)).node().next_logprobs().values();
+    };
+    const std::vector<float> expected = logprobs_on("cpu");
+    const std::vector<float> actual = logprobs_on("cuda");
+    const auto [lowest, highest] = std::ranges::minmax(expected);
+    const double error =
+        largest_gap(actual, {expected.begin(), expected.end()}) / ((highest - lowest) / 2);
+    MESSAGE("head size ", head_dim, ": the largest error is ", error, " of the largest logit");
+    CHECK(error <= 1e-2);
+  }
+}
+
+}  // namespace
+}  // namespace reasoning_core::test

@@ -1,0 +1,154 @@
+"""The CUDA backend from Python: without a GPU, on the emulator, and as nvcc compiled it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from checkpoints import SMOLLM
+
+import reasoning_core as rc
+from reasoning_core import _core
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build" / "native"
+EMULATED_CORE = BUILD / "tests/cuda/libemulated_core.so"
+KERNELS = BUILD / "csrc/backend/cuda/libcuda_kernels.a"
+needs_toolkit = pytest.mark.skipif(not KERNELS.exists(), reason="needs nvcc and `make native`")
+needs_no_gpu = pytest.mark.skipif(bool(_core.machine_info()["gpus"]), reason="there is a GPU")
+
+ON_EMULATOR = f"""
+import importlib.util, json, sys, warnings
+spec = importlib.util.spec_from_file_location("reasoning_core._core", {str(EMULATED_CORE)!r})
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+import reasoning_core as rc
+model = sys.argv[1]
+"""
+
+
+def on_emulator(code, model, **environment):
+    """What `code` leaves in `result`, with the extension that is linked to the emulator."""
+    command = [sys.executable, "-c", f"{ON_EMULATOR}{code}\nprint(json.dumps(result))", str(model)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@needs_no_gpu
+@pytest.mark.filterwarnings("error")
+def test_without_a_gpu_auto_is_the_cpu_and_cuda_says_why(tiny_folder):
+    with rc.Generator(tiny_folder) as gen:
+        assert gen.info().device == "cpu"
+    with pytest.raises(rc.DeviceError, match=r"NVIDIA driver|no CUDA code") as raised:
+        rc.Generator(tiny_folder, device="cuda")
+    assert isinstance(raised.value, RuntimeError)
+
+
+@needs_toolkit
+def test_the_extension_has_the_kernels_and_needs_no_cuda_library():
+    assert "no CUDA code" not in _core.machine_info()["why_no_gpu"]
+    assert "cuda" not in subprocess.check_output(["ldd", _core.__file__], text=True)
+    assert b"emulat" not in Path(_core.__file__).read_bytes().replace(b"emulation", b"").lower()
+
+
+def compare_devices(model, prompt, tokens, **environment):
+    code = f"""
+result = {{}}
+for device in ("cpu", "auto"):
+    with rc.Generator(model, device=device, kv_cache="8MiB") as gen:
+        done = gen.generate({prompt!r}, max_tokens={tokens}, temperature=0, ignore_eos=True)
+        result[gen.info().device] = [list(done.token_ids), list(done.logprobs), done.text]
+"""
+    result = on_emulator(code, model, **environment)
+    print(result)
+    assert result["cuda:0"][0] == result["cpu"][0]
+    assert result["cuda:0"][1] == pytest.approx(result["cpu"][1], abs=0.02)
+
+
+@needs_toolkit
+def test_a_checkpoint_gives_the_cpu_s_tokens_on_the_emulator(tiny_folder):
+    compare_devices(tiny_folder, "A short prompt that goes past the end of a page.", 8)
+
+
+@needs_toolkit
+@pytest.mark.slow
+def test_the_real_model_gives_the_cpu_s_tokens_on_the_emulator():
+    compare_devices(SMOLLM, "The capital of France is", 8, EMULATOR_MEMORY_MIB="2048")
+
+
+@needs_toolkit
+def test_a_gpu_that_computes_wrongly_is_never_used(tiny_folder):
+    code = """
+with warnings.catch_warnings(record=True) as caught:
+    result = [rc.Generator(model).info().device, str(caught[0].message), caught[0].filename]
+try:
+    rc.Generator(model, device="cuda")
+except rc.DeviceError as error:
+    result.append(str(error))
+"""
+    device, warning, where, error = on_emulator(code, tiny_folder, EMULATOR_MMA_GAIN="1.05")
+    assert (device, where) == ("cpu", "<string>")
+    assert "start-up check" in warning
+    assert "start-up check" in error
+
+
+def cuobjdump(*options):
+    tools = [
+        file.locate()
+        for name in ("cuobjdump", "nvdisasm")
+        for file in metadata.files(f"nvidia-cuda-{name}")
+        if file.name == name
+    ]
+    environment = os.environ | {"NVDISASM_PATH": str(tools[1].parent)}
+    return subprocess.check_output([tools[0], *options, KERNELS], env=environment, text=True)
+
+
+@needs_toolkit
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_the_machine_code_uses_tensor_cores_and_spills_nothing(architecture):
+    _, *functions = cuobjdump("-sass", "-arch", architecture).split("Function : ")
+    heavy = [code for code in functions if re.match(r"\w*(attention|matmul)_kernel", code)]
+    assert len(heavy) == 4 + 6
+    for code in heavy:
+        assert {"HMMA", "LDSM", "LDGSTS"} <= set(re.findall(r"\b[A-Z]+\b", code)), code[:200]
+    for code in functions:
+        assert not re.search(r"\b(LDL|STL)\b", code), code[:200]
+
+
+@needs_toolkit
+def test_there_is_ptx_for_later_gpus():
+    assert cuobjdump("--list-ptx").count("sm_90.ptx") == len(list(ROOT.glob("csrc/**/*.cu")))
+
+
+def test_only_one_header_speaks_to_the_gpu_directly():
+    """Anything else would be code that the emulator does not run."""
+    direct = re.compile(r"\basm\b|<<<|__shared__|__CUDA|threadIdx|__sync|__shfl|^#\s*if", re.M)
+    sources = [path for path in (ROOT / "csrc/backend/cuda").rglob("*.*") if path.suffix != ".txt"]
+    assert [path.name for path in sources if direct.search(path.read_text())] == ["ptx.h"]
+
+
+@needs_toolkit
+def test_the_gpu_check_runs_on_the_emulator():
+    command = [sys.executable, ROOT / "bench/gpu/check.py", "--emulated", BUILD]
+    output = subprocess.check_output(command, text=True)
+    assert "conformance: passed" in output
+    rows = [line.split("|")[1:-1] for line in output.splitlines() if line.startswith("| ")]
+    timed = [row for row in rows if row[0].split()[0] in ("matmul", "attention", "prefill")]
+    assert len(timed) == 20
+    assert all(float(row[1]) > 0 and float(row[4]) > 0 for row in timed)
+    assert len(re.findall(r"\| (met|missed) \|", output)) == 3
+
+
+@needs_toolkit
+@needs_no_gpu
+def test_the_gpu_s_programs_fail_without_one(tiny_folder):
+    bench = [BUILD / "bench/reasoning-gpu-bench", tiny_folder / "config.json", "1", "copy 16"]
+    for command in ([BUILD / "tests/cuda/gpu_tests", "--test-case=a tap*"], bench):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 1
+        assert "NVIDIA driver" in done.stdout + done.stderr
