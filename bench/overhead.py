@@ -14,7 +14,7 @@ MB = 1e6
 
 def seconds_to_first_token(model: str) -> float:
     start = time.perf_counter()
-    command = [sys.executable, "-m", "reasoning_core", "generate", model, "Hello", "--seed", "1"]
+    command = [sys.executable, "-m", "reasoning_core", "generate", model, "Hello", "--device=cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         assert child.stdout
         if not child.stdout.read(1):
@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     model = parser.parse_args().model
-    with rc.Generator(model) as gen:
+    with rc.Generator(model, device="cpu") as gen:
         root = gen.tree("Count from one to a thousand, in words. " * 100).root
         root.next_logprobs()
         for branches in (1, 64):

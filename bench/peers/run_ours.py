@@ -10,7 +10,11 @@ Branch = tuple[rc.Tree, rc.Node]
 class Ours:
     def __init__(self, model: str, threads: int, int8: bool) -> None:
         self._generator = rc.Generator(
-            model, threads=threads, weights="int8" if int8 else "auto", speculation="off"
+            model,
+            threads=threads,
+            weights="int8" if int8 else "auto",
+            speculation="off",
+            device="cpu",
         )
 
     def prepare(self, positions: int, branches: int) -> None:

@@ -33,7 +33,11 @@ std::unique_ptr<Backend> on_gpu(const cuda::Survey& survey, int ordinal, const M
   if (ordinal >= count_of(survey.gpus)) {
     fail(ErrorCode::kDevice, "the last GPU is cuda:", survey.gpus.size() - 1);
   }
-  const MakeBackend make = std::bind_front(cuda::make_backend, survey.gpus[ordinal]);
+  // On a GPU that seems this small, a tiny model takes the same kernels and paths as a large one.
+  cuda::Gpu small = survey.gpus[ordinal];
+  small.multiprocessors = 1;
+  small.memory_bytes = 0;
+  const MakeBackend make = std::bind_front(cuda::make_backend, small);
   try {
     // Steps make their GPU the thread's current one, which is not for us to do to the caller's.
     std::async(std::launch::async, [&] { check_against_cpu(make, spec, options); }).get();
@@ -41,7 +45,7 @@ std::unique_ptr<Backend> on_gpu(const cuda::Survey& survey, int ordinal, const M
     if (error.code() != ErrorCode::kInternal) throw;
     fail(ErrorCode::kDevice, "it failed the start-up check: ", error.what());
   }
-  return make(spec, weights, options);
+  return cuda::make_backend(survey.gpus[ordinal], spec, weights, options);
 }
 
 void warn(const EngineOptions& options, const std::string& message) {

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/dispatch.h"
 #include "base/fail.h"
 #include "base/hash.h"
 #include "model/random_tensors.h"
@@ -14,10 +16,11 @@ namespace {
 
 constexpr int kLength = kSpanPages * kPageTokens + 7;  // Two spans, and a ragged last page.
 constexpr int kPages = pages_for(kLength);
+constexpr int kFirstRows = 40;  // So that there are steps of one row, of some and of many.
 constexpr int kCheckedRows = 3;
-// Of the logits' spread. In int8 the backends round differently, each about as far from the truth.
+// Of the logits' spread. In int8, a key that differs slightly may round to another level.
 constexpr double kTolerance = 0.01;
-constexpr double kInt8Tolerance = 0.05;
+constexpr double kInt8KvTolerance = 0.02;
 
 using Distributions = std::vector<std::vector<float>>;
 
@@ -33,13 +36,26 @@ ModelSpec tiny_spec(const ModelSpec& real) {
   return spec;
 }
 
+void check_draw(const Sample& sample, const SampleResult& result) {
+  std::vector<float> logits = result.all_logprobs;
+  const int size = count_of(logits);
+  logits.resize(round_up(size, cpu::kRowPadding), -std::numeric_limits<float>::infinity());
+  SampleResult expected;
+  if (size > 0) cpu::Sampler(cpu::chosen_kernels(), size).run(logits.data(), sample, expected);
+  if (result.token != kNoToken && result.token == expected.token) return;
+  fail(ErrorCode::kDevice,
+       "it failed the start-up check: it did not draw the token that the CPU did");
+}
+
 // One fixed text, on pages in reverse order.
 class Trial {
  public:
   Trial(std::unique_ptr<Backend> backend, int vocab_size)
       : backend_(std::move(backend)), vocab_size_(vocab_size) {
     for (int page = 0; page < kPages; ++page) step_.pages.push_back({kPages - 1 - page, page - 1});
-    greedy_.temperature = 0;
+    options_.temperature = 0.8F;
+    options_.top_k = 40;
+    options_.top_p = 0.7F;
   }
 
   // Computes positions [begin, end), and gives the distributions of those that are checked.
@@ -52,21 +68,23 @@ class Trial {
       if (position < kLength - kCheckedRows) continue;
       Sample& sample = step_.samples.emplace_back();
       sample.row = position - begin;
-      sample.options = &greedy_;
+      sample.options = &options_;
+      sample.noise_key = hash_step(1, position);
       sample.all_logprobs = true;
     }
     backend_->launch(step_);
     step_.copies.clear();
     Distributions distributions;
     for (SampleResult& result : backend_->wait().samples) {
-      const std::vector<float>& all = distributions.emplace_back(std::move(result.all_logprobs));
-      if (result.token < 0 || result.token >= count_of(all) ||
-          all[result.token] != std::ranges::max(all)) {
-        fail(ErrorCode::kDevice,
-             "it failed the start-up check: greedy sampling chose the wrong token");
-      }
+      check_draw(step_.samples[distributions.size()], result);
+      distributions.push_back(std::move(result.all_logprobs));
     }
     return distributions;
+  }
+
+  Distributions run_all() {
+    run(0, kFirstRows);
+    return run(kFirstRows, kLength);
   }
 
   // The next run continues from a copy of the last page, as a fork does.
@@ -78,7 +96,7 @@ class Trial {
  private:
   std::unique_ptr<Backend> backend_;
   int vocab_size_;
-  SamplingOptions greedy_;
+  SamplingOptions options_;
   Step step_;
 };
 
@@ -108,16 +126,16 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
   small.max_batch = kCheckedRows;
 
   Trial trial(make(spec, weights, small), spec.vocab_size);
-  const Distributions together = trial.run(0, kLength);
+  const Distributions together = trial.run_all();
   const Distributions expected =
       Trial(cpu::make_backend(spec, weights, cpu::settle_device(spec, weights, small)),
             spec.vocab_size)
-          .run(0, kLength);
-  const bool int8 = small.weights == Precision::kInt8 || small.kv_dtype == Precision::kInt8;
+          .run_all();
+  const double tolerance = small.kv_dtype == Precision::kInt8 ? kInt8KvTolerance : kTolerance;
   trial.fork();
   for (int row = 0; row < kCheckedRows; ++row) {
     const double error = relative_error(together[row], expected[row]);
-    if (!(error <= (int8 ? kInt8Tolerance : kTolerance))) {
+    if (!(error <= tolerance)) {
       fail(ErrorCode::kDevice,
            "it failed the start-up check: a test model's logits differ from the ", "CPU's by ",
            error, " of their spread");

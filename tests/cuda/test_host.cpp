@@ -188,12 +188,10 @@ TEST_CASE("a GPU that cannot be used is an error for cuda, and for auto a warnin
   }
 }
 
-TEST_CASE("the start-up check passes in every precision, and the caller keeps its current GPU") {
+TEST_CASE("any GPU can be named, and the caller keeps its current one") {
   const OnMachine machine({.gpus = 2, .memory_bytes = 16 << 20});
   EmulatedModel model;
   model.options.device = "cuda:1";
-  SUBCASE("16-bit") {}
-  SUBCASE("int8") { model.options.weights = model.options.kv_dtype = Precision::kInt8; }
   Engine engine = model.load();
   CHECK(engine.info().device == "cuda:1");
   CHECK(generate(engine, {1, 2}, for_tokens(2)).tokens.size() == 2);

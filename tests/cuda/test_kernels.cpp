@@ -111,6 +111,20 @@ TEST_CASE("neither the tiles' shapes nor the waves change a bit") {
   }
 }
 
+TEST_CASE("the start-up check raises no false alarm, for any head or precision") {
+  for (const auto& [heads, kv_heads, head_dim] : {std::tuple{9, 3, 64}, {28, 4, 128}, {4, 4, 80}}) {
+    for (const int int8 : {0, 1, 2, 3}) {
+      TinyModel model(8, heads, kv_heads, head_dim, DType::kBf16, head_dim == 128);
+      model.options.device = "cuda";
+      model.options.kv_cache_bytes = 1 << 20;
+      model.options.prefill_chunk = 1;
+      model.options.weights = int8 % 2 == 1 ? Precision::kInt8 : Precision::kAuto;
+      model.options.kv_dtype = int8 / 2 == 1 ? Precision::kInt8 : Precision::kAuto;
+      CHECK_NOTHROW(choose_backend(model.spec, model.weights, model.options));
+    }
+  }
+}
+
 TEST_CASE("through the start-up check and the engine, logits are within 1e-2 of the CPU's") {
   for (const int head_dim : {64, 128}) {
     TinyModel model(96, 4, 1, head_dim, DType::kBf16, head_dim == 128);

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import checkpoints
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 import reasoning_core as rc
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # These tests are of the CPU. `make gpu-check` has a GPU's.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()

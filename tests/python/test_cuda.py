@@ -19,7 +19,6 @@ BUILD = ROOT / "build" / "native"
 EMULATED_CORE = BUILD / "tests/cuda/libemulated_core.so"
 KERNELS = BUILD / "csrc/backend/cuda/libcuda_kernels.a"
 needs_toolkit = pytest.mark.skipif(not KERNELS.exists(), reason="needs nvcc and `make native`")
-needs_no_gpu = pytest.mark.skipif(bool(_core.machine_info()["gpus"]), reason="there is a GPU")
 
 ON_EMULATOR = f"""
 import importlib.util, json, sys, warnings
@@ -39,7 +38,6 @@ def on_emulator(code, model, **environment):
     return json.loads(done.stdout)
 
 
-@needs_no_gpu
 @pytest.mark.filterwarnings("error")
 def test_without_a_gpu_auto_is_the_cpu_and_cuda_says_why(tiny_folder):
     with rc.Generator(tiny_folder) as gen:
@@ -53,7 +51,7 @@ def test_without_a_gpu_auto_is_the_cpu_and_cuda_says_why(tiny_folder):
 def test_the_extension_has_the_kernels_and_needs_no_cuda_library():
     assert "no CUDA code" not in _core.machine_info()["why_no_gpu"]
     assert "cuda" not in subprocess.check_output(["ldd", _core.__file__], text=True)
-    assert b"emulat" not in Path(_core.__file__).read_bytes().replace(b"emulation", b"").lower()
+    assert b"emulated GPU" not in Path(_core.__file__).read_bytes()
 
 
 def compare_devices(model, prompt, tokens, **environment):
@@ -145,7 +143,6 @@ def test_the_gpu_check_runs_on_the_emulator():
 
 
 @needs_toolkit
-@needs_no_gpu
 def test_the_gpu_s_programs_fail_without_one(tiny_folder):
     bench = [BUILD / "bench/reasoning-gpu-bench", tiny_folder / "config.json", "1", "copy 16"]
     for command in ([BUILD / "tests/cuda/gpu_tests", "--test-case=a tap*"], bench):

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 #include <utility>
 #include <vector>
 
+#include "backend/quantise.h"
 #include "base/numeric.h"
 
 namespace reasoning_core::cpu {
@@ -49,16 +49,6 @@ std::pair<std::size_t, std::size_t> group_offsets(int lanes, int column, int fir
           start + 2 * width + column};
 }
 
-// The bf16 scale, rounded up so that no weight exceeds 127 times it. Not finite if one is not.
-std::uint16_t group_scale(std::span<const float> weights) {
-  std::uint32_t peak = 0;  // Magnitudes order as their bits do, with NaN on top.
-  for (const float weight : weights) {
-    peak = std::max(peak, std::bit_cast<std::uint32_t>(weight) & 0x7fffffffU);
-  }
-  const float scale = std::bit_cast<float>(std::min(peak, 0x7f800000U)) / 127 + 1e-30F;
-  return (std::bit_cast<std::uint32_t>(scale) + 0xffffU) >> 16;
-}
-
 // rows: [2 * lanes][inputs]
 void quantise(int inputs, int lanes, std::span<const float> rows, std::byte* panel) {
   for (int first = 0; first < inputs; first += kScaleGroup) {
@@ -70,9 +60,7 @@ void quantise(int inputs, int lanes, std::span<const float> rows, std::byte* pan
       auto [scale_at, at] = group_offsets(lanes, column, first);
       std::memcpy(panel + scale_at, &scale, sizeof scale);
       for (const float weight : weights) {
-        // Adding this rounds to a whole number, and leaves it in the low bits.
-        panel[at] = static_cast<std::byte>(
-            std::bit_cast<std::uint32_t>(weight * inverse + 0x1.8p23F) & 0xffU);
+        panel[at] = static_cast<std::byte>(nearest_int8(weight * inverse));
         at += 2 * lanes;
       }
     }

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "backend/quantise.h"
 #include "base/fail.h"
 #include "base/numeric.h"
 
@@ -31,17 +32,13 @@ void pack_halves(const float* weights, int output, std::byte* group) {
 }
 
 void quantise(const float* weights, int output, std::byte* group) {
-  float peak = 0;
-  for (int input = 0; input < kGroupInputs; ++input)
-    peak = std::max(peak, std::abs(weights[input]));
-  // Rounded up, so that no weight exceeds 127 times it and it is never 0.
-  Half scale = float_to_f16(peak / 127);
-  if (f16_to_float(scale) <= peak / 127) ++scale;
+  const float wanted = bf16_to_float(group_scale({weights, kGroupInputs}));
+  Half scale = float_to_f16(wanted);
+  if (f16_to_float(scale) < wanted) ++scale;  // Only a tiny one loses bits.
   std::memcpy(group + kGroupWeights + 2 * scale_place(output), &scale, sizeof scale);
   const float inverse = 1 / f16_to_float(scale);
   for (int input = 0; input < kGroupInputs; ++input) {
-    // NOLINTNEXTLINE(bugprone-incorrect-roundings): the bias makes it positive.
-    const auto level = static_cast<int>(weights[input] * inverse + kInt8Bias + 0.5F);
+    const int level = nearest_int8(weights[input] * inverse) + kInt8Bias;
     group[weight_place(true, output, input)] = static_cast<std::byte>(level);
   }
 }
@@ -130,7 +127,8 @@ const float* Packer::pack_bias(std::span<const Source> sources) {
   std::vector<float> bias(sources.size());
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const auto [part, row] = sources[i];
-    if (part && part->bias) part->bias->as_column().read_rows_as_floats(row, 1, &bias[i]);
+    if (!part) continue;
+    if (const auto& source = part->bias) source->as_column().read_rows_as_floats(row, 1, &bias[i]);
   }
   return vector(std::move(bias));
 }

@@ -203,7 +203,7 @@ def info(
     weights: Precision = "auto",
     kv_dtype: Precision = "auto",
 ) -> None:
-    """Show the instructions, threads, memory and GPUs at hand, and a model's needs if one is given."""
+    """Show the instructions, threads, memory and GPUs at hand, and a given model's needs."""
     machine = _core.machine_info()
     runnable = ", ".join(machine["instruction_sets"])
     facts = {

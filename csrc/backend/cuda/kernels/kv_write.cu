@@ -97,7 +97,7 @@ RC_DEVICE void store_kv(Head<kDim> key, Head<kDim> value, bool int8, int offset,
   value.saturate();
   const auto row = [&](int index) { return page + index * position_bytes(kDim, int8); };
   if (int8) {
-    float* peaks = reinterpret_cast<float*>(row(2 * kPageTokens)) + offset;
+    auto* peaks = reinterpret_cast<float*>(row(2 * kPageTokens)) + offset;
     key.store_bytes(row(offset), peaks, poison);
     value.store_bytes(row(kPageTokens + offset), peaks + kPageTokens);
   } else {
