@@ -164,8 +164,23 @@ class GpuBench {
     return *engine_;
   }
 
+  // The tests' models are tiny. This is the one check of results at a real size.
+  void check_exactness(const Node& root, int branches, int tokens) {
+    const auto leaves = branch_out({root}, branches, 1, random_, spec_.vocab_size);
+    const std::vector<Run> runs = engine().expand(leaves, 1, sampled(tokens));
+    finish_all(runs, tokens);
+    const Output decoded = runs.back().output();
+    for (const Node& leaf : leaves) leaf.prune();
+    const Node again = root.append(leaves.back().output().tokens).node();
+    if (again.score(decoded.tokens).values() != decoded.logprobs) {
+      fail(ErrorCode::kInternal, "decoding and prefill gave different bits for the same tokens");
+    }
+    again.prune();
+  }
+
   double decode(int depth, int branches, int tokens) {
     const Node root = engine().open_tree(random_tokens(random_, depth, spec_.vocab_size)).node();
+    check_exactness(root, branches, tokens);
     return median_of([&] {
       const auto leaves = branch_out({root}, branches, 1, random_, spec_.vocab_size);
       const double seconds =

@@ -15,8 +15,8 @@ namespace reasoning_core {
 namespace {
 
 constexpr int kLength = kSpanPages * kPageTokens + 7;  // Two spans, and a ragged last page.
-constexpr int kPages = pages_for(kLength);
-constexpr int kFirstRows = 40;  // So that there are steps of one row, of some and of many.
+constexpr int kLastPage = pages_for(kLength) - 1;
+constexpr int kFirstRows = 40;  // So that there are steps of few rows, of some and of many.
 constexpr int kCheckedRows = 3;
 // Of the logits' spread. In int8, a key that differs slightly may round to another level.
 constexpr double kTolerance = 0.01;
@@ -52,48 +52,62 @@ class Trial {
  public:
   Trial(std::unique_ptr<Backend> backend, int vocab_size)
       : backend_(std::move(backend)), vocab_size_(vocab_size) {
-    for (int page = 0; page < kPages; ++page) step_.pages.push_back({kPages - 1 - page, page - 1});
+    for (int page = 0; page <= kLastPage; ++page)
+      step_.pages.push_back({kLastPage - page, page - 1});
     options_.temperature = 0.8F;
     options_.top_k = 40;
     options_.top_p = 0.7F;
   }
 
-  // Computes positions [begin, end), and gives the distributions of those that are checked.
-  Distributions run(int begin, int end) {
-    step_.rows.clear();
-    step_.samples.clear();
+  // Gives the distributions of the last rows.
+  Distributions run_all() {
+    add_rows(0, kFirstRows, kLastPage);
+    run();
+    add_rows(kFirstRows, kLength, kLastPage);
+    return run();
+  }
+
+  // Computes each of those rows again on a copy of the last page, as forks do, all in one step. So
+  // each row has another place in its tiles, and goes through pages that it does not see.
+  Distributions run_forks() {
+    for (int position = kLength - 1; position >= kLength - kCheckedRows; --position) {
+      const Slot slot = count_of(step_.pages);
+      step_.copies.push_back({step_.pages[kLastPage].slot, slot, position % kPageTokens});
+      step_.pages.push_back({slot, kLastPage - 1});
+      add_rows(position, position + 1, slot);
+    }
+    Distributions backwards = run();
+    std::ranges::reverse(backwards);
+    return backwards;
+  }
+
+ private:
+  void add_rows(int begin, int end, int last_page) {
     for (int position = begin; position < end; ++position) {
       const auto token = static_cast<Token>(hash_step(0, position) % vocab_size_);
-      step_.rows.push_back({token, position, position / kPageTokens, true});
+      const int page = position / kPageTokens;
+      step_.rows.push_back({token, position, page == kLastPage ? last_page : page, true});
       if (position < kLength - kCheckedRows) continue;
       Sample& sample = step_.samples.emplace_back();
-      sample.row = position - begin;
+      sample.row = count_of(step_.rows) - 1;
       sample.options = &options_;
       sample.noise_key = hash_step(1, position);
       sample.all_logprobs = true;
     }
+  }
+
+  Distributions run() {
     backend_->launch(step_);
-    step_.copies.clear();
     Distributions distributions;
     for (SampleResult& result : backend_->wait().samples) {
       check_draw(step_.samples[distributions.size()], result);
       distributions.push_back(std::move(result.all_logprobs));
     }
+    step_.rows.clear();
+    step_.samples.clear();
     return distributions;
   }
 
-  Distributions run_all() {
-    run(0, kFirstRows);
-    return run(kFirstRows, kLength);
-  }
-
-  // The next run continues from a copy of the last page, as a fork does.
-  void fork() {
-    step_.copies.push_back({step_.pages.back().slot, kPages, kLength % kPageTokens - kCheckedRows});
-    step_.pages.back().slot = kPages;
-  }
-
- private:
   std::unique_ptr<Backend> backend_;
   int vocab_size_;
   SamplingOptions options_;
@@ -132,7 +146,6 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
             spec.vocab_size)
           .run_all();
   const double tolerance = small.kv_dtype == Precision::kInt8 ? kInt8KvTolerance : kTolerance;
-  trial.fork();
   for (int row = 0; row < kCheckedRows; ++row) {
     const double error = relative_error(together[row], expected[row]);
     if (!(error <= tolerance)) {
@@ -140,11 +153,10 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
            "it failed the start-up check: a test model's logits differ from the ", "CPU's by ",
            error, " of their spread");
     }
-    const int position = kLength - kCheckedRows + row;
-    if (trial.run(position, position + 1).front() != together[row]) {
-      fail(ErrorCode::kDevice,
-           "it failed the start-up check: a test model's logits depend on the batch");
-    }
+  }
+  if (trial.run_forks() != together) {
+    fail(ErrorCode::kDevice,
+         "it failed the start-up check: a test model's logits depend on the batch");
   }
 }
 

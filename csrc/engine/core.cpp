@@ -184,7 +184,8 @@ void EngineCore::commit(StepResult& result) {
     if (sample.token == kNoToken) {
       forest_.fail_job(job, Error(ErrorCode::kInternal,
                                   "no token can be chosen: either the options rule out every one, "
-                                  "or the weights are damaged and the logits are not finite"));
+                                  "or the logits are not finite. The weights may be damaged, or on "
+                                  "a GPU, a value may have left the range of float16"));
     } else if (job.kind == JobKind::kSample) {
       forest_.accept(job, sample);
     } else if (job.kind == JobKind::kScore) {

@@ -172,7 +172,7 @@ TEST_CASE("a GPU that cannot be used is an error for cuda, and for auto a warnin
                          {{}, "head size is 130", true, 130},
                          {{.mma_gain = 1.02F}, "differ from the CPU's", true},
                          {{.mma_gain = NAN}, "start-up check", true},
-                         {{.second_column_gain = 1.0001F}, "depend on the batch", true}}) {
+                         {{.first_column_gain = 1.0001F}, "depend on the batch", true}}) {
     INFO(std::string(bad.cause));
     const OnMachine machine(bad.machine);
     EmulatedModel model;

@@ -111,6 +111,29 @@ TEST_CASE("neither the tiles' shapes nor the waves change a bit") {
   }
 }
 
+// Few launches, so that it can run under compute-sanitizer.
+TEST_CASE("every kernel, with pipelines that reuse their stages, agrees across batches") {
+  RunOptions options = for_tokens(2);
+  options.top_logprobs = 3;
+  options.sampling = {
+      .top_k = 20, .top_p = 0.8F, .repetition_penalty = 1.1F, .logit_bias = {{5, 1}}};
+  for (const Precision precision : {Precision::kAuto, Precision::kInt8}) {
+    // A long hidden size for the products, and a long prompt for attention.
+    for (const auto& [hidden, head_dim, length] :
+         {std::tuple{900, 64, 110}, {16, 128, 270}, {16, 64, 170}}) {
+      TinyModel model(hidden, 4, 1, head_dim, DType::kBf16, true);
+      model.spec.layers = 1;
+      model.spec.mlp_size = 20;
+      model.weights = find_weights(model.spec, RandomTensors(1));
+      model.options.weights = model.options.kv_dtype = precision;
+      Engine engine = model.engine(targets().at(1), 1, 70);
+      const Node root = engine.open_tree(some_tokens(length)).node();
+      const Output output = expand(engine, root, 2, options).back().output();
+      CHECK(root.score(output.tokens).values() == output.logprobs);
+    }
+  }
+}
+
 TEST_CASE("the start-up check raises no false alarm, for any head or precision") {
   for (const auto& [heads, kv_heads, head_dim] : {std::tuple{9, 3, 64}, {28, 4, 128}, {4, 4, 80}}) {
     for (const int int8 : {0, 1, 2, 3}) {

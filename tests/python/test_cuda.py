@@ -133,12 +133,14 @@ def test_only_one_header_speaks_to_the_gpu_directly():
 @needs_toolkit
 def test_the_gpu_check_runs_on_the_emulator():
     command = [sys.executable, ROOT / "bench/gpu/check.py", "--emulated", BUILD]
-    output = subprocess.check_output(command, text=True)
-    assert "conformance: passed" in output
-    rows = [line.split("|")[1:-1] for line in output.splitlines() if line.startswith("| ")]
-    timed = [row for row in rows if row[0].split()[0] in ("matmul", "attention", "prefill")]
-    assert len(timed) == 20
-    assert all(float(row[1]) > 0 and float(row[4]) > 0 for row in timed)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    output = subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
+    assert "configure: passed" in output
+    assert re.search(r"test cases: +3 \| +3 passed", output)
+    for table in output.split("| in PyTorch |"):
+        times = re.findall(r"^\| (?:matmul|attention|decode|prefill) [\d ]+\| (\S+)", table, re.M)
+        assert len(times) == 23
+        assert min(map(float, times)) > 0
     assert len(re.findall(r"\| (met|missed) \|", output)) == 3
 
 

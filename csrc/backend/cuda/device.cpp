@@ -77,7 +77,7 @@ CudaDevice::Vector CudaDevice::load_vector(const Tensor& tensor) {
 // It comes last, so that it is sized from what is really left.
 void CudaDevice::allocate_pool() {
   attention_.reserve(settings_.step_rows);
-  sampler_.reserve(settings_.batch, stream_);
+  sampler_.reserve(settings_.step_rows, stream_);
   stream_.wait();
   packer_.reset();
   settings_.while_loading = nullptr;
@@ -86,8 +86,12 @@ void CudaDevice::allocate_pool() {
   pages_.allocate(pool_pages(pages_.page_bytes(), settings_.kv_cache_bytes, spare / 10 * 9, spare));
 }
 
-void CudaDevice::begin(const StepPlan& plan) {
+void CudaDevice::make_current() const {
   check(cudaSetDevice(settings_.gpu.ordinal), "choosing a GPU");
+}
+
+void CudaDevice::begin(const StepPlan& plan) {
+  make_current();
   stream_.wait();  // Only a step that threw is still using the pinned memory.
   plan_ = &plan;
   queue_.clear();

@@ -18,7 +18,7 @@ struct DeviceSettings {
   Gpu gpu;
   int threads;    // For loading.
   int step_rows;  // Memory for steps of this many rows is taken before the pool's.
-  int batch;      // The same, for their samples.
+  int batch;      // Steps of up to this many rows, all with outputs, go as graphs.
   std::size_t wave_bytes;
   std::optional<std::size_t> kv_cache_bytes;
   Precision weights;
@@ -51,12 +51,13 @@ class CudaDevice {
   Vector load_vector(const Tensor& tensor);
   template <class ReserveBuffers>
   void finish_loading(const ReserveBuffers& reserve_buffers) {
-    reserve_buffers(settings_.step_rows, settings_.batch);
+    reserve_buffers(settings_.step_rows, settings_.step_rows);
     allocate_pool();
   }
 
   template <class Element>
   void reserve(BufferOf<Element>& buffer, int rows, int columns) {
+    make_current();
     buffer.reserve(rows, columns, stream_);
   }
   void begin(const StepPlan& plan);
@@ -74,6 +75,7 @@ class CudaDevice {
   void sample(Buffer& logits, int first, int rows);
 
  private:
+  void make_current() const;
   void allocate_pool();
   void upload_step();
   void multiply(Epilogue epilogue, const Operand& in, int rows, const Matrix& matrix,

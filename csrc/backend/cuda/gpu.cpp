@@ -27,10 +27,7 @@ Survey explain(cudaError_t status) {
                version_text(CUDART_VERSION), ". Update it, or build with an older nvcc"),
         true};
   }
-  if (status == cudaErrorInitializationError) {
-    return {{}, "CUDA could not start. After a fork it cannot: start workers with \"spawn\"", true};
-  }
-  return {{}, concat("CUDA could not start: ", cudaGetErrorString(status)), true};
+  return {{}, "CUDA failed: " + describe_error(status), true};
 }
 
 Gpu describe(int ordinal, const cudaDeviceProp& properties) {

@@ -5,6 +5,11 @@
 
 namespace reasoning_core::cuda {
 
+std::string describe_error(cudaError_t status) {
+  if (status != cudaErrorInitializationError) return cudaGetErrorString(status);
+  return "it could not start, as it cannot after a fork. Start workers with \"spawn\"";
+}
+
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   if (status == cudaErrorMemoryAllocation) {
@@ -12,7 +17,7 @@ void check(cudaError_t status, const char* doing) {
          ". Lower kv_cache, prefill_chunk or max_batch, use int8 weights, or free the GPU of other "
          "programs.");
   }
-  fail(ErrorCode::kInternal, "CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+  fail(ErrorCode::kInternal, "CUDA failed while ", doing, ": ", describe_error(status));
 }
 
 CurrentGpu::CurrentGpu(int ordinal) {

@@ -5,10 +5,12 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <type_traits>
 
 namespace reasoning_core::cuda {
 
+std::string describe_error(cudaError_t status);
 // `doing` completes "CUDA failed while ...". Running out of memory is kCapacity.
 void check(cudaError_t status, const char* doing);
 

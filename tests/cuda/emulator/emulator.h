@@ -17,9 +17,9 @@ struct Machine {
   int gpus = 1;
   int capability = 80;
   std::size_t memory_bytes = std::size_t{128} << 20;
-  // Faulty hardware: every mma's sums are multiplied by this, or only those in its second column.
+  // Faulty hardware: every mma's sums are multiplied by this, or only those in its first column.
   float mma_gain = 1;
-  float second_column_gain = 1;
+  float first_column_gain = 1;
 };
 
 struct Counters {

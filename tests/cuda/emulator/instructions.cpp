@@ -43,7 +43,7 @@ void mma(void* const (&lanes)[kLanes]) {
   for (int m = 0; m < 16; ++m) {
     for (int k = 0; k < 16; ++k) products[m] += a[m][k] * b[k];
     products[m] *= state.machine.mma_gain;
-    products[m][1] *= state.machine.second_column_gain;
+    products[m][0] *= state.machine.first_column_gain;
   }
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < 4; ++i) {
