@@ -6,11 +6,13 @@ target_include_directories(reasoning_core_internals INTERFACE ${CMAKE_CURRENT_SO
                                                               ${PROJECT_SOURCE_DIR}/include)
 
 add_library(reasoning_core STATIC
+  base/digest.cpp
   base/file.cpp
   base/machine.cpp
   base/memory.cpp
   base/thread_pool.cpp
   base/utf8.cpp
+  model/fingerprint.cpp
   model/generation_config.cpp
   model/json.cpp
   model/random_tensors.cpp
@@ -33,11 +35,23 @@ add_library(reasoning_core STATIC
   backend/cpu/dispatch.cpp
   backend/cpu/packing.cpp
   backend/cpu/sampler.cpp
+  tiers/disk_folder.cpp
+  tiers/disk_index.cpp
+  tiers/disk_store.cpp
+  tiers/disk_tier.cpp
+  tiers/file_system.cpp
+  tiers/mover.cpp
+  tiers/storage.cpp
+  tiers/tiers.cpp
   decode/run_rules.cpp
+  decode/saved_tree.cpp
   decode/text_decoder.cpp
   decode/trace.cpp
+  schedule/admission.cpp
+  schedule/arrivals.cpp
   schedule/scheduler.cpp
   schedule/step_builder.cpp
+  simulate/simulation.cpp
   engine/core.cpp
   engine/engine.cpp
   engine/forest.cpp
@@ -79,7 +93,7 @@ add_subdirectory(backend/cuda)
 if(REASONING_CORE_PYTHON)
   include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
   add_library(bindings OBJECT bindings/engine.cpp bindings/handles.cpp bindings/module.cpp
-                              bindings/values.cpp)
+                              bindings/tools.cpp bindings/values.cpp)
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)

@@ -1,20 +1,42 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <memory>
+#include <span>
 #include <string>
 
 #include "backend/step.h"
 
 namespace reasoning_core {
 
+// A page's size is a multiple of this, so that the disk can read and write it in place.
+constexpr std::size_t kPageAlignment = 4096;
+
+// How many pages the disk's threads work on at once.
+constexpr int staging_pages(std::size_t page_bytes) {
+  return static_cast<int>(std::clamp<std::size_t>((std::size_t{32} << 20) / page_bytes, 4, 64));
+}
+
+// Slots are numbered through the device's pool, then the host's, then the staging ones. A GPU has
+// the last if it has a disk tier. Steps can use a page in either pool, though on the host slowly.
 struct BackendInfo {
   std::string device;
   std::string arithmetic_id;
   int threads = 1;
   int prefill_chunk = 128;  // What suits it.
   int pool_pages = 0;
+  int host_pages = 0;
   std::size_t page_bytes = 0;
   std::size_t weight_bytes = 0;
+};
+
+// Copies whole pages between a device and the host, beside the steps. For one thread.
+class PageCopier {
+ public:
+  virtual ~PageCopier() = default;
+  // Returns when they are done.
+  virtual void copy(std::span<const PageCopy> copies) = 0;
 };
 
 // A loaded model and its pool of KV pages.
@@ -31,6 +53,11 @@ class Backend {
   virtual StepResult& wait() = 0;
   // From any thread, at shutdown: this step and later ones may throw instead of finishing.
   virtual void abandon() {}
+
+  // Null for a slot on a GPU. From any thread.
+  virtual std::byte* host_address(Slot /*slot*/) const { return nullptr; }
+  // Null if all slots have an address on the host, and there is no host pool to move pages to.
+  virtual std::unique_ptr<PageCopier> new_copier() const { return nullptr; }
 };
 
 }  // namespace reasoning_core

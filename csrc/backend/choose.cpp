@@ -1,7 +1,6 @@
 #include "backend/choose.h"
 
 #include <charconv>
-#include <cstdio>
 #include <functional>
 #include <future>
 
@@ -10,6 +9,7 @@
 #include "backend/startup_check.h"
 #include "base/fail.h"
 #include "base/numeric.h"
+#include "base/warn.h"
 
 namespace reasoning_core {
 namespace {
@@ -48,14 +48,6 @@ std::unique_ptr<Backend> on_gpu(const cuda::Survey& survey, int ordinal, const M
   return cuda::make_backend(survey.gpus[ordinal], spec, weights, options);
 }
 
-void warn(const EngineOptions& options, const std::string& message) {
-  if (options.on_warning) {
-    options.on_warning(message);
-  } else {
-    std::fprintf(stderr, "reasoning_core: %s\n", message.c_str());
-  }
-}
-
 // Null if the CPU is to be used.
 std::unique_ptr<Backend> try_gpu(const ModelSpec& spec, const Weights& weights,
                                  const EngineOptions& options) {
@@ -71,8 +63,8 @@ std::unique_ptr<Backend> try_gpu(const ModelSpec& spec, const Weights& weights,
       fail(ErrorCode::kDevice, "cannot use device \"", options.device, "\": ", error.what(),
            ". device=\"cpu\" runs without a GPU.");
     }
-    warn(options, concat("running on the CPU, since the GPU cannot be used: ", error.what(),
-                         ". device=\"cpu\" silences this."));
+    or_stderr(options.on_warning)(concat("running on the CPU, since the GPU cannot be used: ",
+                                         error.what(), ". device=\"cpu\" silences this."));
     return nullptr;
   }
 }

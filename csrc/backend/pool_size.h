@@ -9,10 +9,19 @@
 
 namespace reasoning_core {
 
+constexpr std::size_t kMaxPages = std::size_t{1} << 24;
+
+inline int host_pages(std::size_t page_bytes, std::size_t asked, std::size_t free) {
+  if (asked > free) {
+    fail(ErrorCode::kCapacity, "host_cache is ", format_bytes(asked), ", but only ",
+         format_bytes(free), " of memory is free. Lower it, or leave it out.");
+  }
+  return static_cast<int>(std::min(asked / page_bytes, kMaxPages));
+}
+
 // How many pages a device's pool gets, when it has `spare` bytes beside the model.
 inline int pool_pages(std::size_t page_bytes, std::optional<std::size_t> asked, std::size_t usual,
                       std::size_t spare) {
-  constexpr std::size_t kMaxPages = std::size_t{1} << 24;
   if (usual < page_bytes && !asked) {
     fail(ErrorCode::kCapacity, "only ", format_bytes(spare),
          " is free beside the weights, and one ", "page of KV takes ", format_bytes(page_bytes),

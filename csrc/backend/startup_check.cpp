@@ -135,6 +135,7 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
   small.weights = options.weights;
   small.kv_dtype = options.kv_dtype;
   small.threads = 1;
+  small.host_cache_bytes = 0;
   small.kv_cache_bytes = std::size_t{4} << 20;
   small.prefill_chunk = kLength;
   small.max_batch = kCheckedRows;

@@ -36,6 +36,8 @@ class Transformer final : public Backend {
   BackendInfo info() const override { return device_->info(); }
   StepResult& wait() override { return device_->finish(); }
   void abandon() override { abandoned_ = true; }
+  std::byte* host_address(Slot slot) const override { return device_->host_address(slot); }
+  std::unique_ptr<PageCopier> new_copier() const override { return device_->new_copier(); }
 
   void launch(const Step& step) override {
     plan_.build(step, device_->task_limits());

@@ -4,10 +4,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
-#include <system_error>
+#include <cstdlib>
 #include <utility>
 
+#include "base/descriptor.h"
 #include "base/fail.h"
 
 namespace reasoning_core {
@@ -18,7 +20,7 @@ File::File(std::filesystem::path path)
   if (fd_ < 0) {
     const int cause = errno;
     fail(cause == ENOENT || cause == ENOTDIR ? ErrorCode::kNotFound : ErrorCode::kModel,
-         "cannot open ", path_.string(), ": ", std::generic_category().message(cause));
+         "cannot open ", path_.string(), ": ", error_text(cause));
   }
   struct stat status{};
   if (::fstat(fd_, &status) != 0 || !S_ISREG(status.st_mode)) {
@@ -42,8 +44,7 @@ void File::read(std::uint64_t offset, std::size_t bytes, void* out) const {
       fail(ErrorCode::kModel, path_.string(), " is cut short: expected at least ", offset + bytes,
            " bytes. Download it again.");
     } else if (cause != EINTR) {
-      fail(ErrorCode::kModel, "cannot read ", path_.string(), ": ",
-           std::generic_category().message(cause));
+      fail(ErrorCode::kModel, "cannot read ", path_.string(), ": ", error_text(cause));
     }
   }
 }
@@ -55,6 +56,24 @@ std::string File::read_all(std::size_t max_bytes) const {
   std::string contents(size_, '\0');
   read(0, contents.size(), contents.data());
   return contents;
+}
+
+void replace_file(const std::filesystem::path& path, std::string_view contents) {
+  const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  std::string draft = folder / ".saving-XXXXXX";
+  const Descriptor file(::mkostemp(draft.data(), O_CLOEXEC));
+  while (file && !contents.empty()) {
+    const ssize_t written = ::write(file.get(), contents.data(), contents.size());
+    if (written < 0 && errno != EINTR) break;
+    contents.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+  if (!file || !contents.empty() || ::fsync(file.get()) != 0 ||
+      ::rename(draft.c_str(), path.c_str()) != 0) {
+    const int cause = errno;
+    if (file) ::unlink(draft.c_str());
+    fail(ErrorCode::kStorage, "cannot write ", path.string(), ": ", error_text(cause));
+  }
+  ::fsync(Descriptor(::open(folder.c_str(), O_RDONLY | O_CLOEXEC)).get());
 }
 
 bool file_exists(const std::filesystem::path& path) {

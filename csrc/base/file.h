@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <string_view>
 
 namespace reasoning_core {
 
@@ -26,6 +27,9 @@ class File {
   int fd_;
   std::uint64_t size_ = 0;
 };
+
+// Writes a new file, private to the user, that takes the path only once it is on the disk whole.
+void replace_file(const std::filesystem::path& path, std::string_view contents);
 
 bool file_exists(const std::filesystem::path& path);
 

@@ -1,12 +1,16 @@
 #include "base/memory.h"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdint>
 #include <iomanip>
 
+#include "base/descriptor.h"
 #include "base/fail.h"
 #include "base/numeric.h"
 
@@ -16,6 +20,7 @@ namespace {
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kArenaBlock = std::size_t{256} << 20;
 constexpr std::size_t kCacheLine = 64;
+constexpr int kMaxNumaNodes = 1024;
 
 }  // namespace
 
@@ -53,6 +58,26 @@ std::byte* Arena::allocate(std::size_t bytes) {
   used_ += bytes;
   allocated_ += bytes;
   return start;
+}
+
+void bind_to_numa_node(std::span<std::byte> memory, int node) {
+  constexpr int kWordBits = 8 * sizeof(unsigned long);
+  if (node < 0 || node >= kMaxNumaNodes) {
+    fail(ErrorCode::kArgument, "host_numa_node must be from 0 to ", kMaxNumaNodes - 1, ", got ",
+         node);
+  }
+  if (memory.empty())
+    fail(ErrorCode::kArgument, "host_numa_node needs a host_cache of at least a page");
+  std::array<unsigned long, kMaxNumaNodes / kWordBits> nodes{};
+  nodes[node / kWordBits] = 1UL << node % kWordBits;
+  const std::size_t before =
+      reinterpret_cast<std::uintptr_t>(memory.data()) % ::sysconf(_SC_PAGESIZE);
+  if (::syscall(SYS_mbind, memory.data() - before, memory.size() + before, MPOL_BIND, nodes.data(),
+                kMaxNumaNodes + 1, 0) != 0) {
+    const int cause = errno;
+    fail(ErrorCode::kArgument, "cannot bind host_cache to NUMA node ", node, ": ",
+         error_text(cause), ". /sys/devices/system/node/has_memory lists the nodes.");
+  }
 }
 
 std::string format_bytes(std::size_t bytes) {

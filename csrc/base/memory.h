@@ -2,12 +2,14 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 namespace reasoning_core {
 
-// Zeroed memory from the kernel, on huge pages where it can be. It costs nothing until touched.
+// Zeroed memory from the kernel, on huge pages where it can be. It costs nothing until touched, and
+// starts at a page of the kernel's.
 class Mapping {
  public:
   Mapping() = default;
@@ -43,6 +45,9 @@ class Arena {
   std::size_t used_ = 0;  // Of the last block.
   std::size_t allocated_ = 0;
 };
+
+// Before it is touched. This is also how to use CXL memory, which Linux shows as a node.
+void bind_to_numa_node(std::span<std::byte> memory, int node);
 
 // "1.5 GiB", for messages.
 std::string format_bytes(std::size_t bytes);

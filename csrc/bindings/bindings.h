@@ -4,7 +4,9 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <exception>
+#include <functional>
 #include <optional>
 #include <type_traits>
 
@@ -17,6 +19,7 @@ namespace py = pybind11;
 void bind_values(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_handles(py::module_& module);
+void bind_tools(py::module_& module);
 
 // Before Python 3.14, a daemon thread that asks for the GIL while the interpreter is exiting is
 // unwound, which aborts the process if it is in a destructor. Park it instead, as 3.14 does.
@@ -50,15 +53,21 @@ class WithoutGil {
     if (raised) std::rethrow_exception(raised);
   }
 
-  // Runs Python's signal handlers, and throws what they raise, such as KeyboardInterrupt.
-  void check_signals() {
-    with_gil([] {
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    });
+  // For this thread to call often. It runs Python's signal handlers, and throws what they raise,
+  // such as KeyboardInterrupt. Not every time, since taking the GIL from a busy thread costs 5 ms.
+  std::function<void()> signal_checker() {
+    return [this] {
+      if (std::chrono::steady_clock::now() < next_check_) return;
+      with_gil([] {
+        if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      });
+      next_check_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+    };
   }
 
  private:
   PyThreadState* state_ = PyEval_SaveThread();
+  std::chrono::steady_clock::time_point next_check_;
 };
 
 using ReleasesGil = py::call_guard<WithoutGil>;

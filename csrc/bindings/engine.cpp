@@ -1,6 +1,6 @@
-#include <chrono>
 #include <utility>
 
+#include "base/warn.h"
 #include "bindings/values.h"
 
 namespace reasoning_core::python {
@@ -8,34 +8,34 @@ namespace {
 
 using Tokens = std::vector<Token>;
 
-Precision precision(bool int8) { return int8 ? Precision::kInt8 : Precision::kAuto; }
-
-// `folder` is in the file system's encoding.
-std::unique_ptr<Engine> load(const std::string& folder, const std::string& device,
-                             bool int8_weights, bool int8_kv, std::optional<int> threads,
-                             std::optional<std::size_t> kv_cache_bytes,
-                             std::optional<int> prefill_chunk, int max_batch,
+// Paths are in the file system's encoding.
+std::unique_ptr<Engine> load(const std::string& folder, EngineOptions options,
                              const py::function& warn) {
   WithoutGil released;
-  // Not every time, since taking the GIL from a busy thread costs 5 ms.
-  auto next_check = std::chrono::steady_clock::now();
-  const auto check_signals = [&] {
-    if (std::chrono::steady_clock::now() < next_check) return;
-    released.check_signals();
-    next_check = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+  options.while_loading = released.signal_checker();
+  // Later ones come from the engine's threads, which must never wait for the GIL.
+  const auto early = std::make_shared<std::optional<std::vector<std::string>>>(std::in_place);
+  options.on_warning = [early](const std::string& message) {
+    if (*early) {
+      (*early)->push_back(message);
+    } else {
+      warn_on_stderr(message);
+    }
   };
-  const auto on_warning = [&](const std::string& message) {
+  auto engine = std::make_unique<Engine>(folder, options);
+  for (const std::string& message :
+       std::exchange(*early, {}).value_or(std::vector<std::string>{})) {
     released.with_gil([&] { warn(message); });
-  };
-  return std::make_unique<Engine>(folder, EngineOptions{.device = device,
-                                                        .weights = precision(int8_weights),
-                                                        .kv_dtype = precision(int8_kv),
-                                                        .threads = threads,
-                                                        .kv_cache_bytes = kv_cache_bytes,
-                                                        .prefill_chunk = prefill_chunk,
-                                                        .max_batch = max_batch,
-                                                        .while_loading = check_signals,
-                                                        .on_warning = on_warning});
+  }
+  return engine;
+}
+
+py::tuple load_tree(Engine& engine, const std::string& path) {
+  const LoadedTree tree = [&] {
+    const WithoutGil released;
+    return engine.load_tree(path);
+  }();
+  return py::make_tuple(tree.root, py::bytes(tree.note));
 }
 
 std::vector<Run> generate(Engine& engine, std::vector<std::pair<Tokens, std::uint64_t>> indexed,
@@ -63,6 +63,7 @@ void bind_engine(py::module_& module) {
              std::uint64_t index) { return self.expand(nodes, count, options, index); },
           ReleasesGil())
       .def("generate", &generate, ReleasesGil())
+      .def("load_tree", &load_tree)
       .def("default_options", &Engine::default_options)
       .def("detokenize", [](Engine& self, const Tokens& tokens) { return self.detokenize(tokens); })
       .def("info", [](Engine& self) { return to_dict(self.info()); })

@@ -26,6 +26,16 @@ void bind_node(py::class_<Node>& node) {
           ReleasesGil())
       .def("next_logprobs", &Node::next_logprobs)
       .def("prune", &Node::prune, ReleasesGil())
+      .def("pin", &Node::pin, ReleasesGil())
+      .def("prefetch", &Node::prefetch, ReleasesGil())
+      .def("offload", &Node::offload, ReleasesGil())
+      .def("tree_nodes", &Node::tree_nodes)
+      .def(
+          "save_tree",
+          [](const Node& self, const std::string& path, const std::string& note) {
+            self.save_tree(path, note);
+          },
+          ReleasesGil())
       .def("close_tree", &Node::close_tree, ReleasesGil());
 }
 

@@ -15,6 +15,10 @@ const char* exception_name(ErrorCode code) {
       return "CapacityError";
     case ErrorCode::kState:
       return "StateError";
+    case ErrorCode::kBusy:
+      return "BusyError";
+    case ErrorCode::kStorage:
+      return "StorageError";
     case ErrorCode::kDevice:
       return "DeviceError";
     case ErrorCode::kInternal:
@@ -43,4 +47,5 @@ PYBIND11_MODULE(_core, module) {
   bind_values(module);
   bind_handles(module);
   bind_engine(module);
+  bind_tools(module);
 }

@@ -41,14 +41,19 @@ py::dict to_dict(const Stats& stats) {
       "tokens_recomputed"_a = stats.tokens_recomputed, "tokens_cached"_a = stats.tokens_cached,
       "tokens_generated"_a = stats.tokens_generated, "steps"_a = stats.steps,
       "suspensions"_a = stats.suspensions, "runs_running"_a = stats.runs_running,
-      "runs_waiting"_a = stats.runs_waiting);
+      "runs_waiting"_a = stats.runs_waiting, "device_bytes"_a = stats.device_bytes,
+      "device_hits"_a = stats.device_hits, "host_bytes"_a = stats.host_bytes,
+      "host_hits"_a = stats.host_hits, "disk_bytes"_a = stats.disk_bytes,
+      "disk_hits"_a = stats.disk_hits, "disk_bytes_written"_a = stats.disk_bytes_written,
+      "disk_errors"_a = stats.disk_errors, "transfers_pending"_a = stats.transfers_pending);
 }
 
 py::dict to_dict(const EngineInfo& info) {
   return py::dict("architecture"_a = info.architecture, "device"_a = info.device,
                   "arithmetic_id"_a = info.arithmetic_id, "threads"_a = info.threads,
                   "context_length"_a = info.context_length, "vocab_size"_a = info.vocab_size,
-                  "weight_bytes"_a = info.weight_bytes, "kv_cache_bytes"_a = info.kv_cache_bytes);
+                  "weight_bytes"_a = info.weight_bytes, "kv_cache_bytes"_a = info.kv_cache_bytes,
+                  "host_cache_bytes"_a = info.host_cache_bytes);
 }
 
 py::dict to_dict(const MachineInfo& info) {
@@ -59,6 +64,33 @@ py::dict to_dict(const MachineInfo& info) {
 }
 
 void bind_values(py::module_& module) {
+  const auto is_int8 = [](Precision EngineOptions::* field) {
+    return [=](const EngineOptions& options) { return options.*field == Precision::kInt8; };
+  };
+  const auto set_int8 = [](Precision EngineOptions::* field) {
+    return [=](EngineOptions& options, bool int8) {
+      options.*field = int8 ? Precision::kInt8 : Precision::kAuto;
+    };
+  };
+  py::class_<EngineOptions>(module, "EngineOptions")
+      .def(py::init<>())
+      .def_property("int8_weights", is_int8(&EngineOptions::weights),
+                    set_int8(&EngineOptions::weights))
+      .def_property("int8_kv", is_int8(&EngineOptions::kv_dtype),
+                    set_int8(&EngineOptions::kv_dtype))
+      .def_property(
+          "disk_cache", [](const EngineOptions& options) { return py::bytes(options.disk_cache); },
+          [](EngineOptions& options, const std::string& folder) { options.disk_cache = folder; })
+      .def_readwrite("device", &EngineOptions::device)
+      .def_readwrite("threads", &EngineOptions::threads)
+      .def_readwrite("kv_cache_bytes", &EngineOptions::kv_cache_bytes)
+      .def_readwrite("host_cache_bytes", &EngineOptions::host_cache_bytes)
+      .def_readwrite("host_numa_node", &EngineOptions::host_numa_node)
+      .def_readwrite("disk_cache_bytes", &EngineOptions::disk_cache_bytes)
+      .def_readwrite("prefill_chunk", &EngineOptions::prefill_chunk)
+      .def_readwrite("max_batch", &EngineOptions::max_batch)
+      .def_readwrite("max_queue", &EngineOptions::max_queue);
+
   py::class_<SamplingOptions>(module, "SamplingOptions")
       .def_readwrite("temperature", &SamplingOptions::temperature)
       .def_readwrite("top_k", &SamplingOptions::top_k)

@@ -5,20 +5,30 @@
 #include <set>
 #include <span>
 
+#include "base/digest.h"
 #include "reasoning_core/options.h"
 
 namespace reasoning_core {
 
 constexpr int kPageTokens = 32;
 
-// A page's place in the device's pool. The cache never sees the bytes there.
+// A page's place in the pool. The cache never sees the bytes there.
 using Slot = std::int32_t;
 constexpr Slot kNoSlot = -1;
 
 constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
+constexpr int kNoRecord = -1;  // A record is a page's place on disk.
+
 class PageList;
 struct Page;
+struct Transfer;
+
+struct PageLink {
+  PageList* list = nullptr;
+  Page* older = nullptr;
+  Page* newer = nullptr;
+};
 
 struct ByTokens {
   using is_transparent = void;
@@ -42,6 +52,8 @@ struct Page {
   int holds = 0;
   // The same, for the cursors of running runs alone. A pinned page is never evicted.
   int pins = 0;
+  // The same, for nodes that the user wants kept close. Their pages are evicted last.
+  int favours = 0;
   // Cursors that were let go here, or below on pages that have gone, and asked for their path to
   // stay cached. A prune frees only pages that have neither these nor children.
   std::int64_t keepers = 0;
@@ -51,17 +63,26 @@ struct Page {
   int ever_computed = 0;  // Outlives eviction, to count recomputation.
   bool path_ready = false;  // It is pinned, and it and all above it are full of KV.
 
-  // Its place in an eviction order, if it has a slot and no pin.
-  PageList* list = nullptr;
-  Page* older = nullptr;
-  Page* newer = nullptr;
+  PageLink by_use;  // Among the pages with the same claim, if it has a slot.
+  Transfer* transfer = nullptr;
+  int record = kNoRecord;  // Set while it is held and its only copy is on disk.
+
+  // Scratch for the tiers, valid while `round` is that round's number.
+  bool usable = false;
+  std::uint64_t round = 0;
 
   // Scratch for building a step, valid while `step` is that step's number.
   std::uint64_t step = 0;
   int step_index = 0;
   int computed_before_step = 0;
 
-  std::array<Token, kPageTokens> tokens{};  // Last, since walks of the tree do not read them.
+  // Last, since walks of the tree do not read them.
+  std::array<Token, kPageTokens> tokens{};
+  PageLink unsaved;
+  bool unsavable = false;    // Writing it failed.
+  bool not_on_disk = false;  // It was looked for.
+  bool has_key = false;
+  Digest key{};  // Of a full page.
 
   bool is_root() const { return parent == nullptr; }
   int first_position() const { return index * kPageTokens; }

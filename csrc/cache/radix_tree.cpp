@@ -107,7 +107,7 @@ void RadixTree::advance(Cursor& cursor, Token token, bool pinned) {
 void RadixTree::pin(Cursor cursor) {
   for (Page* page = cursor.page; !page->is_root() && page->pins++ == 0; page = page->parent) {
     ++pinned_;
-    pool_.refile(page);
+    pool_.refile(page, true);  // So that pinned pages are listed from the root down.
   }
 }
 
@@ -125,12 +125,12 @@ int RadixTree::pages_to_pin(Cursor cursor) {
   return cursor.page->index - page->index;
 }
 
-void RadixTree::give_slot(Page* page) {
-  if (pool_.free() == 0) {
-    evict(pool_.next_victim());
-    ++evictions_;
+void RadixTree::favour(Cursor cursor, int change) {
+  for (Page* page = cursor.page; page; page = page->parent) {
+    page->favours += change;
+    if (page->favours != (change > 0 ? 1 : 0)) return;
+    if (page->pins == 0) pool_.refile(page);
   }
-  pool_.give_slot(page);
 }
 
 void RadixTree::evict(Page* page) {
@@ -179,7 +179,9 @@ RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {
 }
 
 void RadixTree::clear_cached() {
-  while (Page* page = pool_.oldest_cached()) evict(page);
+  for (const SlotRange* range : {&pool_.device, &pool_.host}) {
+    while (Page* page = range->pages(Claim::kCached).oldest()) evict(page);
+  }
 }
 
 void RadixTree::drop_all_kv() {
@@ -207,7 +209,7 @@ std::vector<Page*> RadixTree::all_pages() const {
   return pages;
 }
 
-void RadixTree::check_integrity() const {
+void RadixTree::check_integrity(int slots_in_transit) const {
   const auto require = [](bool holds, const char* invariant) {
     if (!holds) fail(ErrorCode::kInternal, "the cache broke an invariant: ", invariant);
   };
@@ -220,7 +222,10 @@ void RadixTree::check_integrity() const {
     require(!is_useless(page), "a useless page is erased");
     require(!resident || slots.insert(page->slot).second, "a slot has one page");
     require(page->computed <= (resident ? page->count : 0), "KV needs a token and a slot");
-    require((page->list != nullptr) == (resident && page->pins == 0), "unpinned KV is evictable");
+    require((page->by_use.list != nullptr) == resident, "a page with a slot is listed");
+    require(resident || !page->transfer, "a page that is moving has a slot");
+    require(page->record == kNoRecord || (!resident && page->holds > 0),
+            "only live pages hold records");
     require(page->pins <= page->holds, "a pin needs a hold");
     require(page->holds >= std::ranges::count_if(children, &Page::holds),
             "a child holds its parent");
@@ -235,7 +240,8 @@ void RadixTree::check_integrity() const {
     cached += resident && page->holds == 0 ? 1 : 0;
   }
   require(pinned == pinned_ && cached == pool_.cached(), "the counts are right");
-  require(count_of(slots) + pool_.free() == pool_.capacity(), "no slot is lost");
+  const int unlisted = pool_.capacity() - count_of(slots) - pool_.device.free() - pool_.host.free();
+  require(unlisted >= 0 && unlisted <= slots_in_transit, "no slot is lost");
 }
 
 }  // namespace reasoning_core

@@ -20,14 +20,14 @@ enum class Release {
 // Every token sequence that is held or cached, as a tree of pages for each namespace.
 //
 // The tree stores tokens, and KV is a cache of them: extending a path takes no slot, and a held
-// page that is evicted stays in the tree to be computed again. Equal paths always lead to one
-// page, which is all that sharing between requests, branches and siblings needs.
+// page that is evicted stays in the tree to be restored or computed again. Equal paths always lead
+// to one page, which is all that sharing between requests, branches and siblings needs.
 //
-// Slots are handed out only while a step is built. So anything else may happen while a step is in
+// Slots are handed out only between steps. So anything else may happen while a step is in
 // flight, even freeing the pages it writes to.
 class RadixTree {
  public:
-  explicit RadixTree(int capacity) : pool_(capacity) {}
+  explicit RadixTree(int device_pages, int host_pages = 0) : pool_(device_pages, host_pages) {}
   RadixTree(const RadixTree&) = delete;
   RadixTree& operator=(const RadixTree&) = delete;
   ~RadixTree();
@@ -45,8 +45,11 @@ class RadixTree {
   int pinned() const { return pinned_; }
   static int pages_to_pin(Cursor cursor);
 
-  // Gives a pinned page a slot, evicting if need be. pinned() must be within the capacity.
-  void give_slot(Page* page);
+  // `change` is 1 or -1. The cursor must be held for as long as it is favoured.
+  void favour(Cursor cursor, int change);
+
+  // Takes the page's slot. The page goes too, unless it is held or has children.
+  void evict(Page* page);
   struct Donor {
     Page* page = nullptr;
     int positions = 0;
@@ -59,16 +62,16 @@ class RadixTree {
   void drop_all_kv();
 
   const PagePool& pool() const { return pool_; }
-  std::int64_t evictions() const { return evictions_; }
+  PagePool& pool() { return pool_; }
+  const std::string& namespace_of(const Page* root) const { return namespaces_.at(root); }
   static std::vector<Token> path_tokens(Cursor cursor);
   // Throws if an invariant is broken. It visits every page.
-  void check_integrity() const;
+  void check_integrity(int slots_in_transit = 0) const;
 
  private:
   std::unique_ptr<Page> new_page();
   Page* page_after(Cursor cursor, Token token);
   void hold(Page* page);
-  void evict(Page* page);
   void erase(Page* page);
   std::vector<Page*> all_pages() const;  // Parents before their children.
 
@@ -77,7 +80,6 @@ class RadixTree {
   std::map<const Page*, std::string> namespaces_;
   std::vector<std::unique_ptr<Page>> spare_;  // Reused, to keep free() out of a prune.
   int pinned_ = 0;
-  std::int64_t evictions_ = 0;
 };
 
 }  // namespace reasoning_core

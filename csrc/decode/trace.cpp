@@ -34,7 +34,8 @@ Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary
     shorter.top_logprobs.assign(top_logprobs.begin(), top_logprobs.begin() + count);
   }
   // A stop that has fired cannot lend its end to the next one.
-  if (count == count_of(tokens) && text.stopped()) shorter.text.forget_for_stops();
+  shorter.follows_stop = count == count_of(tokens) && text.stopped();
+  if (shorter.follows_stop) shorter.text.forget_for_stops();
   shorter.text.finish(false, true);
   return shorter;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -32,6 +33,9 @@ struct Trace {
   std::optional<std::uint64_t> seed;  // Set if the tokens are sampled.
   std::optional<FinishReason> finish_reason;
   Usage usage;
+  // With the tokens, these two are enough to make `text` again.
+  std::shared_ptr<const RunOptions> stopped_by;  // Null unless stops were watched for.
+  bool follows_stop = false;                     // It is the whole of a node whose stop had fired.
 
   int path_length = 0;
   std::uint64_t path_hash = 0;  // Of the path's tokens alone, wherever its nodes begin and end.

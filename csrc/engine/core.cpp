@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <chrono>
+#include <limits>
 #include <tuple>
 #include <utility>
 
@@ -14,6 +16,7 @@ namespace reasoning_core {
 namespace {
 
 constexpr int kMaxStepRows = 4096;
+constexpr std::chrono::seconds kLongestFlush{30};
 
 // Every sequence in the scheduler is a job that has not ended.
 const std::shared_ptr<Job>& job_of(Sequence* sequence) {
@@ -58,29 +61,44 @@ void EngineCore::check_options(const EngineOptions& options) {
   };
   check("threads", options.threads, kMaxThreads);
   check("prefill_chunk", options.prefill_chunk, kMaxStepRows);
+  check("max_queue", options.max_queue, std::numeric_limits<int>::max());
   check("max_batch", options.max_batch, kMaxStepRows);
 }
 
 std::shared_ptr<EngineCore> EngineCore::create(ModelDescription model,
                                                std::unique_ptr<Backend> backend,
-                                               const EngineOptions& options) {
+                                               const EngineOptions& options,
+                                               std::unique_ptr<Storage> storage) {
   check_options(options);
-  return {new EngineCore(std::move(model), std::move(backend), options), [](EngineCore* core) {
+  if (!storage) {
+    storage = std::make_unique<Storage>(backend->info().page_bytes);
+    storage->connect_host(*backend);
+  }
+  return {new EngineCore(std::move(model), std::move(backend), options, std::move(storage)),
+          [](EngineCore* core) {
             if (!core->in_forked_child()) delete core;
           }};
 }
 
 EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
-                       const EngineOptions& options)
+                       const EngineOptions& options, std::unique_ptr<Storage> storage)
     : model_(std::move(model)),
       backend_(std::move(backend)),
       backend_info_(backend_->info()),
       process_(::getpid()),
-      cache_(backend_info_.pool_pages),
-      scheduler_(cache_, options.max_batch,
-                 options.prefill_chunk.value_or(backend_info_.prefill_chunk)),
-      forest_(cache_, scheduler_, model_.spec.context_length),
-      thread_([this] { serve(); }) {}
+      cache_(backend_info_.pool_pages, backend_info_.host_pages),
+      storage_(std::move(storage)),
+      tiers_(cache_, *storage_),
+      forecast_(cache_, tiers_.capacity()),
+      scheduler_(cache_, tiers_, forecast_,
+                 {options.max_batch, options.prefill_chunk.value_or(backend_info_.prefill_chunk)}),
+      forest_(cache_, scheduler_, model_.spec.context_length, options.max_queue),
+      thread_([this] { serve(); }) {
+  storage_->mover.on_finish = [this] {
+    const std::scoped_lock held(mutex_);
+    wake();
+  };
+}
 
 EngineCore::~EngineCore() { close(); }
 
@@ -97,8 +115,13 @@ std::unique_lock<std::mutex> EngineCore::lock() {
 std::unique_lock<std::mutex> EngineCore::lock_for_work() {
   auto held = lock();
   if (closed_) fail(ErrorCode::kState, "the engine is closed");
-  work_.notify_one();
+  wake();
   return held;
+}
+
+void EngineCore::wake() {
+  woken_ = true;
+  work_.notify_one();
 }
 
 void EngineCore::close() {
@@ -108,23 +131,20 @@ void EngineCore::close() {
       const std::scoped_lock held(mutex_);
       closed_ = true;
       forest_.close_all();
-      cache_.clear_cached();
+      wake();
     }
     backend_->abandon();
-    work_.notify_one();
     thread_.join();
+    storage_->close();
     backend_.reset();
   });
 }
 
 Stats EngineCore::stats() const {
   Stats stats;
-  stats.pages_live = cache_.pool().live();
-  stats.pages_cached = cache_.pool().cached();
-  stats.pages_free = cache_.pool().free();
   stats.page_tokens = kPageTokens;
   stats.page_bytes = static_cast<std::int64_t>(backend_info_.page_bytes);
-  stats.pages_evicted = cache_.evictions();
+  tiers_.report(stats);
   scheduler_.report(stats);
   forest_.report(stats);
   return stats;
@@ -132,18 +152,34 @@ Stats EngineCore::stats() const {
 
 void EngineCore::serve() {
   std::unique_lock held(mutex_);
-  while (true) {
-    work_.wait(held, [this] { return closed_ || !scheduler_.idle(); });
-    if (closed_) return;
+  while (!closed_) {
+    work_.wait(held, [this] { return woken_; });
+    woken_ = false;
     try {
       run_step(held);
     } catch (const std::exception& error) {
       if (!held) held.lock();
       recover(error.what());
+      woken_ = true;
     }
     sampled_.clear();
     completing_.clear();
   }
+  finish_writing(held);
+}
+
+// So that the next engine finds the pages of this one's last steps.
+void EngineCore::finish_writing(std::unique_lock<std::mutex>& lock) {
+  const auto deadline = std::chrono::steady_clock::now() + kLongestFlush;
+  try {
+    do {
+      woken_ = false;
+      scheduler_.schedule();
+    } while (tiers_.busy() && work_.wait_until(lock, deadline, [this] { return woken_; }));
+    if (storage_->disk && !tiers_.busy()) storage_->disk->write_index(storage_->index.entries());
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it costs only cached pages.
+  }
+  cache_.clear_cached();
 }
 
 void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
@@ -155,6 +191,7 @@ void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
     if (job->kind != JobKind::kSample) completing_.push_back(job);
   }
   if (!step.rows.empty() || !step.copies.empty()) {
+    woken_ = true;  // What it fills is to be written behind.
     lock.unlock();
     backend_->launch(step);
     StepResult& result = backend_->wait();
@@ -164,6 +201,8 @@ void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
   for (const auto& job : completing_) {
     if (!job->ended) forest_.complete(*job);
   }
+  // Otherwise nothing can happen until there is new work or a transfer ends.
+  if (!completing_.empty() || (!scheduler_.idle() && !tiers_.busy())) woken_ = true;
 }
 
 void EngineCore::add_samples(Step& step) {

@@ -27,9 +27,10 @@ struct ModelDescription {
 // pruning, cancelling and reading take effect at once, and never wait for a step.
 class EngineCore {
  public:
-  static std::shared_ptr<EngineCore> create(ModelDescription model,
-                                            std::unique_ptr<Backend> backend,
-                                            const EngineOptions& options);
+  static std::shared_ptr<EngineCore> create(
+      ModelDescription model, std::unique_ptr<Backend> backend, const EngineOptions& options,
+      // By default it has the backend's host pool, and no disk.
+      std::unique_ptr<Storage> storage = nullptr);
   static void check_options(const EngineOptions& options);
   EngineCore(const EngineCore&) = delete;
   EngineCore& operator=(const EngineCore&) = delete;
@@ -47,14 +48,18 @@ class EngineCore {
   // These need the lock.
   Forest& forest() { return forest_; }
   RadixTree& cache() { return cache_; }
+  Tiers& tiers() { return tiers_; }
   Stats stats() const;
+  bool is_at_rest() const { return !woken_ && scheduler_.idle() && !tiers_.busy(); }
 
  private:
-  EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
-             const EngineOptions& options);
+  EngineCore(ModelDescription model, std::unique_ptr<Backend> backend, const EngineOptions& options,
+             std::unique_ptr<Storage> storage);
   ~EngineCore();
 
   void serve();
+  void wake();
+  void finish_writing(std::unique_lock<std::mutex>& lock);
   void run_step(std::unique_lock<std::mutex>& lock);
   void add_samples(Step& step);
   void commit(StepResult& result);
@@ -68,7 +73,11 @@ class EngineCore {
   std::mutex mutex_;
   std::condition_variable work_;
   bool closed_ = false;
+  bool woken_ = false;  // There may be something new to do.
   RadixTree cache_;
+  std::unique_ptr<Storage> storage_;
+  Tiers tiers_;
+  Forecast forecast_;
   Scheduler scheduler_;
   Forest forest_;
   // The step's jobs. They may end while it runs, but what it points to in them must stay.

@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "decode/saved_tree.h"
 #include "engine/core.h"
 #include "model/generation_config.h"
 #include "model/safetensors.h"
@@ -27,7 +28,8 @@ std::shared_ptr<EngineCore> load(const std::filesystem::path& folder,
   const Weights weights = find_weights(model.spec, *open_safetensors(folder));
   model.vocabulary = read_vocabulary(folder, model.spec.vocab_size);
   auto backend = choose_backend(model.spec, weights, options);
-  return EngineCore::create(std::move(model), std::move(backend), options);
+  auto storage = open_storage(*backend, model.spec, weights, options);
+  return EngineCore::create(std::move(model), std::move(backend), options, std::move(storage));
 }
 
 void check_run_count(std::size_t runs) {
@@ -65,6 +67,7 @@ Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_na
   tree->state().priority = priority;
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
+  forest.check_queue_room(1);
   return {tree,
           forest.start_prefill(forest.open(tree->state(), cache_namespace), std::move(trace))};
 }
@@ -84,6 +87,7 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
     }
     Forest::check_usable(*node.state_);
   }
+  core_->forest().check_queue_room(nodes.size() * count);
   for (const Node& node : nodes) {
     for (int child = 0; child < count; ++child) {
       runs.push_back(
@@ -107,12 +111,28 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   std::vector<Run> runs;
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
+  forest.check_queue_room(prompts.size());
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     NodeState& origin = forest.open(trees[i]->state(), cache_namespace);
     NodeState& root = forest.add_node(origin, std::move(traces[i]));
     runs.push_back({trees[i], forest.start_sampling(root, rules, prompts[i].index)});
   }
   return runs;
+}
+
+LoadedTree Engine::load_tree(const std::filesystem::path& path) {
+  SavedTree saved = read_saved_tree(path, core_->model().vocabulary);
+  const auto tree = std::make_shared<TreeOwner>(core_);
+  tree->state().priority = saved.priority;
+  const auto lock = core_->lock_for_work();
+  Forest& forest = core_->forest();
+  std::vector<NodeState*> nodes{&forest.open(tree->state(), saved.cache_namespace)};
+  for (const SavedTree::Node& node : saved.nodes) {
+    NodeState& parent = *nodes[node.parent + 1];
+    nodes.push_back(node.pruned || parent.pruned ? &forest.add_pruned_node(parent, *node.trace)
+                                                 : &forest.add_node(parent, *node.trace));
+  }
+  return {{tree, nodes[1]}, std::move(saved.note)};
 }
 
 RunOptions Engine::default_options() const {
@@ -136,7 +156,8 @@ EngineInfo Engine::info() const {
           .context_length = spec.context_length,
           .vocab_size = spec.vocab_size,
           .weight_bytes = backend.weight_bytes,
-          .kv_cache_bytes = backend.page_bytes * backend.pool_pages};
+          .kv_cache_bytes = backend.page_bytes * backend.pool_pages,
+          .host_cache_bytes = backend.page_bytes * backend.host_pages};
 }
 
 Stats Engine::stats() const {

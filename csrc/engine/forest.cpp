@@ -23,8 +23,11 @@ void wake_watchers(Job& job) {
 
 }  // namespace
 
-Forest::Forest(RadixTree& cache, Scheduler& scheduler, int context_length)
-    : cache_(&cache), scheduler_(&scheduler), context_length_(context_length) {}
+Forest::Forest(RadixTree& cache, Scheduler& scheduler, int context_length, int max_queue)
+    : cache_(&cache),
+      scheduler_(&scheduler),
+      context_length_(context_length),
+      max_queue_(max_queue) {}
 
 void Forest::check_usable(const NodeState& node) {
   if (node.pruned)
@@ -42,12 +45,24 @@ void Forest::check_fits(std::size_t tokens, const char* what) const {
   const std::int64_t room = std::int64_t{cache_->pool().capacity()} * kPageTokens;
   if (std::cmp_greater(tokens, room)) {
     fail(ErrorCode::kCapacity, what, " has ", tokens, " tokens, but the whole KV cache holds ",
-         room, ". Raise kv_cache, or shorten it.");
+         room, ". Raise kv_cache or host_cache, or shorten it.");
   }
+}
+
+void Forest::check_queue_room(std::size_t runs) const {
+  if (std::cmp_less_equal(runs, max_queue_ - scheduler_->queued())) return;
+  if (std::cmp_greater(runs, max_queue_)) {
+    fail(ErrorCode::kCapacity, "this call starts ", runs, " runs, but max_queue is ", max_queue_,
+         ". Raise it, or start fewer at once.");
+  }
+  fail(ErrorCode::kBusy, scheduler_->queued(), " runs are waiting, and ", runs,
+       " more would exceed max_queue, which is ", max_queue_,
+       ". Try again when some have finished.");
 }
 
 NodeState& Forest::open(TreeState& tree, const std::string& cache_namespace) {
   NodeState& origin = tree.nodes.emplace_back();
+  tree.cache_namespace = cache_namespace;
   origin.tree = &tree;
   origin.trace = std::make_shared<Trace>();
   origin.tip.cursor = cache_->open(cache_namespace);
@@ -73,6 +88,22 @@ NodeState& Forest::add_node(NodeState& parent, Trace trace) {
   return node;
 }
 
+NodeState& Forest::add_pruned_node(NodeState& parent, Trace trace) {
+  NodeState& node = new_node(parent, ++next_id_, std::make_shared<Trace>(std::move(trace)));
+  node.pruned = true;
+  return node;
+}
+
+Cursor Forest::path_of(NodeState& node) {
+  attach(node);
+  return node.tip.cursor;
+}
+
+void Forest::favour(NodeState& node, bool favoured) {
+  if (std::exchange(node.favoured, favoured) != favoured)
+    cache_->favour(path_of(node), favoured ? 1 : -1);
+}
+
 // `node` must be attached. The tip is held.
 Tip Forest::extend(NodeState& node, std::span<const Token> tokens) {
   Tip tip{cache_->fork(node.tip.cursor), node.tip.pending};
@@ -89,6 +120,7 @@ void Forest::attach(NodeState& node) {
 }
 
 void Forest::detach(NodeState& node, Release how) {
+  favour(node, false);
   if (node.tip.cursor.page) cache_->release(std::exchange(node.tip, {}).cursor, how);
 }
 
@@ -106,9 +138,15 @@ std::shared_ptr<Job> Forest::new_job(JobKind kind, NodeState& parent, Trace trac
   return job;
 }
 
+void Forest::enqueue(Job& job, int priority) {
+  job.priority = priority;
+  job.tenant = job.parent->tree->nodes.front().tip.cursor.page;  // The namespace's root.
+  scheduler_->add(&job);
+}
+
 std::shared_ptr<Job> Forest::start_prefill(NodeState& parent, Trace trace) {
   auto job = new_job(JobKind::kPrefill, parent, std::move(trace));
-  scheduler_->add(job.get(), parent.tree->priority);
+  enqueue(*job, parent.tree->priority);
   return job;
 }
 
@@ -120,6 +158,7 @@ std::shared_ptr<Job> Forest::start_sampling(NodeState& parent,
   const RunOptions& options = job->rules->options();
   job->noise_seed = hash_step(hash_step(0, options.seed), index);
   job->trace->seed = options.seed;
+  job->trace->stopped_by = {job->rules, &options};
   job->trace->text.watch_for(options.stop, options.stop_scope);
   if (const auto reason = limit_reached(*job)) {
     finish_sampling(*job, *reason);
@@ -127,7 +166,10 @@ std::shared_ptr<Job> Forest::start_sampling(NodeState& parent,
   }
   job->next_output = job->cursor.length;
   cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
-  scheduler_->add(job.get(), options.priority);
+  const int longest = std::min<std::int64_t>(context_length_,
+                                             std::int64_t{cache_->pool().capacity()} * kPageTokens);
+  job->most_tokens = std::min(options.max_tokens.value_or(longest), longest - job->cursor.length);
+  enqueue(*job, options.priority);
   return job;
 }
 
@@ -143,7 +185,7 @@ std::shared_ptr<Job> Forest::start_query(NodeState& parent, JobKind kind,
   for (const Token target : targets) {
     cache_->advance(job->cursor, std::exchange(job->pending, target));
   }
-  scheduler_->add(job.get(), parent.tree->priority);
+  enqueue(*job, parent.tree->priority);
   return job;
 }
 

@@ -18,16 +18,22 @@ namespace reasoning_core {
 // its caller has the engine's mutex. Methods that start work expect their check_ to have passed.
 class Forest {
  public:
-  Forest(RadixTree& cache, Scheduler& scheduler, int context_length);
+  Forest(RadixTree& cache, Scheduler& scheduler, int context_length, int max_queue);
 
   static void check_usable(const NodeState& node);
   // `what` is a path of this many tokens, all to be computed. It needs no mutex.
   void check_fits(std::size_t tokens, const char* what) const;
 
+  void check_queue_room(std::size_t runs) const;
+
   // Returns the tree's origin.
   NodeState& open(TreeState& tree, const std::string& cache_namespace);
   // A node that holds its tokens at once. Their KV is computed when something needs it.
   NodeState& add_node(NodeState& parent, Trace trace);
+  NodeState& add_pruned_node(NodeState& parent, Trace trace);
+  // Where the node's path ends in the cache, for as long as the node holds it.
+  Cursor path_of(NodeState& node);
+  void favour(NodeState& node, bool favoured);
 
   std::shared_ptr<Job> start_prefill(NodeState& parent, Trace trace);
   std::shared_ptr<Job> start_sampling(NodeState& parent, std::shared_ptr<const RunRules> rules,
@@ -49,6 +55,7 @@ class Forest {
 
  private:
   std::shared_ptr<Job> new_job(JobKind kind, NodeState& parent, Trace trace);
+  void enqueue(Job& job, int priority);
   Tip extend(NodeState& node, std::span<const Token> tokens);
   void attach(NodeState& node);
   void detach(NodeState& node, Release how);
@@ -65,6 +72,7 @@ class Forest {
   RadixTree* cache_;
   Scheduler* scheduler_;
   int context_length_;
+  int max_queue_;
   std::unordered_set<TreeState*> open_trees_;
   std::uint64_t next_id_ = 0;
   std::int64_t tokens_cached_ = 0;

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/numeric.h"
+#include "decode/saved_tree.h"
 #include "engine/core.h"
 #include "reasoning_core/engine.h"
 
@@ -15,6 +17,16 @@ std::vector<const Trace*> path_of(const NodeState* node) {
   for (; !node->is_origin(); node = node->parent) path.push_back(node->trace.get());
   std::ranges::reverse(path);
   return path;
+}
+
+// A parent was asked for before its children.
+std::vector<NodeState*> nodes_by_id(TreeState& tree) {
+  std::vector<NodeState*> nodes;
+  for (NodeState& node : tree.nodes) {
+    if (!node.is_origin()) nodes.push_back(&node);
+  }
+  std::ranges::sort(nodes, {}, &NodeState::id);
+  return nodes;
 }
 
 }  // namespace
@@ -65,6 +77,7 @@ Run Node::append(std::span<const Token> tokens) const {
   Trace trace = state_->trace->followed_by(tokens, core.model().vocabulary);
   const auto lock = core.lock_for_work();
   Forest::check_usable(*state_);
+  core.forest().check_queue_room(1);
   return {tree_, core.forest().start_prefill(*state_, std::move(trace))};
 }
 
@@ -88,6 +101,7 @@ Run Node::score(std::span<const Token> tokens) const {
   check_tokens(tokens, core.model().vocabulary, "the text to score");
   const auto lock = core.lock_for_work();
   Forest::check_usable(*state_);
+  core.forest().check_queue_room(1);
   return {tree_, core.forest().start_query(*state_, JobKind::kScore, tokens)};
 }
 
@@ -97,12 +111,58 @@ Run Node::next_logprobs() const {
   const Token any_target = 0;
   const auto lock = core.lock_for_work();
   Forest::check_usable(*state_);
+  core.forest().check_queue_room(1);
   return {tree_, core.forest().start_query(*state_, JobKind::kNextLogprobs, {&any_target, 1})};
 }
 
 void Node::prune() const {
   const auto lock = tree_->core().lock();
   tree_->core().forest().prune(*state_);
+}
+
+void Node::pin(bool pinned) const {
+  EngineCore& core = tree_->core();
+  const auto lock = core.lock_for_work();
+  Forest::check_usable(*state_);
+  core.forest().favour(*state_, pinned);
+  if (pinned) core.tiers().prefetch(core.forest().path_of(*state_));
+}
+
+void Node::prefetch() const {
+  EngineCore& core = tree_->core();
+  const auto lock = core.lock_for_work();
+  Forest::check_usable(*state_);
+  core.tiers().prefetch(core.forest().path_of(*state_));
+}
+
+void Node::offload() const {
+  EngineCore& core = tree_->core();
+  const auto lock = core.lock_for_work();
+  Forest::check_usable(*state_);
+  core.forest().favour(*state_, false);
+  core.tiers().offload(core.forest().path_of(*state_));
+}
+
+std::vector<Node> Node::tree_nodes() const {
+  std::vector<Node> nodes;
+  const auto lock = tree_->core().lock();
+  for (NodeState* node : nodes_by_id(tree_->state())) nodes.push_back({tree_, node});
+  return nodes;
+}
+
+void Node::save_tree(const std::filesystem::path& path, const std::string& note) const {
+  SavedTree saved{.note = note};
+  {
+    const auto lock = tree_->core().lock();
+    saved.cache_namespace = tree_->state().cache_namespace;
+    saved.priority = tree_->state().priority;
+    std::unordered_map<const NodeState*, int> numbers{{&tree_->state().nodes.front(), -1}};
+    for (const NodeState* node : nodes_by_id(tree_->state())) {
+      numbers[node] = count_of(saved.nodes);
+      saved.nodes.push_back({numbers.at(node->parent), node->pruned, node->trace});
+    }
+  }
+  write_saved_tree(path, saved, tree_->core().model().vocabulary);
 }
 
 void Node::close_tree() const {

@@ -42,6 +42,7 @@ struct NodeState {
   // Null in `cursor.page` unless it holds pages. A cancelled run's node holds none until used.
   Tip tip;
   bool pruned = false;
+  bool favoured = false;
   bool left_pages_cached = false;  // Its run was cancelled. Pruning it takes that back.
 
   bool is_origin() const { return parent == nullptr; }
@@ -50,7 +51,8 @@ struct NodeState {
 // It owns its nodes side by side, so that a deep tree is not destroyed by recursion.
 struct TreeState {
   std::deque<NodeState> nodes;  // The first is the origin, an empty node above the root.
-  int priority = 0;             // Of its prefills and queries.
+  std::string cache_namespace;
+  int priority = 0;  // Of its prefills and queries.
   bool closed = false;
   bool closes_with_run = false;
 };

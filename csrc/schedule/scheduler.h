@@ -1,30 +1,41 @@
 #pragma once
 
 #include <cstdint>
-#include <set>
+#include <map>
 #include <utility>
 #include <vector>
 
 #include "cache/radix_tree.h"
-#include "schedule/sequence.h"
+#include "schedule/admission.h"
+#include "schedule/arrivals.h"
 #include "schedule/step_builder.h"
+#include "tiers/tiers.h"
 
 namespace reasoning_core {
 
+struct SchedulerSettings {
+  int max_batch;
+  int prefill_chunk;
+  // A simulation reads no pages, and listing them all would be most of its work.
+  bool lists_whole_paths = true;
+};
+
 // Decides which sequences run and which rows each step computes.
 //
-// A sequence's rank is fixed when it arrives, and the running ones are always the best ranked. So
-// the best of all runs to its end, and later arrivals can overtake a waiting one only for a
+// A sequence's rank is fixed when it first runs, and the worst ranked is the one to be suspended.
+// So the best of all runs to its end, and later arrivals can overtake a suspended one only for a
 // bounded time. Running paths are pinned, and the pins never exceed the pool when a step is built,
-// so a step always finds its slots.
+// so every running sequence gets its slots, at once or after transfers.
 class Scheduler {
  public:
-  Scheduler(RadixTree& tree, int max_batch, int prefill_chunk);
+  Scheduler(RadixTree& tree, Tiers& tiers, Admission& admission, const SchedulerSettings& settings);
 
   // The sequence's path must fit the pool, now and whenever a step is built.
-  void add(Sequence* sequence, int priority);
+  void add(Sequence* sequence);
+  // Harmless if it was never added.
   void remove(Sequence* sequence);
-  bool idle() const { return running_.empty() && waiting_.empty(); }
+  int queued() const { return arrivals_.size(); }
+  bool idle() const { return running_.empty() && suspended_.empty() && queued() == 0; }
 
   // Builds the next step, without samples. Its rows may be none.
   void schedule();
@@ -34,30 +45,40 @@ class Scheduler {
   // Those that need nothing more once the step is done, unless they grow.
   const std::vector<Sequence*>& caught_up() const { return caught_up_; }
 
+  // Running sequences that this step leaves out, since their pages are on their way.
+  int stalled() const { return static_cast<int>(running_.size() - ready_.size()); }
   std::vector<Sequence*> running() const { return {running_.begin(), running_.end()}; }
   void report(Stats& stats) const;
 
  private:
-  struct ByRank {
-    bool operator()(const Sequence* a, const Sequence* b) const { return a->rank < b->rank; }
-  };
-
+  int pin_limit() const;
+  Sequence* next_to_run() const;
   bool fits(const Sequence& sequence) const;
+  bool forecast_admits(const Sequence& sequence);
+  bool make_way_for(const Sequence& next);
   void admit();
+  void start(Sequence* sequence);
+  void stop(Sequence* sequence);
   void suspend_last();
+  void ready_pages();
   void share_prefill_budget();
   bool serve(Sequence* sequence, int& budget);
 
   RadixTree* tree_;
-  int max_batch_;
-  int prefill_chunk_;
+  Tiers* tiers_;
+  Admission* admission_;
+  SchedulerSettings settings_;
   StepBuilder builder_;
-  std::set<Sequence*, ByRank> running_;
-  std::set<Sequence*, ByRank> waiting_;
+  Arrivals arrivals_;
+  Ranked running_;
+  Ranked suspended_;
+  std::map<Tenant, int> running_by_tenant_;
+  std::vector<Sequence*> ready_;
   std::vector<std::pair<int, Sequence*>> prefilling_;  // With the rows that each needs.
   std::vector<Sequence*> caught_up_;
-  std::uint64_t arrivals_ = 0;
+  std::uint64_t added_ = 0;
   std::int64_t steps_ = 0;
+  std::int64_t next_forecast_ = 0;  // A step.
   std::int64_t suspensions_ = 0;
 };
 

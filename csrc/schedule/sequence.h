@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <limits>
+#include <list>
+#include <set>
 #include <utility>
 
 #include "cache/page.h"
@@ -10,16 +12,33 @@ namespace reasoning_core {
 
 constexpr int kNoOutput = std::numeric_limits<int>::max();
 
+using Tenant = const void*;  // Those who share fairly. It is only compared.
+using Rank =
+    std::pair<std::int64_t, std::uint64_t>;  // Lower goes first. The second is its arrival.
+
 // All that the scheduler knows of a run. It needs the KV of its whole path, and the model's output
 // at each position from next_output on. Prefill, decoding and scoring differ only in that number.
 struct Sequence {
   Cursor cursor;
   int next_output = kNoOutput;
+  int most_tokens = 0;  // That it may grow by.
+  int priority = 0;
+  Tenant tenant = nullptr;
 
   // The scheduler's own.
-  std::pair<std::int64_t, std::uint64_t> rank;  // Lower goes first.
-  bool running = false;                         // Its path is pinned.
+  Rank rank;
+  std::list<Sequence*>::iterator place_in_line;
+  int first_length = -1;  // Until it is added.
+  bool started = false;
+  bool running = false;  // Its path is pinned.
   int rows_written = 0;
+
+  int produced() const { return cursor.length - first_length; }
 };
+
+struct ByRank {
+  bool operator()(const Sequence* a, const Sequence* b) const { return a->rank < b->rank; }
+};
+using Ranked = std::set<Sequence*, ByRank>;
 
 }  // namespace reasoning_core

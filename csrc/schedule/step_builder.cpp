@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/numeric.h"
+#include "cache/transfer.h"
 
 namespace reasoning_core {
 namespace {
@@ -58,20 +59,22 @@ bool StepBuilder::add(Sequence& sequence, int& budget) {
 }
 
 int StepBuilder::settled(const Page* page) const {
+  if (page->transfer && page->transfer->route == Route::kFromDisk) return 0;
   return page->step == number_ ? page->computed_before_step : page->computed;
 }
 
 // Copy-on-write happens here: a page that forked off a sibling starts from that sibling's KV. If
-// this very step is still to write it, the page waits a step, so that nothing is computed twice.
+// this very step or a restore is still to write it, the page waits, so that nothing is computed
+// twice.
 bool StepBuilder::make_resident(Page* page, int positions) {
   RadixTree::Donor donor = RadixTree::find_donor(page, positions);
   if (donor.page && settled(donor.page) < donor.positions) return false;
-  const Slot source = donor.page ? donor.page->slot : kNoSlot;
-  // This may evict the donor. Its bytes are still there, and then need no copy.
-  tree_->give_slot(page);
+  PagePool& pool = tree_->pool();
+  if (pool.device.free() == 0) return false;
+  pool.place(page, pool.device.take());
   page->computed = donor.positions;
-  if (source != kNoSlot && source != page->slot) {
-    step_.copies.push_back({source, page->slot, donor.positions});
+  if (donor.page) {
+    step_.copies.push_back({donor.page->slot, page->slot, donor.positions});
     ++counts_.pages_copied;
   }
   return true;
@@ -104,6 +107,7 @@ int StepBuilder::add_row(Page* page, int offset, bool writes_kv) {
     if (offset < page->ever_computed) ++counts_.tokens_recomputed;
     page->computed = offset + 1;
     page->ever_computed = std::max(page->ever_computed, page->computed);
+    if (page->computed == kPageTokens) tree_->pool().unsaved.push(page);
   }
   const int row = count_of(step_.rows);
   step_.rows.push_back(
@@ -117,6 +121,7 @@ int StepBuilder::enlist(Page* page) {
   unlisted_.clear();
   for (Page* above = page; !above->is_root() && above->step != number_; above = above->parent) {
     unlisted_.push_back(above);
+    if (!lists_ancestors_) break;
   }
   for (Page* added : std::views::reverse(unlisted_)) {
     added->step = number_;

@@ -26,7 +26,8 @@ struct WorkCounts {
 // has a row, so the next sequence on the same page finds it done and shares that row.
 class StepBuilder {
  public:
-  explicit StepBuilder(RadixTree& tree) : tree_(&tree) {}
+  StepBuilder(RadixTree& tree, bool lists_ancestors)
+      : tree_(&tree), lists_ancestors_(lists_ancestors) {}
 
   void begin();
   // About how many rows the sequence needs. Never more than the truth for one that is decoding.
@@ -47,6 +48,7 @@ class StepBuilder {
   int settled(const Page* page) const;
 
   RadixTree* tree_;
+  bool lists_ancestors_;
   std::uint64_t number_ = 0;
   Step step_;
   std::vector<OutputRow> outputs_;

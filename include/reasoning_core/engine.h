@@ -51,6 +51,17 @@ class Node {
   Run next_logprobs() const;
   // Ends the runs below, and frees the pages that only this subtree used. Twice is harmless.
   void prune() const;
+  // Hints, which change no result and do not wait. A pinned node's path is the last to leave the
+  // device, until it is unpinned or offloaded. offload() sends down the pages of this branch alone.
+  void pin(bool pinned = true) const;
+  void prefetch() const;
+  void offload() const;
+
+  // Every node of the tree, in the order they were asked for.
+  std::vector<Node> tree_nodes() const;
+  // Writes all of them, atomically, with any bytes of the caller's. Runs that have not ended are
+  // left out.
+  void save_tree(const std::filesystem::path& path, const std::string& note = {}) const;
   // Cancels the whole tree's runs and leaves its pages cached. Twice is harmless.
   void close_tree() const;
 
@@ -102,6 +113,11 @@ struct Prompt {
   std::uint64_t index = 0;
 };
 
+struct LoadedTree {
+  Node root;
+  std::string note;
+};
+
 class Engine {
  public:
   // Loads config.json, the safetensors and the tokenizer's vocabulary from `folder`.
@@ -123,15 +139,19 @@ class Engine {
   std::vector<Run> generate(std::span<const Prompt> prompts, const RunOptions& options,
                             const std::string& cache_namespace = {});
 
+  // From any model with the same vocabulary. KV is found or computed when a node is next used.
+  LoadedTree load_tree(const std::filesystem::path& path);
+
   // The defaults of the model's generation_config.json.
   RunOptions default_options() const;
   // Special tokens included. Bytes that are not UTF-8 become U+FFFD.
   std::string detokenize(std::span<const Token> tokens) const;
   EngineInfo info() const;
   Stats stats() const;
-  // Frees the pages that no node or run holds.
+  // Frees the pages in memory that no node or run holds.
   void clear_cache();
-  // Closes every tree, stops the threads and frees the model. Twice is harmless.
+  // Closes every tree, finishes writing to the disk cache, stops the threads and frees the model.
+  // Twice is harmless.
   void close();
 
  private:

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
@@ -21,19 +22,29 @@ struct EngineOptions {
   Precision weights = Precision::kAuto;   // The checkpoint's own, or quantised while loading.
   Precision kv_dtype = Precision::kAuto;  // float16, or int8 with a scale a head and position.
   // Unset: the cores that the process may use, within its cgroup's quota.
-  std::optional<int> threads;
+  std::optional<int> threads{};
   // Unset: of the memory that is free once the model is loaded, half on the CPU, where it is
   // touched only when used, and nine tenths on a GPU.
-  std::optional<std::size_t> kv_cache_bytes;
+  std::optional<std::size_t> kv_cache_bytes{};
+  // Host memory for pages that leave a GPU. Unset: as much as the GPU's pool, within a quarter of
+  // the free memory. On the CPU it is simply more pool, and unset is none.
+  std::optional<std::size_t> host_cache_bytes{};
+  std::optional<int> host_numa_node{};
+  // A folder for pages that leave memory, which later engines find again. Empty: none.
+  std::filesystem::path disk_cache{};
+  std::size_t disk_cache_bytes = std::size_t{16} << 30;
   // The most prompt tokens that one step computes beside its decoding rows. Unset: 128 on the CPU
   // and 1,024 on a GPU.
-  std::optional<int> prefill_chunk;
+  std::optional<int> prefill_chunk{};
   // The most runs that advance together. The others wait their turn.
   int max_batch = 256;
+  // The most runs that wait to start. A call that would add more throws kBusy.
+  int max_queue = 100'000;
   // Called often on the loading thread. An exception from it abandons the load.
-  std::function<void()> while_loading;
-  // Called on the loading thread, as when "auto" passes over a GPU. Unset: they go to stderr.
-  std::function<void(const std::string&)> on_warning;
+  std::function<void()> while_loading{};
+  // Called from any thread, as when the disk fills. It must not call the engine. Unset: they go to
+  // stderr.
+  std::function<void(const std::string&)> on_warning{};
 };
 
 // Applied in this order: penalties, bias, temperature, top_k, top_p, min_p.

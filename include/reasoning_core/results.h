@@ -54,6 +54,7 @@ struct ReadPosition {
   std::size_t bytes = 0;
 };
 
+// Pages are counted over all tiers, once for each tier that has them.
 struct Stats {
   std::int64_t pages_live = 0;    // Held by a node or a run.
   std::int64_t pages_cached = 0;  // Kept for reuse.
@@ -70,6 +71,17 @@ struct Stats {
   std::int64_t suspensions = 0;
   std::int64_t runs_running = 0;
   std::int64_t runs_waiting = 0;
+
+  // What each tier holds, and the pages that a run found there when it started or resumed.
+  std::int64_t device_bytes = 0;
+  std::int64_t device_hits = 0;
+  std::int64_t host_bytes = 0;
+  std::int64_t host_hits = 0;
+  std::int64_t disk_bytes = 0;
+  std::int64_t disk_hits = 0;  // Pages read, ahead of need or not.
+  std::int64_t disk_bytes_written = 0;
+  std::int64_t disk_errors = 0;  // Pages that were damaged, or could not be read or written.
+  std::int64_t transfers_pending = 0;
 };
 
 struct EngineInfo {
@@ -80,7 +92,8 @@ struct EngineInfo {
   int context_length = 0;
   int vocab_size = 0;  // Rows of the output matrix, which may exceed the tokenizer's ids.
   std::size_t weight_bytes = 0;
-  std::size_t kv_cache_bytes = 0;
+  std::size_t kv_cache_bytes = 0;  // On the CPU, it includes the host cache.
+  std::size_t host_cache_bytes = 0;
 };
 
 struct MachineInfo {

@@ -2,6 +2,7 @@
 
 from ._errors import (
     ArgumentError,
+    BusyError,
     CapacityError,
     DeviceError,
     EngineError,
@@ -9,6 +10,7 @@ from ._errors import (
     ModelError,
     ModelNotFoundError,
     StateError,
+    StorageError,
 )
 from ._generator import Generator
 from ._options import Options
@@ -20,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "BusyError",
     "CapacityError",
     "Completion",
     "Delta",
@@ -35,6 +38,7 @@ __all__ = [
     "Run",
     "StateError",
     "Stats",
+    "StorageError",
     "Tree",
     "Usage",
 ]

@@ -2,13 +2,15 @@
 
 import numbers
 import operator
+import os
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
 
 from ._errors import ArgumentError, ArgumentTypeError
 
+_T = TypeVar("_T")
 _INT32 = range(-(2**31), 2**31)
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -62,6 +64,20 @@ def choice(name: str, value: object, *allowed: str) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
     return value
+
+
+def path(name: str, value: object) -> bytes:
+    """In the file system's encoding, with ~ expanded."""
+    if not isinstance(value, str | os.PathLike):
+        wrong_type(name, "a path", value)
+    encoded = os.fsencode(os.path.expanduser(value))  # noqa: PTH111, which would turn "" into ".".
+    if not encoded or b"\0" in encoded:
+        raise ArgumentError(f"{name} must be a path, got {reprlib.repr(value)}")
+    return encoded
+
+
+def optional(check: Callable[[str, Any], _T], name: str, value: object) -> _T | None:
+    return None if value is None else check(name, value)
 
 
 def device(value: object) -> str:

@@ -1,6 +1,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+class EngineOptions:
+    device: str
+    int8_weights: bool
+    int8_kv: bool
+    threads: int | None
+    kv_cache_bytes: int | None
+    host_cache_bytes: int | None
+    host_numa_node: int | None
+    disk_cache: bytes
+    disk_cache_bytes: int
+    prefill_chunk: int | None
+    max_batch: int
+    max_queue: int
+    def __init__(self) -> None: ...
+
 class SamplingOptions:
     temperature: float
     top_k: int
@@ -46,6 +61,11 @@ class Node:
     def score(self, tokens: Sequence[int], /) -> Run: ...
     def next_logprobs(self) -> Run: ...
     def prune(self) -> None: ...
+    def pin(self, pinned: bool, /) -> None: ...
+    def prefetch(self) -> None: ...
+    def offload(self) -> None: ...
+    def tree_nodes(self) -> list[Node]: ...
+    def save_tree(self, path: bytes, note: bytes, /) -> None: ...
     def close_tree(self) -> None: ...
 
 class Run:
@@ -60,18 +80,9 @@ class Run:
 
 class Engine:
     def __init__(
-        self,
-        folder: bytes,
-        device: str,
-        int8_weights: bool,
-        int8_kv: bool,
-        threads: int | None,
-        kv_cache_bytes: int | None,
-        prefill_chunk: int | None,
-        max_batch: int,
-        warn: Callable[[str], None],
-        /,
+        self, folder: bytes, options: EngineOptions, warn: Callable[[str], None], /
     ) -> None: ...
+    def load_tree(self, path: bytes, /) -> tuple[Node, bytes]: ...
     def open_tree(self, prompt: Sequence[int], namespace: str, priority: int, /) -> Run: ...
     def expand(
         self, nodes: Sequence[Node], count: int, options: RunOptions, index: int, /
@@ -88,3 +99,14 @@ class Engine:
 
 def check_config(path: bytes, /) -> None: ...
 def machine_info() -> dict[str, Any]: ...
+def inspect_disk_cache(folder: bytes, verify: bool, /) -> list[dict[str, int]]: ...
+def clear_disk_cache(folder: bytes, /) -> int: ...
+def simulate(
+    config: bytes,
+    machine: dict[str, float],
+    policy: str,
+    limits: tuple[int, int, int],
+    requests: Sequence[tuple[float, int, int, Sequence[int]]],
+    stop: Callable[[], bool],
+    /,
+) -> dict[str, Any]: ...

@@ -29,6 +29,18 @@ class StateError(Error, RuntimeError):
     """The node is pruned, the tree or Generator is closed, or the process has forked."""
 
 
+class BusyError(Error, RuntimeError):
+    """The queue is full, or the disk cache is in use. Nothing was started; try again later."""
+
+
+class StorageError(Error, OSError):
+    """A disk cache or a saved tree cannot be read or written."""
+
+
+class StorageNotFoundError(StorageError, FileNotFoundError):
+    """There is no such saved tree."""
+
+
 class DeviceError(Error, RuntimeError):
     """The GPU that was asked for is missing or unsuitable, or failed its start-up check."""
 

@@ -14,7 +14,7 @@ from ._model import Messages, Model, Tokens
 from ._options import Options
 from ._results import Completion, Info, Stats, completion_from
 from ._run import Run
-from ._tree import Tree
+from ._tree import Tree, load_tree, open_tree
 
 
 class Generator:
@@ -28,9 +28,15 @@ class Generator:
         kv_dtype: "auto" is float16, and "int8" takes about half the memory.
         kv_cache: Bytes, or text such as "2GiB". By default, half of the free memory, or nine
             tenths of a GPU's.
+        host_cache: Host memory for pages that leave a GPU. By default, as much as `kv_cache`
+            within a quarter of the free memory. On the CPU it is more pool, and by default none.
+        host_numa_node: Binds the host cache to this node, which may be CXL memory.
+        disk_cache: A folder for pages that leave memory. Later processes find them again.
+        disk_cache_size: The most that the folder holds.
         prefill_chunk: The most prompt tokens that one step computes beside its decoding. By
             default, 128 on the CPU and 1,024 on a GPU.
         max_batch: The most runs that advance together. The others wait their turn.
+        max_queue: The most runs that wait to start. Beyond it, calls raise BusyError.
         speculation: There is no drafter yet, so both values decode one token a step.
     """
 
@@ -43,22 +49,31 @@ class Generator:
         weights: Literal["auto", "int8"] = "auto",
         kv_dtype: Literal["auto", "int8"] = "auto",
         kv_cache: int | str | None = None,
+        host_cache: int | str | None = None,
+        host_numa_node: int | None = None,
+        disk_cache: str | os.PathLike[str] | None = None,
+        disk_cache_size: int | str = "16GiB",
         prefill_chunk: int | None = None,
         max_batch: int = 256,
+        max_queue: int = 100_000,
         speculation: Literal["auto", "off"] = "auto",
     ) -> None:
         _checks.choice("speculation", speculation, "auto", "off")
-        settings = (
-            _checks.device(device),
-            _checks.choice("weights", weights, "auto", "int8") == "int8",
-            _checks.choice("kv_dtype", kv_dtype, "auto", "int8") == "int8",
-            None if threads is None else _checks.integer("threads", threads),
-            None if kv_cache is None else _checks.size("kv_cache", kv_cache),
-            None if prefill_chunk is None else _checks.integer("prefill_chunk", prefill_chunk),
-            _checks.integer("max_batch", max_batch),
-        )
+        options = _core.EngineOptions()
+        options.device = _checks.device(device)
+        options.int8_weights = _checks.choice("weights", weights, "auto", "int8") == "int8"
+        options.int8_kv = _checks.choice("kv_dtype", kv_dtype, "auto", "int8") == "int8"
+        options.threads = _checks.optional(_checks.integer, "threads", threads)
+        options.kv_cache_bytes = _checks.optional(_checks.size, "kv_cache", kv_cache)
+        options.host_cache_bytes = _checks.optional(_checks.size, "host_cache", host_cache)
+        options.host_numa_node = _checks.optional(_checks.integer, "host_numa_node", host_numa_node)
+        options.disk_cache = _checks.optional(_checks.path, "disk_cache", disk_cache) or b""
+        options.disk_cache_bytes = _checks.size("disk_cache_size", disk_cache_size)
+        options.prefill_chunk = _checks.optional(_checks.integer, "prefill_chunk", prefill_chunk)
+        options.max_batch = _checks.integer("max_batch", max_batch)
+        options.max_queue = _checks.integer("max_queue", max_queue)
         folder = _hub.resolve(model)
-        self._model = Model(folder, _core.Engine(os.fsencode(folder), *settings, _warn))
+        self._model = Model(folder, _core.Engine(os.fsencode(folder), options, _warn))
 
     def tokenize(self, text: str, *, continuation: bool = False) -> list[int]:
         """The ids that `generate(text)` would use or, as a `continuation`, `append(text)`."""
@@ -100,7 +115,11 @@ class Generator:
     def tree(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Tree:
         """Computes the prompt, as a tree's root. The options are defaults for its expansions."""
         given = _options.given(options)
-        return Tree(self._model, self._model.prompt_ids(prompt, given), given)
+        return open_tree(self._model, self._model.prompt_ids(prompt, given), given)
+
+    def load_tree(self, path: str | os.PathLike[str]) -> Tree:
+        """Opens what `Tree.save` wrote. KV is found or computed when a node is next used."""
+        return load_tree(self._model, _checks.path("path", path))
 
     def stats(self) -> Stats:
         return Stats(**self._model.engine.stats())
@@ -109,7 +128,7 @@ class Generator:
         return Info(**self._model.engine.info())
 
     def clear_cache(self) -> None:
-        """Frees the pages that no node or run holds."""
+        """Frees the pages in memory that no node or run holds."""
         self._model.engine.clear_cache()
 
     def close(self) -> None:

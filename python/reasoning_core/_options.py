@@ -1,6 +1,7 @@
 """The options of a request, and their way into the core."""
 
 import difflib
+import json
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -105,6 +106,37 @@ def for_core(engine: _core.Engine, options: Mapping[str, Any], stop_scope: str) 
     seed = options["seed"] if "seed" in options else secrets.randbits(53)
     converted.seed = _checks.integer("seed", seed, range(2**64))
     return converted
+
+
+def check(engine: _core.Engine, options: Mapping[str, Any]) -> None:
+    """Has the core check their ranges, by expanding no nodes."""
+    engine.expand([], 1, for_core(engine, options, stop_scope="all"), index(options))
+
+
+def to_json(options: Mapping[str, Any]) -> bytes:
+    """Those that are a run's, which have passed `check`."""
+    converters = _SAMPLING_FIELDS | _RUN_FIELDS | {"seed": _whole, "index": _whole}
+    plain = {
+        name: converters.get(name, _checks.text)(name, value)
+        for name, value in options.items()
+        if name in RunOptions.__optional_keys__
+    }
+    return json.dumps({"options": plain}).encode()
+
+
+def from_json(note: bytes) -> dict[str, Any]:
+    """Empty for a tree that a C++ program saved with a note of its own."""
+    try:
+        options = dict(json.loads(note)["options"])
+        if "logit_bias" in options:
+            options["logit_bias"] = dict(options["logit_bias"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return {}
+    return given(options, RunOptions.__optional_keys__)
+
+
+def _whole(name: str, value: object) -> int:
+    return _checks.integer(name, value, range(2**64))
 
 
 def index(options: Mapping[str, Any]) -> int:

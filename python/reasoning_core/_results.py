@@ -74,6 +74,18 @@ class Stats:
     suspensions: int
     runs_running: int
     runs_waiting: int
+    device_bytes: int
+    """This and the like: what the tier holds."""
+    device_hits: int
+    """This and the like: pages found in the tier by a run that started or resumed."""
+    host_bytes: int
+    host_hits: int
+    disk_bytes: int
+    disk_hits: int
+    disk_bytes_written: int
+    disk_errors: int
+    """Pages that were damaged, or could not be read or written."""
+    transfers_pending: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,6 +103,8 @@ class Info:
     """Rows of the output matrix, which may be more than the tokenizer has ids."""
     weight_bytes: int
     kv_cache_bytes: int
+    """On the CPU, it includes the host cache."""
+    host_cache_bytes: int
 
 
 def completion_from(output: dict[str, Any]) -> Completion:

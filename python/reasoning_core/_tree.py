@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import os
 import reprlib
 import threading
 import weakref
@@ -11,7 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _checks, _core, _options, _waiting
-from ._errors import ArgumentError
+from ._errors import ArgumentError, StorageNotFoundError
 from ._model import Model, Tokens
 from ._options import RunOptions
 from ._results import Completion, FinishReason, ThinkingEnd, Usage, completion_from
@@ -27,7 +28,8 @@ class _Family:
 
     def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
         self.model = model
-        self._defaults = defaults
+        self.defaults = defaults
+        _options.check(model.engine, defaults)
         self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -39,7 +41,7 @@ class _Family:
     def start(
         self, nodes: Sequence[Node], count: int, options: Mapping[str, Any]
     ) -> list[_core.Run]:
-        merged = {**self._defaults, **_options.given(options, RunOptions.__optional_keys__)}
+        merged = {**self.defaults, **_options.given(options, RunOptions.__optional_keys__)}
         engine = self.model.engine
         return engine.expand(
             [node._handle for node in nodes],
@@ -100,6 +102,18 @@ class Node:
     def prune(self) -> None:
         """Ends the runs below, and frees the pages that only this subtree used."""
         self._handle.prune()
+
+    def pin(self, pinned: bool = True) -> None:
+        """A hint: brings this path's pages to the device, and makes them the last to leave it."""
+        self._handle.pin(_checks.flag("pinned", pinned))
+
+    def prefetch(self) -> None:
+        """A hint: starts to bring this path's pages to the device."""
+        self._handle.prefetch()
+
+    def offload(self) -> None:
+        """A hint: unpins, and starts to send down the pages that no other branch shares."""
+        self._handle.offload()
 
     @property
     def parent(self) -> Node | None:
@@ -184,17 +198,19 @@ class Node:
 class Tree:
     """A prompt and the branches below it. Leaving its `with` block closes it."""
 
-    def __init__(self, model: Model, prompt: Sequence[int], defaults: Mapping[str, Any]) -> None:
-        self._family = _Family(model, defaults)
-        self._family.start([], 1, {})  # Bad defaults fail now, before the prompt is computed.
-        priority = defaults.get("priority", 0)
-        prefill = model.engine.open_tree(prompt, _options.namespace(defaults), priority)
-        self._root = self._family.node(_waiting.finished(prefill).node())
+    def __init__(self, root: Node) -> None:
+        self._family = root._family
+        self._root = root
 
     @property
     def root(self) -> Node:
         """The node that holds the prompt."""
         return self._root
+
+    @property
+    def nodes(self) -> list[Node]:
+        """All of them, in the order they were asked for, pruned ones included."""
+        return [self._family.node(handle) for handle in self._root._handle.tree_nodes()]
 
     def expand(
         self, nodes: Iterable[Node], n: int = 1, **options: Unpack[RunOptions]
@@ -208,6 +224,11 @@ class Tree:
                 raise ArgumentError(f"{node!r} belongs to another tree")
         return self._family.expand(parents, n, options)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the nodes and the tree's options, atomically. Runs still going are left out."""
+        note = _options.to_json(self._family.defaults)
+        self._root._handle.save_tree(_checks.path("path", path), note)
+
     def close(self) -> None:
         """Cancels the tree's runs and leaves its pages cached. Its nodes stay readable."""
         self._root._handle.close_tree()
@@ -217,3 +238,17 @@ class Tree:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def open_tree(model: Model, prompt: Sequence[int], defaults: Mapping[str, Any]) -> Tree:
+    family = _Family(model, defaults)
+    namespace, priority = _options.namespace(defaults), defaults.get("priority", 0)
+    prefill = model.engine.open_tree(prompt, namespace, priority)
+    return Tree(family.node(_waiting.finished(prefill).node()))
+
+
+def load_tree(model: Model, path: bytes) -> Tree:
+    if not os.path.lexists(path):
+        raise StorageNotFoundError(f"there is no saved tree at {os.fsdecode(path)}")
+    root, note = model.engine.load_tree(path)
+    return Tree(_Family(model, _options.from_json(note)).node(root))

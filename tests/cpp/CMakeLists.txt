@@ -9,9 +9,11 @@ add_executable(core_tests
   fake_backend.cpp
   test_base.cpp
   test_cpu_backend.cpp
+  test_disk.cpp
   test_sampler.cpp
   test_scheduling.cpp
   test_text.cpp
+  test_tiers.cpp
   test_tree.cpp
   test_tree_property.cpp)
 target_link_libraries(core_tests PRIVATE test_support)

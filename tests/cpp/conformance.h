@@ -47,8 +47,9 @@ struct TinyModel {
   }
 
   Engine engine(std::unique_ptr<Backend> backend, const EngineOptions& chosen) const {
+    auto storage = open_storage(*backend, spec, weights, chosen);
     return Engine(EngineCore::create({spec, byte_vocabulary(spec.vocab_size), {}},
-                                     std::move(backend), chosen));
+                                     std::move(backend), chosen, std::move(storage)));
   }
 
   Engine engine(const Target& target, int threads = 1, int chunk = 128, int pages = 64) const {

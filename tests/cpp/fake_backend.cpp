@@ -23,12 +23,14 @@ float logprob(std::uint64_t state, Token token) {
 }
 
 std::shared_ptr<EngineCore> make_core(FakeBackend* backend, const EngineOptions& options,
-                                      Vocabulary vocabulary, int context_length) {
+                                      Vocabulary vocabulary, int context_length,
+                                      std::unique_ptr<Storage> storage = nullptr) {
   ModelDescription model;
   model.spec.context_length = context_length;
   model.spec.vocab_size = count_of(vocabulary.pieces);
   model.vocabulary = std::move(vocabulary);
-  return EngineCore::create(std::move(model), std::unique_ptr<Backend>(backend), options);
+  return EngineCore::create(std::move(model), std::unique_ptr<Backend>(backend), options,
+                            std::move(storage));
 }
 
 }  // namespace
@@ -45,12 +47,29 @@ float FakeBackend::expected_logprob(const Tokens& path, Token token) {
   return logprob(sum_of_kv(path), token);
 }
 
+std::uint64_t* FakeBackend::kv(Slot slot) const {
+  if (slot < 0 || slot >= pages_ + host_pages_) throw std::out_of_range("no such slot");
+  return reinterpret_cast<std::uint64_t*>(page(slot));
+}
+
+std::unique_ptr<PageCopier> FakeBackend::new_copier() const {
+  struct Copier final : PageCopier {
+    explicit Copier(const FakeBackend* backend) : backend(backend) {}
+    void copy(std::span<const PageCopy> copies) override {
+      for (const PageCopy& one : copies)
+        std::copy_n(backend->page(one.from), kPageAlignment, backend->page(one.to));
+    }
+    const FakeBackend* backend;
+  };
+  return std::make_unique<Copier>(this);
+}
+
 std::uint64_t FakeBackend::read_path(const Step& step, const Row& row, int end) const {
   std::uint64_t sum = 0;
   int first = row.position / kPageTokens * kPageTokens;
   for (int page = row.page; page >= 0; page = step.pages[page].parent, first -= kPageTokens) {
-    const std::uint64_t* kv = slots_.at(step.pages[page].slot).data();
-    for (int i = std::min(kPageTokens, end - first); i > 0; --i) sum += kv[i - 1];
+    const std::uint64_t* values = kv(step.pages[page].slot);
+    for (int i = std::min(kPageTokens, end - first); i > 0; --i) sum += values[i - 1];
   }
   return sum;
 }
@@ -58,11 +77,11 @@ std::uint64_t FakeBackend::read_path(const Step& step, const Row& row, int end) 
 void FakeBackend::launch(const Step& step) {
   if (on_step) on_step(step);
   for (const PageCopy& copy : step.copies) {
-    std::copy_n(slots_.at(copy.from).begin(), copy.positions, slots_.at(copy.to).begin());
+    std::copy_n(kv(copy.from), copy.positions, kv(copy.to));
   }
   for (const Row& row : step.rows) {
     if (!row.writes_kv) continue;
-    slots_.at(step.pages[row.page].slot)[row.position % kPageTokens] =
+    kv(step.pages[row.page].slot)[row.position % kPageTokens] =
         hash_step(read_path(step, row, row.position), row.token);
   }
   result_.samples.clear();
@@ -112,10 +131,17 @@ FakeEngine::FakeEngine(int pages, const EngineOptions& options, Vocabulary vocab
       core(make_core(backend, options, std::move(vocabulary), context_length)),
       engine(core) {}
 
+FakeEngine::FakeEngine(FakeBackend* backend, std::unique_ptr<Storage> storage,
+                       const EngineOptions& options)
+    : backend(backend),
+      core(make_core(backend, options, byte_vocabulary(), 1 << 17, std::move(storage))),
+      engine(core) {}
+
 bool FakeEngine::settle() {
   while (!backend->in_flight()) {
     const Stats stats = engine.stats();
     if (stats.runs_running + stats.runs_waiting == 0) return false;
+    while_settling();
     std::this_thread::yield();
   }
   return true;
@@ -128,7 +154,7 @@ bool FakeEngine::step() {
 
 void FakeEngine::check_integrity() const {
   const auto lock = core->lock();
-  core->cache().check_integrity();
+  core->cache().check_integrity(2 * static_cast<int>(core->stats().transfers_pending));
 }
 
 }  // namespace reasoning_core::test

@@ -21,6 +21,19 @@ namespace reasoning_core::test {
 
 using Tokens = std::vector<Token>;
 
+struct TemporaryFolder {
+  TemporaryFolder() {
+    std::string name = std::filesystem::temp_directory_path() / "reasoning-core-XXXXXX";
+    REQUIRE(::mkdtemp(name.data()) != nullptr);
+    path = name;
+  }
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder() { std::filesystem::remove_all(path); }
+
+  std::filesystem::path path;
+};
+
 // How many seeds a property test runs: `usual`, times REASONING_CORE_TEST_SCALE.
 inline int seed_count(int usual) {
   const char* scale = std::getenv("REASONING_CORE_TEST_SCALE");

@@ -1,7 +1,7 @@
 // Random operations, made while a step is in flight, against a list of token sequences.
 #include <algorithm>
 
-#include "fake_backend.h"
+#include "manual_tiers.h"
 
 namespace reasoning_core::test {
 namespace {
@@ -32,7 +32,12 @@ struct ModelRun {
 class Trial {
  public:
   explicit Trial(unsigned seed)
-      : random_(seed), pages_(6 + below(random_, 30)), fake_(pages_, random_options()) {
+      : random_(seed),
+        device_pages_(4 + below(random_, 30)),
+        pages_(device_pages_ + below(random_, 2) * below(random_, 20)),
+        disk_pages_(below(random_, 2) * below(random_, 60)),
+        fake_(device_pages_, pages_ - device_pages_, disk_pages_, random_options(), seed) {
+    fake_.disk_failures_in_100 = below(random_, 3) * 5;
     fake_.backend->alphabet = kAlphabet;
     fake_.backend->pause();
   }
@@ -40,6 +45,7 @@ class Trial {
   Stats run() {
     for (int operation = 0; operation < 250; ++operation) {
       act();
+      fake_.finish_some_transfers();
       for (int steps = below(random_, 3) * below(random_, 8); steps > 0; --steps) fake_.step();
       fake_.settle();
       collect();
@@ -51,9 +57,11 @@ class Trial {
     CHECK(runs_.empty());
     for (const ModelNode& node : nodes_) check_node(node);
     for (const ModelNode& node : nodes_) node.handle.close_tree();
+    fake_.finish_all_transfers();
     CHECK(fake_.engine.stats().pages_live == 0);
     fake_.engine.clear_cache();
-    CHECK(fake_.engine.stats().pages_free == pages_);
+    const Stats stats = fake_.engine.stats();
+    CHECK(stats.pages_free + stats.disk_bytes / stats.page_bytes == pages_ + disk_pages_);
     fake_.check_integrity();
     return fake_.engine.stats();
   }
@@ -97,9 +105,18 @@ class Trial {
       close(node);
     } else if (choice < 84) {
       fake_.engine.clear_cache();
+    } else if (choice < 90) {
+      hint(nodes_[node].handle);
     } else if (!runs_.empty()) {
       disturb(runs_[below(random_, count_of(runs_))]);
     }
+  }
+
+  void hint(const Node& node) {
+    const int choice = below(random_, 4);
+    if (choice < 2) node.pin(choice == 0);
+    if (choice == 2) node.prefetch();
+    if (choice == 3) node.offload();
   }
 
   void open_tree() {
@@ -232,28 +249,36 @@ class Trial {
   }
 
   std::mt19937 random_;
-  int pages_;
-  FakeEngine fake_;
+  int device_pages_;
+  int pages_;  // With the host's.
+  int disk_pages_;
+  ManualTiers fake_;
   std::vector<ModelNode> nodes_;  // Parents come before their children.
   std::vector<ModelRun> runs_;
   std::vector<bool> closed_;  // [tree]
 };
 
 TEST_CASE(
-    "random forks, appends, backtracks, prunes, cancels and evictions match a trivial model") {
+    "random forks, appends, backtracks, prunes, cancels, hints and transfers match a trivial "
+    "model") {
   std::int64_t recomputed = 0;
   std::int64_t suspensions = 0;
   std::int64_t copies = 0;
-  for (int seed = 0; seed < seed_count(25); ++seed) {
+  Stats tiers;
+  for (int seed = 0; seed < seed_count(50); ++seed) {
     INFO("seed ", seed);
     const Stats stats = Trial(seed).run();
     recomputed += stats.tokens_recomputed;
     suspensions += stats.suspensions;
     copies += stats.pages_copied;
+    tiers.host_hits += stats.host_hits;
+    tiers.disk_hits += stats.disk_hits;
+    tiers.disk_errors += stats.disk_errors;
   }
   CHECK(recomputed > 0);
   CHECK(suspensions > 0);
   CHECK(copies > 0);
+  CHECK(std::min({tiers.host_hits, tiers.disk_hits, tiers.disk_errors}) > 0);
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ inline Target cuda_target(
     prepare();
     cuda::DeviceSettings settings = cuda::settle_device(first_gpu(), options);
     settings.kv_cache_bytes = cuda::KvPages(spec, options.kv_dtype).page_bytes() * pages;
+    settings.host_cache_bytes = options.host_cache_bytes.value_or(0);
     settings.gpu.multiprocessors = cramped ? 1 : 1000;
     settings.wave_bytes = cramped ? 0 : 1 << 20;
     if (cramped) settings.step_rows = settings.batch = 1;

@@ -58,6 +58,7 @@ struct EmulatedModel : TinyModel {
     options.device = "cuda";
     options.prefill_chunk = 64;
     options.max_batch = 8;
+    options.host_cache_bytes = 1 << 20;
     options.on_warning = [this](const std::string& message) { warnings.push_back(message); };
   }
 

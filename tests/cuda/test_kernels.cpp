@@ -134,6 +134,36 @@ TEST_CASE("every kernel, with pipelines that reuse their stages, agrees across b
   }
 }
 
+TEST_CASE("through the host and the disk, crowded runs and a long branch keep their bits") {
+  TinyModel model(24, 2, 1, 8, DType::kBf16, true);
+  const Target target = targets().front();
+  const TemporaryFolder folder;
+  const std::size_t page_bytes = cuda::KvPages(model.spec, Precision::kAuto).page_bytes();
+  int pool = 8;
+  int tokens = 40;
+  std::vector<Prompt> prompts;
+  for (int i = 0; i < 16; ++i) prompts.push_back({some_tokens(24, i)});  // Four times the pool.
+  Engine roomy = model.engine(target);
+  SUBCASE("host") { model.options.host_cache_bytes = 32 * page_bytes; }
+  SUBCASE("disk") { model.options.disk_cache = folder.path; }
+  SUBCASE("one branch three times the size of the pool") {
+    model.options.host_cache_bytes = 8 * page_bytes;
+    pool = 4;
+    tokens = 150;
+    prompts = {{some_tokens(3 * pool * kPageTokens - tokens)}};
+  }
+  Engine tight = model.engine(target, 1, 128, pool);
+  const std::vector<Run> runs = tight.generate(prompts, for_tokens(tokens));
+  const std::vector<Run> expected = roomy.generate(prompts, for_tokens(tokens));
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    CHECK(runs[i].node().output().logprobs == expected[i].node().output().logprobs);
+  }
+  const Stats stats = tight.stats();
+  CHECK(stats.tokens_recomputed == 0);
+  CHECK((prompts.size() == 1 ? stats.host_bytes : stats.host_hits + stats.disk_hits) > 0);
+  CHECK(stats.suspensions > (prompts.size() == 1 ? -1 : 0));
+}
+
 TEST_CASE("the start-up check raises no false alarm, for any head or precision") {
   for (const auto& [heads, kv_heads, head_dim] : {std::tuple{9, 3, 64}, {28, 4, 128}, {4, 4, 80}}) {
     for (const int int8 : {0, 1, 2, 3}) {

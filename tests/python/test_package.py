@@ -8,7 +8,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["base", "model", "cache", "backend", "decode", "schedule", "engine", "bindings"]
+LAYERS = [
+    "base",
+    "model",
+    "cache",
+    "backend",
+    "tiers",
+    "decode",
+    "schedule",
+    "simulate",
+    "engine",
+    "bindings",
+]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

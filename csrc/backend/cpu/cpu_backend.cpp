@@ -21,8 +21,8 @@ std::size_t packed_bytes(const Weights& weights, Precision precision) {
   return total;
 }
 
-int size_pool(std::size_t page_bytes, std::size_t weight_bytes, const EngineOptions& options,
-              const MachineLimits& limits) {
+int size_pool(std::size_t page_bytes, std::size_t weight_bytes, std::size_t host_bytes,
+              const EngineOptions& options, const MachineLimits& limits) {
   const std::size_t needed = weight_bytes + kWorkingBytes;
   if (needed + 2 * page_bytes > limits.memory_bytes) {
     fail(ErrorCode::kCapacity, "the model needs ", format_bytes(needed + 2 * page_bytes),
@@ -30,17 +30,22 @@ int size_pool(std::size_t page_bytes, std::size_t weight_bytes, const EngineOpti
          " is free. Use int8 weights or a smaller model.");
   }
   const std::size_t spare = limits.memory_bytes - needed;
-  return pool_pages(page_bytes, options.kv_cache_bytes, spare / 2, spare);
+  const std::size_t left = spare - std::min(spare, host_bytes);
+  return pool_pages(page_bytes, options.kv_cache_bytes, left / 2, left);
 }
 
 }  // namespace
 
 DeviceSettings settle_device(const ModelSpec& spec, const Weights& weights,
                              const EngineOptions& options, const MachineLimits& limits) {
+  const std::size_t page = page_bytes(spec, options.kv_dtype);
+  const int on_host = host_pages(page, options.host_cache_bytes.value_or(0), limits.memory_bytes);
   return {.kernels = &chosen_kernels(),
           .threads = options.threads.value_or(std::min(limits.cores, kMaxThreads)),
-          .pool_pages = size_pool(page_bytes(spec, options.kv_dtype),
-                                  packed_bytes(weights, options.weights), options, limits),
+          .pool_pages = size_pool(page, packed_bytes(weights, options.weights), on_host * page,
+                                  options, limits),
+          .host_pages = on_host,
+          .host_numa_node = options.host_numa_node,
           .weights = options.weights,
           .kv_dtype = options.kv_dtype,
           .while_loading = options.while_loading};

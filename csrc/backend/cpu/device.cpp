@@ -21,9 +21,13 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
       kernels_(settings.kernels),
       pool_(settings.threads),
       packer_(kernels_->lanes, settings.weights, weights_, pool_, settings.while_loading),
-      pages_(spec, settings.kv_dtype, settings.pool_pages),
+      pages_(spec, settings.kv_dtype, settings.pool_pages + settings.host_pages),
       attention_(*kernels_, pages_, pool_),
-      samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)) {}
+      samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)) {
+  if (!settings.host_numa_node) return;
+  bind_to_numa_node({host_address(settings.pool_pages), settings.host_pages * pages_.page_bytes()},
+                    *settings.host_numa_node);
+}
 
 BackendInfo CpuDevice::info() const {
   return {

@@ -23,6 +23,8 @@ struct DeviceSettings {
   const Kernels* kernels;
   int threads;
   int pool_pages;
+  int host_pages;  // Simply more pool, which is used last.
+  std::optional<int> host_numa_node;
   Precision weights;
   Precision kv_dtype;
   std::function<void()> while_loading;
@@ -40,6 +42,8 @@ class CpuDevice {
 
   CpuDevice(const ModelSpec& spec, const DeviceSettings& settings);
   BackendInfo info() const;
+  std::byte* host_address(Slot slot) const { return pages_.head(slot, 0, 0); }
+  static std::unique_ptr<PageCopier> new_copier() { return nullptr; }
   TaskLimits task_limits() const { return {.rows = attention_.task_rows()}; }
 
   // What these return lives as long as the device.

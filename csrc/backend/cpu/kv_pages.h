@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "backend/backend.h"
 #include "backend/cpu/kernels.h"
 #include "base/memory.h"
 #include "base/numeric.h"
@@ -18,7 +19,7 @@ inline HeadShape head_shape(const ModelSpec& spec, Precision precision) {
 }
 
 inline std::size_t page_bytes(const ModelSpec& spec, Precision precision) {
-  return head_shape(spec, precision).bytes * spec.layers * spec.kv_heads;
+  return round_up(head_shape(spec, precision).bytes * spec.layers * spec.kv_heads, kPageAlignment);
 }
 
 // The pool's memory: [slot][layer][kv head][HeadShape].

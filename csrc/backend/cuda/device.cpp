@@ -15,6 +15,32 @@ constexpr int kKernelVersion = 1;
 constexpr int kPrefillChunk = 1024;
 constexpr std::size_t kWaveBytes = std::size_t{128} << 20;
 
+// A stream of its own, so that its copies run beside the steps and the other direction's.
+class StreamCopier final : public PageCopier {
+ public:
+  StreamCopier(const KvPages& pages, int ordinal) : pages_(&pages), ordinal_(ordinal) {}
+
+  void copy(std::span<const PageCopy> copies) override {
+    check(cudaSetDevice(ordinal_), "choosing a GPU");
+    const LayerPages pool = pages_->layer(0);
+    for (const PageCopy& copy : copies) {
+      if (const std::byte* from = pages_->host_address(copy.from)) {
+        stream_.upload(pool.head(copy.to, 0), from, pool.page_bytes);
+      } else {
+        stream_.download(pages_->host_address(copy.to), pool.head(copy.from, 0), pool.page_bytes);
+      }
+    }
+    done_.record(stream_);
+    done_.wait();
+  }
+
+ private:
+  const KvPages* pages_;
+  int ordinal_;
+  Stream stream_;
+  Event done_;
+};
+
 }  // namespace
 
 DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options) {
@@ -24,6 +50,9 @@ DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options) {
           .batch = options.max_batch,
           .wave_bytes = std::min(kWaveBytes, gpu.memory_bytes / 256),
           .kv_cache_bytes = options.kv_cache_bytes,
+          .host_cache_bytes = options.host_cache_bytes,
+          .host_numa_node = options.host_numa_node,
+          .has_disk = !options.disk_cache.empty(),
           .weights = options.weights,
           .kv_dtype = options.kv_dtype,
           .while_loading = options.while_loading};
@@ -54,6 +83,7 @@ BackendInfo CudaDevice::info() const {
           .threads = 1,
           .prefill_chunk = kPrefillChunk,
           .pool_pages = pages_.slots(),
+          .host_pages = host_pages_,
           .page_bytes = pages_.page_bytes(),
           .weight_bytes = weight_bytes};
 }
@@ -84,6 +114,18 @@ void CudaDevice::allocate_pool() {
   // Graphs, kernels that load on first use and the rest of the process need some too.
   const std::size_t spare = free_memory();
   pages_.allocate(pool_pages(pages_.page_bytes(), settings_.kv_cache_bytes, spare / 10 * 9, spare));
+
+  const std::size_t page = pages_.page_bytes();
+  const std::size_t host_free = read_machine_limits().memory_bytes;
+  const std::size_t usual = std::min(host_free / 4, page * pages_.slots());
+  host_pages_ = host_pages(page, settings_.host_cache_bytes.value_or(usual), host_free);
+  pages_.allocate_on_host(host_pages_ + (settings_.has_disk ? staging_pages(page) : 0),
+                          settings_.host_numa_node);
+}
+
+std::unique_ptr<PageCopier> CudaDevice::new_copier() const {
+  const CurrentGpu current(settings_.gpu.ordinal);
+  return std::make_unique<StreamCopier>(pages_, settings_.gpu.ordinal);
 }
 
 void CudaDevice::make_current() const {

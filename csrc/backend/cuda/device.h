@@ -21,6 +21,9 @@ struct DeviceSettings {
   int batch;      // Steps of up to this many rows, all with outputs, go as graphs.
   std::size_t wave_bytes;
   std::optional<std::size_t> kv_cache_bytes;
+  std::optional<std::size_t> host_cache_bytes;
+  std::optional<int> host_numa_node;
+  bool has_disk;
   Precision weights;
   Precision kv_dtype;
   std::function<void()> while_loading;
@@ -44,6 +47,8 @@ class CudaDevice {
   ~CudaDevice();
 
   BackendInfo info() const;
+  std::byte* host_address(Slot slot) const { return pages_.host_address(slot); }
+  std::unique_ptr<PageCopier> new_copier() const;
   TaskLimits task_limits() const { return attention_.task_limits(); }
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
@@ -88,6 +93,7 @@ class CudaDevice {
   std::optional<Packer> packer_;  // Only while loading.
   Vector frequencies_;
   KvPages pages_;
+  int host_pages_ = 0;
   StepIo io_;
   LaunchQueue queue_;
   Attention attention_;

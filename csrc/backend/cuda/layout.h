@@ -77,12 +77,16 @@ constexpr int int8_kv_place(int dim) { return dim / 16 * 16 + dim % 8 * 2 + dim 
 // The pool, [slot][layer][kv head][head_bytes], as one layer sees it.
 struct LayerPages {
   std::byte* data;
+  std::byte* host_data;  // Mapped, for the slots from device_slots on.
   std::size_t page_bytes;
-  int padded_dim;
-  int int8;
+  Slot device_slots;
+  std::int16_t padded_dim;
+  std::int16_t int8;
 
   constexpr std::byte* head(Slot slot, int kv_head) const {
-    return data + slot * page_bytes + kv_head * head_bytes(padded_dim, int8 != 0);
+    std::byte* page = slot < device_slots ? data + slot * page_bytes
+                                          : host_data + (slot - device_slots) * page_bytes;
+    return page + kv_head * head_bytes(padded_dim, int8 != 0);
   }
 };
 

@@ -87,6 +87,21 @@ void PinnedMemory::grow_to(std::size_t bytes) {
   });
 }
 
+void MappedMemory::allocate(std::size_t bytes, std::optional<int> numa_node) {
+  memory_ = Mapping(bytes);
+  if (numa_node) bind_to_numa_node({data(), bytes}, *numa_node);
+  if (bytes == 0) return;
+  if (const cudaError_t status = cudaHostRegister(data(), bytes, cudaHostRegisterMapped);
+      status != cudaSuccess) {
+    fail(ErrorCode::kCapacity, "cannot pin ", format_bytes(bytes),
+         " of host memory: ", cudaGetErrorString(status), ". Lower host_cache.");
+  }
+  pinned_.reset(data());
+  void* mapped = nullptr;
+  check(cudaHostGetDevicePointer(&mapped, data(), 0), "mapping host memory");
+  on_gpu_ = static_cast<std::byte*>(mapped);
+}
+
 std::size_t free_memory() {
   std::size_t free = 0;
   std::size_t total = 0;

@@ -5,8 +5,11 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <type_traits>
+
+#include "base/memory.h"
 
 namespace reasoning_core::cuda {
 
@@ -104,6 +107,19 @@ class PinnedMemory : public Memory<cudaFreeHost> {
  public:
   // The contents are lost if it has to grow.
   void grow_to(std::size_t bytes);
+};
+
+// Pinned host memory that kernels can also use in place.
+class MappedMemory {
+ public:
+  void allocate(std::size_t bytes, std::optional<int> numa_node);
+  std::byte* data() const { return memory_.data(); }
+  std::byte* on_gpu() const { return on_gpu_; }
+
+ private:
+  Mapping memory_;
+  Owned<void*, cudaHostUnregister> pinned_;
+  std::byte* on_gpu_ = nullptr;
 };
 
 // Of the current GPU.

@@ -2,7 +2,6 @@
 
 import sys
 import time
-import warnings
 from typing import Annotated, Any, Literal
 
 import typer
@@ -11,6 +10,9 @@ from rich.text import Text
 
 from .. import CapacityError, Completion, Error, Generator, Run, __version__, _core
 from .beam import BeamSearch
+from .cache import app as cache_app
+from .loading import Loading, with_loading_options
+from .simulate import simulate
 from .view import format_bytes, printable, show_search
 
 app = typer.Typer(
@@ -29,32 +31,6 @@ Seed = Annotated[int | None, typer.Option(help="Fixes the output. Drawn if left 
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")]
 TopP = Annotated[float | None, typer.Option(help="Default: the model's.")]
 MaxTokens = Annotated[int | None, typer.Option(help="Default: the rest of the context.")]
-Device = Annotated[str, typer.Option(help="cpu, cuda or such as cuda:1. auto prefers a GPU.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores available.")]
-KvCache = Annotated[str | None, typer.Option(help="Such as 2GiB. Default: it fits the device.")]
-Precision = Annotated[Literal["auto", "int8"], typer.Option(help="int8 is smaller and less exact.")]
-
-
-def _load(
-    model: str,
-    device: str,
-    threads: int | None,
-    kv_cache: str | None,
-    weights: Precision,
-    kv_dtype: Precision,
-) -> Generator:
-    with warnings.catch_warnings(record=True) as caught:
-        generator = Generator(
-            model,
-            device=device,
-            threads=threads,
-            kv_cache=kv_cache,
-            weights=weights,
-            kv_dtype=kv_dtype,
-        )
-    for warning in caught:
-        print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
-    return generator
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:
@@ -84,7 +60,9 @@ def _print_stream(run: Run[Completion]) -> Completion:
 
 
 @app.command()
+@with_loading_options
 def generate(
+    loading: Loading,
     model: Model,
     prompt: Prompt,
     raw: Raw = False,
@@ -94,15 +72,10 @@ def generate(
     top_p: TopP = None,
     seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End here. May be repeated.")] = None,
-    device: Device = "auto",
-    threads: Threads = None,
-    kv_cache: KvCache = None,
-    weights: Precision = "auto",
-    kv_dtype: Precision = "auto",
 ) -> None:
     """Stream one answer."""
     request = _read_prompt(prompt, raw, system)
-    with _load(model, device, threads, kv_cache, weights, kv_dtype) as generator:
+    with loading.load(model) as generator:
         start = time.perf_counter()
         run = generator.stream(
             request,
@@ -122,21 +95,18 @@ def generate(
 
 
 @app.command()
+@with_loading_options
 def chat(
+    loading: Loading,
     model: Model,
     system: System = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_p: TopP = None,
     seed: Seed = None,
-    device: Device = "auto",
-    threads: Threads = None,
-    kv_cache: KvCache = None,
-    weights: Precision = "auto",
-    kv_dtype: Precision = "auto",
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves."""
-    with _load(model, device, threads, kv_cache, weights, kv_dtype) as generator:
+    with loading.load(model) as generator:
         messages = _opening(system)
         while (line := _ask()) is not None:
             if line == "/clear":
@@ -167,7 +137,9 @@ def _ask() -> str | None:
 
 
 @app.command()
+@with_loading_options
 def search(
+    loading: Loading,
     model: Model,
     prompt: Prompt,
     width: Annotated[int, typer.Option(min=1, help="Branches kept after each step.")] = 3,
@@ -181,27 +153,19 @@ def search(
     system: System = None,
     temperature: Annotated[float, typer.Option(help="How much the steps vary.")] = 0.8,
     seed: Seed = None,
-    device: Device = "auto",
-    threads: Threads = None,
-    kv_cache: KvCache = None,
-    weights: Precision = "auto",
-    kv_dtype: Precision = "auto",
 ) -> None:
     """Beam search over reasoning steps, scored by mean log-probability. A step is a paragraph."""
     request = _read_prompt(prompt, raw, system)
-    with _load(model, device, threads, kv_cache, weights, kv_dtype) as generator:
+    with loading.load(model) as generator:
         beam = BeamSearch(generator, width, children, steps, step_tokens, max_tokens)
         show_search(beam, lambda: beam.run(request, temperature, seed))
 
 
 @app.command()
+@with_loading_options
 def info(
+    loading: Loading,
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None,
-    device: Device = "auto",
-    threads: Threads = None,
-    kv_cache: KvCache = None,
-    weights: Precision = "auto",
-    kv_dtype: Precision = "auto",
 ) -> None:
     """Show the instructions, threads, memory and GPUs at hand, and a given model's needs."""
     machine = _core.machine_info()
@@ -209,13 +173,13 @@ def info(
     facts = {
         "version": __version__,
         "instructions": f"{machine['instruction_set']} (of {runnable})",
-        "threads": machine["threads"] if threads is None else threads,
+        "threads": loading.threads or machine["threads"],
         "free memory": format_bytes(machine["memory_bytes"]),
     }
     gpus = {f"cuda:{number}": gpu for number, gpu in enumerate(machine["gpus"])}
     facts |= gpus or {"GPU": f"none: {machine['why_no_gpu']}"}
     if model is not None:
-        with _load(model, device, threads, kv_cache, weights, kv_dtype) as generator:
+        with loading.load(model) as generator:
             loaded, stats = generator.info(), generator.stats()
         facts |= {
             "architecture": loaded.architecture,
@@ -224,10 +188,14 @@ def info(
             "context": f"{loaded.context_length:,} tokens",
             "weights": format_bytes(loaded.weight_bytes),
             "KV cache": f"up to {format_bytes(loaded.kv_cache_bytes)}, "
-            f"{stats.pages_free * stats.page_tokens:,} tokens",
+            f"{loaded.kv_cache_bytes // stats.page_bytes * stats.page_tokens:,} tokens",
         }
     for name, value in facts.items():
         print(f"{name:<14} {value}")
+
+
+app.command()(simulate)
+app.add_typer(cache_app, name="cache")
 
 
 def main() -> None:

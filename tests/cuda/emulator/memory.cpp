@@ -75,6 +75,16 @@ bool release(Space space, void* start) {
   return true;
 }
 
+void adopt(void* start, std::size_t bytes) {
+  std::memset(start, kPoison, bytes);
+  allocations[reinterpret_cast<std::uintptr_t>(start)] = {Space::kMapped, bytes};
+}
+
+bool forget(void* start) {
+  return lies_in(Space::kMapped, start, 1) &&
+         allocations.erase(reinterpret_cast<std::uintptr_t>(start)) == 1;
+}
+
 bool lies_in(Space space, const void* start, std::size_t bytes) {
   const auto address = reinterpret_cast<std::uintptr_t>(start);
   auto found = allocations.upper_bound(address);

@@ -234,6 +234,25 @@ cudaError_t cudaMallocHost(void** start, size_t bytes) {
 cudaError_t cudaFree(void* start) { return free_in(Space::kDevice, start); }
 cudaError_t cudaFreeHost(void* start) { return free_in(Space::kPinned, start); }
 
+cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned flags) {
+  return call([&] {
+    adopt(start, bytes);
+    ++state.counters.resources;
+    return flags == cudaHostRegisterMapped;
+  });
+}
+
+cudaError_t cudaHostUnregister(void* start) {
+  return call([&] {
+    --state.counters.resources;
+    return forget(start);
+  });
+}
+
+cudaError_t cudaHostGetDevicePointer(void** mapped, void* start, unsigned /*flags*/) {
+  return call([&] { return lies_in(Space::kMapped, *mapped = start, 1); });
+}
+
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   return call([&] {
@@ -241,8 +260,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     const bool down = kind == cudaMemcpyDeviceToHost;
     state.counters.uploads += up ? 1 : 0;
     state.counters.bytes_downloaded += down ? bytes : 0;
-    return lies_in(down ? Space::kPinned : Space::kDevice, to, bytes) &&
-           lies_in(up ? Space::kPinned : Space::kDevice, from, bytes) &&
+    const auto lies_on = [&](bool host, const void* start) {
+      return host ? lies_in(Space::kPinned, start, bytes) || lies_in(Space::kMapped, start, bytes)
+                  : lies_in(Space::kDevice, start, bytes);
+    };
+    return lies_on(down, to) && lies_on(up, from) &&
            enqueue(stream, [=] { std::memcpy(to, from, bytes); });
   });
 }

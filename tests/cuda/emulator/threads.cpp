@@ -196,7 +196,8 @@ bool is_shared_chunk(const void* address) {
 void start_copy(void* to, const void* from) {
   if (!is_shared_chunk(to)) trap("illegal address: the target of a cp.async");
   if (from) {
-    if (!lies_in(Space::kDevice, from, kChunk)) trap("illegal address: the source of a cp.async");
+    if (!lies_in(Space::kDevice, from, kChunk) && !lies_in(Space::kMapped, from, kChunk))
+      trap("illegal address: the source of a cp.async");
     if (reinterpret_cast<std::uintptr_t>(from) % kChunk != 0)
       trap("misaligned address in cp.async");
     state.counters.async_bytes += kChunk;

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdio>
+#include <functional>
+#include <string>
+
+namespace reasoning_core {
+
+using Warn = std::function<void(const std::string&)>;
+
+inline void warn_on_stderr(const std::string& message) {
+  std::fprintf(stderr, "reasoning_core: %s\n", message.c_str());
+}
+
+inline Warn or_stderr(const Warn& warn) { return warn ? warn : warn_on_stderr; }
+
+}  // namespace reasoning_core

@@ -1,0 +1,39 @@
+// A tree as a file. It holds tokens and no KV, and its text is decoded again, so it opens on any
+// backend. Format 1, in which numbers are little-endian and a list is a u32 count and its items:
+//
+//   "rctree\n\0", u32 format, SHA-256 of the vocabulary, i32 priority, namespace, note, u32 nodes
+//   each node, after its parent:
+//     i32 parent or -1, u8 pruned, list of tokens, i32 cached tokens, u8 sampled; and if sampled:
+//     u64 seed, list of f32 log-probabilities, list of lists of (token, f32),
+//     i8 finish reason or -1, u8 follows a stop, u8 has stops; and if so:
+//     list of stop strings, u8 scope, i32 min_tokens, list of stop tokens
+//   XXH64 of all that
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "decode/trace.h"
+
+namespace reasoning_core {
+
+struct SavedTree {
+  struct Node {
+    int parent;
+    bool pruned;
+    std::shared_ptr<const Trace> trace;
+  };
+
+  std::string note;
+  std::string cache_namespace{};
+  int priority = 0;
+  std::vector<Node> nodes{};  // The first is the root.
+};
+
+// A crash leaves the old file or the new one, whole.
+void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree, const Vocabulary& vocabulary);
+SavedTree read_saved_tree(const std::filesystem::path& path, const Vocabulary& vocabulary);
+
+}  // namespace reasoning_core

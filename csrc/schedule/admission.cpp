@@ -1,0 +1,68 @@
+#include "schedule/admission.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "base/numeric.h"
+
+namespace reasoning_core {
+namespace {
+
+constexpr std::size_t kHistory = 1024;
+
+// Those that no other running sequence shares, which its end sets free.
+int own_pages(const Sequence& sequence) {
+  const int own_pins = sequence.running ? 1 : 0;
+  const Page* page = sequence.cursor.page;
+  while (!page->is_root() && page->pins == own_pins) page = page->parent;
+  return sequence.cursor.page->index - page->index;
+}
+
+}  // namespace
+
+void Forecast::record_end(const Sequence& ended) {
+  if (ended.produced() == 0) return;
+  recent_.push_back(ended.produced());
+  sorted_.insert(std::ranges::upper_bound(sorted_, recent_.back()), recent_.back());
+  if (recent_.size() <= kHistory) return;
+  sorted_.erase(std::ranges::lower_bound(sorted_, recent_.front()));
+  recent_.pop_front();
+}
+
+int Forecast::tokens_left(const Sequence& sequence) const {
+  const int produced = sequence.produced();
+  const auto longer = std::ranges::upper_bound(sorted_, produced);
+  // Multiples of the golden ratio spread evenly, and give a sequence the same draw every time.
+  const double draw = std::fmod(static_cast<double>(sequence.rank.second) * std::numbers::phi, 1);
+  const auto pick = static_cast<std::ptrdiff_t>(draw * static_cast<double>(sorted_.end() - longer));
+  // One that has outlasted all the others is taken to be two thirds of the way.
+  const int left = longer == sorted_.end() ? produced / 2 : longer[pick] - produced;
+  return std::min(left, sequence.most_tokens - produced);
+}
+
+bool Forecast::admits(const Ranked& running, const Sequence& next) {
+  const std::int64_t pages_now = tree_->pinned() + RadixTree::pages_to_pin(next.cursor);
+  outlooks_.assign(1, {&next, 0});
+  for (const Sequence* sequence : running) outlooks_.push_back({sequence, 0});
+  std::int64_t if_none_ended = pages_now;
+  for (Outlook& outlook : outlooks_) {
+    outlook.tokens_left = tokens_left(*outlook.sequence);
+    if_none_ended += pages_for(outlook.tokens_left);
+  }
+  return if_none_ended <= capacity_ || peak(pages_now) <= capacity_;
+}
+
+// Memory peaks just before an end. Shared pages count once, and as if they stayed.
+std::int64_t Forecast::peak(std::int64_t pages_now) {
+  std::ranges::sort(outlooks_, {}, &Outlook::tokens_left);
+  std::int64_t highest = 0;
+  std::int64_t growing = count_of(outlooks_);
+  for (const auto [sequence, tokens_left] : outlooks_) {
+    highest = std::max(highest, pages_now + growing-- * tokens_left / kPageTokens);
+    pages_now -= own_pages(*sequence);
+  }
+  return highest;
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "cache/radix_tree.h"
+#include "schedule/sequence.h"
+
+namespace reasoning_core {
+
+// Whether a sequence that fits today should start, given that all will grow. This one always hopes.
+class Admission {
+ public:
+  virtual ~Admission() = default;
+  // `running` is not empty.
+  virtual bool admits(const Ranked& /*running*/, const Sequence& /*next*/) { return true; }
+  virtual void record_end(const Sequence& /*ended*/) {}
+};
+
+// The Past-Future scheduler (arXiv 2507.10150), for trees. Each sequence is given a final length
+// from the recent ones that exceed its own, and the coming peak must fit `capacity` pages.
+class Forecast final : public Admission {
+ public:
+  Forecast(const RadixTree& tree, std::int64_t capacity) : tree_(&tree), capacity_(capacity) {}
+
+  bool admits(const Ranked& running, const Sequence& next) override;
+  void record_end(const Sequence& ended) override;
+
+ private:
+  struct Outlook {
+    const Sequence* sequence;
+    int tokens_left;
+  };
+
+  int tokens_left(const Sequence& sequence) const;
+  std::int64_t peak(std::int64_t pages_now);
+
+  const RadixTree* tree_;
+  std::int64_t capacity_;
+  std::deque<int> recent_;   // Tokens that each produced.
+  std::vector<int> sorted_;  // The same.
+  std::vector<Outlook> outlooks_;
+};
+
+}  // namespace reasoning_core

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "backend/step.h"
+#include "model/spec.h"
+
+namespace reasoning_core::simulate {
+
+// Rates are those that an engine reaches, not the peaks. Several GPUs count as one.
+struct Machine {
+  double flops_per_second = 0;
+  double bytes_per_second = 0;
+  double step_seconds = 0;  // What every step costs besides.
+  double kv_bytes = 0;
+  double host_bytes = 0;
+  double host_bytes_per_second = 0;  // In each direction.
+  double disk_bytes = 0;
+  double disk_bytes_per_second = 0;
+};
+
+// Two rooflines, one for the matrices and one for attention, with 16-bit weights and KV.
+class CostModel {
+ public:
+  CostModel(const ModelSpec& spec, const Machine& machine)
+      : machine_(machine),
+        layer_weights_(1.0 * spec.layers * spec.hidden_size * (2.0 * spec.query_size() + 2.0 * spec.kv_size() + 3.0 * spec.mlp_size)),
+        head_weights_(1.0 * spec.vocab_size * spec.hidden_size),
+        position_bytes_(4.0 * spec.layers * spec.kv_size()),
+        position_flops_(4.0 * spec.layers * spec.query_size()) {}
+
+  double page_bytes() const { return position_bytes_ * kPageTokens; }
+
+  // Each sequence is taken to read its own context, shared or not.
+  double seconds(const Step& step, std::size_t outputs, int pages_read_on_host) const {
+    double seen = 0;
+    double read = 0;
+    for (std::size_t i = 0; i < step.rows.size(); ++i) {
+      const int position = step.rows[i].position;
+      seen += position + 1;
+      const bool continues = i > 0 && step.rows[i - 1].position == position - 1 &&
+                             (step.rows[i - 1].page == step.rows[i].page || position % kPageTokens == 0);
+      read += continues ? 1 : position + 1;
+    }
+    const auto roofline = [&](double bytes, double flops) {
+      return std::max(bytes / machine_.bytes_per_second, flops / machine_.flops_per_second);
+    };
+    const double matrices = roofline(2 * (layer_weights_ + (outputs > 0 ? head_weights_ : 0)),
+                                     2 * (layer_weights_ * static_cast<double>(step.rows.size()) + head_weights_ * static_cast<double>(outputs)));
+    const double over_the_bus = pages_read_on_host == 0 ? 0 : pages_read_on_host * page_bytes() / machine_.host_bytes_per_second;
+    return machine_.step_seconds + matrices + roofline(read * position_bytes_, seen * position_flops_) + over_the_bus;
+  }
+
+ private:
+  Machine machine_;
+  double layer_weights_, head_weights_, position_bytes_, position_flops_;
+};
+
+}  // namespace reasoning_core::simulate

@@ -1,0 +1,63 @@
+// The real scheduler, radix tree and mover, on a virtual clock, with a cost model for the steps.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "simulate/cost_model.h"
+
+namespace reasoning_core::simulate {
+
+enum class Policy {
+  kTiered,     // The engine's own.
+  kReserve,    // Holds the prompt and `max_tokens` for each request. No lower tiers.
+  kRecompute,  // Admits whatever fits now, and computes again what it evicts. No lower tiers.
+};
+
+struct Request {
+  double arrival;
+  int prompt_tokens;
+  int output_tokens;
+  std::vector<int> blocks;  // Of kBlockTokens of the prompt each. Equal ids are equal text.
+};
+constexpr int kBlockTokens = 512;
+
+struct Settings {
+  Machine machine;
+  Policy policy = Policy::kTiered;
+  int max_tokens = 0;  // All that the scheduler is told of the lengths.
+  int max_batch = 0;
+  int prefill_chunk = 0;
+};
+
+struct Outcome {
+  double started = 0;  // These are times on the clock.
+  double first_token = 0;
+  double finished = 0;
+  double longest_gap = 0;  // Between two of its tokens.
+};
+
+struct Moment {
+  double time;
+  double memory_used;  // The share of the device's pool that running requests hold.
+  std::int64_t tokens;
+};
+
+struct Report {
+  std::vector<Outcome> outcomes;  // [request]
+  std::vector<Moment> timeline;
+  // While requests waited though the batch had room: for how long, and the mean memory_used.
+  double seconds_short_of_memory = 0;
+  double memory_used_then = 0;
+  double stalled_seconds = 0;  // Summed over running requests whose pages were on their way.
+  std::int64_t suspensions = 0;
+  std::int64_t tokens_recomputed = 0;
+  double bytes_moved = 0;
+};
+
+// `requests` are in the order of arrival. `meanwhile` is called often, and may throw.
+Report run(const ModelSpec& spec, const Settings& settings, const std::vector<Request>& requests,
+           const std::function<void()>& meanwhile);
+
+}  // namespace reasoning_core::simulate

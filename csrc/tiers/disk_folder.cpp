@@ -1,0 +1,167 @@
+#include "tiers/disk_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <charconv>
+#include <map>
+#include <optional>
+
+#include "base/fail.h"
+#include "base/numeric.h"
+#include "tiers/file_system.h"
+
+namespace reasoning_core {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kLargestPage = std::size_t{1} << 30;
+
+struct StoredEntry {
+  Digest key;
+  std::uint64_t page_checksum;
+  std::uint64_t last_use;
+  std::int32_t positions;
+  std::int32_t unused;
+  std::uint64_t own_checksum;
+
+  std::uint64_t expected_checksum() const {
+    return checksum(std::as_bytes(std::span(this, 1)).first(kEntryBytes - sizeof own_checksum));
+  }
+};
+
+// 0 if it cannot be told.
+std::size_t size_of(const fs::path& path) {
+  std::error_code error;
+  const std::size_t size = fs::file_size(path, error);
+  return error ? 0 : size;
+}
+
+std::optional<Shelf> shelf_of(const fs::path& path) {
+  const std::string name = path.filename();
+  const std::size_t dash = name.find('-');
+  if (!name.starts_with("kv") || dash == std::string::npos) return {};
+  Shelf shelf{0, 0, path.parent_path()};
+  std::from_chars(&name[2], &name[dash], shelf.format);
+  std::from_chars(&name[dash + 1], name.data() + name.size(), shelf.page_bytes);
+  if (path != shelf.file("pages") && path != shelf.file("index")) return {};
+  return shelf;
+}
+
+void inspect(ShelfReport& report, bool verify, const std::function<void()>& meanwhile) {
+  const Shelf& shelf = report.shelf;
+  if (shelf.format != kDiskFormat || shelf.page_bytes > kLargestPage) return;
+  FileSystem files;
+  const auto entries = read_entries(files.open(shelf.file("index"), O_RDONLY | O_NONBLOCK), kMaxRecords);
+  const Descriptor pages = files.open(shelf.file("pages"), O_RDONLY | O_NONBLOCK);
+  std::vector<std::byte> page(verify ? shelf.page_bytes : 0);
+  for (std::size_t record = 0; record < entries.size(); ++record) {
+    if (entries[record].positions == 0) continue;
+    ++report.pages;
+    if (!verify) continue;
+    meanwhile();
+    Io io{pages.get(), false, page, record * page.size()};
+    carry_out(io);
+    if (io.error != 0 || page_checksum(entries[record].key, page) != entries[record].checksum) {
+      ++report.damaged;
+    }
+  }
+}
+
+}  // namespace
+
+EntryBytes encode(const DiskEntry& entry) {
+  StoredEntry stored{entry.key, entry.checksum, entry.last_use, entry.positions, 0, 0};
+  stored.own_checksum = stored.expected_checksum();
+  return std::bit_cast<EntryBytes>(stored);
+}
+
+std::vector<DiskEntry> read_entries(const Descriptor& index, std::size_t most) {
+  const auto size = static_cast<std::size_t>(std::max<off_t>(0, ::lseek(index.get(), 0, SEEK_END)));
+  std::vector<StoredEntry> stored(std::min(most, size / kEntryBytes));
+  Io io{index.get(), false, std::as_writable_bytes(std::span(stored)), 0};
+  carry_out(io);
+  std::vector<DiskEntry> entries(stored.size());
+  std::ranges::transform(stored, entries.begin(), [](const StoredEntry& entry) {
+    const bool sound = entry.own_checksum == entry.expected_checksum() && entry.positions > 0 &&
+                       entry.positions <= kPageTokens;
+    return sound ? DiskEntry{entry.key, entry.page_checksum, entry.last_use, entry.positions} : DiskEntry{};
+  });
+  return entries;
+}
+
+std::uint64_t page_checksum(const Digest& key, std::span<const std::byte> page) {
+  return checksum(page, checksum(std::as_bytes(std::span(key))));
+}
+
+fs::path Shelf::file(const char* extension) const {
+  return folder / concat("kv", format, "-", page_bytes, ".", extension);
+}
+
+std::size_t Shelf::bytes_on_disk() const { return size_of(file("pages")) + size_of(file("index")); }
+
+void Shelf::remove() const {
+  for (const char* extension : {"index", "pages"}) {
+    std::error_code error;
+    fs::remove(file(extension), error);
+    if (error) fail(ErrorCode::kStorage, "cannot remove ", file(extension).string(), ": ", error.message());
+  }
+}
+
+std::vector<Shelf> shelves_in(const fs::path& folder) {
+  std::multimap<fs::file_time_type, Shelf> by_time;
+  std::error_code error;
+  for (fs::directory_iterator file(folder, error), end; !error && file != end; file.increment(error)) {
+    std::error_code ignored;
+    if (auto shelf = shelf_of(file->path())) by_time.emplace(file->last_write_time(ignored), *shelf);
+  }
+  if (error) fail(ErrorCode::kStorage, "cannot list the disk cache ", folder.string(), ": ", error.message());
+  std::vector<Shelf> shelves;
+  for (const auto& entry : by_time) {
+    std::erase_if(shelves, [&](const Shelf& known) { return known.file("") == entry.second.file(""); });
+    shelves.push_back(entry.second);
+  }
+  return shelves;
+}
+
+FolderLock::FolderLock(const fs::path& folder)
+    : folder_(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
+  if (folder_ && ::flock(folder_.get(), LOCK_EX | LOCK_NB) == 0) return;
+  const int cause = errno;
+  if (cause == EWOULDBLOCK) {
+    fail(ErrorCode::kBusy, "the disk cache ", folder.string(),
+         " is in use by another engine. Close that one, or give each a folder of its own.");
+  }
+  fail(ErrorCode::kStorage, "cannot open the disk cache ", folder.string(), ": ", error_text(cause));
+}
+
+// Closing would not be enough while a child of fork() has the descriptor too.
+FolderLock::~FolderLock() { ::flock(folder_.get(), LOCK_UN); }
+
+std::vector<ShelfReport> inspect_disk_cache(const fs::path& folder, bool verify,
+                                            const std::function<void()>& meanwhile) {
+  std::optional<FolderLock> lock;
+  if (verify) lock.emplace(folder);
+  std::vector<ShelfReport> reports;
+  for (const Shelf& shelf : shelves_in(folder)) {
+    reports.push_back({shelf, shelf.bytes_on_disk()});
+    inspect(reports.back(), verify, meanwhile);
+  }
+  return reports;
+}
+
+std::size_t clear_disk_cache(const fs::path& folder) {
+  const FolderLock lock(folder);
+  std::size_t freed = 0;
+  for (const Shelf& shelf : shelves_in(folder)) {
+    freed += shelf.bytes_on_disk();
+    shelf.remove();
+  }
+  return freed;
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,133 @@
+#include "tiers/disk_store.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/fail.h"
+#include "base/memory.h"
+
+namespace reasoning_core {
+namespace {
+
+namespace fs = std::filesystem;
+
+const fs::path& created(const fs::path& folder) {
+  std::error_code error;
+  if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
+  if (error) fail(ErrorCode::kStorage, "cannot make the disk cache ", folder.string(), ": ", error.message());
+  return folder;
+}
+
+}  // namespace
+
+DiskStore::DiskStore(const fs::path& folder, std::size_t size_cap, std::size_t page_bytes,
+                     std::shared_ptr<FileSystem> files, Warn warn)
+    : shelf_{kDiskFormat, page_bytes, folder},
+      files_(std::move(files)),
+      warn_(std::move(warn)),
+      lock_(created(folder)) {
+  const std::size_t record_bytes = page_bytes + kEntryBytes;
+  if (size_cap < 2 * record_bytes) {
+    fail(ErrorCode::kArgument, "disk_cache_size is ", format_bytes(size_cap),
+         ", but it must hold two pages of this model, which take ", format_bytes(2 * record_bytes));
+  }
+  capacity_ = static_cast<int>(std::min(kMaxRecords, make_room(size_cap) / record_bytes));
+  index_ = open("index", capacity_ * kEntryBytes);
+  pages_ = open("pages", capacity_ * page_bytes);
+  if (const std::string lacking = choose_fast_paths(); !lacking.empty()) {
+    warn_(concat("the disk cache uses ordinary I/O, which is slower: ", lacking));
+  }
+}
+
+// Models with other sizes of page keep up to half of the cap. Gives what is left for this one.
+std::size_t DiskStore::make_room(std::size_t size_cap) const {
+  std::vector<Shelf> others = shelves_in(shelf_.folder);
+  std::erase_if(others, [&](const Shelf& other) { return other.file("") == shelf_.file(""); });
+  std::size_t taken = 0;
+  for (const Shelf& other : others) taken += other.bytes_on_disk();
+  for (const Shelf& other : others) {
+    if (taken <= size_cap / 2) break;
+    taken -= std::min(taken, other.bytes_on_disk());
+    other.remove();
+  }
+  return size_cap - taken;
+}
+
+Descriptor DiskStore::open(const char* extension, std::size_t most_bytes) {
+  const fs::path path = shelf_.file(extension);
+  Descriptor file = files_->open(path, O_RDWR | O_CREAT);
+  struct stat status{};
+  const bool opened = file && ::fstat(file.get(), &status) == 0;
+  // Someone else's file could hold pages made up to change the output.
+  if (opened && (!S_ISREG(status.st_mode) || status.st_uid != ::geteuid())) {
+    fail(ErrorCode::kStorage, path.string(), " is not a plain file of this user. Use another folder.");
+  }
+  if (!opened || (std::cmp_greater(status.st_size, most_bytes) &&
+                  ::ftruncate(file.get(), static_cast<off_t>(most_bytes)) != 0)) {
+    const int cause = errno;
+    fail(ErrorCode::kStorage, "cannot open ", path.string(), ": ", error_text(cause));
+  }
+  ::fchmod(file.get(), S_IRUSR | S_IWUSR);  // It may have been copied here.
+  return file;
+}
+
+// Says which of them cannot be had.
+std::string DiskStore::choose_fast_paths() {
+  std::string lacking;
+  has_uring_ = files_->new_ring() != nullptr;
+  if (!has_uring_) lacking = "io_uring is not available (" + error_text(errno) + ")";
+  if (Descriptor direct = files_->open(shelf_.file("pages"), O_RDWR | O_DIRECT)) {
+    pages_ = std::move(direct);
+  } else {
+    lacking += concat(lacking.empty() ? "" : ", and ", "the file system refuses O_DIRECT");
+  }
+  return lacking;
+}
+
+void DiskStore::write_index(const std::vector<DiskEntry>& entries) {
+  std::vector<EntryBytes> bytes(entries.size());
+  std::ranges::transform(entries, bytes.begin(), encode);
+  Io io{index_.get(), true, std::as_writable_bytes(std::span(bytes)), 0};
+  files_->run(nullptr, {&io, 1});
+}
+
+void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch, std::span<std::byte* const> pages) {
+  const bool write = batch.front()->route == Route::kToDisk;
+  std::vector<Io> ios;
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    ios.push_back({pages_.get(), write, {pages[i], shelf_.page_bytes}, batch[i]->record * shelf_.page_bytes});
+  }
+  files_->run(ring, ios);
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    Transfer& transfer = *batch[i];
+    report(ios[i]);
+    if (ios[i].error != 0) continue;
+    const std::uint64_t sum = page_checksum(transfer.entry.key, ios[i].bytes);
+    if (write) {
+      transfer.entry.checksum = sum;
+      write_entry(transfer);
+    } else {
+      transfer.succeeded = sum == transfer.entry.checksum;
+    }
+  }
+}
+
+void DiskStore::write_entry(Transfer& transfer) {
+  EntryBytes bytes = encode(transfer.entry);
+  Io io{index_.get(), true, bytes, transfer.record * kEntryBytes};
+  files_->run(nullptr, {&io, 1});
+  report(io);
+  transfer.succeeded = io.error == 0;
+}
+
+// A file that is cut short is what a crash leaves, and is only a miss.
+void DiskStore::report(const Io& io) {
+  if (io.error == 0 || io.error == ENODATA || warned_.test_and_set()) return;
+  warn_(concat("cannot ", io.write ? "write to" : "read from", " the disk cache ", shelf_.folder.string(),
+               ": ", error_text(io.error), ". Pages that it loses will be computed again."));
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,136 @@
+#include "tiers/disk_tier.h"
+
+#include <ranges>
+
+#include "base/numeric.h"
+
+namespace reasoning_core {
+namespace {
+
+// Enough to keep the disk busy, and few enough that a write which a step needs is soon reached.
+constexpr int kBackgroundWrites = 64;
+
+Digest chained(const Digest& above, std::span<const Token> tokens) {
+  return Sha256().add_list(above).add_list(tokens).finish();
+}
+
+}  // namespace
+
+// A key covers the storage's identity, the namespace, and every token up to the last position.
+Digest DiskTier::key_of(Page* page, int positions) {
+  Page* const last_full = positions == kPageTokens ? page : page->parent;
+  unkeyed_.clear();
+  for (Page* above = last_full; above && !above->has_key; above = above->parent) unkeyed_.push_back(above);
+  for (Page* next : std::views::reverse(unkeyed_)) {
+    next->key = next->is_root()
+                    ? Sha256().add_list(storage_->identity).add_list(tree_->namespace_of(next)).finish()
+                    : chained(next->parent->key, next->tokens);
+    next->has_key = true;
+  }
+  return last_full == page ? page->key : chained(last_full->key, page->own_tokens().first(positions));
+}
+
+int DiskTier::record_of(Page* page) {
+  if (page->record != kNoRecord || capacity() == 0 || page->not_on_disk) return page->record;
+  const int record = storage_->index.find(key_of(page, page->count));
+  page->not_on_disk = record == kNoRecord;
+  return record;
+}
+
+bool DiskTier::can_restore(Page* page) { return record_of(page) != kNoRecord; }
+
+void DiskTier::start_restore(Page* page) {
+  const int record = record_of(page);
+  if (record == kNoRecord) return;
+  DiskIndex& index = storage_->index;
+  index.hold(record);
+  PagePool& pool = tree_->pool();
+  pool.place(page, pool.device.take());
+  page->computed = index.entry(record).positions;
+  page->ever_computed = std::max(page->ever_computed, page->computed);
+  page->transfer = storage_->mover.add(
+      {.route = Route::kFromDisk, .page = page, .to = page->slot, .record = record, .entry = index.entry(record)});
+}
+
+bool DiskTier::evict_if_saved(Page* page) {
+  const int record = capacity() == 0 ? kNoRecord : storage_->index.find(key_of(page, page->computed));
+  if (record == kNoRecord) return false;
+  const bool live = page->holds > 0;
+  tree_->evict(page);
+  storage_->index.hold(record);
+  if (live) {
+    page->record = record;
+    ++only_copies_;
+  } else {
+    storage_->index.release(record);
+  }
+  return true;
+}
+
+bool DiskTier::start_save(Page* page) {
+  const int record = page->unsavable ? kNoRecord : storage_->index.reserve();
+  if (record == kNoRecord) return false;
+  if (page->unsaved.list) tree_->pool().unsaved.remove(page);
+  const DiskEntry entry{key_of(page, page->computed), 0, storage_->index.next_use(), page->computed};
+  page->transfer = storage_->mover.add(
+      {.route = Route::kToDisk, .page = page, .from = page->slot, .record = record, .entry = entry});
+  return true;
+}
+
+void DiskTier::write_behind() {
+  if (capacity() == 0) return;
+  const Mover& mover = storage_->mover;
+  PageList& unsaved = tree_->pool().unsaved;
+  Page* page = unsaved.oldest();
+  while (page && mover.pending(Route::kToDisk) < kBackgroundWrites && mover.room(Route::kToDisk) > 0) {
+    Page* const next = page->unsaved.newer;
+    if (!page->transfer) {
+      if (storage_->index.find(key_of(page, kPageTokens)) != kNoRecord) {
+        unsaved.remove(page);
+      } else if (!start_save(page)) {
+        return;
+      }
+    }
+    page = next;
+  }
+}
+
+void DiskTier::finish(const Transfer& transfer) {
+  DiskIndex& index = storage_->index;
+  const bool write = transfer.route == Route::kToDisk;
+  if (!transfer.succeeded) {
+    ++errors_;
+    index.forget(transfer.record);
+    if (write) index.avoid_growing();
+    if (transfer.page && write) transfer.page->unsavable = true;
+    if (transfer.page && !write) tree_->evict(transfer.page);
+  } else if (write) {
+    ++pages_written_;
+    index.fill(transfer.record, transfer.entry);
+  } else {
+    ++hits_;
+  }
+  index.release(transfer.record);
+  if (!transfer.page) tree_->pool().give_back(write ? transfer.from : transfer.to);
+}
+
+void DiskTier::take_released_records() {
+  std::vector<int>& released = tree_->pool().released_records;
+  for (const int record : released) storage_->index.release(record);
+  only_copies_ -= count_of(released);
+  released.clear();
+}
+
+void DiskTier::report(Stats& stats) const {
+  const int live = only_copies_ - count_of(tree_->pool().released_records);
+  const int stored = storage_->index.size();
+  stats.pages_live += live;
+  stats.pages_cached += stored - live;
+  stats.pages_free += capacity() - stored;
+  stats.disk_bytes = stored * stats.page_bytes;
+  stats.disk_hits = hits_;
+  stats.disk_errors = errors_;
+  stats.disk_bytes_written = pages_written_ * stats.page_bytes;
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "cache/radix_tree.h"
+#include "reasoning_core/results.h"
+#include "tiers/storage.h"
+
+namespace reasoning_core {
+
+// The radix tree's pages on disk. They are found by key, so the tree need not remember cached ones.
+class DiskTier {
+ public:
+  DiskTier(RadixTree& tree, Storage& storage) : tree_(&tree), storage_(&storage) {}
+
+  int capacity() const { return storage_->index.capacity(); }
+  // For a page without a slot.
+  bool can_restore(Page* page);
+  // Into a free slot of the device. The page may turn out to be gone.
+  void start_restore(Page* page);
+  // Frees the page's slot if the disk has all that is in it.
+  bool evict_if_saved(Page* page);
+  // False if the disk has no place for it. The mover must have room.
+  bool start_save(Page* page);
+  // Saves full pages in the background, so that they can go at once and outlive the process.
+  void write_behind();
+  void finish(const Transfer& transfer);
+
+  void take_released_records();
+  void report(Stats& stats) const;
+
+ private:
+  Digest key_of(Page* page, int positions);
+  int record_of(Page* page);
+
+  RadixTree* tree_;
+  Storage* storage_;
+  std::vector<Page*> unkeyed_;
+  int only_copies_ = 0;  // Records that a page holds.
+  std::int64_t hits_ = 0, errors_ = 0, pages_written_ = 0;
+};
+
+}  // namespace reasoning_core

@@ -1,0 +1,117 @@
+#include "tiers/file_system.h"
+
+#include <fcntl.h>
+#include <linux/io_uring.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+
+namespace reasoning_core {
+namespace {
+
+constexpr unsigned kResultEntries = 2 * Ring::kEntries;  // The kernel's default.
+
+// A counter that is shared with the kernel.
+std::atomic_ref<unsigned> counter(std::byte* queues, unsigned offset) {
+  return std::atomic_ref(*reinterpret_cast<unsigned*>(queues + offset));
+}
+
+long enter(int ring, unsigned to_submit, unsigned to_await) {
+  return ::syscall(__NR_io_uring_enter, ring, to_submit, to_await, IORING_ENTER_GETEVENTS, nullptr, 0);
+}
+
+}  // namespace
+
+void carry_out(Io& io) {
+  io.error = 0;
+  for (std::size_t done = 0; done < io.bytes.size() && io.error == 0;) {
+    const std::span<std::byte> rest = io.bytes.subspan(done);
+    const auto at = static_cast<off_t>(io.offset + done);
+    const ssize_t moved = io.write ? ::pwrite(io.fd, rest.data(), rest.size(), at)
+                                   : ::pread(io.fd, rest.data(), rest.size(), at);
+    if (moved > 0) done += moved;
+    if (moved == 0) io.error = ENODATA;
+    if (moved < 0 && errno != EINTR) io.error = errno;
+  }
+}
+
+void Ring::Unmap::operator()(std::byte* start) const { ::munmap(start, bytes); }
+
+Ring::Mapped Ring::map(std::size_t bytes, std::uint64_t offset) const {
+  void* start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd_.get(), static_cast<off_t>(offset));
+  return {start == MAP_FAILED ? nullptr : static_cast<std::byte*>(start), {bytes}};
+}
+
+std::unique_ptr<Ring> Ring::create() {
+  io_uring_params layout{};
+  std::unique_ptr<Ring> ring(new Ring);
+  ring->fd_ = Descriptor(static_cast<int>(::syscall(__NR_io_uring_setup, kEntries, &layout)));
+  if (!ring->fd_) return nullptr;
+  if ((layout.features & IORING_FEAT_SINGLE_MMAP) == 0) {  // Before Linux 5.4.
+    errno = ENOSYS;
+    return nullptr;
+  }
+  ring->queues_ = ring->map(std::max(layout.sq_off.array + kEntries * sizeof(unsigned),
+                                     layout.cq_off.cqes + kResultEntries * sizeof(io_uring_cqe)),
+                            IORING_OFF_SQ_RING);
+  ring->requests_ = ring->map(kEntries * sizeof(io_uring_sqe), IORING_OFF_SQES);
+  if (!ring->queues_ || !ring->requests_) return nullptr;
+  ring->request_tail_ = layout.sq_off.tail;
+  ring->request_order_ = layout.sq_off.array;
+  ring->result_head_ = layout.cq_off.head;
+  ring->result_tail_ = layout.cq_off.tail;
+  ring->results_ = layout.cq_off.cqes;
+  return ring;
+}
+
+// How many the kernel took. If not all, the rest would go with the next batch, so none follows.
+unsigned Ring::submit(std::span<Io> batch) {
+  const auto tail = counter(queues_.get(), request_tail_);
+  const auto count = static_cast<unsigned>(batch.size());
+  for (unsigned i = 0; i < count; ++i) {
+    io_uring_sqe& request = reinterpret_cast<io_uring_sqe*>(requests_.get())[i] = {};
+    request.opcode = batch[i].write ? IORING_OP_WRITE : IORING_OP_READ;
+    request.fd = batch[i].fd;
+    request.addr = reinterpret_cast<std::uintptr_t>(batch[i].bytes.data());
+    request.len = static_cast<unsigned>(batch[i].bytes.size());
+    request.off = batch[i].offset;
+    request.user_data = i;
+    reinterpret_cast<unsigned*>(queues_.get() + request_order_)[(tail + i) % kEntries] = i;
+  }
+  tail += count;
+  const long taken = enter(fd_.get(), count, count);
+  broken_ = taken != count;
+  return static_cast<unsigned>(std::max(0L, taken));
+}
+
+void Ring::run(std::span<Io> batch) {
+  std::array<bool, kEntries> whole{};
+  const auto head = counter(queues_.get(), result_head_);
+  // The kernel has the buffers until their results come, whatever happens to the waits.
+  for (unsigned left = broken_ ? 0 : submit(batch); left > 0; --left, ++head) {
+    while (head == counter(queues_.get(), result_tail_)) enter(fd_.get(), 0, left);
+    const auto& result = reinterpret_cast<io_uring_cqe*>(queues_.get() + results_)[head % kResultEntries];
+    whole[result.user_data] = std::cmp_equal(result.res, batch[result.user_data].bytes.size());
+  }
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    if (!whole[i]) carry_out(batch[i]);
+  }
+}
+
+Descriptor FileSystem::open(const std::filesystem::path& path, int flags) {
+  return Descriptor(::open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW, S_IRUSR | S_IWUSR));
+}
+
+void FileSystem::run(Ring* ring, std::span<Io> batch) {
+  if (ring) {
+    ring->run(batch);
+  } else {
+    std::ranges::for_each(batch, carry_out);
+  }
+}
+
+}  // namespace reasoning_core

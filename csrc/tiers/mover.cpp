@@ -1,0 +1,98 @@
+#include "tiers/mover.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/numeric.h"
+
+namespace reasoning_core {
+
+void Mover::add_thread(Lane lane, int batch_size, Carrier carrier) {
+  threads_.emplace_back([this, lane, batch_size, carrier = std::move(carrier)] { serve(lane, batch_size, carrier); });
+}
+
+void Mover::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  work_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+}
+
+int Mover::pending() const { return std::reduce(pending_.begin(), pending_.end()); }
+
+Transfer* Mover::add(const Transfer& transfer) {
+  Transfer* added = added_.emplace_back(std::make_unique<Transfer>(transfer)).get();
+  ++pending_[static_cast<int>(transfer.route)];
+  return added;
+}
+
+void Mover::dispatch() {
+  if (added_.empty()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (auto& transfer : added_) {
+      Queue& queue = queues_[static_cast<int>(transfer->route)];
+      queue.push_back(std::move(transfer));
+    }
+  }
+  added_.clear();
+  work_.notify_all();
+}
+
+std::vector<std::unique_ptr<Transfer>> Mover::collect() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& transfer : finished_) --pending_[static_cast<int>(transfer->route)];
+  return std::exchange(finished_, {});
+}
+
+Mover::Queue& Mover::queue_for(Lane lane) {
+  const auto queue = [&](Route route) -> Queue& { return queues_[static_cast<int>(route)]; };
+  if (lane != Lane::kDisk) return queue(lane == Lane::kUp ? Route::kToDevice : Route::kToHost);
+  return queue(queue(Route::kFromDisk).empty() ? Route::kToDisk : Route::kFromDisk);
+}
+
+Mover::Batch Mover::take(Lane lane, int most) {
+  const std::scoped_lock lock(mutex_);
+  Batch batch;
+  for (Queue& queue = queue_for(lane); !queue.empty() && count_of(batch) < most; queue.pop_front()) {
+    batch.push_back(taken_.emplace_back(std::move(queue.front())).get());
+  }
+  return batch;
+}
+
+void Mover::finish(std::span<Transfer* const> batch) {
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const Transfer* transfer : batch) {
+      const auto owner = std::ranges::find(taken_, transfer, &std::unique_ptr<Transfer>::get);
+      finished_.push_back(std::move(*owner));
+      taken_.erase(owner);
+    }
+  }
+  if (on_finish) on_finish();
+}
+
+void Mover::serve(Lane lane, int batch_size, const Carrier& carrier) {
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      work_.wait(lock, [&] { return stopping_ || !queue_for(lane).empty(); });
+      if (stopping_) return;
+    }
+    const Batch batch = take(lane, batch_size);
+    if (batch.empty()) continue;
+    try {
+      carrier(batch);
+    } catch (const std::exception&) {
+      // Such as a fault of the GPU, which the next step reports. These pages become misses.
+      for (Transfer* transfer : batch) transfer->succeeded = false;
+    }
+    finish(batch);
+  }
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+#include "model/spec.h"
+#include "model/weights.h"
+#include "tiers/disk_index.h"
+#include "tiers/disk_store.h"
+#include "tiers/mover.h"
+
+namespace reasoning_core {
+
+// What lies below the pool, and the means to get there.
+struct Storage {
+  // With no disk and no threads.
+  explicit Storage(std::size_t page_bytes);
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage() { close(); }
+
+  // The backend must last until close().
+  void connect_host(Backend& backend);
+  // `model` is the fingerprint of the weights and the settings.
+  void connect_disk(Backend& backend, std::unique_ptr<DiskStore> opened, const Digest& model);
+  // Stops the threads and lets go of the folder.
+  void close();
+
+  Digest identity{};  // Where every chain of keys starts.
+  DiskIndex index;
+  std::unique_ptr<DiskStore> disk;
+  Mover mover;
+};
+
+// As the options ask. `files` is for tests.
+std::unique_ptr<Storage> open_storage(
+    Backend& backend, const ModelSpec& spec, const Weights& weights, const EngineOptions& options,
+    std::shared_ptr<FileSystem> files = std::make_shared<FileSystem>());
+
+}  // namespace reasoning_core

@@ -1,0 +1,299 @@
+#include "tiers/tiers.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/fail.h"
+#include "base/numeric.h"
+
+namespace reasoning_core {
+namespace {
+
+// With the device and the host both full, this many pages are lost to get an exchange going.
+constexpr int kExchangePages = 4;
+// A path too long for the device sends its pages down this far ahead of needing their slots.
+constexpr int kOverflowLead = 8;
+constexpr std::size_t kMostHints = 4096;
+
+bool has_one_branch_below(const Page* page) {
+  return std::ranges::count_if(page->children, &Page::holds) <= 1;
+}
+
+}  // namespace
+
+Tiers::Tiers(RadixTree& tree, Storage& storage)
+    : tree_(&tree), pool_(&tree.pool()), mover_(&storage.mover), disk_(tree, storage) {}
+
+void Tiers::begin() {
+  ++round_;
+  bool copy_failed = false;
+  for (const auto& transfer : mover_->collect()) {
+    if (transfer->page) transfer->page->transfer = nullptr;
+    if (transfer->record == kNoRecord) {
+      finish_move(*transfer);
+      copy_failed = copy_failed || !transfer->succeeded;
+    } else {
+      disk_.finish(*transfer);
+    }
+  }
+  disk_.take_released_records();
+  if (copy_failed) fail(ErrorCode::kInternal, "a copy between the device and the host failed");
+  new_pages_ = promotions_ = 0;
+  wanted_.clear();
+  keep_overflow_on_host();
+  host_surplus_ =
+      pool_->host.pages(Claim::kPinned).size() - overflow() - mover_->pending(Route::kToDevice);
+}
+
+void Tiers::finish_move(const Transfer& transfer) {
+  Page* page = transfer.page;
+  const bool wanted_back =
+      page && page->pins > 0 && transfer.route == Route::kToHost && !transfer.while_pinned;
+  if (page && transfer.succeeded && !wanted_back) {
+    pool_->place(page, transfer.to);
+    pool_->give_back(transfer.from);
+    return;
+  }
+  pool_->give_back(transfer.to);
+  if (!page) pool_->give_back(transfer.from);
+}
+
+// How many pinned pages belong on the host, since the device is too small for them.
+int Tiers::overflow() const {
+  const int device = pool_->device.capacity();
+  if (tree_->pinned() <= device) return 0;
+  return std::min(pool_->host.capacity(),
+                  tree_->pinned() - device + std::min(kOverflowLead, device / 8));
+}
+
+bool Tiers::prepare(Cursor path, int new_pages) {
+  // From the end, so that if only some pages can come up from the host, they are the recent ones.
+  const auto first_wanted = static_cast<std::ptrdiff_t>(wanted_.size());
+  bool ready = true;
+  int missing = 0;
+  for (Page* page = path.page; !page->is_root() && !page->path_ready; page = page->parent) {
+    if (page->round != round_) {
+      page->round = round_;
+      page->usable = survey(page);
+      missing += page->slot == kNoSlot ? 1 : 0;
+    }
+    ready = ready && page->usable;
+  }
+  std::reverse(wanted_.begin() + first_wanted, wanted_.end());
+  if (ready) new_pages_ += std::min(missing, new_pages);
+  return ready;
+}
+
+// Whether a step can use the page, or compute it. If not, it is on its way or is added to wanted_.
+bool Tiers::survey(Page* page) {
+  if (page->transfer) {
+    const Route route = page->transfer->route;
+    return (route == Route::kToHost || route == Route::kToDisk) && page->computed == kPageTokens;
+  }
+  if (pool_->on_host(page->slot) && host_surplus_ > 0) {
+    --host_surplus_;
+    ++promotions_;
+  } else if (page->slot != kNoSlot || !disk_.can_restore(page)) {
+    return true;
+  }
+  wanted_.push_back(page);
+  return false;
+}
+
+void Tiers::move(int headroom, const Cursor* upcoming) {
+  const int unpinned = pool_->device.capacity() - (tree_->pinned() - overflow());
+  const bool has_lower_tier = capacity() > pool_->device.capacity();
+  const int keep_free = new_pages_ + (has_lower_tier ? std::clamp(unpinned, 0, headroom) : 0);
+  const int restores = std::min(count_of(wanted_) - promotions_, mover_->room(Route::kFromDisk));
+  const int promotions = std::min(promotions_, mover_->room(Route::kToDevice));
+  const int exchange = busy() ? 0 : std::min(promotions, kExchangePages);
+
+  make_room(pool_->device, new_pages_ + restores + exchange, keep_free + restores + promotions);
+  for (Page* page : wanted_) fetch(page, keep_free);
+  // With nothing under way, no headroom is coming, and it must not be waited for.
+  if (!busy()) {
+    for (Page* page : wanted_) fetch(page, new_pages_);
+  }
+  if (wanted_.empty()) {
+    follow_hints(keep_free);
+    if (upcoming && has_lower_tier && pool_->device.free() > keep_free)
+      fetch_path(*upcoming, keep_free);
+  }
+  disk_.write_behind();
+  mover_->dispatch();
+}
+
+// Sees to it that `wanted` slots are free or will be. For the first `urgent`, KV may be given up.
+void Tiers::make_room(SlotRange& range, int urgent, int wanted) {
+  const bool on_host = &range == &pool_->host;
+  int coming = range.free() + mover_->pending(on_host ? Route::kToDevice : Route::kToHost);
+  if (!on_host && coming < wanted && pool_->host.capacity() > 0) make_room_below(wanted - coming);
+  for (Page* page = range.first_victim(); page && coming < wanted;) {
+    Page* const next = range.victim_after(page);
+    if (page->transfer) {
+      // Moves are counted already. After the disk's work, the page will be free to go.
+      coming += page->transfer->record == kNoRecord ? 0 : 1;
+    } else if (push_down(page, coming < urgent)) {
+      ++coming;
+    } else {
+      break;
+    }
+    page = next;
+  }
+  if (on_host) host_freeing_ = coming > range.free();
+}
+
+// For `count` more pages to come down, if there are so many.
+void Tiers::make_room_below(int count) {
+  const int victims =
+      pool_->device.capacity() - pool_->device.free() - pool_->device.pages(Claim::kPinned).size();
+  make_room(pool_->host, 0, std::min(count, victims));
+}
+
+// Frees the page's slot, now or through a transfer. False if it has to stay for now.
+bool Tiers::push_down(Page* page, bool urgent) {
+  if (!pool_->on_host(page->slot) && (pool_->host.free() > 0 || host_freeing_)) {
+    if (pool_->host.free() == 0 || mover_->room(Route::kToHost) == 0) return false;
+    start_move(page, pool_->host);
+    return true;
+  }
+  if (!disk_.evict_if_saved(page)) {
+    // Nobody waits for a cached page to be written, and one that is not full is seldom found again.
+    const bool live = page->holds > 0;
+    if (live || (!urgent && page->computed == kPageTokens)) {
+      if (mover_->room(Route::kToDisk) == 0) return false;
+      if (disk_.start_save(page)) return true;
+      if (live && !urgent) return false;
+    }
+    tree_->evict(page);
+  }
+  ++evictions_;
+  return true;
+}
+
+// The oldest pinned pages go down, and attention reads them there.
+void Tiers::keep_overflow_on_host() {
+  int lacking = overflow() - pool_->host.pages(Claim::kPinned).size();
+  if (lacking <= 0) return;
+  path_.clear();
+  for (Page* page = pool_->device.pages(Claim::kPinned).oldest(); page && lacking > 0;
+       page = page->by_use.newer) {
+    if (page->transfer && page->transfer->route != Route::kToHost) continue;
+    if (page->computed < kPageTokens && pool_->device.free() > 0) continue;
+    if (!page->transfer) path_.push_back(page);
+    --lacking;
+  }
+  make_room(pool_->host, count_of(path_), count_of(path_));
+  for (Page* page : path_) {
+    if (pool_->host.free() == 0 || mover_->room(Route::kToHost) == 0) return;
+    start_move(page, pool_->host);
+  }
+}
+
+void Tiers::start_move(Page* page, SlotRange& to) {
+  page->transfer = mover_->add({.route = &to == &pool_->host ? Route::kToHost : Route::kToDevice,
+                                .page = page,
+                                .from = page->slot,
+                                .to = to.take(),
+                                .while_pinned = page->pins > 0});
+}
+
+// Starts to bring up a page that is on the host or the disk. False if there is no room now.
+bool Tiers::fetch(Page* page, int keep_free) {
+  const bool promote = page->slot != kNoSlot;
+  if (page->transfer || pool_->device.free() <= keep_free ||
+      mover_->room(promote ? Route::kToDevice : Route::kFromDisk) == 0) {
+    return false;
+  }
+  if (promote) {
+    start_move(page, pool_->device);
+  } else {
+    disk_.start_restore(page);
+  }
+  return true;
+}
+
+// Gives how many of its pages could not start.
+int Tiers::fetch_path(Cursor path, int keep_free) {
+  path_.clear();
+  for (Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
+    const bool below = page->slot == kNoSlot ? disk_.can_restore(page) : pool_->on_host(page->slot);
+    if (below && !(page->transfer && page->transfer->route == Route::kToDevice))
+      path_.push_back(page);
+  }
+  return static_cast<int>(std::ranges::count_if(
+      std::views::reverse(path_), [&](Page* page) { return !fetch(page, keep_free); }));
+}
+
+void Tiers::prefetch(Cursor path) {
+  if (prefetches_.size() < kMostHints) prefetches_.push_back(tree_->fork(path));
+}
+
+void Tiers::offload(Cursor path) {
+  if (offloads_.size() < kMostHints) offloads_.push_back(tree_->fork(path));
+}
+
+// A hint is kept while transfers are under way that may let it go further.
+void Tiers::follow_hints(int keep_free) {
+  const auto drop_first = [&](std::deque<Cursor>& hints) {
+    tree_->release(hints.front(), Release::kDiscard);
+    hints.pop_front();
+  };
+  while (!offloads_.empty() && (offload_path(offloads_.front()) || !busy())) drop_first(offloads_);
+  while (!prefetches_.empty()) {
+    const Cursor path = prefetches_.front();
+    const bool fits =
+        RadixTree::pages_to_pin(path) + tree_->pinned() + keep_free <= pool_->device.capacity();
+    int left = fetch_path(path, keep_free);
+    if (left > 0 && fits) {
+      tree_->pin(path);  // So that it does not push out its own pages.
+      make_room(pool_->device, 0, keep_free + left);
+      tree_->unpin(path);
+      left = fetch_path(path, keep_free);
+    }
+    if (left > 0 && fits && busy()) return;
+    drop_first(prefetches_);
+  }
+}
+
+// The pages that no other branch shares. True once they have all left the device, or are leaving.
+bool Tiers::offload_path(Cursor path) {
+  path_.clear();
+  for (Page* page = path.page; !page->is_root() && page->pins + page->favours == 0 &&
+                               (page == path.page || has_one_branch_below(page));
+       page = page->parent) {
+    if (page->slot != kNoSlot && !pool_->on_host(page->slot)) path_.push_back(page);
+  }
+  for (Page* page : std::views::reverse(path_)) pool_->refile(page, true);
+  if (pool_->host.capacity() > 0) make_room_below(count_of(path_));
+  for (Page* page : path_) {
+    if (!page->transfer && !push_down(page, false)) break;
+  }
+  return std::ranges::all_of(path_, [](const Page* page) {
+    return page->slot == kNoSlot || (page->transfer && page->transfer->route == Route::kToHost);
+  });
+}
+
+void Tiers::count_hits(Cursor path) {
+  for (const Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
+    if (page->slot != kNoSlot) ++(pool_->on_host(page->slot) ? host_hits_ : device_hits_);
+  }
+}
+
+void Tiers::report(Stats& stats) const {
+  stats.pages_live = pool_->live();
+  stats.pages_cached = pool_->cached();
+  stats.pages_free = pool_->capacity() - pool_->live() - pool_->cached();
+  stats.pages_evicted = evictions_;
+  const auto bytes_in = [&](const SlotRange& range) {
+    return (range.live() + range.pages(Claim::kCached).size()) * stats.page_bytes;
+  };
+  stats.device_bytes = bytes_in(pool_->device);
+  stats.device_hits = device_hits_;
+  stats.host_bytes = bytes_in(pool_->host);
+  stats.host_hits = host_hits_;
+  stats.transfers_pending = mover_->pending();
+  disk_.report(stats);
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "cache/radix_tree.h"
+#include "tiers/disk_tier.h"
+
+namespace reasoning_core {
+
+// Decides which pages move between the device, the host and the disk.
+//
+// It works in rounds, between steps: begin(), prepare() for each running path, then move(). So a
+// transfer never starts on a page that a step is writing, or into a slot that one is reading.
+class Tiers {
+ public:
+  Tiers(RadixTree& tree, Storage& storage);
+
+  // The most pages that can be kept anywhere.
+  std::int64_t capacity() const {
+    return std::int64_t{tree_->pool().capacity()} + disk_.capacity();
+  }
+  // Whether a transfer is under way, whose end calls for another round.
+  bool busy() const { return mover_->pending() > 0; }
+
+  // Takes in the transfers that have ended. The pins must not change from here to move().
+  void begin();
+  // For a pinned path that may start `new_pages` in this step. False if it has to wait.
+  bool prepare(Cursor path, int new_pages);
+  // Frees the slots that were asked for and `headroom` more, and starts transfers. `upcoming` is a
+  // held path that will run soon, or null.
+  void move(int headroom, const Cursor* upcoming);
+
+  // Hints, for a held path, which the next rounds act on.
+  void prefetch(Cursor path);
+  void offload(Cursor path);
+
+  // For a path that is about to be pinned.
+  void count_hits(Cursor path);
+  void report(Stats& stats) const;
+
+ private:
+  int overflow() const;
+  void finish_move(const Transfer& transfer);
+  bool survey(Page* page);
+  void make_room(SlotRange& range, int urgent, int wanted);
+  void make_room_below(int count);
+  bool push_down(Page* page, bool urgent);
+  void keep_overflow_on_host();
+  void start_move(Page* page, SlotRange& to);
+  bool fetch(Page* page, int keep_free);
+  int fetch_path(Cursor path, int keep_free);
+  void follow_hints(int keep_free);
+  bool offload_path(Cursor path);
+
+  RadixTree* tree_;
+  PagePool* pool_;
+  Mover* mover_;
+  DiskTier disk_;
+
+  std::uint64_t round_ = 0;
+  int host_surplus_ = 0;  // Pinned pages on the host beyond overflow(), not yet asked for.
+  int new_pages_ = 0;
+  int promotions_ = 0;         // Of wanted_.
+  bool host_freeing_ = false;  // Slots there will come free.
+  std::vector<Page*> path_;
+  std::vector<Page*> wanted_;
+  std::deque<Cursor> prefetches_, offloads_;  // Held.
+  std::int64_t device_hits_ = 0, host_hits_ = 0, evictions_ = 0;
+};
+
+}  // namespace reasoning_core

@@ -1,0 +1,47 @@
+"""`reasoning-core cache`."""
+
+from typing import Annotated
+
+import typer
+
+from .. import _checks, _core
+from .view import format_bytes
+
+app = typer.Typer(help="List, verify or clear a disk cache.", no_args_is_help=True)
+
+Folder = Annotated[str, typer.Argument(metavar="FOLDER", help="What --disk-cache was given.")]
+_FORMAT = 1
+
+
+def _show(folder: str, verify: bool) -> None:
+    shelves = _core.inspect_disk_cache(_checks.path("FOLDER", folder), verify)
+    if not shelves:
+        print("The cache is empty.")
+    for shelf in shelves:
+        contents = f"{shelf['pages']:,} pages of {format_bytes(shelf['page_bytes'])}"
+        if shelf["format"] != _FORMAT:
+            contents = f"format {shelf['format']}, which this release does not read"
+        elif verify:
+            contents += f", {shelf['damaged']:,} damaged"
+        print(f"{format_bytes(shelf['bytes']):>10}  {contents}")
+    if any(shelf["damaged"] for shelf in shelves):
+        print("Damaged pages are never used: they are computed again.")
+        raise typer.Exit(1)
+
+
+@app.command("list")
+def list_(folder: Folder) -> None:
+    """Show what it holds, for each size of page."""
+    _show(folder, verify=False)
+
+
+@app.command()
+def verify(folder: Folder) -> None:
+    """Read every page and check its sum. Exits with 1 if any is damaged."""
+    _show(folder, verify=True)
+
+
+@app.command()
+def clear(folder: Folder) -> None:
+    """Remove the cache's own files, and no others."""
+    print(f"Freed {format_bytes(_core.clear_disk_cache(_checks.path('FOLDER', folder)))}.")

@@ -1,0 +1,52 @@
+"""The options of every command that loads a model."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from .. import Generator
+from .view import printable
+
+_Precision = Annotated[Literal["auto", "int8"], Option(help="int8 is smaller and less exact.")]
+
+
+@dataclasses.dataclass
+class Loading:
+    device: Annotated[str, Option(help="cpu, cuda or such as cuda:1. auto prefers a GPU.")] = "auto"
+    threads: Annotated[int | None, Option(min=1, help="Default: the cores available.")] = None
+    kv_cache: Annotated[str | None, Option(help="Such as 2GiB. Default: it fits the device.")] = (
+        None
+    )
+    host_cache: Annotated[str | None, Option(help="For pages that leave a GPU.")] = None
+    disk_cache: Annotated[str | None, Option(help="A folder that keeps pages for later.")] = None
+    disk_cache_size: Annotated[str, Option(help="The most that it holds.")] = "16GiB"
+    weights: _Precision = "auto"
+    kv_dtype: _Precision = "auto"
+
+    def load(self, model: str) -> Generator:
+        with warnings.catch_warnings(record=True) as caught:
+            generator = Generator(model, **dataclasses.asdict(self))
+        for warning in caught:
+            print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
+        return generator
+
+
+def with_loading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of a command's first parameter, a Loading, as its last options."""
+    _, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(Loading).parameters
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        command(Loading(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [*own, *shared.values()]
+    vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -1,0 +1,107 @@
+"""`reasoning-core simulate`."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.progress import Progress
+from typer import Argument, BadParameter, Option
+
+from .. import StorageError, _core
+from .._simulate import chart as charts
+from .._simulate import inputs
+from .._simulate.study import POLICIES, SATURATED, Result, Study
+
+_LENGTHS = "N, LOW-HIGH, or a CSV file of length,probability."
+
+
+def _print_table(results: Sequence[Result]) -> None:
+    head = "load policy tokens/s memory first-p99 done-p50 done-p99 gap-p99 stalled suspended recomputed"
+    rows = [head.split()] + [
+        [
+            charts.load_name(result.load),
+            result.policy,
+            f"{result.tokens_per_second:,.0f}",
+            "-" if result.memory_used is None else f"{result.memory_used:.1%}",
+            f"{result.first_token_p99:,.1f}",
+            f"{result.completion_p50:,.1f}",
+            f"{result.completion_p99:,.1f}",
+            f"{result.longest_gap_p99:,.1f}",
+            f"{result.stalled:.1%}",
+            f"{result.suspensions:,}",
+            f"{result.tokens_recomputed:,}",
+        ]
+        for result in results
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(" ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+    print(
+        "\nSimulated. Times are seconds. Memory is the share in use while requests waited for it."
+    )
+
+
+def _as_json(result: Result) -> dict[str, object]:
+    fields = dataclasses.asdict(result)
+    del fields["memory_timeline"]
+    return fields | {"load": None if result.load == SATURATED else result.load}
+
+
+def simulate(
+    config: Annotated[Path, Argument(metavar="CONFIG", help="A model's config.json or folder.")],
+    machine: Annotated[str, Option(help=f"{', '.join(inputs.MACHINES)} or a JSON file.")] = "h100",
+    prompt_lengths: Annotated[str, Option(help=_LENGTHS)] = "100-2000",
+    output_lengths: Annotated[str, Option(help=_LENGTHS)] = "500-16000",
+    trace: Annotated[str | None, Option(help="JSON lines, in place of the lengths.")] = None,
+    requests: Annotated[
+        int | None,
+        Option(min=1, max=inputs.MAX_REQUESTS, help="Default: 1,000, or the whole trace."),
+    ] = None,
+    load: Annotated[
+        list[float] | None,
+        Option(help="A share of the better baseline's capacity. Default: 0.7, 0.9 and 1.2."),
+    ] = None,
+    max_tokens: Annotated[
+        int, Option(min=1, max=inputs.MAX_TOKENS, help="Cuts outputs, and is what is reserved.")
+    ] = 32768,
+    max_batch: Annotated[int, Option(min=1, max=4096)] = 2048,
+    prefill_chunk: Annotated[int, Option(min=1, max=4096)] = 1024,
+    seed: int = 1,
+    chart: Annotated[Path | None, Option(help="Write an SVG chart here.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Compare the scheduler with reserving and with recomputing, on a virtual clock."""
+    loads = sorted(set(load or [0.7, 0.9, 1.2]))
+    if not all(0.01 <= share <= 10 for share in loads):
+        raise BadParameter("--load is a share from 0.01 to 10, such as 0.9")
+    if chart and not chart.parent.is_dir():
+        raise BadParameter(f"--chart: there is no folder {chart.parent}")
+    config_file = os.fsencode(config / "config.json" if config.is_dir() else config)
+    _core.check_config(config_file)
+    if trace is None:
+        listed = inputs.draw_requests(prompt_lengths, output_lengths, requests or 1000, seed)
+    else:
+        listed = inputs.read_trace(trace, requests or inputs.MAX_REQUESTS)
+    listed = [one._replace(output_tokens=min(one.output_tokens, max_tokens)) for one in listed]
+    study = Study(
+        config_file, inputs.read_machine(machine), listed, max_tokens, max_batch, prefill_chunk
+    )
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Simulating", total=len(POLICIES) * (1 + len(loads)))
+        results = study.run(loads, len(os.sched_getaffinity(0)), lambda: bar.advance(task))
+    results.sort(key=lambda result: result.load)
+    if as_json:
+        print(json.dumps(list(map(_as_json, results)), indent=2))
+    else:
+        _print_table(results)
+    if chart:
+        try:
+            chart.write_text(charts.draw(results), encoding="utf-8")
+        except OSError as error:
+            raise StorageError(f"cannot write {chart}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""The capacity simulator behind `reasoning-core simulate`."""

@@ -1,0 +1,169 @@
+"""Reads a simulation's machine and its requests."""
+
+import csv
+import dataclasses
+import json
+import math
+import random
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import _checks
+from .._errors import ArgumentError
+
+MAX_TOKENS = 2**24
+MAX_REQUESTS = 1_000_000
+_MAX_FILE_BYTES = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """Rates are those that an engine reaches, not the peaks. Several GPUs count as one."""
+
+    flops_per_second: float
+    bytes_per_second: float
+    kv_bytes: float
+    step_seconds: float = 0
+    host_bytes: float = 0
+    host_bytes_per_second: float = 25e9
+    disk_bytes: float = 0
+    disk_bytes_per_second: float = 2e9
+
+
+# Assumed, not measured: half of the peak arithmetic, three quarters of the peak bandwidth, and
+# 25 GB/s over each GPU's bus.
+MACHINES = {
+    "h100": Machine(500e12, 2.5e12, 55e9, 1e-3, 128e9, 25e9),
+    "8xh100": Machine(4000e12, 20e12, 500e9, 2e-3, 1000e9, 200e9),
+}
+
+
+class Request(NamedTuple):
+    arrival: float
+    prompt_tokens: int
+    output_tokens: int
+    blocks: Sequence[int] = ()
+
+
+def _read(path: str, expected: str) -> str:
+    try:
+        file = Path(path).expanduser()
+        if file.stat().st_size > _MAX_FILE_BYTES:
+            raise ArgumentError(f"{path} is larger than 1 GiB")
+        data = file.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise ArgumentError(f"expected {expected}, got {path!r}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ArgumentError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _json_object(text: str, where: str) -> dict[str, object]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ArgumentError(f"{where} must be a JSON object")
+    return value
+
+
+def _amount(name: str, value: object, above_zero: bool = False) -> float:
+    number = _checks.real(name, value)
+    if not math.isfinite(number) or number < 0 or (above_zero and number == 0):
+        raise ArgumentError(
+            f"{name} must be {'above' if above_zero else 'at least'} 0, got {value}"
+        )
+    return number
+
+
+def read_machine(name: str) -> Machine:
+    """One of MACHINES, or a JSON file of Machine's fields. Bytes may be text such as "2GiB"."""
+    if name.lower() in MACHINES:
+        return MACHINES[name.lower()]
+    given = _json_object(_read(name, f"a machine ({', '.join(MACHINES)}) or a JSON file"), name)
+    fields = {field.name: field.default for field in dataclasses.fields(Machine)}
+    if unknown := given.keys() - fields.keys():
+        raise ArgumentError(f"{name} has {min(unknown)!r}, but its keys are {', '.join(fields)}")
+    values = {}
+    for key, default in fields.items():
+        value = given.get(key, default)
+        if value is dataclasses.MISSING:
+            raise ArgumentError(f"{name} lacks {key}")
+        if isinstance(value, str) and "bytes" in key:
+            value = _checks.size(key, value)
+        values[key] = _amount(f"{key} in {name}", value, above_zero=default != 0)
+    return Machine(**values)
+
+
+def _tokens(name: str, value: object) -> int:
+    return _checks.integer(name, value, range(1, MAX_TOKENS + 1))
+
+
+def _histogram(path: str) -> tuple[list[int], list[float]]:
+    lines = _read(path, "a length, LOW-HIGH, or a CSV file").splitlines()
+    delimiter = next((mark for mark in "\t;" if any(mark in line for line in lines[:2])), ",")
+    lengths, weights = [], []
+    for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
+        cells = [cell.strip() for cell in row if cell.strip()]
+        if not cells or (not lengths and cells[0][0].isalpha()):  # A blank line, or the header.
+            continue
+        try:
+            weight = float(cells[1].replace(",", ".")) if len(cells) > 1 else 1
+            lengths.append(_tokens("the length", int(cells[0])))
+            weights.append(_amount("the probability", weight))
+        except ValueError as error:
+            raise ArgumentError(
+                f"{path}, line {number}: expected length,probability: {error}"
+            ) from None
+    if not 0 < sum(weights) < math.inf:
+        raise ArgumentError(f"{path} has no length with a probability above 0")
+    return lengths, weights
+
+
+def draw_lengths(source: str, count: int, generator: random.Random) -> list[int]:
+    """From "N", from "LOW-HIGH" evenly, or from a CSV file of lengths and their probabilities."""
+    if match := re.fullmatch(r"([0-9]{1,12})(?:-([0-9]{1,12}))?", source):
+        low, high = sorted(_tokens("a length", int(end)) for end in match.groups(match[1]))
+        return [generator.randint(low, high) for _ in range(count)]
+    return generator.choices(*_histogram(source), k=count)
+
+
+def draw_requests(prompts: str, outputs: str, count: int, seed: int) -> list[Request]:
+    """They arrive at random, about one a second."""
+    generator = random.Random(seed)
+    lengths = [draw_lengths(source, count, generator) for source in (prompts, outputs)]
+    requests, clock = [], 0.0
+    for prompt, output in zip(*lengths, strict=True):
+        clock += generator.expovariate(1)
+        requests.append(Request(clock, prompt, output))
+    return requests
+
+
+def read_trace(path: str, count: int) -> list[Request]:
+    """JSON lines of timestamp (ms), input_length, output_length and perhaps hash_ids."""
+    requests: list[Request] = []
+    block_numbers: dict[int, int] = {}
+    for number, line in enumerate(_read(path, "a trace").splitlines(), 1):
+        if not line.strip() or len(requests) == count:
+            continue
+        where = f"{path}, line {number}"
+        entry = _json_object(line, where)
+        ids = _checks.items(f"{where}: hash_ids", entry.get("hash_ids", []), "a list")
+        blocks = [
+            _checks.integer(f"{where}: a hash id", id_, range(-(2**64), 2**64)) for id_ in ids
+        ]
+        requests.append(
+            Request(
+                _amount(f"{where}: timestamp", entry.get("timestamp")) / 1000,
+                _tokens(f"{where}: input_length", entry.get("input_length")),
+                _tokens(f"{where}: output_length", entry.get("output_length")),
+                [block_numbers.setdefault(block, len(block_numbers)) for block in blocks],
+            )
+        )
+    if not requests:
+        raise ArgumentError(f"{path} has no requests")
+    start = min(request.arrival for request in requests)
+    return sorted(request._replace(arrival=request.arrival - start) for request in requests)

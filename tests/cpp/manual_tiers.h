@@ -1,0 +1,117 @@
+#pragma once
+
+#include <map>
+#include <thread>
+
+#include "fake_backend.h"
+
+namespace reasoning_core::test {
+
+// A FakeEngine whose transfers end only when the test says, in any order. Its disk is a map. A page
+// is read at the end of its transfer, and the target is spoilt at the start, so that any use of
+// either in between shows.
+class ManualTiers : public FakeEngine {
+ public:
+  ManualTiers(int pages, int host_pages, int disk_pages, const EngineOptions& options = {},
+              unsigned seed = 1)
+      : ManualTiers(new FakeBackend(pages, host_pages), new Storage(kPageAlignment), disk_pages,
+                    options, seed) {}
+  ManualTiers(const ManualTiers&) = delete;
+  ManualTiers& operator=(const ManualTiers&) = delete;
+
+  // Closing waits for the last writes.
+  ~ManualTiers() {
+    {
+      const auto lock = core->lock();
+      core->forest().close_all();
+    }
+    backend->resume();
+    finish_all_transfers();
+  }
+
+  int transfers_under_way(Route route) {
+    take_new();
+    return static_cast<int>(std::ranges::count(taken_, route, &Transfer::route));
+  }
+
+  void finish_some_transfers() {
+    take_new();
+    std::ranges::shuffle(taken_, random_);
+    for (int count = below(random_, count_of(taken_) + 1); count > 0; --count) {
+      carry(*taken_.back());
+      mover_->finish({&taken_.back(), 1});
+      taken_.pop_back();
+    }
+  }
+
+  // With no run under way. It returns once the engine has had a round with nothing to start.
+  void finish_all_transfers() {
+    while (true) {
+      finish_some_transfers();
+      const auto lock = core->lock();
+      if (core->is_at_rest()) return;
+    }
+  }
+
+  // Steps and transfers, with a paused backend, until the run ends.
+  Node finish(const Run& run) {
+    while (!run.wait({})) {
+      backend->in_flight() ? backend->finish_step() : while_settling();
+      std::this_thread::yield();
+    }
+    return run.node();
+  }
+
+  int disk_failures_in_100 = 0;
+
+ private:
+  ManualTiers(FakeBackend* backend, Storage* storage, int disk_pages, const EngineOptions& options,
+              unsigned seed)
+      : FakeEngine(backend, with_disk(storage, disk_pages), options),
+        mover_(&storage->mover),
+        random_(seed) {
+    while_settling = [this] { finish_some_transfers(); };
+    backend->pause();
+  }
+
+  static std::unique_ptr<Storage> with_disk(Storage* storage, int pages) {
+    storage->index = DiskIndex(pages);
+    return std::unique_ptr<Storage>(storage);
+  }
+
+  void take_new() {
+    for (const Lane lane : {Lane::kUp, Lane::kDown, Lane::kDisk, Lane::kDisk}) {
+      for (Transfer* transfer : mover_->take(lane, 1 << 20)) {
+        taken_.push_back(transfer);
+        if (transfer->to != kNoSlot)
+          std::fill_n(backend->page(transfer->to), kPageAlignment, std::byte{7});
+      }
+    }
+  }
+
+  void carry(Transfer& transfer) {
+    const bool uses_disk = transfer.record != kNoRecord;
+    std::byte* record = uses_disk ? disk_[transfer.record].data() : nullptr;
+    transfer.succeeded = !uses_disk || below(random_, 100) >= disk_failures_in_100;
+    if (!transfer.succeeded) return;
+    std::copy_n(transfer.from == kNoSlot ? record : backend->page(transfer.from), kPageAlignment,
+                transfer.to == kNoSlot ? record : backend->page(transfer.to));
+  }
+
+  Mover* mover_;
+  std::mt19937 random_;
+  Mover::Batch taken_;
+  std::map<int, std::array<std::byte, kPageAlignment>> disk_;
+};
+
+inline void check_output(const Tokens& prompt, const Output& output, std::uint64_t index = 0) {
+  Tokens path = prompt;
+  for (const Token token : output.tokens) path.push_back(token);
+  REQUIRE(!output.tokens.empty());
+  path.pop_back();
+  // The last token depends on all the KV before it.
+  CHECK(output.tokens.back() == FakeBackend::expected_token(path, *output.seed, index, 256));
+  CHECK(output.logprobs.back() == FakeBackend::expected_logprob(path, output.tokens.back()));
+}
+
+}  // namespace reasoning_core::test
