@@ -79,7 +79,7 @@ struct Page {
   // Last, since walks of the tree do not read them.
   std::array<Token, kPageTokens> tokens{};
   PageLink unsaved;
-  bool unsavable = false;    // Writing it failed.
+  std::uint8_t failed_saves = 0;
   bool not_on_disk = false;  // It was looked for.
   bool has_key = false;
   Digest key{};  // Of a full page.

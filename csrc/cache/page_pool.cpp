@@ -16,7 +16,8 @@ Claim claim_of(const Page* page) {
 }  // namespace
 
 void PageList::push(Page* page, bool as_oldest) {
-  const PageLink link = page->*link_ = {this, as_oldest ? nullptr : newest_, as_oldest ? oldest_ : nullptr};
+  const PageLink link =
+      page->*link_ = {this, as_oldest ? nullptr : newest_, as_oldest ? oldest_ : nullptr};
   (link.older ? (link.older->*link_).newer : oldest_) = page;
   (link.newer ? (link.newer->*link_).older : newest_) = page;
   ++size_;
@@ -65,7 +66,8 @@ void PagePool::take_slot(Page* page) {
   }
   if (page->unsaved.list) unsaved.remove(page);
   page->computed = 0;
-  page->path_ready = page->unsavable = page->not_on_disk = false;
+  page->failed_saves = 0;
+  page->path_ready = page->not_on_disk = false;
   place(page, kNoSlot);
 }
 

@@ -13,6 +13,7 @@ class PageList {
   explicit PageList(PageLink Page::* link = &Page::by_use) : link_(link) {}
 
   Page* oldest() const { return oldest_; }
+  Page* newest() const { return newest_; }
   int size() const { return size_; }
   void push(Page* page, bool as_oldest = false);
   void remove(Page* page);
@@ -49,21 +50,24 @@ class SlotRange {
 
   Slot first_;
   int capacity_;
-  int touched_ = 0;             // The slots beyond have never been used, and cost no memory.
-  std::vector<Slot> returned_;  // So these are used first.
+  int touched_ = 0;                // The slots beyond have never been used, and cost no memory.
+  std::vector<Slot> returned_;     // So these are used first.
   std::array<PageList, 4> pages_;  // [Claim]
 };
 
 // The device's slots and then the host's. A backend can use a page in either.
 class PagePool {
  public:
-  PagePool(int device_pages, int host_pages) : device(0, device_pages), host(device_pages, host_pages) {}
+  PagePool(int device_pages, int host_pages)
+      : device(0, device_pages), host(device_pages, host_pages) {}
   PagePool(const PagePool&) = delete;
   PagePool& operator=(const PagePool&) = delete;
 
   int capacity() const { return device.capacity() + host.capacity(); }
   int live() const { return device.live() + host.live(); }
-  int cached() const { return device.pages(Claim::kCached).size() + host.pages(Claim::kCached).size(); }
+  int cached() const {
+    return device.pages(Claim::kCached).size() + host.pages(Claim::kCached).size();
+  }
   bool on_host(Slot slot) const { return slot >= device.capacity(); }
 
   // Puts the page in a slot that was taken for it. Its old one is the caller's.
@@ -75,7 +79,7 @@ class PagePool {
   void refile(Page* page, bool as_oldest = false);
 
   SlotRange device, host;
-  PageList unsaved{&Page::unsaved};  // Full pages, until someone takes them to write them to disk.
+  PageList unsaved{&Page::unsaved};   // Full pages, until someone takes them to write them to disk.
   std::vector<int> released_records;  // They no longer hold the only copy of a live page.
 
  private:

@@ -119,6 +119,12 @@ std::unique_lock<std::mutex> EngineCore::lock_for_work() {
   return held;
 }
 
+std::unique_lock<std::mutex> EngineCore::lock_to_end_work() {
+  auto held = lock();
+  if (!scheduler_.idle()) wake();
+  return held;
+}
+
 void EngineCore::wake() {
   woken_ = true;
   work_.notify_one();
@@ -254,7 +260,7 @@ TreeOwner::~TreeOwner() {
     std::ignore = state_.release();
     return;
   }
-  const auto held = core_->lock();
+  const auto held = core_->lock_to_end_work();
   core_->forest().close(*state_);
 }
 

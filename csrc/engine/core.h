@@ -41,6 +41,8 @@ class EngineCore {
   std::unique_lock<std::mutex> lock();
   // Throws after close() too. The thread looks for new work once the lock is let go.
   std::unique_lock<std::mutex> lock_for_work();
+  // The same, for ending work, which is allowed after close() and may let other work start.
+  std::unique_lock<std::mutex> lock_to_end_work();
   void close();
 
   const ModelDescription& model() const { return model_; }

@@ -116,7 +116,7 @@ Run Node::next_logprobs() const {
 }
 
 void Node::prune() const {
-  const auto lock = tree_->core().lock();
+  const auto lock = tree_->core().lock_to_end_work();
   tree_->core().forest().prune(*state_);
 }
 
@@ -167,7 +167,7 @@ void Node::save_tree(const std::filesystem::path& path, const std::string& note)
 
 void Node::close_tree() const {
   if (tree_->core().in_forked_child()) return;
-  const auto lock = tree_->core().lock();
+  const auto lock = tree_->core().lock_to_end_work();
   tree_->core().forest().close(tree_->state());
 }
 

@@ -70,7 +70,7 @@ Node Run::snapshot() const {
 
 void Run::cancel() const {
   if (tree_->core().in_forked_child()) return;
-  const auto lock = tree_->core().lock();
+  const auto lock = tree_->core().lock_to_end_work();
   tree_->core().forest().cancel(*job_);
 }
 

@@ -68,7 +68,11 @@ int Scheduler::pin_limit() const {
 Sequence* Scheduler::next_to_run() const {
   Sequence* fresh = arrivals_.next(running_by_tenant_, count_of(running_));
   Sequence* resumed = suspended_.empty() ? nullptr : *suspended_.begin();
-  return fresh && (!resumed || fresh->rank < resumed->rank) ? fresh : resumed;
+  if (!fresh || !resumed) return fresh ? fresh : resumed;
+  // A tenant with nothing running goes ahead of others' suspended sequences, every other time.
+  const bool shut_out = fresh->tenant != resumed->tenant && fresh->priority >= resumed->priority &&
+                        !running_by_tenant_.contains(fresh->tenant);
+  return fresh->rank < resumed->rank || (shut_out && fresh_turn_) ? fresh : resumed;
 }
 
 // A page of room for each running sequence keeps a newcomer from being suspended at once.
@@ -84,11 +88,11 @@ bool Scheduler::forecast_admits(const Sequence& sequence) {
   return false;
 }
 
-// Suspends the sequences that it outranks, as far as it needs their room.
+// Suspends the sequences of lower priority that it outranks, as far as it needs their room.
 bool Scheduler::make_way_for(const Sequence& next) {
   while (!running_.empty()) {
     const Sequence& last = **running_.rbegin();
-    const bool outranks = next.rank < last.rank && (next.started || next.priority > last.priority);
+    const bool outranks = next.rank < last.rank && next.priority > last.priority;
     if (!outranks) return fits(next) && forecast_admits(next);
     if (fits(next)) break;
     suspend_last();
@@ -97,12 +101,14 @@ bool Scheduler::make_way_for(const Sequence& next) {
 }
 
 void Scheduler::admit() {
-  for (Sequence* next = next_to_run(); next && make_way_for(*next); next = next_to_run()) start(next);
+  for (Sequence* next = next_to_run(); next && make_way_for(*next); next = next_to_run())
+    start(next);
   // A newcomer that became the best may need less of the host than the last best did.
   while (tree_->pinned() > pin_limit()) suspend_last();
 }
 
 void Scheduler::start(Sequence* sequence) {
+  fresh_turn_ = sequence->started || suspended_.empty();
   if (std::exchange(sequence->started, true)) {
     suspended_.erase(sequence);
   } else {
@@ -111,7 +117,7 @@ void Scheduler::start(Sequence* sequence) {
   running_.insert(running_.end(), sequence);
   ++running_by_tenant_[sequence->tenant];
   sequence->running = true;
-  tiers_->count_hits(sequence->cursor);
+  tiers_->note_use(sequence->cursor);
   tree_->pin(sequence->cursor);
 }
 

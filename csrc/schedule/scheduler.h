@@ -76,6 +76,7 @@ class Scheduler {
   std::vector<Sequence*> ready_;
   std::vector<std::pair<int, Sequence*>> prefilling_;  // With the rows that each needs.
   std::vector<Sequence*> caught_up_;
+  bool fresh_turn_ = true;  // The last one to start did not overtake a suspended one.
   std::uint64_t added_ = 0;
   std::int64_t steps_ = 0;
   std::int64_t next_forecast_ = 0;  // A step.

@@ -14,10 +14,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::size_t kLeastAhead = std::size_t{1} << 20;
+constexpr std::size_t kMostAhead = std::size_t{256} << 20;
+
 const fs::path& created(const fs::path& folder) {
   std::error_code error;
   if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
-  if (error) fail(ErrorCode::kStorage, "cannot make the disk cache ", folder.string(), ": ", error.message());
+  if (error)
+    fail(ErrorCode::kStorage, "cannot make the disk cache ", folder.string(), ": ",
+         error.message());
   return folder;
 }
 
@@ -63,7 +68,8 @@ Descriptor DiskStore::open(const char* extension, std::size_t most_bytes) {
   const bool opened = file && ::fstat(file.get(), &status) == 0;
   // Someone else's file could hold pages made up to change the output.
   if (opened && (!S_ISREG(status.st_mode) || status.st_uid != ::geteuid())) {
-    fail(ErrorCode::kStorage, path.string(), " is not a plain file of this user. Use another folder.");
+    fail(ErrorCode::kStorage, path.string(),
+         " is not a plain file of this user. Use another folder.");
   }
   if (!opened || (std::cmp_greater(status.st_size, most_bytes) &&
                   ::ftruncate(file.get(), static_cast<off_t>(most_bytes)) != 0)) {
@@ -94,12 +100,26 @@ void DiskStore::write_index(const std::vector<DiskEntry>& entries) {
   files_->run(nullptr, {&io, 1});
 }
 
-void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch, std::span<std::byte* const> pages) {
+// File systems take writes that lengthen a file one at a time. If this fails, the write will too.
+void DiskStore::allocate_up_to(std::size_t end) {
+  const std::scoped_lock lock(allocating_);
+  if (end <= allocated_) return;
+  const std::size_t ahead =
+      std::min(std::clamp(end, kLeastAhead, kMostAhead) + end, capacity_ * shelf_.page_bytes);
+  ::fallocate(pages_.get(), 0, static_cast<off_t>(allocated_),
+              static_cast<off_t>(ahead - allocated_));
+  allocated_ = ahead;
+}
+
+void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
+                      std::span<std::byte* const> pages) {
   const bool write = batch.front()->route == Route::kToDisk;
   std::vector<Io> ios;
   for (std::size_t i = 0; i < batch.size(); ++i) {
-    ios.push_back({pages_.get(), write, {pages[i], shelf_.page_bytes}, batch[i]->record * shelf_.page_bytes});
+    ios.push_back(
+        {pages_.get(), write, {pages[i], shelf_.page_bytes}, batch[i]->record * shelf_.page_bytes});
   }
+  if (write) allocate_up_to(std::ranges::max(ios, {}, &Io::offset).offset + shelf_.page_bytes);
   files_->run(ring, ios);
   for (std::size_t i = 0; i < batch.size(); ++i) {
     Transfer& transfer = *batch[i];
@@ -126,8 +146,9 @@ void DiskStore::write_entry(Transfer& transfer) {
 // A file that is cut short is what a crash leaves, and is only a miss.
 void DiskStore::report(const Io& io) {
   if (io.error == 0 || io.error == ENODATA || warned_.test_and_set()) return;
-  warn_(concat("cannot ", io.write ? "write to" : "read from", " the disk cache ", shelf_.folder.string(),
-               ": ", error_text(io.error), ". Pages that it loses will be computed again."));
+  warn_(concat("cannot ", io.write ? "write to" : "read from", " the disk cache ",
+               shelf_.folder.string(), ": ", error_text(io.error),
+               ". Pages that it loses will be computed again."));
 }
 
 }  // namespace reasoning_core

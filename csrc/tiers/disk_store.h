@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 #include "base/warn.h"
 #include "tiers/disk_folder.h"
@@ -31,6 +32,7 @@ class DiskStore {
   std::size_t make_room(std::size_t size_cap) const;
   Descriptor open(const char* extension, std::size_t most_bytes);
   std::string choose_fast_paths();
+  void allocate_up_to(std::size_t end);
   void write_entry(Transfer& transfer);
   void report(const Io& io);
 
@@ -42,6 +44,8 @@ class DiskStore {
   Descriptor index_, pages_;
   bool has_uring_ = false;
   std::atomic_flag warned_;
+  std::mutex allocating_;
+  std::size_t allocated_ = 0;  // Of the pages' file.
 };
 
 }  // namespace reasoning_core

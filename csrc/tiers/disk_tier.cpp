@@ -9,6 +9,7 @@ namespace {
 
 // Enough to keep the disk busy, and few enough that a write which a step needs is soon reached.
 constexpr int kBackgroundWrites = 64;
+constexpr int kSaveAttempts = 2;
 
 Digest chained(const Digest& above, std::span<const Token> tokens) {
   return Sha256().add_list(above).add_list(tokens).finish();
@@ -20,14 +21,17 @@ Digest chained(const Digest& above, std::span<const Token> tokens) {
 Digest DiskTier::key_of(Page* page, int positions) {
   Page* const last_full = positions == kPageTokens ? page : page->parent;
   unkeyed_.clear();
-  for (Page* above = last_full; above && !above->has_key; above = above->parent) unkeyed_.push_back(above);
+  for (Page* above = last_full; above && !above->has_key; above = above->parent)
+    unkeyed_.push_back(above);
   for (Page* next : std::views::reverse(unkeyed_)) {
-    next->key = next->is_root()
-                    ? Sha256().add_list(storage_->identity).add_list(tree_->namespace_of(next)).finish()
-                    : chained(next->parent->key, next->tokens);
+    next->key =
+        next->is_root()
+            ? Sha256().add_list(storage_->identity).add_list(tree_->namespace_of(next)).finish()
+            : chained(next->parent->key, next->tokens);
     next->has_key = true;
   }
-  return last_full == page ? page->key : chained(last_full->key, page->own_tokens().first(positions));
+  return last_full == page ? page->key
+                           : chained(last_full->key, page->own_tokens().first(positions));
 }
 
 int DiskTier::record_of(Page* page) {
@@ -48,12 +52,16 @@ void DiskTier::start_restore(Page* page) {
   pool.place(page, pool.device.take());
   page->computed = index.entry(record).positions;
   page->ever_computed = std::max(page->ever_computed, page->computed);
-  page->transfer = storage_->mover.add(
-      {.route = Route::kFromDisk, .page = page, .to = page->slot, .record = record, .entry = index.entry(record)});
+  page->transfer = storage_->mover.add({.route = Route::kFromDisk,
+                                        .page = page,
+                                        .to = page->slot,
+                                        .record = record,
+                                        .entry = index.entry(record)});
 }
 
 bool DiskTier::evict_if_saved(Page* page) {
-  const int record = capacity() == 0 ? kNoRecord : storage_->index.find(key_of(page, page->computed));
+  const int record =
+      capacity() == 0 ? kNoRecord : storage_->index.find(key_of(page, page->computed));
   if (record == kNoRecord) return false;
   const bool live = page->holds > 0;
   tree_->evict(page);
@@ -68,13 +76,24 @@ bool DiskTier::evict_if_saved(Page* page) {
 }
 
 bool DiskTier::start_save(Page* page) {
-  const int record = page->unsavable ? kNoRecord : storage_->index.reserve();
+  const int record = page->failed_saves >= kSaveAttempts ? kNoRecord : storage_->index.reserve();
   if (record == kNoRecord) return false;
   if (page->unsaved.list) tree_->pool().unsaved.remove(page);
-  const DiskEntry entry{key_of(page, page->computed), 0, storage_->index.next_use(), page->computed};
-  page->transfer = storage_->mover.add(
-      {.route = Route::kToDisk, .page = page, .from = page->slot, .record = record, .entry = entry});
+  const DiskEntry entry{key_of(page, page->computed), 0, storage_->index.next_use(),
+                        page->computed};
+  page->transfer = storage_->mover.add({.route = Route::kToDisk,
+                                        .page = page,
+                                        .from = page->slot,
+                                        .record = record,
+                                        .entry = entry});
   return true;
+}
+
+void DiskTier::note_use(Cursor path) {
+  if (capacity() == 0) return;
+  for (Page* page = path.page; !page->is_root() && !page->unsaved.list; page = page->parent) {
+    if (page->computed == kPageTokens) tree_->pool().unsaved.push(page);
+  }
 }
 
 void DiskTier::write_behind() {
@@ -82,10 +101,13 @@ void DiskTier::write_behind() {
   const Mover& mover = storage_->mover;
   PageList& unsaved = tree_->pool().unsaved;
   Page* page = unsaved.oldest();
-  while (page && mover.pending(Route::kToDisk) < kBackgroundWrites && mover.room(Route::kToDisk) > 0) {
+  while (page && mover.pending(Route::kToDisk) < kBackgroundWrites &&
+         mover.room(Route::kToDisk) > 0) {
     Page* const next = page->unsaved.newer;
     if (!page->transfer) {
-      if (storage_->index.find(key_of(page, kPageTokens)) != kNoRecord) {
+      const int record = storage_->index.find(key_of(page, kPageTokens));
+      if (record != kNoRecord) storage_->index.touch(record);
+      if (record != kNoRecord || page->failed_saves >= kSaveAttempts) {
         unsaved.remove(page);
       } else if (!start_save(page)) {
         return;
@@ -102,7 +124,7 @@ void DiskTier::finish(const Transfer& transfer) {
     ++errors_;
     index.forget(transfer.record);
     if (write) index.avoid_growing();
-    if (transfer.page && write) transfer.page->unsavable = true;
+    if (transfer.page && write) ++transfer.page->failed_saves;
     if (transfer.page && !write) tree_->evict(transfer.page);
   } else if (write) {
     ++pages_written_;

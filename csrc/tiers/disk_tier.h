@@ -23,6 +23,8 @@ class DiskTier {
   bool evict_if_saved(Page* page);
   // False if the disk has no place for it. The mover must have room.
   bool start_save(Page* page);
+  // Has the path's pages looked at again, so that a prefix in steady use is not the oldest on disk.
+  void note_use(Cursor path);
   // Saves full pages in the background, so that they can go at once and outlive the process.
   void write_behind();
   void finish(const Transfer& transfer);

@@ -9,7 +9,7 @@
 namespace reasoning_core {
 namespace {
 
-// With the device and the host both full, this many pages are lost to get an exchange going.
+// With every tier full, this many pages are lost to get an exchange going.
 constexpr int kExchangePages = 4;
 // A path too long for the device sends its pages down this far ahead of needing their slots.
 constexpr int kOverflowLead = 8;
@@ -100,15 +100,29 @@ bool Tiers::survey(Page* page) {
   return false;
 }
 
+// Pages that went down as overflow come back when there is room. Steps use them all the while.
+void Tiers::want_surplus_back() {
+  Page* page = pool_->host.pages(Claim::kPinned).newest();
+  for (; page && host_surplus_ > 0; page = page->by_use.older) {
+    if (!page->path_ready || page->transfer) continue;
+    --host_surplus_;
+    ++promotions_;
+    wanted_.push_back(page);
+  }
+}
+
 void Tiers::move(int headroom, const Cursor* upcoming) {
+  want_surplus_back();
   const int unpinned = pool_->device.capacity() - (tree_->pinned() - overflow());
   const bool has_lower_tier = capacity() > pool_->device.capacity();
   const int keep_free = new_pages_ + (has_lower_tier ? std::clamp(unpinned, 0, headroom) : 0);
   const int restores = std::min(count_of(wanted_) - promotions_, mover_->room(Route::kFromDisk));
   const int promotions = std::min(promotions_, mover_->room(Route::kToDevice));
-  const int exchange = busy() ? 0 : std::min(promotions, kExchangePages);
+  // Each fetch frees a place below, so KV is given up for them only when none is under way.
+  const bool fetching = mover_->pending(Route::kFromDisk) + mover_->pending(Route::kToDevice) > 0;
+  const int exchange = fetching ? 0 : std::min(restores + promotions, kExchangePages);
 
-  make_room(pool_->device, new_pages_ + restores + exchange, keep_free + restores + promotions);
+  make_room(pool_->device, new_pages_ + exchange, keep_free + restores + promotions);
   for (Page* page : wanted_) fetch(page, keep_free);
   // With nothing under way, no headroom is coming, and it must not be waited for.
   if (!busy()) {
@@ -131,8 +145,9 @@ void Tiers::make_room(SlotRange& range, int urgent, int wanted) {
   for (Page* page = range.first_victim(); page && coming < wanted;) {
     Page* const next = range.victim_after(page);
     if (page->transfer) {
-      // Moves are counted already. After the disk's work, the page will be free to go.
-      coming += page->transfer->record == kNoRecord ? 0 : 1;
+      // Moves are counted already. After the disk's work the page will be free to go, but nothing
+      // urgent waits for a cached one.
+      if (page->transfer->record != kNoRecord && (page->holds > 0 || coming >= urgent)) ++coming;
     } else if (push_down(page, coming < urgent)) {
       ++coming;
     } else {
@@ -163,7 +178,9 @@ bool Tiers::push_down(Page* page, bool urgent) {
     if (live || (!urgent && page->computed == kPageTokens)) {
       if (mover_->room(Route::kToDisk) == 0) return false;
       if (disk_.start_save(page)) return true;
-      if (live && !urgent) return false;
+      const bool records_coming =
+          mover_->pending(Route::kFromDisk) + mover_->pending(Route::kToDisk) > 0;
+      if (live && (!urgent || records_coming)) return false;
     }
     tree_->evict(page);
   }
@@ -218,19 +235,21 @@ int Tiers::fetch_path(Cursor path, int keep_free) {
   path_.clear();
   for (Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
     const bool below = page->slot == kNoSlot ? disk_.can_restore(page) : pool_->on_host(page->slot);
-    if (below && !(page->transfer && page->transfer->route == Route::kToDevice))
-      path_.push_back(page);
+    if (page->transfer ? page->transfer->route == Route::kToHost : below) path_.push_back(page);
   }
   return static_cast<int>(std::ranges::count_if(
       std::views::reverse(path_), [&](Page* page) { return !fetch(page, keep_free); }));
 }
 
-void Tiers::prefetch(Cursor path) {
-  if (prefetches_.size() < kMostHints) prefetches_.push_back(tree_->fork(path));
-}
+void Tiers::prefetch(Cursor path) { add_hint(path, prefetches_, offloads_); }
+void Tiers::offload(Cursor path) { add_hint(path, offloads_, prefetches_); }
 
-void Tiers::offload(Cursor path) {
-  if (offloads_.size() < kMostHints) offloads_.push_back(tree_->fork(path));
+void Tiers::add_hint(Cursor path, std::deque<Cursor>& hints, std::deque<Cursor>& opposites) {
+  std::erase_if(opposites, [&](Cursor other) {
+    if (other.page == path.page) tree_->release(other, Release::kDiscard);
+    return other.page == path.page;
+  });
+  if (hints.size() < kMostHints) hints.push_back(tree_->fork(path));
 }
 
 // A hint is kept while transfers are under way that may let it go further.
@@ -262,7 +281,8 @@ bool Tiers::offload_path(Cursor path) {
   for (Page* page = path.page; !page->is_root() && page->pins + page->favours == 0 &&
                                (page == path.page || has_one_branch_below(page));
        page = page->parent) {
-    if (page->slot != kNoSlot && !pool_->on_host(page->slot)) path_.push_back(page);
+    if (page->slot != kNoSlot && (page->transfer || !pool_->on_host(page->slot)))
+      path_.push_back(page);
   }
   for (Page* page : std::views::reverse(path_)) pool_->refile(page, true);
   if (pool_->host.capacity() > 0) make_room_below(count_of(path_));
@@ -274,7 +294,8 @@ bool Tiers::offload_path(Cursor path) {
   });
 }
 
-void Tiers::count_hits(Cursor path) {
+void Tiers::note_use(Cursor path) {
+  disk_.note_use(path);
   for (const Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
     if (page->slot != kNoSlot) ++(pool_->on_host(page->slot) ? host_hits_ : device_hits_);
   }

@@ -37,13 +37,15 @@ class Tiers {
   void offload(Cursor path);
 
   // For a path that is about to be pinned.
-  void count_hits(Cursor path);
+  void note_use(Cursor path);
   void report(Stats& stats) const;
 
  private:
   int overflow() const;
   void finish_move(const Transfer& transfer);
   bool survey(Page* page);
+  void want_surplus_back();
+  void add_hint(Cursor path, std::deque<Cursor>& hints, std::deque<Cursor>& opposites);
   void make_room(SlotRange& range, int urgent, int wanted);
   void make_room_below(int count);
   bool push_down(Page* page, bool urgent);

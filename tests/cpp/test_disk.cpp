@@ -132,6 +132,12 @@ TEST_CASE("pages outlive the engine, in private files, with or without the fast 
   }
 }
 
+TEST_CASE("a cache of format 1 opens whole") {
+  Cache cache;
+  fs::copy(FIXTURES "/disk_cache_1", cache.folder);
+  CHECK(cache.serve(some_tokens(2 * kPageTokens), "fixture") == 2 * kPageTokens);
+}
+
 TEST_CASE("a page that is cut short, altered or deleted is a miss, and is stored again") {
   Cache cache;
   cache.serve(kPrompt);
@@ -219,6 +225,17 @@ TEST_CASE("the cap holds against ten times as much, other models' files and a sm
   CHECK(cache.serve(kPrompt) == kWhole);
   clear_disk_cache(cache.folder);
   CHECK(std::distance(fs::directory_iterator(cache.folder), {}) == 1);
+}
+
+TEST_CASE("a prefix in steady use stays on a disk that everything else passes through") {
+  Cache cache;
+  cache.records = 30;
+  {
+    FakeEngine fake = cache.start();
+    for (int i = 0; i < 40; ++i)
+      generate(fake.engine, joined(kPrompt, some_tokens(100, i + 1)), for_tokens(1));
+  }
+  CHECK(cache.serve(kPrompt) == kWhole);
 }
 
 TEST_CASE("when the disk fills during a write, runs go on with one warning and nothing torn hits") {

@@ -42,7 +42,8 @@ TEST_CASE("a branch goes on past the device with its recent pages there, and end
     int reads_on_host = 0;
     fake.backend->on_step = [&](const Step& step) {
       for (const Row& row : step.rows) CHECK(step.pages[row.page].slot < device_pages);
-      reads_on_host += std::ranges::max(step.pages, {}, &StepPage::slot).slot >= device_pages ? 1 : 0;
+      reads_on_host +=
+          std::ranges::max(step.pages, {}, &StepPage::slot).slot >= device_pages ? 1 : 0;
     };
     const Tokens prompt = pages_of_tokens(device_pages + 1);
     const Output output = fake.finish(submit(fake.engine, prompt, {})).output();
@@ -184,6 +185,55 @@ TEST_CASE("the next run's pages are fetched while it waits for a place in the ba
   while (fake.step() && !first.wait({})) fake.finish_some_transfers();
   fake.finish(second);
   CHECK(fake.engine.stats().host_hits == 0);
+}
+
+TEST_CASE("two branches change places through a tier that is nearly full, and lose nothing") {
+  for (const auto [host_pages, disk_pages] : {Below{48, 0}, Below{0, 48}}) {
+    ManualTiers fake(64, host_pages, disk_pages, {.prefill_chunk = 32});
+    const Node first = fake.finish(fake.engine.open_tree(pages_of_tokens(40)));
+    const Node second = fake.finish(fake.engine.open_tree(pages_of_tokens(56, 1)));
+    for (const Node& node : {first, second, first})
+      fake.finish(start(fake.engine, node, for_tokens(1))).prune();
+    CHECK(fake.engine.stats().tokens_recomputed == 0);
+  }
+}
+
+TEST_CASE("the last hint wins, even if the one before has begun") {
+  for (const auto [host_pages, disk_pages] : kTiers) {
+    ManualTiers fake(64, host_pages, disk_pages);
+    const Node node = fake.finish(fake.engine.open_tree(pages_of_tokens(6)));
+    for (const bool down_last : {false, true, false, true}) {
+      down_last ? node.prefetch() : node.offload();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      down_last ? node.offload() : node.prefetch();
+      CHECK(on_device(fake) == (down_last ? 0 : 6));
+    }
+  }
+}
+
+TEST_CASE("cancelling a run that waits for a restore lets the next one start") {
+  ManualTiers fake(64, 100, 0, {.max_batch = 1});
+  const Node parked = fake.finish(fake.engine.open_tree(pages_of_tokens(4)));
+  parked.offload();
+  fake.finish_all_transfers();
+  fake.while_settling = [] {};
+  const Run stalled = start(fake.engine, parked, {});
+  const Run next = submit(fake.engine, {1}, for_tokens(3));
+  while (fake.transfers_under_way(Route::kToDevice) < 4) {
+  }
+  stalled.cancel();
+  check_output({1}, fake.finish(next).output());
+}
+
+TEST_CASE("a namespace whose runs are suspended does not shut out another") {
+  ManualTiers fake(32, 400, 0);
+  std::vector<Prompt> prompts;
+  for (Token i = 0; i < 12; ++i) prompts.push_back({{i}});
+  const std::vector<Run> runs =
+      fake.engine.generate(prompts, for_tokens(10 * kPageTokens), "greedy");
+  while (fake.engine.stats().runs_waiting < 8 || fake.engine.stats().steps < 10) fake.step();
+  fake.finish(submit(fake.engine, {1}, for_tokens(5), 0, "modest"));
+  CHECK(std::ranges::count_if(runs, [](const Run& run) { return run.wait({}); }) <= 4);
 }
 
 TEST_CASE("restores go before write-backs") {

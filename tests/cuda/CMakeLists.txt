@@ -21,7 +21,10 @@ target_link_libraries(cuda_conformance PUBLIC test_support cuda_headers)
 
 add_executable(emulated_cuda_tests test_emulator.cpp test_host.cpp)
 target_link_libraries(emulated_cuda_tests PRIVATE emulator cuda_conformance test_support)
-add_test(NAME emulated_cuda_tests COMMAND emulated_cuda_tests)
+if(CMAKE_CROSSCOMPILING)  # Under qemu the whole suite takes 18 minutes.
+  set(cases "--test-case=the emulator*,*fragments*,every kernel*,prefill*,a tap*")
+endif()
+add_test(NAME emulated_cuda_tests COMMAND emulated_cuda_tests ${cases})
 
 set(CUTE_HEADERS ${PROJECT_SOURCE_DIR}/build/cutlass/cutlass_library/source/include)
 if(EXISTS ${CUTE_HEADERS}/cute)

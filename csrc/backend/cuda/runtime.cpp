@@ -1,5 +1,7 @@
 #include "backend/cuda/runtime.h"
 
+#include <sys/mman.h>
+
 #include "base/fail.h"
 #include "base/memory.h"
 
@@ -91,6 +93,7 @@ void MappedMemory::allocate(std::size_t bytes, std::optional<int> numa_node) {
   memory_ = Mapping(bytes);
   if (numa_node) bind_to_numa_node({data(), bytes}, *numa_node);
   if (bytes == 0) return;
+  ::madvise(data(), bytes, MADV_DONTFORK);  // Copy-on-write would part our pages from the GPU's.
   if (const cudaError_t status = cudaHostRegister(data(), bytes, cudaHostRegisterMapped);
       status != cudaSuccess) {
     fail(ErrorCode::kCapacity, "cannot pin ", format_bytes(bytes),

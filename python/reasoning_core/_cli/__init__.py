@@ -2,13 +2,13 @@
 
 import sys
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from .. import CapacityError, Completion, Error, Generator, Run, __version__, _core
+from .. import CapacityError, Completion, Error, Run, __version__, _core
 from .beam import BeamSearch
 from .cache import app as cache_app
 from .loading import Loading, with_loading_options

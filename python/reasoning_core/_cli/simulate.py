@@ -20,8 +20,9 @@ _LENGTHS = "N, LOW-HIGH, or a CSV file of length,probability."
 
 
 def _print_table(results: Sequence[Result]) -> None:
-    head = "load policy tokens/s memory first-p99 done-p50 done-p99 gap-p99 stalled suspended recomputed"
-    rows = [head.split()] + [
+    times = ["first-p99", "done-p50", "done-p99", "gap-p99"]
+    head = ["load", "policy", "tokens/s", "memory", *times, "stalled", "suspended", "recomputed"]
+    rows = [head] + [
         [
             charts.load_name(result.load),
             result.policy,

@@ -105,7 +105,8 @@ def _tokens(name: str, value: object) -> int:
 def _histogram(path: str) -> tuple[list[int], list[float]]:
     lines = _read(path, "a length, LOW-HIGH, or a CSV file").splitlines()
     delimiter = next((mark for mark in "\t;" if any(mark in line for line in lines[:2])), ",")
-    lengths, weights = [], []
+    lengths: list[int] = []
+    weights: list[float] = []
     for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
         cells = [cell.strip() for cell in row if cell.strip()]
         if not cells or (not lengths and cells[0][0].isalpha()):  # A blank line, or the header.

@@ -22,7 +22,7 @@ class Result:
     tokens_per_second: float
     """Over the whole run or, if saturated, until the last request starts."""
     memory_used: float | None
-    """The mean share of the device's pool that running requests held, while others waited for it."""
+    """The mean share of the device's pool that running requests held while others waited."""
     short_of_memory: float
     """The share of the run for which they did."""
     first_token_p99: float

@@ -1,0 +1,135 @@
+import dataclasses
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+from checkpoints import SMOLLM, save_reciter
+
+import reasoning_core as rc
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIELDS = [field.name for field in dataclasses.fields(rc.Completion)]
+
+
+def describe(tree):
+    nodes = tree.nodes
+    return [
+        {name: getattr(node, name) for name in [*FIELDS, "pruned"]}
+        | {
+            "usage": dataclasses.asdict(node.usage),
+            "parent": node.parent and nodes.index(node.parent),
+        }
+        for node in nodes
+    ]
+
+
+def carry_on(tree):
+    usable = [node for node in tree.nodes if not node.pruned]
+    return [
+        [child.raw_text, child.text, child.reasoning, child.logprobs, child.finish_reason]
+        for children in tree.expand(usable, 2)
+        for child in children
+    ]
+
+
+def grow(gen):
+    """A node of every kind, cut in the middle of characters, markers and stops."""
+    options = {"max_tokens": numpy.int64(12), "seed": 5, "stop": ["a", "zz"], "top_logprobs": 2}
+    tree = gen.tree("a <think>", logit_bias={9: -math.inf}, repetition_penalty=1.3, **options)
+    first, second, third = tree.root.expand(3)
+    stop = first.raw_text[3] if first.raw_text[3:4] not in ("", "\ufffd") else "e"
+    stopped = tree.root.expand(1, stop=stop, min_tokens=2)[0]
+    stopped.at(len(stopped.token_ids))
+    tree.root.expand(1, stop_token_ids=first.token_ids[2:3])
+    second.append("x</thi").append([5 + 0xC3]).expand(2)
+    second.at(3)
+    third.expand(2)
+    third.prune()
+    tree.root.at(2)
+    return tree
+
+
+def test_a_loaded_tree_has_the_same_nodes_and_goes_on_alike(gen, tiny_folder, tmp_path):
+    tree = grow(gen)
+    run = tree.root.start(max_tokens=None, ignore_eos=True, stop=[])
+    next(iter(run))
+    run.snapshot()
+    run.cancel()
+    tree.save(tmp_path / "tree")
+    code = """
+import json, sys, reasoning_core as rc
+from test_saved_trees import carry_on, describe
+tree = rc.Generator(sys.argv[1]).load_tree(sys.argv[2])
+print(json.dumps([describe(tree), carry_on(tree)]))
+"""
+    command = [sys.executable, "-c", code, tiny_folder, tmp_path / "tree"]
+    loaded = json.loads(subprocess.check_output(command, cwd=Path(__file__).parent))
+    assert loaded == json.loads(json.dumps([describe(tree), carry_on(tree)]))
+    assert any(node["finish_reason"] == "stop" for node in loaded[0])
+
+
+def test_stops_and_thinking_that_span_nodes_survive(tmp_path):
+    folder = save_reciter(tmp_path / "model", ["<think>", "hm", "</th", "ink>", "xE", "ND", "yz"])
+    with rc.Generator(folder) as gen:
+        node = (tree := gen.tree("<s>", stop="ENDy", max_tokens=1)).root
+        for _ in range(7):
+            (node,) = node.expand()
+        tree.save(tmp_path / "tree")
+        loaded = gen.load_tree(tmp_path / "tree")
+        assert describe(loaded) == describe(tree)
+        assert {"stop", "length"} <= {node.finish_reason for node in loaded.nodes}
+        assert [step[:3] for step in carry_on(loaded)] == [step[:3] for step in carry_on(tree)]
+
+
+def test_a_tree_of_format_1_opens_whole(gen):
+    tree = gen.load_tree(FIXTURES / "tree_1.bin")
+    assert json.loads(json.dumps(describe(tree))) == json.loads(
+        (FIXTURES / "tree_1.json").read_text()
+    )
+    assert tree.root.expand()[0].seed == 5
+
+
+def test_a_failed_save_leaves_the_old_file(gen, tmp_path):
+    tree = grow(gen)
+    with pytest.raises(rc.StorageError, match="No such file"):
+        tree.save(tmp_path / "absent" / "tree")
+    tree.save(tmp_path / "tree")
+    before = (tmp_path / "tree").read_bytes()
+    tree.root.expand(50)
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before), limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            tree.save(tmp_path / "tree")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.usefixtures("smollm")
+def test_a_bad_file_is_refused_with_its_cause(gen, tmp_path):
+    whole = (FIXTURES / "tree_1.bin").read_bytes()
+    path = tmp_path / "tree"
+    with pytest.raises(FileNotFoundError):
+        gen.load_tree(path)
+    cases = [
+        (b"", "not a saved tree"),
+        (b"{}", "not a saved tree"),
+        (whole[:8] + b"\2" + whole[9:], "format 2"),
+    ]
+    cases += [(whole[:end], "damaged") for end in range(8, len(whole), 97)]
+    cases += [
+        (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], "damaged")
+        for at in range(12, len(whole), 89)
+    ]
+    for contents, cause in cases:
+        path.write_bytes(contents)
+        with pytest.raises(rc.StorageError, match=cause):
+            gen.load_tree(path)
+    with rc.Generator(SMOLLM) as other, pytest.raises(rc.StorageError, match="another vocabulary"):
+        other.load_tree(FIXTURES / "tree_1.bin")
