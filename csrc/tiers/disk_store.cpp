@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 constexpr std::size_t kLeastAhead = std::size_t{1} << 20;
 constexpr std::size_t kMostAhead = std::size_t{256} << 20;
 
-const fs::path& created(const fs::path& folder) {
+fs::path created(const fs::path& folder) {
   std::error_code error;
   if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
   if (error)
@@ -115,6 +115,7 @@ void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
                       std::span<std::byte* const> pages) {
   const bool write = batch.front()->route == Route::kToDisk;
   std::vector<Io> ios;
+  ios.reserve(batch.size());
   for (std::size_t i = 0; i < batch.size(); ++i) {
     ios.push_back(
         {pages_.get(), write, {pages[i], shelf_.page_bytes}, batch[i]->record * shelf_.page_bytes});

@@ -21,8 +21,10 @@ Digest chained(const Digest& above, std::span<const Token> tokens) {
 Digest DiskTier::key_of(Page* page, int positions) {
   Page* const last_full = positions == kPageTokens ? page : page->parent;
   unkeyed_.clear();
-  for (Page* above = last_full; above && !above->has_key; above = above->parent)
+  for (Page* above = last_full; !above->has_key; above = above->parent) {
     unkeyed_.push_back(above);
+    if (above->is_root()) break;
+  }
   for (Page* next : std::views::reverse(unkeyed_)) {
     next->key =
         next->is_root()

@@ -21,7 +21,8 @@ std::atomic_ref<unsigned> counter(std::byte* queues, unsigned offset) {
 }
 
 long enter(int ring, unsigned to_submit, unsigned to_await) {
-  return ::syscall(__NR_io_uring_enter, ring, to_submit, to_await, IORING_ENTER_GETEVENTS, nullptr, 0);
+  return ::syscall(__NR_io_uring_enter, ring, to_submit, to_await, IORING_ENTER_GETEVENTS, nullptr,
+                   0);
 }
 
 }  // namespace
@@ -42,7 +43,8 @@ void carry_out(Io& io) {
 void Ring::Unmap::operator()(std::byte* start) const { ::munmap(start, bytes); }
 
 Ring::Mapped Ring::map(std::size_t bytes, std::uint64_t offset) const {
-  void* start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd_.get(), static_cast<off_t>(offset));
+  void* start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd_.get(),
+                       static_cast<off_t>(offset));
   return {start == MAP_FAILED ? nullptr : static_cast<std::byte*>(start), {bytes}};
 }
 
@@ -84,7 +86,7 @@ unsigned Ring::submit(std::span<Io> batch) {
   }
   tail += count;
   const long taken = enter(fd_.get(), count, count);
-  broken_ = taken != count;
+  broken_ = std::cmp_not_equal(taken, count);
   return static_cast<unsigned>(std::max(0L, taken));
 }
 
@@ -94,7 +96,8 @@ void Ring::run(std::span<Io> batch) {
   // The kernel has the buffers until their results come, whatever happens to the waits.
   for (unsigned left = broken_ ? 0 : submit(batch); left > 0; --left, ++head) {
     while (head == counter(queues_.get(), result_tail_)) enter(fd_.get(), 0, left);
-    const auto& result = reinterpret_cast<io_uring_cqe*>(queues_.get() + results_)[head % kResultEntries];
+    const auto& result =
+        reinterpret_cast<io_uring_cqe*>(queues_.get() + results_)[head % kResultEntries];
     whole[result.user_data] = std::cmp_equal(result.res, batch[result.user_data].bytes.size());
   }
   for (std::size_t i = 0; i < batch.size(); ++i) {

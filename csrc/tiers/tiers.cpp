@@ -16,7 +16,9 @@ constexpr int kOverflowLead = 8;
 constexpr std::size_t kMostHints = 4096;
 
 bool has_one_branch_below(const Page* page) {
-  return std::ranges::count_if(page->children, &Page::holds) <= 1;
+  int held = 0;
+  return std::ranges::none_of(page->children,
+                              [&](const Page* child) { return child->holds > 0 && ++held > 1; });
 }
 
 }  // namespace
@@ -254,11 +256,11 @@ void Tiers::add_hint(Cursor path, std::deque<Cursor>& hints, std::deque<Cursor>&
 
 // A hint is kept while transfers are under way that may let it go further.
 void Tiers::follow_hints(int keep_free) {
-  const auto drop_first = [&](std::deque<Cursor>& hints) {
-    tree_->release(hints.front(), Release::kDiscard);
-    hints.pop_front();
-  };
-  while (!offloads_.empty() && (offload_path(offloads_.front()) || !busy())) drop_first(offloads_);
+  std::erase_if(offloads_, [&](Cursor path) {
+    const bool over = offload_path(path) || !busy();
+    if (over) tree_->release(path, Release::kDiscard);
+    return over;
+  });
   while (!prefetches_.empty()) {
     const Cursor path = prefetches_.front();
     const bool fits =
@@ -271,7 +273,8 @@ void Tiers::follow_hints(int keep_free) {
       left = fetch_path(path, keep_free);
     }
     if (left > 0 && fits && busy()) return;
-    drop_first(prefetches_);
+    tree_->release(path, Release::kDiscard);
+    prefetches_.pop_front();
   }
 }
 

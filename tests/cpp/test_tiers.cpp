@@ -198,6 +198,19 @@ TEST_CASE("two branches change places through a tier that is nearly full, and lo
   }
 }
 
+TEST_CASE("offloads of many branches go to the disk together") {
+  ManualTiers fake(64, 0, 100);
+  const Node root = fake.finish(fake.engine.open_tree(Tokens{1}));
+  std::vector<Node> leaves;
+  for (Token token = 0; token < 10; ++token)
+    leaves.push_back(fake.finish(root.append(Tokens{token, 1})));
+  for (const Node& leaf : leaves) leaf.offload();
+  for (int tries = 0; tries < 10'000 && fake.transfers_under_way(Route::kToDisk) < 10; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  CHECK(fake.transfers_under_way(Route::kToDisk) == 10);
+}
+
 TEST_CASE("the last hint wins, even if the one before has begun") {
   for (const auto [host_pages, disk_pages] : kTiers) {
     ManualTiers fake(64, host_pages, disk_pages);

@@ -139,12 +139,12 @@ TEST_CASE("through the host and the disk, crowded runs and a long branch keep th
   const Target target = targets().front();
   const TemporaryFolder folder;
   const std::size_t page_bytes = cuda::KvPages(model.spec, Precision::kAuto).page_bytes();
-  int pool = 8;
-  int tokens = 40;
+  int pool = 12;
+  int tokens = 88;
   std::vector<Prompt> prompts;
-  for (int i = 0; i < 16; ++i) prompts.push_back({some_tokens(24, i)});  // Four times the pool.
+  for (int i = 0; i < 16; ++i) prompts.push_back({some_tokens(8, i)});  // Four times the pool.
   Engine roomy = model.engine(target);
-  SUBCASE("host") { model.options.host_cache_bytes = 32 * page_bytes; }
+  SUBCASE("host") { model.options.host_cache_bytes = 48 * page_bytes; }
   SUBCASE("disk") { model.options.disk_cache = folder.path; }
   SUBCASE("one branch three times the size of the pool") {
     model.options.host_cache_bytes = 8 * page_bytes;

@@ -22,12 +22,12 @@ class StreamCopier final : public PageCopier {
 
   void copy(std::span<const PageCopy> copies) override {
     check(cudaSetDevice(ordinal_), "choosing a GPU");
-    const LayerPages pool = pages_->layer(0);
+    const std::size_t bytes = pages_->page_bytes();
     for (const PageCopy& copy : copies) {
       if (const std::byte* from = pages_->host_address(copy.from)) {
-        stream_.upload(pool.head(copy.to, 0), from, pool.page_bytes);
+        stream_.upload(pages_->device_address(copy.to), from, bytes);
       } else {
-        stream_.download(pages_->host_address(copy.to), pool.head(copy.from, 0), pool.page_bytes);
+        stream_.download(pages_->host_address(copy.to), pages_->device_address(copy.from), bytes);
       }
     }
     done_.record(stream_);

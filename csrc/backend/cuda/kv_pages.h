@@ -37,6 +37,7 @@ class KvPages {
             static_cast<std::int16_t>(padded_dim_),
             static_cast<std::int16_t>(int8_)};
   }
+  std::byte* device_address(Slot slot) const { return memory_.data() + slot * page_bytes_; }
   std::byte* host_address(Slot slot) const {
     return slot < slots() ? nullptr : host_.data() + (slot - slots()) * page_bytes_;
   }
