@@ -72,7 +72,7 @@ def test_a_trace_s_shared_blocks_are_computed_once(simulate, tmp_path):
         b"length,probability\n7,0\n100,1e0\n",
         b'\xef\xbb\xbf"100";"0,5"\r\n;\r\n',
         "100\t1\r\n".encode("utf-16"),
-        b"100\n",
+        b"# Exported\n100.0\n",
     ],
 )
 def test_lengths_are_read_as_spreadsheets_save_them(simulate, tmp_path, contents):
@@ -93,6 +93,7 @@ def test_lengths_are_read_as_spreadsheets_save_them(simulate, tmp_path, contents
         ("--machine", json.dumps(MACHINE | {"kv_bytes": 1, "host_bytes": 0}), "KV memory holds"),
         ("--output-lengths", "5,1\nlots,1\n", "line 2"),
         ("--output-lengths", "5,nan\n", "line 1"),
+        ("--output-lengths", "5,\n6,0.5\n", "line 2"),
         ("--output-lengths", "", "no length"),
         ("--trace", '{"timestamp": 0, "input_length": 0}', "line 1: input_length"),
         ("--trace", "[" * 100_000, "not valid JSON"),

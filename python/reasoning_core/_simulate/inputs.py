@@ -6,6 +6,7 @@ import json
 import math
 import random
 import re
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -107,17 +108,22 @@ def _histogram(path: str) -> tuple[list[int], list[float]]:
     delimiter = next((mark for mark in "\t;" if any(mark in line for line in lines[:2])), ",")
     lengths: list[int] = []
     weights: list[float] = []
+    columns = 0
     for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
         cells = [cell.strip() for cell in row if cell.strip()]
-        if not cells or (not lengths and cells[0][0].isalpha()):  # A blank line, or the header.
-            continue
+        if not cells or cells[0][0] == "#" or (not lengths and cells[0][0].isalpha()):
+            continue  # A blank line, a comment or the header.
+        columns = columns or len(cells)
         try:
-            weight = float(cells[1].replace(",", ".")) if len(cells) > 1 else 1
-            lengths.append(_tokens("the length", int(cells[0])))
+            if len(cells) != columns or not re.fullmatch(r"[0-9]{1,12}([.,]0)?", cells[0]):
+                raise ValueError(f"got {reprlib.repr(row)}")
+            lengths.append(_tokens("the length", int(float(cells[0].replace(",", ".")))))
+            weight = float(cells[1].replace(",", ".")) if columns > 1 else 1
             weights.append(_amount("the probability", weight))
         except ValueError as error:
             raise ArgumentError(
-                f"{path}, line {number}: expected length,probability: {error}"
+                f"{path}, line {number}: expected a whole length and then, on every line or on "
+                f"none, its probability: {error}"
             ) from None
     if not 0 < sum(weights) < math.inf:
         raise ArgumentError(f"{path} has no length with a probability above 0")
