@@ -75,9 +75,10 @@ void Sha256::compress() {
   auto next = state_;
   for (int i = 0; i < 64; ++i) {
     const auto [a, b, c, d, e, f, g, h] = next;
-    const std::uint32_t first = h + (rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25)) + ((e & f) ^ (~e & g)) +
-                                kRoundConstants[i] + words[i];
-    const std::uint32_t second = (rotr(a, 2) ^ rotr(a, 13) ^ rotr(a, 22)) + ((a & b) ^ (a & c) ^ (b & c));
+    const std::uint32_t first = h + (rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25)) +
+                                ((e & f) ^ (~e & g)) + kRoundConstants[i] + words[i];
+    const std::uint32_t second =
+        (rotr(a, 2) ^ rotr(a, 13) ^ rotr(a, 22)) + ((a & b) ^ (a & c) ^ (b & c));
     next = {first + second, a, b, c, d + first, e, f, g};
   }
   for (std::size_t i = 0; i < state_.size(); ++i) state_[i] += next[i];
@@ -102,7 +103,8 @@ std::uint64_t checksum(std::span<const std::byte> bytes, std::uint64_t seed) {
   if (bytes.size() >= 4) {
     hash = std::rotl(hash ^ take<std::uint32_t>(bytes) * kPrimes[0], 23) * kPrimes[1] + kPrimes[2];
   }
-  while (!bytes.empty()) hash = std::rotl(hash ^ take<std::uint8_t>(bytes) * kPrimes[4], 11) * kPrimes[0];
+  while (!bytes.empty())
+    hash = std::rotl(hash ^ take<std::uint8_t>(bytes) * kPrimes[4], 11) * kPrimes[0];
   hash = (hash ^ hash >> 33) * kPrimes[1];
   hash = (hash ^ hash >> 29) * kPrimes[2];
   return hash ^ hash >> 32;

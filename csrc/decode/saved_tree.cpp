@@ -85,7 +85,8 @@ void put_trace(Writer& out, const Trace& trace) {
   out.put(*trace.seed);
   out.put_list(trace.logprobs);
   out.put_list(trace.top_logprobs);
-  out.put(static_cast<std::int8_t>(trace.finish_reason ? static_cast<int>(*trace.finish_reason) : -1));
+  out.put(
+      static_cast<std::int8_t>(trace.finish_reason ? static_cast<int>(*trace.finish_reason) : -1));
   out.put(trace.follows_stop);
   out.put(trace.stopped_by != nullptr);
   if (!trace.stopped_by) return;
@@ -106,13 +107,15 @@ std::shared_ptr<const RunRules> get_rules(Reader& in, const Vocabulary& vocabula
 }
 
 // Takes the tokens through the same steps as when they were drawn.
-Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens, const Vocabulary& vocabulary) {
+Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens,
+                  const Vocabulary& vocabulary) {
   Trace trace = parent.fork();
   trace.seed = in.get<std::uint64_t>();
   const auto logprobs = in.get_list<std::vector<float>>();
   trace.top_logprobs = in.get_list<decltype(trace.top_logprobs)>();
   const int reason = in.get<std::int8_t>();  // NOLINT(bugprone-signed-char-misuse): it may be -1.
-  Reader::require(logprobs.size() == tokens.size() && reason <= static_cast<int>(FinishReason::kCapacity) &&
+  Reader::require(logprobs.size() == tokens.size() &&
+                  reason <= static_cast<int>(FinishReason::kCapacity) &&
                   (trace.top_logprobs.empty() || trace.top_logprobs.size() == tokens.size()));
   if (reason >= 0) trace.finish_reason = static_cast<FinishReason>(reason);
   trace.follows_stop = in.get_flag();
@@ -133,7 +136,8 @@ Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens
   return trace;
 }
 
-SavedTree::Node get_node(Reader& in, const std::vector<SavedTree::Node>& earlier, const Vocabulary& vocabulary) {
+SavedTree::Node get_node(Reader& in, const std::vector<SavedTree::Node>& earlier,
+                         const Vocabulary& vocabulary) {
   static const Trace kOrigin;
   const int parent = in.get<int>();
   const bool pruned = in.get_flag();
@@ -151,10 +155,12 @@ SavedTree::Node get_node(Reader& in, const std::vector<SavedTree::Node>& earlier
 SavedTree parse(std::string_view bytes, const Vocabulary& vocabulary) {
   Reader in{bytes.substr(kMagic.size())};
   if (const auto format = in.get<std::uint32_t>(); format != kFormat) {
-    fail(ErrorCode::kStorage, "it has format ", format, ", and this release reads format ", kFormat, ". Upgrade reasoning_core.");
+    fail(ErrorCode::kStorage, "it has format ", format, ", and this release reads format ", kFormat,
+         ". Upgrade reasoning_core.");
   }
   const std::string_view body = bytes.substr(0, bytes.size() - sizeof(std::uint64_t));
-  Reader::require(Reader{bytes.substr(body.size())}.get<std::uint64_t>() == checksum(std::as_bytes(std::span(body))));
+  Reader::require(Reader{bytes.substr(body.size())}.get<std::uint64_t>() ==
+                  checksum(std::as_bytes(std::span(body))));
   if (in.get<Digest>() != digest_of(vocabulary)) {
     fail(ErrorCode::kStorage, "it was saved with another vocabulary than this model's");
   }
@@ -162,14 +168,16 @@ SavedTree parse(std::string_view bytes, const Vocabulary& vocabulary) {
   tree.priority = in.get<int>();
   tree.cache_namespace = in.get_list<std::string>();
   tree.note = in.get_list<std::string>();
-  for (auto left = in.get<std::uint32_t>(); left > 0; --left) tree.nodes.push_back(get_node(in, tree.nodes, vocabulary));
+  for (auto left = in.get<std::uint32_t>(); left > 0; --left)
+    tree.nodes.push_back(get_node(in, tree.nodes, vocabulary));
   Reader::require(!tree.nodes.empty() && in.bytes.size() == sizeof(std::uint64_t));
   return tree;
 }
 
 }  // namespace
 
-void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree, const Vocabulary& vocabulary) {
+void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree,
+                      const Vocabulary& vocabulary) {
   Writer out;
   out.put(kFormat);
   out.put(digest_of(vocabulary));
@@ -183,7 +191,8 @@ void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree, 
     put_trace(out, *node.trace);
   }
   out.put(checksum(std::as_bytes(std::span(out.bytes))));
-  if (out.bytes.size() > kLargestFile) fail(ErrorCode::kCapacity, "a saved tree has at most 4 GiB, and this one has more");
+  if (out.bytes.size() > kLargestFile)
+    fail(ErrorCode::kCapacity, "a saved tree has at most 4 GiB, and this one has more");
   replace_file(path, out.bytes);
 }
 

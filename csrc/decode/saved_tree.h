@@ -33,7 +33,8 @@ struct SavedTree {
 };
 
 // A crash leaves the old file or the new one, whole.
-void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree, const Vocabulary& vocabulary);
+void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree,
+                      const Vocabulary& vocabulary);
 SavedTree read_saved_tree(const std::filesystem::path& path, const Vocabulary& vocabulary);
 
 }  // namespace reasoning_core

@@ -28,9 +28,9 @@ std::vector<const Tensor*> all_tensors(const Weights& weights) {
   tensors.push_back(&weights.final_norm);
   for (const LayerWeights& layer : weights.layers) {
     tensors.insert(tensors.end(), {&layer.attention_norm, &layer.mlp_norm});
-    for (const auto* tensor : {&layer.query_norm, &layer.key_norm, &layer.query.bias, &layer.key.bias,
-                               &layer.value.bias, &layer.output.bias, &layer.gate.bias,
-                               &layer.up.bias, &layer.down.bias}) {
+    for (const auto* tensor :
+         {&layer.query_norm, &layer.key_norm, &layer.query.bias, &layer.key.bias, &layer.value.bias,
+          &layer.output.bias, &layer.gate.bias, &layer.up.bias, &layer.down.bias}) {
       if (*tensor) tensors.push_back(&**tensor);
     }
   }

@@ -3,7 +3,8 @@
 namespace reasoning_core {
 
 void Arrivals::add(Sequence* sequence, std::int64_t step) {
-  Line& line = lines_.try_emplace({sequence->tenant, sequence->priority}, Line{{}, step}).first->second;
+  Line& line =
+      lines_.try_emplace({sequence->tenant, sequence->priority}, Line{{}, step}).first->second;
   sequence->place_in_line = line.sequences.insert(line.sequences.end(), sequence);
   ++size_;
 }
@@ -25,7 +26,8 @@ Sequence* Arrivals::next(const std::map<Tenant, int>& running_by_tenant, int run
     head->rank.first = line.since - head->priority * kStepsInPriorityLevel;
     const auto own = running_by_tenant.find(head->tenant);
     Rank turn = head->rank;
-    if (own != running_by_tenant.end()) turn.first += kStepsInPriorityLevel * own->second / (running + 1);
+    if (own != running_by_tenant.end())
+      turn.first += kStepsInPriorityLevel * own->second / (running + 1);
     if (best && best_turn < turn) continue;
     best = head;
     best_turn = turn;

@@ -25,7 +25,8 @@ class CostModel {
  public:
   CostModel(const ModelSpec& spec, const Machine& machine)
       : machine_(machine),
-        layer_weights_(1.0 * spec.layers * spec.hidden_size * (2.0 * spec.query_size() + 2.0 * spec.kv_size() + 3.0 * spec.mlp_size)),
+        layer_weights_(1.0 * spec.layers * spec.hidden_size *
+                       (2.0 * spec.query_size() + 2.0 * spec.kv_size() + 3.0 * spec.mlp_size)),
         head_weights_(1.0 * spec.vocab_size * spec.hidden_size),
         position_bytes_(4.0 * spec.layers * spec.kv_size()),
         position_flops_(4.0 * spec.layers * spec.query_size()) {}
@@ -39,17 +40,22 @@ class CostModel {
     for (std::size_t i = 0; i < step.rows.size(); ++i) {
       const int position = step.rows[i].position;
       seen += position + 1;
-      const bool continues = i > 0 && step.rows[i - 1].position == position - 1 &&
-                             (step.rows[i - 1].page == step.rows[i].page || position % kPageTokens == 0);
+      const bool continues =
+          i > 0 && step.rows[i - 1].position == position - 1 &&
+          (step.rows[i - 1].page == step.rows[i].page || position % kPageTokens == 0);
       read += continues ? 1 : position + 1;
     }
     const auto roofline = [&](double bytes, double flops) {
       return std::max(bytes / machine_.bytes_per_second, flops / machine_.flops_per_second);
     };
     const double matrices = roofline(2 * (layer_weights_ + (outputs > 0 ? head_weights_ : 0)),
-                                     2 * (layer_weights_ * static_cast<double>(step.rows.size()) + head_weights_ * static_cast<double>(outputs)));
-    const double over_the_bus = pages_read_on_host == 0 ? 0 : pages_read_on_host * page_bytes() / machine_.host_bytes_per_second;
-    return machine_.step_seconds + matrices + roofline(read * position_bytes_, seen * position_flops_) + over_the_bus;
+                                     2 * (layer_weights_ * static_cast<double>(step.rows.size()) +
+                                          head_weights_ * static_cast<double>(outputs)));
+    const double over_the_bus = pages_read_on_host == 0 ? 0
+                                                        : pages_read_on_host * page_bytes() /
+                                                              machine_.host_bytes_per_second;
+    return machine_.step_seconds + matrices +
+           roofline(read * position_bytes_, seen * position_flops_) + over_the_bus;
   }
 
  private:

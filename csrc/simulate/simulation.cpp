@@ -22,7 +22,9 @@ class Reservation final : public Admission {
   explicit Reservation(int capacity) : capacity_(capacity) {}
 
   bool admits(const Ranked& running, const Sequence& next) override {
-    const auto reserved = [](const Sequence& one) { return pages_for(one.first_length + one.most_tokens); };
+    const auto reserved = [](const Sequence& one) {
+      return pages_for(one.first_length + one.most_tokens);
+    };
     std::int64_t pages = reserved(next);
     for (const Sequence* sequence : running) pages += reserved(*sequence);
     return pages <= capacity_;
@@ -37,7 +39,8 @@ class VirtualCarriers {
  public:
   VirtualCarriers(Mover& mover, const Machine& machine, double page_bytes) : mover_(&mover) {
     for (const Lane lane : {Lane::kUp, Lane::kDown, Lane::kDisk}) {
-      const double rate = lane == Lane::kDisk ? machine.disk_bytes_per_second : machine.host_bytes_per_second;
+      const double rate =
+          lane == Lane::kDisk ? machine.disk_bytes_per_second : machine.host_bytes_per_second;
       carriers_.push_back({lane, page_bytes / rate, {}, 0});
     }
   }
@@ -98,7 +101,8 @@ class Simulation {
       : settings_(settings),
         requests_(requests),
         cost_(spec, settings.machine),
-        tree_(pages_in(settings.machine.kv_bytes), tiered() ? pages_in(settings.machine.host_bytes) : 0),
+        tree_(pages_in(settings.machine.kv_bytes),
+              tiered() ? pages_in(settings.machine.host_bytes) : 0),
         storage_(static_cast<std::size_t>(cost_.page_bytes())),
         tiers_(tree_, with_disk(storage_)),
         admission_(new_admission()),
@@ -107,7 +111,8 @@ class Simulation {
     for (const Request& request : requests) {
       const int tokens = request.prompt_tokens + request.output_tokens;
       if (pages_for(tokens) <= tree_.pool().capacity()) continue;
-      fail(ErrorCode::kCapacity, "a request has ", tokens, " tokens, but the KV memory holds ", tree_.pool().capacity() * kPageTokens);
+      fail(ErrorCode::kCapacity, "a request has ", tokens, " tokens, but the KV memory holds ",
+           tree_.pool().capacity() * kPageTokens);
     }
     report_.outcomes.resize(requests.size());
   }
@@ -118,7 +123,8 @@ class Simulation {
       scheduler_.schedule();
       carriers_.start_idle(now_);
       advance_to(end_of_round());
-      for (const OutputRow& output : scheduler_.outputs()) emit(static_cast<Job&>(*output.sequence));
+      for (const OutputRow& output : scheduler_.outputs())
+        emit(static_cast<Job&>(*output.sequence));
       if (round % kStepsInMoment != 0) continue;
       report_.timeline.push_back({now_, memory_used(), tokens_});
       meanwhile();
@@ -129,15 +135,22 @@ class Simulation {
     report_.suspensions = stats.suspensions;
     report_.tokens_recomputed = stats.tokens_recomputed;
     report_.bytes_moved = carriers_.pages_moved * cost_.page_bytes();
-    if (report_.seconds_short_of_memory > 0) report_.memory_used_then /= report_.seconds_short_of_memory;
+    if (report_.seconds_short_of_memory > 0)
+      report_.memory_used_then /= report_.seconds_short_of_memory;
     return std::move(report_);
   }
 
  private:
   bool tiered() const { return settings_.policy == Policy::kTiered; }
-  int pages_in(double bytes) const { return static_cast<int>(std::min<double>(bytes / cost_.page_bytes(), kMaxPages)); }
-  double memory_used() const { return 1.0 * tree_.pool().device.pages(Claim::kPinned).size() / tree_.pool().device.capacity(); }
-  double next_arrival() const { return jobs_.size() < requests_.size() ? requests_[jobs_.size()].arrival : kNever; }
+  int pages_in(double bytes) const {
+    return static_cast<int>(std::min<double>(bytes / cost_.page_bytes(), kMaxPages));
+  }
+  double memory_used() const {
+    return 1.0 * tree_.pool().device.pages(Claim::kPinned).size() / tree_.pool().device.capacity();
+  }
+  double next_arrival() const {
+    return jobs_.size() < requests_.size() ? requests_[jobs_.size()].arrival : kNever;
+  }
 
   Storage& with_disk(Storage& storage) const {
     if (tiered()) storage.index = DiskIndex(pages_in(settings_.machine.disk_bytes));
@@ -158,7 +171,8 @@ class Simulation {
     job.cursor = tree_.open("");
     for (int position = 0; position < request.prompt_tokens; ++position) {
       const std::size_t block = position / kBlockTokens;
-      tree_.advance(job.cursor, block < request.blocks.size() ? request.blocks[block] : ~job.request);
+      tree_.advance(job.cursor,
+                    block < request.blocks.size() ? request.blocks[block] : ~job.request);
     }
     job.next_output = request.prompt_tokens - 1;
     job.most_tokens = settings_.max_tokens;
@@ -169,7 +183,9 @@ class Simulation {
   double end_of_round() {
     const Step& step = scheduler_.step();
     if (!step.rows.empty()) {
-      const int on_host = tree_.pinned() > tree_.pool().device.capacity() ? tree_.pool().host.pages(Claim::kPinned).size() : 0;
+      const int on_host = tree_.pinned() > tree_.pool().device.capacity()
+                              ? tree_.pool().host.pages(Claim::kPinned).size()
+                              : 0;
       return now_ + cost_.seconds(step, scheduler_.outputs().size(), on_host);
     }
     if (!scheduler_.idle() && !tiers_.busy()) return now_;

@@ -56,7 +56,8 @@ void inspect(ShelfReport& report, bool verify, const std::function<void()>& mean
   const Shelf& shelf = report.shelf;
   if (shelf.format != kDiskFormat || shelf.page_bytes > kLargestPage) return;
   FileSystem files;
-  const auto entries = read_entries(files.open(shelf.file("index"), O_RDONLY | O_NONBLOCK), kMaxRecords);
+  const auto entries =
+      read_entries(files.open(shelf.file("index"), O_RDONLY | O_NONBLOCK), kMaxRecords);
   const Descriptor pages = files.open(shelf.file("pages"), O_RDONLY | O_NONBLOCK);
   std::vector<std::byte> page(verify ? shelf.page_bytes : 0);
   for (std::size_t record = 0; record < entries.size(); ++record) {
@@ -89,7 +90,8 @@ std::vector<DiskEntry> read_entries(const Descriptor& index, std::size_t most) {
   std::ranges::transform(stored, entries.begin(), [](const StoredEntry& entry) {
     const bool sound = entry.own_checksum == entry.expected_checksum() && entry.positions > 0 &&
                        entry.positions <= kPageTokens;
-    return sound ? DiskEntry{entry.key, entry.page_checksum, entry.last_use, entry.positions} : DiskEntry{};
+    return sound ? DiskEntry{entry.key, entry.page_checksum, entry.last_use, entry.positions}
+                 : DiskEntry{};
   });
   return entries;
 }
@@ -108,21 +110,27 @@ void Shelf::remove() const {
   for (const char* extension : {"index", "pages"}) {
     std::error_code error;
     fs::remove(file(extension), error);
-    if (error) fail(ErrorCode::kStorage, "cannot remove ", file(extension).string(), ": ", error.message());
+    if (error)
+      fail(ErrorCode::kStorage, "cannot remove ", file(extension).string(), ": ", error.message());
   }
 }
 
 std::vector<Shelf> shelves_in(const fs::path& folder) {
   std::multimap<fs::file_time_type, Shelf> by_time;
   std::error_code error;
-  for (fs::directory_iterator file(folder, error), end; !error && file != end; file.increment(error)) {
+  for (fs::directory_iterator file(folder, error), end; !error && file != end;
+       file.increment(error)) {
     std::error_code ignored;
-    if (auto shelf = shelf_of(file->path())) by_time.emplace(file->last_write_time(ignored), *shelf);
+    if (auto shelf = shelf_of(file->path()))
+      by_time.emplace(file->last_write_time(ignored), *shelf);
   }
-  if (error) fail(ErrorCode::kStorage, "cannot list the disk cache ", folder.string(), ": ", error.message());
+  if (error)
+    fail(ErrorCode::kStorage, "cannot list the disk cache ", folder.string(), ": ",
+         error.message());
   std::vector<Shelf> shelves;
   for (const auto& entry : by_time) {
-    std::erase_if(shelves, [&](const Shelf& known) { return known.file("") == entry.second.file(""); });
+    std::erase_if(shelves,
+                  [&](const Shelf& known) { return known.file("") == entry.second.file(""); });
     shelves.push_back(entry.second);
   }
   return shelves;
@@ -136,7 +144,8 @@ FolderLock::FolderLock(const fs::path& folder)
     fail(ErrorCode::kBusy, "the disk cache ", folder.string(),
          " is in use by another engine. Close that one, or give each a folder of its own.");
   }
-  fail(ErrorCode::kStorage, "cannot open the disk cache ", folder.string(), ": ", error_text(cause));
+  fail(ErrorCode::kStorage, "cannot open the disk cache ", folder.string(), ": ",
+       error_text(cause));
 }
 
 // Closing would not be enough while a child of fork() has the descriptor too.

@@ -9,7 +9,8 @@
 namespace reasoning_core {
 
 void Mover::add_thread(Lane lane, int batch_size, Carrier carrier) {
-  threads_.emplace_back([this, lane, batch_size, carrier = std::move(carrier)] { serve(lane, batch_size, carrier); });
+  threads_.emplace_back(
+      [this, lane, batch_size, carrier = std::move(carrier)] { serve(lane, batch_size, carrier); });
 }
 
 void Mover::stop() {
@@ -58,7 +59,8 @@ Mover::Queue& Mover::queue_for(Lane lane) {
 Mover::Batch Mover::take(Lane lane, int most) {
   const std::scoped_lock lock(mutex_);
   Batch batch;
-  for (Queue& queue = queue_for(lane); !queue.empty() && count_of(batch) < most; queue.pop_front()) {
+  for (Queue& queue = queue_for(lane); !queue.empty() && count_of(batch) < most;
+       queue.pop_front()) {
     batch.push_back(taken_.emplace_back(std::move(queue.front())).get());
   }
   return batch;
