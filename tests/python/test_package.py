@@ -50,10 +50,9 @@ def test_the_extension_s_stub_names_what_it_has():
     stub = (ROOT / "python/reasoning_core/_core.pyi").read_text()
     classes = [value for value in vars(_core).values() if isinstance(value, type)]
     real = {name for owner in [_core, *classes] for name in vars(owner) if name[0] != "_"}
-    assert (
-        set(re.findall(r"^(?:class |def |    def |    (?=\w+:))([a-zA-Z]\w*)", stub, re.MULTILINE))
-        == real
-    )
+    # Not the parameters of a function, which end in commas.
+    declared = r"^(?:class |def |    def |    (?=\w+:.*[^,\n]$))([a-zA-Z]\w*)"
+    assert set(re.findall(declared, stub, re.MULTILINE)) == real
 
 
 @pytest.mark.usefixtures("smollm")
