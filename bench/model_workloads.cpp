@@ -62,9 +62,8 @@ class ModelBench {
     engine_ = std::make_unique<Engine>(
         EngineCore::create(describe_without_tokenizer(spec_), std::move(backend), settings.engine));
 
-    head_parameters_ = 1.0 * spec_.vocab_size * spec_.hidden_size;
-    layer_parameters_ = 1.0 * spec_.layers * spec_.hidden_size *
-                        (2 * spec_.query_size() + 2 * spec_.kv_size() + 3 * spec_.mlp_size);
+    head_parameters_ = spec_.head_weights();
+    layer_parameters_ = spec_.layer_weights();
     // An untied embedding is only looked up.
     const double used = layer_parameters_ + head_parameters_;
     weight_bytes_ = static_cast<double>(engine_->info().weight_bytes) * used /

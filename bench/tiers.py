@@ -119,25 +119,24 @@ class Bench:
 
     def mover(self):
         """Forks of one page are cheap to make, and each is a page that has to be written."""
-        pages, writes, reads = 500, [], []
+        pages = 1400
+        speeds = {mode: ([], []) for mode in ("write", "read")}
         with self.scratch() as folder, self.load(disk_cache=folder, kv_cache="2GiB") as gen:
             for _ in range(ROUNDS):
                 with gen.tree(tokens(4)) as tree:
                     leaves = [tree.root.append([100 + index, 1]) for index in range(pages)]
-                    for hint, mode, ratios in [
-                        ("offload", "write", writes),
-                        ("prefetch", "read", reads),
-                    ]:
+                    for hint, mode in [("offload", "write"), ("prefetch", "read")]:
+                        ours, theirs = speeds[mode]
                         start = time.perf_counter()
                         for leaf in leaves:
                             getattr(leaf, hint)()
                         settle(gen)
-                        ours = pages * self.page_bytes / (time.perf_counter() - start)
-                        theirs = self.fio(Path(folder, "fio"), mode, pages)
-                        print(f"  {mode} {ours / 1e9:.2f} GB/s, fio {theirs / 1e9:.2f} GB/s")
-                        ratios.append(ours / theirs)
-        show("the mover's writes, over fio's", writes)
-        show("the mover's reads, over fio's", reads)
+                        ours.append(pages * self.page_bytes / (time.perf_counter() - start))
+                        theirs.append(self.fio(Path(folder, "fio"), mode, pages))
+        for mode, (ours, theirs) in speeds.items():
+            show(f"the mover's {mode}s in GB/s", [speed / 1e9 for speed in ours])
+            show(f"fio's {mode}s in GB/s", [speed / 1e9 for speed in theirs])
+            print(f"  best over best: {max(ours) / max(theirs):.2f}")
 
     def background(self):
         with self.scratch() as folder, self.load() as plain, self.load(disk_cache=folder) as saving:

@@ -20,6 +20,7 @@ py::list inspect(const std::string& folder, bool verify) {
   py::list shelves;
   for (const ShelfReport& report : reports) {
     shelves.append(py::dict("format"_a = report.shelf.format,
+                            "readable"_a = report.shelf.format == kDiskFormat,
                             "page_bytes"_a = report.shelf.page_bytes, "bytes"_a = report.bytes,
                             "pages"_a = report.pages, "damaged"_a = report.damaged));
   }

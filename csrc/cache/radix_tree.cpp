@@ -162,6 +162,11 @@ std::unique_ptr<Page> RadixTree::new_page() {
 }
 
 RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {
+  return find_donor(page, positions, &Page::computed);
+}
+
+RadixTree::Donor RadixTree::find_donor(const Page* page, int positions,
+                                       const std::function<int(const Page*)>& available) {
   const auto wanted = page->own_tokens().first(positions);
   Donor best;
   // In sorted order, the common prefix only shrinks with distance.
@@ -169,7 +174,7 @@ RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {
     for (; sibling != end; ++sibling) {
       const int common = common_prefix(wanted, (*sibling)->own_tokens());
       if (common <= best.positions) return;
-      const int usable = std::min(common, (*sibling)->computed);
+      const int usable = std::min(common, available(*sibling));
       if (usable > best.positions) best = {*sibling, usable};
     }
   };

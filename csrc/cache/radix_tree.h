@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -56,6 +57,9 @@ class RadixTree {
   };
   // The sibling that has the KV of the most of the page's first `positions` tokens.
   static Donor find_donor(const Page* page, int positions);
+  // The same, where a sibling has the KV of its first `available(sibling)` positions.
+  static Donor find_donor(const Page* page, int positions,
+                          const std::function<int(const Page*)>& available);
 
   void clear_cached();
   // After a failed step, when no slot's contents can be trusted.

@@ -70,10 +70,7 @@ std::shared_ptr<EngineCore> EngineCore::create(ModelDescription model,
                                                const EngineOptions& options,
                                                std::unique_ptr<Storage> storage) {
   check_options(options);
-  if (!storage) {
-    storage = std::make_unique<Storage>(backend->info().page_bytes);
-    storage->connect_host(*backend);
-  }
+  if (!storage) storage = open_storage(*backend);
   return {new EngineCore(std::move(model), std::move(backend), options, std::move(storage)),
           [](EngineCore* core) {
             if (!core->in_forked_child()) delete core;

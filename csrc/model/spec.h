@@ -39,6 +39,11 @@ struct ModelSpec {
   int group_size() const { return heads / kv_heads; }
   int query_size() const { return heads * head_dim; }
   int kv_size() const { return kv_heads * head_dim; }
+  // How many weights the layers' matrices have, and the output matrix.
+  double layer_weights() const {
+    return 1.0 * layers * hidden_size * (2.0 * query_size() + 2.0 * kv_size() + 3.0 * mlp_size);
+  }
+  double head_weights() const { return 1.0 * vocab_size * hidden_size; }
 };
 
 // Reads a config.json as transformers does, and refuses by name what the engine cannot run.

@@ -23,11 +23,8 @@ int own_pages(const Sequence& sequence) {
 
 void Forecast::record_end(const Sequence& ended) {
   if (ended.produced() == 0) return;
-  recent_.push_back(ended.produced());
-  sorted_.insert(std::ranges::upper_bound(sorted_, recent_.back()), recent_.back());
-  if (recent_.size() <= kHistory) return;
-  sorted_.erase(std::ranges::lower_bound(sorted_, recent_.front()));
-  recent_.pop_front();
+  if (ends_ < kHistory) recent_.emplace_back();
+  recent_[ends_++ % kHistory] = ended.produced();
 }
 
 int Forecast::tokens_left(const Sequence& sequence) const {
@@ -42,6 +39,10 @@ int Forecast::tokens_left(const Sequence& sequence) const {
 }
 
 bool Forecast::admits(const Ranked& running, const Sequence& next) {
+  if (std::exchange(sorted_ends_, ends_) != ends_) {
+    sorted_ = recent_;
+    std::ranges::sort(sorted_);
+  }
   const std::int64_t pages_now = tree_->pinned() + RadixTree::pages_to_pin(next.cursor);
   outlooks_.assign(1, {&next, 0});
   for (const Sequence* sequence : running) outlooks_.push_back({sequence, 0});

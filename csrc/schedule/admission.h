@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <vector>
 
 #include "cache/radix_tree.h"
@@ -38,8 +37,11 @@ class Forecast final : public Admission {
 
   const RadixTree* tree_;
   std::int64_t capacity_;
-  std::deque<int> recent_;   // Tokens that each produced.
-  std::vector<int> sorted_;  // The same.
+  std::vector<int> recent_;  // Tokens that each produced, as a ring.
+  std::size_t ends_ = 0;
+  // The same, as of `sorted_ends_`. A prune ends many at once, so it is made only when needed.
+  std::vector<int> sorted_;
+  std::size_t sorted_ends_ = 0;
   std::vector<Outlook> outlooks_;
 };
 

@@ -114,7 +114,7 @@ void Scheduler::start(Sequence* sequence) {
   } else {
     arrivals_.remove(sequence, steps_);
   }
-  running_.insert(running_.end(), sequence);
+  sequence->place_among_running = running_.insert(running_.end(), sequence);
   ++running_by_tenant_[sequence->tenant];
   sequence->running = true;
   tiers_->note_use(sequence->cursor);
@@ -124,8 +124,9 @@ void Scheduler::start(Sequence* sequence) {
 void Scheduler::stop(Sequence* sequence) {
   tree_->unpin(sequence->cursor);
   sequence->running = false;
-  if (--running_by_tenant_[sequence->tenant] == 0) running_by_tenant_.erase(sequence->tenant);
-  running_.erase(sequence);
+  const auto tenant = running_by_tenant_.find(sequence->tenant);
+  if (--tenant->second == 0) running_by_tenant_.erase(tenant);
+  running_.erase(sequence->place_among_running);
 }
 
 // Its pages stay until their slots are needed, and then sink, the last first.

@@ -16,6 +16,12 @@ using Tenant = const void*;  // Those who share fairly. It is only compared.
 using Rank =
     std::pair<std::int64_t, std::uint64_t>;  // Lower goes first. The second is its arrival.
 
+struct Sequence;
+struct ByRank {
+  bool operator()(const Sequence* a, const Sequence* b) const;
+};
+using Ranked = std::set<Sequence*, ByRank>;
+
 // All that the scheduler knows of a run. It needs the KV of its whole path, and the model's output
 // at each position from next_output on. Prefill, decoding and scoring differ only in that number.
 struct Sequence {
@@ -28,6 +34,7 @@ struct Sequence {
   // The scheduler's own.
   Rank rank;
   std::list<Sequence*>::iterator place_in_line;
+  Ranked::iterator place_among_running;
   int first_length = -1;  // Until it is added.
   bool started = false;
   bool running = false;  // Its path is pinned.
@@ -36,9 +43,8 @@ struct Sequence {
   int produced() const { return cursor.length - first_length; }
 };
 
-struct ByRank {
-  bool operator()(const Sequence* a, const Sequence* b) const { return a->rank < b->rank; }
-};
-using Ranked = std::set<Sequence*, ByRank>;
+inline bool ByRank::operator()(const Sequence* a, const Sequence* b) const {
+  return a->rank < b->rank;
+}
 
 }  // namespace reasoning_core

@@ -25,9 +25,8 @@ class CostModel {
  public:
   CostModel(const ModelSpec& spec, const Machine& machine)
       : machine_(machine),
-        layer_weights_(1.0 * spec.layers * spec.hidden_size *
-                       (2.0 * spec.query_size() + 2.0 * spec.kv_size() + 3.0 * spec.mlp_size)),
-        head_weights_(1.0 * spec.vocab_size * spec.hidden_size),
+        layer_weights_(spec.layer_weights()),
+        head_weights_(spec.head_weights()),
         position_bytes_(4.0 * spec.layers * spec.kv_size()),
         position_flops_(4.0 * spec.layers * spec.query_size()) {}
 

@@ -16,6 +16,8 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kLeastAhead = std::size_t{1} << 20;
 constexpr std::size_t kMostAhead = std::size_t{256} << 20;
+constexpr const char* kSlowerBecause = "the disk cache uses ordinary I/O, which is slower: ";
+constexpr const char* kNoDirect = "the file system refuses O_DIRECT";
 
 fs::path created(const fs::path& folder) {
   std::error_code error;
@@ -43,7 +45,7 @@ DiskStore::DiskStore(const fs::path& folder, std::size_t size_cap, std::size_t p
   index_ = open("index", capacity_ * kEntryBytes);
   pages_ = open("pages", capacity_ * page_bytes);
   if (const std::string lacking = choose_fast_paths(); !lacking.empty()) {
-    warn_(concat("the disk cache uses ordinary I/O, which is slower: ", lacking));
+    warn_(concat(kSlowerBecause, lacking));
   }
 }
 
@@ -85,11 +87,9 @@ std::string DiskStore::choose_fast_paths() {
   std::string lacking;
   has_uring_ = files_->new_ring() != nullptr;
   if (!has_uring_) lacking = "io_uring is not available (" + error_text(errno) + ")";
-  if (Descriptor direct = files_->open(shelf_.file("pages"), O_RDWR | O_DIRECT)) {
-    pages_ = std::move(direct);
-  } else {
-    lacking += concat(lacking.empty() ? "" : ", and ", "the file system refuses O_DIRECT");
-  }
+  direct_pages_ = files_->open(shelf_.file("pages"), O_RDWR | O_DIRECT);
+  uses_direct_ = static_cast<bool>(direct_pages_);
+  if (!uses_direct_) lacking += concat(lacking.empty() ? "" : ", and ", kNoDirect);
   return lacking;
 }
 
@@ -111,6 +111,18 @@ void DiskStore::allocate_up_to(std::size_t end) {
   allocated_ = ahead;
 }
 
+// Some file systems accept O_DIRECT when a file is opened, and refuse it when it is used.
+void DiskStore::run_on_pages(Ring* ring, std::span<Io> ios) {
+  if (uses_direct_) {
+    for (Io& io : ios) io.fd = direct_pages_.get();
+    files_->run(ring, ios);
+    if (std::ranges::find(ios, EINVAL, &Io::error) == ios.end()) return;
+    if (uses_direct_.exchange(false)) warn_(concat(kSlowerBecause, kNoDirect));
+    for (Io& io : ios) io = {pages_.get(), io.write, io.bytes, io.offset};
+  }
+  files_->run(ring, ios);
+}
+
 void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
                       std::span<std::byte* const> pages) {
   const bool write = batch.front()->route == Route::kToDisk;
@@ -121,7 +133,7 @@ void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
         {pages_.get(), write, {pages[i], shelf_.page_bytes}, batch[i]->record * shelf_.page_bytes});
   }
   if (write) allocate_up_to(std::ranges::max(ios, {}, &Io::offset).offset + shelf_.page_bytes);
-  files_->run(ring, ios);
+  run_on_pages(ring, ios);
   for (std::size_t i = 0; i < batch.size(); ++i) {
     Transfer& transfer = *batch[i];
     report(ios[i]);

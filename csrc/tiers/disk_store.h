@@ -33,6 +33,7 @@ class DiskStore {
   Descriptor open(const char* extension, std::size_t most_bytes);
   std::string choose_fast_paths();
   void allocate_up_to(std::size_t end);
+  void run_on_pages(Ring* ring, std::span<Io> ios);
   void write_entry(Transfer& transfer);
   void report(const Io& io);
 
@@ -42,6 +43,8 @@ class DiskStore {
   FolderLock lock_;
   int capacity_ = 0;
   Descriptor index_, pages_;
+  Descriptor direct_pages_;  // The same file, with O_DIRECT.
+  std::atomic<bool> uses_direct_{false};
   bool has_uring_ = false;
   std::atomic_flag warned_;
   std::mutex allocating_;

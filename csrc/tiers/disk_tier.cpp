@@ -43,16 +43,30 @@ int DiskTier::record_of(Page* page) {
   return record;
 }
 
-bool DiskTier::can_restore(Page* page) { return record_of(page) != kNoRecord; }
+// A fork starts from its sibling's KV, wherever that is.
+DiskTier::Source DiskTier::source_of(Page* page) {
+  const auto stored = [&](int record) {
+    return record == kNoRecord ? 0 : storage_->index.entry(record).positions;
+  };
+  if (const int record = record_of(page); record != kNoRecord) return {record, stored(record)};
+  if (only_copies_ == 0) return {};
+  const RadixTree::Donor donor = RadixTree::find_donor(
+      page, page->count, [&](const Page* sibling) { return stored(sibling->record); });
+  if (!donor.page || donor.positions <= RadixTree::find_donor(page, page->count).positions)
+    return {};
+  return {donor.page->record, donor.positions};
+}
+
+bool DiskTier::can_restore(Page* page) { return source_of(page).record != kNoRecord; }
 
 void DiskTier::start_restore(Page* page) {
-  const int record = record_of(page);
+  const auto [record, positions] = source_of(page);
   if (record == kNoRecord) return;
   DiskIndex& index = storage_->index;
   index.hold(record);
   PagePool& pool = tree_->pool();
   pool.place(page, pool.device.take());
-  page->computed = index.entry(record).positions;
+  page->computed = positions;
   page->ever_computed = std::max(page->ever_computed, page->computed);
   page->transfer = storage_->mover.add({.route = Route::kFromDisk,
                                         .page = page,

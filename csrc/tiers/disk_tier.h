@@ -33,8 +33,15 @@ class DiskTier {
   void report(Stats& stats) const;
 
  private:
+  // A record that has the KV of a page's first `positions` tokens.
+  struct Source {
+    int record = kNoRecord;
+    int positions = 0;
+  };
+
   Digest key_of(Page* page, int positions);
   int record_of(Page* page);
+  Source source_of(Page* page);
 
   RadixTree* tree_;
   Storage* storage_;

@@ -82,16 +82,20 @@ void Storage::close() {
   disk.reset();
 }
 
-std::unique_ptr<Storage> open_storage(Backend& backend, const ModelSpec& spec,
-                                      const Weights& weights, const EngineOptions& options,
-                                      std::shared_ptr<FileSystem> files) {
-  const std::size_t page_bytes = backend.info().page_bytes;
-  auto storage = std::make_unique<Storage>(page_bytes);
+std::unique_ptr<Storage> open_storage(Backend& backend) {
+  auto storage = std::make_unique<Storage>(backend.info().page_bytes);
   storage->connect_host(backend);
+  return storage;
+}
+
+std::unique_ptr<Storage> open_storage(Backend& backend, const ModelSpec& spec,
+                                      const Weights& weights, const EngineOptions& options) {
+  auto storage = open_storage(backend);
   if (options.disk_cache.empty()) return storage;
-  auto disk = std::make_unique<DiskStore>(options.disk_cache, options.disk_cache_bytes, page_bytes,
-                                          std::move(files), or_stderr(options.on_warning));
-  ThreadPool pool(options.threads.value_or(std::min(read_machine_limits().cores, kMaxThreads)));
+  auto disk = std::make_unique<DiskStore>(options.disk_cache, options.disk_cache_bytes,
+                                          backend.info().page_bytes, std::make_shared<FileSystem>(),
+                                          or_stderr(options.on_warning));
+  ThreadPool pool(options.threads.value_or(read_machine_limits().threads()));
   storage->connect_disk(backend, std::move(disk),
                         fingerprint(spec, weights, pool, options.while_loading));
   return storage;

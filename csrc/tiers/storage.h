@@ -32,9 +32,10 @@ struct Storage {
   Mover mover;
 };
 
-// As the options ask. `files` is for tests.
-std::unique_ptr<Storage> open_storage(
-    Backend& backend, const ModelSpec& spec, const Weights& weights, const EngineOptions& options,
-    std::shared_ptr<FileSystem> files = std::make_shared<FileSystem>());
+// With the backend's host pool, and no disk.
+std::unique_ptr<Storage> open_storage(Backend& backend);
+// As the options ask.
+std::unique_ptr<Storage> open_storage(Backend& backend, const ModelSpec& spec,
+                                      const Weights& weights, const EngineOptions& options);
 
 }  // namespace reasoning_core

@@ -43,9 +43,10 @@ def real(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
+    is_numpy_bool = (type(value).__module__, type(value).__name__.rstrip("_")) == ("numpy", "bool")
+    if not (isinstance(value, bool) or is_numpy_bool):
         wrong_type(name, "True or False", value)
-    return value
+    return bool(value)
 
 
 def text(name: str, value: object) -> str:

@@ -132,6 +132,18 @@ TEST_CASE("pages outlive the engine, in private files, with or without the fast 
   }
 }
 
+TEST_CASE("O_DIRECT that is refused only when it is used costs a warning and no page") {
+  Cache cache;
+  cache.files->instead = [](Io& io) {
+    if ((::fcntl(io.fd, F_GETFL) & O_DIRECT) == 0) return carry_out(io);
+    io.error = EINVAL;
+  };
+  cache.serve(kPrompt);
+  CHECK(cache.warnings_about("O_DIRECT") == 1);
+  CHECK(cache.serve(kPrompt) == kWhole);
+  CHECK(cache.stats.disk_errors == 0);
+}
+
 TEST_CASE("a cache of format 1 opens whole") {
   Cache cache;
   fs::copy(FIXTURES "/disk_cache_1", cache.folder);

@@ -89,6 +89,21 @@ TEST_CASE("a step does not wait for another run's restore, and an urgent request
   }
 }
 
+TEST_CASE("a fork in the middle of a page that has gone down computes only its own tokens") {
+  for (const auto [host_pages, disk_pages] : kTiers) {
+    ManualTiers fake(8, host_pages, disk_pages);
+    Tokens prompt = some_tokens(2 * kPageTokens + 25);
+    const Node parked = fake.finish(fake.engine.open_tree(prompt));
+    parked.offload();
+    REQUIRE(on_device(fake) == 0);
+    const std::int64_t before = fake.engine.stats().tokens_computed;
+    prompt.resize(2 * kPageTokens + 21);
+    prompt.back() ^= 1;
+    check_output(prompt, fake.finish(submit(fake.engine, prompt, for_tokens(1))).output());
+    CHECK(fake.engine.stats().tokens_computed - before == 1);
+  }
+}
+
 TEST_CASE("a page that is pruned during its read does not lend its slot until the read ends") {
   for (const auto [host_pages, disk_pages] : kTiers) {
     ManualTiers fake(8, host_pages, disk_pages);

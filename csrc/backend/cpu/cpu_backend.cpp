@@ -41,7 +41,7 @@ DeviceSettings settle_device(const ModelSpec& spec, const Weights& weights,
   const std::size_t page = page_bytes(spec, options.kv_dtype);
   const int on_host = host_pages(page, options.host_cache_bytes.value_or(0), limits.memory_bytes);
   return {.kernels = &chosen_kernels(),
-          .threads = options.threads.value_or(std::min(limits.cores, kMaxThreads)),
+          .threads = options.threads.value_or(limits.threads()),
           .pool_pages = size_pool(page, packed_bytes(weights, options.weights), on_host * page,
                                   options, limits),
           .host_pages = on_host,

@@ -45,7 +45,7 @@ class StreamCopier final : public PageCopier {
 
 DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options) {
   return {.gpu = gpu,
-          .threads = options.threads.value_or(std::min(read_machine_limits().cores, kMaxThreads)),
+          .threads = options.threads.value_or(read_machine_limits().threads()),
           .step_rows = options.max_batch + options.prefill_chunk.value_or(kPrefillChunk),
           .batch = options.max_batch,
           .wave_bytes = std::min(kWaveBytes, gpu.memory_bytes / 256),

@@ -10,7 +10,6 @@ from .view import format_bytes
 app = typer.Typer(help="List, verify or clear a disk cache.", no_args_is_help=True)
 
 Folder = Annotated[str, typer.Argument(metavar="FOLDER", help="What --disk-cache was given.")]
-_FORMAT = 1
 
 
 def _show(folder: str, verify: bool) -> None:
@@ -19,7 +18,7 @@ def _show(folder: str, verify: bool) -> None:
         print("The cache is empty.")
     for shelf in shelves:
         contents = f"{shelf['pages']:,} pages of {format_bytes(shelf['page_bytes'])}"
-        if shelf["format"] != _FORMAT:
+        if not shelf["readable"]:
             contents = f"format {shelf['format']}, which this release does not read"
         elif verify:
             contents += f", {shelf['damaged']:,} damaged"
