@@ -3,6 +3,9 @@ add_isa_builds(reasoning-bench probes probes.cpp)
 target_link_libraries(reasoning-bench PRIVATE reasoning_core reasoning_core_internals
                                               nlohmann_json::nlohmann_json)
 
+add_executable(reasoning-replay replay.cpp)
+target_link_libraries(reasoning-replay PRIVATE reasoning_core reasoning_core_internals)
+
 if(CUDA_COMPILER)
   add_library(gpu_bench OBJECT gpu/main.cpp)
   target_include_directories(gpu_bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

@@ -12,6 +12,7 @@ add_library(reasoning_core STATIC
   base/memory.cpp
   base/thread_pool.cpp
   base/utf8.cpp
+  model/eagle.cpp
   model/fingerprint.cpp
   model/generation_config.cpp
   model/json.cpp
@@ -51,13 +52,25 @@ add_library(reasoning_core STATIC
   schedule/arrivals.cpp
   schedule/scheduler.cpp
   schedule/step_builder.cpp
+  schedule/tentative_rows.cpp
+  draft/blend.cpp
+  draft/draft_model.cpp
+  draft/draft_tree.cpp
+  draft/economy.cpp
+  draft/features.cpp
+  draft/odds.cpp
+  draft/speculator.cpp
+  draft/step_cost.cpp
+  draft/suffix.cpp
   simulate/simulation.cpp
   engine/core.cpp
   engine/engine.cpp
   engine/forest.cpp
+  engine/load.cpp
   engine/node.cpp
   engine/notifier.cpp
-  engine/run.cpp)
+  engine/run.cpp
+  engine/step_work.cpp)
 add_library(reasoning_core::reasoning_core ALIAS reasoning_core)
 target_compile_features(reasoning_core PUBLIC cxx_std_20)
 target_include_directories(reasoning_core PUBLIC ${PROJECT_SOURCE_DIR}/include)
@@ -93,7 +106,7 @@ add_subdirectory(backend/cuda)
 if(REASONING_CORE_PYTHON)
   include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
   add_library(bindings OBJECT bindings/engine.cpp bindings/handles.cpp bindings/module.cpp
-                              bindings/tools.cpp bindings/values.cpp)
+                              bindings/tools.cpp bindings/training.cpp bindings/values.cpp)
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)

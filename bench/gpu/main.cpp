@@ -159,7 +159,7 @@ class GpuBench {
       options.device = "cuda";
       engine_ = std::make_unique<Engine>(EngineCore::create(
           describe_without_tokenizer(spec_),
-          choose_backend(spec_, find_weights(spec_, RandomTensors(1)), options), options));
+          choose_backends(spec_, find_weights(spec_, RandomTensors(1)), options).target, options));
     }
     return *engine_;
   }

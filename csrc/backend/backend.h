@@ -25,6 +25,7 @@ struct BackendInfo {
   std::string arithmetic_id;
   int threads = 1;
   int prefill_chunk = 128;  // What suits it.
+  int free_rows = 7;        // About how many rows take no longer than reading the weights does.
   int pool_pages = 0;
   int host_pages = 0;
   std::size_t page_bytes = 0;

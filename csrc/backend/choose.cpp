@@ -5,6 +5,7 @@
 #include <future>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/kv_pages.h"
 #include "backend/cuda/gpu.h"
 #include "backend/startup_check.h"
 #include "base/fail.h"
@@ -13,6 +14,53 @@
 
 namespace reasoning_core {
 namespace {
+
+constexpr std::size_t kLeastDraftPages = 16;
+
+struct Models {
+  const ModelSpec& spec;
+  const Weights& weights;
+  const DraftCheckpoint* draft;
+};
+
+// Its pool is to hold about as many tokens as the target's, within an eighth of the memory.
+EngineOptions options_for_draft(const ModelSpec& target, const ModelSpec& draft,
+                                EngineOptions options, std::size_t memory_bytes) {
+  const std::size_t page = cpu::page_bytes(draft, options.kv_dtype);
+  const std::size_t pages =
+      options.kv_cache_bytes.value_or(memory_bytes) / cpu::page_bytes(target, options.kv_dtype);
+  options.kv_cache_bytes =
+      page * std::max(kLeastDraftPages, std::min(pages, memory_bytes / 8 / page));
+  options.host_cache_bytes = 0;
+  options.host_numa_node.reset();
+  options.disk_cache.clear();
+  options.weights = options.draft_weights;
+  return options;
+}
+
+// The draft goes first, since the target's pool takes what is left.
+Backends load_with(const MakeBackend& make, const Models& models, const EngineOptions& options,
+                   std::size_t memory_bytes) {
+  Backends backends;
+  if (const DraftCheckpoint* draft = models.draft) {
+    backends.draft = make(draft->spec, draft->weights,
+                          options_for_draft(models.spec, draft->spec, options, memory_bytes));
+  }
+  backends.target = make(models.spec, models.weights, options);
+  return backends;
+}
+
+Backends on_cpu(const Models& models, const EngineOptions& options) {
+  const MachineLimits limits = read_machine_limits();
+  const auto threads = std::make_shared<ThreadPool>(options.threads.value_or(limits.threads()));
+  const auto make = [&](const ModelSpec& spec, const Weights& weights, const EngineOptions& own) {
+    cpu::DeviceSettings settings = cpu::settle_device(spec, weights, own);
+    settings.threads = threads->threads();
+    settings.shared_threads = threads;
+    return cpu::make_backend(spec, weights, settings);
+  };
+  return load_with(make, models, options, limits.memory_bytes);
+}
 
 int gpu_ordinal(std::string_view device) {
   constexpr std::string_view kPrefix = "cuda:";
@@ -27,8 +75,8 @@ int gpu_ordinal(std::string_view device) {
   return ordinal;
 }
 
-std::unique_ptr<Backend> on_gpu(const cuda::Survey& survey, int ordinal, const ModelSpec& spec,
-                                const Weights& weights, const EngineOptions& options) {
+Backends on_gpu(const cuda::Survey& survey, int ordinal, const Models& models,
+                const EngineOptions& options) {
   if (survey.gpus.empty()) fail(ErrorCode::kDevice, survey.why_none);
   if (ordinal >= count_of(survey.gpus)) {
     fail(ErrorCode::kDevice, "the last GPU is cuda:", survey.gpus.size() - 1);
@@ -40,23 +88,23 @@ std::unique_ptr<Backend> on_gpu(const cuda::Survey& survey, int ordinal, const M
   const MakeBackend make = std::bind_front(cuda::make_backend, small);
   try {
     // Steps make their GPU the thread's current one, which is not for us to do to the caller's.
-    std::async(std::launch::async, [&] { check_against_cpu(make, spec, options); }).get();
+    std::async(std::launch::async, [&] { check_against_cpu(make, models.spec, options); }).get();
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kInternal) throw;
     fail(ErrorCode::kDevice, "it failed the start-up check: ", error.what());
   }
-  return cuda::make_backend(survey.gpus[ordinal], spec, weights, options);
+  const cuda::Gpu& gpu = survey.gpus[ordinal];
+  return load_with(std::bind_front(cuda::make_backend, gpu), models, options, gpu.memory_bytes);
 }
 
-// Null if the CPU is to be used.
-std::unique_ptr<Backend> try_gpu(const ModelSpec& spec, const Weights& weights,
-                                 const EngineOptions& options) {
+// Empty if the CPU is to be used.
+Backends try_gpu(const Models& models, const EngineOptions& options) {
   const int ordinal = gpu_ordinal(options.device);
   const bool optional = options.device == "auto";
   const cuda::Survey survey = cuda::survey_gpus();
-  if (optional && survey.gpus.empty() && !survey.surprising) return nullptr;
+  if (optional && survey.gpus.empty() && !survey.surprising) return {};
   try {
-    return on_gpu(survey, ordinal, spec, weights, options);
+    return on_gpu(survey, ordinal, models, options);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kDevice) throw;
     if (!optional) {
@@ -65,18 +113,19 @@ std::unique_ptr<Backend> try_gpu(const ModelSpec& spec, const Weights& weights,
     }
     or_stderr(options.on_warning)(concat("running on the CPU, since the GPU cannot be used: ",
                                          error.what(), ". device=\"cpu\" silences this."));
-    return nullptr;
+    return {};
   }
 }
 
 }  // namespace
 
-std::unique_ptr<Backend> choose_backend(const ModelSpec& spec, const Weights& weights,
-                                        const EngineOptions& options) {
+Backends choose_backends(const ModelSpec& spec, const Weights& weights,
+                         const EngineOptions& options, const DraftCheckpoint* draft) {
+  const Models models{spec, weights, draft};
   if (options.device != "cpu") {
-    if (auto backend = try_gpu(spec, weights, options)) return backend;
+    if (Backends backends = try_gpu(models, options); backends.target) return backends;
   }
-  return cpu::make_backend(spec, weights, cpu::settle_device(spec, weights, options));
+  return on_cpu(models, options);
 }
 
 }  // namespace reasoning_core

@@ -26,6 +26,12 @@ struct Row {
   bool writes_kv;  // False to get the output of a cached position again.
 };
 
+// A row's KV goes to this slot too, since a draft that branches needs a page for each path.
+struct Mirror {
+  int row;
+  Slot slot;
+};
+
 // Copies happen in order, before any row is computed.
 struct PageCopy {
   Slot from;
@@ -39,6 +45,7 @@ struct TokenCount {
 };
 
 constexpr Token kNoToken = -1;
+constexpr int kNoSample = -1;
 
 // One use of a row's logits. A row may have many. What it points to outlives the step.
 struct Sample {
@@ -50,6 +57,9 @@ struct Sample {
   std::span<const std::uint32_t> allowed;  // A bit for each token. Empty allows all.
   int top_logprobs = 0;
   bool all_logprobs = false;
+  // For a draft: an earlier sample, on an earlier row, which has to give this row's token for this
+  // sample to count. Drafts with one parent differ in their tokens.
+  int parent = kNoSample;
 };
 
 // Asks for a row's residual stream as it enters `layer`. One past the last layer is its output.
@@ -62,15 +72,22 @@ struct Step {
   std::vector<PageCopy> copies;
   std::vector<StepPage> pages;
   std::vector<Row> rows;
+  std::vector<Mirror> mirrors;
   std::vector<Sample> samples;
   std::vector<Tap> taps;
+  // For an EAGLE head alone, [row][width]: the target's features at the position before each row,
+  // or else the head's own output there.
+  std::vector<float> inputs;
+  bool inputs_are_features = false;
 
   void clear() {
     copies.clear();
     pages.clear();
     rows.clear();
+    mirrors.clear();
     samples.clear();
     taps.clear();
+    inputs.clear();
   }
 };
 
@@ -79,6 +96,7 @@ struct SampleResult {
   float logprob = 0;
   std::vector<TokenLogprob> top_logprobs;
   std::vector<float> all_logprobs;
+  int next = kNoSample;  // The draft that guessed this token. Drafts off that path have no result.
 };
 
 struct StepResult {

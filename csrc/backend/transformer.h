@@ -30,6 +30,7 @@ class Transformer final : public Backend {
         head_(weights.head ? device_->load({&*weights.head}) : embedding_),
         final_norm_(device_->load_vector(weights.final_norm)) {
     for (const LayerWeights& layer : weights.layers) layers_.push_back(load_layer(layer));
+    if (weights.eagle) eagle_ = load_eagle(*weights.eagle);
     device_->finish_loading([this](int rows, int outputs) { reserve_buffers(rows, outputs); });
   }
 
@@ -40,11 +41,12 @@ class Transformer final : public Backend {
   std::unique_ptr<PageCopier> new_copier() const override { return device_->new_copier(); }
 
   void launch(const Step& step) override {
-    plan_.build(step, device_->task_limits());
+    plan_.build(step, device_->task_limits(), spec_.layers);
     int rows = count_of(plan_.rows);
-    reserve_buffers(rows, plan_.output_rows);
+    reserve_buffers(rows, plan_.sampled_rows);
     device_->begin(plan_);
-    device_->embed(embedding_, residual_);
+    device_->embed(embedding_, attention_input());
+    if (eagle_) read_hidden_states(*eagle_, step, rows);
     for (int index = 0; index < spec_.layers; ++index) {
       if (abandoned_) fail(ErrorCode::kState, "the engine was closed during a step");
       device_->tap(index, residual_);
@@ -53,7 +55,7 @@ class Transformer final : public Backend {
       attend_and_feed_forward(index, rows);
     }
     device_->tap(spec_.layers, residual_);
-    sample(rows);
+    sample(plan_.sampled_rows);
     device_->submit();
   }
 
@@ -73,6 +75,24 @@ class Transformer final : public Backend {
     Matrix gate_up;
     Matrix down;
   };
+
+  // See EagleWeights.
+  struct Eagle {
+    int feature_size;
+    Matrix fuse;
+    Vector hidden_norm;
+    Matrix qkv;
+    std::optional<Matrix> identity;  // If the residual stream starts after the norm.
+  };
+
+  Eagle load_eagle(const EagleWeights& weights) {
+    const Linear identity{Tensor::identity(spec_.hidden_size), std::nullopt};
+    return {
+        weights.fuse.weight.columns, device_->load({&weights.fuse}),
+        device_->load_vector(weights.hidden_norm),
+        device_->load({&weights.query, &weights.key, &weights.value}),
+        weights.norm_before_residual ? std::optional(device_->load({&identity})) : std::nullopt};
+  }
 
   Layer load_layer(const LayerWeights& weights) {
     const auto optional = [&](const std::optional<Tensor>& tensor) {
@@ -95,13 +115,35 @@ class Transformer final : public Backend {
     device_->reserve(attended_, rows, spec_.query_size());
     device_->reserve(hidden_, rows, spec_.mlp_size);
     device_->reserve(logits_, std::min(outputs, kLogitRows), spec_.vocab_size);
+    if (!eagle_) return;
+    device_->reserve(embedded_, rows, spec_.hidden_size);
+    device_->reserve(features_, rows, eagle_->feature_size);
+  }
+
+  Buffer& attention_input() { return eagle_ ? embedded_ : residual_; }
+
+  void read_hidden_states(const Eagle& eagle, const Step& step, int rows) {
+    if (rows == 0) return;
+    if (step.inputs_are_features) {
+      device_->read_inputs(features_);
+      device_->matmul(features_, rows, eagle.fuse, residual_);
+    } else {
+      device_->read_inputs(residual_);
+    }
+  }
+
+  void add_hidden_states_to_qkv(const Eagle& eagle, int rows) {
+    device_->rms_norm(residual_, 0, rows, eagle.hidden_norm, normed_);
+    device_->matmul_add(normed_, rows, eagle.qkv, qkv_);
+    if (eagle.identity) device_->matmul(normed_, rows, *eagle.identity, residual_);
   }
 
   void write_kv(int index, int rows) {
     if (rows == 0) return;
     const Layer& layer = layers_[index];
-    device_->rms_norm(residual_, 0, rows, layer.attention_norm, normed_);
+    device_->rms_norm(attention_input(), 0, rows, layer.attention_norm, normed_);
     device_->matmul(normed_, rows, layer.qkv, qkv_);
+    if (eagle_) add_hidden_states_to_qkv(*eagle_, rows);
     device_->rope_and_write_kv(index, layer.query_norm, layer.key_norm, qkv_);
   }
 
@@ -130,6 +172,7 @@ class Transformer final : public Backend {
   Matrix head_;
   Vector final_norm_;
   std::vector<Layer> layers_;
+  std::optional<Eagle> eagle_;
 
   StepPlan plan_;
   Buffer residual_;   // [rows, hidden_size]
@@ -138,6 +181,8 @@ class Transformer final : public Backend {
   Operand attended_;  // [rows, query_size]
   Operand hidden_;    // [rows, mlp_size]
   Buffer logits_;     // [kLogitRows, vocab_size]
+  Buffer embedded_;   // [rows, hidden_size], in an EAGLE head
+  Operand features_;  // [rows, feature_size], the same
   std::atomic<bool> abandoned_{false};
 };
 

@@ -20,6 +20,7 @@ void bind_values(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_handles(py::module_& module);
 void bind_tools(py::module_& module);
+void bind_training(py::module_& module);
 
 // Before Python 3.14, a daemon thread that asks for the GIL while the interpreter is exiting is
 // unwound, which aborts the process if it is in a destructor. Park it instead, as 3.14 does.

@@ -48,4 +48,5 @@ PYBIND11_MODULE(_core, module) {
   bind_handles(module);
   bind_engine(module);
   bind_tools(module);
+  bind_training(module);
 }

@@ -41,7 +41,10 @@ py::dict to_dict(const Stats& stats) {
       "tokens_recomputed"_a = stats.tokens_recomputed, "tokens_cached"_a = stats.tokens_cached,
       "tokens_generated"_a = stats.tokens_generated, "steps"_a = stats.steps,
       "suspensions"_a = stats.suspensions, "runs_running"_a = stats.runs_running,
-      "runs_waiting"_a = stats.runs_waiting, "device_bytes"_a = stats.device_bytes,
+      "runs_waiting"_a = stats.runs_waiting,
+      "draft_tokens_proposed"_a = stats.draft_tokens_proposed,
+      "draft_tokens_accepted"_a = stats.draft_tokens_accepted,
+      "draft_pages_live"_a = stats.draft_pages_live, "device_bytes"_a = stats.device_bytes,
       "device_hits"_a = stats.device_hits, "host_bytes"_a = stats.host_bytes,
       "host_hits"_a = stats.host_hits, "disk_bytes"_a = stats.disk_bytes,
       "disk_hits"_a = stats.disk_hits, "disk_bytes_written"_a = stats.disk_bytes_written,
@@ -81,6 +84,17 @@ void bind_values(py::module_& module) {
       .def_property(
           "disk_cache", [](const EngineOptions& options) { return py::bytes(options.disk_cache); },
           [](EngineOptions& options, const std::string& folder) { options.disk_cache = folder; })
+      .def_property("int8_draft", is_int8(&EngineOptions::draft_weights),
+                    set_int8(&EngineOptions::draft_weights))
+      .def_property(
+          "draft", [](const EngineOptions& options) { return py::bytes(options.draft); },
+          [](EngineOptions& options, const std::string& folder) { options.draft = folder; })
+      .def_property(
+          "speculation",
+          [](const EngineOptions& options) { return static_cast<int>(options.speculation); },
+          [](EngineOptions& options, int index) {
+            options.speculation = static_cast<Speculation>(index);
+          })
       .def_readwrite("device", &EngineOptions::device)
       .def_readwrite("threads", &EngineOptions::threads)
       .def_readwrite("kv_cache_bytes", &EngineOptions::kv_cache_bytes)

@@ -78,6 +78,7 @@ struct Page {
 
   // Last, since walks of the tree do not read them.
   std::array<Token, kPageTokens> tokens{};
+  std::uint64_t hash_before = 0;  // Of the namespace and the tokens above, for drafters alone.
   PageLink unsaved;
   std::uint8_t failed_saves = 0;
   bool not_on_disk = false;  // It was looked for.

@@ -1,9 +1,11 @@
 #include "cache/radix_tree.h"
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 
 #include "base/fail.h"
+#include "base/hash.h"
 #include "base/numeric.h"
 
 namespace reasoning_core {
@@ -36,6 +38,8 @@ Cursor RadixTree::open(const std::string& cache_namespace) {
   Page*& root = roots_[cache_namespace];
   if (!root) {
     root = new_page().release();
+    const Digest digest = Sha256().add_list(cache_namespace).finish();
+    std::memcpy(&root->hash_before, digest.data(), sizeof root->hash_before);
     namespaces_[root] = cache_namespace;
   }
   return fork({root, 0});
@@ -88,6 +92,7 @@ Page* RadixTree::page_after(Cursor cursor, Token token) {
   fresh->index = parent->index + 1;
   fresh->count = offset + 1;
   fresh->tokens = tokens;
+  fresh->hash_before = offset > 0 ? page->hash_before : path_hash(cursor);
   fresh->place = parent->children.insert(place, fresh.get());
   return fresh.release();
 }
@@ -131,6 +136,12 @@ void RadixTree::favour(Cursor cursor, int change) {
     if (page->favours != (change > 0 ? 1 : 0)) return;
     if (page->pins == 0) pool_.refile(page);
   }
+}
+
+void RadixTree::mark_computed(Page* page, int positions) {
+  page->computed = positions;
+  page->ever_computed = std::max(page->ever_computed, positions);
+  if (positions == kPageTokens) pool_.unsaved.push(page);
 }
 
 void RadixTree::evict(Page* page) {
@@ -194,13 +205,29 @@ void RadixTree::drop_all_kv() {
   for (Page* page : all_pages()) pool_.take_slot(page);
 }
 
-std::vector<Token> RadixTree::path_tokens(Cursor cursor) {
-  std::vector<Token> tokens(cursor.length);
-  for (const Page* page = cursor.page; !page->is_root(); page = page->parent) {
-    const int first = page->first_position();
-    std::copy_n(page->tokens.begin(), std::min(kPageTokens, cursor.length - first), &tokens[first]);
+std::vector<Token> RadixTree::path_tokens(Cursor cursor, int first) {
+  std::vector<Token> tokens(cursor.length - first);
+  const Page* page = cursor.page;
+  for (int end = cursor.length; end > first; page = page->parent) {
+    const int begin = std::max(first, page->first_position());
+    std::copy_n(&page->tokens[begin % kPageTokens], end - begin, &tokens[begin - first]);
+    end = begin;
   }
   return tokens;
+}
+
+Cursor RadixTree::shortened(Cursor cursor, int length) {
+  while (cursor.page->first_position() >= length) cursor.page = cursor.page->parent;
+  return {cursor.page, length};
+}
+
+std::uint64_t RadixTree::path_hash(Cursor cursor) {
+  const Page* page = cursor.page;
+  std::uint64_t hash = page->hash_before;
+  for (int i = 0; i < std::min(page->count, cursor.length - page->first_position()); ++i) {
+    hash = hash_step(hash, page->tokens[i]);
+  }
+  return hash;
 }
 
 std::vector<Page*> RadixTree::all_pages() const {

@@ -49,6 +49,8 @@ class RadixTree {
   // `change` is 1 or -1. The cursor must be held for as long as it is favoured.
   void favour(Cursor cursor, int change);
 
+  // The page's slot has the KV of this many positions now, or will when the step in flight ends.
+  void mark_computed(Page* page, int positions);
   // Takes the page's slot. The page goes too, unless it is held or has children.
   void evict(Page* page);
   struct Donor {
@@ -68,7 +70,12 @@ class RadixTree {
   const PagePool& pool() const { return pool_; }
   PagePool& pool() { return pool_; }
   const std::string& namespace_of(const Page* root) const { return namespaces_.at(root); }
-  static std::vector<Token> path_tokens(Cursor cursor);
+  // From position `first` on.
+  static std::vector<Token> path_tokens(Cursor cursor, int first = 0);
+  // The path's first `length` tokens, as a cursor that is not held.
+  static Cursor shortened(Cursor cursor, int length);
+  // Of the namespace and the path's tokens. Only guesses may rest on it.
+  static std::uint64_t path_hash(Cursor cursor);
   // Throws if an invariant is broken. It visits every page.
   void check_integrity(int slots_in_transit = 0) const;
 

@@ -91,8 +91,8 @@ bool RunRules::may_stop(const Trace& trace) const {
   return count_of(trace.tokens) >= options_.min_tokens;
 }
 
-std::span<const std::uint32_t> RunRules::allowed(const Trace& trace) const {
-  if (!may_stop(trace)) return allowed_early_;
+std::span<const std::uint32_t> RunRules::allowed(int tokens) const {
+  if (tokens < options_.min_tokens) return allowed_early_;
   if (vocabulary_->has_gaps) return vocabulary_->mask;
   return {};
 }

@@ -21,8 +21,8 @@ class RunRules {
 
   const RunOptions& options() const { return options_; }
   bool has_penalties() const;
-  // A bit for each token that may come next. Empty if all may.
-  std::span<const std::uint32_t> allowed(const Trace& trace) const;
+  // A bit for each token that may come after the run's first `tokens`. Empty if all may.
+  std::span<const std::uint32_t> allowed(int tokens) const;
   bool may_stop(const Trace& trace) const;
   // Adds a sampled token to `trace`, and says whether that ends the run.
   std::optional<FinishReason> accept(Token token, float logprob, Trace& trace) const;

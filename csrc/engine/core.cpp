@@ -8,8 +8,6 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "base/hash.h"
-#include "base/numeric.h"
 #include "base/thread_pool.h"
 
 namespace reasoning_core {
@@ -17,39 +15,6 @@ namespace {
 
 constexpr int kMaxStepRows = 4096;
 constexpr std::chrono::seconds kLongestFlush{30};
-
-// Every sequence in the scheduler is a job that has not ended.
-const std::shared_ptr<Job>& job_of(Sequence* sequence) {
-  return *static_cast<Job*>(sequence)->place;
-}
-
-std::unique_ptr<TokenCounts> count_path(const Job& job) {
-  auto counts = std::make_unique<TokenCounts>();
-  int position = 0;
-  for (const Token token : RadixTree::path_tokens(job.cursor)) {
-    counts->add(token, position++ >= job.parent->prompt_length);
-  }
-  return counts;
-}
-
-Sample describe_draw(Job& job) {
-  const RunRules& rules = *job.rules;
-  if (rules.has_penalties() && !job.counts) job.counts = count_path(job);
-  Sample sample;
-  sample.options = &rules.options().sampling;
-  sample.noise_key = hash_step(job.noise_seed, job.trace->path_hash);
-  if (job.counts) sample.seen = job.counts->counts();
-  sample.allowed = rules.allowed(*job.trace);
-  sample.top_logprobs = rules.options().top_logprobs;
-  return sample;
-}
-
-Sample describe_query(const Job& job, int position) {
-  Sample sample;
-  sample.forced = job.targets[position + 1 - job.parent->trace->path_length];
-  sample.all_logprobs = job.kind == JobKind::kNextLogprobs;
-  return sample;
-}
 
 }  // namespace
 
@@ -63,22 +28,28 @@ void EngineCore::check_options(const EngineOptions& options) {
   check("prefill_chunk", options.prefill_chunk, kMaxStepRows);
   check("max_queue", options.max_queue, std::numeric_limits<int>::max());
   check("max_batch", options.max_batch, kMaxStepRows);
+  if (options.speculation == Speculation::kDraft && options.draft.empty()) {
+    fail(ErrorCode::kArgument, R"(speculation is "draft", so draft must name a model or a head)");
+  }
 }
 
 std::shared_ptr<EngineCore> EngineCore::create(ModelDescription model,
                                                std::unique_ptr<Backend> backend,
                                                const EngineOptions& options,
-                                               std::unique_ptr<Storage> storage) {
+                                               std::unique_ptr<Storage> storage,
+                                               draft::Drafters drafters) {
   check_options(options);
   if (!storage) storage = open_storage(*backend);
-  return {new EngineCore(std::move(model), std::move(backend), options, std::move(storage)),
+  return {new EngineCore(std::move(model), std::move(backend), options, std::move(storage),
+                         std::move(drafters)),
           [](EngineCore* core) {
             if (!core->in_forked_child()) delete core;
           }};
 }
 
 EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
-                       const EngineOptions& options, std::unique_ptr<Storage> storage)
+                       const EngineOptions& options, std::unique_ptr<Storage> storage,
+                       draft::Drafters drafters)
     : model_(std::move(model)),
       backend_(std::move(backend)),
       backend_info_(backend_->info()),
@@ -89,7 +60,11 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       forecast_(cache_, tiers_.capacity()),
       scheduler_(cache_, tiers_, forecast_,
                  {options.max_batch, options.prefill_chunk.value_or(backend_info_.prefill_chunk)}),
-      forest_(cache_, scheduler_, model_.spec.context_length, options.max_queue),
+      speculator_(std::move(drafters), backend_info_.free_rows),
+      forest_(cache_, speculator_.model_cache(), scheduler_, model_.spec.context_length,
+              options.max_queue),
+      step_work_(cache_, scheduler_, forest_, speculator_,
+                 options.max_batch + options.prefill_chunk.value_or(backend_info_.prefill_chunk)),
       thread_([this] { serve(); }) {
   storage_->mover.on_finish = [this] {
     const std::scoped_lock held(mutex_);
@@ -137,9 +112,12 @@ void EngineCore::close() {
       wake();
     }
     backend_->abandon();
+    speculator_.abandon();
     thread_.join();
     storage_->close();
     backend_.reset();
+    const std::scoped_lock held(mutex_);
+    speculator_.close();
   });
 }
 
@@ -150,6 +128,7 @@ Stats EngineCore::stats() const {
   tiers_.report(stats);
   scheduler_.report(stats);
   forest_.report(stats);
+  step_work_.report(stats);
   return stats;
 }
 
@@ -165,8 +144,8 @@ void EngineCore::serve() {
       recover(error.what());
       woken_ = true;
     }
-    sampled_.clear();
-    completing_.clear();
+    step_work_.end();
+    tiers_.keep_spare(step_work_.slots_wanted());
   }
   finish_writing(held);
 }
@@ -186,56 +165,25 @@ void EngineCore::finish_writing(std::unique_lock<std::mutex>& lock) {
 }
 
 void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
-  scheduler_.schedule();
-  Step& step = scheduler_.step();
-  add_samples(step);
-  for (Sequence* sequence : scheduler_.caught_up()) {
-    const auto& job = job_of(sequence);
-    if (job->kind != JobKind::kSample) completing_.push_back(job);
-  }
-  if (!step.rows.empty() || !step.copies.empty()) {
-    woken_ = true;  // What it fills is to be written behind.
+  const auto run = [&](Backend& backend, const Step& step) -> StepResult& {
     lock.unlock();
-    backend_->launch(step);
-    StepResult& result = backend_->wait();
+    backend.launch(step);
+    StepResult& result = backend.wait();
     lock.lock();
-    commit(result);
-  }
-  for (const auto& job : completing_) {
-    if (!job->ended) forest_.complete(*job);
+    return result;
+  };
+  // Drafting lets go of the mutex, so it cannot come between handing out slots and using them.
+  step_work_.draft(run);
+  scheduler_.schedule();
+  step_work_.describe();
+  if (const Step& step = scheduler_.step(); !step.rows.empty() || !step.copies.empty()) {
+    woken_ = true;  // What it fills is to be written behind.
+    const double start = speculator_.now();
+    StepResult& result = run(*backend_, step);
+    step_work_.commit(result, speculator_.now() - start);
   }
   // Otherwise nothing can happen until there is new work or a transfer ends.
-  if (!completing_.empty() || (!scheduler_.idle() && !tiers_.busy())) woken_ = true;
-}
-
-void EngineCore::add_samples(Step& step) {
-  for (const auto [sequence, row] : scheduler_.outputs()) {
-    Job& job = *sampled_.emplace_back(job_of(sequence));
-    step.samples.push_back(job.kind == JobKind::kSample
-                               ? describe_draw(job)
-                               : describe_query(job, step.rows[row].position));
-    step.samples.back().row = row;
-  }
-}
-
-void EngineCore::commit(StepResult& result) {
-  for (std::size_t i = 0; i < sampled_.size(); ++i) {
-    Job& job = *sampled_[i];
-    SampleResult& sample = result.samples[i];
-    if (job.ended) continue;
-    if (sample.token == kNoToken) {
-      forest_.fail_job(job, Error(ErrorCode::kInternal,
-                                  "no token can be chosen: either the options rule out every one, "
-                                  "or the logits are not finite. The weights may be damaged, or on "
-                                  "a GPU, a value may have left the range of float16"));
-    } else if (job.kind == JobKind::kSample) {
-      forest_.accept(job, sample);
-    } else if (job.kind == JobKind::kScore) {
-      job.values.push_back(sample.logprob);
-    } else {
-      job.values = std::move(sample.all_logprobs);
-    }
-  }
+  if (step_work_.complete() || (!scheduler_.idle() && !tiers_.busy())) woken_ = true;
 }
 
 // The step's positions were counted as computed when it was built.
@@ -245,6 +193,7 @@ void EngineCore::recover(const char* cause) {
     forest_.fail_job(*std::shared_ptr(job_of(sequence)), error);
   }
   cache_.drop_all_kv();
+  speculator_.recover();
 }
 
 TreeOwner::TreeOwner(std::shared_ptr<EngineCore> core)

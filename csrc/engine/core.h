@@ -9,10 +9,14 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "draft/speculator.h"
 #include "engine/forest.h"
+#include "engine/step_work.h"
 #include "model/spec.h"
 
 namespace reasoning_core {
+
+class Engine;
 
 // All of a model but its weights.
 struct ModelDescription {
@@ -30,7 +34,7 @@ class EngineCore {
   static std::shared_ptr<EngineCore> create(
       ModelDescription model, std::unique_ptr<Backend> backend, const EngineOptions& options,
       // By default it has the backend's host pool, and no disk.
-      std::unique_ptr<Storage> storage = nullptr);
+      std::unique_ptr<Storage> storage = nullptr, draft::Drafters drafters = {});
   static void check_options(const EngineOptions& options);
   EngineCore(const EngineCore&) = delete;
   EngineCore& operator=(const EngineCore&) = delete;
@@ -51,20 +55,20 @@ class EngineCore {
   Forest& forest() { return forest_; }
   RadixTree& cache() { return cache_; }
   Tiers& tiers() { return tiers_; }
+  draft::Speculator& speculator() { return speculator_; }
+  int slots_held_by_drafts() const { return step_work_.slots_held(); }
   Stats stats() const;
   bool is_at_rest() const { return !woken_ && scheduler_.idle() && !tiers_.busy(); }
 
  private:
   EngineCore(ModelDescription model, std::unique_ptr<Backend> backend, const EngineOptions& options,
-             std::unique_ptr<Storage> storage);
+             std::unique_ptr<Storage> storage, draft::Drafters drafters);
   ~EngineCore();
 
   void serve();
   void wake();
   void finish_writing(std::unique_lock<std::mutex>& lock);
   void run_step(std::unique_lock<std::mutex>& lock);
-  void add_samples(Step& step);
-  void commit(StepResult& result);
   void recover(const char* cause);
 
   const ModelDescription model_;
@@ -81,14 +85,15 @@ class EngineCore {
   Tiers tiers_;
   Forecast forecast_;
   Scheduler scheduler_;
+  draft::Speculator speculator_;
   Forest forest_;
-  // The step's jobs. They may end while it runs, but what it points to in them must stay.
-  std::vector<std::shared_ptr<Job>> sampled_;  // [step.samples]
-  std::vector<std::shared_ptr<Job>> completing_;
+  StepWork step_work_;
 
   std::once_flag joined_;
   std::thread thread_;
 };
+
+EngineCore& core_of(Engine& engine);
 
 // Shared by the handles into one tree. It closes the tree when the last of them goes.
 class TreeOwner {

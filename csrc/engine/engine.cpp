@@ -2,35 +2,20 @@
 
 #include <utility>
 
-#include "backend/choose.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cuda/gpu.h"
 #include "base/fail.h"
 #include "base/machine.h"
 #include "base/memory.h"
 #include "decode/saved_tree.h"
-#include "engine/core.h"
-#include "model/generation_config.h"
-#include "model/safetensors.h"
+#include "engine/load.h"
+#include "model/eagle.h"
 
 namespace reasoning_core {
 namespace {
 
 constexpr std::size_t kMaxRunsInCall = 100'000;
 constexpr std::size_t kMaxNamespaceBytes = 1024;
-
-std::shared_ptr<EngineCore> load(const std::filesystem::path& folder,
-                                 const EngineOptions& options) {
-  EngineCore::check_options(options);
-  ModelDescription model;
-  model.spec = read_model_spec(folder / "config.json");
-  model.sampling_defaults = read_sampling_defaults(folder);
-  const Weights weights = find_weights(model.spec, *open_safetensors(folder));
-  model.vocabulary = read_vocabulary(folder, model.spec.vocab_size);
-  auto backend = choose_backend(model.spec, weights, options);
-  auto storage = open_storage(*backend, model.spec, weights, options);
-  return EngineCore::create(std::move(model), std::move(backend), options, std::move(storage));
-}
 
 void check_run_count(std::size_t runs) {
   if (runs > kMaxRunsInCall) {
@@ -54,7 +39,7 @@ Trace read_prompt(EngineCore& core, std::span<const Token> prompt,
 }  // namespace
 
 Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options)
-    : core_(load(folder, options)) {}
+    : core_(load_engine(folder, options)) {}
 
 Engine::Engine(std::shared_ptr<EngineCore> core) : core_(std::move(core)) {}
 
@@ -168,11 +153,20 @@ Stats Engine::stats() const {
 void Engine::clear_cache() {
   const auto lock = core_->lock();
   core_->cache().clear_cached();
+  core_->speculator().forget();
 }
 
 void Engine::close() { core_->close(); }
 
-void check_config(const std::filesystem::path& path) { read_model_spec(path); }
+EngineCore& core_of(Engine& engine) { return *engine.core_; }
+
+void check_config(const std::filesystem::path& path) {
+  if (is_eagle_config(path)) {
+    read_eagle_config(path);
+  } else {
+    read_model_spec(path);
+  }
+}
 
 MachineInfo machine_info() {
   const MachineLimits limits = read_machine_limits();

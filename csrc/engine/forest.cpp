@@ -21,10 +21,27 @@ void wake_watchers(Job& job) {
   });
 }
 
+template <class Object>
+void prefetch(const Object& object) {
+  constexpr std::size_t kCacheLine = 64;
+  for (std::size_t at = 0; at < sizeof object; at += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const char*>(&object) + at, 1);
+  }
+}
+
+// The engine's core has these. Waiting for each line in turn would be most of a large prune.
+void prefetch_for_end(const Job& job) {
+  prefetch(job);
+  prefetch(*job.trace);
+  prefetch(*job.cursor.page);
+}
+
 }  // namespace
 
-Forest::Forest(RadixTree& cache, Scheduler& scheduler, int context_length, int max_queue)
+Forest::Forest(RadixTree& cache, RadixTree* draft_cache, Scheduler& scheduler, int context_length,
+               int max_queue)
     : cache_(&cache),
+      draft_cache_(draft_cache),
       scheduler_(&scheduler),
       context_length_(context_length),
       max_queue_(max_queue) {}
@@ -63,6 +80,7 @@ void Forest::check_queue_room(std::size_t runs) const {
 NodeState& Forest::open(TreeState& tree, const std::string& cache_namespace) {
   NodeState& origin = tree.nodes.emplace_back();
   tree.cache_namespace = cache_namespace;
+  tree.number = ++trees_opened_;
   origin.tree = &tree;
   origin.trace = std::make_shared<Trace>();
   origin.tip.cursor = cache_->open(cache_namespace);
@@ -122,6 +140,17 @@ void Forest::attach(NodeState& node) {
 void Forest::detach(NodeState& node, Release how) {
   favour(node, false);
   if (node.tip.cursor.page) cache_->release(std::exchange(node.tip, {}).cursor, how);
+  release(node.footing, how);
+}
+
+draft::Footing Forest::fork(const draft::Footing& footing) {
+  if (footing.cursor.page) draft_cache_->fork(footing.cursor);
+  return footing;
+}
+
+void Forest::release(draft::Footing& footing, Release how) {
+  if (footing.cursor.page) draft_cache_->release(footing.cursor, how);
+  footing = {};
 }
 
 std::shared_ptr<Job> Forest::new_job(JobKind kind, NodeState& parent, Trace trace) {
@@ -248,7 +277,10 @@ void Forest::finish_sampling(Job& job, FinishReason reason) {
   if (tree.closes_with_run) close(tree);
 }
 
-void Forest::hand_over_path(Job& job) { job.node->tip = {cache_->fork(job.cursor), job.pending}; }
+void Forest::hand_over_path(Job& job) {
+  job.node->tip = {cache_->fork(job.cursor), job.pending};
+  if (job.branch) job.node->footing = fork(job.branch->footing);
+}
 
 void Forest::interrupt(Job& job, FinishReason reason) {
   if (job.kind == JobKind::kSample) {
@@ -268,6 +300,10 @@ void Forest::interrupt(Job& job, FinishReason reason) {
 void Forest::retire(Job& job, Release how) {
   scheduler_->remove(&job);
   cache_->release(job.cursor, how);
+  if (const auto branch = std::exchange(job.branch, nullptr)) {
+    release(branch->footing, how);
+    branch->ended = true;
+  }
   job.ended = true;
   wake_watchers(job);
   job.parent->jobs.erase(job.place);
@@ -288,6 +324,7 @@ void Forest::prune(NodeState& top) {
   for (std::size_t i = 0; i < subtree.size(); ++i) {
     std::ranges::copy_if(subtree[i]->children, std::back_inserter(subtree),
                          [](const NodeState* child) { return !child->pruned; });
+    for (const auto& job : subtree[i]->jobs) prefetch_for_end(*job);
   }
   // Children first, while their parents are still attached.
   for (NodeState* node : std::views::reverse(subtree)) {

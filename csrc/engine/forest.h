@@ -18,7 +18,9 @@ namespace reasoning_core {
 // its caller has the engine's mutex. Methods that start work expect their check_ to have passed.
 class Forest {
  public:
-  Forest(RadixTree& cache, Scheduler& scheduler, int context_length, int max_queue);
+  // `draft_cache` is null without a draft model.
+  Forest(RadixTree& cache, RadixTree* draft_cache, Scheduler& scheduler, int context_length,
+         int max_queue);
 
   static void check_usable(const NodeState& node);
   // `what` is a path of this many tokens, all to be computed. It needs no mutex.
@@ -34,6 +36,9 @@ class Forest {
   // Where the node's path ends in the cache, for as long as the node holds it.
   Cursor path_of(NodeState& node);
   void favour(NodeState& node, bool favoured);
+
+  // Another hold on the same place in the draft model's cache.
+  draft::Footing fork(const draft::Footing& footing);
 
   std::shared_ptr<Job> start_prefill(NodeState& parent, Trace trace);
   std::shared_ptr<Job> start_sampling(NodeState& parent, std::shared_ptr<const RunRules> rules,
@@ -59,6 +64,7 @@ class Forest {
   Tip extend(NodeState& node, std::span<const Token> tokens);
   void attach(NodeState& node);
   void detach(NodeState& node, Release how);
+  void release(draft::Footing& footing, Release how);
   static NodeState& new_node(NodeState& parent, std::uint64_t id,
                              std::shared_ptr<const Trace> trace);
   std::optional<FinishReason> limit_reached(const Job& job) const;
@@ -70,11 +76,13 @@ class Forest {
   void retire(Job& job, Release how);
 
   RadixTree* cache_;
+  RadixTree* draft_cache_;
   Scheduler* scheduler_;
   int context_length_;
   int max_queue_;
   std::unordered_set<TreeState*> open_trees_;
   std::uint64_t next_id_ = 0;
+  std::uint64_t trees_opened_ = 0;
   std::int64_t tokens_cached_ = 0;
   std::int64_t tokens_generated_ = 0;
 };

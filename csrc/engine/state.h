@@ -14,6 +14,7 @@
 #include "decode/run_rules.h"
 #include "decode/token_counts.h"
 #include "decode/trace.h"
+#include "draft/branch.h"
 #include "reasoning_core/error.h"
 #include "reasoning_core/notifier.h"
 #include "schedule/sequence.h"
@@ -41,6 +42,7 @@ struct NodeState {
   std::list<std::shared_ptr<Job>> jobs;  // Those that start here and have not ended.
   // Null in `cursor.page` unless it holds pages. A cancelled run's node holds none until used.
   Tip tip;
+  draft::Footing footing;
   bool pruned = false;
   bool favoured = false;
   bool left_pages_cached = false;  // Its run was cancelled. Pruning it takes that back.
@@ -52,7 +54,8 @@ struct NodeState {
 struct TreeState {
   std::deque<NodeState> nodes;  // The first is the origin, an empty node above the root.
   std::string cache_namespace;
-  int priority = 0;  // Of its prefills and queries.
+  std::uint64_t number = 0;  // No other tree has had it.
+  int priority = 0;          // Of its prefills and queries.
   bool closed = false;
   bool closes_with_run = false;
 };
@@ -82,8 +85,9 @@ struct Job : Sequence {
 
   std::shared_ptr<const RunRules> rules;
   std::uint64_t noise_seed = 0;
-  std::unique_ptr<TokenCounts> counts;  // Made at the first step, if there are penalties.
-  std::vector<Token> targets;           // To score.
+  std::unique_ptr<TokenCounts> counts;    // Made at the first step, if there are penalties.
+  std::shared_ptr<draft::Branch> branch;  // From its first token on, if there is a drafter.
+  std::vector<Token> targets;             // To score.
 
   bool ended = false;
   NodeState* node = nullptr;
@@ -94,5 +98,10 @@ struct Job : Sequence {
   int token_waiters = 0;  // Threads that want to be woken before the end.
   std::vector<Watcher> watchers;
 };
+
+// Every sequence in the scheduler is a job that has not ended.
+inline const std::shared_ptr<Job>& job_of(Sequence* sequence) {
+  return *static_cast<Job*>(sequence)->place;
+}
 
 }  // namespace reasoning_core

@@ -16,6 +16,9 @@ class RandomTensors final : public TensorSource {
   // It has no optional tensors, so tied embeddings stay tied.
   bool contains(const std::string& /*name*/) const override { return false; }
   Tensor get(const std::string& name, const std::vector<int>& shape) const override;
+  std::vector<std::int64_t> integers(const std::string& /*name*/, int count) const override {
+    return std::vector<std::int64_t>(count);
+  }
 
  private:
   std::uint64_t seed_;

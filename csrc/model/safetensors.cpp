@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <map>
+#include <span>
 
 #include "base/file.h"
 #include "model/json.h"
@@ -38,27 +39,44 @@ class Shard {
   const Json& header() const { return header_; }
 
   Tensor get(const std::string& name, const std::vector<int>& shape) const {
-    if (!header_.contains(name)) fail(ErrorCode::kModel, name_, " has no tensor ", name);
-    const Fields entry(header_[name], concat(name_, ": ", name));
+    const Fields entry = find(name, shape);
     Tensor tensor;
     tensor.dtype = read_dtype(entry);
-    if (entry.array("shape") != Json(shape)) {
-      entry.reject("the shape", Json(shape).dump() + " to match config.json", entry.array("shape"));
-    }
     tensor.rows = shape.size() == 2 ? shape.front() : 1;
     tensor.columns = shape.back();
-    const auto [begin, end] = byte_range(entry);
-    if (end - begin != tensor.bytes()) {
-      entry.reject("the data", concat(tensor.bytes(), " bytes long"), end - begin);
-    }
-    tensor.read = [file = file_, start = data_start_ + begin](std::uint64_t offset,
-                                                              std::size_t bytes, void* out) {
+    tensor.read = [file = file_, start = start_of(entry, tensor.bytes())](
+                      std::uint64_t offset, std::size_t bytes, void* out) {
       file->read(start + offset, bytes, out);
     };
     return tensor;
   }
 
+  std::vector<std::int64_t> integers(const std::string& name, int count) const {
+    const Fields entry = find(name, {count});
+    if (entry.text("dtype") != "I64")
+      entry.reject("the type", "I64", entry.text("dtype").value_or(""));
+    std::vector<std::int64_t> values(count);
+    const std::size_t bytes = std::span(values).size_bytes();
+    file_->read(start_of(entry, bytes), bytes, values.data());
+    return values;
+  }
+
  private:
+  Fields find(const std::string& name, const std::vector<int>& shape) const {
+    if (!header_.contains(name)) fail(ErrorCode::kModel, name_, " has no tensor ", name);
+    Fields entry(header_[name], concat(name_, ": ", name));
+    if (entry.array("shape") != Json(shape)) {
+      entry.reject("the shape", Json(shape).dump() + " to match config.json", entry.array("shape"));
+    }
+    return entry;
+  }
+
+  std::uint64_t start_of(const Fields& entry, std::size_t bytes) const {
+    const auto [begin, end] = byte_range(entry);
+    if (end - begin != bytes) entry.reject("the data", concat(bytes, " bytes long"), end - begin);
+    return data_start_ + begin;
+  }
+
   static std::pair<std::uint64_t, std::uint64_t> byte_range(const Fields& entry) {
     const Json& range = entry.array("data_offsets");
     if (range.size() == 2 && range[0].is_number_unsigned() && range[1].is_number_unsigned()) {
@@ -109,13 +127,21 @@ class Safetensors final : public TensorSource {
   bool contains(const std::string& name) const override { return owners_.contains(name); }
 
   Tensor get(const std::string& name, const std::vector<int>& shape) const override {
-    if (!contains(name)) {
-      fail(ErrorCode::kModel, listing_, " has no tensor ", name, ", which config.json calls for");
-    }
-    return owners_.at(name)->get(name, shape);
+    return owner(name).get(name, shape);
+  }
+
+  std::vector<std::int64_t> integers(const std::string& name, int count) const override {
+    return owner(name).integers(name, count);
   }
 
  private:
+  const Shard& owner(const std::string& name) const {
+    if (!contains(name)) {
+      fail(ErrorCode::kModel, listing_, " has no tensor ", name, ", which config.json calls for");
+    }
+    return *owners_.at(name);
+  }
+
   const Shard& open_shard(const std::filesystem::path& path) {
     return shards_.try_emplace(path.string(), path).first->second;
   }

@@ -133,7 +133,9 @@ std::vector<bool> read_rope_layers(const Fields& config, const Family& family, i
 bool has_sliding_layer(const Fields& config, const Family& family, const ModelSpec& spec) {
   const Json& types = config.array("layer_types");
   if (!types.empty()) {
-    return std::ranges::any_of(types, [](const Json& type) { return type != "full_attention"; });
+    return std::ranges::any_of(types, [](const Json& type) {
+      return !type.is_string() || type.get_ref<const std::string&>() != "full_attention";
+    });
   }
   if (family.sliding == Sliding::kLateLayers) {
     return config.integer("max_window_layers", 0, kMaxWidth).value_or(28) < spec.layers;
@@ -159,7 +161,10 @@ void refuse_sliding_window(const Fields& config, const Family& family, const Mod
 
 ModelSpec read_model_spec(const std::filesystem::path& config_path) {
   const Json json = read_json(config_path);
-  const Fields config(json, config_path.string());
+  return read_model_spec(Fields(json, config_path.string()));
+}
+
+ModelSpec read_model_spec(const Fields& config) {
   const Family& family = find_family(config);
   refuse_unsupported(config);
 

@@ -7,6 +7,8 @@
 
 namespace reasoning_core {
 
+class Fields;
+
 constexpr int kMaxVocabulary = 1 << 22;
 constexpr int kMaxHeadDim = 512;
 
@@ -48,5 +50,6 @@ struct ModelSpec {
 
 // Reads a config.json as transformers does, and refuses by name what the engine cannot run.
 ModelSpec read_model_spec(const std::filesystem::path& config_path);
+ModelSpec read_model_spec(const Fields& config);
 
 }  // namespace reasoning_core

@@ -6,6 +6,31 @@
 
 namespace reasoning_core {
 
+Tensor Tensor::some_columns(int first, int count) const {
+  const std::size_t skipped = first * dtype_bytes(dtype);
+  const std::size_t width = count * dtype_bytes(dtype);
+  return {dtype, rows, count,
+          [=, whole = *this](std::uint64_t offset, std::size_t bytes, void* out) {
+            for (std::size_t done = 0; done < bytes;) {
+              const std::size_t row = (offset + done) / width;
+              const std::size_t within = (offset + done) % width;
+              const std::size_t piece = std::min(bytes - done, width - within);
+              whole.read(row * whole.row_bytes() + skipped + within, piece,
+                         static_cast<std::byte*>(out) + done);
+              done += piece;
+            }
+          }};
+}
+
+Tensor Tensor::identity(int size) {
+  return {DType::kBf16, size, size, [size](std::uint64_t offset, std::size_t bytes, void* out) {
+            constexpr std::uint16_t kOne = 0x3f80;
+            for (std::size_t i = 0; i < bytes / 2; ++i) {
+              static_cast<std::uint16_t*>(out)[i] = (offset / 2 + i) % (size + 1) == 0 ? kOne : 0;
+            }
+          }};
+}
+
 void Tensor::read_rows(int first, int count, void* out) const {
   read(first * row_bytes(), count * row_bytes(), out);
 }

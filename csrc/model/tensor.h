@@ -25,6 +25,8 @@ struct Tensor {
   std::size_t bytes() const { return rows * row_bytes(); }
   // A vector, with a row for each element.
   Tensor as_column() const { return {dtype, columns, 1, read}; }
+  Tensor some_columns(int first, int count) const;
+  static Tensor identity(int size);
   void read_rows(int first, int count, void* out) const;
   void read_rows_as_floats(int first, int count, float* out) const;
 };
@@ -37,6 +39,8 @@ class TensorSource {
   virtual bool contains(const std::string& name) const = 0;
   // `shape` is [columns] or [rows, columns]. Throws if the tensor is missing or has another.
   virtual Tensor get(const std::string& name, const std::vector<int>& shape) const = 0;
+  // A vector of int64.
+  virtual std::vector<std::int64_t> integers(const std::string& name, int count) const = 0;
 };
 
 }  // namespace reasoning_core

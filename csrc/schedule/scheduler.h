@@ -40,6 +40,7 @@ class Scheduler {
   // Builds the next step, without samples. Its rows may be none.
   void schedule();
   Step& step() { return builder_.step(); }
+  StepBuilder& builder() { return builder_; }
   // Each sequence's come in position order.
   const std::vector<OutputRow>& outputs() const { return builder_.outputs(); }
   // Those that need nothing more once the step is done, unless they grow.

@@ -24,6 +24,7 @@ void StepBuilder::begin() {
   ++number_;
   step_.clear();
   outputs_.clear();
+  row_paths_.clear();
   rows_.clear();
 }
 
@@ -105,18 +106,21 @@ int StepBuilder::add_row(Page* page, int offset, bool writes_kv) {
   if (writes_kv) {
     ++counts_.tokens_computed;
     if (offset < page->ever_computed) ++counts_.tokens_recomputed;
-    page->computed = offset + 1;
-    page->ever_computed = std::max(page->ever_computed, page->computed);
-    if (page->computed == kPageTokens) tree_->pool().unsaved.push(page);
+    tree_->mark_computed(page, offset + 1);
   }
   const int row = count_of(step_.rows);
   step_.rows.push_back(
       {page->tokens[offset], page->first_position() + offset, page->step_index, writes_kv});
   rows_[page->step_index * kPageTokens + offset] = row;
+  row_paths_.push_back({page, page->first_position() + offset + 1});
   return row;
 }
 
-// Lists the page in the step, after those of its ancestors that are not there yet.
+int StepBuilder::writer_of(const Page* page, int offset) const {
+  return offset < settled(page) ? -1 : rows_.at(page->step_index * kPageTokens + offset);
+}
+
+// After those of its ancestors that are not there yet.
 int StepBuilder::enlist(Page* page) {
   unlisted_.clear();
   for (Page* above = page; !above->is_root() && above->step != number_; above = above->parent) {

@@ -38,13 +38,21 @@ class StepBuilder {
   Step& step() { return step_; }
   const std::vector<OutputRow>& outputs() const { return outputs_; }
   const WorkCounts& counts() const { return counts_; }
+  // [row]: the path that ends with each row that add() made. Valid until the tree changes.
+  const std::vector<Cursor>& row_paths() const { return row_paths_; }
+
+  // For those who add rows of their own. The number tells one step from another.
+  std::uint64_t number() const { return number_; }
+  // Lists a page that has a slot in the step, and gives its place there.
+  int enlist(Page* page);
+  // The row that writes this position of a listed page, or -1 if an earlier step did.
+  int writer_of(const Page* page, int offset) const;
 
  private:
   void collect_open_pages(const Sequence& sequence);
   bool make_resident(Page* page, int positions);
   bool add_page_rows(Sequence& sequence, Page* page, int positions, int& budget);
   int add_row(Page* page, int offset, bool writes_kv);
-  int enlist(Page* page);
   int settled(const Page* page) const;
 
   RadixTree* tree_;
@@ -52,6 +60,7 @@ class StepBuilder {
   std::uint64_t number_ = 0;
   Step step_;
   std::vector<OutputRow> outputs_;
+  std::vector<Cursor> row_paths_;
   std::unordered_map<int, int> rows_;  // Step page * kPageTokens + offset -> row.
   std::vector<Page*> open_pages_;      // Last page first.
   std::vector<Page*> unlisted_;

@@ -135,6 +135,10 @@ void Tiers::move(int headroom, const Cursor* upcoming) {
     if (upcoming && has_lower_tier && pool_->device.free() > keep_free)
       fetch_path(*upcoming, keep_free);
   }
+  if (spare_ > 0) {
+    const int unheld = pool_->device.free() + pool_->device.pages(Claim::kCached).size();
+    make_room(pool_->device, 0, std::min(keep_free + spare_, unheld));
+  }
   disk_.write_behind();
   mover_->dispatch();
 }

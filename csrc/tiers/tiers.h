@@ -32,6 +32,9 @@ class Tiers {
   // held path that will run soon, or null.
   void move(int headroom, const Cursor* upcoming);
 
+  // From now on move() also keeps this many slots free, as far as that costs only cached pages.
+  void keep_spare(int slots) { spare_ = slots; }
+
   // Hints, for a held path, which the next rounds act on.
   void prefetch(Cursor path);
   void offload(Cursor path);
@@ -64,6 +67,7 @@ class Tiers {
   std::uint64_t round_ = 0;
   int host_surplus_ = 0;  // Pinned pages on the host beyond overflow(), not yet asked for.
   int new_pages_ = 0;
+  int spare_ = 0;
   int promotions_ = 0;         // Of wanted_.
   bool host_freeing_ = false;  // Slots there will come free.
   std::vector<Page*> path_;

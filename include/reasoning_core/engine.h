@@ -148,17 +148,20 @@ class Engine {
   std::string detokenize(std::span<const Token> tokens) const;
   EngineInfo info() const;
   Stats stats() const;
-  // Frees the pages in memory that no node or run holds.
+  // Frees the pages in memory that no node or run holds, and makes the drafters forget past runs.
   void clear_cache();
   // Closes every tree, finishes writing to the disk cache, stops the threads and frees the model.
   // Twice is harmless.
   void close();
 
  private:
+  friend EngineCore& core_of(Engine& engine);
+
   std::shared_ptr<EngineCore> core_;
 };
 
-// Throws kModel unless the engine can run the model that this config.json describes.
+// Throws kModel unless the engine can run the model or the EAGLE-3 head that this config.json
+// describes.
 void check_config(const std::filesystem::path& path);
 
 MachineInfo machine_info();

@@ -15,7 +15,10 @@ using Token = std::int32_t;
 
 enum class Precision { kAuto, kInt8 };
 
-// Only the device and the two precisions change any bit of the output.
+// Where guesses at the next tokens come from. kAuto uses whichever drafter pays at each step.
+enum class Speculation { kAuto, kOff, kSuffix, kDraft };
+
+// Only the device, `weights` and `kv_dtype` change any bit of the output.
 struct EngineOptions {
   // "cpu", "cuda" or such as "cuda:1". "auto" is the first GPU if it can be used, or else the CPU.
   std::string device = "auto";
@@ -40,6 +43,10 @@ struct EngineOptions {
   int max_batch = 256;
   // The most runs that wait to start. A call that would add more throws kBusy.
   int max_queue = 100'000;
+  Speculation speculation = Speculation::kAuto;
+  // The folder of a smaller model with the same vocabulary, or of an EAGLE-3 head. Empty: none.
+  std::filesystem::path draft{};
+  Precision draft_weights = Precision::kInt8;
   // Called often on the loading thread. An exception from it abandons the load.
   std::function<void()> while_loading{};
   // Called from any thread, as when the disk fills. It must not call the engine. Unset: they go to

@@ -63,7 +63,7 @@ struct Stats {
   std::int64_t page_bytes = 0;
   std::int64_t pages_copied = 0;
   std::int64_t pages_evicted = 0;
-  std::int64_t tokens_computed = 0;    // Rows that wrote KV.
+  std::int64_t tokens_computed = 0;    // Rows that wrote KV that was kept.
   std::int64_t tokens_recomputed = 0;  // Those of them that replaced KV evicted from a live page.
   std::int64_t tokens_cached = 0;      // The sum of Usage::cached_tokens.
   std::int64_t tokens_generated = 0;
@@ -71,6 +71,11 @@ struct Stats {
   std::int64_t suspensions = 0;
   std::int64_t runs_running = 0;
   std::int64_t runs_waiting = 0;
+
+  // Guesses that the model was asked to verify, and those that were right.
+  std::int64_t draft_tokens_proposed = 0;
+  std::int64_t draft_tokens_accepted = 0;
+  std::int64_t draft_pages_live = 0;  // In the draft model's or head's own cache.
 
   // What each tier holds, and the pages that a run found there when it started or resumed.
   std::int64_t device_bytes = 0;

@@ -16,6 +16,8 @@ from ._results import Completion, Info, Stats, completion_from
 from ._run import Run
 from ._tree import Tree, load_tree, open_tree
 
+_SPECULATION = ("auto", "off", "suffix", "draft")  # In the order of the core's enum.
+
 
 class Generator:
     """A loaded model. Calls are safe from many threads, and share batches and the cache.
@@ -37,7 +39,11 @@ class Generator:
             default, 128 on the CPU and 1,024 on a GPU.
         max_batch: The most runs that advance together. The others wait their turn.
         max_queue: The most runs that wait to start. Beyond it, calls raise BusyError.
-        speculation: There is no drafter yet, so both values decode one token a step.
+        speculation: Guesses several tokens a step, which changes none of them. "auto" uses
+            whichever drafter pays, "suffix" only earlier text, and "draft" only `draft`.
+        draft: The hub id or folder of a smaller model with the same vocabulary, or of an EAGLE-3
+            head.
+        draft_weights: As `weights`, for the draft. It changes no output.
     """
 
     def __init__(
@@ -56,9 +62,10 @@ class Generator:
         prefill_chunk: int | None = None,
         max_batch: int = 256,
         max_queue: int = 100_000,
-        speculation: Literal["auto", "off"] = "auto",
+        speculation: Literal["auto", "off", "suffix", "draft"] = "auto",
+        draft: str | os.PathLike[str] | None = None,
+        draft_weights: Literal["auto", "int8"] = "int8",
     ) -> None:
-        _checks.choice("speculation", speculation, "auto", "off")
         options = _core.EngineOptions()
         options.device = _checks.device(device)
         options.int8_weights = _checks.choice("weights", weights, "auto", "int8") == "int8"
@@ -72,7 +79,14 @@ class Generator:
         options.prefill_chunk = _checks.optional(_checks.integer, "prefill_chunk", prefill_chunk)
         options.max_batch = _checks.integer("max_batch", max_batch)
         options.max_queue = _checks.integer("max_queue", max_queue)
+        mode = _checks.choice("speculation", speculation, *_SPECULATION)
+        options.speculation = _SPECULATION.index(mode)
+        options.int8_draft = (
+            _checks.choice("draft_weights", draft_weights, "auto", "int8") == "int8"
+        )
         folder = _hub.resolve(model)
+        if draft is not None and mode in ("auto", "draft"):
+            options.draft = os.fsencode(_hub.resolve(draft, "draft"))
         self._model = Model(folder, _core.Engine(os.fsencode(folder), options, _warn))
 
     def tokenize(self, text: str, *, continuation: bool = False) -> list[int]:
@@ -128,7 +142,7 @@ class Generator:
         return Info(**self._model.engine.info())
 
     def clear_cache(self) -> None:
-        """Frees the pages in memory that no node or run holds."""
+        """Frees the pages in memory that no node or run holds. Drafters forget past outputs."""
         self._model.engine.clear_cache()
 
     def close(self) -> None:

@@ -20,12 +20,12 @@ _SETTINGS = (
 )
 
 
-def resolve(model: str | os.PathLike[str]) -> Path:
+def resolve(model: str | os.PathLike[str], argument: str = "model") -> Path:
     if not isinstance(model, str | os.PathLike):
-        _checks.wrong_type("model", "a hub id or a folder", model)
+        _checks.wrong_type(argument, "a hub id or a folder", model)
     name = os.fsdecode(model)
     if not name or "\0" in name:
-        raise ArgumentError(f"model must be a hub id or a folder, got {name!r}")
+        raise ArgumentError(f"{argument} must be a hub id or a folder, got {name!r}")
     # The os.path functions answer False where pathlib's raise, as for a name that is too long.
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
@@ -42,7 +42,7 @@ def resolve(model: str | os.PathLike[str]) -> Path:
     cached = None
     try:
         cached = _find_cached(name)
-        return cached if cached and _has_settings(cached) else _download(name)
+        return cached if cached and (_is_head(cached) or _has_settings(cached)) else _download(name)
     except Error:
         raise
     except Exception as error:
@@ -67,7 +67,13 @@ def _find_cached(hub_id: str) -> Path | None:
     weights = [_WEIGHTS] if (folder / _WEIGHTS).exists() else _shards(folder)
     has_weights = weights and all((folder / file).exists() for file in weights)
     has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
-    return folder if has_weights and has_tokenizer else None
+    return folder if has_weights and (has_tokenizer or _is_head(folder)) else None
+
+
+def _is_head(folder: Path) -> bool:
+    """An EAGLE-3 head, which has no tokenizer or settings of its own."""
+    config = read_json(folder / "config.json")
+    return "draft_vocab_size" in config or "Eagle3" in str(config.get("architectures"))
 
 
 def _has_settings(folder: Path) -> bool:

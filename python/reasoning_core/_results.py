@@ -64,7 +64,7 @@ class Stats:
     pages_copied: int
     pages_evicted: int
     tokens_computed: int
-    """Rows of the model that wrote KV."""
+    """Rows of the model that wrote KV, without wrong guesses."""
     tokens_recomputed: int
     """Those of them that replaced KV evicted from a live page."""
     tokens_cached: int
@@ -74,6 +74,12 @@ class Stats:
     suspensions: int
     runs_running: int
     runs_waiting: int
+    draft_tokens_proposed: int
+    """Guesses that the model was asked to verify."""
+    draft_tokens_accepted: int
+    """Those that were right, each of which saved its run a step."""
+    draft_pages_live: int
+    """In the draft model's or head's own cache."""
     device_bytes: int
     """This and the like: what the tier holds."""
     device_hits: int

@@ -62,7 +62,7 @@ struct EmulatedModel : TinyModel {
     options.on_warning = [this](const std::string& message) { warnings.push_back(message); };
   }
 
-  Engine load() const { return engine(choose_backend(spec, weights, options), options); }
+  Engine load() const { return engine(choose_backends(spec, weights, options).target, options); }
   Engine load_unchecked() const {
     return engine(cuda::make_backend(first_gpu(), spec, weights, options), options);
   }

@@ -22,23 +22,28 @@ cuda::DeviceMemory on_gpu(const std::vector<Item>& items, const cuda::Stream& st
 
 // With one head of each kind, whose dimensions are all alike.
 struct Position {
-  cuda::DeviceRow row;
+  int position;
+  Slot slot;
   float query, key, value;
 };
 
 void write_positions(bench::AttentionRig& rig, const std::vector<Position>& positions) {
   std::vector<cuda::DeviceRow> rows;
+  std::vector<Slot> slots;
   std::vector<float> qkv;
-  for (const auto& [row, query, key, value] : positions) {
-    rows.push_back(row);
+  for (const auto& [position, slot, query, key, value] : positions) {
+    rows.push_back({0, position, count_of(slots), count_of(slots) + 1});
+    slots.push_back(slot);
     for (const float part : {query, key, value}) qkv.insert(qkv.end(), rig.spec.head_dim, part);
   }
   const cuda::DeviceMemory device_rows = on_gpu(rows, rig.stream);
+  const cuda::DeviceMemory device_slots = on_gpu(slots, rig.stream);
   const cuda::DeviceMemory device_qkv = on_gpu(qkv, rig.stream);
   rig.attention.reserve(count_of(rows));
   cuda::RopeAndKv job{};
   job.pages = rig.pages.layer(0);
   job.rows = device_rows.data<cuda::DeviceRow>();
+  job.slots = device_slots.data<Slot>();
   job.qkv = {device_qkv.data<float>(), 3 * rig.spec.head_dim};
   job.queries = rig.attention.queries();
   job.heads = cuda::heads_of(rig.spec);
@@ -80,11 +85,11 @@ TEST_CASE("attention survives huge scores over many spans, and NaN reaches only 
     for (int own = 0; own < kOwn; ++own) {
       const int page = tree.rows[branch].page;
       const float value = branch == 2 && own == 3 ? NAN : static_cast<float>(count_of(rows));
-      positions.push_back({{0, kTrunk + own, page}, 100, static_cast<float>(own + 1), value});
+      positions.push_back({kTrunk + own, page, 100, static_cast<float>(own + 1), value});
       rows.push_back({0, kTrunk + own, page, true});
     }
   }
-  for (int at = 0; at < kTrunk; ++at) positions.push_back({{0, at, at / kPageTokens}, 0, -1, 99});
+  for (int at = 0; at < kTrunk; ++at) positions.push_back({at, at / kPageTokens, 0, -1, 99});
   first_gpu();
   bench::AttentionRig rig(spec, precision, count_of(tree.pages), 0);
   cuda::check(cudaMemsetAsync(rig.pages.layer(0).data, 0xFF,
@@ -173,7 +178,7 @@ TEST_CASE("the start-up check raises no false alarm, for any head or precision")
       model.options.prefill_chunk = 1;
       model.options.weights = int8 % 2 == 1 ? Precision::kInt8 : Precision::kAuto;
       model.options.kv_dtype = int8 / 2 == 1 ? Precision::kInt8 : Precision::kAuto;
-      CHECK_NOTHROW(choose_backend(model.spec, model.weights, model.options));
+      CHECK_NOTHROW(choose_backends(model.spec, model.weights, model.options).target);
     }
   }
 }
@@ -184,8 +189,8 @@ TEST_CASE("through the start-up check and the engine, logits are within 1e-2 of 
     model.options.kv_cache_bytes = 4 << 20;
     const auto logprobs_on = [&](const std::string& device) {
       model.options.device = device;
-      Engine engine =
-          model.engine(choose_backend(model.spec, model.weights, model.options), model.options);
+      Engine engine = model.engine(choose_backends(model.spec, model.weights, model.options).target,
+                                   model.options);
       CHECK(engine.info().device.starts_with(device));
       return engine.open_tree(some_tokens(300)).node().next_logprobs().values();
     };

@@ -19,10 +19,11 @@ constexpr int kRowsInTask = 8;
 CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
     : spec_(spec),
       kernels_(settings.kernels),
-      pool_(settings.threads),
-      packer_(kernels_->lanes, settings.weights, weights_, pool_, settings.while_loading),
+      pool_(settings.shared_threads ? settings.shared_threads
+                                    : std::make_shared<ThreadPool>(settings.threads)),
+      packer_(kernels_->lanes, settings.weights, weights_, *pool_, settings.while_loading),
       pages_(spec, settings.kv_dtype, settings.pool_pages + settings.host_pages),
-      attention_(*kernels_, pages_, pool_),
+      attention_(*kernels_, pages_, *pool_),
       samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)) {
   if (!settings.host_numa_node) return;
   bind_to_numa_node({host_address(settings.pool_pages), settings.host_pages * pages_.page_bytes()},
@@ -34,7 +35,7 @@ BackendInfo CpuDevice::info() const {
       .device = "cpu",
       .arithmetic_id = concat("cpu-", kernels_->name, packer_.quantises() ? "-int8" : "",
                               pages_.shape().int8 ? "-kv_int8" : "-kv_f16", "-v", kKernelVersion),
-      .threads = pool_.threads(),
+      .threads = pool_->threads(),
       .pool_pages = pages_.slots(),
       .page_bytes = pages_.page_bytes(),
       .weight_bytes = weights_.bytes_allocated()};
@@ -57,7 +58,7 @@ CpuDevice::Vector CpuDevice::load_vector(const Tensor& tensor) {
 
 template <class Body>
 void CpuDevice::for_rows(int rows, const Body& body) {
-  pool_.run(ceil_div(rows, kRowsInTask), [&](int task, int /*thread*/) {
+  pool_->run(ceil_div(rows, kRowsInTask), [&](int task, int /*thread*/) {
     const int end = std::min(rows, (task + 1) * kRowsInTask);
     for (int row = task * kRowsInTask; row < end; ++row) body(row);
   });
@@ -67,6 +68,10 @@ void CpuDevice::begin(const StepPlan& plan) {
   plan_ = &plan;
   result_.samples.resize(plan.step->samples.size());
   result_.taps.resize(plan.step->taps.size());
+  reached_.clear();
+  for (int sample = 0; sample < count_of(result_.samples); ++sample) {
+    if (plan.step->samples[sample].parent == kNoSample) reached_.push_back(sample);
+  }
   copy_pages(plan.step->copies);
   angles_.reserve(count_of(plan.rows), spec_.head_dim);
   for_rows(count_of(plan.rows), [&](int row) { compute_angles(row); });
@@ -76,7 +81,7 @@ void CpuDevice::begin(const StepPlan& plan) {
 // Keys lie across positions, so whole pages are copied.
 void CpuDevice::copy_pages(std::span<const PageCopy> copies) {
   if (copies.empty()) return;
-  pool_.run(spec_.layers, [&](int layer, int /*thread*/) {
+  pool_->run(spec_.layers, [&](int layer, int /*thread*/) {
     for (const PageCopy& copy : copies) {
       std::memcpy(pages_.head(copy.to, layer, 0), pages_.head(copy.from, layer, 0),
                   pages_.shape().bytes * spec_.kv_heads);
@@ -101,6 +106,14 @@ void CpuDevice::embed(const Matrix& table, Buffer& out) {
   });
 }
 
+void CpuDevice::read_inputs(Buffer& out) {
+  const std::vector<float>& inputs = plan_->step->inputs;
+  const std::size_t width = inputs.size() / plan_->rows.size();
+  for (int row = 0; row < count_of(plan_->rows); ++row) {
+    std::copy_n(&inputs[row * width], width, out.row(plan_->place[row]));
+  }
+}
+
 void CpuDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, Buffer& out) {
   for_rows(rows, [&](int row) {
     kernels_->rms_norm(in.row(first + row), weight.data(), count_of(weight), spec_.norm_epsilon,
@@ -111,8 +124,8 @@ void CpuDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, B
 void CpuDevice::multiply(Epilogue epilogue, const Buffer& in, int rows, const Matrix& matrix,
                          Buffer& out) {
   const Matmul product{matrix, epilogue, rows, in.row(0), in.stride(), out.row(0), out.stride()};
-  pool_.run(matrix.blocks,
-            [&](int block, int /*thread*/) { kernels_->matmul_block(product, block); });
+  pool_->run(matrix.blocks,
+             [&](int block, int /*thread*/) { kernels_->matmul_block(product, block); });
 }
 
 void CpuDevice::matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out) {
@@ -137,12 +150,13 @@ void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm,
       if (!norm.empty()) kernels_->rms_norm(values, norm.data(), size, spec_.norm_epsilon, values);
       if (spec_.layer_has_rope[layer]) kernels_->rotate(values, angles_.row(index), size);
     }
-    const Row& row = plan_->rows[index];
-    if (!row.writes_kv) return;
-    for (int head = 0; head < spec_.kv_heads; ++head) {
-      const float* key = qkv.row(index) + spec_.query_size() + head * size;
-      kernels_->write_kv(pages_.shape(), key, key + spec_.kv_size(), row.position % kPageTokens,
-                         pages_.head(plan_->step->pages[row.page].slot, layer, head));
+    const int offset = plan_->rows[index].position % kPageTokens;
+    for (const Slot slot : plan_->slots_of(index)) {
+      for (int head = 0; head < spec_.kv_heads; ++head) {
+        const float* key = qkv.row(index) + spec_.query_size() + head * size;
+        kernels_->write_kv(pages_.shape(), key, key + spec_.kv_size(), offset,
+                           pages_.head(slot, layer, head));
+      }
     }
   });
 }
@@ -168,14 +182,30 @@ void CpuDevice::sample(Buffer& logits, int first, int rows) {
   }
   const std::vector<Sample>& samples = plan_->step->samples;
   const auto row_of = [&](int sample) { return plan_->place[samples[sample].row] - first; };
-  due_samples_.clear();
-  for (int sample = 0; sample < count_of(samples); ++sample) {
-    if (row_of(sample) >= 0 && row_of(sample) < rows) due_samples_.push_back(sample);
+  while (true) {
+    const auto due = std::ranges::partition(reached_, [&](int one) { return row_of(one) >= rows; });
+    if (due.empty()) return;
+    due_samples_.assign(due.begin(), due.end());
+    reached_.erase(due.begin(), due.end());
+    pool_->run(count_of(due_samples_), [&](int task, int thread) {
+      const int sample = due_samples_[task];
+      samplers_[thread].run(logits.row(row_of(sample)), samples[sample], result_.samples[sample]);
+    });
+    for (const int sample : due_samples_) {
+      const int next = result_.samples[sample].next = accepted_draft(sample);
+      if (next != kNoSample) reached_.push_back(next);
+    }
   }
-  pool_.run(count_of(due_samples_), [&](int task, int thread) {
-    const int sample = due_samples_[task];
-    samplers_[thread].run(logits.row(row_of(sample)), samples[sample], result_.samples[sample]);
-  });
+}
+
+int CpuDevice::accepted_draft(int sample) const {
+  const Step& step = *plan_->step;
+  int draft = plan_->drafts[sample].first_child;
+  while (draft != kNoSample &&
+         step.rows[step.samples[draft].row].token != result_.samples[sample].token) {
+    draft = plan_->drafts[draft].next_sibling;
+  }
+  return draft;
 }
 
 }  // namespace reasoning_core::cpu

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -28,6 +29,8 @@ struct DeviceSettings {
   Precision weights;
   Precision kv_dtype;
   std::function<void()> while_loading;
+  // For models that take turns, since an idle pool's threads spin for a while. Null: its own.
+  std::shared_ptr<ThreadPool> shared_threads{};
 };
 
 // The operations that Transformer is written over. Here each is done when it returns.
@@ -62,6 +65,8 @@ class CpuDevice {
   StepResult& finish() { return result_; }
 
   void embed(const Matrix& table, Buffer& out);
+  // The step's inputs, into a Buffer or an Operand.
+  void read_inputs(Buffer& out);
   // Rows [first, first + rows) of `in` go to the first rows of `out`.
   void rms_norm(const Buffer& in, int first, int rows, Vector weight, Buffer& out);
   void matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
@@ -72,18 +77,20 @@ class CpuDevice {
   void attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out);
   void tap(int layer, const Buffer& residual);
   // Serves the samples on rows [first, first + rows), whose logits start at row 0 of `logits`.
+  // A draft is sampled only once it has been reached.
   void sample(Buffer& logits, int first, int rows);
 
  private:
   void multiply(Epilogue epilogue, const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
   void copy_pages(std::span<const PageCopy> copies);
   void compute_angles(int row);
+  int accepted_draft(int sample) const;
   template <class Body>
   void for_rows(int rows, const Body& body);
 
   ModelSpec spec_;
   const Kernels* kernels_;
-  ThreadPool pool_;
+  std::shared_ptr<ThreadPool> pool_;
   Arena weights_;
   Packer packer_;
   KvPages pages_;
@@ -91,7 +98,8 @@ class CpuDevice {
   std::vector<Sampler> samplers_;  // [thread]
 
   const StepPlan* plan_ = nullptr;
-  Buffer angles_;  // [rows, head_dim]
+  Buffer angles_;             // [rows, head_dim]
+  std::vector<int> reached_;  // Samples that are yet to be served.
   std::vector<int> due_samples_;
   StepResult result_;
 };

@@ -13,6 +13,7 @@ namespace {
 constexpr int kKernelVersion = 1;
 // Enough rows to reach the arithmetic's peak, and few enough to keep the runs beside them smooth.
 constexpr int kPrefillChunk = 1024;
+constexpr int kFreeRows = 128;
 constexpr std::size_t kWaveBytes = std::size_t{128} << 20;
 
 // A stream of its own, so that its copies run beside the steps and the other direction's.
@@ -82,6 +83,7 @@ BackendInfo CudaDevice::info() const {
                                   pages_.int8() ? "-kv_int8" : "-kv_f16", "-v", kKernelVersion),
           .threads = 1,
           .prefill_chunk = kPrefillChunk,
+          .free_rows = kFreeRows,
           .pool_pages = pages_.slots(),
           .host_pages = host_pages_,
           .page_bytes = pages_.page_bytes(),
@@ -147,17 +149,19 @@ void CudaDevice::upload_step() {
   const Step& step = *plan_->step;
   io_.clear();
   rows_.clear();
-  for (const Row& row : plan_->rows) {
-    rows_.push_back({row.token, row.position, row.writes_kv ? step.pages[row.page].slot : kNoSlot});
+  for (int index = 0; index < count_of(plan_->rows); ++index) {
+    const Row& row = plan_->rows[index];
+    rows_.push_back(
+        {row.token, row.position, plan_->first_slot[index], plan_->first_slot[index + 1]});
   }
   uploaded_rows_ = io_.add(rows_);
+  uploaded_slots_ = io_.add(plan_->slots);
   attention_.add_to_upload(plan_->attention(count_of(rows_)), io_, for_all_);
   if (plan_->output_rows < count_of(rows_)) {
     attention_.add_to_upload(plan_->attention(plan_->output_rows), io_, for_outputs_);
   }
   sampler_.add_to_upload(*plan_, io_);
-  tap_answers_.resize(step.taps.size());
-  for (int& answer : tap_answers_) answer = io_.expect(spec_.hidden_size);
+  upload_moves();
   const WordRange copies = io_.add(step.copies);
   io_.upload();
   if (step.copies.empty()) return;
@@ -166,7 +170,23 @@ void CudaDevice::upload_step() {
   queue_.launch_each();
 }
 
+void CudaDevice::upload_moves() {
+  const Step& step = *plan_->step;
+  moves_.clear();
+  for (int tap = 0; tap < count_of(step.taps); ++tap) {
+    moves_.push_back({plan_->place[step.taps[tap].row], tap});
+  }
+  std::ranges::sort(moves_, {}, [&](RowMove move) { return step.taps[move.to].layer; });
+  for (int row = 0; !step.inputs.empty() && row < count_of(step.rows); ++row) {
+    moves_.push_back({row, plan_->place[row]});
+  }
+  uploaded_moves_ = io_.add(moves_);
+  uploaded_inputs_ = io_.add(step.inputs);
+  tap_answers_ = io_.expect(count_of(step.taps) * spec_.hidden_size);
+}
+
 void CudaDevice::submit() {
+  sampler_.accept_drafts(io_, queue_);
   // With prefill in it, a step lasts far longer than its launches take.
   if (plan_->output_rows == count_of(plan_->rows) && plan_->output_rows <= settings_.batch) {
     queue_.launch_as_graph();
@@ -179,9 +199,10 @@ void CudaDevice::submit() {
 StepResult& CudaDevice::finish() {
   stream_.wait();
   sampler_.read(io_, result_.samples);
-  result_.taps.resize(tap_answers_.size());
-  for (std::size_t i = 0; i < tap_answers_.size(); ++i) {
-    const auto values = io_.downloaded<float>(tap_answers_[i], spec_.hidden_size);
+  result_.taps.resize(plan_->step->taps.size());
+  for (int i = 0; i < count_of(result_.taps); ++i) {
+    const auto values =
+        io_.downloaded<float>(tap_answers_ + i * spec_.hidden_size, spec_.hidden_size);
     result_.taps[i].assign(values.begin(), values.end());
   }
   return result_;
@@ -191,6 +212,26 @@ void CudaDevice::embed(const Matrix& table, Buffer& out) {
   if (rows_.empty()) return;
   queue_.add(launch_of(Embed{table, io_.uploaded<DeviceRow>(uploaded_rows_), out.rows(),
                              count_of(rows_), spec_.hidden_size}));
+}
+
+template <class Element>
+void CudaDevice::move_inputs(BufferOf<Element>& out) {
+  const int width = uploaded_inputs_.count / count_of(rows_);
+  queue_.add(
+      launch_of(MoveRows<Element>{{io_.uploaded<float>(uploaded_inputs_), width},
+                                  out.rows(),
+                                  io_.uploaded<RowMove>(uploaded_moves_) + plan_->step->taps.size(),
+                                  count_of(rows_),
+                                  width,
+                                  1 / out.scale}));
+}
+
+void CudaDevice::read_inputs(Buffer& out) { move_inputs(out); }
+
+// No norm bounds them either.
+void CudaDevice::read_inputs(Operand& out) {
+  out.scale = kSwigluHeadroom;
+  move_inputs(out);
 }
 
 void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, Operand& out) {
@@ -221,6 +262,7 @@ void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm
   queue_.add(
       launch_of(RopeAndKv{.pages = pages_.layer(layer),
                           .rows = io_.uploaded<DeviceRow>(uploaded_rows_),
+                          .slots = io_.uploaded<Slot>(uploaded_slots_),
                           .qkv = qkv.read(),
                           .queries = attention_.queries(),
                           .query_norm = query_norm,
@@ -239,12 +281,17 @@ void CudaDevice::attend(int layer, const AttentionPlan& plan, const Buffer& /*qk
 
 void CudaDevice::tap(int layer, const Buffer& residual) {
   const std::vector<Tap>& taps = plan_->step->taps;
-  for (std::size_t i = 0; i < taps.size(); ++i) {
-    if (taps[i].layer != layer) continue;
-    queue_.add(launch_of(CopyRow{residual.read()[plan_->place[taps[i].row]],
-                                 reinterpret_cast<float*>(io_.to_download() + tap_answers_[i]),
-                                 spec_.hidden_size}));
-  }
+  const auto due = std::ranges::equal_range(std::span(moves_).first(taps.size()), layer, {},
+                                            [&](RowMove move) { return taps[move.to].layer; });
+  if (due.empty()) return;
+  auto* answers = reinterpret_cast<float*>(io_.to_download() + tap_answers_);
+  queue_.add(launch_of(
+      MoveRows<float>{residual.read(),
+                      {answers, spec_.hidden_size},
+                      io_.uploaded<RowMove>(uploaded_moves_) + (due.data() - moves_.data()),
+                      count_of(due),
+                      spec_.hidden_size,
+                      1}));
 }
 
 void CudaDevice::sample(Buffer& logits, int first, int rows) {

@@ -70,6 +70,8 @@ class CudaDevice {
   StepResult& finish();
 
   void embed(const Matrix& table, Buffer& out);
+  void read_inputs(Buffer& out);
+  void read_inputs(Operand& out);
   void rms_norm(const Buffer& in, int first, int rows, Vector weight, Operand& out);
   void matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out);
   void matmul_add(const Operand& in, int rows, const Matrix& matrix, Buffer& out);
@@ -83,6 +85,9 @@ class CudaDevice {
   void make_current() const;
   void allocate_pool();
   void upload_step();
+  void upload_moves();
+  template <class Element>
+  void move_inputs(BufferOf<Element>& out);
   void multiply(Epilogue epilogue, const Operand& in, int rows, const Matrix& matrix,
                 Rows<float> out, Rows<Half> hidden);
 
@@ -101,9 +106,10 @@ class CudaDevice {
 
   const StepPlan* plan_ = nullptr;
   std::vector<DeviceRow> rows_;
-  WordRange uploaded_rows_{};
+  WordRange uploaded_rows_{}, uploaded_slots_{}, uploaded_inputs_{}, uploaded_moves_{};
   Attention::Uploaded for_all_, for_outputs_;
-  std::vector<int> tap_answers_;  // [tap]: its first word in the download.
+  std::vector<RowMove> moves_;  // The taps, by layer, and then the inputs.
+  int tap_answers_ = 0;         // The first word in the download.
   StepResult result_;
 };
 

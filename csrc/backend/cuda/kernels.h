@@ -14,7 +14,7 @@ namespace reasoning_core::cuda {
 struct DeviceRow {
   Token token;
   int position;
-  Slot slot;  // Where its KV goes, or -1.
+  int first_slot, end_slot;  // Where its KV goes, in RopeAndKv::slots.
 };
 
 struct Embed {
@@ -36,12 +36,22 @@ struct RmsNorm {
 };
 Launch launch_of(const RmsNorm& arguments);
 
-struct CopyRow {
-  const float* from;
-  float* to;
-  std::int64_t size;
+struct RowMove {
+  int from, to;
 };
-Launch launch_of(const CopyRow& arguments);
+
+// Row `from` of one matrix becomes row `to` of the other, times `scale`.
+template <class Element>
+struct MoveRows {
+  Rows<const float> from;
+  Rows<Element> to;
+  const RowMove* moves;
+  int count;
+  int size;
+  double scale;
+};
+Launch launch_of(const MoveRows<float>& arguments);
+Launch launch_of(const MoveRows<Half>& arguments);
 
 enum class Epilogue : std::int32_t { kStore, kAdd, kSwiglu };
 // SwiGLU's output is the one operand that no norm bounds, so it is stored this much smaller.
@@ -62,6 +72,7 @@ Launch launch_of(const Matmul& arguments);
 struct RopeAndKv {
   LayerPages pages;
   const DeviceRow* rows;
+  const Slot* slots;
   Rows<const float> qkv;
   Half* queries;             // Out: [row][head][padded_dim].
   const float* query_norm;   // Null if the family has none.
@@ -166,5 +177,21 @@ struct DrawSamples {
   std::int64_t vocab_size;
 };
 Launch launch_of(const DrawSamples& arguments);
+
+// A Sample's place in its draft tree.
+struct DraftLink {
+  int parent, first_child, next_sibling;
+  Token guess;  // Its row's token.
+  int answer;   // As in SampleRequest.
+};
+
+// Walks each tree from its root, for as long as a child guessed the token that was drawn.
+struct AcceptDrafts {
+  const DraftLink* links;  // [sample]
+  const Word* download;
+  int* next;  // Out: [sample], for those on an accepted path.
+  std::int64_t sample_count;
+};
+Launch launch_of(const AcceptDrafts& arguments);
 
 }  // namespace reasoning_core::cuda

@@ -66,6 +66,29 @@ void Sampler::add_to_upload(const StepPlan& plan, StepIo& io) {
   for (const int sample : order_)
     requests_.push_back(describe(samples[sample], row_of(sample), io));
   uploaded_ = io.add(requests_);
+  add_links(plan, io);
+}
+
+void Sampler::add_links(const StepPlan& plan, StepIo& io) {
+  const std::vector<Sample>& samples = plan.step->samples;
+  links_.clear();
+  if (std::ranges::count(samples, kNoSample, &Sample::parent) == count_of(samples)) return;
+  links_.resize(samples.size());
+  for (std::size_t i = 0; i < order_.size(); ++i) {
+    const int sample = order_[i];
+    links_[sample] = {samples[sample].parent, plan.drafts[sample].first_child,
+                      plan.drafts[sample].next_sibling, plan.step->rows[samples[sample].row].token,
+                      requests_[i].answer};
+  }
+  uploaded_links_ = io.add(links_);
+  next_answers_ = io.expect(count_of(links_));
+}
+
+void Sampler::accept_drafts(const StepIo& io, LaunchQueue& queue) const {
+  if (links_.empty()) return;
+  queue.add(launch_of(AcceptDrafts{io.uploaded<DraftLink>(uploaded_links_), io.to_download(),
+                                   reinterpret_cast<int*>(io.to_download() + next_answers_),
+                                   count_of(links_)}));
 }
 
 void Sampler::run(Rows<const float> logits, int first, int rows, const StepIo& io,
@@ -95,6 +118,7 @@ void Sampler::read(const StepIo& io, std::vector<SampleResult>& results) const {
     const auto pairs = io.downloaded<TokenLogprob>(request.answer, 1 + request.top_logprobs);
     SampleResult& result = results[order_[i]] = {pairs[0].token, pairs[0].logprob, {}, {}};
     if (result.token == kNoToken) continue;
+    if (!links_.empty()) result.next = io.downloaded<int>(next_answers_ + order_[i], 1).front();
     result.top_logprobs.assign(pairs.begin() + 1, pairs.end());
     std::ranges::sort(result.top_logprobs, ranks_before);
     const auto all = io.downloaded<float>(request.answer + count_of(pairs) * kPairWords,

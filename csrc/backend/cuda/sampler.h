@@ -21,10 +21,13 @@ class Sampler {
   // Serves the samples on rows [first, first + rows), whose logits start at row 0 of `logits`.
   void run(Rows<const float> logits, int first, int rows, const StepIo& io,
            LaunchQueue& queue) const;
+  // Follows the last run().
+  void accept_drafts(const StepIo& io, LaunchQueue& queue) const;
   void read(const StepIo& io, std::vector<SampleResult>& results) const;
 
  private:
   SampleRequest describe(const Sample& sample, int row, StepIo& io);
+  void add_links(const StepPlan& plan, StepIo& io);
   template <class Items>
   WordRange add_once(const Items& items, StepIo& io);
 
@@ -32,6 +35,9 @@ class Sampler {
   std::vector<int> order_;               // The step's samples, by row.
   std::vector<SampleRequest> requests_;  // [order_]
   WordRange uploaded_{};
+  std::vector<DraftLink> links_;  // [step's samples], or empty if there is no draft.
+  WordRange uploaded_links_{};
+  int next_answers_ = 0;  // The first word in the download.
   std::vector<std::pair<std::span<const std::byte>, WordRange>> shared_lists_;
   BufferOf<float> scores_;
   BufferOf<int> candidates_;

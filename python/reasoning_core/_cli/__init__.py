@@ -13,6 +13,7 @@ from .beam import BeamSearch
 from .cache import app as cache_app
 from .loading import Loading, with_loading_options
 from .simulate import simulate
+from .train import train_draft
 from .view import format_bytes, printable, show_search
 
 app = typer.Typer(
@@ -195,6 +196,7 @@ def info(
 
 
 app.command()(simulate)
+app.command()(train_draft)
 app.add_typer(cache_app, name="cache")
 
 

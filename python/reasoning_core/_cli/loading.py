@@ -28,6 +28,10 @@ class Loading:
     disk_cache_size: Annotated[str, Option(help="The most that it holds.")] = "16GiB"
     weights: _Precision = "auto"
     kv_dtype: _Precision = "auto"
+    speculation: Annotated[
+        Literal["auto", "off", "suffix", "draft"], Option(help="Which drafters guess ahead.")
+    ] = "auto"
+    draft: Annotated[str | None, Option(help="A smaller model or an EAGLE-3 head.")] = None
 
     def load(self, model: str) -> Generator:
         with warnings.catch_warnings(record=True) as caught:

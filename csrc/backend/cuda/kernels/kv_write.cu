@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
   if (row >= job.row_count) return;
   const DeviceRow where = job.rows[row];
   const bool is_query = head < heads.queries;
-  if (!is_query && where.slot < 0) return;
+  if (!is_query && where.first_slot == where.end_slot) return;
 
   const float* source = job.qkv[row] + head * heads.dim;
   auto values = Head<kDim>::paired(source, heads.dim);
@@ -127,9 +127,11 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
     values.store_halves(job.queries + (std::ptrdiff_t{row} * heads.queries + head) * kDim);
     return;
   }
-  store_kv(values, Head<kDim>::padded(source + heads.kv * heads.dim, heads.dim),
-           job.pages.int8 != 0, where.position % kPageTokens,
-           job.pages.head(where.slot, head - heads.queries));
+  const auto value = Head<kDim>::padded(source + heads.kv * heads.dim, heads.dim);
+  for (int i = where.first_slot; i < where.end_slot; ++i) {
+    store_kv(values, value, job.pages.int8 != 0, where.position % kPageTokens,
+             job.pages.head(job.slots[i], head - heads.queries));
+  }
 }
 
 // A thread owns one chunk of every page, so it sees what earlier copies wrote there.

@@ -42,8 +42,17 @@ __global__ void __launch_bounds__(kThreads) rms_norm_kernel(const RmsNorm job) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads) copy_row_kernel(const CopyRow job) {
-  for (int i = thread_index(); i < job.size; i += kThreads) job.to[i] = job.from[i];
+template <class Element>
+__global__ void __launch_bounds__(kThreads) move_rows_kernel(const MoveRows<Element> job) {
+  const RowMove move = job.moves[block_index()];
+  for (int i = thread_index(); i < job.size; i += kThreads) {
+    const float value = job.from[move.from][i] * static_cast<float>(job.scale);
+    if constexpr (std::is_same_v<Element, Half>) {
+      job.to[move.to][i] = to_half(value);
+    } else {
+      job.to[move.to][i] = value;
+    }
+  }
 }
 
 }  // namespace
@@ -56,6 +65,12 @@ Launch launch_of(const RmsNorm& job) {
   return {handle_of(rms_norm_kernel), job.rows, kThreads, reduction_bytes(kThreads), job};
 }
 
-Launch launch_of(const CopyRow& job) { return {handle_of(copy_row_kernel), 1, kThreads, 0, job}; }
+Launch launch_of(const MoveRows<float>& job) {
+  return {handle_of(move_rows_kernel<float>), job.count, kThreads, 0, job};
+}
+
+Launch launch_of(const MoveRows<Half>& job) {
+  return {handle_of(move_rows_kernel<Half>), job.count, kThreads, 0, job};
+}
 
 }  // namespace reasoning_core::cuda

@@ -221,7 +221,28 @@ __global__ void __launch_bounds__(kThreads, 1) sampling_kernel(const DrawSamples
   }
 }
 
+constexpr int kWalkThreads = 128;
+
+__global__ void __launch_bounds__(kWalkThreads) accept_drafts_kernel(const AcceptDrafts job) {
+  int sample = block_index() * kWalkThreads + thread_index();
+  if (sample >= job.sample_count || job.links[sample].parent != kNoSample) return;
+  while (sample != kNoSample) {
+    const auto drawn = static_cast<Token>(job.download[job.links[sample].answer]);
+    int draft = job.links[sample].first_child;
+    while (draft != kNoSample && job.links[draft].guess != drawn) {
+      draft = job.links[draft].next_sibling;
+    }
+    job.next[sample] = draft;
+    sample = draft;
+  }
+}
+
 }  // namespace
+
+Launch launch_of(const AcceptDrafts& job) {
+  return {handle_of(accept_drafts_kernel),
+          ceil_div(static_cast<int>(job.sample_count), +kWalkThreads), kWalkThreads, 0, job};
+}
 
 Launch launch_of(const DrawSamples& job) {
   return {handle_of(sampling_kernel), blocks_for(job), kThreads,

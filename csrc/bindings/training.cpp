@@ -1,0 +1,55 @@
+// What `reasoning-core train-draft` needs of an engine: the features that a head would be fed.
+#include "base/fail.h"
+#include "base/hash.h"
+#include "base/numeric.h"
+#include "bindings/bindings.h"
+#include "engine/core.h"
+#include "model/eagle.h"
+
+namespace reasoning_core::python {
+namespace {
+
+using py::literals::operator""_a;
+
+py::dict record_features(Engine& engine, int positions) {
+  EngineCore& core = core_of(engine);
+  const ModelSpec& spec = core.model().spec;
+  const auto lock = core.lock_for_work();
+  if (positions < 1 || core.speculator().model_cache() || core.speculator().features())
+    fail(ErrorCode::kState, "features are recorded once, by an engine without a draft model");
+  core.speculator().set_features(std::make_unique<draft::FeatureStore>(
+      usual_feature_layers(spec), spec.hidden_size, positions));
+  return py::dict("hidden_size"_a = spec.hidden_size, "intermediate_size"_a = spec.mlp_size,
+                  "num_attention_heads"_a = spec.heads, "num_key_value_heads"_a = spec.kv_heads,
+                  "head_dim"_a = spec.head_dim, "vocab_size"_a = spec.vocab_size,
+                  "rms_norm_eps"_a = spec.norm_epsilon);
+}
+
+// [token][3 * hidden_size] floats, for a path in the default namespace that was just computed.
+py::bytearray features_of(Engine& engine, const std::vector<Token>& tokens) {
+  EngineCore& core = core_of(engine);
+  std::vector<float> values;
+  {
+    const auto lock = core.lock_for_work();
+    const draft::FeatureStore* store = core.speculator().features();
+    const Cursor root = core.cache().open({});
+    std::uint64_t hash = RadixTree::path_hash(root);
+    core.cache().release(root, Release::kDiscard);
+    for (const Token token : tokens) {
+      hash = hash_step(hash, token);
+      if (!store || store->find(hash).empty())
+        fail(ErrorCode::kState, "these features were not recorded");
+      values.insert(values.end(), store->find(hash).begin(), store->find(hash).end());
+    }
+  }
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
+}
+
+}  // namespace
+
+void bind_training(py::module_& module) {
+  module.def("record_features", &record_features);
+  module.def("features_of", &features_of);
+}
+
+}  // namespace reasoning_core::python

@@ -1,0 +1,193 @@
+#include "draft/draft_model.h"
+
+#include <algorithm>
+
+#include "base/numeric.h"
+
+namespace reasoning_core::draft {
+namespace {
+
+// A prompt is caught up with over several steps, so a short answer loses little by it.
+constexpr int kCatchUpShare = 4;
+// A cache hit lacks the features of its last position, which is not worth a new start.
+constexpr int kMostMissingFeatures = 2;
+constexpr int kNoRow = TentativeRows::kNoRow;
+
+// The position in its page's path of the first token that lacks KV, in O(pages).
+int first_uncomputed(Cursor path) {
+  int first = path.length;
+  for (const Page* page = path.page; !page->is_root(); page = page->parent) {
+    const int positions = std::min(kPageTokens, path.length - page->first_position());
+    const int known =
+        page->slot == kNoSlot ? RadixTree::find_donor(page, positions).positions : page->computed;
+    if (known < positions) first = page->first_position() + known;
+  }
+  return first;
+}
+
+const Page* root_of(const Page* page) {
+  while (!page->is_root()) page = page->parent;
+  return page;
+}
+
+}  // namespace
+
+DraftModel::DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> target_ids, Eagle eagle)
+    : backend_(std::move(backend)),
+      target_ids_(std::move(target_ids)),
+      eagle_(eagle),
+      catch_up_rows_(kCatchUpShare *
+                     (is_eagle() ? backend_->info().prefill_chunk : backend_->info().free_rows)),
+      cache_(backend_->info().pool_pages),
+      builder_(cache_, true) {}
+
+// A head's row has a token and the features before it, so it has none for the very first token.
+void DraftModel::follow(Footing& footing, std::span<const Token> tokens,
+                        const std::string& cache_namespace) {
+  if (!footing.cursor.page) {
+    footing.cursor = cache_.open(cache_namespace);
+    footing.first = is_eagle() ? 1 : 0;
+  }
+  int position = footing.length;
+  for (const Token token : tokens) {
+    if (position++ >= footing.first) cache_.advance(footing.cursor, token);
+  }
+}
+
+// A head's guesses were fed its own outputs, and the target's features are better.
+void DraftModel::keep(Branch& branch) {
+  if (!is_eagle()) branch.model_rows.keep(branch.reached, branch.footing.cursor);
+}
+
+std::span<const float> DraftModel::features_before(const Branch& branch, int position) const {
+  return eagle_.features->find(RadixTree::path_hash(RadixTree::shortened(branch.path, position)));
+}
+
+// The target never computes anything for a head's sake.
+void DraftModel::start_where_features_are(Branch& branch) {
+  const Footing& footing = branch.footing;
+  const int window = std::min(eagle_.window, cache_.pool().capacity() / 2 * kPageTokens);
+  const int needed = footing.cursor.length > window
+                         ? footing.length - window / 2
+                         : footing.first + first_uncomputed(footing.cursor);
+  int first = footing.length;
+  int missing = 0;
+  for (Cursor before = branch.path; before.length > needed && missing <= kMostMissingFeatures;) {
+    before = RadixTree::shortened(before, before.length - 1);
+    if (eagle_.features->find(RadixTree::path_hash(before)).empty()) {
+      ++missing;
+    } else if (missing == 0) {
+      first = before.length;
+    }
+  }
+  if (missing > kMostMissingFeatures || footing.cursor.length > window) restart(branch, first);
+}
+
+void DraftModel::restart(Branch& branch, int first) {
+  Footing& footing = branch.footing;
+  Cursor fresh = cache_.open(cache_.namespace_of(root_of(footing.cursor.page)));
+  for (const Token token : RadixTree::path_tokens(branch.path, first)) cache_.advance(fresh, token);
+  cache_.release(std::exchange(footing.cursor, fresh), Release::kDiscard);
+  footing.first = first;
+}
+
+std::vector<Branch*> DraftModel::begin(std::span<Branch* const> branches) {
+  std::vector<Branch*> admitted;
+  for (Branch* branch : branches) {
+    if (is_eagle()) start_where_features_are(*branch);
+    const Cursor path = branch->footing.cursor;
+    if (path.length == 0 ||
+        cache_.pinned() + RadixTree::pages_to_pin(path) > cache_.pool().capacity())
+      continue;
+    Member& member = members_.emplace_back(Member{branch, {}});
+    member.sequence.cursor = cache_.fork(path);
+    member.sequence.next_output = path.length - 1;
+    cache_.pin(path);
+    by_branch_[branch] = &member;
+    admitted.push_back(branch);
+  }
+  return admitted;
+}
+
+void DraftModel::end() {
+  for (const Member& member : members_) {
+    cache_.unpin(member.sequence.cursor);
+    cache_.release(member.sequence.cursor, Release::kDiscard);
+  }
+  members_.clear();
+  by_branch_.clear();
+}
+
+void DraftModel::make_room(int slots) {
+  SlotRange& device = cache_.pool().device;
+  while (device.free() < slots && device.first_victim()) cache_.evict(device.first_victim());
+}
+
+// Gives the row of the path's last token, if it gets that far.
+int DraftModel::catch_up(Member& member, int& budget) {
+  Step& step = builder_.step();
+  Branch& branch = *member.branch;
+  const int first_row = count_of(step.rows);
+  int allowed = DraftTree::kMostVerified + 1 + budget;  // Its last step's tokens are its due.
+  member.caught_up = builder_.add(member.sequence, allowed);
+  budget = std::min(budget, allowed);
+  for (int row = first_row; is_eagle() && row < count_of(step.rows); ++row) {
+    const auto features = features_before(branch, branch.footing.first + step.rows[row].position);
+    step.inputs.insert(step.inputs.end(), features.begin(), features.end());
+    step.inputs.resize((row + std::size_t{1}) * eagle_.features->width());
+  }
+  if (!member.caught_up) return kNoRow;
+  branch.model_rows.begin(cache_, member.sequence.cursor);
+  return builder_.outputs().back().row;
+}
+
+int DraftModel::add_guess(Member& member, int node) {
+  Branch& branch = *member.branch;
+  const DraftTree::Node& guess = branch.tree.nodes[node];
+  if (!member.caught_up || !branch.model_rows.has(guess.parent)) return kNoRow;
+  const int row = branch.model_rows.add(builder_, node, guess.parent, guess.token());
+  if (row != kNoRow && is_eagle()) {
+    const std::vector<float>& output = member.outputs.at(guess.parent);
+    std::vector<float>& inputs = builder_.step().inputs;
+    inputs.insert(inputs.end(), output.begin(), output.end());
+  }
+  return row;
+}
+
+int DraftModel::ask(std::span<Question> questions, const RunStep& run) {
+  make_room(2 * count_of(questions) + pages_for(catch_up_rows_));
+  builder_.begin();
+  Step& step = builder_.step();
+  step.inputs_are_features = questions.front().node == 0;
+  int budget = catch_up_rows_;
+  std::vector<Question*> asked;  // [sample]
+  for (Question& question : questions) {
+    Member& member = *by_branch_.at(question.branch);
+    const int row =
+        question.node == 0 ? catch_up(member, budget) : add_guess(member, question.node);
+    if (row == kNoRow) continue;
+    asked.push_back(&question);
+    Sample& sample = step.samples.emplace_back();
+    sample.row = row;
+    sample.forced = 0;
+    sample.top_logprobs = std::min(kTopTokens, count_of(target_ids_));
+    if (is_eagle()) step.taps.push_back({row, 1});
+  }
+  if (step.rows.empty() && step.copies.empty()) return 0;
+  StepResult& result = run(*backend_, step);
+  for (int sample = 0; sample < count_of(asked); ++sample)
+    read_answer(*asked[sample], result, sample);
+  return count_of(step.rows);
+}
+
+void DraftModel::read_answer(Question& question, StepResult& result, int sample) {
+  for (const auto [token, logprob] : result.samples[sample].top_logprobs) {
+    if (target_ids_[token] != kNoToken) question.answer.push_back({target_ids_[token], logprob});
+  }
+  if (!is_eagle()) return;
+  auto& outputs = by_branch_.at(question.branch)->outputs;
+  outputs.resize(std::max(count_of(outputs), question.node + 1));
+  outputs[question.node] = std::move(result.taps[sample]);
+}
+
+}  // namespace reasoning_core::draft

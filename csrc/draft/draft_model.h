@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "backend/backend.h"
+#include "draft/branch.h"
+#include "draft/features.h"
+#include "schedule/step_builder.h"
+
+namespace reasoning_core::draft {
+
+// Runs a step without the engine's mutex, so any branch may end meanwhile.
+using RunStep = std::function<StepResult&(Backend&, const Step&)>;
+
+// A small model or an EAGLE-3 head, with a paged cache of its own.
+//
+// A round is begin(), passes and end(). The first pass catches up with the branches' paths, and
+// each one asks the model what follows some nodes of their trees.
+class DraftModel {
+ public:
+  static constexpr int kTopTokens = 8;
+
+  struct Eagle {
+    FeatureStore* features;
+    int window;  // The longest path that it is given.
+  };
+  struct Question {
+    Branch* branch;
+    int node;
+    std::vector<TokenLogprob> answer{};  // In the target's ids. Empty if there is none.
+  };
+
+  // `target_ids` is [the model's token], and kNoToken for those that the target must not get.
+  DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> target_ids, Eagle eagle = {});
+
+  bool is_eagle() const { return eagle_.features != nullptr; }
+  RadixTree& cache() { return cache_; }
+  Backend& backend() { return *backend_; }
+  void close() { backend_.reset(); }
+
+  // Moves a footing that stands at `footing.length` on by these tokens.
+  void follow(Footing& footing, std::span<const Token> tokens, const std::string& cache_namespace);
+  // The token of branch.reached has been accepted, and followed.
+  void keep(Branch& branch);
+
+  // Gives those of the branches that there is room for.
+  std::vector<Branch*> begin(std::span<Branch* const> branches);
+  // Parents precede children. A head needs a parent's output, so it takes no node with its parent.
+  // Gives the rows that it ran.
+  int ask(std::span<Question> questions, const RunStep& run);
+  void end();
+
+ private:
+  // A branch in a round. The sequence has its own hold and pin.
+  struct Member {
+    Branch* branch;
+    Sequence sequence;
+    bool caught_up = false;
+    std::vector<std::vector<float>> outputs{};  // [node], of a head.
+  };
+
+  void start_where_features_are(Branch& branch);
+  void restart(Branch& branch, int first);
+  std::span<const float> features_before(const Branch& branch, int position) const;
+  void make_room(int slots);
+  int catch_up(Member& member, int& budget);
+  int add_guess(Member& member, int node);
+  void read_answer(Question& question, StepResult& result, int sample);
+
+  std::unique_ptr<Backend> backend_;
+  std::vector<Token> target_ids_;
+  Eagle eagle_;
+  int catch_up_rows_;
+  RadixTree cache_;
+  StepBuilder builder_;
+  std::deque<Member> members_;
+  std::unordered_map<const Branch*, Member*> by_branch_;
+};
+
+}  // namespace reasoning_core::draft

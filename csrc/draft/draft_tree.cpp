@@ -1,0 +1,62 @@
+#include "draft/draft_tree.h"
+
+#include <algorithm>
+
+#include "base/numeric.h"
+
+namespace reasoning_core::draft {
+
+void DraftTree::reset(const Context& context, int most_depth) {
+  nodes.assign(1, {context});
+  most_depth_ = std::min(most_depth, kMostVerified);
+}
+
+int DraftTree::child(int parent, Token token) const {
+  for (int node = parent + 1; node < count_of(nodes); ++node) {
+    if (nodes[node].parent == parent && nodes[node].token() == token) return node;
+  }
+  return kNoNode;
+}
+
+void DraftTree::set_children(int parent, std::span<const Guess> guesses, float floor) {
+  for (Node& node : nodes) {
+    if (node.parent == parent) node.odds = 0;
+  }
+  for (const auto [token, odds] : guesses) {
+    if (const int known = child(parent, token); known != kNoNode) {
+      nodes[known].odds = odds;
+    } else if (nodes[parent].chance * odds >= floor) {
+      nodes.push_back({nodes[parent].context.then(token), parent, nodes[parent].depth + 1, odds});
+    }
+  }
+  for (Node& node : std::span(nodes).subspan(parent + 1)) {
+    node.chance = nodes[node.parent].chance * node.odds;
+  }
+}
+
+void DraftTree::grow(const SuffixDrafter& suffix, const Scope& scope, int most, float floor) {
+  while (true) {
+    int best = kNoNode;
+    for (int node = 0; node < count_of(nodes); ++node) {
+      if (nodes[node].asked_suffix || !may_grow(node) || nodes[node].chance < floor) continue;
+      if (best == kNoNode || nodes[node].chance > nodes[best].chance) best = node;
+    }
+    if (best == kNoNode) return;
+    const auto as_likely = [&](const Node& node) { return node.chance >= nodes[best].chance; };
+    if (std::ranges::count_if(nodes, as_likely) > most) return;
+    nodes[best].asked_suffix = true;
+    const Evidence evidence = suffix.guess(scope, nodes[best].context);
+    set_children(best, evidence.guesses(), floor);
+  }
+}
+
+void DraftTree::rank(int most, float floor, std::vector<int>& ranked) const {
+  ranked.clear();
+  for (int node = 1; node < count_of(nodes); ++node) {
+    if (nodes[node].chance >= floor) ranked.push_back(node);
+  }
+  std::ranges::sort(ranked, {}, [&](int node) { return std::pair(-nodes[node].chance, node); });
+  ranked.resize(std::min(most, count_of(ranked)));
+}
+
+}  // namespace reasoning_core::draft

@@ -1,0 +1,104 @@
+#include "draft/economy.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/numeric.h"
+#include "draft/draft_tree.h"
+
+namespace reasoning_core::draft {
+namespace {
+
+constexpr double kMeanRate = 1.0 / 32;
+// A size of step that is never tried is never measured. So now and then rows go at a discount.
+constexpr int kStepsBetweenDiscounts = 16;
+constexpr double kDiscount = 0.7;
+constexpr double kTrialShare = 0.01;
+constexpr int kTrialPasses = 16;
+constexpr double kFirstGuesses = 8;
+constexpr double kGuessesRemembered = 256;
+constexpr double kHighestAccuracy = 0.97;
+constexpr double kMargin = 1.03;
+
+}  // namespace
+
+double Economy::price(int base, double time_in_steps) const {
+  return base * std::max(1.0, tokens_ / time_) * time_in_steps;
+}
+
+double Economy::row_price(int base, int drafts) const {
+  const double time = target_.ratio(base + drafts + 1, base) - target_.ratio(base + drafts, base);
+  return price(base, time) * (steps_ % kStepsBetweenDiscounts == 1 ? kDiscount : 1);
+}
+
+int Economy::rows_worth_it(int base, std::span<const float> chances) const {
+  int best = 0;
+  double profit = 0;
+  double best_profit = 0;
+  for (int row = 0; row < count_of(chances); ++row) {
+    profit += chances[row] - row_price(base, row);
+    if (profit <= best_profit) continue;
+    best_profit = profit;
+    best = row + 1;
+  }
+  return best;
+}
+
+double Economy::pass_price(int base, int rows) const {
+  return steps_ == 0 ? 0 : price(base, model_.seconds(rows) / target_.seconds(base));
+}
+
+bool Economy::is_new() const { return guesses_ < kFirstGuesses; }
+
+double Economy::accuracy() const {
+  return std::min(kHighestAccuracy, right_with_model_ + 0.5 / std::sqrt(1 + guesses_));
+}
+
+// Over plain decoding, with a chain of the best length for each branch.
+double Economy::best_rate(int base, double accuracy, double pass_time) const {
+  double best = pass_time > 0 ? 0 : 1;
+  double tokens = 1;
+  for (int depth = 1; depth <= DraftTree::kMostVerified; ++depth) {
+    tokens = 1 + accuracy * tokens;
+    best = std::max(best, tokens / (target_.ratio(base * (depth + 1), base) + depth * pass_time));
+  }
+  return best;
+}
+
+bool Economy::pays_at(int base, double accuracy) const {
+  if (is_new()) return false;
+  const double pass_time = model_.seconds(base) / target_.seconds(base);
+  return best_rate(base, accuracy, pass_time) > kMargin * best_rate(base, right_without_, 0);
+}
+
+bool Economy::may_start_trial(int base, int rows) const {
+  return is_new() || (trial_seconds_ >= model_.seconds(rows) + kTrialPasses * model_.seconds(1) &&
+                      pays_at(base, kHighestAccuracy));
+}
+
+void Economy::record_guess(bool right_with_model, bool right_without) {
+  guesses_ = std::min(guesses_ + 1, kGuessesRemembered);
+  right_with_model_ += ((right_with_model ? 1 : 0) - right_with_model_) / guesses_;
+  right_without_ += ((right_without ? 1 : 0) - right_without_) / guesses_;
+}
+
+void Economy::record_pass(int rows, double seconds, bool is_trial) {
+  model_.record(rows, seconds, true);
+  pass_seconds_ += seconds;
+  if (!is_trial) return;
+  trial_seconds_ -= seconds;
+  // What was measured long ago must not outweigh the trial.
+  guesses_ = std::min(guesses_, 2.0 * kTrialPasses);
+}
+
+void Economy::record_step(int base, int drafts, int accepted, double seconds) {
+  ++steps_;
+  target_.record(base + drafts, seconds, std::exchange(last_base_, base) == base);
+  const double time =
+      target_.ratio(base + drafts, base) + std::exchange(pass_seconds_, 0) / target_.seconds(base);
+  time_ += kMeanRate * (time - time_);
+  tokens_ += kMeanRate * (1 + 1.0 * accepted / base - tokens_);
+  trial_seconds_ += kTrialShare * seconds;
+}
+
+}  // namespace reasoning_core::draft

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "draft/blend.h"
+#include "draft/branch.h"
+#include "draft/draft_model.h"
+#include "draft/economy.h"
+#include "draft/suffix.h"
+
+namespace reasoning_core::draft {
+
+struct Drafters {
+  std::unique_ptr<SuffixDrafter> suffix{};
+  std::unique_ptr<FeatureStore> features{};  // For a head.
+  std::unique_ptr<DraftModel> model{};
+  std::function<double()> clock{};  // In seconds. Tests make costs up with it.
+};
+
+// Grows each branch's tree of guesses, and picks those that the step verifies. Nothing here can
+// change a token, only how soon it comes. The caller has the engine's mutex.
+//
+// A step is propose(), choose(), accept() for each token that comes, and record_step().
+class Speculator {
+ public:
+  Speculator(Drafters drafters, int free_rows);
+
+  bool has_drafter() const { return suffix_ || model_; }
+  double now() const { return clock_(); }
+  // Null without a draft model.
+  RadixTree* model_cache() { return model_ ? &model_->cache() : nullptr; }
+  FeatureStore* features() { return features_.get(); }
+  // Whether the next step's rows are to be tapped.
+  bool wants_features() const { return features_ && (!model_ || uses_model_); }
+  void set_features(std::unique_ptr<FeatureStore> features) { features_ = std::move(features); }
+
+  // Brings a footing to the end of `path`, over tokens that were given. Gives the context there.
+  Context follow(Footing& footing, const Scope& scope, const std::string& cache_namespace,
+                 Cursor path);
+
+  void propose(Branches branches, const RunStep& run);
+  // Marks the nodes to verify, beside the step's `base` rows.
+  void choose(std::span<Branch* const> branches, int base, int most_rows);
+  // The branch's path and hash have moved on by `token`.
+  void accept(Branch& branch, Token token);
+  void record_step(int base, int drafts, int accepted, double seconds);
+  // Lets go of what the step's drafts held.
+  void end_step();
+
+  void forget();
+  void recover();
+  void abandon();
+  // Frees the memory, once no branch is left.
+  void close();
+
+ private:
+  // What a model said of one node's children.
+  struct Opinion {
+    Evidence evidence;
+    Token suffix_best;
+  };
+
+  void grow_suffixes();
+  std::vector<Branch*> branches_for_model();
+  void consult_model(std::span<Branch* const> branches, const RunStep& run);
+  double list_questions(std::span<Branch* const> branches, bool first_pass);
+  void take_answer(const DraftModel::Question& question);
+  int rank_all(std::span<Branch* const> branches, int base, int most_rows);
+
+  std::unique_ptr<SuffixDrafter> suffix_;
+  std::unique_ptr<FeatureStore> features_;
+  std::unique_ptr<DraftModel> model_;
+  std::function<double()> clock_;
+  Blend blend_;
+  Economy economy_;
+  bool uses_model_ = true;
+  std::shared_ptr<Branch> on_trial_;
+
+  Branches branches_;          // This step's.
+  std::vector<Branch*> open_;  // Those of them that get drafts.
+  float floor_ = 0;            // No less likely guess can be worth a row.
+  std::deque<Opinion> opinions_;
+  std::vector<DraftModel::Question> questions_;
+  std::vector<int> ranked_;
+  std::vector<DraftTree::Node*> best_;
+  std::vector<float> chances_;  // [best_]
+};
+
+}  // namespace reasoning_core::draft

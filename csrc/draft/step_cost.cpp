@@ -1,0 +1,81 @@
+#include "draft/step_cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace reasoning_core::draft {
+namespace {
+
+// A Kalman filter that treats the powers as independent. All of these are in logarithms.
+constexpr double kFirstVariance = 0.05;
+constexpr double kDrift = 1e-4;
+constexpr double kNoiseVariance = 0.005;
+constexpr double kLargestError = 0.25;  // A step that was interrupted says little.
+constexpr double kLeastPower = 0.02;
+constexpr double kMostPower = 2;
+constexpr int kWarmUpSteps = 3;  // The first ones touch memory for the first time.
+constexpr double kLevelRate = 0.1;
+
+}  // namespace
+
+StepCost::StepCost(int free_rows) {
+  for (int i = 0; i < kSegments; ++i) {
+    const double load = 1.0 * kKnots[i] * kKnots[i + 1] / free_rows / free_rows;
+    powers_[i] = std::max(0.05, load / (1 + load));
+  }
+  variances_.fill(kFirstVariance);
+  sum_powers();
+}
+
+void StepCost::sum_powers() {
+  for (int i = 0; i < kSegments; ++i) {
+    log_times_[i + 1] = log_times_[i] + powers_[i] * std::log(1.0 * kKnots[i + 1] / kKnots[i]);
+  }
+}
+
+double StepCost::log_time(int rows) const {
+  const auto i = std::upper_bound(kKnots.begin() + 1, kKnots.end() - 1, rows) - kKnots.begin() - 1;
+  return log_times_[i] + powers_[i] * std::log(1.0 * rows / kKnots[i]);
+}
+
+double StepCost::ratio(int rows, int base) const {
+  return std::exp(log_time(rows) - log_time(base));
+}
+
+double StepCost::seconds(int rows) const {
+  return recorded_ == 0 ? 0 : std::exp(log_level_ + log_time(rows));
+}
+
+void StepCost::record(int rows, double seconds, bool like_last) {
+  const double log_seconds = std::log(std::max(seconds, 1e-9));
+  if (like_last && recorded_ > kWarmUpSteps && rows != last_rows_) learn_powers(rows, log_seconds);
+  const double level = log_seconds - log_time(rows);
+  if (recorded_ <= kWarmUpSteps) {
+    log_level_ = recorded_++ == 0 ? level : std::min(level, log_level_);
+  } else {
+    log_level_ += kLevelRate * std::clamp(level - log_level_, -1.0, 1.0);
+  }
+  last_rows_ = rows;
+  last_log_seconds_ = log_seconds;
+}
+
+void StepCost::learn_powers(int rows, double log_seconds) {
+  std::array<double, kSegments> crossed{};
+  double variance = kNoiseVariance;
+  for (int i = 0; i < kSegments; ++i) {
+    const auto within = [&](int count) { return std::clamp(count, kKnots[i], kKnots[i + 1]); };
+    crossed[i] = std::log(1.0 * within(rows) / within(last_rows_));
+    variance += crossed[i] * crossed[i] * variances_[i];
+  }
+  const double error =
+      std::clamp(log_seconds - last_log_seconds_ - log_time(rows) + log_time(last_rows_),
+                 -kLargestError, kLargestError);
+  for (int i = 0; i < kSegments; ++i) {
+    const double gain = variances_[i] * crossed[i] / variance;
+    powers_[i] = std::clamp(powers_[i] + gain * error, kLeastPower, kMostPower);
+    variances_[i] = std::min(kFirstVariance, variances_[i] * (1 - gain * crossed[i]) + kDrift);
+  }
+  sum_powers();
+}
+
+}  // namespace reasoning_core::draft

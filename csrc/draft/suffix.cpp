@@ -1,0 +1,147 @@
+#include "draft/suffix.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/hash.h"
+#include "base/numeric.h"
+#include "model/spec.h"
+
+namespace reasoning_core::draft {
+namespace {
+
+static_assert(kMaxVocabulary <= 1 << 22, "a follower has 22 bits for its token");
+
+constexpr int kMostTotal = 255;
+
+// An entry's clues differ by how often its suffix was seen, and a follower's also by its share of
+// those times and by whether it was the latest. The last share stands for the entry's doubt.
+constexpr int kTotals = 6;
+constexpr int kShares = 7;
+constexpr int kDoubtShare = kShares - 1;
+
+int clue_for(int key, unsigned total, int share, bool flag) {
+  const int seen =
+      total < 4 ? static_cast<int>(total) - 1 : std::min<int>(std::bit_width(total), kTotals - 1);
+  return ((key * kTotals + seen) * kShares + share) * 2 + (flag ? 1 : 0);
+}
+
+int share_of(unsigned count, unsigned total) {
+  return static_cast<int>(count * (kDoubtShare - 1) / total);
+}
+
+// The last is for finding any follower at all.
+std::vector<float> first_weights(int keys) {
+  std::vector<float> weights(keys * kTotals * kShares * 2 + 1);
+  for (int clue = 0; clue + 1 < count_of(weights); ++clue) {
+    const int share = clue / 2 % kShares;
+    weights[clue] = share == kDoubtShare ? 0 : 0.2F * static_cast<float>(share + clue % 2) - 0.4F;
+  }
+  weights.back() = 2;
+  return weights;
+}
+
+std::uint32_t check_of(std::uint64_t key) { return key & 0xffffff; }
+
+}  // namespace
+
+Context Context::then(Token token) const {
+  Context next;
+  next.tokens.front() = token;
+  std::copy(tokens.begin(), tokens.end() - 1, next.tokens.begin() + 1);
+  return next;
+}
+
+SuffixDrafter::SuffixDrafter(std::size_t bytes)
+    : table_(bytes), sets_(bytes / sizeof(Set)), odds_(first_weights(kKeys)) {}
+
+SuffixDrafter::Set& SuffixDrafter::set_of(std::uint64_t key) const {
+  return table_.data<Set>()[(key >> 32) * sets_ >> 32];
+}
+
+// The sets are fetched together, since each is likely to miss the caches.
+SuffixDrafter::Keys SuffixDrafter::keys_of(const Scope& scope, const Context& context) const {
+  const std::uint64_t tree = hash_step(scope.cache_namespace, scope.tree);
+  const std::uint64_t outputs = scope.cache_namespace + era_;
+  Keys keys;
+  std::uint64_t suffix = 0;
+  for (int i = 0, length = 0; i < count_of(kLengths); ++i) {
+    for (; length < kLengths[i]; ++length) suffix = hash_step(suffix, context.tokens[length]);
+    keys[i] = hash_step(tree, suffix);
+    keys[kLengths.size() + i] = hash_step(outputs, suffix);
+  }
+  for (const std::uint64_t key : keys) __builtin_prefetch(&set_of(key));
+  return keys;
+}
+
+Evidence SuffixDrafter::gather(const Keys& keys) const {
+  Evidence evidence;
+  evidence.add_doubt(clue_for(kKeys, 1, 0, false));
+  for (int key = kKeys - 1; key >= 0; --key) {
+    const Set& set = set_of(keys[key]);
+    const auto* entry = std::ranges::find_if(
+        set, [&](const Entry& one) { return one.check == check_of(keys[key]) && one.total > 0; });
+    if (entry == set.end()) continue;
+    const unsigned total = entry->total;
+    evidence.add_doubt(clue_for(key, total, kDoubtShare, entry->followers[0].count == total));
+    for (const Follower& follower : entry->followers) {
+      if (follower.count == 0) continue;
+      evidence.add(follower.token, clue_for(key, total, share_of(follower.count, total),
+                                            &follower == entry->followers.data()));
+    }
+  }
+  odds_.rate(evidence);
+  return evidence;
+}
+
+Evidence SuffixDrafter::guess(const Scope& scope, const Context& context) const {
+  return gather(keys_of(scope, context));
+}
+
+void SuffixDrafter::Entry::count(Token token) {
+  if (total == kMostTotal) {
+    total = (kMostTotal + 1) / 2;
+    for (Follower& follower : followers) follower.count = (follower.count + 1) / 2;
+  }
+  ++total;
+  auto* place = followers.begin();
+  for (Follower& follower : followers) {
+    if (follower.count > 0 && follower.token == token) {
+      place = &follower;
+      break;
+    }
+    if (follower.count <= place->count) place = &follower;
+  }
+  if (place->token != token) *place = {static_cast<std::uint32_t>(token), 0};
+  ++place->count;
+  std::rotate(followers.begin(), place, place + 1);
+}
+
+void SuffixDrafter::count(std::span<const std::uint64_t> keys, Token token) {
+  for (const std::uint64_t key : keys) {
+    Set& set = set_of(key);
+    auto* entry =
+        std::ranges::find_if(set, [&](const Entry& one) { return one.check == check_of(key); });
+    if (entry == set.end()) *--entry = {check_of(key), 0, {}};
+    entry->count(token);
+    std::rotate(set.begin(), entry, entry + 1);
+  }
+}
+
+Context SuffixDrafter::learn_given(const Scope& scope, Context context,
+                                   std::span<const Token> tokens) {
+  for (const Token token : tokens) {
+    const Keys keys = keys_of(scope, context);
+    count(std::span(keys).first(kLengths.size()), token);
+    context = context.then(token);
+  }
+  return context;
+}
+
+void SuffixDrafter::learn_output(const Scope& scope, const Context& context, Token token) {
+  const Keys keys = keys_of(scope, context);
+  odds_.learn(gather(keys), token);
+  count(keys, token);
+}
+
+}  // namespace reasoning_core::draft

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "engine/core.h"
+
+namespace reasoning_core {
+
+// The model in `folder`, with the tiers and the drafters that the options ask for.
+std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
+                                        const EngineOptions& options);
+
+}  // namespace reasoning_core

@@ -1,0 +1,235 @@
+#include "engine/step_work.h"
+
+#include <algorithm>
+
+#include "base/hash.h"
+#include "base/numeric.h"
+
+namespace reasoning_core {
+namespace {
+
+std::unique_ptr<TokenCounts> count_path(const Job& job) {
+  auto counts = std::make_unique<TokenCounts>();
+  int position = 0;
+  for (const Token token : RadixTree::path_tokens(job.cursor)) {
+    counts->add(token, position++ >= job.parent->prompt_length);
+  }
+  return counts;
+}
+
+Sample describe_draw(Job& job) {
+  const RunRules& rules = *job.rules;
+  if (rules.has_penalties() && !job.counts) job.counts = count_path(job);
+  Sample sample;
+  sample.options = &rules.options().sampling;
+  sample.noise_key = hash_step(job.noise_seed, job.trace->path_hash);
+  if (job.counts) sample.seen = job.counts->counts();
+  sample.allowed = rules.allowed(count_of(job.trace->tokens));
+  sample.top_logprobs = rules.options().top_logprobs;
+  return sample;
+}
+
+Sample describe_query(const Job& job, int position) {
+  Sample sample;
+  sample.forced = job.targets[position + 1 - job.parent->trace->path_length];
+  sample.all_logprobs = job.kind == JobKind::kNextLogprobs;
+  return sample;
+}
+
+constexpr const char* kNoChoice =
+    "no token can be chosen: either the options rule out every one, "
+    "or the logits are not finite. The weights may be damaged, or on "
+    "a GPU, a value may have left the range of float16";
+
+}  // namespace
+
+StepWork::StepWork(RadixTree& cache, Scheduler& scheduler, Forest& forest,
+                   draft::Speculator& speculator, int most_rows)
+    : cache_(&cache),
+      scheduler_(&scheduler),
+      forest_(&forest),
+      speculator_(&speculator),
+      most_rows_(most_rows) {}
+
+void StepWork::draft(const draft::RunStep& run) {
+  speculator_->propose(std::exchange(advanced_, {}), run);
+}
+
+void StepWork::describe() {
+  Step& step = scheduler_->step();
+  for (const auto [sequence, row] : scheduler_->outputs()) {
+    Job& job = *sampled_.emplace_back(Sampled{job_of(sequence)}).job;
+    step.samples.push_back(job.kind == JobKind::kSample
+                               ? describe_draw(job)
+                               : describe_query(job, step.rows[row].position));
+    step.samples.back().row = row;
+    path_hashes_.push_back(job.trace->path_hash);
+  }
+  for (Sequence* sequence : scheduler_->caught_up()) {
+    const auto& job = job_of(sequence);
+    if (job->kind != JobKind::kSample) completing_.push_back(job);
+  }
+  base_rows_ = count_of(step.rows);
+  if (base_rows_ > 0 && speculator_->has_drafter()) add_drafts();
+  if (!speculator_->wants_features()) return;
+  speculator_->features()->add_taps(step);
+  for (const Cursor path : scheduler_->builder().row_paths())
+    feature_keys_.push_back(RadixTree::path_hash(path));
+}
+
+void StepWork::add_drafts() {
+  const int roots = count_of(sampled_);
+  std::vector<draft::Branch*> branches;
+  for (const Sampled& sampled : sampled_) {
+    if (sampled.job->branch) branches.push_back(sampled.job->branch.get());
+  }
+  speculator_->choose(branches, base_rows_, most_rows_ - base_rows_);
+  for (int root = 0; root < roots; ++root) {
+    const auto& branch = sampled_[root].job->branch;
+    if (branch && std::ranges::any_of(branch->tree.nodes, &draft::DraftTree::Node::chosen))
+      add_tree(root);
+  }
+}
+
+// The likeliest go first, and so get the place in the path's own page.
+void StepWork::add_tree(int root) {
+  const std::shared_ptr<Job> job = sampled_[root].job;
+  const draft::DraftTree& tree = job->branch->tree;
+  Step& step = scheduler_->step();
+  TentativeRows& rows = trees_.emplace_back();
+  rows.begin(*cache_, job->cursor);
+  std::vector<int> samples(tree.nodes.size(), root);  // [node]
+  std::vector<int> ranked;
+  tree.rank(draft::DraftTree::kMostVerified, 0, ranked);
+  for (const int node : ranked) {
+    const draft::DraftTree::Node& guess = tree.nodes[node];
+    if (!guess.chosen || !rows.has(guess.parent)) continue;
+    const int row = rows.add(scheduler_->builder(), node, guess.parent, guess.token());
+    if (row == TentativeRows::kNoRow) continue;
+    samples[node] = count_of(sampled_);
+    sampled_.push_back({job, &rows, node});
+    step.samples.push_back(describe_draft(*job, samples[guess.parent], guess.token(), guess.depth));
+    step.samples.back().row = row;
+    ++proposed_;
+  }
+}
+
+Sample StepWork::describe_draft(const Job& job, int parent, Token token, int depth) {
+  Sample sample = scheduler_->step().samples[parent];
+  sample.parent = parent;
+  path_hashes_.push_back(hash_step(path_hashes_[parent], token));
+  sample.noise_key = hash_step(job.noise_seed, path_hashes_.back());
+  sample.allowed = job.rules->allowed(count_of(job.trace->tokens) + depth);
+  if (!job.counts) return sample;
+  auto& counts = draft_counts_.emplace_back(sample.seen.begin(), sample.seen.end());
+  const auto known = std::ranges::find(counts, token, &TokenCount::token);
+  ++(known == counts.end() ? counts.emplace_back(TokenCount{token, 0}) : *known).after_prompt;
+  sample.seen = counts;
+  return sample;
+}
+
+void StepWork::commit(StepResult& result, double seconds) {
+  for (int row = 0; row < count_of(feature_keys_); ++row)
+    speculator_->features()->store(feature_keys_[row], result, row);
+  const std::int64_t accepted_before = accepted_;
+  for (int sample = 0; sample < count_of(sampled_) && !sampled_[sample].rows; ++sample) {
+    commit_path(sample, result);
+    const auto& branch = sampled_[sample].job->branch;
+    if (branch) advanced_.push_back(branch);
+  }
+  if (base_rows_ == 0 || !speculator_->has_drafter()) return;
+  speculator_->record_step(base_rows_, count_of(scheduler_->step().rows) - base_rows_,
+                           static_cast<int>(accepted_ - accepted_before), seconds);
+}
+
+// A sample, and then the drafts that guessed right, for as long as the run goes on.
+void StepWork::commit_path(int sample, StepResult& result) {
+  Job& job = *sampled_[sample].job;
+  for (; sample != kNoSample && !job.ended; sample = result.samples[sample].next) {
+    if (const Sampled& draft = sampled_[sample]; draft.rows) {
+      ++accepted_;
+      ++job.next_output;
+      if (draft.rows->keep(draft.node, job.cursor)) ++kept_;
+      if (!feature_keys_.empty())
+        speculator_->features()->store(RadixTree::path_hash(job.cursor), result,
+                                       scheduler_->step().samples[sample].row);
+    }
+    SampleResult& drawn = result.samples[sample];
+    if (drawn.token == kNoToken) {
+      forest_->fail_job(job, Error(ErrorCode::kInternal, kNoChoice));
+    } else if (job.kind == JobKind::kSample) {
+      give_token(job, drawn);
+    } else if (job.kind == JobKind::kScore) {
+      job.values.push_back(drawn.logprob);
+    } else {
+      job.values = std::move(drawn.all_logprobs);
+    }
+  }
+}
+
+void StepWork::give_token(Job& job, SampleResult& sampled) {
+  const bool goes_on = job.most_tokens > 1;
+  if (!job.branch && goes_on && speculator_->has_drafter()) start_branch(job);
+  forest_->accept(job, sampled);
+  if (!job.branch) return;
+  job.branch->path = job.cursor;
+  job.branch->path_hash = job.trace->path_hash;
+  speculator_->accept(*job.branch, sampled.token);
+}
+
+// The parent keeps the footing too, so its other children need not read the path again.
+void StepWork::start_branch(Job& job) {
+  NodeState& parent = *job.parent;
+  const TreeState& tree = *parent.tree;
+  const NodeState* known = &parent;
+  while (known->footing.length == 0 && !known->is_origin()) known = known->parent;
+  if (known != &parent) parent.footing = forest_->fork(known->footing);
+
+  auto branch = std::make_shared<draft::Branch>();
+  branch->scope = {tree.number, RadixTree::path_hash(tree.nodes.front().tip.cursor)};
+  branch->options = {job.rules, &job.rules->options().sampling};
+  branch->noise_seed = job.noise_seed;
+  branch->longest = job.cursor.length + job.most_tokens - 1;
+  branch->context =
+      speculator_->follow(parent.footing, branch->scope, tree.cache_namespace, job.cursor);
+  branch->footing = forest_->fork(parent.footing);
+  job.branch = std::move(branch);
+}
+
+bool StepWork::complete() {
+  for (const auto& job : completing_) {
+    if (!job->ended) forest_->complete(*job);
+  }
+  return !completing_.empty();
+}
+
+void StepWork::end() {
+  slots_wanted_ = 0;
+  for (TentativeRows& rows : trees_) {
+    slots_wanted_ += rows.slots_wanted();
+    rows.end();
+  }
+  trees_.clear();
+  sampled_.clear();
+  completing_.clear();
+  path_hashes_.clear();
+  feature_keys_.clear();
+  draft_counts_.clear();
+  speculator_->end_step();
+}
+
+int StepWork::slots_held() const {
+  int slots = 0;
+  for (const TentativeRows& rows : trees_) slots += rows.slots_held();
+  return slots;
+}
+
+void StepWork::report(Stats& stats) const {
+  stats.tokens_computed += kept_;
+  stats.draft_tokens_proposed = proposed_;
+  stats.draft_tokens_accepted = accepted_;
+  if (const RadixTree* cache = speculator_->model_cache())
+    stats.draft_pages_live = cache->pool().live();
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,107 @@
+#include "schedule/tentative_rows.h"
+
+#include <algorithm>
+
+#include "base/numeric.h"
+
+namespace reasoning_core {
+
+void TentativeRows::begin(RadixTree& tree, Cursor path) {
+  tree_ = &tree;
+  page_ = path.page;
+  const int used = path.length - page_->first_position();
+  const bool has_end_to_itself = page_->count == used && page_->pins == 1;
+  sheets_.assign(1, {page_->slot, -1, has_end_to_itself ? used : -1, false});
+  nodes_.assign(1, {.sheet = 0, .position = path.length - 1});
+}
+
+bool TentativeRows::has(int node) const {
+  return node < count_of(nodes_) && nodes_[node].sheet >= 0;
+}
+
+int TentativeRows::add(StepBuilder& builder, int node, int parent, Token token) {
+  const int position = nodes_[parent].position + 1;
+  int sheet = nodes_[parent].sheet;
+  if (sheets_[sheet].next_offset != position % kPageTokens) sheet = new_sheet(builder, parent);
+  if (sheet < 0) return kNoRow;
+  sheets_[sheet].next_offset = position % kPageTokens + 1;
+  std::vector<Row>& rows = builder.step().rows;
+  nodes_.resize(std::max(count_of(nodes_), node + 1));
+  nodes_[node] = {parent, sheet, position, builder.number(), count_of(rows)};
+  rows.push_back({token, position, enlist(builder, sheet), true});
+  return nodes_[node].row;
+}
+
+int TentativeRows::enlist(StepBuilder& builder, int sheet) {
+  const int last_page = builder.enlist(page_);
+  if (sheet == 0) return last_page;
+  Sheet& own = sheets_[sheet];
+  if (own.step != builder.number()) {
+    std::vector<StepPage>& pages = builder.step().pages;
+    const int above = own.above < 0 ? pages[last_page].parent : enlist(builder, own.above);
+    own.step = builder.number();
+    own.place = count_of(pages);
+    pages.push_back({own.slot, above});
+  }
+  return own.place;
+}
+
+// For a child of `parent`. -1 if there is no slot.
+int TentativeRows::new_sheet(StepBuilder& builder, int parent) {
+  ++slots_wanted_;
+  SlotRange& device = tree_->pool().device;
+  if (device.free() == 0) return -1;
+  const Node& above = nodes_[parent];
+  const bool starts_page = (above.position + 1) % kPageTokens == 0;
+  sheets_.push_back(
+      {device.take(), starts_page ? above.sheet : sheets_[above.sheet].above, -1, true});
+  if (!starts_page) fill_from_ancestors(builder, parent, sheets_.back().slot);
+  return count_of(sheets_) - 1;
+}
+
+// What this step writes is mirrored, and what is there already is copied.
+void TentativeRows::fill_from_ancestors(StepBuilder& builder, int parent, Slot slot) {
+  Step& step = builder.step();
+  builder.enlist(page_);
+  int positions = nodes_[parent].position % kPageTokens + 1;
+  for (int node = parent; positions > 0; --positions) {
+    const Node& ancestor = nodes_[node];
+    int row = ancestor.step == builder.number() ? ancestor.row : kNoRow;
+    if (node == 0) row = builder.writer_of(page_, positions - 1);
+    if (row < 0) break;
+    step.mirrors.push_back({row, slot});
+    node = std::max(0, ancestor.parent);
+  }
+  if (positions > 0) step.copies.push_back({sheets_[nodes_[parent].sheet].slot, slot, positions});
+}
+
+// A sheet has all the path's positions on its page, so it can simply become the page's slot.
+bool TentativeRows::keep(int node, Cursor path) {
+  if (!has(node)) return false;
+  Page* page = path.page;
+  const int positions = path.length - page->first_position();
+  if (page->computed >= positions || page->transfer || page->record != kNoRecord) return false;
+  Sheet& sheet = sheets_[nodes_[node].sheet];
+  if (page->slot != sheet.slot) {
+    if (!std::exchange(sheet.owned, false)) return false;
+    if (page->slot != kNoSlot) tree_->pool().give_back(page->slot);
+    tree_->pool().place(page, sheet.slot);
+  }
+  tree_->mark_computed(page, positions);
+  return true;
+}
+
+void TentativeRows::end() {
+  for (const Sheet& sheet : sheets_) {
+    if (sheet.owned) tree_->pool().give_back(sheet.slot);
+  }
+  sheets_.clear();
+  nodes_.clear();
+  slots_wanted_ = 0;
+}
+
+int TentativeRows::slots_held() const {
+  return static_cast<int>(std::ranges::count(sheets_, true, &Sheet::owned));
+}
+
+}  // namespace reasoning_core

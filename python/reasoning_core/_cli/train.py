@@ -1,0 +1,78 @@
+"""`reasoning-core train-draft`."""
+
+import dataclasses
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TaskID, TextColumn
+
+from .. import Error, _hub
+from .._train.prompts import read_prompts
+from .loading import Loading, with_loading_options
+from .view import printable
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class _Stages:
+    """Bars on a terminal, and a line now and then in a log."""
+
+    def __init__(self, bars: Progress) -> None:
+        self._bars = bars
+        self._tasks: dict[str, TaskID] = {}
+        self._printed_at = 0.0
+
+    def __call__(self, stage: str, done: int, total: int, remark: str) -> None:
+        if stage not in self._tasks:
+            self._tasks[stage] = self._bars.add_task(stage, total=total, completed=done, remark="")
+            self._printed_at = -_SECONDS_BETWEEN_LINES
+        self._bars.update(self._tasks[stage], completed=min(done, total), remark=remark)
+        if self._bars.disable and time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            print(f"{stage}: {done:,} of {total:,} {remark}".rstrip(), file=sys.stderr, flush=True)
+
+
+@with_loading_options
+def train_draft(
+    loading: Loading,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
+    prompts: Annotated[
+        Path, typer.Argument(metavar="PROMPTS", help="One a line: text, or .jsonl.")
+    ],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the head.")],
+    field: Annotated[str, typer.Option(help="Where a JSON object has its prompt.")] = "prompt",
+    tokens: Annotated[int, typer.Option(min=1, help="How much text to generate.")] = 1_000_000,
+    max_tokens: Annotated[int, typer.Option(min=2, help="The most in one answer.")] = 1024,
+    temperature: Annotated[float, typer.Option(min=0, help="Of the answers.")] = 0.7,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over that text.")] = 4,
+) -> None:
+    """Train an EAGLE-3 head on a model's answers to your prompts. Run it again to resume."""
+    chats = read_prompts(prompts, field)
+    try:
+        from .._train.job import Job
+    except ModuleNotFoundError as error:
+        raise Error(
+            f"train-draft needs {error.name}: pip install 'reasoning-core[train]'"
+        ) from None
+    job = Job(
+        _hub.resolve(model), chats, out, tokens, max_tokens, temperature, epochs, loading.threads
+    )
+    plain = dataclasses.replace(loading, draft=None, disk_cache=None)  # A hit has no features.
+    console = Console(stderr=True)
+    columns = (
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[remark]}"),
+    )
+    try:
+        with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+            agreement = job.run(lambda: plain.load(model), _Stages(bars))
+    except OSError as error:
+        raise Error(f"cannot train in {out}: {error}") from error
+    rates = ", ".join(f"{rate:.0%}" for rate in agreement)
+    print(f"On held-out text, its guesses at depth 1, 2 and so on match the model's in {rates}.")
+    print(printable(f"Use it with --draft {out}. {job.work} is needed only to train further."))

@@ -1,0 +1,1 @@
+"""Trains EAGLE-3 heads. Everything here but `prompts` needs torch."""

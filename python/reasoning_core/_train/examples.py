@@ -1,0 +1,115 @@
+"""Has the engine write the text that a head learns from, and keeps it with its features."""
+
+import itertools
+import os
+import random
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from .. import Generator, _core
+from .._errors import ArgumentError
+from .prompts import Chat
+
+TOP_TOKENS = 8
+_BATCH_POSITIONS = 65_536  # The engine keeps the features of so many.
+
+
+class Example(TypedDict):
+    tokens: Tensor  # [length]: the prompt and the answer.
+    features: Tensor  # [length - 1, 3 * hidden_size], in bfloat16.
+    top_ids: Tensor  # [answer, TOP_TOKENS]: what the model thought each token would be.
+    top_logprobs: Tensor
+
+
+def save_whole(value: object, path: Path) -> None:
+    """A kill leaves the old file or the new one."""
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        torch.save(value, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def load_examples(folder: Path) -> list[Example]:
+    """They are mapped, so they need not fit in memory."""
+    shards = sorted(folder.glob("examples-*.pt"))
+    return [one for shard in shards for one in torch.load(shard, mmap=True, weights_only=True)]
+
+
+def answer_tokens(examples: list[Example]) -> int:
+    return sum(len(example["top_ids"]) for example in examples)
+
+
+class Writer:
+    def __init__(
+        self, generator: Generator, prompts: list[Chat], max_tokens: int, temperature: float
+    ) -> None:
+        self._generator, self._max_tokens, self._temperature = generator, max_tokens, temperature
+        self._prompts = random.Random(0).sample(prompts, len(prompts))
+        self.shape: dict[str, Any] = _core.record_features(
+            generator._model.engine, _BATCH_POSITIONS
+        )
+
+    def write(self, folder: Path, tokens: int, report: Callable[[int], None]) -> None:
+        """Goes on from what the folder has until its answers have `tokens`, or a little more."""
+        examples = load_examples(folder)
+        count, done = len(examples), answer_tokens(examples)
+        report(done)
+        while done < tokens:
+            prompts = list(self._next_batch(count, tokens - done))
+            batch = self._answer(prompts, seed=count, report=lambda n, d=done: report(d + n))  # type: ignore[misc]
+            save_whole(batch, folder / f"examples-{count:09}.pt")
+            count, done = count + len(batch), done + answer_tokens(batch)
+
+    def _next_batch(self, first: int, tokens_left: int) -> Iterator[list[int]]:
+        positions = 0
+        for number in itertools.count():
+            chat = self._prompts[(first + number) % len(self._prompts)]
+            ids = self._generator._model.prompt_ids(chat, {})
+            positions += len(ids) + self._max_tokens
+            if positions > _BATCH_POSITIONS and number == 0:
+                raise ArgumentError(
+                    f"a prompt and --max-tokens come to {positions:,} tokens, and the most is "
+                    f"{_BATCH_POSITIONS:,}"
+                )
+            if positions > _BATCH_POSITIONS or number * self._max_tokens >= 2 * tokens_left:
+                return
+            yield ids
+
+    def _answer(
+        self, prompts: list[list[int]], seed: int, report: Callable[[int], None]
+    ) -> list[Example]:
+        self._generator.clear_cache()  # A cached position would give no features.
+        runs = [
+            self._generator.stream(
+                prompt,
+                max_tokens=self._max_tokens,
+                temperature=self._temperature,
+                top_logprobs=TOP_TOKENS,
+                seed=seed + number,
+            )
+            for number, prompt in enumerate(prompts)
+        ]
+        examples: list[Example] = []
+        for prompt, run in zip(prompts, runs, strict=True):
+            answer = run.result()
+            if not answer.token_ids:
+                raise ArgumentError(f"a prompt of {len(prompt):,} tokens leaves no room to answer")
+            tokens = prompt + list(answer.token_ids)
+            features = _core.features_of(self._generator._model.engine, tokens[:-1])
+            values = torch.frombuffer(features, dtype=torch.float32).view(len(tokens) - 1, -1)
+            examples.append(
+                {
+                    "tokens": torch.tensor(tokens),
+                    "features": values.bfloat16(),
+                    "top_ids": torch.tensor([list(top) for top in answer.top_logprobs]),
+                    "top_logprobs": torch.tensor([[*top.values()] for top in answer.top_logprobs]),
+                }
+            )
+            report(answer_tokens(examples))
+        return examples

@@ -1,0 +1,183 @@
+"""Fits a head to examples, by the training-time test of EAGLE-3: deeper guesses are fed its own
+outputs, as they will be when it drafts."""
+
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .examples import Example, save_whole
+from .head import Head
+
+DEPTHS = 3
+_DEEPER_SHARE = 0.5  # Of the drafts, those that go past the first depth.
+_BATCH_TOKENS = 2500
+_LEARNING_RATE = 2e-3
+_WEIGHT_DECAY = 0.1
+_WARM_UP_STEPS = 20
+_LATE_START_SHARE = 0.15  # After a cache hit, a head starts in the middle of a text.
+_COVERAGE = 0.995
+_MOST_VOCABULARY = 32_000
+_SECONDS_BETWEEN_SAVES = 60
+
+
+def choose_vocabulary(examples: list[Example], vocab_size: int) -> Tensor:
+    """The fewest tokens that make up nearly all that the model expected."""
+    mass = torch.zeros(vocab_size, dtype=torch.float64)
+    for example in examples:
+        chances = example["top_logprobs"].double().exp()
+        mass.index_add_(0, example["top_ids"].flatten(), chances.flatten())
+    ranked = mass.sort(descending=True)
+    count = int((ranked.values.cumsum(0) < _COVERAGE * mass.sum()).sum()) + 1
+    return ranked.indices[: min(count, _MOST_VOCABULARY)].sort().values
+
+
+def _has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported()
+    return "_bf16" in Path("/proc/cpuinfo").read_text()
+
+
+class Fitter:
+    def __init__(
+        self, head: Head, examples: list[Example], output_rows: Tensor, device: str
+    ) -> None:
+        """`output_rows` is the target's output matrix, for the head's vocabulary."""
+        self._device = torch.device(device)
+        self._bfloat16 = _has_fast_bfloat16(self._device)
+        self.head = head.to(self._device)
+        self._draft_ids = torch.where(head.t2d, head.t2d.cumsum(0) - 1, -1)
+        # Features differ in size by orders of magnitude. Their scales go into `fc` at the end.
+        sample = torch.cat([one["features"][-len(one["top_ids"]) :] for one in examples[:64]])
+        self._scales = (sample.float().square().mean(0) + 1e-12).rsqrt().to(self._device)
+        with torch.no_grad():
+            centred = output_rows.float() - output_rows.float().mean(0)
+            head.lm_head.weight.copy_(centred / (centred.norm(dim=1).mean() + 1e-12))
+        self._optimisers = self._make_optimisers()
+
+    def _make_optimisers(self) -> list[torch.optim.Optimizer]:
+        named = dict(self.head.named_parameters())
+        inner = [one for name, one in named.items() if one.dim() == 2 and "lm_head" not in name]
+        rest = [one for name, one in named.items() if one.dim() != 2 or "lm_head" in name]
+        # Muon needs far fewer steps, but computes in bfloat16.
+        for_inner = (
+            torch.optim.Muon(inner, weight_decay=_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")
+            if self._bfloat16
+            else torch.optim.AdamW(inner, weight_decay=_WEIGHT_DECAY, fused=True)
+        )
+        return [for_inner, torch.optim.AdamW(rest, betas=(0.9, 0.99), weight_decay=0, fused=True)]
+
+    def fit(
+        self,
+        examples: list[Example],
+        epochs: int,
+        checkpoint: Path,
+        report: Callable[[int, int, float], None],
+    ) -> None:
+        """Goes on from the checkpoint, if there is one. Reports steps done, of how many, and loss."""
+        batches = [batch for epoch in range(epochs) for batch in _batches(examples, epoch)]
+        saved_at = time.monotonic()
+        for step in range(self._restore(checkpoint), len(batches)):
+            rate = min((step + 1) / _WARM_UP_STEPS, 1, 1.5 * (1 - step / len(batches)))
+            loss, _ = self._evaluate(batches[step], random.Random(step))
+            loss.backward()  # type: ignore[no-untyped-call]
+            torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1)
+            for optimiser in self._optimisers:
+                optimiser.param_groups[0]["lr"] = rate * _LEARNING_RATE
+                optimiser.step()
+                optimiser.zero_grad()
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES or step + 1 == len(batches):
+                self._save(checkpoint, step + 1)
+                saved_at = time.monotonic()
+            report(step + 1, len(batches), loss.item())
+
+    @torch.no_grad()
+    def agreement(self, examples: list[Example]) -> list[float]:
+        """How often it has the model's likeliest token, at each depth of a draft that was right."""
+        rates = [self._evaluate(batch, None)[1] for batch in _batches(examples, 0)]
+        return [sum(depth) / len(depth) for depth in zip(*rates, strict=False)]
+
+    @torch.no_grad()
+    def finish(self) -> Head:
+        self.head.fc.weight.mul_(self._scales)
+        return self.head
+
+    def _save(self, checkpoint: Path, steps: int) -> None:
+        states = [one.state_dict() for one in self._optimisers]
+        save_whole(
+            {"steps": steps, "head": self.head.state_dict(), "optimisers": states}, checkpoint
+        )
+
+    def _restore(self, checkpoint: Path) -> int:
+        if not checkpoint.exists():
+            return 0
+        state: dict[str, Any] = torch.load(checkpoint, self._device, weights_only=True)
+        self.head.load_state_dict(state["head"])
+        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+            # Another machine may have chosen another kind.
+            if saved["param_groups"][0].keys() == optimiser.param_groups[0].keys():
+                optimiser.load_state_dict(saved)
+        return int(state["steps"])
+
+    def _evaluate(
+        self, batch: list[Example], chance: random.Random | None
+    ) -> tuple[Tensor, list[float]]:
+        texts = [_rows(example, chance) for example in batch]
+        tokens, features, top_ids, top_logprobs, left = (
+            torch.cat(part).to(self._device) for part in zip(*texts, strict=True)
+        )
+        deeper = torch.ones_like(left, dtype=torch.bool)
+        if chance:
+            drawn = torch.rand(len(left), generator=torch.manual_seed(chance.getrandbits(32)))
+            deeper = (drawn < _DEEPER_SHARE).to(self._device)
+        wanted = [(left > depth) & (deeper | (depth == 0)) for depth in range(DEPTHS)]
+        anchors = [one.nonzero()[:, 0] for one in wanted if one.any()]
+
+        loss, agreement = features.new_zeros((), dtype=torch.float32), []
+        with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16):
+            lengths = [len(text[0]) for text in texts]
+            for depth, logits in enumerate(
+                self.head(tokens, features * self._scales, lengths, anchors)
+            ):
+                ids = self._draft_ids[top_ids[anchors[depth] + depth]]
+                chances = top_logprobs[anchors[depth] + depth].exp() * (ids >= 0)
+                logprobs = functional.log_softmax(logits, 1, dtype=torch.float32).gather(
+                    1, ids.clamp(min=0)
+                )
+                loss = loss - 0.6**depth * (chances * logprobs).sum(1).mean()
+                if not chance:
+                    agreement.append((logits.argmax(1) == ids[:, 0]).float().mean().item())
+        return loss, agreement
+
+
+def _rows(example: Example, chance: random.Random | None) -> tuple[Tensor, ...]:
+    """For each row: a token, the features before it, the model's view of the next token, and how
+    many rows from here on have such a view, which is 0 in the prompt."""
+    length, guessed = len(example["tokens"]) - 2, len(example["top_ids"]) - 1
+    late = chance and chance.random() < _LATE_START_SHARE
+    first = chance.randrange(length - guessed + 1) if chance and late else 0
+    prompt_rows = (0, 0, length - first - guessed, 0)
+    return (
+        example["tokens"][1 + first : -1],
+        example["features"][first:-1],
+        functional.pad(example["top_ids"][1:], prompt_rows),
+        functional.pad(example["top_logprobs"][1:], prompt_rows),
+        functional.pad(torch.arange(guessed, 0, -1), prompt_rows[2:]),
+    )
+
+
+def _batches(examples: list[Example], epoch: int) -> list[list[Example]]:
+    batches: list[list[Example]] = []
+    tokens = _BATCH_TOKENS
+    for example in random.Random(epoch).sample(examples, len(examples)):
+        if tokens >= _BATCH_TOKENS:
+            batches.append([])
+            tokens = 0
+        batches[-1].append(example)
+        tokens += len(example["top_ids"])
+    return batches

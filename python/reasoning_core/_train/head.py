@@ -1,0 +1,143 @@
+"""An EAGLE-3 head, with the names and shapes of the published checkpoints."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        hidden, self.head_dim = config["hidden_size"], config["head_dim"]
+        queries = config["num_attention_heads"] * self.head_dim
+        keys = config["num_key_value_heads"] * self.head_dim
+        self.q_proj, self.o_proj = _linear(2 * hidden, queries), _linear(queries, hidden)
+        self.k_proj, self.v_proj = _linear(2 * hidden, keys), _linear(2 * hidden, keys)
+        self.theta: float = config["rope_theta"]
+
+    def heads(self, projected: Tensor, positions: Tensor | None) -> Tensor:
+        """[rows, heads * head_dim] -> [heads, rows, head_dim], rotated if there are positions."""
+        heads = projected.unflatten(1, (-1, self.head_dim)).transpose(0, 1)
+        if positions is None:
+            return heads
+        steps = torch.arange(0, self.head_dim, 2, device=heads.device)
+        angles = positions[:, None] * self.theta ** (-steps / self.head_dim)
+        cos, sin = angles.cos().to(heads.dtype), angles.sin().to(heads.dtype)
+        x, y = heads.chunk(2, dim=-1)
+        return torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1)
+
+
+class _Mlp(nn.Module):
+    def __init__(self, hidden: int, inner: int) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = _linear(hidden, inner), _linear(hidden, inner)
+        self.down_proj = _linear(inner, hidden)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class _Layer(nn.Module):
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        hidden, epsilon = config["hidden_size"], config["rms_norm_eps"]
+        self.self_attn, self.mlp = _Attention(config), _Mlp(hidden, config["intermediate_size"])
+        self.hidden_norm = nn.RMSNorm(hidden, epsilon)
+        self.input_layernorm = nn.RMSNorm(hidden, epsilon)
+        self.post_attention_layernorm = nn.RMSNorm(hidden, epsilon)
+
+
+class Head(nn.Module):
+    d2t: Tensor
+    t2d: Tensor
+    embedding: Tensor
+
+    def __init__(self, config: dict[str, Any], embedding: Tensor, vocabulary: Tensor) -> None:
+        """`vocabulary` has the target's ids of the tokens that it can guess, in rising order."""
+        super().__init__()
+        self.config = {**config, "draft_vocab_size": len(vocabulary)}
+        hidden = config["hidden_size"]
+        self.fc, self.midlayer = _linear(3 * hidden, hidden), _Layer(config)
+        self.norm = nn.RMSNorm(hidden, config["rms_norm_eps"])
+        self.lm_head = _linear(hidden, len(vocabulary))
+        self.register_buffer("d2t", vocabulary - torch.arange(len(vocabulary)))
+        self.register_buffer("t2d", torch.isin(torch.arange(config["vocab_size"]), vocabulary))
+        self.register_buffer("embedding", embedding, persistent=False)
+
+    def forward(
+        self, tokens: Tensor, features: Tensor, lengths: list[int], anchors: list[Tensor]
+    ) -> Iterator[Tensor]:
+        """Logits for each depth of a draft, as the engine would get them if the drafts were right.
+
+        Rows are the texts' positions end to end, each with a token and the features before it. A
+        draft starts at each row in `anchors[0]`, and those in `anchors[d]` go on to depth d. Each
+        is in rising order, is part of the one before, and has d more rows in its text.
+        """
+        attention = self.midlayer.self_attn
+        rows = torch.arange(len(tokens), device=tokens.device)
+        text_ends = torch.tensor(lengths, device=tokens.device).cumsum(0)
+        text_starts = text_ends - torch.tensor(lengths, device=tokens.device)
+        positions = rows - text_starts[torch.bucketize(rows, text_ends, right=True)]
+        hidden = self.fc(features).float()
+        seen: list[tuple[Tensor, Tensor, Tensor]] = []  # Each depth's anchors, keys and values.
+        for depth, starts in enumerate(anchors):
+            if depth > 0:
+                hidden = hidden[torch.searchsorted(anchors[depth - 1], starts)]
+            own = starts if depth > 0 else rows
+            embedded = self.midlayer.input_layernorm(self.embedding[tokens[own + depth]].float())
+            both = torch.cat([embedded, self.midlayer.hidden_norm(hidden)], dim=1)
+            keys = attention.heads(attention.k_proj(both), positions[own] + depth)
+            seen.append((own, keys, attention.heads(attention.v_proj(both), None)))
+            if depth == 0:
+                both, hidden = both[starts], hidden[starts]
+            queries = attention.heads(attention.q_proj(both), positions[starts] + depth)
+            hidden = hidden + attention.o_proj(_attend(queries, starts, seen, text_ends))
+            hidden = hidden + self.midlayer.mlp(self.midlayer.post_attention_layernorm(hidden))
+            yield self.lm_head(self.norm(hidden))
+
+    def save(self, folder: Path) -> None:
+        tensors = {
+            name: (value.bfloat16() if value.is_floating_point() else value).cpu().contiguous()
+            for name, value in self.state_dict().items()
+        }
+        save_file(tensors, folder / "model.partial")
+        (folder / "model.partial").replace(folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(self.config, indent=2) + "\n")
+
+
+def _attend(
+    queries: Tensor, starts: Tensor, seen: list[tuple[Tensor, Tensor, Tensor]], text_ends: Tensor
+) -> Tensor:
+    """A draft sees its text up to its anchor, and its own earlier depths."""
+
+    def by_text(rows: Tensor, *values: Tensor) -> list[tuple[Tensor, ...]]:
+        ends = torch.searchsorted(rows, text_ends)
+        sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        return list(zip(rows.split(sizes), *(one.split(sizes, 1) for one in values), strict=True))  # type: ignore[no-untyped-call]
+
+    outputs = []
+    depths = [by_text(*depth) for depth in seen]
+    for (own, text_queries), *parts in zip(by_text(starts, queries), *depths, strict=True):
+        if len(own) == 0:
+            continue
+        rows, keys, values = zip(*parts, strict=True)
+        mask = torch.cat([rows[0] <= own[:, None], *(one == own[:, None] for one in rows[1:])], 1)
+        attended = functional.scaled_dot_product_attention(
+            text_queries[None],
+            torch.cat(keys, 1)[None],
+            torch.cat(values, 1)[None],
+            mask,
+            enable_gqa=True,
+        )
+        outputs.append(attended[0].transpose(0, 1).flatten(1))
+    return torch.cat(outputs)

@@ -1,0 +1,118 @@
+"""One run of `train-draft`, from prompts to a head's folder. Running it again resumes it."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from .. import Generator
+from .._errors import ArgumentError
+from .._files import read_json
+from .examples import Example, Writer, load_examples
+from .fit import Fitter, choose_vocabulary
+from .head import Head
+from .prompts import Chat
+
+_WORK_FORMAT = 1
+_HELD_OUT_SHARE = 0.01
+_ROPE_THETA = 10_000.0
+
+Report = Callable[[str, int, int, str], None]  # A stage, how far it is, of how much, and a remark.
+
+
+@dataclasses.dataclass
+class Job:
+    model_folder: Path
+    prompts: list[Chat]
+    out: Path
+    tokens: int
+    max_tokens: int
+    temperature: float
+    epochs: int
+    threads: int | None
+
+    @property
+    def work(self) -> Path:
+        return self.out / "training"
+
+    def run(self, load: Callable[[], Generator], report: Report) -> list[float]:
+        """Gives the head's agreement with the model on held-out text, at each depth."""
+        self._claim_folder()
+        with load() as generator:
+            device = generator.info().device if torch.cuda.is_available() else "cpu"
+            writer = Writer(generator, self.prompts, self.max_tokens, self.temperature)
+            writer.write(
+                self.work, self.tokens, lambda done: report("Generating", done, self.tokens, "")
+            )
+        examples = [one for one in load_examples(self.work) if len(one["top_ids"]) > 1]
+        if len(examples) < 2:
+            raise ArgumentError("there are too few answers to learn from. Raise --tokens.")
+        held_out = max(1, int(len(examples) * _HELD_OUT_SHARE))
+        if self.threads:
+            torch.set_num_threads(self.threads)
+        fitter = self._new_fitter(writer.shape, examples[held_out:], device)
+        fitter.fit(
+            examples[held_out:],
+            self.epochs,
+            self.work / f"head-{len(examples)}-{self.epochs}.pt",
+            lambda step, steps, loss: report("Training", step, steps, f"loss {loss:.2f}"),
+        )
+        agreement = fitter.agreement(examples[:held_out])
+        fitter.finish().save(self.out)
+        return agreement
+
+    def _claim_folder(self) -> None:
+        """Examples are reused only if they would come out the same, and no other file is replaced."""
+        settings = {
+            "format": _WORK_FORMAT,
+            "model": str(self.model_folder.resolve()),
+            "prompts": hashlib.sha256(json.dumps(self.prompts).encode()).hexdigest(),
+            "--max-tokens": self.max_tokens,
+            "--temperature": self.temperature,
+        }
+        path = self.work / "settings.json"
+        if path.exists():
+            earlier = read_json(path)
+            if changed := [name for name in settings if earlier.get(name) != settings[name]]:
+                raise ArgumentError(
+                    f"{self.out} was started with another {changed[0]}. Use a new folder."
+                )
+            return
+        if self.out.exists() and any(entry != self.work for entry in self.out.iterdir()):
+            raise ArgumentError(f"{self.out} is not empty. Use a new folder.")
+        self.work.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(settings))
+
+    def _new_fitter(self, shape: dict[str, Any], examples: list[Example], device: str) -> Fitter:
+        config = {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "hidden_act": "silu",
+            "num_hidden_layers": 1,
+            "max_position_embeddings": max(len(example["tokens"]) for example in examples),
+            "rope_theta": _ROPE_THETA,
+            "tie_word_embeddings": False,
+            "torch_dtype": "bfloat16",
+            **shape,
+        }
+        embedding = self._read_first("model.embed_tokens.weight", "lm_head.weight")
+        outputs = self._read_first("lm_head.weight", "model.embed_tokens.weight")
+        vocabulary = choose_vocabulary(examples, shape["vocab_size"])
+        torch.manual_seed(0)
+        return Fitter(Head(config, embedding, vocabulary), examples, outputs[vocabulary], device)
+
+    def _read_first(self, *names: str) -> Tensor:
+        """Tied embeddings are stored under either name."""
+        for name in names:
+            for path in sorted(self.model_folder.glob("model*.safetensors")):
+                with safe_open(path, "pt") as file:
+                    if name in set(file.keys()):
+                        tensor: Tensor = file.get_tensor(name)
+                        return tensor
+        raise ArgumentError(f"no model*.safetensors in {self.model_folder} has {names[0]}")
