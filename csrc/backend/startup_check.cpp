@@ -81,6 +81,34 @@ class Trial {
     return backwards;
   }
 
+  // The same rows as a draft tree, whose right path leaves a wrong one for a page of its own.
+  Distributions run_drafts() {
+    constexpr int kRoot = kLength - kCheckedRows;
+    const Slot wrong = count_of(step_.pages);
+    const Slot right = wrong + 1;
+    step_.copies.clear();
+    for (const Slot slot : {wrong, right}) {
+      step_.copies.push_back({step_.pages[kLastPage].slot, slot, kRoot % kPageTokens});
+      step_.pages.push_back({slot, kLastPage - 1});
+    }
+    step_.mirrors.push_back({0, right});
+    add_rows(kRoot, kRoot + 2, wrong);
+    step_.rows.back().token = (step_.rows.back().token + 1) % vocab_size_;
+    add_rows(kRoot + 1, kLength, right);
+    for (int sample = 1; sample < count_of(step_.samples); ++sample) {
+      const int parent = step_.samples[sample].parent = sample > 2 ? sample - 1 : 0;
+      step_.samples[parent].forced = step_.rows[sample].token;
+    }
+    backend_->launch(step_);
+    const std::vector<SampleResult>& results = backend_->wait().samples;
+    Distributions path;
+    for (int sample = 0; sample >= count_of(path) && sample < count_of(results);
+         sample = results[sample].next) {
+      path.push_back(results[sample].all_logprobs);
+    }
+    return path;
+  }
+
  private:
   void add_rows(int begin, int end, int last_page) {
     for (int position = begin; position < end; ++position) {
@@ -155,7 +183,7 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
            error, " of their spread");
     }
   }
-  if (trial.run_forks() != together) {
+  if (trial.run_forks() != together || trial.run_drafts() != together) {
     fail(ErrorCode::kDevice,
          "it failed the start-up check: a test model's logits depend on the batch");
   }

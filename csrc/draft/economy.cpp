@@ -18,7 +18,9 @@ constexpr int kTrialPasses = 16;
 constexpr double kFirstGuesses = 8;
 constexpr double kGuessesRemembered = 256;
 constexpr double kHighestAccuracy = 0.97;
-constexpr double kMargin = 1.03;
+constexpr double kLeastMargin = 0.03;
+constexpr double kMarginRate = 0.03;
+constexpr double kMarginDecay = 0.9995;
 
 }  // namespace
 
@@ -68,7 +70,8 @@ double Economy::best_rate(int base, double accuracy, double pass_time) const {
 bool Economy::pays_at(int base, double accuracy) const {
   if (is_new()) return false;
   const double pass_time = model_.seconds(base) / target_.seconds(base);
-  return best_rate(base, accuracy, pass_time) > kMargin * best_rate(base, right_without_, 0);
+  return best_rate(base, accuracy, pass_time) >
+         (1 + kLeastMargin + margin_) * best_rate(base, right_without_, 0);
 }
 
 bool Economy::may_start_trial(int base, int rows) const {
@@ -91,13 +94,16 @@ void Economy::record_pass(int rows, double seconds, bool is_trial) {
   guesses_ = std::min(guesses_, 2.0 * kTrialPasses);
 }
 
-void Economy::record_step(int base, int drafts, int accepted, double seconds) {
+void Economy::record_step(int base, int drafts, int accepted, double seconds, bool with_model) {
   ++steps_;
   target_.record(base + drafts, seconds, std::exchange(last_base_, base) == base);
   const double time =
       target_.ratio(base + drafts, base) + std::exchange(pass_seconds_, 0) / target_.seconds(base);
   time_ += kMeanRate * (time - time_);
-  tokens_ += kMeanRate * (1 + 1.0 * accepted / base - tokens_);
+  const double tokens = 1 + 1.0 * accepted / base;
+  tokens_ += kMeanRate * (tokens - tokens_);
+  const double lost = with_model ? time - tokens / best_rate(base, right_without_, 0) : 0;
+  margin_ = std::clamp(margin_ * kMarginDecay + kMarginRate * lost / time_, 0.0, 1.0);
   trial_seconds_ += kTrialShare * seconds;
 }
 

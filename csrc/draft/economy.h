@@ -31,7 +31,8 @@ class Economy {
 
   void record_guess(bool right_with_model, bool right_without);
   void record_pass(int rows, double seconds, bool is_trial);
-  void record_step(int base, int drafts, int accepted, double seconds);
+  // `with_model` if it had caught up with every branch.
+  void record_step(int base, int drafts, int accepted, double seconds, bool with_model);
 
  private:
   double price(int base, double time_in_steps) const;
@@ -46,6 +47,7 @@ class Economy {
   double tokens_ = 1, time_ = 1;
   double guesses_ = 0, right_with_model_ = 0.5, right_without_ = 0;
   double trial_seconds_ = 0;
+  double margin_ = 0;  // By which the model must promise to win. It rises when it does not deliver.
 };
 
 }  // namespace reasoning_core::draft

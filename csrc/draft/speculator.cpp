@@ -206,7 +206,11 @@ void Speculator::accept(Branch& branch, Token token) {
 }
 
 void Speculator::record_step(int base, int drafts, int accepted, double seconds) {
-  economy_.record_step(base, drafts, accepted, seconds);
+  const auto answered = [](const Branch* branch) {
+    return branch->tree.nodes.front().evidence >= 0;
+  };
+  const bool with_model = base == count_of(open_) && std::ranges::all_of(open_, answered);
+  economy_.record_step(base, drafts, accepted, seconds, with_model);
 }
 
 void Speculator::end_step() {
@@ -218,6 +222,12 @@ void Speculator::end_step() {
   open_.clear();
   branches_.clear();
   opinions_.clear();
+}
+
+int Speculator::slots_held() const {
+  int slots = 0;
+  for (const Branch* branch : open_) slots += branch->model_rows.slots_held();
+  return slots;
 }
 
 void Speculator::forget() {

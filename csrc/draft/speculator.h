@@ -34,6 +34,8 @@ class Speculator {
   double now() const { return clock_(); }
   // Null without a draft model.
   RadixTree* model_cache() { return model_ ? &model_->cache() : nullptr; }
+  // In that cache, for this step's guesses.
+  int slots_held() const;
   FeatureStore* features() { return features_.get(); }
   // Whether the next step's rows are to be tapped.
   bool wants_features() const { return features_ && (!model_ || uses_model_); }

@@ -48,7 +48,8 @@ DiskTier::Source DiskTier::source_of(Page* page) {
   const auto stored = [&](int record) {
     return record == kNoRecord ? 0 : storage_->index.entry(record).positions;
   };
-  if (const int record = record_of(page); record != kNoRecord) return {record, stored(record)};
+  // A record that a page holds may have been found damaged by a sibling's read.
+  if (const int record = record_of(page); stored(record) > 0) return {record, stored(record)};
   if (only_copies_ == 0) return {};
   const RadixTree::Donor donor = RadixTree::find_donor(
       page, page->count, [&](const Page* sibling) { return stored(sibling->record); });

@@ -1,6 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/third_party/doctest.cmake)
 
-add_library(test_support OBJECT main.cpp reference_model.cpp test_conformance.cpp)
+add_library(test_support OBJECT main.cpp reference_model.cpp test_conformance.cpp
+                                test_draft_conformance.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC reasoning_core reasoning_core_internals doctest::doctest)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
@@ -12,6 +13,7 @@ add_executable(core_tests
   test_disk.cpp
   test_sampler.cpp
   test_scheduling.cpp
+  test_speculation.cpp
   test_text.cpp
   test_tiers.cpp
   test_tree.cpp
@@ -24,3 +26,9 @@ add_isa_build(core_tests kernels ${PROJECT_SOURCE_DIR}/csrc/backend/cpu/kernels/
               -Wno-psabi)
 
 add_test(NAME core_tests COMMAND core_tests)
+
+# For the Python tests.
+add_library(head_probe_main OBJECT head_probe.cpp)
+target_link_libraries(head_probe_main PUBLIC reasoning_core reasoning_core_internals)
+add_executable(head_probe)
+target_link_libraries(head_probe PRIVATE head_probe_main)

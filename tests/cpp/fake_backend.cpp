@@ -1,5 +1,6 @@
 #include "fake_backend.h"
 
+#include <numeric>
 #include <thread>
 
 #include "base/hash.h"
@@ -24,13 +25,25 @@ float logprob(std::uint64_t state, Token token) {
 
 std::shared_ptr<EngineCore> make_core(FakeBackend* backend, const EngineOptions& options,
                                       Vocabulary vocabulary, int context_length,
-                                      std::unique_ptr<Storage> storage = nullptr) {
+                                      std::unique_ptr<Storage> storage = nullptr,
+                                      draft::Drafters drafters = {}) {
   ModelDescription model;
   model.spec.context_length = context_length;
   model.spec.vocab_size = count_of(vocabulary.pieces);
   model.vocabulary = std::move(vocabulary);
   return EngineCore::create(std::move(model), std::unique_ptr<Backend>(backend), options,
-                            std::move(storage));
+                            std::move(storage), std::move(drafters));
+}
+
+constexpr int kBitsInFloat = 22;
+
+std::vector<float> to_floats(std::uint64_t state) {
+  std::vector<float> floats(FakeBackend::kHiddenSize);
+  for (float& part : floats) {
+    part = static_cast<float>(state % (1 << kBitsInFloat));
+    state >>= kBitsInFloat;
+  }
+  return floats;
 }
 
 }  // namespace
@@ -79,28 +92,91 @@ void FakeBackend::launch(const Step& step) {
   for (const PageCopy& copy : step.copies) {
     std::copy_n(kv(copy.from), copy.positions, kv(copy.to));
   }
-  for (const Row& row : step.rows) {
+  for (int index = 0; index < count_of(step.rows); ++index) {
+    const Row& row = step.rows[index];
     if (!row.writes_kv) continue;
-    kv(step.pages[row.page].slot)[row.position % kPageTokens] =
-        hash_step(read_path(step, row, row.position), row.token);
+    const int offset = row.position % kPageTokens;
+    const std::uint64_t value = hash_step(read_path(step, row, row.position), row.token);
+    kv(step.pages[row.page].slot)[offset] = value;
+    for (const Mirror& mirror : step.mirrors) {
+      if (mirror.row == index) kv(mirror.slot)[offset] = value;
+    }
   }
   result_.samples.clear();
   for (const Sample& sample : step.samples) {
-    const Row& row = step.rows[sample.row];
-    const std::uint64_t state = read_path(step, row, row.position + 1);
-    Token token = sample.forced;
-    if (token == kNoToken) {
-      token = script ? script(row.position + 1) : draw(state, sample.noise_key, alphabet);
+    if (sample.parent != kNoSample &&
+        result_.samples[sample.parent].token == step.rows[sample.row].token) {
+      result_.samples[sample.parent].next = count_of(result_.samples);
     }
-    result_.samples.push_back({token, logprob(state, token), {}, {}});
+    result_.samples.push_back(serve(step, sample));
   }
+  result_.taps.clear();
+  for (const Tap& tap : step.taps) result_.taps.push_back(to_floats(state_of(step, tap.row)));
+}
+
+std::uint64_t FakeBackend::state_of(const Step& step, int row) const {
+  if (step.inputs.empty()) return read_path(step, step.rows[row], step.rows[row].position + 1);
+  const std::size_t width = kHiddenSize * (step.inputs_are_features ? 3 : 1);
+  std::uint64_t before = 0;
+  for (int i = kHiddenSize - 1; i >= 0; --i) {
+    before = before << kBitsInFloat | static_cast<std::uint64_t>(step.inputs.at(row * width + i));
+  }
+  return before + hash_step(before, step.rows[row].token);
+}
+
+SampleResult FakeBackend::serve(const Step& step, const Sample& sample) const {
+  const int position = step.rows[sample.row].position + 1;
+  const std::uint64_t state = state_of(step, sample.row);
+  const bool greedy = !sample.options || sample.options->temperature == 0;
+  const Token drawn =
+      script ? script(position) : draw(state, greedy ? 0 : sample.noise_key, alphabet);
+  const Token token = sample.forced == kNoToken ? drawn : sample.forced;
+  SampleResult result{token, logprob(state, token), {}, {}};
+  const int shift = misses && misses(position) ? alphabet / 2 : 0;
+  for (int rank = 0; rank < std::min(sample.top_logprobs, alphabet); ++rank) {
+    result.top_logprobs.push_back({(drawn + shift + rank) % alphabet, rank == 0 ? -0.1F : -4.0F});
+  }
+  return result;
 }
 
 StepResult& FakeBackend::wait() {
+  paused_with->hold_if_paused();
+  return result_;
+}
+
+void FakeBackend::hold_if_paused() {
   std::unique_lock lock(mutex_);
   held_ = paused_;
   changed_.wait(lock, [this] { return !held_; });
-  return result_;
+}
+
+draft::Drafters FakeDrafting::make(FakeBackend* target) {
+  draft::Drafters drafters{.clock = [now = time] { return *now; }};
+  target->on_step = [own = *this](const Step& step) {
+    *own.time += own.step_time(count_of(step.rows));
+  };
+  if (suffix) drafters.suffix = std::make_unique<draft::SuffixDrafter>(1 << 20);
+  if (model == Model::kNone) return drafters;
+  if (model == Model::kHead) {
+    drafters.features = std::make_unique<draft::FeatureStore>(std::vector{0, 1, 2},
+                                                              FakeBackend::kHiddenSize, 2 * window);
+  }
+  auto owned = std::make_unique<FakeBackend>(pages);
+  backend = owned.get();
+  backend->alphabet = target->alphabet;
+  backend->free_rows = target->free_rows;
+  backend->script = target->script;
+  backend->misses = misses;
+  backend->paused_with = target;
+  backend->on_step = [own = *this](const Step& step) {
+    *own.time += own.pass_share * own.step_time(count_of(step.rows));
+    *own.model_rows += count_of(step.rows);
+  };
+  std::vector<Token> ids(256);
+  std::iota(ids.begin(), ids.end(), 0);
+  drafters.model = std::make_unique<draft::DraftModel>(
+      std::move(owned), ids, draft::DraftModel::Eagle{drafters.features.get(), window});
+  return drafters;
 }
 
 void FakeBackend::pause() {
@@ -132,9 +208,10 @@ FakeEngine::FakeEngine(int pages, const EngineOptions& options, Vocabulary vocab
       engine(core) {}
 
 FakeEngine::FakeEngine(FakeBackend* backend, std::unique_ptr<Storage> storage,
-                       const EngineOptions& options)
+                       const EngineOptions& options, draft::Drafters drafters)
     : backend(backend),
-      core(make_core(backend, options, byte_vocabulary(), 1 << 17, std::move(storage))),
+      core(make_core(backend, options, byte_vocabulary(), 1 << 17, std::move(storage),
+                     std::move(drafters))),
       engine(core) {}
 
 bool FakeEngine::settle() {
@@ -154,7 +231,10 @@ bool FakeEngine::step() {
 
 void FakeEngine::check_integrity() const {
   const auto lock = core->lock();
-  core->cache().check_integrity(2 * static_cast<int>(core->stats().transfers_pending));
+  core->cache().check_integrity(2 * static_cast<int>(core->stats().transfers_pending) +
+                                core->slots_held_by_drafts());
+  if (const RadixTree* drafts = core->speculator().model_cache())
+    drafts->check_integrity(core->speculator().slots_held());
 }
 
 }  // namespace reasoning_core::test

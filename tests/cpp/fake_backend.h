@@ -28,6 +28,7 @@ class FakeBackend final : public Backend {
   BackendInfo info() const override {
     return {.device = "none",
             .arithmetic_id = "fake",
+            .free_rows = free_rows,
             .pool_pages = pages_,
             .host_pages = host_pages_,
             .page_bytes = kPageAlignment};
@@ -51,9 +52,19 @@ class FakeBackend final : public Backend {
   int alphabet = 256;
   std::function<Token(int position)> script;  // Replaces sampling.
   std::function<void(const Step&)> on_step;
+  int free_rows = 1024;
+  // As a draft model, it has the greedy token first, unless this says to miss at a position.
+  std::function<bool(int position)> misses;
+  FakeBackend* paused_with = this;
+  // A tap is the hash in this many floats, so a head that is fed the right ones is always right.
+  static constexpr int kHiddenSize = 3;
 
  private:
   std::uint64_t read_path(const Step& step, const Row& row, int end) const;
+
+  std::uint64_t state_of(const Step& step, int row) const;
+  SampleResult serve(const Step& step, const Sample& sample) const;
+  void hold_if_paused();
 
   std::uint64_t* kv(Slot slot) const;
 
@@ -67,12 +78,31 @@ class FakeBackend final : public Backend {
   bool held_ = false;
 };
 
+// Drafters for a FakeBackend, on a clock that only steps move.
+struct FakeDrafting {
+  enum class Model : std::uint8_t { kNone, kSmall, kHead };
+
+  draft::Drafters make(FakeBackend* target);
+
+  bool suffix = false;
+  Model model = Model::kNone;
+  int pages = 256;
+  int window = 2048;
+  std::function<bool(int position)> misses{};
+  std::function<double(int rows)> step_time = [](int /*rows*/) { return 1.0; };
+  double pass_share = 0.001;  // Of that.
+
+  FakeBackend* backend = nullptr;  // The model's.
+  std::shared_ptr<double> time = std::make_shared<double>();
+  std::shared_ptr<int> model_rows = std::make_shared<int>();
+};
+
 struct FakeEngine {
   explicit FakeEngine(int pages = 4096, const EngineOptions& options = {},
                       Vocabulary vocabulary = byte_vocabulary(), int context_length = 1 << 17);
   // It owns the backend. `storage` is made for that one.
   FakeEngine(FakeBackend* backend, std::unique_ptr<Storage> storage,
-             const EngineOptions& options = {});
+             const EngineOptions& options = {}, draft::Drafters drafters = {});
 
   // With a paused backend: waits until a step is in flight or there is no work. True if one is.
   bool settle();

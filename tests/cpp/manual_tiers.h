@@ -13,9 +13,9 @@ namespace reasoning_core::test {
 class ManualTiers : public FakeEngine {
  public:
   ManualTiers(int pages, int host_pages, int disk_pages, const EngineOptions& options = {},
-              unsigned seed = 1)
+              unsigned seed = 1, FakeDrafting drafting = {})
       : ManualTiers(new FakeBackend(pages, host_pages), new Storage(kPageAlignment), disk_pages,
-                    options, seed) {}
+                    options, seed, drafting) {}
   ManualTiers(const ManualTiers&) = delete;
   ManualTiers& operator=(const ManualTiers&) = delete;
 
@@ -63,11 +63,13 @@ class ManualTiers : public FakeEngine {
   }
 
   int disk_failures_in_100 = 0;
+  FakeBackend* draft_backend;
 
  private:
   ManualTiers(FakeBackend* backend, Storage* storage, int disk_pages, const EngineOptions& options,
-              unsigned seed)
-      : FakeEngine(backend, with_disk(storage, disk_pages), options),
+              unsigned seed, FakeDrafting& drafting)
+      : FakeEngine(backend, with_disk(storage, disk_pages), options, drafting.make(backend)),
+        draft_backend(drafting.backend),
         mover_(&storage->mover),
         random_(seed) {
     while_settling = [this] { finish_some_transfers(); };

@@ -152,7 +152,9 @@ struct StepMaker {
   StepResult run(Backend& backend) {
     backend.launch(step);
     StepResult result = backend.wait();
-    step = {.copies = {}, .pages = step.pages, .rows = {}, .samples = {}, .taps = {}};
+    const std::vector<StepPage> pages = step.pages;
+    step.clear();
+    step.pages = pages;
     return result;
   }
 

@@ -244,8 +244,10 @@ TEST_CASE("a prefix in steady use stays on a disk that everything else passes th
   cache.records = 30;
   {
     FakeEngine fake = cache.start();
-    for (int i = 0; i < 40; ++i)
+    for (int i = 0; i < 40; ++i) {
       generate(fake.engine, joined(kPrompt, some_tokens(100, i + 1)), for_tokens(1));
+      while (fake.engine.stats().transfers_pending > 0) std::this_thread::yield();
+    }
   }
   CHECK(cache.serve(kPrompt) == kWhole);
 }

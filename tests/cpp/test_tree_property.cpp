@@ -36,9 +36,11 @@ class Trial {
         device_pages_(4 + below(random_, 30)),
         pages_(device_pages_ + below(random_, 2) * below(random_, 20)),
         disk_pages_(below(random_, 2) * below(random_, 60)),
-        fake_(device_pages_, pages_ - device_pages_, disk_pages_, random_options(), seed) {
+        fake_(device_pages_, pages_ - device_pages_, disk_pages_, random_options(), seed,
+              random_drafting(seed)) {
     fake_.disk_failures_in_100 = below(random_, 3) * 5;
     fake_.backend->alphabet = kAlphabet;
+    if (fake_.draft_backend) fake_.draft_backend->alphabet = kAlphabet;
     fake_.backend->pause();
   }
 
@@ -59,6 +61,7 @@ class Trial {
     for (const ModelNode& node : nodes_) node.handle.close_tree();
     fake_.finish_all_transfers();
     CHECK(fake_.engine.stats().pages_live == 0);
+    CHECK(fake_.engine.stats().draft_pages_live == 0);
     fake_.engine.clear_cache();
     const Stats stats = fake_.engine.stats();
     CHECK(stats.pages_free + stats.disk_bytes / stats.page_bytes == pages_ + disk_pages_);
@@ -72,6 +75,14 @@ class Trial {
     options.prefill_chunk = 1 + below(random_, 70);
     options.max_batch = 1 + below(random_, 12);
     return options;
+  }
+
+  static FakeDrafting random_drafting(unsigned seed) {
+    std::mt19937 random(seed);
+    return {.suffix = seed % 2 == 1,
+            .model = static_cast<FakeDrafting::Model>(seed / 2 % 3),
+            .pages = 2 + below(random, 40),
+            .window = 8 + below(random, 200)};
   }
 
   Tokens some(int most) {
@@ -259,18 +270,20 @@ class Trial {
 };
 
 TEST_CASE(
-    "random forks, appends, backtracks, prunes, cancels, hints and transfers match a trivial "
+    "random forks, appends, backtracks, prunes, cancels, hints, drafts and transfers match a "
+    "trivial "
     "model") {
   std::int64_t recomputed = 0;
   std::int64_t suspensions = 0;
   std::int64_t copies = 0;
   Stats tiers;
-  for (int seed = 0; seed < seed_count(50); ++seed) {
+  for (int seed = 0; seed < seed_count(72); ++seed) {
     INFO("seed ", seed);
     const Stats stats = Trial(seed).run();
     recomputed += stats.tokens_recomputed;
     suspensions += stats.suspensions;
     copies += stats.pages_copied;
+    tiers.draft_tokens_accepted += stats.draft_tokens_accepted;
     tiers.host_hits += stats.host_hits;
     tiers.disk_hits += stats.disk_hits;
     tiers.disk_errors += stats.disk_errors;
@@ -278,6 +291,7 @@ TEST_CASE(
   CHECK(recomputed > 0);
   CHECK(suspensions > 0);
   CHECK(copies > 0);
+  CHECK(tiers.draft_tokens_accepted > 1000);
   CHECK(std::min({tiers.host_hits, tiers.disk_hits, tiers.disk_errors}) > 0);
 }
 

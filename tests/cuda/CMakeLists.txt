@@ -41,6 +41,8 @@ if(CUDA_COMPILER)
 endif()
 
 # For the Python tests.
+add_executable(emulated_head_probe)
+target_link_libraries(emulated_head_probe PRIVATE emulator head_probe_main)
 if(TARGET gpu_bench)
   add_executable(emulated_gpu_bench)
   target_link_libraries(emulated_gpu_bench PRIVATE emulator gpu_bench)

@@ -16,6 +16,7 @@ LAYERS = [
     "tiers",
     "decode",
     "schedule",
+    "draft",
     "simulate",
     "engine",
     "bindings",

@@ -1,0 +1,124 @@
+// Speculation on every backend's real arithmetic.
+#include <numeric>
+
+#include "conformance.h"
+#include "model/eagle.h"
+
+namespace reasoning_core::test {
+namespace {
+
+// Its steps take a fixed time on a clock of the test's, so any row is worth trying.
+class Charged final : public Backend {
+ public:
+  Charged(std::unique_ptr<Backend> inner, std::shared_ptr<double> time, double cost)
+      : inner_(std::move(inner)), time_(std::move(time)), cost_(cost) {}
+
+  BackendInfo info() const override {
+    BackendInfo info = inner_->info();
+    info.free_rows = 1024;
+    info.host_pages = 0;
+    return info;
+  }
+  void launch(const Step& step) override {
+    *time_ += cost_;
+    mirrors += count_of(step.mirrors);
+    inner_->launch(step);
+  }
+  StepResult& wait() override { return inner_->wait(); }
+
+  int mirrors = 0;
+
+ private:
+  std::unique_ptr<Backend> inner_;
+  std::shared_ptr<double> time_;
+  double cost_;
+};
+
+// Few tokens are likely, so that even a random head and the suffix drafter are often right.
+constexpr int kLikely = 4;
+
+draft::Drafters make_drafters(std::string_view kind, const TinyModel& model, const Target& target,
+                              const std::shared_ptr<double>& time) {
+  draft::Drafters drafters{.clock = [time] { return *time; }};
+  if (kind == "suffix") drafters.suffix = std::make_unique<draft::SuffixDrafter>(1 << 20);
+  if (kind == "suffix" || kind == "off") return drafters;
+  EngineOptions options = model.options;
+  options.weights = Precision::kInt8;
+  EagleHead own{model.spec, model.weights, {}, std::vector<Token>(model.spec.vocab_size, kNoToken)};
+  std::iota(own.target_ids.begin(), own.target_ids.begin() + 256, 0);
+  if (kind == "head") {
+    EagleConfig config{model.spec, model.spec.vocab_size, model.spec.hidden_size, {}};
+    config.spec.layers = 1;
+    config.spec.vocab_size = kLikely;
+    own = find_eagle_head(config, RandomTensors(2), model.spec, model.weights.embedding);
+    drafters.features =
+        std::make_unique<draft::FeatureStore>(own.feature_layers, model.spec.hidden_size, 256);
+  }
+  drafters.model = std::make_unique<draft::DraftModel>(
+      std::make_unique<Charged>(target.make(own.spec, own.weights, options, 32), time, 0.1),
+      own.target_ids, draft::DraftModel::Eagle{drafters.features.get(), 128});
+  return drafters;
+}
+
+// Greedy and sampled branches, side by side and across the end of a page.
+std::vector<Output> search(Engine& engine, bool narrow) {
+  RunOptions greedy = for_tokens(18);
+  greedy.sampling.temperature = 0;
+  greedy.sampling.frequency_penalty = 0.3F;
+  greedy.top_logprobs = 2;
+  for (Token token = 0; narrow && token < kLikely; ++token)
+    greedy.sampling.logit_bias.emplace_back(token, 20);
+  RunOptions sampled = greedy;
+  sampled.sampling = {.temperature = 0.7F,
+                      .top_p = 0.9F,
+                      .repetition_penalty = 1.1F,
+                      .logit_bias = greedy.sampling.logit_bias};
+  sampled.min_tokens = 14;
+  sampled.stop_token_ids = {1};
+
+  std::mt19937 random(1);
+  const Node root = engine.open_tree(random_tokens(random, 24, kLikely)).node();
+  std::vector<Run> runs = engine.expand({&root, 1}, 2, sampled);
+  runs.push_back(start(engine, root, greedy));
+  std::vector<Output> outputs;
+  outputs.reserve(runs.size());
+  for (const Run& run : runs) outputs.push_back(run.node().output());
+  return outputs;
+}
+
+TEST_CASE("drafts of every kind are accepted, and change no bit") {
+  TinyModel model(24, 2, 1, 8, DType::kBf16, false);
+  std::string kind;
+  SUBCASE("suffix") { kind = "suffix"; }
+  SUBCASE("suffix, with int8 KV") { kind = "suffix", model.options.kv_dtype = Precision::kInt8; }
+  SUBCASE("the model itself in int8") { kind = "model"; }
+  SUBCASE("a random head") { kind = "head"; }
+  for (const Target& target : targets()) {
+    INFO(target.name);
+    const auto run = [&](std::string_view drafter) {
+      const auto time = std::make_shared<double>();
+      auto backend = std::make_unique<Charged>(model.backend(target, 64), time, 1);
+      const Charged* charged = backend.get();
+      Engine engine(EngineCore::create({model.spec, byte_vocabulary(model.spec.vocab_size), {}},
+                                       std::move(backend), {}, nullptr,
+                                       make_drafters(drafter, model, target, time)));
+      std::vector<Output> outputs = search(engine, kind != "model");
+      if (drafter != "off") {
+        CHECK(engine.stats().draft_tokens_accepted > 12);
+        CHECK(charged->mirrors > 0);
+      }
+      return outputs;
+    };
+    const std::vector<Output> plain = run("off");
+    const std::vector<Output> ours = run(kind);
+    for (std::size_t i = 0; i < plain.size(); ++i) {
+      CHECK(ours[i].tokens == plain[i].tokens);
+      CHECK(ours[i].logprobs == plain[i].logprobs);
+      CHECK(ours[i].top_logprobs.back().back().logprob ==
+            plain[i].top_logprobs.back().back().logprob);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace reasoning_core::test
