@@ -13,6 +13,9 @@ namespace reasoning_core {
 // A page's size is a multiple of this, so that the disk can read and write it in place.
 constexpr std::size_t kPageAlignment = 4096;
 
+// In one step of a draft model.
+constexpr int kMostDraftRows = 4096;
+
 // How many pages the disk's threads work on at once.
 constexpr int staging_pages(std::size_t page_bytes) {
   return static_cast<int>(std::clamp<std::size_t>((std::size_t{32} << 20) / page_bytes, 4, 64));

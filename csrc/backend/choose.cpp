@@ -31,6 +31,7 @@ EngineOptions options_for_draft(const ModelSpec& target, const ModelSpec& draft,
       options.kv_cache_bytes.value_or(memory_bytes) / cpu::page_bytes(target, options.kv_dtype);
   options.kv_cache_bytes =
       page * std::max(kLeastDraftPages, std::min(pages, memory_bytes / 8 / page));
+  options.prefill_chunk = kMostDraftRows;
   options.host_cache_bytes = 0;
   options.host_numa_node.reset();
   options.disk_cache.clear();

@@ -24,13 +24,17 @@ struct Branch {
   std::shared_ptr<const SamplingOptions> options;
   std::uint64_t noise_seed = 0;
   int longest = 0;  // Its path is never computed beyond this length.
+  int first_length = 0;
   bool ended = false;
 
   // As of its last token. The run holds `path`.
   Cursor path;
-  std::uint64_t path_hash = 0;  // Trace's.
+  std::uint64_t path_hash = 0;   // Trace's.
+  std::int64_t tree_tokens = 0;  // That its whole tree has generated.
   Context context;
   Footing footing;
+
+  bool model_is_level = false;  // The draft model caught up with it in its last round.
 
   // For one step.
   DraftTree tree;

@@ -7,8 +7,6 @@
 namespace reasoning_core::draft {
 namespace {
 
-// A prompt is caught up with over several steps, so a short answer loses little by it.
-constexpr int kCatchUpShare = 4;
 // A cache hit lacks the features of its last position, which is not worth a new start.
 constexpr int kMostMissingFeatures = 2;
 constexpr int kNoRow = TentativeRows::kNoRow;
@@ -32,12 +30,14 @@ const Page* root_of(const Page* page) {
 
 }  // namespace
 
-DraftModel::DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> target_ids, Eagle eagle)
+DraftModel::DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> target_ids, int window,
+                       FeatureStore* features)
     : backend_(std::move(backend)),
       target_ids_(std::move(target_ids)),
-      eagle_(eagle),
-      catch_up_rows_(kCatchUpShare *
-                     (is_eagle() ? backend_->info().prefill_chunk : backend_->info().free_rows)),
+      window_(window),
+      features_(features),
+      catch_up_rows_(is_eagle() ? 2 * backend_->info().prefill_chunk
+                                : 4 * backend_->info().free_rows),
       cache_(backend_->info().pool_pages),
       builder_(cache_, true) {}
 
@@ -60,13 +60,13 @@ void DraftModel::keep(Branch& branch) {
 }
 
 std::span<const float> DraftModel::features_before(const Branch& branch, int position) const {
-  return eagle_.features->find(RadixTree::path_hash(RadixTree::shortened(branch.path, position)));
+  return features_->find(RadixTree::path_hash(RadixTree::shortened(branch.path, position)));
 }
 
 // The target never computes anything for a head's sake.
 void DraftModel::start_where_features_are(Branch& branch) {
   const Footing& footing = branch.footing;
-  const int window = std::min(eagle_.window, cache_.pool().capacity() / 2 * kPageTokens);
+  const int window = std::min(window_, cache_.pool().capacity() / 2 * kPageTokens);
   const int needed = footing.cursor.length > window
                          ? footing.length - window / 2
                          : footing.first + first_uncomputed(footing.cursor);
@@ -74,7 +74,7 @@ void DraftModel::start_where_features_are(Branch& branch) {
   int missing = 0;
   for (Cursor before = branch.path; before.length > needed && missing <= kMostMissingFeatures;) {
     before = RadixTree::shortened(before, before.length - 1);
-    if (eagle_.features->find(RadixTree::path_hash(before)).empty()) {
+    if (features_->find(RadixTree::path_hash(before)).empty()) {
       ++missing;
     } else if (missing == 0) {
       first = before.length;
@@ -91,12 +91,19 @@ void DraftModel::restart(Branch& branch, int first) {
   footing.first = first;
 }
 
+// A head's are few, and far cheaper than the target's that gave their features.
+int DraftModel::rows_behind(const Branch& branch) const {
+  const Cursor path = branch.footing.cursor;
+  return is_eagle() || branch.model_is_level ? 1
+                                             : std::max(1, path.length - first_uncomputed(path));
+}
+
 std::vector<Branch*> DraftModel::begin(std::span<Branch* const> branches) {
   std::vector<Branch*> admitted;
   for (Branch* branch : branches) {
     if (is_eagle()) start_where_features_are(*branch);
     const Cursor path = branch->footing.cursor;
-    if (path.length == 0 ||
+    if (path.length == 0 || path.length > window_ ||
         cache_.pinned() + RadixTree::pages_to_pin(path) > cache_.pool().capacity())
       continue;
     Member& member = members_.emplace_back(Member{branch, {}});
@@ -129,12 +136,13 @@ int DraftModel::catch_up(Member& member, int& budget) {
   Branch& branch = *member.branch;
   const int first_row = count_of(step.rows);
   int allowed = DraftTree::kMostVerified + 1 + budget;  // Its last step's tokens are its due.
-  member.caught_up = builder_.add(member.sequence, allowed);
+  allowed = std::min(allowed, kMostDraftRows - first_row);
+  branch.model_is_level = member.caught_up = builder_.add(member.sequence, allowed);
   budget = std::min(budget, allowed);
   for (int row = first_row; is_eagle() && row < count_of(step.rows); ++row) {
     const auto features = features_before(branch, branch.footing.first + step.rows[row].position);
     step.inputs.insert(step.inputs.end(), features.begin(), features.end());
-    step.inputs.resize((row + std::size_t{1}) * eagle_.features->width());
+    step.inputs.resize((row + std::size_t{1}) * features_->width());
   }
   if (!member.caught_up) return kNoRow;
   branch.model_rows.begin(cache_, member.sequence.cursor);
@@ -144,6 +152,7 @@ int DraftModel::catch_up(Member& member, int& budget) {
 int DraftModel::add_guess(Member& member, int node) {
   Branch& branch = *member.branch;
   const DraftTree::Node& guess = branch.tree.nodes[node];
+  if (count_of(builder_.step().rows) >= kMostDraftRows) return kNoRow;
   if (!member.caught_up || !branch.model_rows.has(guess.parent)) return kNoRow;
   const int row = branch.model_rows.add(builder_, node, guess.parent, guess.token());
   if (row != kNoRow && is_eagle()) {
@@ -166,6 +175,7 @@ int DraftModel::ask(std::span<Question> questions, const RunStep& run) {
     const int row =
         question.node == 0 ? catch_up(member, budget) : add_guess(member, question.node);
     if (row == kNoRow) continue;
+    question.asked = true;
     asked.push_back(&question);
     Sample& sample = step.samples.emplace_back();
     sample.row = row;

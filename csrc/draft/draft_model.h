@@ -27,20 +27,19 @@ class DraftModel {
  public:
   static constexpr int kTopTokens = 8;
 
-  struct Eagle {
-    FeatureStore* features;
-    int window;  // The longest path that it is given.
-  };
   struct Question {
     Branch* branch;
     int node;
     std::vector<TokenLogprob> answer{};  // In the target's ids. Empty if there is none.
+    bool asked = false;                  // False if there was no room for it.
   };
 
   // `target_ids` is [the model's token], and kNoToken for those that the target must not get.
-  DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> target_ids, Eagle eagle = {});
+  // It is given no path longer than `window`. `features` is for a head.
+  DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> target_ids, int window,
+             FeatureStore* features = nullptr);
 
-  bool is_eagle() const { return eagle_.features != nullptr; }
+  bool is_eagle() const { return features_ != nullptr; }
   RadixTree& cache() { return cache_; }
   Backend& backend() { return *backend_; }
   void close() { backend_.reset(); }
@@ -50,6 +49,8 @@ class DraftModel {
   // The token of branch.reached has been accepted, and followed.
   void keep(Branch& branch);
 
+  // The rows that it has to run before it can guess. It takes O(pages).
+  int rows_behind(const Branch& branch) const;
   // Gives those of the branches that there is room for.
   std::vector<Branch*> begin(std::span<Branch* const> branches);
   // Parents precede children. A head needs a parent's output, so it takes no node with its parent.
@@ -76,8 +77,9 @@ class DraftModel {
 
   std::unique_ptr<Backend> backend_;
   std::vector<Token> target_ids_;
-  Eagle eagle_;
-  int catch_up_rows_;
+  int window_;
+  FeatureStore* features_;
+  int catch_up_rows_;  // In a pass. They take about as long as a step, so streams stay smooth.
   RadixTree cache_;
   StepBuilder builder_;
   std::deque<Member> members_;

@@ -15,10 +15,13 @@ constexpr int kStepsBetweenDiscounts = 16;
 constexpr double kDiscount = 0.7;
 constexpr double kTrialShare = 0.01;
 constexpr int kTrialPasses = 16;
+constexpr double kLongShotWait = 8;  // Times as long, if even a perfect model seems not to pay.
 constexpr double kFirstGuesses = 8;
 constexpr double kGuessesRemembered = 256;
 constexpr double kHighestAccuracy = 0.97;
-constexpr double kLeastMargin = 0.03;
+constexpr double kUsualSaving = 1.0 / 3;  // Of a token's time.
+constexpr double kMarginToStay = 0.03;
+constexpr double kMarginToStart = 0.1;
 constexpr double kMarginRate = 0.03;
 constexpr double kMarginDecay = 0.9995;
 
@@ -53,7 +56,8 @@ double Economy::pass_price(int base, int rows) const {
 bool Economy::is_new() const { return guesses_ < kFirstGuesses; }
 
 double Economy::accuracy() const {
-  return std::min(kHighestAccuracy, right_with_model_ + 0.5 / std::sqrt(1 + guesses_));
+  const double mends = std::max(0.0, mended_) / (misses_ + 1) + 0.5 / std::sqrt(misses_ + 1);
+  return std::min(kHighestAccuracy, right_without_ + (1 - right_without_) * mends);
 }
 
 // Over plain decoding, with a chain of the best length for each branch.
@@ -68,34 +72,60 @@ double Economy::best_rate(int base, double accuracy, double pass_time) const {
 }
 
 bool Economy::pays_at(int base, double accuracy) const {
-  if (is_new()) return false;
   const double pass_time = model_.seconds(base) / target_.seconds(base);
-  return best_rate(base, accuracy, pass_time) >
-         (1 + kLeastMargin + margin_) * best_rate(base, right_without_, 0);
+  const double margin = margin_ + (in_use_ ? kMarginToStay : kMarginToStart);
+  return best_rate(base, accuracy, pass_time) > (1 + margin) * best_rate(base, right_without_, 0);
 }
 
-bool Economy::may_start_trial(int base, int rows) const {
-  return is_new() || (trial_seconds_ >= model_.seconds(rows) + kTrialPasses * model_.seconds(1) &&
-                      pays_at(base, kHighestAccuracy));
+bool Economy::any_model_could_pay(int base) const {
+  return is_new() || pays_at(base, kHighestAccuracy);
 }
 
-void Economy::record_guess(bool right_with_model, bool right_without) {
-  guesses_ = std::min(guesses_ + 1, kGuessesRemembered);
-  right_with_model_ += ((right_with_model ? 1 : 0) - right_with_model_) / guesses_;
-  right_without_ += ((right_without ? 1 : 0) - right_without_) / guesses_;
+// A tree is taken to go on for as long as it has gone, and for one usual run more.
+bool Economy::catching_up_pays(int base, int rows, std::int64_t tokens, int tokens_left) const {
+  const double to_come = static_cast<double>(tokens) + std::min(run_tokens_, 1.0 * tokens_left);
+  return model_.seconds(rows) <= to_come * kUsualSaving * target_.seconds(base) / base;
 }
+
+bool Economy::start_trial(int base, int rows) {
+  if (is_new()) return true;
+  const double cost = model_.seconds(rows) + kTrialPasses * model_.seconds(1);
+  if (trial_seconds_ < cost * (any_model_could_pay(base) ? 1 : kLongShotWait)) return false;
+  trial_seconds_ = cost;
+  // What was measured long ago must not outweigh the trial.
+  const double kept = std::min(1.0, kTrialPasses / (misses_ + 1));
+  misses_ *= kept;
+  mended_ *= kept;
+  return true;
+}
+
+void Economy::record_guess(bool right_without) {
+  right_without_ += ((right_without ? 1 : 0) - right_without_) / kGuessesRemembered;
+}
+
+void Economy::record_guesses(bool right_with_model, bool right_without) {
+  ++guesses_;
+  if (right_with_model && right_without) return;
+  const double kept = 1 - 1 / kGuessesRemembered;
+  misses_ = misses_ * kept + (right_without ? 0 : 1);
+  mended_ = mended_ * kept + (right_with_model ? 1 : 0) - (right_without ? 1 : 0);
+}
+
+void Economy::record_run(int tokens) { run_tokens_ += 4 * kMeanRate * (tokens - run_tokens_); }
 
 void Economy::record_pass(int rows, double seconds, bool is_trial) {
   model_.record(rows, seconds, true);
   pass_seconds_ += seconds;
-  if (!is_trial) return;
-  trial_seconds_ -= seconds;
-  // What was measured long ago must not outweigh the trial.
-  guesses_ = std::min(guesses_, 2.0 * kTrialPasses);
+  in_use_ = !is_trial;
+  if (is_trial) trial_seconds_ = std::max(0.0, trial_seconds_ - seconds);
 }
 
 void Economy::record_step(int base, int drafts, int accepted, double seconds, bool with_model) {
   ++steps_;
+  if (pass_seconds_ == 0) {
+    trial_seconds_ += kTrialShare * seconds;
+    in_use_ = false;
+  }
   target_.record(base + drafts, seconds, std::exchange(last_base_, base) == base);
   const double time =
       target_.ratio(base + drafts, base) + std::exchange(pass_seconds_, 0) / target_.seconds(base);
@@ -104,7 +134,6 @@ void Economy::record_step(int base, int drafts, int accepted, double seconds, bo
   tokens_ += kMeanRate * (tokens - tokens_);
   const double lost = with_model ? time - tokens / best_rate(base, right_without_, 0) : 0;
   margin_ = std::clamp(margin_ * kMarginDecay + kMarginRate * lost / time_, 0.0, 1.0);
-  trial_seconds_ += kTrialShare * seconds;
 }
 
 }  // namespace reasoning_core::draft

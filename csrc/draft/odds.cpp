@@ -23,8 +23,8 @@ int Evidence::find(Token token) const {
   return kDoubt;
 }
 
-const Guess* Evidence::best() const {
-  return guess_count_ == 0 ? nullptr : &*std::ranges::max_element(guesses(), {}, &Guess::chance);
+Token Evidence::best_token() const {
+  return guess_count_ == 0 ? -1 : std::ranges::max(guesses(), {}, &Guess::chance).token;
 }
 
 bool Evidence::add(Token token, int clue) {

@@ -27,8 +27,8 @@ class Evidence {
   std::span<const Guess> guesses() const { return std::span(guesses_).first(guess_count_); }
   // kMostGuesses if it is not among them.
   int find(Token token) const;
-  // Null if there is none.
-  const Guess* best() const;
+  // -1 if there is none.
+  Token best_token() const;
 
  private:
   friend class Odds;

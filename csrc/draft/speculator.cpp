@@ -61,24 +61,23 @@ Context Speculator::follow(Footing& footing, const Scope& scope, const std::stri
   return suffix_ ? suffix_->learn_given(scope, context, std::span(tokens).subspan(known)) : context;
 }
 
-void Speculator::propose(Branches branches, const RunStep& run) {
+void Speculator::propose(Branches branches, int base, const RunStep& run) {
   branches_ = std::move(branches);
   std::erase_if(branches_, [](const auto& branch) { return branch->ended; });
   for (const auto& branch : branches_) {
     if (branch->path.length < branch->longest) open_.push_back(branch.get());
   }
+  base_ = std::max(base, count_of(branches_));
   drop_twins(open_);
   if (open_.empty()) return;
-  floor_ =
-      std::max(kLeastChance, static_cast<float>(economy_.row_price(count_of(branches_), 0)) / 2);
+  floor_ = std::max(kLeastChance, static_cast<float>(economy_.row_price(base_, 0)) / 2);
   for (Branch* branch : open_) {
     branch->tree.reset(branch->context, branch->longest - branch->path.length);
     branch->reached = 0;
   }
   grow_suffixes();
-  if (!model_) return;
-  const std::vector<Branch*> admitted = model_->begin(branches_for_model());
-  consult_model(admitted, run);
+  if (!model_ || model_failed_) return;
+  consult_model(model_->begin(branches_for_model()), run);
   model_->end();
 }
 
@@ -88,34 +87,51 @@ void Speculator::grow_suffixes() {
     branch->tree.grow(*suffix_, branch->scope, DraftTree::kMostVerified, floor_);
 }
 
-// All of them if it pays or is the only drafter, or else perhaps one for a trial.
+// Those that repay it, or else perhaps one for a trial. The only drafter is always used.
 std::vector<Branch*> Speculator::branches_for_model() {
-  const int base = count_of(branches_);
-  const bool pays = !suffix_ || economy_.model_pays(base);
-  if (pays || !economy_.trial_goes_on() || !std::ranges::count(open_, on_trial_.get()))
+  if (!suffix_) return open_;
+  std::vector<Branch*> branches;
+  if (economy_.model_pays(base_)) {
     on_trial_.reset();
-  if (!pays && !on_trial_) {
-    const Branch* shortest =
-        std::ranges::min(open_, {}, [](const Branch* one) { return one->path.length; });
-    if (economy_.may_start_trial(base, model_->is_eagle() ? 1 : shortest->path.length))
-      on_trial_ = *std::ranges::find(branches_, shortest, &std::shared_ptr<Branch>::get);
+    branches = open_;
+  } else {
+    try_model_on_one();
+    if (on_trial_) branches.push_back(on_trial_.get());
   }
-  uses_model_ = pays || on_trial_;
-  if (on_trial_) return {on_trial_.get()};
-  return pays ? open_ : std::vector<Branch*>{};
+  std::erase_if(branches, [&](const Branch* branch) {
+    const int rows = model_->rows_behind(*branch);
+    return rows > 1 && !economy_.catching_up_pays(base_, rows, branch->tree_tokens,
+                                                  branch->longest - branch->path.length);
+  });
+  return branches;
+}
+
+void Speculator::try_model_on_one() {
+  if (economy_.trial_goes_on() && std::ranges::count(open_, on_trial_.get()) > 0) return;
+  on_trial_.reset();
+  const Branch* shortest =
+      std::ranges::min(open_, {}, [](const Branch* one) { return one->path.length; });
+  if (economy_.start_trial(base_, model_->rows_behind(*shortest)))
+    on_trial_ = *std::ranges::find(branches_, shortest, &std::shared_ptr<Branch>::get);
+}
+
+// Taps cost most in a batch too large for any head to pay in.
+bool Speculator::wants_features(int runs) const {
+  if (!features_ || model_failed_) return false;
+  return !model_ || !suffix_ || on_trial_ || economy_.any_model_could_pay(std::max(1, runs));
 }
 
 void Speculator::consult_model(std::span<Branch* const> branches, const RunStep& run) {
   for (int pass = 0; pass < DraftTree::kMostVerified && !branches.empty(); ++pass) {
     const double gain = list_questions(branches, pass == 0);
     if (questions_.empty()) return;
-    if (pass > 0 && gain <= economy_.pass_price(count_of(branches_), count_of(questions_))) return;
+    if (pass > 0 && gain <= economy_.pass_price(base_, count_of(questions_))) return;
     const double start = now();
     const int rows = model_->ask(questions_, run);
     if (rows == 0) return;
     economy_.record_pass(rows, now() - start, on_trial_ != nullptr);
     for (const DraftModel::Question& question : questions_) {
-      if (!question.answer.empty() && !question.branch->ended) take_answer(question);
+      if (question.asked && !question.branch->ended) take_answer(question);
     }
     grow_suffixes();
   }
@@ -123,12 +139,11 @@ void Speculator::consult_model(std::span<Branch* const> branches, const RunStep&
 
 // The nodes whose children are likely enough to repay their rows. Gives the tokens to be gained.
 double Speculator::list_questions(std::span<Branch* const> branches, bool first_pass) {
-  const int base = count_of(branches_);
-  const int drafts = rank_all(open_, base, std::numeric_limits<int>::max());
-  const double row_price = economy_.row_price(base, std::max(0, drafts - 1));
+  const int drafts = rank_all(open_, base_, std::numeric_limits<int>::max());
+  const double row_price = economy_.row_price(base_, std::max(0, drafts - 1));
   const int count = count_of(branches);
   const double least =
-      row_price + economy_.pass_price(base, count + 3) - economy_.pass_price(base, count + 2);
+      row_price + economy_.pass_price(base_, count + 3) - economy_.pass_price(base_, count + 2);
   questions_.clear();
   double gain = 0;
   std::vector<char> known;  // [node]: the model has its KV, or gets it in this pass.
@@ -157,6 +172,10 @@ double Speculator::list_questions(std::span<Branch* const> branches, bool first_
 }
 
 void Speculator::take_answer(const DraftModel::Question& question) {
+  if (question.answer.empty()) {
+    economy_.record_guesses(false, false);
+    return;
+  }
   Branch& branch = *question.branch;
   DraftTree::Node& node = branch.tree.nodes[question.node];
   const Evidence suffix = suffix_ ? suffix_->guess(branch.scope, node.context) : Evidence();
@@ -165,8 +184,7 @@ void Speculator::take_answer(const DraftModel::Question& question) {
                          node.depth};
   node.asked_suffix = true;
   node.evidence = count_of(opinions_);
-  opinions_.push_back({blend_.rate(question.answer, draw, suffix),
-                       suffix.best() ? suffix.best()->token : kNoToken});
+  opinions_.push_back({blend_.rate(question.answer, draw, suffix), suffix.best_token()});
   branch.tree.set_children(question.node, opinions_.back().evidence.guesses(), floor_);
 }
 
@@ -191,7 +209,7 @@ void Speculator::choose(std::span<Branch* const> branches, int base, int most_ro
 }
 
 void Speculator::accept(Branch& branch, Token token) {
-  if (suffix_) suffix_->learn_output(branch.scope, branch.context, token);
+  if (suffix_) economy_.record_guess(suffix_->learn_output(branch.scope, branch.context, token));
   branch.context = branch.context.then(token);
   if (model_) model_->follow(branch.footing, {&token, 1}, {});
   ++branch.footing.length;
@@ -199,7 +217,7 @@ void Speculator::accept(Branch& branch, Token token) {
   if (const int index = branch.tree.nodes[branch.reached].evidence; index >= 0) {
     const Opinion& opinion = opinions_[index];
     blend_.learn(opinion.evidence, token);
-    economy_.record_guess(opinion.evidence.best()->token == token, opinion.suffix_best == token);
+    economy_.record_guesses(opinion.evidence.best_token() == token, opinion.suffix_best == token);
   }
   branch.reached = branch.tree.child(branch.reached, token);
   if (model_ && branch.reached != DraftTree::kNoNode) model_->keep(branch);
@@ -214,7 +232,11 @@ void Speculator::record_step(int base, int drafts, int accepted, double seconds)
 }
 
 void Speculator::end_step() {
+  for (const auto& branch : branches_) {
+    if (branch->ended) economy_.record_run(branch->path.length - branch->first_length);
+  }
   for (Branch* branch : open_) {
+    if (!branch->model_rows.has(0)) branch->model_is_level = false;
     branch->tree.clear();
     branch->reached = DraftTree::kNoNode;
     branch->model_rows.end();
@@ -235,9 +257,10 @@ void Speculator::forget() {
   if (model_) model_->cache().clear_cached();
 }
 
-void Speculator::recover() {
+void Speculator::give_up_model() {
   end_step();
   if (!model_) return;
+  model_failed_ = true;
   model_->end();
   model_->cache().drop_all_kv();
 }

@@ -37,15 +37,17 @@ class Speculator {
   // In that cache, for this step's guesses.
   int slots_held() const;
   FeatureStore* features() { return features_.get(); }
-  // Whether the next step's rows are to be tapped.
-  bool wants_features() const { return features_ && (!model_ || uses_model_); }
+  // Whether the rows of a step with so many runs are to be tapped.
+  bool wants_features(int runs) const;
   void set_features(std::unique_ptr<FeatureStore> features) { features_ = std::move(features); }
 
   // Brings a footing to the end of `path`, over tokens that were given. Gives the context there.
   Context follow(Footing& footing, const Scope& scope, const std::string& cache_namespace,
                  Cursor path);
 
-  void propose(Branches branches, const RunStep& run);
+  // The step is expected to have `base` rows without drafts, or one for each branch if that is
+  // more.
+  void propose(Branches branches, int base, const RunStep& run);
   // Marks the nodes to verify, beside the step's `base` rows.
   void choose(std::span<Branch* const> branches, int base, int most_rows);
   // The branch's path and hash have moved on by `token`.
@@ -55,7 +57,8 @@ class Speculator {
   void end_step();
 
   void forget();
-  void recover();
+  // After the draft model threw. It is not used again.
+  void give_up_model();
   void abandon();
   // Frees the memory, once no branch is left.
   void close();
@@ -69,6 +72,7 @@ class Speculator {
 
   void grow_suffixes();
   std::vector<Branch*> branches_for_model();
+  void try_model_on_one();
   void consult_model(std::span<Branch* const> branches, const RunStep& run);
   double list_questions(std::span<Branch* const> branches, bool first_pass);
   void take_answer(const DraftModel::Question& question);
@@ -80,12 +84,13 @@ class Speculator {
   std::function<double()> clock_;
   Blend blend_;
   Economy economy_;
-  bool uses_model_ = true;
+  bool model_failed_ = false;
   std::shared_ptr<Branch> on_trial_;
 
   Branches branches_;          // This step's.
   std::vector<Branch*> open_;  // Those of them that get drafts.
-  float floor_ = 0;            // No less likely guess can be worth a row.
+  int base_ = 0;
+  float floor_ = 0;  // No less likely guess can be worth a row.
   std::deque<Opinion> opinions_;
   std::vector<DraftModel::Question> questions_;
   std::vector<int> ranked_;

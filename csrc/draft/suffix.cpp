@@ -138,10 +138,12 @@ Context SuffixDrafter::learn_given(const Scope& scope, Context context,
   return context;
 }
 
-void SuffixDrafter::learn_output(const Scope& scope, const Context& context, Token token) {
+bool SuffixDrafter::learn_output(const Scope& scope, const Context& context, Token token) {
   const Keys keys = keys_of(scope, context);
-  odds_.learn(gather(keys), token);
+  const Evidence evidence = gather(keys);
+  odds_.learn(evidence, token);
   count(keys, token);
+  return evidence.best_token() == token;
 }
 
 }  // namespace reasoning_core::draft

@@ -36,7 +36,8 @@ class SuffixDrafter {
   Evidence guess(const Scope& scope, const Context& context) const;
   // A prompt or an appended text, which only its own tree learns from. Gives the context after it.
   Context learn_given(const Scope& scope, Context context, std::span<const Token> tokens);
-  void learn_output(const Scope& scope, const Context& context, Token token);
+  // True if it would have been its best guess.
+  bool learn_output(const Scope& scope, const Context& context, Token token);
   // Trees that are under way keep their own text.
   void forget_outputs() { ++era_; }
 

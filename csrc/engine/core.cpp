@@ -16,6 +16,14 @@ namespace {
 constexpr int kMaxStepRows = 4096;
 constexpr std::chrono::seconds kLongestFlush{30};
 
+StepResult& run_unlocked(Backend& backend, const Step& step, std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  backend.launch(step);
+  StepResult& result = backend.wait();
+  lock.lock();
+  return result;
+}
+
 }  // namespace
 
 void EngineCore::check_options(const EngineOptions& options) {
@@ -54,6 +62,7 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       backend_(std::move(backend)),
       backend_info_(backend_->info()),
       process_(::getpid()),
+      warn_(or_stderr(options.on_warning)),
       cache_(backend_info_.pool_pages, backend_info_.host_pages),
       storage_(std::move(storage)),
       tiers_(cache_, *storage_),
@@ -164,22 +173,29 @@ void EngineCore::finish_writing(std::unique_lock<std::mutex>& lock) {
   cache_.clear_cached();
 }
 
+// Runs need no drafts, so a failure here ends none.
+void EngineCore::make_drafts(std::unique_lock<std::mutex>& lock) {
+  try {
+    step_work_.draft([&](Backend& backend, const Step& step) -> StepResult& {
+      return run_unlocked(backend, step, lock);
+    });
+  } catch (const std::exception& error) {
+    if (!lock) lock.lock();
+    speculator_.give_up_model();
+    if (!closed_)
+      warn_(concat("drafting failed, and goes on without a draft model: ", error.what()));
+  }
+}
+
 void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
-  const auto run = [&](Backend& backend, const Step& step) -> StepResult& {
-    lock.unlock();
-    backend.launch(step);
-    StepResult& result = backend.wait();
-    lock.lock();
-    return result;
-  };
   // Drafting lets go of the mutex, so it cannot come between handing out slots and using them.
-  step_work_.draft(run);
+  make_drafts(lock);
+  const double start = speculator_.now();
   scheduler_.schedule();
   step_work_.describe();
   if (const Step& step = scheduler_.step(); !step.rows.empty() || !step.copies.empty()) {
     woken_ = true;  // What it fills is to be written behind.
-    const double start = speculator_.now();
-    StepResult& result = run(*backend_, step);
+    StepResult& result = run_unlocked(*backend_, step, lock);
     step_work_.commit(result, speculator_.now() - start);
   }
   // Otherwise nothing can happen until there is new work or a transfer ends.
@@ -193,7 +209,6 @@ void EngineCore::recover(const char* cause) {
     forest_.fail_job(*std::shared_ptr(job_of(sequence)), error);
   }
   cache_.drop_all_kv();
-  speculator_.recover();
 }
 
 TreeOwner::TreeOwner(std::shared_ptr<EngineCore> core)

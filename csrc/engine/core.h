@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "base/warn.h"
 #include "draft/speculator.h"
 #include "engine/forest.h"
 #include "engine/step_work.h"
@@ -68,6 +69,7 @@ class EngineCore {
   void serve();
   void wake();
   void finish_writing(std::unique_lock<std::mutex>& lock);
+  void make_drafts(std::unique_lock<std::mutex>& lock);
   void run_step(std::unique_lock<std::mutex>& lock);
   void recover(const char* cause);
 
@@ -75,6 +77,7 @@ class EngineCore {
   std::unique_ptr<Backend> backend_;
   const BackendInfo backend_info_;
   const pid_t process_;
+  const Warn warn_;
 
   std::mutex mutex_;
   std::condition_variable work_;

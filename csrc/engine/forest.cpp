@@ -237,6 +237,7 @@ void Forest::accept(Job& job, SampleResult& sampled) {
   Trace& trace = *job.trace;
   if (trace.tokens.empty()) count_cached_tokens(job);
   ++tokens_generated_;
+  ++job.parent->tree->tokens_generated;
   if (job.rules->options().top_logprobs > 0) {
     trace.top_logprobs.push_back(std::move(sampled.top_logprobs));
   }

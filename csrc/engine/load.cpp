@@ -67,10 +67,10 @@ void add_draft_model(FoundDraft found, std::unique_ptr<Backend> backend,
     drafters.features = std::make_unique<draft::FeatureStore>(
         found.feature_layers, target.spec.hidden_size, kFeaturePositions);
   }
-  const int window = std::min(found.checkpoint.spec.context_length, kLongestEagleWindow);
+  int window = found.checkpoint.spec.context_length;
+  if (drafters.features) window = std::min(window, kLongestEagleWindow);
   drafters.model = std::make_unique<draft::DraftModel>(
-      std::move(backend), std::move(found.target_ids),
-      draft::DraftModel::Eagle{drafters.features.get(), window});
+      std::move(backend), std::move(found.target_ids), window, drafters.features.get());
 }
 
 }  // namespace

@@ -55,7 +55,8 @@ struct TreeState {
   std::deque<NodeState> nodes;  // The first is the origin, an empty node above the root.
   std::string cache_namespace;
   std::uint64_t number = 0;  // No other tree has had it.
-  int priority = 0;          // Of its prefills and queries.
+  std::int64_t tokens_generated = 0;
+  int priority = 0;  // Of its prefills and queries.
   bool closed = false;
   bool closes_with_run = false;
 };

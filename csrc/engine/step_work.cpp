@@ -52,7 +52,8 @@ StepWork::StepWork(RadixTree& cache, Scheduler& scheduler, Forest& forest,
       most_rows_(most_rows) {}
 
 void StepWork::draft(const draft::RunStep& run) {
-  speculator_->propose(std::exchange(advanced_, {}), run);
+  const int base = scheduler_->is_prefilling() ? base_rows_ : 0;
+  speculator_->propose(std::exchange(advanced_, {}), base, run);
 }
 
 void StepWork::describe() {
@@ -71,7 +72,7 @@ void StepWork::describe() {
   }
   base_rows_ = count_of(step.rows);
   if (base_rows_ > 0 && speculator_->has_drafter()) add_drafts();
-  if (!speculator_->wants_features()) return;
+  if (!speculator_->wants_features(count_of(scheduler_->caught_up()))) return;
   speculator_->features()->add_taps(step);
   for (const Cursor path : scheduler_->builder().row_paths())
     feature_keys_.push_back(RadixTree::path_hash(path));
@@ -173,6 +174,7 @@ void StepWork::give_token(Job& job, SampleResult& sampled) {
   forest_->accept(job, sampled);
   if (!job.branch) return;
   job.branch->path = job.cursor;
+  job.branch->tree_tokens = job.parent->tree->tokens_generated;
   job.branch->path_hash = job.trace->path_hash;
   speculator_->accept(*job.branch, sampled.token);
 }
@@ -189,6 +191,7 @@ void StepWork::start_branch(Job& job) {
   branch->scope = {tree.number, RadixTree::path_hash(tree.nodes.front().tip.cursor)};
   branch->options = {job.rules, &job.rules->options().sampling};
   branch->noise_seed = job.noise_seed;
+  branch->first_length = job.cursor.length;
   branch->longest = job.cursor.length + job.most_tokens - 1;
   branch->context =
       speculator_->follow(parent.footing, branch->scope, tree.cache_namespace, job.cursor);

@@ -119,6 +119,7 @@ EagleHead find_eagle_head(const EagleConfig& config, const TensorSource& source,
                    .key = split_off_second_half(layer.key),
                    .value = split_off_second_half(layer.value),
                    .norm_before_residual = config.norm_before_residual};
+  weights.eagle->fuse.may_quantise = false;
   weights.layers.push_back(std::move(layer));
   weights.final_norm = source.get("norm.weight", {hidden});
   weights.head = matrix("lm_head.weight", spec.vocab_size, hidden);

@@ -11,6 +11,7 @@ namespace reasoning_core {
 struct Linear {
   Tensor weight;               // [outputs, inputs]
   std::optional<Tensor> bias;  // [outputs]
+  bool may_quantise = true;    // Not if its inputs differ in size by orders of magnitude.
 };
 
 struct LayerWeights {

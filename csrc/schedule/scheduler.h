@@ -48,6 +48,8 @@ class Scheduler {
 
   // Running sequences that this step leaves out, since their pages are on their way.
   int stalled() const { return static_cast<int>(running_.size() - ready_.size()); }
+  // Whether this step leaves prefill for the next.
+  bool is_prefilling() const { return caught_up_.size() < ready_.size(); }
   std::vector<Sequence*> running() const { return {running_.begin(), running_.end()}; }
   void report(Stats& stats) const;
 

@@ -85,7 +85,7 @@ class Generator:
             _checks.choice("draft_weights", draft_weights, "auto", "int8") == "int8"
         )
         folder = _hub.resolve(model)
-        if draft is not None and mode in ("auto", "draft"):
+        if _checks.optional(_checks.path, "draft", draft) and draft and mode in ("auto", "draft"):
             options.draft = os.fsencode(_hub.resolve(draft, "draft"))
         self._model = Model(folder, _core.Engine(os.fsencode(folder), options, _warn))
 

@@ -100,7 +100,8 @@ def _download(hub_id: str) -> Path:
     if "config.json" not in available or not available & {_WEIGHTS, _INDEX}:
         raise ModelNotFoundError(
             f"{hub_id} does not have config.json and safetensors weights. GGUF and PyTorch .bin "
-            "files are not read: use the repository that it was converted from."
+            "files are not read: use the repository that it was converted from. For an EAGLE-3 "
+            "head, download it and convert it with safetensors.torch.save_file."
         )
     config = Path(hf_hub_download(hub_id, "config.json"))
     _core.check_config(os.fsencode(config))  # Before gigabytes are fetched for nothing.

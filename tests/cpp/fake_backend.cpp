@@ -174,8 +174,8 @@ draft::Drafters FakeDrafting::make(FakeBackend* target) {
   };
   std::vector<Token> ids(256);
   std::iota(ids.begin(), ids.end(), 0);
-  drafters.model = std::make_unique<draft::DraftModel>(
-      std::move(owned), ids, draft::DraftModel::Eagle{drafters.features.get(), window});
+  drafters.model =
+      std::make_unique<draft::DraftModel>(std::move(owned), ids, window, drafters.features.get());
   return drafters;
 }
 

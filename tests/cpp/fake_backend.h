@@ -87,7 +87,7 @@ struct FakeDrafting {
   bool suffix = false;
   Model model = Model::kNone;
   int pages = 256;
-  int window = 2048;
+  int window = 4096;
   std::function<bool(int position)> misses{};
   std::function<double(int rows)> step_time = [](int /*rows*/) { return 1.0; };
   double pass_share = 0.001;  // Of that.

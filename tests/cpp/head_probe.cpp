@@ -3,8 +3,8 @@
 //   head_probe DEVICE MODEL HEAD ROWS TOKEN...
 //
 // The model runs over the tokens. The head is fed its features for ROWS rows, and its own output
-// for the rest. There is a line of log-probabilities for the last of those rows, and for each later
-// one.
+// for the rest. It prints those features, and then a line of log-probabilities for the last of
+// those rows and for each later one.
 #include <iostream>
 
 #include "backend/choose.h"
@@ -24,6 +24,11 @@ Step step_over(std::span<const Token> tokens, int begin, int end) {
   return step;
 }
 
+void print(const std::vector<float>& values) {
+  for (const float value : values) std::cout << value << ' ';
+  std::cout << '\n';
+}
+
 void probe(const Backends& backends, draft::FeatureStore features, std::span<const Token> tokens,
            int rows) {
   Step step = step_over(tokens, 0, rows);
@@ -32,6 +37,7 @@ void probe(const Backends& backends, draft::FeatureStore features, std::span<con
   std::vector<float> inputs;
   for (const auto& tap : backends.target->wait().taps)
     inputs.insert(inputs.end(), tap.begin(), tap.end());
+  print(inputs);
 
   for (int begin = 0, end = rows; end < count_of(tokens); begin = end++) {
     step = step_over(tokens.subspan(1), begin, end);
@@ -44,8 +50,7 @@ void probe(const Backends& backends, draft::FeatureStore features, std::span<con
     step.taps.push_back({sample.row, 1});
     backends.draft->launch(step);
     const StepResult& result = backends.draft->wait();
-    for (const float logprob : result.samples[0].all_logprobs) std::cout << logprob << ' ';
-    std::cout << '\n';
+    print(result.samples[0].all_logprobs);
     inputs = result.taps[0];
   }
 }

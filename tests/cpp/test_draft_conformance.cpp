@@ -56,7 +56,7 @@ draft::Drafters make_drafters(std::string_view kind, const TinyModel& model, con
   }
   drafters.model = std::make_unique<draft::DraftModel>(
       std::make_unique<Charged>(target.make(own.spec, own.weights, options, 32), time, 0.1),
-      own.target_ids, draft::DraftModel::Eagle{drafters.features.get(), 128});
+      own.target_ids, 128, drafters.features.get());
   return drafters;
 }
 

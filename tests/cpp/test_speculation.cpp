@@ -175,7 +175,7 @@ TEST_CASE("the suffix drafter learns from its prompt and its siblings, and forge
     int right = 0;
     for (const Token token : text) {
       const draft::Evidence evidence = suffix.guess({tree, 0}, context);
-      right += evidence.best() && evidence.best()->token == token ? 1 : 0;
+      right += evidence.best_token() == token ? 1 : 0;
       context = context.then(token);
     }
     return right;
@@ -235,6 +235,33 @@ TEST_CASE("a draft model that was useless is tried again, and taken back") {
   CHECK(fake.engine.stats().steps - before < 50);
 }
 
+TEST_CASE("text that repeats rests a good draft model only while it lasts") {
+  FakeDrafting drafting{
+      .suffix = true, .model = Model::kSmall, .step_time = roofline, .pass_share = 0.2};
+  FakeEngine fake = with_drafts(drafting, 4096, like_a_cpu);
+  generate(fake.engine, {0}, greedy(1000));
+  generate(fake.engine, {0}, greedy(1000));
+  *drafting.model_rows = 0;
+  generate(fake.engine, {0}, greedy(1000));
+  CHECK(*drafting.model_rows < 100);
+  const std::int64_t before = fake.engine.stats().steps;
+  generate(fake.engine, {1}, greedy(1000));
+  CHECK(fake.engine.stats().steps - before < 350);
+}
+
+TEST_CASE("a draft model reads a long prompt only for a tree that goes on long enough") {
+  FakeDrafting drafting{
+      .suffix = true, .model = Model::kSmall, .step_time = roofline, .pass_share = 0.2};
+  FakeEngine fake = with_drafts(drafting, 4096, like_a_cpu);
+  for (unsigned seed = 0; seed < 4; ++seed)
+    generate(fake.engine, some_tokens(2000, seed), greedy(60));
+  CHECK(*drafting.model_rows < 100);
+  const Node root = fake.engine.open_tree(some_tokens(2000, 9)).node();
+  Node node = root;
+  for (int step = 0; step < 15; ++step) node = start(fake.engine, node, greedy(60)).node();
+  CHECK(fake.engine.stats().draft_tokens_accepted > 300);
+}
+
 TEST_CASE("the cost of a row is learned through noise and drift") {
   for (const double ridge : {1.0, 40.0}) {
     const auto truth = [&](int rows) { return std::hypot(1, rows / ridge); };
@@ -250,19 +277,22 @@ TEST_CASE("the cost of a row is learned through noise and drift") {
   }
 }
 
-TEST_CASE("a draft model that fails ends the runs with an error, and the engine goes on") {
+TEST_CASE("a draft model that fails costs a warning, and no run or page") {
   FakeDrafting drafting{.model = Model::kSmall};
-  FakeEngine fake = with_drafts(drafting);
+  auto* backend = new FakeBackend(64);
+  int warnings = 0;
+  FakeEngine fake(backend, nullptr, {.on_warning = [&](const std::string&) { ++warnings; }},
+                  drafting.make(backend));
   int passes = 0;
   drafting.backend->on_step = [&](const Step&) {
-    if (++passes == 3) throw std::runtime_error("broken");
+    if (++passes >= 3) throw std::runtime_error("broken");
   };
-  CHECK(error_of([&] { generate(fake.engine, some_tokens(30), greedy(50)); }) ==
-        ErrorCode::kInternal);
-  fake.check_integrity();
   FakeEngine plain;
   check_same(generate(fake.engine, some_tokens(30), greedy(50)),
              generate(plain.engine, some_tokens(30), greedy(50)));
+  CHECK(warnings == 1);
+  CHECK(fake.engine.stats().tokens_recomputed == 0);
+  fake.check_integrity();
 }
 
 }  // namespace

@@ -101,18 +101,21 @@ def test_the_engine_s_head_matches_the_torch_module(
     layers = as_speculators(head, tmp_path) if layout == "speculators" else [2, 4, 5]
     rows = 31  # The deeper guesses cross into a new page.
     tokens = torch.randint(3, 250, (rows + 3,))
+    command = [PROBES[device], device, target, tmp_path, rows, *tokens.tolist()]
+    lines = subprocess.check_output(list(map(str, command)), text=True).splitlines()
+    fed, *actual = (torch.tensor(list(map(float, line.split()))) for line in lines)
+
     states = model(tokens[None], output_hidden_states=True).hidden_states
     features = torch.cat([states[layer][0, :-1] for layer in layers], dim=1)
+    assert (fed.view(rows, -1) - features[:rows]).norm() < tolerance * fed.norm()
+    features[:rows] = fed.view(rows, -1)
     # Beside another text, which it must not see.
     both = torch.cat([tokens[:5], tokens[1:]]), torch.cat([features[:5], features])
     depths = head(*both, [5, rows + 2], [torch.tensor([1, 5 + 9, 5 + rows - 1])] * 3)
     expected = torch.stack([logits[-1].log_softmax(0) for logits in depths])
-
-    command = [PROBES[device], device, target, tmp_path, rows, *tokens.tolist()]
-    lines = subprocess.check_output(list(map(str, command)), text=True).splitlines()
-    actual = torch.tensor([list(map(float, line.split())) for line in lines])
     assert expected.std() > 1
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    print(f"the largest difference is {(torch.stack(actual) - expected).abs().max():.4f}")
+    torch.testing.assert_close(torch.stack(actual), expected, atol=tolerance, rtol=0)
 
 
 def test_names_and_shapes_are_the_published_ones(head, tmp_path):
@@ -144,7 +147,7 @@ def test_a_head_that_does_not_fit_is_refused(target, head, tmp_path, config, ten
         rc.Generator(target, draft=tmp_path)
 
 
-def test_a_head_that_gives_nan_only_stops_drafting(target, head, tmp_path):
+def test_a_head_that_gives_nan_changes_nothing(target, head, tmp_path):
     edit_tensors(tmp_path, lambda saved: saved | {"norm.weight": torch.full((64,), torch.nan)})
     answers = []
     for mode in ("off", "draft", "auto"):
@@ -192,19 +195,20 @@ def test_training_resumes_to_the_same_head(target, tmp_path, monkeypatch):
 
         def report(stage, done, total, remark):
             seen.append((stage, done))
-            if (stage, done) == stop_at:
+            if stop_at and stage == stop_at[0] and done >= stop_at[1]:
                 raise KeyboardInterrupt
 
-        job = Job(target, prompts, tmp_path / name, 200, 20, 0.7, epochs=6, threads=None)
+        job = Job(target, prompts, tmp_path / name, 300, 20, 0.7, epochs=6, threads=None)
         job.run(lambda: rc.Generator(target), report)
         return seen, (tmp_path / name / "model.safetensors").read_bytes()
 
     _, whole = train("whole")
-    for stop_at in [("Generating", 140), ("Training", 4)]:
+    for stop_at in [("Generating", 250), ("Training", 4)]:
         with pytest.raises(KeyboardInterrupt):
             train("resumed", stop_at)
     seen, resumed = train("resumed")
-    assert seen == [("Generating", 200), ("Training", 5), ("Training", 6)]
+    assert seen[0][1] >= 300
+    assert seen[1:] == [("Training", 5), ("Training", 6)]
     assert resumed == whole
 
 
@@ -216,6 +220,18 @@ def test_train_draft_replaces_nothing_and_names_its_extra(target, tmp_path):
     code = "import sys; sys.modules['torch'] = None; from reasoning_core._cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
     assert "pip install 'reasoning-core[train]'" in done.stderr
+
+
+def test_what_would_strand_a_job_is_refused_before_it_starts(target, tmp_path):
+    def train(last_prompt, tokens):
+        prompts = [[{"role": "user", "content": text}] for text in ("a", last_prompt)]
+        job = Job(target, prompts, tmp_path, tokens, 20, 0.7, epochs=1, threads=None)
+        job.run(lambda: rc.Generator(target), pytest.fail)
+
+    with pytest.raises(rc.ArgumentError, match=r"prompt 2 has 9,0\d\d tokens"):
+        train("b" * 9000, 100)
+    with pytest.raises(rc.CapacityError, match="Lower --tokens"):
+        train("b", 10**15)
 
 
 def test_prompts_come_as_text_messages_or_fields(tmp_path):

@@ -102,7 +102,7 @@ def test_a_draft_may_differ_in_padding_but_not_in_vocabulary(tiny_folder, tmp_pa
         ({"speculation": "draft"}, ValueError, "draft must name"),
         ({"speculation": "eagle"}, ValueError, "suffix"),
         ({"draft": 3}, TypeError, "draft"),
-        ({"draft": ""}, ValueError, "draft must be"),
+        ({"draft": ""}, ValueError, "draft must be a path"),
         ({"draft": "/no/such/folder"}, FileNotFoundError, "no folder"),
         ({"draft_weights": "int4"}, ValueError, "draft_weights"),
     ],

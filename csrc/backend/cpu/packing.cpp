@@ -120,7 +120,7 @@ WeightFormat Packer::format_for(std::span<const Linear* const> parts) const {
     return std::ranges::all_of(parts,
                                [&](const Linear* part) { return part->weight.dtype == dtype; });
   };
-  if (quantises_) return WeightFormat::kInt8;
+  if (quantises_ && parts.front()->may_quantise) return WeightFormat::kInt8;
   if (all_are(DType::kBf16)) return WeightFormat::kBf16;
   return all_are(DType::kF16) ? WeightFormat::kF16 : WeightFormat::kF32;
 }
@@ -159,13 +159,14 @@ void Packer::pack_panel(const PackedMatrix& matrix, std::span<const Slice> slice
     }
   }
   const std::size_t inputs = matrix.inputs;
-  if (matrix.format == WeightFormat::kF32 || quantises_) {
+  const bool int8 = matrix.format == WeightFormat::kInt8;
+  if (matrix.format == WeightFormat::kF32 || int8) {
     std::vector<float> rows(inputs * 2 * lanes_);
     for (const Slice& slice : slices) {
       slice.part->weight.read_rows_as_floats(slice.first_row, slice.rows,
                                              &rows[slice.column * inputs]);
     }
-    if (quantises_) {
+    if (int8) {
       quantise(matrix.inputs, lanes_, rows, panel);
     } else {
       transpose(matrix, lanes_, rows.data(), panel);

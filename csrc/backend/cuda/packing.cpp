@@ -84,13 +84,14 @@ PackedMatrix Packer::gated(const Linear& gate, const Linear& up) {
 
 PackedMatrix Packer::pack(std::vector<Source> sources, int outputs) {
   const int inputs = sources.front().part->weight.columns;
+  const bool int8 = int8_ && sources.front().part->may_quantise;
   sources.resize(round_up(count_of(sources), kMatrixPadding));
   PackedMatrix matrix{.bias = pack_bias(sources),
                       .outputs = outputs,
                       .panels = count_of(sources) / kPanelOutputs,
                       .groups = round_up(inputs, kMatrixPadding) / kGroupInputs,
-                      .int8 = int8_ ? 1 : 0};
-  const std::size_t panel_bytes = std::size_t{1} * matrix.groups * group_bytes(int8_);
+                      .int8 = int8 ? 1 : 0};
+  const std::size_t panel_bytes = std::size_t{1} * matrix.groups * group_bytes(int8);
   std::byte* data = kept_->emplace_back(matrix.panels * panel_bytes).data();
   matrix.data = data;
   const int at_once = static_cast<int>(ceil_div(kPieceBytes, panel_bytes));
@@ -99,14 +100,14 @@ PackedMatrix Packer::pack(std::vector<Source> sources, int outputs) {
     send(data + first * panel_bytes, panels * panel_bytes, [&](std::byte* piece) {
       pool_.run(panels, [&](int panel, int /*thread*/) {
         pack_panel(std::span(sources).subspan((first + panel) * kPanelOutputs, kPanelOutputs),
-                   inputs, piece + panel * panel_bytes);
+                   inputs, int8, piece + panel * panel_bytes);
       });
     });
   }
   return matrix;
 }
 
-void Packer::pack_panel(std::span<const Source> sources, int inputs, std::byte* panel) const {
+void Packer::pack_panel(std::span<const Source> sources, int inputs, bool int8, std::byte* panel) {
   std::vector<float> weights(round_up(inputs, kMatrixPadding));
   for (int output = 0; output < kPanelOutputs; ++output) {
     if (const auto [part, row] = sources[output]; part) {
@@ -116,8 +117,8 @@ void Packer::pack_panel(std::span<const Source> sources, int inputs, std::byte* 
       std::ranges::fill(weights, 0);
     }
     for (int group = 0; group < count_of(weights) / kGroupInputs; ++group) {
-      (int8_ ? quantise : pack_halves)(&weights[group * kGroupInputs], output,
-                                       panel + group * group_bytes(int8_));
+      (int8 ? quantise : pack_halves)(&weights[group * kGroupInputs], output,
+                                      panel + group * group_bytes(int8));
     }
   }
 }

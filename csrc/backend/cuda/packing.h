@@ -44,7 +44,7 @@ class Packer {
   };
 
   PackedMatrix pack(std::vector<Source> sources, int outputs);
-  void pack_panel(std::span<const Source> sources, int inputs, std::byte* panel) const;
+  static void pack_panel(std::span<const Source> sources, int inputs, bool int8, std::byte* panel);
   const float* pack_bias(std::span<const Source> sources);
   // Has `fill` write `bytes` on the host, and sends them to `to`.
   void send(std::byte* to, std::size_t bytes, const std::function<void(std::byte*)>& fill);

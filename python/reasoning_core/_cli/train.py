@@ -45,8 +45,12 @@ def train_draft(
     ],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the head.")],
     field: Annotated[str, typer.Option(help="Where a JSON object has its prompt.")] = "prompt",
-    tokens: Annotated[int, typer.Option(min=1, help="How much text to generate.")] = 1_000_000,
-    max_tokens: Annotated[int, typer.Option(min=2, help="The most in one answer.")] = 1024,
+    tokens: Annotated[
+        int, typer.Option(min=1, help="How much text to learn from, prompts included.")
+    ] = 1_250_000,
+    max_tokens: Annotated[
+        int, typer.Option(min=2, max=32_768, help="The most in one answer.")
+    ] = 1024,
     temperature: Annotated[float, typer.Option(min=0, help="Of the answers.")] = 0.7,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over that text.")] = 4,
 ) -> None:

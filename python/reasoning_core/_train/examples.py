@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypedDict
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import Generator, _core
-from .._errors import ArgumentError
+from .._errors import ArgumentError, CapacityError, Error
 from .prompts import Chat
 
 TOP_TOKENS = 8
@@ -41,8 +42,8 @@ def load_examples(folder: Path) -> list[Example]:
     return [one for shard in shards for one in torch.load(shard, mmap=True, weights_only=True)]
 
 
-def answer_tokens(examples: list[Example]) -> int:
-    return sum(len(example["top_ids"]) for example in examples)
+def _length(examples: list[Example]) -> int:
+    return sum(len(example["tokens"]) for example in examples)
 
 
 class Writer:
@@ -50,35 +51,52 @@ class Writer:
         self, generator: Generator, prompts: list[Chat], max_tokens: int, temperature: float
     ) -> None:
         self._generator, self._max_tokens, self._temperature = generator, max_tokens, temperature
-        self._prompts = random.Random(0).sample(prompts, len(prompts))
+        self._prompts = [self._encode(chat, number) for number, chat in enumerate(prompts, 1)]
+        random.Random(0).shuffle(self._prompts)
         self.shape: dict[str, Any] = _core.record_features(
             generator._model.engine, _BATCH_POSITIONS
         )
 
+    def _encode(self, chat: Chat, number: int) -> list[int]:
+        try:
+            ids = self._generator._model.prompt_ids(chat, {})
+        except Error as error:
+            raise ArgumentError(f"prompt {number}: {error}") from None
+        most = min(self._generator.info().context_length - 2, _BATCH_POSITIONS - self._max_tokens)
+        if len(ids) > most:
+            raise ArgumentError(
+                f"prompt {number} has {len(ids):,} tokens, and with this model and --max-tokens "
+                f"the most is {most:,}"
+            )
+        return ids
+
     def write(self, folder: Path, tokens: int, report: Callable[[int], None]) -> None:
-        """Goes on from what the folder has until its answers have `tokens`, or a little more."""
+        """Goes on from what the folder has until it has `tokens`, or a little more."""
         examples = load_examples(folder)
-        count, done = len(examples), answer_tokens(examples)
+        count, done = len(examples), _length(examples)
+        needed = (tokens - done) * 3 * self.shape["hidden_size"] * 2
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise CapacityError(
+                f"the features of {tokens:,} tokens need {needed / 1e9:.1f} GB in {folder}, and "
+                f"{free / 1e9:.1f} GB is free. Lower --tokens."
+            )
         report(done)
         while done < tokens:
             prompts = list(self._next_batch(count, tokens - done))
             batch = self._answer(prompts, seed=count, report=lambda n, d=done: report(d + n))  # type: ignore[misc]
             save_whole(batch, folder / f"examples-{count:09}.pt")
-            count, done = count + len(batch), done + answer_tokens(batch)
+            count, done = count + len(batch), done + _length(batch)
 
     def _next_batch(self, first: int, tokens_left: int) -> Iterator[list[int]]:
         positions = 0
         for number in itertools.count():
-            chat = self._prompts[(first + number) % len(self._prompts)]
-            ids = self._generator._model.prompt_ids(chat, {})
-            positions += len(ids) + self._max_tokens
-            if positions > _BATCH_POSITIONS and number == 0:
-                raise ArgumentError(
-                    f"a prompt and --max-tokens come to {positions:,} tokens, and the most is "
-                    f"{_BATCH_POSITIONS:,}"
-                )
-            if positions > _BATCH_POSITIONS or number * self._max_tokens >= 2 * tokens_left:
+            ids = self._prompts[(first + number) % len(self._prompts)]
+            if (
+                positions >= tokens_left
+                or positions + len(ids) + self._max_tokens > _BATCH_POSITIONS
+            ):
                 return
+            positions += len(ids) + self._max_tokens
             yield ids
 
     def _answer(
@@ -98,8 +116,6 @@ class Writer:
         examples: list[Example] = []
         for prompt, run in zip(prompts, runs, strict=True):
             answer = run.result()
-            if not answer.token_ids:
-                raise ArgumentError(f"a prompt of {len(prompt):,} tokens leaves no room to answer")
             tokens = prompt + list(answer.token_ids)
             features = _core.features_of(self._generator._model.engine, tokens[:-1])
             values = torch.frombuffer(features, dtype=torch.float32).view(len(tokens) - 1, -1)
@@ -111,5 +127,5 @@ class Writer:
                     "top_logprobs": torch.tensor([[*top.values()] for top in answer.top_logprobs]),
                 }
             )
-            report(answer_tokens(examples))
+            report(_length(examples))
         return examples

@@ -16,11 +16,11 @@ from .head import Head
 
 DEPTHS = 3
 _DEEPER_SHARE = 0.5  # Of the drafts, those that go past the first depth.
-_BATCH_TOKENS = 2500
+_BATCH_TOKENS = 3500
 _LEARNING_RATE = 2e-3
 _WEIGHT_DECAY = 0.1
 _WARM_UP_STEPS = 20
-_LATE_START_SHARE = 0.15  # After a cache hit, a head starts in the middle of a text.
+_LATE_START_SHARE = 0.1  # After a cache hit, a head starts in the middle of a text.
 _COVERAGE = 0.995
 _MOST_VOCABULARY = 32_000
 _SECONDS_BETWEEN_SAVES = 60
@@ -39,7 +39,7 @@ def choose_vocabulary(examples: list[Example], vocab_size: int) -> Tensor:
 
 def _has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported()
+        return bool(torch.cuda.is_bf16_supported())
     return "_bf16" in Path("/proc/cpuinfo").read_text()
 
 
@@ -54,7 +54,8 @@ class Fitter:
         self._draft_ids = torch.where(head.t2d, head.t2d.cumsum(0) - 1, -1)
         # Features differ in size by orders of magnitude. Their scales go into `fc` at the end.
         sample = torch.cat([one["features"][-len(one["top_ids"]) :] for one in examples[:64]])
-        self._scales = (sample.float().square().mean(0) + 1e-12).rsqrt().to(self._device)
+        sizes = sample.float().square().mean(0).sqrt()
+        self._scales = 1 / sizes.clamp(min=sizes.mean().item() / 100 + 1e-6).to(self._device)
         with torch.no_grad():
             centred = output_rows.float() - output_rows.float().mean(0)
             head.lm_head.weight.copy_(centred / (centred.norm(dim=1).mean() + 1e-12))
@@ -79,7 +80,7 @@ class Fitter:
         checkpoint: Path,
         report: Callable[[int, int, float], None],
     ) -> None:
-        """Goes on from the checkpoint, if there is one. Reports steps done, of how many, and loss."""
+        """Goes on from any checkpoint. Reports the steps done, of how many, and the loss."""
         batches = [batch for epoch in range(epochs) for batch in _batches(examples, epoch)]
         saved_at = time.monotonic()
         for step in range(self._restore(checkpoint), len(batches)):
@@ -159,16 +160,16 @@ def _rows(example: Example, chance: random.Random | None) -> tuple[Tensor, ...]:
     """For each row: a token, the features before it, the model's view of the next token, and how
     many rows from here on have such a view, which is 0 in the prompt."""
     length, guessed = len(example["tokens"]) - 2, len(example["top_ids"]) - 1
-    late = chance and chance.random() < _LATE_START_SHARE
-    first = chance.randrange(length - guessed + 1) if chance and late else 0
-    prompt_rows = (0, 0, length - first - guessed, 0)
-    return (
-        example["tokens"][1 + first : -1],
-        example["features"][first:-1],
+    prompt_rows = (0, 0, length - guessed, 0)
+    parts = (
+        example["tokens"][1:-1],
+        example["features"][:-1],
         functional.pad(example["top_ids"][1:], prompt_rows),
         functional.pad(example["top_logprobs"][1:], prompt_rows),
         functional.pad(torch.arange(guessed, 0, -1), prompt_rows[2:]),
     )
+    first = chance.randrange(length) if chance and chance.random() < _LATE_START_SHARE else 0
+    return tuple(part[first:] for part in parts)
 
 
 def _batches(examples: list[Example], epoch: int) -> list[list[Example]]:
@@ -179,5 +180,5 @@ def _batches(examples: list[Example], epoch: int) -> list[list[Example]]:
             batches.append([])
             tokens = 0
         batches[-1].append(example)
-        tokens += len(example["top_ids"])
+        tokens += len(example["tokens"])
     return batches

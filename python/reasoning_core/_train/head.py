@@ -27,7 +27,7 @@ class _Attention(nn.Module):
 
     def heads(self, projected: Tensor, positions: Tensor | None) -> Tensor:
         """[rows, heads * head_dim] -> [heads, rows, head_dim], rotated if there are positions."""
-        heads = projected.unflatten(1, (-1, self.head_dim)).transpose(0, 1)
+        heads = projected.view(len(projected), -1, self.head_dim).transpose(0, 1)
         if positions is None:
             return heads
         steps = torch.arange(0, self.head_dim, 2, device=heads.device)

@@ -68,7 +68,7 @@ class Job:
         return agreement
 
     def _claim_folder(self) -> None:
-        """Examples are reused only if they would come out the same, and no other file is replaced."""
+        """Examples are reused only if they would come out the same. Nothing else is replaced."""
         settings = {
             "format": _WORK_FORMAT,
             "model": str(self.model_folder.resolve()),
@@ -77,7 +77,7 @@ class Job:
             "--temperature": self.temperature,
         }
         path = self.work / "settings.json"
-        if path.exists():
+        if any(self.work.glob("examples-*.pt")):
             earlier = read_json(path)
             if changed := [name for name in settings if earlier.get(name) != settings[name]]:
                 raise ArgumentError(

@@ -11,7 +11,7 @@ Chat = list[dict[str, Any]]
 
 
 def read_prompts(path: Path, field: str) -> list[Chat]:
-    """A .jsonl file has a string, a message list or an object on each line, and others have text."""
+    """Each line is text or, in a .jsonl file, a string, a message list or an object."""
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise ArgumentError(f"{path} is larger than 1 GiB. Use a sample of it.")
