@@ -39,6 +39,7 @@ class Mover {
   // The engine's side, for one thread at a time. Pending ones are those not yet collected.
   int pending(Route route) const { return pending_[static_cast<int>(route)]; }
   int pending() const;
+  int pending_on_disk() const { return pending(Route::kFromDisk) + pending(Route::kToDisk); }
   int room(Route route) const { return most_on_route_ - pending(route); }
   Transfer* add(const Transfer& transfer);
   // Hands over those added, together so that they make full batches.

@@ -184,9 +184,8 @@ bool Tiers::push_down(Page* page, bool urgent) {
     if (live || (!urgent && page->computed == kPageTokens)) {
       if (mover_->room(Route::kToDisk) == 0) return false;
       if (disk_.start_save(page)) return true;
-      const bool records_coming =
-          mover_->pending(Route::kFromDisk) + mover_->pending(Route::kToDisk) > 0;
-      if (live && (!urgent || records_coming)) return false;
+      // A transfer that ends may free a record.
+      if (live && (!urgent || mover_->pending_on_disk() > 0)) return false;
     }
     tree_->evict(page);
   }
