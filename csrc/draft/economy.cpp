@@ -20,6 +20,7 @@ constexpr double kFirstGuesses = 8;
 constexpr double kGuessesRemembered = 256;
 constexpr double kHighestAccuracy = 0.97;
 constexpr double kUsualSaving = 1.0 / 3;  // Of a token's time.
+constexpr double kPassesSaved = 0.7;  // By a suffix that is right. It makes another pass longer.
 constexpr double kMarginToStay = 0.03;
 constexpr double kMarginToStart = 0.1;
 constexpr double kMarginRate = 0.03;
@@ -72,7 +73,8 @@ double Economy::best_rate(int base, double accuracy, double pass_time) const {
 }
 
 bool Economy::pays_at(int base, double accuracy) const {
-  const double pass_time = model_.seconds(base) / target_.seconds(base);
+  const double passes = checks_chains_ ? 1 - right_without_ * kPassesSaved : 1;  // For one guess.
+  const double pass_time = passes * model_.seconds(base) / target_.seconds(base);
   const double margin = margin_ + (in_use_ ? kMarginToStay : kMarginToStart);
   return best_rate(base, accuracy, pass_time) > (1 + margin) * best_rate(base, right_without_, 0);
 }

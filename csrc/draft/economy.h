@@ -13,7 +13,9 @@ namespace reasoning_core::draft {
 // `base` is a step's rows without drafts.
 class Economy {
  public:
-  explicit Economy(int free_rows) : target_(free_rows), model_(free_rows) {}
+  // `checks_chains` if one pass of the model can take a whole chain of the suffix drafter's.
+  Economy(int free_rows, bool checks_chains)
+      : target_(free_rows), model_(free_rows), checks_chains_(checks_chains) {}
 
   // The price of one more row, in a step that has `drafts` already.
   double row_price(int base, int drafts) const;
@@ -48,6 +50,7 @@ class Economy {
   bool pays_at(int base, double accuracy) const;
 
   StepCost target_, model_;
+  bool checks_chains_;
   std::int64_t steps_ = 0;
   int last_base_ = 0;
   double pass_seconds_ = 0;  // Since the last step.

@@ -45,7 +45,7 @@ Speculator::Speculator(Drafters drafters, int free_rows)
       features_(std::move(drafters.features)),
       model_(std::move(drafters.model)),
       clock_(drafters.clock ? std::move(drafters.clock) : steady_seconds),
-      economy_(free_rows) {}
+      economy_(free_rows, model_ && !model_->is_eagle()) {}
 
 Context Speculator::follow(Footing& footing, const Scope& scope, const std::string& cache_namespace,
                            Cursor path) {

@@ -13,6 +13,7 @@ namespace {
 static_assert(kMaxVocabulary <= 1 << 22, "a follower has 22 bits for its token");
 
 constexpr int kMostTotal = 255;
+constexpr std::size_t kFirstBytes = std::size_t{1} << 20;
 
 // An entry's clues differ by how often its suffix was seen, and a follower's also by its share of
 // those times and by whether it was the latest. The last share stands for the entry's doubt.
@@ -52,8 +53,18 @@ Context Context::then(Token token) const {
   return next;
 }
 
-SuffixDrafter::SuffixDrafter(std::size_t bytes)
-    : table_(bytes), sets_(bytes / sizeof(Set)), odds_(first_weights(kKeys)) {}
+SuffixDrafter::SuffixDrafter(std::size_t most_bytes)
+    : table_(most_bytes),
+      sets_(std::min(most_bytes, kFirstBytes) / sizeof(Set)),
+      odds_(first_weights(kKeys)) {}
+
+// A set's keys go to two sets. Entries do not say which, so both get them all, and the strays age.
+void SuffixDrafter::grow_if_crowded() {
+  if (entries_added_ < sets_ || 2 * sets_ * sizeof(Set) > table_.size()) return;
+  Set* sets = table_.data<Set>();
+  for (std::uint64_t set = 2 * sets_ - 1; set > 0; --set) sets[set] = sets[set / 2];
+  sets_ *= 2;
+}
 
 SuffixDrafter::Set& SuffixDrafter::set_of(std::uint64_t key) const {
   return table_.data<Set>()[(key >> 32) * sets_ >> 32];
@@ -122,10 +133,14 @@ void SuffixDrafter::count(std::span<const std::uint64_t> keys, Token token) {
     Set& set = set_of(key);
     auto* entry =
         std::ranges::find_if(set, [&](const Entry& one) { return one.check == check_of(key); });
-    if (entry == set.end()) *--entry = {check_of(key), 0, {}};
+    if (entry == set.end()) {
+      *--entry = {check_of(key), 0, {}};
+      ++entries_added_;
+    }
     entry->count(token);
     std::rotate(set.begin(), entry, entry + 1);
   }
+  grow_if_crowded();
 }
 
 Context SuffixDrafter::learn_given(const Scope& scope, Context context,

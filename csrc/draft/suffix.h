@@ -26,12 +26,13 @@ struct Scope {
 
 // Guesses the next token from what followed the same suffix before, for several lengths of suffix,
 // in the path's own tree and in its namespace's outputs. The counts stand in one hash table that
-// forgets the least recently used, so its memory is fixed and a fork costs nothing.
+// forgets the least recently used, so its memory is bounded and a fork costs nothing.
 class SuffixDrafter {
  public:
-  static constexpr std::size_t kUsualBytes = std::size_t{64} << 20;
+  static constexpr std::size_t kMostBytes = std::size_t{64} << 20;
 
-  explicit SuffixDrafter(std::size_t bytes = kUsualBytes);
+  // The table starts small, and doubles for as long as it fits.
+  explicit SuffixDrafter(std::size_t most_bytes = kMostBytes);
 
   Evidence guess(const Scope& scope, const Context& context) const;
   // A prompt or an appended text, which only its own tree learns from. Gives the context after it.
@@ -63,9 +64,11 @@ class SuffixDrafter {
   Set& set_of(std::uint64_t key) const;
   Evidence gather(const Keys& keys) const;
   void count(std::span<const std::uint64_t> keys, Token token);
+  void grow_if_crowded();
 
   Mapping table_;
-  std::uint64_t sets_;
+  std::uint64_t sets_;  // In use.
+  std::uint64_t entries_added_ = 0;
   std::uint64_t era_ = 0;
   Odds odds_;
 };

@@ -168,8 +168,9 @@ TEST_CASE("the suffix drafter learns a namespace's outputs for that namespace al
   CHECK(accepted_in("A") < 5);
 }
 
-TEST_CASE("the suffix drafter learns from its prompt and its siblings, and forgets the oldest") {
-  draft::SuffixDrafter suffix(1 << 16);
+TEST_CASE(
+    "the suffix drafter learns a tree's text, keeps it as it grows, and then forgets the oldest") {
+  draft::SuffixDrafter suffix(1 << 24);
   const auto guessed = [&](std::uint64_t tree, const Tokens& text) {
     draft::Context context;
     int right = 0;
@@ -184,6 +185,8 @@ TEST_CASE("the suffix drafter learns from its prompt and its siblings, and forge
   CHECK(guessed(1, some_tokens(100)) > 95);
   CHECK(guessed(2, some_tokens(100)) == 0);
   suffix.learn_given({2, 0}, {}, some_tokens(50'000, 1));
+  CHECK(guessed(1, some_tokens(100)) > 95);
+  suffix.learn_given({2, 0}, {}, some_tokens(1'000'000, 3));
   suffix.learn_given({2, 0}, {}, some_tokens(100, 2));
   CHECK(guessed(1, some_tokens(100)) == 0);
   CHECK(guessed(2, some_tokens(100, 2)) > 90);
