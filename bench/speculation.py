@@ -133,10 +133,11 @@ def useless(arguments):
             print(f" {branches} at once")
             engines = {
                 "off": load(arguments, "off"),
+                "off again, to show the noise": load(arguments, "off"),
                 "auto": load(arguments, "auto"),
                 "auto with the draft": load(arguments, "auto", draft),
             }
-            tokens = max(8, 128 // (1 + branches // 4))
+            tokens = max(8, 32 // (1 + branches // 8))  # Short turns, since the machine drifts.
             compare(
                 engines,
                 prompts,
@@ -161,7 +162,7 @@ def main():
         own.add_argument("problems", type=Path)
         own.add_argument("--draft" if command is speed else "draft")
         own.add_argument("--weights", default="auto")
-        own.add_argument("--count", type=int, default=40 if command is speed else 8)
+        own.add_argument("--count", type=int, default=40)
         branches = [1] if command is speed else [1, 4, 16, 64]
         own.add_argument("--branches", type=int, nargs="+", default=branches)
         if command is speed:

@@ -121,18 +121,22 @@ class Bench:
         """Forks of one page are cheap to make, and each is a page that has to be written."""
         pages = 1400
         speeds = {mode: ([], []) for mode in ("write", "read")}
-        with self.scratch() as folder, self.load(disk_cache=folder, kv_cache="2GiB") as gen:
-            for _ in range(ROUNDS):
-                with gen.tree(tokens(4)) as tree:
-                    leaves = [tree.root.append([100 + index, 1]) for index in range(pages)]
-                    for hint, mode in [("offload", "write"), ("prefetch", "read")]:
-                        ours, theirs = speeds[mode]
-                        start = time.perf_counter()
-                        for leaf in leaves:
-                            getattr(leaf, hint)()
-                        settle(gen)
-                        ours.append(pages * self.page_bytes / (time.perf_counter() - start))
-                        theirs.append(self.fio(Path(folder, "fio"), mode, pages))
+        for _ in range(2 * ROUNDS):
+            # New files each time, as fio gets: a virtual disk is slower at blocks it never had.
+            with (
+                self.scratch() as folder,
+                self.load(disk_cache=folder, kv_cache="2GiB") as gen,
+                gen.tree(tokens(4)) as tree,
+            ):
+                leaves = [tree.root.append([100 + index, 1]) for index in range(pages)]
+                for hint, mode in [("offload", "write"), ("prefetch", "read")]:
+                    ours, theirs = speeds[mode]
+                    start = time.perf_counter()
+                    for leaf in leaves:
+                        getattr(leaf, hint)()
+                    settle(gen)
+                    ours.append(pages * self.page_bytes / (time.perf_counter() - start))
+                    theirs.append(self.fio(Path(folder, "fio"), mode, pages))
         for mode, (ours, theirs) in speeds.items():
             show(f"the mover's {mode}s in GB/s", [speed / 1e9 for speed in ours])
             show(f"fio's {mode}s in GB/s", [speed / 1e9 for speed in theirs])

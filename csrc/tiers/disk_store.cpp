@@ -97,7 +97,7 @@ void DiskStore::write_index(const std::vector<DiskEntry>& entries) {
   std::vector<EntryBytes> bytes(entries.size());
   std::ranges::transform(entries, bytes.begin(), encode);
   Io io{index_.get(), true, std::as_writable_bytes(std::span(bytes)), 0};
-  files_->run(nullptr, {&io, 1});
+  files_->run(nullptr, {&io, 1}, {});
 }
 
 // File systems take writes that lengthen a file one at a time. If this fails, the write will too.
@@ -112,15 +112,15 @@ void DiskStore::allocate_up_to(std::size_t end) {
 }
 
 // Some file systems accept O_DIRECT when a file is opened, and refuse it when it is used.
-void DiskStore::run_on_pages(Ring* ring, std::span<Io> ios) {
+void DiskStore::run_on_pages(Ring* ring, std::span<Io> ios, const Meanwhile& meanwhile) {
   if (uses_direct_) {
     for (Io& io : ios) io.fd = direct_pages_.get();
-    files_->run(ring, ios);
+    files_->run(ring, ios, meanwhile);
     if (std::ranges::find(ios, EINVAL, &Io::error) == ios.end()) return;
     if (uses_direct_.exchange(false)) warn_(concat(kSlowerBecause, kNoDirect));
     for (Io& io : ios) io = {pages_.get(), io.write, io.bytes, io.offset};
   }
-  files_->run(ring, ios);
+  files_->run(ring, ios, meanwhile);
 }
 
 void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
@@ -133,17 +133,20 @@ void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
         {pages_.get(), write, {pages[i], shelf_.page_bytes}, batch[i]->record * shelf_.page_bytes});
   }
   if (write) allocate_up_to(std::ranges::max(ios, {}, &Io::offset).offset + shelf_.page_bytes);
-  run_on_pages(ring, ios);
+  const auto sum_of = [&](std::size_t i) {
+    return page_checksum(batch[i]->entry.key, ios[i].bytes);
+  };
+  run_on_pages(ring, ios, [&] {
+    for (std::size_t i = 0; write && i < batch.size(); ++i) batch[i]->entry.checksum = sum_of(i);
+  });
   for (std::size_t i = 0; i < batch.size(); ++i) {
     Transfer& transfer = *batch[i];
     report(ios[i]);
     if (ios[i].error != 0) continue;
-    const std::uint64_t sum = page_checksum(transfer.entry.key, ios[i].bytes);
     if (write) {
-      transfer.entry.checksum = sum;
       write_entry(transfer);
     } else {
-      transfer.succeeded = sum == transfer.entry.checksum;
+      transfer.succeeded = sum_of(i) == transfer.entry.checksum;
     }
   }
 }
@@ -151,7 +154,7 @@ void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
 void DiskStore::write_entry(Transfer& transfer) {
   EntryBytes bytes = encode(transfer.entry);
   Io io{index_.get(), true, bytes, transfer.record * kEntryBytes};
-  files_->run(nullptr, {&io, 1});
+  files_->run(nullptr, {&io, 1}, {});
   report(io);
   transfer.succeeded = io.error == 0;
 }

@@ -33,7 +33,7 @@ class DiskStore {
   Descriptor open(const char* extension, std::size_t most_bytes);
   std::string choose_fast_paths();
   void allocate_up_to(std::size_t end);
-  void run_on_pages(Ring* ring, std::span<Io> ios);
+  void run_on_pages(Ring* ring, std::span<Io> ios, const Meanwhile& meanwhile);
   void write_entry(Transfer& transfer);
   void report(const Io& io);
 

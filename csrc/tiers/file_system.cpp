@@ -85,16 +85,18 @@ unsigned Ring::submit(std::span<Io> batch) {
     reinterpret_cast<unsigned*>(queues_.get() + request_order_)[(tail + i) % kEntries] = i;
   }
   tail += count;
-  const long taken = enter(fd_.get(), count, count);
+  const long taken = enter(fd_.get(), count, 0);
   broken_ = std::cmp_not_equal(taken, count);
   return static_cast<unsigned>(std::max(0L, taken));
 }
 
-void Ring::run(std::span<Io> batch) {
+void Ring::run(std::span<Io> batch, const Meanwhile& meanwhile) {
   std::array<bool, kEntries> whole{};
   const auto head = counter(queues_.get(), result_head_);
+  const unsigned taken = broken_ ? 0 : submit(batch);
+  if (meanwhile) meanwhile();
   // The kernel has the buffers until their results come, whatever happens to the waits.
-  for (unsigned left = broken_ ? 0 : submit(batch); left > 0; --left, ++head) {
+  for (unsigned left = taken; left > 0; --left, ++head) {
     while (head == counter(queues_.get(), result_tail_)) enter(fd_.get(), 0, left);
     const auto& result =
         reinterpret_cast<io_uring_cqe*>(queues_.get() + results_)[head % kResultEntries];
@@ -109,10 +111,11 @@ Descriptor FileSystem::open(const std::filesystem::path& path, int flags) {
   return Descriptor(::open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW, S_IRUSR | S_IWUSR));
 }
 
-void FileSystem::run(Ring* ring, std::span<Io> batch) {
+void FileSystem::run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile) {
   if (ring) {
-    ring->run(batch);
+    ring->run(batch, meanwhile);
   } else {
+    if (meanwhile) meanwhile();
     std::ranges::for_each(batch, carry_out);
   }
 }

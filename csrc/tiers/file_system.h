@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -16,6 +17,9 @@ struct Io {
   int error = 0;  // Out: an errno. A file that ends too soon gives ENODATA.
 };
 
+// Work for the thread while the disk is busy. It must not throw.
+using Meanwhile = std::function<void()>;
+
 // With pread or pwrite.
 void carry_out(Io& io);
 
@@ -27,7 +31,7 @@ class Ring {
   // Null, with errno set, where the kernel or the container refuses.
   static std::unique_ptr<Ring> create();
   // At most kEntries, in one submission. Whatever the ring does not finish is done the plain way.
-  void run(std::span<Io> batch);
+  void run(std::span<Io> batch, const Meanwhile& meanwhile);
 
  private:
   struct Unmap {
@@ -56,7 +60,7 @@ class FileSystem {
   virtual Descriptor open(const std::filesystem::path& path, int flags);
   virtual std::unique_ptr<Ring> new_ring() { return Ring::create(); }
   // From many threads. `ring` may be null.
-  virtual void run(Ring* ring, std::span<Io> batch);
+  virtual void run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile);
 };
 
 }  // namespace reasoning_core

@@ -29,8 +29,9 @@ class FaultyFiles final : public FileSystem {
     return ring_error == 0 ? Ring::create() : nullptr;
   }
 
-  void run(Ring* ring, std::span<Io> batch) override {
-    if (!instead) return FileSystem::run(ring, batch);
+  void run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile) override {
+    if (!instead) return FileSystem::run(ring, batch, meanwhile);
+    if (meanwhile) meanwhile();
     const std::scoped_lock lock(mutex_);
     std::ranges::for_each(batch, instead);
   }
