@@ -67,7 +67,6 @@ std::vector<Guess> with_noise(std::span<const TokenLogprob> top, const Blend::Dr
   const float temperature = draw.options->temperature;
   const bool sampled = temperature >= kGreedyBelow;
   if (sampled) top = top.first(survivors(top, *draw.options));
-  std::vector<Guess> guesses;
   double covered = 0;
   double peak = -HUGE_VAL;
   std::vector<double> scores;
@@ -79,8 +78,9 @@ std::vector<Guess> with_noise(std::span<const TokenLogprob> top, const Blend::Dr
   }
   double total = 0;
   for (double& score : scores) total += score = std::exp(score - peak);
+  std::vector<Guess> guesses(top.size());
   for (int i = 0; i < count_of(top); ++i) {
-    guesses.push_back({top[i].token, static_cast<float>(covered * scores[i] / total)});
+    guesses[i] = {top[i].token, static_cast<float>(covered * scores[i] / total)};
   }
   return guesses;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/numeric.h"
 
@@ -63,7 +64,7 @@ void Odds::learn(const Evidence& evidence, Token actual) {
   const int right = evidence.find(actual);
   for (const auto [guess, index] : std::span(evidence.clues_).first(evidence.clue_count_)) {
     const float chance = guess == kDoubt ? evidence.doubt_ : evidence.guesses_[guess].chance;
-    const float error = (guess == right ? 1.0F : 0.0F) - chance;
+    const float error = (std::cmp_equal(guess, right) ? 1.0F : 0.0F) - chance;
     Weight& weight = weights_[index];
     weight.squared_errors = std::min(weight.squared_errors + error * error, kMostSquaredErrors);
     weight.value += kFirstRate * error / std::sqrt(1 + weight.squared_errors);

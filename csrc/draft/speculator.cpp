@@ -195,7 +195,8 @@ int Speculator::rank_all(std::span<Branch* const> branches, int base, int most_r
     branch->tree.rank(DraftTree::kMostVerified, floor_, ranked_);
     for (const int node : ranked_) best_.push_back(&branch->tree.nodes[node]);
   }
-  std::ranges::stable_sort(best_, std::greater(), &DraftTree::Node::chance);
+  std::ranges::sort(
+      best_, {}, [](const DraftTree::Node* node) { return std::pair(-node->chance, node->depth); });
   chances_.clear();
   for (const DraftTree::Node* node :
        std::span(best_).first(std::clamp(most_rows, 0, count_of(best_))))

@@ -115,15 +115,16 @@ void SuffixDrafter::Entry::count(Token token) {
     for (Follower& follower : followers) follower.count = (follower.count + 1) / 2;
   }
   ++total;
+  const auto id = static_cast<std::uint32_t>(token);
   auto* place = followers.begin();
   for (Follower& follower : followers) {
-    if (follower.count > 0 && follower.token == token) {
+    if (follower.count > 0 && follower.token == id) {
       place = &follower;
       break;
     }
     if (follower.count <= place->count) place = &follower;
   }
-  if (place->token != token) *place = {static_cast<std::uint32_t>(token), 0};
+  if (place->token != id) *place = {id, 0};
   ++place->count;
   std::rotate(followers.begin(), place, place + 1);
 }

@@ -56,7 +56,8 @@ class ManualTiers : public FakeEngine {
   // Steps and transfers, with a paused backend, until the run ends.
   Node finish(const Run& run) {
     while (!run.wait({})) {
-      backend->in_flight() ? backend->finish_step() : while_settling();
+      while_settling();
+      if (backend->in_flight()) backend->finish_step();
       std::this_thread::yield();
     }
     return run.node();
