@@ -158,7 +158,7 @@ Launch launch_of(const RopeAndKv& job) {
 }
 
 Launch launch_of(const CopyPages& job) {
-  const std::size_t blocks = ceil_div<std::size_t>(job.pages.page_bytes, kThreads * kChunkBytes);
+  const auto blocks = ceil_div<std::size_t>(job.pages.page_bytes, kThreads * kChunkBytes);
   return {handle_of(copy_pages_kernel), static_cast<int>(blocks), kThreads, 0, job};
 }
 
