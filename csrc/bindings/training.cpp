@@ -37,9 +37,9 @@ py::bytearray features_of(Engine& engine, const std::vector<Token>& tokens) {
     core.cache().release(root, Release::kDiscard);
     for (const Token token : tokens) {
       hash = hash_step(hash, token);
-      if (!store || store->find(hash).empty())
-        fail(ErrorCode::kState, "these features were not recorded");
-      values.insert(values.end(), store->find(hash).begin(), store->find(hash).end());
+      const auto features = store ? store->find(hash) : std::span<const float>();
+      if (features.empty()) fail(ErrorCode::kState, "these features were not recorded");
+      values.insert(values.end(), features.begin(), features.end());
     }
   }
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};

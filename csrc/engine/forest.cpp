@@ -21,21 +21,6 @@ void wake_watchers(Job& job) {
   });
 }
 
-template <class Object>
-void prefetch(const Object& object) {
-  constexpr std::size_t kCacheLine = 64;
-  for (std::size_t at = 0; at < sizeof object; at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const char*>(&object) + at, 1);
-  }
-}
-
-// The engine's core has these. Waiting for each line in turn would be most of a large prune.
-void prefetch_for_end(const Job& job) {
-  prefetch(job);
-  prefetch(*job.trace);
-  prefetch(*job.cursor.page);
-}
-
 }  // namespace
 
 Forest::Forest(RadixTree& cache, RadixTree* draft_cache, Scheduler& scheduler, int context_length,
@@ -325,7 +310,6 @@ void Forest::prune(NodeState& top) {
   for (std::size_t i = 0; i < subtree.size(); ++i) {
     std::ranges::copy_if(subtree[i]->children, std::back_inserter(subtree),
                          [](const NodeState* child) { return !child->pruned; });
-    for (const auto& job : subtree[i]->jobs) prefetch_for_end(*job);
   }
   // Children first, while their parents are still attached.
   for (NodeState* node : std::views::reverse(subtree)) {
