@@ -53,7 +53,7 @@ std::vector<HostResult> run_host_workloads();
 inline ModelDescription describe_without_tokenizer(const ModelSpec& spec) {
   ModelDescription model{spec, {}, {}};
   model.vocabulary.pieces.assign(spec.vocab_size, {"x", TokenKind::kText});
-  model.vocabulary.build_mask();
+  model.vocabulary.finish();
   return model;
 }
 

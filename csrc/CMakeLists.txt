@@ -44,8 +44,13 @@ add_library(reasoning_core STATIC
   tiers/mover.cpp
   tiers/storage.cpp
   tiers/tiers.cpp
+  decode/checks.cpp
+  decode/novelty.cpp
+  decode/probe_answer.cpp
+  decode/quota.cpp
   decode/run_rules.cpp
   decode/saved_tree.cpp
+  decode/supervisor.cpp
   decode/text_decoder.cpp
   decode/trace.cpp
   schedule/admission.cpp
@@ -66,6 +71,7 @@ add_library(reasoning_core STATIC
   engine/core.cpp
   engine/engine.cpp
   engine/forest.cpp
+  engine/governing.cpp
   engine/load.cpp
   engine/node.cpp
   engine/notifier.cpp
@@ -105,8 +111,9 @@ add_subdirectory(backend/cuda)
 
 if(REASONING_CORE_PYTHON)
   include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
-  add_library(bindings OBJECT bindings/engine.cpp bindings/handles.cpp bindings/module.cpp
-                              bindings/tools.cpp bindings/training.cpp bindings/values.cpp)
+  add_library(bindings OBJECT bindings/engine.cpp bindings/governors.cpp bindings/handles.cpp
+                              bindings/module.cpp bindings/tools.cpp bindings/training.cpp
+                              bindings/values.cpp)
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)

@@ -9,6 +9,8 @@
 namespace reasoning_core {
 
 constexpr float kGreedyBelow = 1e-6F;
+// A logit this far below the peak has no weight. The bound keeps -infinity out of an entropy.
+constexpr float kWidestGap = 128;
 constexpr float kSmallestWeight = std::numeric_limits<float>::min();
 
 inline bool ranks_before(const TokenLogprob& a, const TokenLogprob& b) {

@@ -57,6 +57,7 @@ struct Sample {
   std::span<const std::uint32_t> allowed;  // A bit for each token. Empty allows all.
   int top_logprobs = 0;
   bool all_logprobs = false;
+  bool entropy = false;
   // For a draft: an earlier sample, on an earlier row, which has to give this row's token for this
   // sample to count. Drafts with one parent differ in their tokens.
   int parent = kNoSample;
@@ -97,6 +98,7 @@ struct SampleResult {
   std::vector<TokenLogprob> top_logprobs;
   std::vector<float> all_logprobs;
   int next = kNoSample;  // The draft that guessed this token. Drafts off that path have no result.
+  float entropy = 0;
 };
 
 struct StepResult {

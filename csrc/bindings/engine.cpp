@@ -64,6 +64,8 @@ void bind_engine(py::module_& module) {
           ReleasesGil())
       .def("generate", &generate, ReleasesGil())
       .def("load_tree", &load_tree)
+      .def("set_quota", &Engine::set_quota, ReleasesGil())
+      .def("quota", &Engine::quota)
       .def("default_options", &Engine::default_options)
       .def("detokenize", [](Engine& self, const Tokens& tokens) { return self.detokenize(tokens); })
       .def("info", [](Engine& self) { return to_dict(self.info()); })

@@ -16,6 +16,8 @@ void bind_node(py::class_<Node>& node) {
       .def("children", &Node::children)
       .def("path_tokens", &Node::path_tokens)
       .def("path_text", &Node::path_text)
+      .def("path_answer", &Node::path_answer)
+      .def("runs", &Node::runs)
       .def("pruned", &Node::pruned)
       .def(
           "append", [](const Node& self, const Tokens& tokens) { return self.append(tokens); },
@@ -25,6 +27,9 @@ void bind_node(py::class_<Node>& node) {
           "score", [](const Node& self, const Tokens& tokens) { return self.score(tokens); },
           ReleasesGil())
       .def("next_logprobs", &Node::next_logprobs)
+      .def("hidden", &Node::hidden)
+      .def("set_tree_quota", &Node::set_tree_quota, ReleasesGil())
+      .def("tree_quota", &Node::tree_quota)
       .def("prune", &Node::prune, ReleasesGil())
       .def("pin", &Node::pin, ReleasesGil())
       .def("prefetch", &Node::prefetch, ReleasesGil())
@@ -59,6 +64,7 @@ void bind_run(py::class_<Run>& run) {
            })
       .def("output", [](const Run& self) { return to_dict(self.output()); })
       .def("snapshot", &Run::snapshot, ReleasesGil())
+      .def("land", &Run::land)
       .def("cancel", &Run::cancel)
       .def("node", &Run::node)
       .def("value_bytes", [](const Run& self) {

@@ -17,6 +17,8 @@ const char* exception_name(ErrorCode code) {
       return "StateError";
     case ErrorCode::kBusy:
       return "BusyError";
+    case ErrorCode::kQuota:
+      return "QuotaError";
     case ErrorCode::kStorage:
       return "StorageError";
     case ErrorCode::kDevice:
@@ -44,6 +46,7 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
 PYBIND11_MODULE(_core, module) {
   using namespace reasoning_core::python;
   py::register_local_exception_translator(translate);
+  bind_governors(module);
   bind_values(module);
   bind_handles(module);
   bind_engine(module);

@@ -9,7 +9,9 @@ using py::literals::operator""_a;
 
 py::dict to_dict(const Output& output) {
   constexpr std::array kFinishReasons{"eos", "stop", "length", "cancelled", "pruned", "capacity"};
-  constexpr std::array kThinkingEnds{"natural"};
+  constexpr std::array kThinkingEnds{"natural", "budget", "loop", "converged", "requested", "load"};
+  constexpr std::array kGovernors{"thinking",   "loop",  "confidence", "answer_probe",
+                                  "value_head", "quota", "load"};
   const auto name = [](const auto& names, const auto& value) -> py::object {
     return value ? py::object(py::str(names.at(static_cast<std::size_t>(*value)))) : py::none();
   };
@@ -20,16 +22,18 @@ py::dict to_dict(const Output& output) {
     top_logprobs.append(entries);
   }
   const Usage& usage = output.usage;
-  return py::dict("text"_a = output.text, "reasoning"_a = output.reasoning,
-                  "raw_text"_a = output.raw_text, "token_ids"_a = output.tokens,
-                  "logprobs"_a = output.logprobs, "top_logprobs"_a = top_logprobs,
-                  "seed"_a = output.seed,
-                  "finish_reason"_a = name(kFinishReasons, output.finish_reason),
-                  "thinking_end"_a = name(kThinkingEnds, output.thinking_end),
-                  "usage"_a = py::dict("prompt_tokens"_a = usage.prompt_tokens,
-                                       "cached_tokens"_a = usage.cached_tokens,
-                                       "completion_tokens"_a = usage.completion_tokens,
-                                       "reasoning_tokens"_a = usage.reasoning_tokens));
+  return py::dict(
+      "text"_a = output.text, "reasoning"_a = output.reasoning, "raw_text"_a = output.raw_text,
+      "token_ids"_a = output.tokens, "logprobs"_a = output.logprobs,
+      "top_logprobs"_a = top_logprobs, "entropies"_a = output.entropies,
+      "confidences"_a = output.confidences, "forced_indices"_a = output.forced_indices,
+      "governor"_a = name(kGovernors, output.governor), "seed"_a = output.seed,
+      "finish_reason"_a = name(kFinishReasons, output.finish_reason),
+      "thinking_end"_a = name(kThinkingEnds, output.thinking_end),
+      "usage"_a = py::dict(
+          "prompt_tokens"_a = usage.prompt_tokens, "cached_tokens"_a = usage.cached_tokens,
+          "completion_tokens"_a = usage.completion_tokens,
+          "reasoning_tokens"_a = usage.reasoning_tokens, "probe_tokens"_a = usage.probe_tokens));
 }
 
 py::dict to_dict(const Stats& stats) {
@@ -55,6 +59,7 @@ py::dict to_dict(const EngineInfo& info) {
   return py::dict("architecture"_a = info.architecture, "device"_a = info.device,
                   "arithmetic_id"_a = info.arithmetic_id, "threads"_a = info.threads,
                   "context_length"_a = info.context_length, "vocab_size"_a = info.vocab_size,
+                  "hidden_size"_a = info.hidden_size, "layers"_a = info.layers,
                   "weight_bytes"_a = info.weight_bytes, "kv_cache_bytes"_a = info.kv_cache_bytes,
                   "host_cache_bytes"_a = info.host_cache_bytes);
 }
@@ -103,6 +108,7 @@ void bind_values(py::module_& module) {
       .def_readwrite("disk_cache_bytes", &EngineOptions::disk_cache_bytes)
       .def_readwrite("prefill_chunk", &EngineOptions::prefill_chunk)
       .def_readwrite("max_batch", &EngineOptions::max_batch)
+      .def_readwrite("load_policy", &EngineOptions::load_policy)
       .def_readwrite("max_queue", &EngineOptions::max_queue);
 
   py::class_<SamplingOptions>(module, "SamplingOptions")
@@ -130,6 +136,9 @@ void bind_values(py::module_& module) {
           })
       .def_readwrite("stop_token_ids", &RunOptions::stop_token_ids)
       .def_readwrite("top_logprobs", &RunOptions::top_logprobs)
+      .def_readwrite("signals", &RunOptions::signals)
+      .def_readwrite("thinking", &RunOptions::thinking)
+      .def_readwrite("governors", &RunOptions::governors)
       .def_readwrite("priority", &RunOptions::priority);
 }
 

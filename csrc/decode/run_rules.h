@@ -1,25 +1,40 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "decode/trace.h"
+#include "model/spec.h"
 #include "model/vocabulary.h"
 #include "reasoning_core/options.h"
 
 namespace reasoning_core {
 
-// Throws kArgument, naming `what`, unless the tokenizer has every one of them.
-void check_tokens(std::span<const Token> tokens, const Vocabulary& vocabulary, const char* what);
+// A token's confidence is minus the mean of this many of the largest log-probabilities.
+constexpr int kConfidenceTokens = 20;
 
 // A run's options, checked, and what follows from them. The runs of one call share it.
 class RunRules {
  public:
-  RunRules(RunOptions options, const Vocabulary& vocabulary);
+  RunRules(RunOptions options, const Vocabulary& vocabulary, const ModelSpec& spec = {});
 
+  // With the defaults filled in, and layers counted from the first.
   const RunOptions& options() const { return options_; }
+  const Vocabulary& vocabulary() const { return *vocabulary_; }
+  // Null if the run keeps its parent's.
+  const std::shared_ptr<const Markers>& markers() const { return markers_; }
+  // The first governor of this kind, or null.
+  template <class Kind>
+  const Kind* find() const {
+    for (const Governor& governor : options_.governors) {
+      if (const Kind* found = std::get_if<Kind>(&governor)) return found;
+    }
+    return nullptr;
+  }
   bool has_penalties() const;
   // A bit for each token that may come after the run's first `tokens`. Empty if all may.
   std::span<const std::uint32_t> allowed(int tokens) const;
@@ -30,6 +45,7 @@ class RunRules {
  private:
   RunOptions options_;
   const Vocabulary* vocabulary_;
+  std::shared_ptr<const Markers> markers_;
   std::vector<std::uint32_t> allowed_early_;  // Before min_tokens.
 };
 

@@ -8,13 +8,14 @@
 #include "base/fail.h"
 #include "base/file.h"
 #include "base/numeric.h"
+#include "decode/checks.h"
 #include "decode/run_rules.h"
 
 namespace reasoning_core {
 namespace {
 
 constexpr std::string_view kMagic{"rctree\n\0", 8};
-constexpr std::uint32_t kFormat = 1;
+constexpr std::uint32_t kFormat = 2;
 constexpr std::size_t kLargestFile = std::size_t{4} << 30;
 
 Digest digest_of(const Vocabulary& vocabulary) {
@@ -29,6 +30,10 @@ struct Writer {
   template <class Value>
   void put(const Value& value) {
     bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
+  template <class Enum>
+  void put_choice(std::optional<Enum> value) {
+    put(static_cast<std::int8_t>(value ? static_cast<int>(*value) : -1));
   }
   template <class Items>
   void put_list(const Items& items) {
@@ -59,6 +64,13 @@ struct Reader {
     return value;
   }
   bool get_flag() { return get<std::uint8_t>() != 0; }
+  template <class Enum>
+  std::optional<Enum> get_choice(Enum last) {
+    const int value = get<std::uint8_t>();
+    if (value == UINT8_MAX) return std::nullopt;
+    require(value <= static_cast<int>(last));
+    return static_cast<Enum>(value);
+  }
   // It grows item by item, so a false count cannot take much more memory than the file has.
   template <class Items>
   Items get_list() {
@@ -75,7 +87,41 @@ struct Reader {
   }
 
   std::string_view bytes;
+  std::uint32_t format = 0;
 };
+
+void put_stops(Writer& out, const RunOptions* options) {
+  out.put(options != nullptr);
+  if (!options) return;
+  out.put_list(options->stop);
+  out.put(options->stop_scope == StopScope::kAll);
+  out.put(options->min_tokens);
+  out.put_list(options->stop_token_ids);
+}
+
+void put_governing(Writer& out, const Trace& trace) {
+  out.put_list(trace.entropies);
+  out.put_list(trace.confidences);
+  out.put_choice(trace.governor);
+  out.put(trace.switched_to_thinking.has_value());
+  if (trace.switched_to_thinking) {
+    const Markers& markers = *trace.text.markers();
+    out.put_list(markers.open);
+    out.put_list(markers.close);
+    out.put_list(markers.closer);
+    out.put(*trace.switched_to_thinking);
+  }
+  out.put(static_cast<std::uint32_t>(trace.interventions.size()));
+  for (const Intervention& one : trace.interventions) {
+    out.put(one.at);
+    out.put(one.kind);
+    out.put_choice(std::optional(one.cause.end));
+    out.put_choice(one.cause.governor);
+    out.put_list(one.tokens);
+    out.put(one.answer);
+    out.put(one.probe_tokens);
+  }
+}
 
 void put_trace(Writer& out, const Trace& trace) {
   out.put_list(trace.tokens);
@@ -85,15 +131,10 @@ void put_trace(Writer& out, const Trace& trace) {
   out.put(*trace.seed);
   out.put_list(trace.logprobs);
   out.put_list(trace.top_logprobs);
-  out.put(
-      static_cast<std::int8_t>(trace.finish_reason ? static_cast<int>(*trace.finish_reason) : -1));
+  out.put_choice(trace.finish_reason);
   out.put(trace.follows_stop);
-  out.put(trace.stopped_by != nullptr);
-  if (!trace.stopped_by) return;
-  out.put_list(trace.stopped_by->stop);
-  out.put(trace.stopped_by->stop_scope == StopScope::kAll);
-  out.put(trace.stopped_by->min_tokens);
-  out.put_list(trace.stopped_by->stop_token_ids);
+  put_stops(out, trace.stopped_by.get());
+  put_governing(out, trace);
 }
 
 std::shared_ptr<const RunRules> get_rules(Reader& in, const Vocabulary& vocabulary) {
@@ -106,6 +147,41 @@ std::shared_ptr<const RunRules> get_rules(Reader& in, const Vocabulary& vocabula
   return std::make_shared<const RunRules>(std::move(options), vocabulary);
 }
 
+Intervention get_intervention(Reader& in, const Vocabulary& vocabulary) {
+  using Kind = Intervention::Kind;
+  Intervention one;
+  one.at = in.get<int>();
+  one.kind = in.get_choice(Kind::kProbe).value_or(Kind::kProbe);
+  one.cause.end = in.get_choice(ThinkingEnd::kLoad).value_or(ThinkingEnd::kNatural);
+  one.cause.governor = in.get_choice(GovernorKind::kLoad);
+  one.tokens = in.get_list<std::vector<Token>>();
+  one.answer = in.get<std::uint64_t>();
+  one.probe_tokens = in.get<int>();
+  check_tokens(one.tokens, vocabulary, "it");
+  Reader::require(one.tokens.empty() == (one.kind == Kind::kProbe) && one.probe_tokens >= 0 &&
+                  one.probe_tokens <= kMaxFedTokens);
+  return one;
+}
+
+// For a trace that has no tokens yet. Gives the interventions to replay.
+std::vector<Intervention> get_governing(Reader& in, Trace& trace, const Vocabulary& vocabulary) {
+  if (in.format == 1) return {};
+  trace.entropies = in.get_list<std::vector<float>>();
+  trace.confidences = in.get_list<std::vector<float>>();
+  trace.governor = in.get_choice(GovernorKind::kLoad);
+  if (in.get_flag()) {
+    Markers markers{in.get_list<std::string>(), in.get_list<std::string>(),
+                    in.get_list<std::vector<Token>>()};
+    check_markers(markers);
+    check_tokens(markers.closer, vocabulary, "it");
+    trace.switch_markers(std::make_shared<Markers>(std::move(markers)), in.get_flag());
+  }
+  std::vector<Intervention> interventions;
+  for (auto left = in.get<std::uint32_t>(); left > 0; --left)
+    interventions.push_back(get_intervention(in, vocabulary));
+  return interventions;
+}
+
 // Takes the tokens through the same steps as when they were drawn.
 Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens,
                   const Vocabulary& vocabulary) {
@@ -113,24 +189,31 @@ Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens
   trace.seed = in.get<std::uint64_t>();
   const auto logprobs = in.get_list<std::vector<float>>();
   trace.top_logprobs = in.get_list<decltype(trace.top_logprobs)>();
-  const int reason = in.get<std::int8_t>();  // NOLINT(bugprone-signed-char-misuse): it may be -1.
-  Reader::require(logprobs.size() == tokens.size() &&
-                  reason <= static_cast<int>(FinishReason::kCapacity) &&
-                  (trace.top_logprobs.empty() || trace.top_logprobs.size() == tokens.size()));
-  if (reason >= 0) trace.finish_reason = static_cast<FinishReason>(reason);
+  trace.finish_reason = in.get_choice(FinishReason::kCapacity);
   trace.follows_stop = in.get_flag();
   const auto rules = get_rules(in, vocabulary);
+  const auto interventions = get_governing(in, trace, vocabulary);
+  const auto governor = trace.governor;
+  const auto is_whole_or_empty = [&](const auto& list) {
+    return list.empty() || list.size() == tokens.size();
+  };
+  Reader::require(logprobs.size() == tokens.size() && is_whole_or_empty(trace.top_logprobs) &&
+                  is_whole_or_empty(trace.entropies) &&
+                  trace.confidences.size() == trace.entropies.size());
   if (rules) {
     trace.stopped_by = {rules, &rules->options()};
     trace.text.watch_for(rules->options().stop, rules->options().stop_scope);
   }
   for (std::size_t i = 0; i < tokens.size(); ++i) {
+    trace.replay(interventions);
     if (rules) {
       rules->accept(tokens[i], logprobs[i], trace);
     } else {
       trace.add_sampled(tokens[i], logprobs[i], vocabulary);
     }
   }
+  trace.replay(interventions);
+  trace.governor = governor;
   if (trace.follows_stop) trace.text.forget_for_stops();
   trace.text.finish(rules && trace.finish_reason && rules->may_stop(trace), true);
   return trace;
@@ -154,9 +237,10 @@ SavedTree::Node get_node(Reader& in, const std::vector<SavedTree::Node>& earlier
 
 SavedTree parse(std::string_view bytes, const Vocabulary& vocabulary) {
   Reader in{bytes.substr(kMagic.size())};
-  if (const auto format = in.get<std::uint32_t>(); format != kFormat) {
-    fail(ErrorCode::kStorage, "it has format ", format, ", and this release reads format ", kFormat,
-         ". Upgrade reasoning_core.");
+  in.format = in.get<std::uint32_t>();
+  if (in.format < 1 || in.format > kFormat) {
+    fail(ErrorCode::kStorage, "it has format ", in.format, ", and this release reads up to format ",
+         kFormat, ". Upgrade reasoning_core.");
   }
   const std::string_view body = bytes.substr(0, bytes.size() - sizeof(std::uint64_t));
   Reader::require(Reader{bytes.substr(body.size())}.get<std::uint64_t>() ==
@@ -168,6 +252,8 @@ SavedTree parse(std::string_view bytes, const Vocabulary& vocabulary) {
   tree.priority = in.get<int>();
   tree.cache_namespace = in.get_list<std::string>();
   tree.note = in.get_list<std::string>();
+  if (const auto quota = in.format == 1 ? -1 : in.get<std::int64_t>(); quota >= 0)
+    tree.quota = quota;
   for (auto left = in.get<std::uint32_t>(); left > 0; --left)
     tree.nodes.push_back(get_node(in, tree.nodes, vocabulary));
   Reader::require(!tree.nodes.empty() && in.bytes.size() == sizeof(std::uint64_t));
@@ -184,6 +270,7 @@ void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree,
   out.put(tree.priority);
   out.put_list(tree.cache_namespace);
   out.put_list(tree.note);
+  out.put(tree.quota.value_or(-1));
   out.put(static_cast<std::uint32_t>(tree.nodes.size()));
   for (const SavedTree::Node& node : tree.nodes) {
     out.put(node.parent);

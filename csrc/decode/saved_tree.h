@@ -1,17 +1,25 @@
 // A tree as a file. It holds tokens and no KV, and its text is decoded again, so it opens on any
-// backend. Format 1, in which numbers are little-endian and a list is a u32 count and its items:
+// backend. In format 2, numbers are little-endian and a list is a u32 count and its items. Format 1
+// lacks what is in brackets.
 //
-//   "rctree\n\0", u32 format, SHA-256 of the vocabulary, i32 priority, namespace, note, u32 nodes
+//   "rctree\n\0", u32 format, SHA-256 of the vocabulary, i32 priority, namespace, note,
+//   [i64 quota or -1], u32 nodes
 //   each node, after its parent:
 //     i32 parent or -1, u8 pruned, list of tokens, i32 cached tokens, u8 sampled; and if sampled:
 //     u64 seed, list of f32 log-probabilities, list of lists of (token, f32),
 //     i8 finish reason or -1, u8 follows a stop, u8 has stops; and if so:
-//     list of stop strings, u8 scope, i32 min_tokens, list of stop tokens
+//       list of stop strings, u8 scope, i32 min_tokens, list of stop tokens
+//     [list of f32 entropies, list of f32 confidences, i8 governor or -1, u8 has markers; and if
+//     so:
+//       open, close, list of the closer's tokens, u8 starts in thinking
+//     u32 interventions, each: i32 at, u8 kind, u8 thinking end, i8 governor or -1,
+//       list of tokens, u64 answer, i32 probe tokens]
 //   XXH64 of all that
 #pragma once
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +37,7 @@ struct SavedTree {
   std::string note;
   std::string cache_namespace{};
   int priority = 0;
+  std::optional<std::int64_t> quota{};
   std::vector<Node> nodes{};  // The first is the root.
 };
 

@@ -1,14 +1,9 @@
 #include "decode/text_decoder.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace reasoning_core {
-namespace {
-
-constexpr std::string_view kOpen = "<think>";
-constexpr std::string_view kClose = "</think>";
-
-}  // namespace
 
 TextDecoder TextDecoder::fork() const {
   const std::size_t dropped = text_.size() - std::min(text_.size(), kMaxStopBytes);
@@ -19,9 +14,16 @@ TextDecoder TextDecoder::fork() const {
   child.own_ = child.scanned_ = child.text_.size();
   child.marker_floor_ = moved(marker_floor_);
   child.stop_floor_ = moved(stop_floor_);
+  child.last_push_ = moved(last_push_);
   child.utf8_ = utf8_;
+  child.markers_ = markers_;
   child.thinking_ = thinking_;
   return child;
+}
+
+void TextDecoder::use_markers(std::shared_ptr<const Markers> markers, bool thinking) {
+  markers_ = std::move(markers);
+  thinking_ = thinking;
 }
 
 void TextDecoder::watch_for(std::span<const std::string> stops, StopScope scope) {
@@ -29,7 +31,10 @@ void TextDecoder::watch_for(std::span<const std::string> stops, StopScope scope)
   scope_ = scope;
 }
 
-void TextDecoder::push(std::string_view bytes, bool special) {
+TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special) {
+  const bool was_thinking = thinking_;
+  Pushed pushed;
+  last_push_ = text_.size();
   std::string characters;
   // What is left of an incomplete character is text, whatever follows it.
   if (special) utf8_.flush(characters);
@@ -42,17 +47,22 @@ void TextDecoder::push(std::string_view bytes, bool special) {
     } else {
       labels_.push_back(thinking_ ? Label::kReasoning : Label::kAnswer);
     }
-    if (match_marker(kOpen)) {
-      thinking_ = true;
-    } else if (match_marker(kClose)) {
-      closed_thinking_ = closed_thinking_ || thinking_;
-      thinking_ = false;
+    if (match_marker(markers_->open)) {
+      pushed.changed_phase = !std::exchange(thinking_, true) || pushed.changed_phase;
+    } else if (match_marker(markers_->close) && std::exchange(thinking_, false)) {
+      pushed.changed_phase = pushed.closed = true;
+      pushed.marker_bytes =
+          last_push_ - std::min(last_push_, text_.size() - markers_->close.size());
     }
   }
+  pushed.is_thinking =
+      (was_thinking && !pushed.changed_phase) ||
+      std::ranges::count(std::span(labels_).subspan(last_push_), Label::kReasoning) > 0;
+  return pushed;
 }
 
 bool TextDecoder::match_marker(std::string_view marker) {
-  if (text_.back() != marker.back() ||
+  if (marker.empty() || text_.back() != marker.back() ||
       !std::string_view(text_).substr(marker_floor_).ends_with(marker)) {
     return false;
   }
@@ -61,14 +71,36 @@ bool TextDecoder::match_marker(std::string_view marker) {
   return true;
 }
 
-std::size_t TextDecoder::before_partial_marker() const {
-  if (finished_) return text_.size();
-  const std::size_t reach = std::min(text_.size() - marker_floor_, kClose.size() - 1);
-  for (std::size_t start = text_.size() - reach; start < text_.size(); ++start) {
-    const std::string_view tail = std::string_view(text_).substr(start);
-    if (kOpen.starts_with(tail) || kClose.starts_with(tail)) return start;
+std::size_t TextDecoder::partial_marker_bytes() const {
+  if (!markers_) return 0;
+  const std::string_view open = markers_->open, close = markers_->close;
+  std::size_t bytes =
+      std::min(text_.size() - marker_floor_, std::max(open.size(), close.size()) - 1);
+  for (; bytes > 0; --bytes) {
+    const std::string_view tail = std::string_view(text_).substr(text_.size() - bytes);
+    if (open.starts_with(tail) || close.starts_with(tail)) break;
   }
-  return text_.size();
+  return bytes;
+}
+
+std::size_t TextDecoder::before_partial_marker() const {
+  return text_.size() - (finished_ ? 0 : partial_marker_bytes());
+}
+
+TextDecoder::Closing TextDecoder::would_close(std::string_view bytes) const {
+  if (!thinking_ || bytes.find(markers_->close.back()) == std::string_view::npos)
+    return Closing::kNo;
+  const std::size_t held = partial_marker_bytes();
+  std::string tail = text_.substr(text_.size() - held);
+  Utf8Stream(utf8_).push(bytes, tail);
+  const std::size_t start = tail.find(markers_->close);
+  if (start == std::string::npos) return Closing::kNo;
+  return start <= held ? Closing::kAtOnce : Closing::kAfterThinking;
+}
+
+bool TextDecoder::just_had(std::string_view text) const {
+  if (text.empty()) return true;
+  return text_.find(text, last_push_ - std::min(last_push_, text.size() - 1)) != std::string::npos;
 }
 
 // A stop in the answer cannot be told while its last bytes may still become a marker.
@@ -111,7 +143,9 @@ std::size_t TextDecoder::before_partial_stop(std::size_t end) const {
 
 void TextDecoder::cut() { cut_ = std::min(cut_, text_.size()); }
 
-void TextDecoder::start_turn() { thinking_ = false; }
+void TextDecoder::end_turn() { thinking_ = false; }
+
+void TextDecoder::start_turn() { thinking_ = thinking_ || markers_->open.empty(); }
 
 void TextDecoder::forget_for_stops() { stop_floor_ = scanned_ = text_.size(); }
 
@@ -132,6 +166,12 @@ std::size_t TextDecoder::read(std::size_t position, std::string& answer,
     if (labels_[at] == Label::kReasoning) reasoning += text_[at];
   }
   return at - own_;
+}
+
+void TextDecoder::read_whole_answer(std::string& answer) const {
+  for (std::size_t at = own_; at < text_.size(); ++at) {
+    if (labels_[at] == Label::kAnswer) answer += text_[at];
+  }
 }
 
 }  // namespace reasoning_core

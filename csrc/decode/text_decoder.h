@@ -2,17 +2,20 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/utf8.h"
+#include "model/vocabulary.h"
 #include "reasoning_core/options.h"
 
 namespace reasoning_core {
 
 constexpr std::size_t kMaxStopBytes = 256;
+constexpr std::size_t kMaxMarkerBytes = 64;
 
 // Turns one node's bytes into text: valid UTF-8, split into reasoning and answer, cut at a stop.
 //
@@ -21,17 +24,30 @@ constexpr std::size_t kMaxStopBytes = 256;
 // "settled" once nothing that follows could hide them, and only those are streamed.
 class TextDecoder {
  public:
+  // What one token did.
+  struct Pushed {
+    bool is_thinking = false;  // It is inside thinking, and not known to be all marker.
+    bool changed_phase = false;
+    bool closed = false;           // It ended thinking.
+    std::size_t marker_bytes = 0;  // How much of a marker that ended it came in earlier tokens.
+  };
+  enum class Closing : std::uint8_t { kNo, kAtOnce, kAfterThinking };
+
   // The start of a child: the same state, no text of its own, and no stops. It takes O(1).
   TextDecoder fork() const;
 
+  // Before the first push, unless it is a fork.
+  void use_markers(std::shared_ptr<const Markers> markers, bool thinking);
   // `stops` must outlive the decoder's last push.
   void watch_for(std::span<const std::string> stops, StopScope scope);
-  void push(std::string_view bytes, bool special);
+  Pushed push(std::string_view bytes, bool special);
   // Looks for a stop in what is new. Unless `may_stop`, those that end there are passed over.
   void match_stops(bool may_stop);
   // Nothing pushed from here on is shown.
   void cut();
   // End-of-sequence in given text ends a turn, and with it any thinking that the turn left open.
+  void end_turn();
+  // Given text has brought the model to its turn.
   void start_turn();
   // No stop may begin in the text so far.
   void forget_for_stops();
@@ -41,10 +57,17 @@ class TextDecoder {
 
   bool stopped() const { return cut_ != std::string::npos; }
   bool thinking() const { return thinking_; }
-  bool closed_thinking() const { return closed_thinking_; }
+  const std::shared_ptr<const Markers>& markers() const { return markers_; }
+  // The bytes at the end that may yet become a marker.
+  std::size_t partial_marker_bytes() const;
+  Closing would_close(std::string_view bytes) const;
+  // Whether `text` ends within the last token. Empty text always does.
+  bool just_had(std::string_view text) const;
   std::string_view raw_text() const { return std::string_view(text_).substr(own_); }
   // Appends the settled text from `position` in raw_text() on, and returns where it ends.
   std::size_t read(std::size_t position, std::string& answer, std::string& reasoning) const;
+  // Appends the answer, as if there had been no stop.
+  void read_whole_answer(std::string& answer) const;
 
  private:
   enum class Label : std::uint8_t { kAnswer, kReasoning, kSpecialInAnswer, kHidden };
@@ -62,13 +85,14 @@ class TextDecoder {
   std::size_t marker_floor_ = 0;  // No marker begins before it.
   std::size_t stop_floor_ = 0;    // No stop begins before it.
   std::size_t scanned_ = 0;       // Stops that end up to here have been looked for.
+  std::size_t last_push_ = 0;
   std::size_t cut_ = std::string::npos;
 
   Utf8Stream utf8_;
+  std::shared_ptr<const Markers> markers_;
   std::span<const std::string> stops_;
   StopScope scope_ = StopScope::kAll;
   bool thinking_ = false;
-  bool closed_thinking_ = false;
   bool finished_ = false;
 };
 

@@ -1,13 +1,25 @@
 #include "decode/trace.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "base/hash.h"
 #include "base/numeric.h"
 
 namespace reasoning_core {
+namespace {
+
+template <class Item>
+std::vector<Item> first_of(const std::vector<Item>& items, int count) {
+  return {items.begin(), items.begin() + std::min(count, count_of(items))};
+}
+
+}  // namespace
 
 Trace Trace::fork() const {
   Trace child;
   child.text = text.fork();
+  child.thought = thought;
   child.usage.prompt_tokens = child.path_length = path_length;
   child.path_hash = path_hash;
   return child;
@@ -15,10 +27,26 @@ Trace Trace::fork() const {
 
 Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabulary) const {
   Trace child = fork();
+  if (!text.markers()) child.text.use_markers(vocabulary.markers, false);
+  child.starts_turn = path_length == 0;
   for (const Token token : given) {
-    if (vocabulary.is_eos(token)) child.text.start_turn();
-    child.add(token, vocabulary);
+    if (vocabulary.is_eos(token)) {
+      child.text.end_turn();
+      child.thought = {};
+      child.starts_turn = true;
+    }
+    child.thought.feed = nullptr;
+    child.thought.marker_bytes = child.thought.marker_tokens = 0;
+    const TextDecoder::Pushed pushed = child.add(token, vocabulary);
+    if (pushed.changed_phase) child.thought.stretch = 0;
+    // Whoever opens thinking by hand wants more of it.
+    if (pushed.changed_phase && child.text.thinking()) {
+      child.thought.landed.reset();
+      child.thought.agreeing = 0;
+    }
+    if (pushed.closed) child.thinking_end = ThinkingEnd::kNatural;
   }
+  if (child.starts_turn) child.text.start_turn();
   child.text.forget_for_stops();
   child.text.finish(false, true);
   child.usage.prompt_tokens = child.path_length;
@@ -29,10 +57,15 @@ Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary
   if (!seed) return parent.followed_by(std::span(tokens).first(count), vocabulary);
   Trace shorter = parent.fork();
   shorter.seed = seed;
-  for (int i = 0; i < count; ++i) shorter.add_sampled(tokens[i], logprobs[i], vocabulary);
-  if (!top_logprobs.empty()) {
-    shorter.top_logprobs.assign(top_logprobs.begin(), top_logprobs.begin() + count);
+  if (switched_to_thinking) shorter.switch_markers(text.markers(), *switched_to_thinking);
+  for (int i = 0; i < count; ++i) {
+    shorter.replay(interventions);
+    shorter.add_sampled(tokens[i], logprobs[i], vocabulary);
   }
+  shorter.top_logprobs = first_of(top_logprobs, count);
+  shorter.entropies = first_of(entropies, count);
+  shorter.confidences = first_of(confidences, count);
+  if (count == count_of(tokens)) shorter.replay(interventions);
   // A stop that has fired cannot lend its end to the next one.
   shorter.follows_stop = count == count_of(tokens) && text.stopped();
   if (shorter.follows_stop) shorter.text.forget_for_stops();
@@ -40,20 +73,82 @@ Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary
   return shorter;
 }
 
-void Trace::add(Token token, const Vocabulary& vocabulary) {
-  text.push(vocabulary.bytes(token, path_length == 0),
-            vocabulary.pieces[token].kind == TokenKind::kSpecial);
+void Trace::switch_markers(std::shared_ptr<const Markers> markers, bool thinking) {
+  if (thinking != text.thinking()) thought.stretch = 0;
+  thought.feed = nullptr;
+  thought.marker_bytes = thought.marker_tokens = 0;
+  text.use_markers(std::move(markers), thinking);
+  switched_to_thinking = thinking;
+}
+
+void Trace::intervene(Intervention intervention) {
+  intervention.at = count_of(tokens);
+  if (intervention.kind == Intervention::Kind::kProbe) {
+    const bool agrees = std::exchange(thought.answer, intervention.answer) == intervention.answer;
+    thought.agreeing = intervention.answer == 0 ? 0 : 1 + (agrees ? thought.agreeing : 0);
+    thought.probed_at = thought.tokens;
+    usage.probe_tokens += intervention.probe_tokens;
+  } else {
+    thought.feed = std::make_shared<Intervention>(intervention);
+    thought.fed = 0;
+  }
+  if (intervention.kind == Intervention::Kind::kLanding) {
+    thought.landed = intervention.cause;
+    governor = intervention.cause.governor;
+  }
+  interventions.push_back(std::move(intervention));
+}
+
+void Trace::replay(std::span<const Intervention> recorded) {
+  while (interventions.size() < recorded.size() &&
+         recorded[interventions.size()].at == count_of(tokens)) {
+    intervene(recorded[interventions.size()]);
+  }
+}
+
+TextDecoder::Pushed Trace::add(Token token, const Vocabulary& vocabulary) {
+  const auto pushed = text.push(vocabulary.bytes(token, path_length == 0),
+                                vocabulary.pieces[token].kind == TokenKind::kSpecial);
   tokens.push_back(token);
   path_hash = hash_step(path_hash, token);
   ++path_length;
+  return pushed;
+}
+
+bool Trace::next_may_stop() const {
+  return !thought.owes_tokens() || (thought.is_landing() && text.thinking());
 }
 
 void Trace::add_sampled(Token token, float logprob, const Vocabulary& vocabulary) {
-  const bool was_thinking = text.thinking();
-  add(token, vocabulary);
+  const bool may_stop = next_may_stop();
+  const TextDecoder::Pushed pushed = add(token, vocabulary);
+  if (!may_stop) text.forget_for_stops();
   logprobs.push_back(logprob);
   ++usage.completion_tokens;
-  if (was_thinking || text.thinking()) ++usage.reasoning_tokens;
+  thought.stretch = pushed.changed_phase ? 0 : thought.stretch + 1;
+  count_thinking(pushed, vocabulary.pieces[token].bytes.size());
+  if (pushed.closed && thought.is_landing()) {
+    thinking_end = thought.feed->cause.end;
+    governor = thought.feed->cause.governor;
+  } else if (pushed.closed && !thinking_end) {
+    thinking_end = ThinkingEnd::kNatural;
+  }
+  if (!thought.owes_tokens()) return;
+  forced_indices.push_back(count_of(tokens) - 1);
+  if (++thought.fed == count_of(thought.feed->tokens)) thought.feed = nullptr;
+}
+
+// The tokens of a marker that the model writes count until it is complete, and are then taken back.
+void Trace::count_thinking(const TextDecoder::Pushed& pushed, std::size_t bytes) {
+  int change = pushed.is_thinking && !thought.is_landing() ? 1 : 0;
+  const std::size_t partial = change == 1 && !pushed.closed ? text.partial_marker_bytes() : 0;
+  if (pushed.closed && pushed.marker_bytes >= thought.marker_bytes) change -= thought.marker_tokens;
+  thought.tokens += change;
+  usage.reasoning_tokens = std::max(0, usage.reasoning_tokens + change);
+  if (partial < thought.marker_bytes + bytes) thought.marker_bytes = thought.marker_tokens = 0;
+  if (partial < bytes) return;
+  ++thought.marker_tokens;
+  thought.marker_bytes += bytes;
 }
 
 Output Trace::output() const {
@@ -61,11 +156,15 @@ Output Trace::output() const {
   output.tokens = tokens;
   output.logprobs = logprobs;
   output.top_logprobs = top_logprobs;
+  output.entropies = entropies;
+  output.confidences = confidences;
+  output.forced_indices = forced_indices;
   text.read(0, output.text, output.reasoning);
   output.raw_text = text.raw_text();
   output.seed = seed;
   output.finish_reason = finish_reason;
-  if (text.closed_thinking()) output.thinking_end = ThinkingEnd::kNatural;
+  output.thinking_end = thinking_end;
+  output.governor = governor;
   output.usage = usage;
   return output;
 }
@@ -78,6 +177,14 @@ Delta Trace::read(ReadPosition& position) const {
   }
   position = {tokens.size(), text.read(position.bytes, delta.text, delta.reasoning)};
   return delta;
+}
+
+bool ends_in_thinking(std::span<const Trace* const> path, std::shared_ptr<const Markers> markers,
+                      const Vocabulary& vocabulary) {
+  Trace again;
+  again.text.use_markers(std::move(markers), false);
+  for (const Trace* trace : path) again = again.followed_by(trace->tokens, vocabulary);
+  return again.text.thinking();
 }
 
 }  // namespace reasoning_core

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "decode/text_decoder.h"
+#include "decode/thought.h"
 #include "model/vocabulary.h"
 #include "reasoning_core/results.h"
 
@@ -21,7 +22,15 @@ struct Trace {
   // A finished fork of `parent` with the first `count` of these tokens.
   Trace prefix(const Trace& parent, int count, const Vocabulary& vocabulary) const;
 
+  // For a fork with no tokens yet. `thinking` is the path's phase under these markers.
+  void switch_markers(std::shared_ptr<const Markers> markers, bool thinking);
+  // It takes effect before the next token.
+  void intervene(Intervention intervention);
+  // Repeats those of another trace's interventions that came before the next token.
+  void replay(std::span<const Intervention> recorded);
   void add_sampled(Token token, float logprob, const Vocabulary& vocabulary);
+  // A fed token that is not part of the closing marker is no reason to stop.
+  bool next_may_stop() const;
 
   Output output() const;
   Delta read(ReadPosition& position) const;
@@ -29,19 +38,33 @@ struct Trace {
   std::vector<Token> tokens;
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> top_logprobs;
+  std::vector<float> entropies, confidences;  // [tokens], or empty.
+  std::vector<int> forced_indices;
   TextDecoder text;
+  Thought thought;
   std::optional<std::uint64_t> seed;  // Set if the tokens are sampled.
   std::optional<FinishReason> finish_reason;
+  std::optional<ThinkingEnd> thinking_end;
+  std::optional<GovernorKind> governor;
   Usage usage;
-  // With the tokens, these two are enough to make `text` again.
+  bool starts_turn = false;  // It is a prompt, or given text that ends a turn.
+
+  // With the tokens, these are enough to make `text` and `thought` again.
   std::shared_ptr<const RunOptions> stopped_by;  // Null unless stops were watched for.
   bool follows_stop = false;                     // It is the whole of a node whose stop had fired.
+  std::optional<bool> switched_to_thinking;      // Set if its markers are not its parent's.
+  std::vector<Intervention> interventions;
 
   int path_length = 0;
   std::uint64_t path_hash = 0;  // Of the path's tokens alone, wherever its nodes begin and end.
 
  private:
-  void add(Token token, const Vocabulary& vocabulary);
+  TextDecoder::Pushed add(Token token, const Vocabulary& vocabulary);
+  void count_thinking(const TextDecoder::Pushed& pushed, std::size_t bytes);
 };
+
+// Whether a path, from its root down, would end in thinking under these markers.
+bool ends_in_thinking(std::span<const Trace* const> path, std::shared_ptr<const Markers> markers,
+                      const Vocabulary& vocabulary);
 
 }  // namespace reasoning_core

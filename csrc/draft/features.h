@@ -18,7 +18,7 @@ class FeatureStore {
 
   int width() const { return width_; }
   int capacity() const { return static_cast<int>(keys_.size()); }
-  // Asks for every row's features. The step must have no other taps.
+  // Asks for every row's features. They must be the step's first taps.
   void add_taps(Step& step) const;
   void store(std::uint64_t path_hash, const StepResult& result, int row);
   // Empty if they are missing.

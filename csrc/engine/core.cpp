@@ -9,6 +9,7 @@
 
 #include "base/fail.h"
 #include "base/thread_pool.h"
+#include "decode/checks.h"
 
 namespace reasoning_core {
 namespace {
@@ -36,6 +37,10 @@ void EngineCore::check_options(const EngineOptions& options) {
   check("prefill_chunk", options.prefill_chunk, kMaxStepRows);
   check("max_queue", options.max_queue, std::numeric_limits<int>::max());
   check("max_batch", options.max_batch, kMaxStepRows);
+  if (const auto& policy = options.load_policy) {
+    check_range("the load policy's floor", policy->floor, 0, kAnyCount);
+    check_range("the load policy's runs", policy->runs.value_or(1), 1, kAnyCount);
+  }
   if (options.speculation == Speculation::kDraft && options.draft.empty()) {
     fail(ErrorCode::kArgument, R"(speculation is "draft", so draft must name a model or a head)");
   }
@@ -72,7 +77,8 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       speculator_(std::move(drafters), backend_info_.free_rows),
       forest_(cache_, speculator_.model_cache(), scheduler_, model_.spec.context_length,
               options.max_queue),
-      step_work_(cache_, scheduler_, forest_, speculator_,
+      governing_(forest_, scheduler_, options.load_policy, model_.spec.context_length),
+      step_work_(cache_, scheduler_, forest_, governing_, speculator_, model_.final_norm,
                  options.max_batch + options.prefill_chunk.value_or(backend_info_.prefill_chunk)),
       thread_([this] { serve(); }) {
   storage_->mover.on_finish = [this] {

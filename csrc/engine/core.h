@@ -24,6 +24,7 @@ struct ModelDescription {
   ModelSpec spec;
   Vocabulary vocabulary;
   SamplingOptions sampling_defaults;
+  FinalNorm final_norm{};
 };
 
 // The engine's thread, and the mutex over everything that it shares with callers.
@@ -90,6 +91,7 @@ class EngineCore {
   Scheduler scheduler_;
   draft::Speculator speculator_;
   Forest forest_;
+  Governing governing_;
   StepWork step_work_;
 
   std::once_flag joined_;

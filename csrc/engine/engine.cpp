@@ -1,5 +1,6 @@
 #include "reasoning_core/engine.h"
 
+#include <unordered_map>
 #include <utility>
 
 #include "backend/cpu/dispatch.h"
@@ -7,6 +8,8 @@
 #include "base/fail.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "decode/checks.h"
+#include "decode/novelty.h"
 #include "decode/saved_tree.h"
 #include "engine/load.h"
 #include "model/eagle.h"
@@ -23,14 +26,33 @@ void check_run_count(std::size_t runs) {
   }
 }
 
+void check_namespace(const std::string& name) {
+  if (name.size() > kMaxNamespaceBytes) {
+    fail(ErrorCode::kArgument, "a namespace has at most ", kMaxNamespaceBytes, " bytes, got ",
+         name.size());
+  }
+}
+
+std::shared_ptr<const RunRules> rules_for(const EngineCore& core, const RunOptions& options) {
+  return std::make_shared<const RunRules>(options, core.model().vocabulary, core.model().spec);
+}
+
+// What each of a call's `runs` in this tree may generate.
+std::optional<std::int64_t> share_of_quota(const TreeState& tree, std::int64_t runs) {
+  const auto& left = tree.quota.left;
+  if (!left) return std::nullopt;
+  if (*left < runs) {
+    fail(ErrorCode::kQuota, "the tree's quota has ", *left, " tokens left, which is too few for ",
+         runs, runs == 1 ? " run" : " runs");
+  }
+  return *left / runs;
+}
+
 Trace read_prompt(EngineCore& core, std::span<const Token> prompt,
                   const std::string& cache_namespace) {
   if (prompt.empty())
     fail(ErrorCode::kArgument, "the prompt is empty; it needs at least one token");
-  if (cache_namespace.size() > kMaxNamespaceBytes) {
-    fail(ErrorCode::kArgument, "a namespace has at most ", kMaxNamespaceBytes, " bytes, got ",
-         cache_namespace.size());
-  }
+  check_namespace(cache_namespace);
   core.forest().check_fits(prompt.size(), "the prompt");
   check_tokens(prompt, core.model().vocabulary, "the prompt");
   return Trace().followed_by(prompt, core.model().vocabulary);
@@ -52,6 +74,7 @@ Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_na
   tree->state().priority = priority;
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
+  forest.quotas().check(cache_namespace);
   forest.check_queue_room(1);
   return {tree,
           forest.start_prefill(forest.open(tree->state(), cache_namespace), std::move(trace))};
@@ -62,21 +85,33 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
   if (count < 1)
     fail(ErrorCode::kArgument, "the number of children must be at least 1, got ", count);
   check_run_count(nodes.size() * count);
-  const auto rules = std::make_shared<const RunRules>(options, core_->model().vocabulary);
+  const auto rules = rules_for(*core_, options);
   std::vector<Run> runs;
   runs.reserve(nodes.size() * count);
-  const auto lock = core_->lock_for_work();
+  std::vector<Trace> traces;  // [node]
+  traces.reserve(nodes.size());
+  std::unordered_map<const TreeState*, std::int64_t> runs_in_tree;
   for (const Node& node : nodes) {
     if (&node.tree_->core() != core_.get()) {
       fail(ErrorCode::kArgument, "a node can be expanded only by the engine that made it");
     }
-    Forest::check_usable(*node.state_);
+    traces.push_back(Forest::first_trace(*node.state_, *rules));
+    runs_in_tree[node.state_->tree] += count;
   }
-  core_->forest().check_queue_room(nodes.size() * count);
-  for (const Node& node : nodes) {
+  const auto lock = core_->lock_for_work();
+  Forest& forest = core_->forest();
+  for (const Node& node : nodes) Forest::check_usable(*node.state_);
+  std::unordered_map<const TreeState*, std::optional<std::int64_t>> shares;
+  for (const auto& [tree, its_runs] : runs_in_tree) {
+    forest.quotas().check(tree->cache_namespace);
+    shares[tree] = share_of_quota(*tree, its_runs);
+  }
+  forest.check_queue_room(nodes.size() * count);
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    NodeState& parent = *nodes[i].state_;
     for (int child = 0; child < count; ++child) {
-      runs.push_back(
-          {node.tree_, core_->forest().start_sampling(*node.state_, rules, index + child)});
+      runs.push_back({nodes[i].tree_, forest.start_sampling(parent, traces[i], rules, index + child,
+                                                            shares[parent.tree])});
     }
   }
   return runs;
@@ -85,7 +120,7 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
 std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOptions& options,
                                   const std::string& cache_namespace) {
   check_run_count(prompts.size());
-  const auto rules = std::make_shared<const RunRules>(options, core_->model().vocabulary);
+  const auto rules = rules_for(*core_, options);
   std::vector<Trace> traces;
   std::vector<std::shared_ptr<TreeOwner>> trees;
   for (const Prompt& prompt : prompts) {
@@ -96,11 +131,13 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   std::vector<Run> runs;
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
+  forest.quotas().check(cache_namespace);
   forest.check_queue_room(prompts.size());
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     NodeState& origin = forest.open(trees[i]->state(), cache_namespace);
     NodeState& root = forest.add_node(origin, std::move(traces[i]));
-    runs.push_back({trees[i], forest.start_sampling(root, rules, prompts[i].index)});
+    runs.push_back({trees[i], forest.start_sampling(root, Forest::first_trace(root, *rules), rules,
+                                                    prompts[i].index)});
   }
   return runs;
 }
@@ -109,6 +146,7 @@ LoadedTree Engine::load_tree(const std::filesystem::path& path) {
   SavedTree saved = read_saved_tree(path, core_->model().vocabulary);
   const auto tree = std::make_shared<TreeOwner>(core_);
   tree->state().priority = saved.priority;
+  tree->state().quota.set(saved.quota);
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
   std::vector<NodeState*> nodes{&forest.open(tree->state(), saved.cache_namespace)};
@@ -118,6 +156,18 @@ LoadedTree Engine::load_tree(const std::filesystem::path& path) {
                                                  : &forest.add_node(parent, *node.trace));
   }
   return {{tree, nodes[1]}, std::move(saved.note)};
+}
+
+void Engine::set_quota(const std::string& cache_namespace, std::optional<std::int64_t> tokens) {
+  check_namespace(cache_namespace);
+  const auto lock = core_->lock_for_work();
+  core_->forest().quotas().set(cache_namespace, tokens);
+  if (tokens == 0) core_->forest().end_runs_without_quota();
+}
+
+std::optional<std::int64_t> Engine::quota(const std::string& cache_namespace) const {
+  const auto lock = core_->lock();
+  return core_->forest().quotas().left(cache_namespace);
 }
 
 RunOptions Engine::default_options() const {
@@ -140,6 +190,8 @@ EngineInfo Engine::info() const {
           .threads = backend.threads,
           .context_length = spec.context_length,
           .vocab_size = spec.vocab_size,
+          .hidden_size = spec.hidden_size,
+          .layers = spec.layers,
           .weight_bytes = backend.weight_bytes,
           .kv_cache_bytes = backend.page_bytes * backend.pool_pages,
           .host_cache_bytes = backend.page_bytes * backend.host_pages};
@@ -166,6 +218,16 @@ void check_config(const std::filesystem::path& path) {
   } else {
     read_model_spec(path);
   }
+}
+
+std::optional<std::size_t> find_loop(const LoopGovernor& governor, std::span<const Token> tokens) {
+  check_loop_governor(governor);
+  Novelty novelty(governor);
+  for (std::size_t i = 0; i < tokens.size(); ++i) {
+    novelty.add(tokens[i]);
+    if (novelty.is_looping(governor.threshold)) return i;
+  }
+  return std::nullopt;
 }
 
 MachineInfo machine_info() {

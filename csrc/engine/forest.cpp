@@ -21,6 +21,13 @@ void wake_watchers(Job& job) {
   });
 }
 
+float confidence_of(std::span<const TokenLogprob> ranked) {
+  ranked = ranked.first(std::min(kConfidenceTokens, count_of(ranked)));
+  double sum = 0;
+  for (const TokenLogprob& entry : ranked) sum -= entry.logprob;
+  return static_cast<float>(sum / count_of(ranked));
+}
+
 }  // namespace
 
 Forest::Forest(RadixTree& cache, RadixTree* draft_cache, Scheduler& scheduler, int context_length,
@@ -62,10 +69,16 @@ void Forest::check_queue_room(std::size_t runs) const {
        ". Try again when some have finished.");
 }
 
+int Forest::longest_path() const {
+  return std::min<std::int64_t>(context_length_,
+                                std::int64_t{cache_->pool().capacity()} * kPageTokens);
+}
+
 NodeState& Forest::open(TreeState& tree, const std::string& cache_namespace) {
   NodeState& origin = tree.nodes.emplace_back();
   tree.cache_namespace = cache_namespace;
   tree.number = ++trees_opened_;
+  tree.namespace_quota = quotas_.of(cache_namespace);
   origin.tree = &tree;
   origin.trace = std::make_shared<Trace>();
   origin.tip.cursor = cache_->open(cache_namespace);
@@ -126,6 +139,7 @@ void Forest::detach(NodeState& node, Release how) {
   favour(node, false);
   if (node.tip.cursor.page) cache_->release(std::exchange(node.tip, {}).cursor, how);
   release(node.footing, how);
+  node.novelty.reset();
 }
 
 draft::Footing Forest::fork(const draft::Footing& footing) {
@@ -164,10 +178,19 @@ std::shared_ptr<Job> Forest::start_prefill(NodeState& parent, Trace trace) {
   return job;
 }
 
-std::shared_ptr<Job> Forest::start_sampling(NodeState& parent,
+Trace Forest::first_trace(const NodeState& parent, const RunRules& rules) {
+  Trace trace = parent.trace->fork();
+  const auto& markers = rules.markers();
+  if (markers && *markers != *trace.text.markers())
+    trace.switch_markers(markers, ends_in_thinking(traces_to(parent), markers, rules.vocabulary()));
+  return trace;
+}
+
+std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Trace trace,
                                             std::shared_ptr<const RunRules> rules,
-                                            std::uint64_t index) {
-  auto job = new_job(JobKind::kSample, parent, parent.trace->fork());
+                                            std::uint64_t index,
+                                            std::optional<std::int64_t> share) {
+  auto job = new_job(JobKind::kSample, parent, std::move(trace));
   job->rules = std::move(rules);
   const RunOptions& options = job->rules->options();
   job->noise_seed = hash_step(hash_step(0, options.seed), index);
@@ -180,9 +203,9 @@ std::shared_ptr<Job> Forest::start_sampling(NodeState& parent,
   }
   job->next_output = job->cursor.length;
   cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
-  const int longest = std::min<std::int64_t>(context_length_,
-                                             std::int64_t{cache_->pool().capacity()} * kPageTokens);
+  const int longest = longest_path();
   job->most_tokens = std::min(options.max_tokens.value_or(longest), longest - job->cursor.length);
+  job->allowance.open(parent.tree->quota, *parent.tree->namespace_quota, job->most_tokens, share);
   enqueue(*job, options.priority);
   return job;
 }
@@ -218,16 +241,29 @@ void Forest::count_cached_tokens(Job& job) {
   tokens_cached_ += job.trace->usage.cached_tokens;
 }
 
-void Forest::accept(Job& job, SampleResult& sampled) {
-  Trace& trace = *job.trace;
-  if (trace.tokens.empty()) count_cached_tokens(job);
+void Forest::count_generated(Job& job) {
   ++tokens_generated_;
   ++job.parent->tree->tokens_generated;
-  if (job.rules->options().top_logprobs > 0) {
+  job.allowance.charge();
+}
+
+void Forest::accept(Job& job, SampleResult& sampled) {
+  Trace& trace = *job.trace;
+  const RunOptions& options = job.rules->options();
+  if (trace.tokens.empty()) count_cached_tokens(job);
+  count_generated(job);
+  if (options.signals) {
+    trace.entropies.push_back(sampled.entropy);
+    trace.confidences.push_back(confidence_of(sampled.top_logprobs));
+  }
+  if (options.top_logprobs > 0) {
+    sampled.top_logprobs.resize(std::min(options.top_logprobs, count_of(sampled.top_logprobs)));
     trace.top_logprobs.push_back(std::move(sampled.top_logprobs));
   }
   if (job.counts) job.counts->add(sampled.token, true);
   auto reason = job.rules->accept(sampled.token, sampled.logprob, trace);
+  job.supervisor->observe(trace);
+  if (job.probed.page && job.cursor.length > job.probed.length + kPageTokens) release_probed(job);
   if (!reason) reason = limit_reached(job);
   if (reason) {
     job.pending = sampled.token;
@@ -236,6 +272,46 @@ void Forest::accept(Job& job, SampleResult& sampled) {
   }
   cache_->advance(job.cursor, sampled.token, job.running);
   wake_watchers(job);
+}
+
+void Forest::start_probe(Job& job, std::span<const Token> tokens) {
+  job.probe = Probe{cache_->fork(job.cursor)};
+  for (const Token token : tokens) cache_->advance(job.cursor, token, job.running);
+  job.next_output = job.cursor.length - 1;
+}
+
+void Forest::accept_probed(Job& job, Token token, bool last) {
+  count_generated(job);
+  if (last) {
+    end_probe(job);
+  } else {
+    cache_->advance(job.cursor, token, job.running);
+  }
+}
+
+void Forest::end_probe(Job& job) {
+  if (!job.probe) return;
+  const Probe probe = *std::exchange(job.probe, std::nullopt);
+  job.trace->intervene({.kind = Intervention::Kind::kProbe,
+                        .answer = probe.is_whole ? probe.answer.hash() : 0,
+                        .probe_tokens = probe.tokens});
+  if (job.running) {
+    cache_->pin(probe.home);
+    cache_->unpin(job.cursor);
+  }
+  cache_->release(std::exchange(job.cursor, probe.home), Release::kDiscard);
+  job.next_output = job.cursor.length - 1;
+  release_probed(job);
+  job.probed = cache_->fork(job.cursor);
+}
+
+void Forest::release_probed(Job& job) {
+  if (job.probed.page) cache_->release(std::exchange(job.probed, {}), Release::kDiscard);
+}
+
+void Forest::end_by(Job& job, FinishReason reason, std::optional<GovernorKind> governor) {
+  job.trace->governor = governor;
+  finish_sampling(job, reason);
 }
 
 void Forest::complete(Job& job) {
@@ -252,6 +328,7 @@ void Forest::finish_sampling(Job& job, FinishReason reason) {
   TreeState& tree = *job.parent->tree;
   Trace& trace = *job.trace;
   const bool interrupted = reason == FinishReason::kCancelled || reason == FinishReason::kPruned;
+  end_probe(job);
   trace.text.finish(job.rules->may_stop(trace), !tree.closes_with_run);
   const bool stopped_at_end = reason == FinishReason::kLength && trace.text.stopped();
   trace.finish_reason = stopped_at_end ? FinishReason::kStop : reason;
@@ -264,8 +341,18 @@ void Forest::finish_sampling(Job& job, FinishReason reason) {
 }
 
 void Forest::hand_over_path(Job& job) {
-  job.node->tip = {cache_->fork(job.cursor), job.pending};
-  if (job.branch) job.node->footing = fork(job.branch->footing);
+  NodeState& node = *job.node;
+  if (job.supervisor && job.supervisor->novelty())
+    node.novelty = std::make_unique<Novelty>(*job.supervisor->novelty());
+  // A run that ends between two tokens has its last one in the cursor, where a node does not.
+  if (job.pending == kNoToken) {
+    const int length = job.cursor.length - 1;
+    node.tip = {cache_->fork(RadixTree::shortened(job.cursor, length)),
+                RadixTree::path_tokens(job.cursor, length).front()};
+    return;
+  }
+  node.tip = {cache_->fork(job.cursor), job.pending};
+  if (job.branch) node.footing = fork(job.branch->footing);
 }
 
 void Forest::interrupt(Job& job, FinishReason reason) {
@@ -285,7 +372,10 @@ void Forest::interrupt(Job& job, FinishReason reason) {
 // The caller must own a reference to the job, since its parent's goes here.
 void Forest::retire(Job& job, Release how) {
   scheduler_->remove(&job);
+  release_probed(job);
   cache_->release(job.cursor, how);
+  job.allowance.close();
+  job.supervisor.reset();
   if (const auto branch = std::exchange(job.branch, nullptr)) {
     release(branch->footing, how);
     branch->ended = true;
@@ -334,10 +424,25 @@ void Forest::close(TreeState& tree) {
     while (!node.jobs.empty()) cancel(*std::shared_ptr(node.jobs.front()));
     detach(node, Release::kKeep);
   }
+  tree.namespace_quota.reset();
+  quotas_.forget_if_unused(tree.cache_namespace);
 }
 
 void Forest::close_all() {
   while (!open_trees_.empty()) close(**open_trees_.begin());
+}
+
+// Those that wait would otherwise compute their prompts for nothing.
+void Forest::end_runs_without_quota() {
+  std::vector<std::shared_ptr<Job>> spent;
+  for (const TreeState* tree : open_trees_) {
+    if (!tree->quota.is_spent() && !tree->namespace_quota->is_spent()) continue;
+    for (const NodeState& node : tree->nodes) {
+      std::ranges::copy_if(node.jobs, std::back_inserter(spent),
+                           [](const auto& job) { return job->kind == JobKind::kSample; });
+    }
+  }
+  for (const auto& job : spent) end_by(*job, FinishReason::kLength, GovernorKind::kQuota);
 }
 
 void Forest::report(Stats& stats) const {

@@ -27,6 +27,10 @@ class Forest {
   void check_fits(std::size_t tokens, const char* what) const;
 
   void check_queue_room(std::size_t runs) const;
+  // The most tokens that a path can have.
+  int longest_path() const;
+
+  NamespaceQuotas& quotas() { return quotas_; }
 
   // Returns the tree's origin.
   NodeState& open(TreeState& tree, const std::string& cache_namespace);
@@ -41,12 +45,23 @@ class Forest {
   draft::Footing fork(const draft::Footing& footing);
 
   std::shared_ptr<Job> start_prefill(NodeState& parent, Trace trace);
-  std::shared_ptr<Job> start_sampling(NodeState& parent, std::shared_ptr<const RunRules> rules,
-                                      std::uint64_t index);
+  // `trace` comes from first_trace(), and `share` is the run's part of the tree's quota.
+  std::shared_ptr<Job> start_sampling(NodeState& parent, Trace trace,
+                                      std::shared_ptr<const RunRules> rules, std::uint64_t index,
+                                      std::optional<std::int64_t> share = {});
+  // A fork of the node, under the markers of these rules. It needs no mutex.
+  static Trace first_trace(const NodeState& parent, const RunRules& rules);
   std::shared_ptr<Job> start_query(NodeState& parent, JobKind kind, std::span<const Token> targets);
 
   // Gives a sampling job its next token.
   void accept(Job& job, SampleResult& sampled);
+  // Takes a running job on a detour through `tokens`, after which it samples.
+  void start_probe(Job& job, std::span<const Token> tokens);
+  // Counts the probe's token and, unless it is the `last`, goes on from it.
+  void accept_probed(Job& job, Token token, bool last);
+  // Ends a sampling job for a governor.
+  void end_by(Job& job, FinishReason reason, std::optional<GovernorKind> governor);
+  void end_runs_without_quota();
   // Ends a prefill or a query that has all it needs.
   void complete(Job& job);
   void cancel(Job& job);
@@ -69,6 +84,9 @@ class Forest {
                              std::shared_ptr<const Trace> trace);
   std::optional<FinishReason> limit_reached(const Job& job) const;
   void count_cached_tokens(Job& job);
+  void count_generated(Job& job);
+  void end_probe(Job& job);
+  void release_probed(Job& job);
 
   void finish_sampling(Job& job, FinishReason reason);
   void interrupt(Job& job, FinishReason reason);
@@ -81,6 +99,7 @@ class Forest {
   int context_length_;
   int max_queue_;
   std::unordered_set<TreeState*> open_trees_;
+  NamespaceQuotas quotas_;
   std::uint64_t next_id_ = 0;
   std::uint64_t trees_opened_ = 0;
   std::int64_t tokens_cached_ = 0;

@@ -82,6 +82,9 @@ std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
   model.spec = read_model_spec(folder / "config.json");
   model.sampling_defaults = read_sampling_defaults(folder);
   const Weights weights = find_weights(model.spec, *open_safetensors(folder));
+  model.final_norm = {std::vector<float>(model.spec.hidden_size), model.spec.layers,
+                      model.spec.norm_epsilon};
+  weights.final_norm.read_rows_as_floats(0, 1, model.final_norm.weights.data());
   model.vocabulary = read_vocabulary(folder, model.spec.vocab_size);
 
   const auto uses = [&](Speculation drafter) {

@@ -4,20 +4,13 @@
 
 #include "base/fail.h"
 #include "base/numeric.h"
+#include "decode/checks.h"
 #include "decode/saved_tree.h"
 #include "engine/core.h"
 #include "reasoning_core/engine.h"
 
 namespace reasoning_core {
 namespace {
-
-// From the root down.
-std::vector<const Trace*> path_of(const NodeState* node) {
-  std::vector<const Trace*> path;
-  for (; !node->is_origin(); node = node->parent) path.push_back(node->trace.get());
-  std::ranges::reverse(path);
-  return path;
-}
 
 // A parent was asked for before its children.
 std::vector<NodeState*> nodes_by_id(TreeState& tree) {
@@ -51,9 +44,18 @@ std::vector<Node> Node::children() const {
   return children;
 }
 
+std::vector<Run> Node::runs() const {
+  std::vector<Run> runs;
+  const auto lock = tree_->core().lock();
+  for (const auto& job : state_->jobs) {
+    if (job->kind == JobKind::kSample) runs.push_back({tree_, job});
+  }
+  return runs;
+}
+
 std::vector<Token> Node::path_tokens() const {
   std::vector<Token> tokens;
-  for (const Trace* trace : path_of(state_)) {
+  for (const Trace* trace : traces_to(*state_)) {
     tokens.insert(tokens.end(), trace->tokens.begin(), trace->tokens.end());
   }
   return tokens;
@@ -61,8 +63,22 @@ std::vector<Token> Node::path_tokens() const {
 
 std::string Node::path_text() const {
   std::string text;
-  for (const Trace* trace : path_of(state_)) text += trace->text.raw_text();
+  for (const Trace* trace : traces_to(*state_)) text += trace->text.raw_text();
   return text;
+}
+
+std::string Node::path_answer() const {
+  std::string answer;
+  for (const Trace* trace : traces_to(*state_)) {
+    if (trace->starts_turn) {
+      answer.clear();
+    } else if (trace == state_->trace.get()) {
+      answer += trace->output().text;
+    } else {
+      trace->text.read_whole_answer(answer);
+    }
+  }
+  return answer;
 }
 
 bool Node::pruned() const {
@@ -115,6 +131,19 @@ Run Node::next_logprobs() const {
   return {tree_, core.forest().start_query(*state_, JobKind::kNextLogprobs, {&any_target, 1})};
 }
 
+Run Node::hidden(int layer) const {
+  EngineCore& core = tree_->core();
+  layer = checked_layer(layer, core.model().spec);
+  core.forest().check_fits(state_->trace->path_length, "the path");
+  const Token any_target = 0;
+  const auto lock = core.lock_for_work();
+  Forest::check_usable(*state_);
+  core.forest().check_queue_room(1);
+  auto job = core.forest().start_query(*state_, JobKind::kHidden, {&any_target, 1});
+  job->layer = layer;
+  return {tree_, std::move(job)};
+}
+
 void Node::prune() const {
   const auto lock = tree_->core().lock_to_end_work();
   tree_->core().forest().prune(*state_);
@@ -156,6 +185,7 @@ void Node::save_tree(const std::filesystem::path& path, const std::string& note)
     const auto lock = tree_->core().lock();
     saved.cache_namespace = tree_->state().cache_namespace;
     saved.priority = tree_->state().priority;
+    saved.quota = tree_->state().quota.left;
     std::unordered_map<const NodeState*, int> numbers{{&tree_->state().nodes.front(), -1}};
     for (const NodeState* node : nodes_by_id(tree_->state())) {
       numbers[node] = count_of(saved.nodes);
@@ -163,6 +193,17 @@ void Node::save_tree(const std::filesystem::path& path, const std::string& note)
     }
   }
   write_saved_tree(path, saved, tree_->core().model().vocabulary);
+}
+
+void Node::set_tree_quota(std::optional<std::int64_t> tokens) const {
+  const auto lock = tree_->core().lock_to_end_work();
+  tree_->state().quota.set(tokens);
+  if (tokens == 0) tree_->core().forest().end_runs_without_quota();
+}
+
+std::optional<std::int64_t> Node::tree_quota() const {
+  const auto lock = tree_->core().lock();
+  return tree_->state().quota.left;
 }
 
 void Node::close_tree() const {

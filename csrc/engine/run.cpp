@@ -68,6 +68,12 @@ Node Run::snapshot() const {
   return {tree_, &tree_->core().forest().add_node(*job_->parent, std::move(trace))};
 }
 
+void Run::land() const {
+  if (job_->kind != JobKind::kSample) fail(ErrorCode::kArgument, "only sampling can land");
+  const auto lock = tree_->core().lock();
+  job_->landing_requested = true;
+}
+
 void Run::cancel() const {
   if (tree_->core().in_forked_child()) return;
   const auto lock = tree_->core().lock_to_end_work();

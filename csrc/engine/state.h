@@ -2,6 +2,7 @@
 // that a node's parent, id and trace never change and may be read without it.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -11,7 +12,10 @@
 #include <vector>
 
 #include "backend/step.h"
+#include "decode/probe_answer.h"
+#include "decode/quota.h"
 #include "decode/run_rules.h"
+#include "decode/supervisor.h"
 #include "decode/token_counts.h"
 #include "decode/trace.h"
 #include "draft/branch.h"
@@ -43,6 +47,7 @@ struct NodeState {
   // Null in `cursor.page` unless it holds pages. A cancelled run's node holds none until used.
   Tip tip;
   draft::Footing footing;
+  std::unique_ptr<Novelty> novelty;  // At its end, if a loop governor has been there.
   bool pruned = false;
   bool favoured = false;
   bool left_pages_cached = false;  // Its run was cancelled. Pruning it takes that back.
@@ -56,7 +61,9 @@ struct TreeState {
   std::string cache_namespace;
   std::uint64_t number = 0;  // No other tree has had it.
   std::int64_t tokens_generated = 0;
-  int priority = 0;  // Of its prefills and queries.
+  Quota quota;
+  std::shared_ptr<Quota> namespace_quota;  // Until it closes.
+  int priority = 0;                        // Of its prefills and queries.
   bool closed = false;
   bool closes_with_run = false;
 };
@@ -64,8 +71,18 @@ struct TreeState {
 enum class JobKind {
   kPrefill,  // Computes given tokens. Gives a node.
   kSample,   // Gives a node, also when it is cut short.
-  kScore,    // These two give values.
+  kScore,    // These three give values.
   kNextLogprobs,
+  kHidden,
+};
+
+// A run's detour to ask for its answer so far. The run's own cursor is the fork, so the detour
+// keeps its place in the scheduler.
+struct Probe {
+  Cursor home;  // Held: where the run goes on afterwards.
+  ProbeAnswer answer{};
+  int tokens = 0;
+  bool is_whole = false;  // One that is cut short gives no answer.
 };
 
 struct Job : Sequence {
@@ -89,6 +106,15 @@ struct Job : Sequence {
   std::unique_ptr<TokenCounts> counts;    // Made at the first step, if there are penalties.
   std::shared_ptr<draft::Branch> branch;  // From its first token on, if there is a drafter.
   std::vector<Token> targets;             // To score.
+  int layer = 0;                          // Whose hidden state is wanted.
+
+  std::unique_ptr<Supervisor> supervisor;  // Made at its first sample.
+  Allowance allowance;
+  bool landing_requested = false;
+  std::optional<Probe> probe;
+  // The last probe's home. Its tokens stand in that page, so the run goes on in a copy, which it
+  // cannot make unless the page is held.
+  Cursor probed;
 
   bool ended = false;
   NodeState* node = nullptr;
@@ -99,6 +125,15 @@ struct Job : Sequence {
   int token_waiters = 0;  // Threads that want to be woken before the end.
   std::vector<Watcher> watchers;
 };
+
+// From the root down.
+inline std::vector<const Trace*> traces_to(const NodeState& last) {
+  std::vector<const Trace*> path;
+  for (const NodeState* node = &last; !node->is_origin(); node = node->parent)
+    path.push_back(node->trace.get());
+  std::ranges::reverse(path);
+  return path;
+}
 
 // Every sequence in the scheduler is a job that has not ended.
 inline const std::shared_ptr<Job>& job_of(Sequence* sequence) {

@@ -18,6 +18,7 @@ std::unique_ptr<TokenCounts> count_path(const Job& job) {
 }
 
 Sample describe_draw(Job& job) {
+  if (job.probe) return Governing::describe_probe(job);
   const RunRules& rules = *job.rules;
   if (rules.has_penalties() && !job.counts) job.counts = count_path(job);
   Sample sample;
@@ -25,7 +26,10 @@ Sample describe_draw(Job& job) {
   sample.noise_key = hash_step(job.noise_seed, job.trace->path_hash);
   if (job.counts) sample.seen = job.counts->counts();
   sample.allowed = rules.allowed(count_of(job.trace->tokens));
-  sample.top_logprobs = rules.options().top_logprobs;
+  sample.entropy = rules.options().signals;
+  sample.top_logprobs =
+      std::max(rules.options().top_logprobs, sample.entropy ? kConfidenceTokens : 0);
+  if (job.trace->thought.owes_tokens()) sample.forced = job.trace->thought.owed_token();
   return sample;
 }
 
@@ -43,12 +47,14 @@ constexpr const char* kNoChoice =
 
 }  // namespace
 
-StepWork::StepWork(RadixTree& cache, Scheduler& scheduler, Forest& forest,
-                   draft::Speculator& speculator, int most_rows)
+StepWork::StepWork(RadixTree& cache, Scheduler& scheduler, Forest& forest, Governing& governing,
+                   draft::Speculator& speculator, const FinalNorm& final_norm, int most_rows)
     : cache_(&cache),
       scheduler_(&scheduler),
       forest_(&forest),
+      governing_(&governing),
       speculator_(&speculator),
+      final_norm_(&final_norm),
       most_rows_(most_rows) {}
 
 void StepWork::draft(const draft::RunStep& run) {
@@ -72,10 +78,32 @@ void StepWork::describe() {
   }
   base_rows_ = count_of(step.rows);
   if (base_rows_ > 0 && speculator_->has_drafter()) add_drafts();
-  if (!speculator_->wants_features(count_of(scheduler_->caught_up()))) return;
-  speculator_->features()->add_taps(step);
-  for (const Cursor path : scheduler_->builder().row_paths())
-    feature_keys_.push_back(RadixTree::path_hash(path));
+  add_taps();
+}
+
+void StepWork::add_taps() {
+  Step& step = scheduler_->step();
+  if (speculator_->wants_features(count_of(scheduler_->caught_up()))) {
+    speculator_->features()->add_taps(step);
+    for (const Cursor path : scheduler_->builder().row_paths())
+      feature_keys_.push_back(RadixTree::path_hash(path));
+  }
+  for (std::size_t sample = 0; sample < sampled_.size(); ++sample) {
+    Sampled& sampled = sampled_[sample];
+    const Job& job = *sampled.job;
+    const int row = step.samples[sample].row;
+    sampled.first_tap = count_of(step.taps);
+    if (job.kind == JobKind::kHidden) step.taps.push_back({row, job.layer});
+    if (job.kind == JobKind::kSample && !job.probe) Governing::add_taps(job, step, row);
+    sampled.taps = count_of(step.taps) - sampled.first_tap;
+  }
+}
+
+std::span<std::vector<float>> StepWork::hidden_states(const Sampled& sampled,
+                                                      StepResult& result) const {
+  for (int tap = sampled.first_tap; tap < sampled.first_tap + sampled.taps; ++tap)
+    final_norm_->apply(scheduler_->step().taps[tap].layer, result.taps[tap]);
+  return std::span(result.taps).subspan(sampled.first_tap, sampled.taps);
 }
 
 void StepWork::add_drafts() {
@@ -134,17 +162,19 @@ void StepWork::commit(StepResult& result, double seconds) {
     speculator_->features()->store(feature_keys_[row], result, row);
   const std::int64_t accepted_before = accepted_;
   for (int sample = 0; sample < count_of(sampled_) && !sampled_[sample].rows; ++sample) {
-    commit_path(sample, result);
-    const auto& branch = sampled_[sample].job->branch;
-    if (branch) advanced_.push_back(branch);
+    const bool advanced = commit_path(sample, result);
+    const Job& job = *sampled_[sample].job;
+    if (advanced && job.branch && !job.trace->thought.owes_tokens())
+      advanced_.push_back(job.branch);
   }
   if (base_rows_ == 0 || !speculator_->has_drafter()) return;
   speculator_->record_step(base_rows_, count_of(scheduler_->step().rows) - base_rows_,
                            static_cast<int>(accepted_ - accepted_before), seconds);
 }
 
-// A sample, and then the drafts that guessed right, for as long as the run goes on.
-void StepWork::commit_path(int sample, StepResult& result) {
+// A sample, and then the drafts that guessed right, for as long as the run goes on. False if a
+// governor turned one down.
+bool StepWork::commit_path(int sample, StepResult& result) {
   Job& job = *sampled_[sample].job;
   for (; sample != kNoSample && !job.ended; sample = result.samples[sample].next) {
     if (const Sampled& draft = sampled_[sample]; draft.rows) {
@@ -156,27 +186,31 @@ void StepWork::commit_path(int sample, StepResult& result) {
                                        scheduler_->step().samples[sample].row);
     }
     SampleResult& drawn = result.samples[sample];
+    const auto hidden = hidden_states(sampled_[sample], result);
     if (drawn.token == kNoToken) {
       forest_->fail_job(job, Error(ErrorCode::kInternal, kNoChoice));
     } else if (job.kind == JobKind::kSample) {
-      give_token(job, drawn);
+      if (!give_token(job, drawn, hidden)) return false;
     } else if (job.kind == JobKind::kScore) {
       job.values.push_back(drawn.logprob);
     } else {
-      job.values = std::move(drawn.all_logprobs);
+      job.values = std::move(job.kind == JobKind::kHidden ? hidden.front() : drawn.all_logprobs);
     }
   }
+  return true;
 }
 
-void StepWork::give_token(Job& job, SampleResult& sampled) {
+bool StepWork::give_token(Job& job, SampleResult& drawn,
+                          std::span<const std::vector<float>> hidden) {
   const bool goes_on = job.most_tokens > 1;
   if (!job.branch && goes_on && speculator_->has_drafter()) start_branch(job);
-  forest_->accept(job, sampled);
-  if (!job.branch) return;
+  if (!governing_->offer(job, drawn, hidden)) return false;
+  if (!job.branch) return true;
   job.branch->path = job.cursor;
   job.branch->tree_tokens = job.parent->tree->tokens_generated;
   job.branch->path_hash = job.trace->path_hash;
-  speculator_->accept(*job.branch, sampled.token);
+  speculator_->accept(*job.branch, drawn.token);
+  return true;
 }
 
 // The parent keeps the footing too, so its other children need not read the path again.

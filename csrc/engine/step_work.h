@@ -7,6 +7,8 @@
 
 #include "draft/speculator.h"
 #include "engine/forest.h"
+#include "engine/governing.h"
+#include "model/final_norm.h"
 #include "schedule/tentative_rows.h"
 
 namespace reasoning_core {
@@ -18,8 +20,8 @@ namespace reasoning_core {
 class StepWork {
  public:
   // A step has at most `most_rows` once drafts are added.
-  StepWork(RadixTree& cache, Scheduler& scheduler, Forest& forest, draft::Speculator& speculator,
-           int most_rows);
+  StepWork(RadixTree& cache, Scheduler& scheduler, Forest& forest, Governing& governing,
+           draft::Speculator& speculator, const FinalNorm& final_norm, int most_rows);
 
   // For the runs that got a token in the last step.
   void draft(const draft::RunStep& run);
@@ -41,19 +43,25 @@ class StepWork {
     std::shared_ptr<Job> job;  // It may end during the step, but what the step points to must stay.
     TentativeRows* rows = nullptr;  // For a draft.
     int node = 0;
+    int first_tap = 0;
+    int taps = 0;
   };
 
   void add_drafts();
   void add_tree(int root);
   Sample describe_draft(const Job& job, int parent, Token token, int depth);
-  void commit_path(int sample, StepResult& result);
-  void give_token(Job& job, SampleResult& sampled);
+  void add_taps();
+  std::span<std::vector<float>> hidden_states(const Sampled& sampled, StepResult& result) const;
+  bool commit_path(int sample, StepResult& result);
+  bool give_token(Job& job, SampleResult& drawn, std::span<const std::vector<float>> hidden);
   void start_branch(Job& job);
 
   RadixTree* cache_;
   Scheduler* scheduler_;
   Forest* forest_;
+  Governing* governing_;
   draft::Speculator* speculator_;
+  const FinalNorm* final_norm_;
   int most_rows_;
 
   std::vector<Sampled> sampled_;  // [step.samples]

@@ -1,6 +1,8 @@
 #include "model/vocabulary.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "base/file.h"
 #include "base/numeric.h"
@@ -57,9 +59,43 @@ void add_listed_tokens(const fs::path& folder, const Fields& config, Vocabulary&
   }
 }
 
+// By the longest piece each time. Empty if a byte has none.
+std::vector<Token> spell(const Vocabulary& vocabulary, std::string_view text) {
+  std::vector<Token> tokens;
+  while (!text.empty()) {
+    std::size_t longest = 0;
+    Token best = 0;
+    for (Token token = 0; token < count_of(vocabulary.pieces); ++token) {
+      const std::string& bytes = vocabulary.pieces[token].bytes;
+      if (bytes.size() <= longest || !text.starts_with(bytes)) continue;
+      longest = bytes.size();
+      best = token;
+    }
+    if (longest == 0) return {};
+    tokens.push_back(best);
+    text.remove_prefix(longest);
+  }
+  return tokens;
+}
+
+// The first pair that the model has tokens for, or else the usual one.
+Markers find_markers(const Vocabulary& vocabulary) {
+  constexpr std::array<std::pair<const char*, const char*>, 3> kKnown{
+      {{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}, {"<thought>", "</thought>"}}};
+  for (const auto& [open, close] : kKnown) {
+    const auto closer = vocabulary.find(close);
+    if (closer && vocabulary.find(open)) return {open, close, {*closer}};
+  }
+  Markers usual;
+  usual.closer = spell(vocabulary, usual.close);
+  return usual;
+}
+
 }  // namespace
 
-void Vocabulary::build_mask() {
+void Vocabulary::finish() {
+  markers = std::make_shared<Markers>(find_markers(*this));
+  wait = spell(*this, "Wait");
   mask.assign(ceil_div(count_of(pieces), 32), 0);
   has_gaps = false;
   for (Token token = 0; token < count_of(pieces); ++token) {
@@ -115,7 +151,7 @@ Vocabulary read_vocabulary(const fs::path& folder, int vocab_size) {
   add_named_eos(config.find("eos_token") ? config : Fields(map, map_path.string()), vocabulary);
   add_eos_ids(folder / "generation_config.json", vocabulary);
   add_eos_ids(folder / "config.json", vocabulary);
-  vocabulary.build_mask();
+  vocabulary.finish();
   return vocabulary;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,6 +24,15 @@ struct Piece {
   TokenKind kind = TokenKind::kAbsent;
 };
 
+// The texts around thinking. With an empty `open`, every turn starts in it.
+struct Markers {
+  bool operator==(const Markers&) const = default;
+
+  std::string open = "<think>";
+  std::string close = "</think>";
+  std::vector<Token> closer;  // Spells `close`. Empty if the vocabulary cannot.
+};
+
 // What each token id stands for. Encoding text is the caller's job.
 struct Vocabulary {
   std::vector<Piece> pieces;  // [vocab_size]
@@ -30,11 +40,13 @@ struct Vocabulary {
   // SentencePiece puts a space before the first word, which is not part of the text.
   bool has_leading_space = false;
 
-  // Derived from `pieces` by build_mask(): a bit for each id that is not absent.
-  std::vector<std::uint32_t> mask;
+  // Derived from `pieces` by finish().
+  std::vector<std::uint32_t> mask;  // A bit for each id that is not absent.
   bool has_gaps = false;
+  std::shared_ptr<const Markers> markers;
+  std::vector<Token> wait;  // Spells "Wait".
 
-  void build_mask();
+  void finish();
   bool contains(Token token) const;
   bool is_eos(Token token) const;
   std::optional<Token> find(std::string_view bytes) const;

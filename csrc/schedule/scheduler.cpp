@@ -176,7 +176,7 @@ void Scheduler::report(Stats& stats) const {
   stats.steps = steps_;
   stats.suspensions = suspensions_;
   stats.runs_running = count_of(running_);
-  stats.runs_waiting = count_of(suspended_) + queued();
+  stats.runs_waiting = waiting();
 }
 
 }  // namespace reasoning_core

@@ -35,6 +35,8 @@ class Scheduler {
   // Harmless if it was never added.
   void remove(Sequence* sequence);
   int queued() const { return arrivals_.size(); }
+  int waiting() const { return static_cast<int>(suspended_.size()) + queued(); }
+  int runs() const { return static_cast<int>(running_.size()) + waiting(); }
   bool idle() const { return running_.empty() && suspended_.empty() && queued() == 0; }
 
   // Builds the next step, without samples. Its rows may be none.

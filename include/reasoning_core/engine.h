@@ -35,8 +35,12 @@ class Node {
   std::optional<Node> parent() const;
   // In the order they were asked for, pruned ones included.
   std::vector<Node> children() const;
+  // Those that are sampling children of it now.
+  std::vector<Run> runs() const;
   std::vector<Token> path_tokens() const;
   std::string path_text() const;
+  // The answer of the last turn, over all its nodes. Only this node's stop is trimmed.
+  std::string path_answer() const;
   bool pruned() const;
   // Unique within the engine.
   std::uint64_t id() const;
@@ -49,6 +53,9 @@ class Node {
   Run score(std::span<const Token> tokens) const;
   // The run's values are the log-probabilities of the next token, over the vocabulary.
   Run next_logprobs() const;
+  // The run's values are the last token's hidden state: what enters `layer` or, one past the last
+  // layer, the output after the final norm. -1 is that output, and so on backwards.
+  Run hidden(int layer = -1) const;
   // Ends the runs below, and frees the pages that only this subtree used. Twice is harmless.
   void prune() const;
   // Hints, which change no result and do not wait. A pinned node's path is the last to leave the
@@ -62,6 +69,11 @@ class Node {
   // Writes all of them, atomically, with any bytes of the caller's. Runs that have not ended are
   // left out.
   void save_tree(const std::filesystem::path& path, const std::string& note = {}) const;
+  // The tokens that the tree may still generate; unset is any number. The runs of one call get
+  // equal shares. Runs land in time for an answer, and when none is left, starting one throws
+  // kQuota.
+  void set_tree_quota(std::optional<std::int64_t> tokens) const;
+  std::optional<std::int64_t> tree_quota() const;
   // Cancels the whole tree's runs and leaves its pages cached. Twice is harmless.
   void close_tree() const;
 
@@ -90,6 +102,8 @@ class Run {
   Output output() const;
   // A node with the tokens so far, beside the one that the run will give. The run goes on.
   Node snapshot() const;
+  // Closes its thinking at the next token, or as soon as it opens. Harmless after the end.
+  void land() const;
   // Ends the run now and leaves its pages cached. Harmless after the end.
   void cancel() const;
 
@@ -141,6 +155,10 @@ class Engine {
 
   // From any model with the same vocabulary. KV is found or computed when a node is next used.
   LoadedTree load_tree(const std::filesystem::path& path);
+
+  // As Node::set_tree_quota, for all the trees of a namespace, first come first served.
+  void set_quota(const std::string& cache_namespace, std::optional<std::int64_t> tokens);
+  std::optional<std::int64_t> quota(const std::string& cache_namespace) const;
 
   // The defaults of the model's generation_config.json.
   RunOptions default_options() const;

@@ -12,6 +12,7 @@ enum class ErrorCode {
   kCapacity,  // The request can never fit the context or the memory. Nothing changed.
   kState,     // The node is pruned, the tree or engine is closed, or the process has forked.
   kBusy,      // The queue is full, or the disk cache is in use. Nothing changed; try again later.
+  kQuota,     // The tree or the namespace has no tokens left. Nothing changed.
   kStorage,   // A disk cache or a saved tree cannot be read or written.
   kDevice,    // The GPU that was asked for is missing, unsuitable or gives wrong results.
   kInternal,  // A step failed, and its runs have ended. Unless a GPU faulted, the engine still

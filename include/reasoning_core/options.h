@@ -9,16 +9,17 @@
 #include <utility>
 #include <vector>
 
-namespace reasoning_core {
+#include "reasoning_core/governors.h"
+#include "reasoning_core/token.h"
 
-using Token = std::int32_t;
+namespace reasoning_core {
 
 enum class Precision { kAuto, kInt8 };
 
 // Where guesses at the next tokens come from. kAuto uses whichever drafter pays at each step.
 enum class Speculation { kAuto, kOff, kSuffix, kDraft };
 
-// Only the device, `weights` and `kv_dtype` change any bit of the output.
+// Only the device, `weights`, `kv_dtype` and `load_policy` change any bit of the output.
 struct EngineOptions {
   // "cpu", "cuda" or such as "cuda:1". "auto" is the first GPU if it can be used, or else the CPU.
   std::string device = "auto";
@@ -47,6 +48,7 @@ struct EngineOptions {
   // The folder of a smaller model with the same vocabulary, or of an EAGLE-3 head. Empty: none.
   std::filesystem::path draft{};
   Precision draft_weights = Precision::kInt8;
+  std::optional<LoadPolicy> load_policy{};
   // Called often on the loading thread. An exception from it abandons the load.
   std::function<void()> while_loading{};
   // Called from any thread, as when the disk fills. It must not call the engine. Unset: they go to
@@ -79,6 +81,10 @@ struct RunOptions {
   std::vector<Token> stop_token_ids;
   int top_logprobs = 0;  // At most 1,024.
   int priority = 0;      // Higher goes first. One level is worth 1,024 steps of waiting.
+  bool signals = false;  // Records entropies and confidences, as a ConfidenceGovernor also does.
+  Thinking thinking;
+  // The first to fire acts. At most 16, with one LoopGovernor and one AnswerProbe.
+  std::vector<Governor> governors;
 };
 
 }  // namespace reasoning_core

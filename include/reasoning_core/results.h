@@ -11,7 +11,8 @@
 namespace reasoning_core {
 
 enum class FinishReason { kEos, kStop, kLength, kCancelled, kPruned, kCapacity };
-enum class ThinkingEnd { kNatural };
+enum class ThinkingEnd { kNatural, kBudget, kLoop, kConverged, kRequested, kLoad };
+enum class GovernorKind { kThinking, kLoop, kConfidence, kAnswerProbe, kValueHead, kQuota, kLoad };
 
 struct TokenLogprob {
   Token token;
@@ -22,7 +23,8 @@ struct Usage {
   int prompt_tokens = 0;  // The tokens on the path that this run did not sample.
   int cached_tokens = 0;  // Those of them that it did not have to compute.
   int completion_tokens = 0;
-  int reasoning_tokens = 0;
+  int reasoning_tokens = 0;  // Those of them that are thinking, without its markers.
+  int probe_tokens = 0;      // Decoded by an AnswerProbe, beside the completion.
 };
 
 // One node's own tokens. All text is valid UTF-8.
@@ -31,12 +33,18 @@ struct Output {
   // The model's own, before temperature and filters. Empty for tokens that were given.
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> top_logprobs;  // [token][rank], if asked for.
-  std::string text;                                     // The answer, cut at a stop.
+  // If asked for, of each token's distribution: its entropy in nats, and minus the mean of its 20
+  // largest log-probabilities.
+  std::vector<float> entropies;
+  std::vector<float> confidences;
+  std::vector<int> forced_indices;  // Of the tokens that a governor fed in place of sampling.
+  std::string text;                 // The answer, cut at a stop.
   std::string reasoning;
   std::string raw_text;                       // With markers, special tokens and stops.
   std::optional<std::uint64_t> seed;          // Unset for tokens that were given.
   std::optional<FinishReason> finish_reason;  // Unset unless a run ended here.
-  std::optional<ThinkingEnd> thinking_end;
+  std::optional<ThinkingEnd> thinking_end;    // Set if thinking closed here.
+  std::optional<GovernorKind> governor;       // The last that landed, stopped or pruned the run.
   Usage usage;
 };
 
@@ -96,6 +104,8 @@ struct EngineInfo {
   int threads = 0;
   int context_length = 0;
   int vocab_size = 0;  // Rows of the output matrix, which may exceed the tokenizer's ids.
+  int hidden_size = 0;
+  int layers = 0;
   std::size_t weight_bytes = 0;
   std::size_t kv_cache_bytes = 0;  // On the CPU, it includes the host cache.
   std::size_t host_cache_bytes = 0;

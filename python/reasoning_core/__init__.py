@@ -9,36 +9,46 @@ from ._errors import (
     Error,
     ModelError,
     ModelNotFoundError,
+    QuotaError,
     StateError,
     StorageError,
 )
 from ._generator import Generator
+from ._governors import AnswerProbe, ConfidenceGovernor, LoadPolicy, LoopGovernor, Thinking
 from ._options import Options
 from ._results import Completion, Delta, Info, Stats, Usage
 from ._run import Run
 from ._tree import Node, Tree
+from ._value_head import ValueHead
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AnswerProbe",
     "ArgumentError",
     "BusyError",
     "CapacityError",
     "Completion",
+    "ConfidenceGovernor",
     "Delta",
     "DeviceError",
     "EngineError",
     "Error",
     "Generator",
     "Info",
+    "LoadPolicy",
+    "LoopGovernor",
     "ModelError",
     "ModelNotFoundError",
     "Node",
     "Options",
+    "QuotaError",
     "Run",
     "StateError",
     "Stats",
     "StorageError",
+    "Thinking",
     "Tree",
     "Usage",
+    "ValueHead",
 ]

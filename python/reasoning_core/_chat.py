@@ -147,6 +147,23 @@ class ChatTemplate:
             raise ArgumentError("the chat template leaves out the message that is to be continued")
         return text
 
+    def render_after_answer(
+        self, messages: Sequence[object], tools: object, arguments: object
+    ) -> str:
+        """Only what follows the answer, since the history before it is never tokenised again."""
+        before = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": _CONTINUE_HERE},
+        ]
+        _, found, text = self.render([*before, *messages], tools, arguments).partition(
+            _CONTINUE_HERE
+        )
+        if not found:
+            raise ArgumentError(
+                "the chat template leaves out earlier answers. Append text instead."
+            )
+        return text
+
     def _run(self, variables: dict[str, Any]) -> str:
         template = self._template(variables["tools"] is not None)
         try:

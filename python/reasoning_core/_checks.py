@@ -33,6 +33,14 @@ def integer(name: str, value: Any, allowed: range = _INT32) -> int:
     return number
 
 
+def count(name: str, value: object) -> int:
+    return integer(name, value, range(2**31))
+
+
+def quota(value: object) -> int | None:
+    return None if value is None else integer("a quota", value, range(2**63))
+
+
 def real(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         wrong_type(name, "a number", value)

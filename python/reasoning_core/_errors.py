@@ -33,12 +33,16 @@ class BusyError(Error, RuntimeError):
     """The queue is full, or the disk cache is in use. Nothing was started; try again later."""
 
 
+class QuotaError(Error, RuntimeError):
+    """The tree or the namespace has no tokens left. Nothing was started."""
+
+
 class StorageError(Error, OSError):
-    """A disk cache or a saved tree cannot be read or written."""
+    """A disk cache, a saved tree or a value head cannot be read or written."""
 
 
 class StorageNotFoundError(StorageError, FileNotFoundError):
-    """There is no such saved tree."""
+    """There is no such saved tree or value head."""
 
 
 class DeviceError(Error, RuntimeError):

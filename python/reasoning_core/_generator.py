@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
 from . import _checks, _core, _hub, _options, _waiting
+from ._governors import LoadPolicy
 from ._model import Messages, Model, Tokens
 from ._options import Options
 from ._results import Completion, Info, Stats, completion_from
@@ -44,6 +45,7 @@ class Generator:
         draft: The hub id or folder of a smaller model with the same vocabulary, or of an EAGLE-3
             head.
         draft_weights: As `weights`, for the draft. It changes no output.
+        load_policy: Shrinks thinking budgets while runs have to wait.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Generator:
         speculation: Literal["auto", "off", "suffix", "draft"] = "auto",
         draft: str | os.PathLike[str] | None = None,
         draft_weights: Literal["auto", "int8"] = "int8",
+        load_policy: LoadPolicy | None = None,
     ) -> None:
         options = _core.EngineOptions()
         options.device = _checks.device(device)
@@ -84,6 +87,10 @@ class Generator:
         options.int8_draft = (
             _checks.choice("draft_weights", draft_weights, "auto", "int8") == "int8"
         )
+        if load_policy is not None:
+            if not isinstance(load_policy, LoadPolicy):
+                _checks.wrong_type("load_policy", "such as rc.LoadPolicy(floor=512)", load_policy)
+            options.load_policy = _core.LoadPolicy(load_policy.floor, load_policy.runs)
         folder = _hub.resolve(model)
         if _checks.optional(_checks.path, "draft", draft) and draft and mode in ("auto", "draft"):
             options.draft = os.fsencode(_hub.resolve(draft, "draft"))
@@ -135,6 +142,17 @@ class Generator:
         """Opens what `Tree.save` wrote. KV is found or computed when a node is next used."""
         return load_tree(self._model, _checks.path("path", path))
 
+    def set_quota(self, tokens: int | None, namespace: str = "") -> None:
+        """From now on, the namespace may generate this many tokens. None is any number.
+
+        Runs land in time for an answer. When none is left, starting one raises QuotaError.
+        """
+        self._model.engine.set_quota(_checks.text("namespace", namespace), _checks.quota(tokens))
+
+    def quota(self, namespace: str = "") -> int | None:
+        """The tokens that the namespace has left."""
+        return self._model.engine.quota(_checks.text("namespace", namespace))
+
     def stats(self) -> Stats:
         return Stats(**self._model.engine.stats())
 
@@ -162,9 +180,8 @@ class Generator:
         for prompt in map(tuple, prompts):
             indexed.append((prompt, first_index + repeats[prompt]))
             repeats[prompt] += 1
-        engine = self._model.engine
-        converted = _options.for_core(engine, options, stop_scope="answer")
-        handles = engine.generate(indexed, converted, _options.namespace(options))
+        converted = _options.for_core(self._model, options, stop_scope="answer")
+        handles = self._model.engine.generate(indexed, converted, _options.namespace(options))
         return [Run(handle, self._completion_so_far) for handle in handles]
 
     # A method, so that a Run keeps its Generator open.

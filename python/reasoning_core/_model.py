@@ -55,6 +55,15 @@ class Model:
         text = self._chat_template.render(messages, options.get("tools"), arguments)
         return self.tokenizer.encode_rendered(_checks.text("a message", text))
 
+    def next_turn_ids(
+        self, messages: Sequence[object], options: Mapping[str, Any], eos: Sequence[int]
+    ) -> list[int]:
+        """What the template puts after an answer, without the `eos` that the answer ended with."""
+        arguments = options.get("chat_template_kwargs", {})
+        text = self._chat_template.render_after_answer(messages, options.get("tools"), arguments)
+        ids = self.tokenizer.encode_continuation(_checks.text("a message", text))
+        return ids[ids.index(eos[0]) + 1 :] if eos and eos[0] in ids[:2] else ids
+
     def continuation_ids(self, name: str, tokens: object) -> list[int]:
         if isinstance(tokens, str):
             return self.tokenizer.encode_continuation(_checks.text(name, tokens))

@@ -1,5 +1,6 @@
 """The options of a request, and their way into the core."""
 
+import dataclasses
 import difflib
 import json
 import secrets
@@ -8,6 +9,13 @@ from typing import Any, Literal, TypedDict
 
 from . import _checks, _core
 from ._errors import ArgumentTypeError
+from ._governors import AnswerProbe, ConfidenceGovernor, LoopGovernor, Thinking
+from ._model import Model
+from ._value_head import ValueHead
+
+Governor = LoopGovernor | ConfidenceGovernor | AnswerProbe | ValueHead
+# Saved trees have these names.
+_GOVERNORS = {"loop": LoopGovernor, "confidence": ConfidenceGovernor, "answer_probe": AnswerProbe}
 
 
 class RunOptions(TypedDict, total=False):
@@ -31,6 +39,9 @@ class RunOptions(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     top_logprobs: int | None
     priority: int | None
+    signals: bool | None
+    thinking: Thinking | None
+    governors: Sequence[Governor] | None
 
 
 class Options(RunOptions, total=False):
@@ -57,6 +68,25 @@ def _bias(name: str, value: object) -> list[tuple[int, float]]:
     ]
 
 
+def _governors(name: str, value: object) -> list[Governor]:
+    governors = _checks.items(name, value, "a list of governors")
+    for governor in governors:
+        if not isinstance(governor, Governor):
+            _checks.wrong_type(f"each of {name}", "a governor such as rc.LoopGovernor()", governor)
+    return governors
+
+
+def _governor_to_json(governor: Governor) -> list[object]:
+    if isinstance(governor, ValueHead):
+        return ["value_head", governor._to_json()]
+    name = next(name for name, kind in _GOVERNORS.items() if isinstance(governor, kind))
+    return [name, dataclasses.asdict(governor)]
+
+
+def _governor_from_json(name: str, stored: dict[str, Any]) -> object:
+    return ValueHead._from_json(stored) if name == "value_head" else _GOVERNORS[name](**stored)
+
+
 _Converter = Callable[[str, Any], object]
 _SAMPLING_FIELDS: dict[str, _Converter] = {
     "temperature": _checks.real,
@@ -76,6 +106,7 @@ _RUN_FIELDS: dict[str, _Converter] = {
     "stop_token_ids": _checks.token_ids,
     "top_logprobs": _checks.integer,
     "priority": _checks.integer,
+    "signals": _checks.flag,
 }
 
 
@@ -94,12 +125,18 @@ def given(
     return {name: value for name, value in options.items() if value is not None}
 
 
-def for_core(engine: _core.Engine, options: Mapping[str, Any], stop_scope: str) -> _core.RunOptions:
+def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core.RunOptions:
     """`options`, which come from `given`, over the model's defaults."""
-    converted = engine.default_options()
+    converted = model.engine.default_options()
     for target, fields in ((converted.sampling, _SAMPLING_FIELDS), (converted, _RUN_FIELDS)):
         for name in fields.keys() & options.keys():
             setattr(target, name, fields[name](name, options[name]))
+    if "thinking" in options:
+        if not isinstance(options["thinking"], Thinking):
+            _checks.wrong_type("thinking", "such as rc.Thinking(budget=1000)", options["thinking"])
+        converted.thinking = options["thinking"]._for_core(model)
+    governors = _governors("governors", options.get("governors", ()))
+    converted.governors = [governor._for_core(model) for governor in governors]
     scope = _checks.choice("stop_scope", options.get("stop_scope", stop_scope), "answer", "all")
     converted.stop_in_thinking = scope == "all"
     # A drawn seed has 53 bits, so that it survives JSON.
@@ -108,14 +145,16 @@ def for_core(engine: _core.Engine, options: Mapping[str, Any], stop_scope: str) 
     return converted
 
 
-def check(engine: _core.Engine, options: Mapping[str, Any]) -> None:
+def check(model: Model, options: Mapping[str, Any]) -> None:
     """Has the core check their ranges, by expanding no nodes."""
-    engine.expand([], 1, for_core(engine, options, stop_scope="all"), index(options))
+    model.engine.expand([], 1, for_core(model, options, stop_scope="all"), index(options))
 
 
 def to_json(options: Mapping[str, Any]) -> bytes:
     """Those that are a run's, which have passed `check`."""
     converters = _SAMPLING_FIELDS | _RUN_FIELDS | {"seed": _whole, "index": _whole}
+    converters["thinking"] = lambda _, thinking: dataclasses.asdict(thinking)
+    converters["governors"] = lambda _, governors: list(map(_governor_to_json, governors))
     plain = {
         name: converters.get(name, _checks.text)(name, value)
         for name, value in options.items()
@@ -130,6 +169,10 @@ def from_json(note: bytes) -> dict[str, Any]:
         options = dict(json.loads(note)["options"])
         if "logit_bias" in options:
             options["logit_bias"] = dict(options["logit_bias"])
+        if "thinking" in options:
+            options["thinking"] = Thinking(**options["thinking"])
+        if "governors" in options:
+            options["governors"] = [_governor_from_json(*one) for one in options["governors"]]
     except (ValueError, TypeError, KeyError, RecursionError):
         return {}
     return given(options, RunOptions.__optional_keys__)

@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "pruned", "capacity"]
 ThinkingEnd = Literal["natural", "budget", "loop", "converged", "requested", "load"]
+GovernorName = Literal[
+    "thinking", "loop", "confidence", "answer_probe", "value_head", "quota", "load"
+]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,7 +18,9 @@ class Usage:
     """Those of them that it did not have to compute."""
     completion_tokens: int
     reasoning_tokens: int
-    """Those of the completion's tokens that are thinking."""
+    """Those of the completion's tokens that are thinking, without its markers."""
+    probe_tokens: int
+    """Decoded by an AnswerProbe, beside the completion."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,11 +38,19 @@ class Completion:
     """Of each sampled token: the model's own, before penalties, temperature and filters."""
     top_logprobs: list[dict[int, float]] = field(repr=False)
     """For each sampled token, the likeliest ids, best first. Empty unless asked for."""
+    entropies: list[float] = field(repr=False)
+    """Of each token's distribution, in nats. Empty without `signals` or a ConfidenceGovernor."""
+    confidences: list[float] = field(repr=False)
+    """The same, for minus the mean of the 20 largest log-probabilities."""
+    forced_indices: list[int] = field(repr=False)
+    """Of the tokens that were fed in place of sampling: a closing marker, a lead-in or a "Wait"."""
     seed: int | None
     finish_reason: FinishReason | None
     """None if no run ended here, as for a snapshot or a prompt."""
     thinking_end: ThinkingEnd | None
-    governor: str | None = None
+    """Set if thinking closed here."""
+    governor: GovernorName | None
+    """The last that landed, stopped or pruned the run."""
     usage: Usage
 
 
@@ -107,6 +120,8 @@ class Info:
     context_length: int
     vocab_size: int
     """Rows of the output matrix, which may be more than the tokenizer has ids."""
+    hidden_size: int
+    layers: int
     weight_bytes: int
     kv_cache_bytes: int
     """On the CPU, it includes the host cache."""

@@ -38,6 +38,10 @@ class Run(Generic[Result]):
         """The result so far, while the run goes on. As a Node it can be forked like any other."""
         return self._result_so_far(self._handle)
 
+    def land(self) -> None:
+        """Closes its thinking at the next token, or as soon as it opens. An answer follows."""
+        self._handle.land()
+
     def cancel(self) -> None:
         """Ends the run now, with the reason `cancelled`. Harmless after its end."""
         self._handle.cancel()

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _checks, _core, _options, _waiting
 from ._errors import ArgumentError, StorageNotFoundError
-from ._model import Model, Tokens
+from ._model import Messages, Model, Tokens
 from ._options import RunOptions
-from ._results import Completion, FinishReason, ThinkingEnd, Usage, completion_from
+from ._results import Completion, FinishReason, GovernorName, ThinkingEnd, Usage, completion_from
 from ._run import Run
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class _Family:
     def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
         self.model = model
         self.defaults = defaults
-        _options.check(model.engine, defaults)
+        _options.check(model, defaults)
         self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -42,11 +42,10 @@ class _Family:
         self, nodes: Sequence[Node], count: int, options: Mapping[str, Any]
     ) -> list[_core.Run]:
         merged = {**self.defaults, **_options.given(options, RunOptions.__optional_keys__)}
-        engine = self.model.engine
-        return engine.expand(
+        return self.model.engine.expand(
             [node._handle for node in nodes],
             _checks.integer("the number of children", count),
-            _options.for_core(engine, merged, stop_scope="all"),
+            _options.for_core(self.model, merged, stop_scope="all"),
             _options.index(merged),
         )
 
@@ -57,6 +56,12 @@ class _Family:
         _waiting.wait(runs)
         children = [self.node(run.node()) for run in runs]
         return [children[first : first + count] for first in range(0, len(children), count)]
+
+
+def _array_from(query: _core.Run) -> NDArray[numpy.float32]:
+    import numpy  # Here, since importing it starts threads.
+
+    return numpy.frombuffer(_waiting.finished(query).value_bytes(), numpy.float32)
 
 
 class Node:
@@ -78,9 +83,19 @@ class Node:
         family = self._family
         return Run(family.start([self], 1, options)[0], lambda run: family.node(run.snapshot()))
 
-    def append(self, tokens: Tokens) -> Node:
-        """A child with this text or these ids, such as a tool's output. Waits for its prefill."""
-        ids = self._family.model.continuation_ids("what is appended", tokens)
+    def append(self, tokens: Tokens | Messages) -> Node:
+        """A child with this text or these ids, such as a tool's output. Waits for its prefill.
+
+        A list of messages ends the model's turn, and goes through the chat template.
+        """
+        family = self._family
+        if not isinstance(tokens, str):
+            tokens = _checks.items("what is appended", tokens, "text, token ids or messages")
+        if tokens and isinstance(tokens[0], Mapping):
+            eos = self.token_ids[-1:] if self.finish_reason == "eos" else []
+            ids = family.model.next_turn_ids(tokens, family.defaults, eos)
+        else:
+            ids = family.model.continuation_ids("what is appended", tokens)
         return self._family.node(_waiting.finished(self._handle.append(ids)).node())
 
     def at(self, count: int) -> Node:
@@ -94,10 +109,11 @@ class Node:
 
     def next_logprobs(self) -> NDArray[numpy.float32]:
         """The log-probability of each id as the next token."""
-        import numpy  # Here, since importing it starts threads.
+        return _array_from(self._handle.next_logprobs())
 
-        values = _waiting.finished(self._handle.next_logprobs()).value_bytes()
-        return numpy.frombuffer(values, numpy.float32)
+    def hidden(self, layer: int = -1) -> NDArray[numpy.float32]:
+        """The last token's hidden state, numbered as transformers numbers `hidden_states`."""
+        return _array_from(self._handle.hidden(_checks.integer("layer", layer)))
 
     def prune(self) -> None:
         """Ends the runs below, and frees the pages that only this subtree used."""
@@ -139,6 +155,11 @@ class Node:
         """The raw text from the start of the prompt to this node's end."""
         return self._handle.path_text()
 
+    @property
+    def path_answer(self) -> str:
+        """The last turn's `text` over all its nodes. Only this node's stop is trimmed."""
+        return self._handle.path_answer()
+
     @cached_property
     def _output(self) -> Completion:
         return completion_from(self._handle.output())
@@ -169,6 +190,18 @@ class Node:
         return [dict(ranked) for ranked in self._output.top_logprobs]
 
     @property
+    def entropies(self) -> list[float]:
+        return list(self._output.entropies)
+
+    @property
+    def confidences(self) -> list[float]:
+        return list(self._output.confidences)
+
+    @property
+    def forced_indices(self) -> list[int]:
+        return list(self._output.forced_indices)
+
+    @property
     def seed(self) -> int | None:
         return self._output.seed
 
@@ -181,7 +214,7 @@ class Node:
         return self._output.thinking_end
 
     @property
-    def governor(self) -> str | None:
+    def governor(self) -> GovernorName | None:
         return self._output.governor
 
     @property
@@ -223,6 +256,14 @@ class Tree:
             if node._family is not self._family:
                 raise ArgumentError(f"{node!r} belongs to another tree")
         return self._family.expand(parents, n, options)
+
+    def set_quota(self, tokens: int | None) -> None:
+        """As Generator.set_quota, for this tree. The runs of one call get equal shares."""
+        self._root._handle.set_tree_quota(_checks.quota(tokens))
+
+    def quota(self) -> int | None:
+        """The tokens that the tree has left."""
+        return self._root._handle.tree_quota()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the nodes and the tree's options, atomically. Runs still going are left out."""

@@ -11,10 +11,12 @@ add_executable(core_tests
   test_base.cpp
   test_cpu_backend.cpp
   test_disk.cpp
+  test_governors.cpp
   test_sampler.cpp
   test_scheduling.cpp
   test_speculation.cpp
   test_text.cpp
+  test_thinking.cpp
   test_tiers.cpp
   test_tree.cpp
   test_tree_property.cpp)

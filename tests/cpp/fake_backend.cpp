@@ -30,6 +30,8 @@ std::shared_ptr<EngineCore> make_core(FakeBackend* backend, const EngineOptions&
   ModelDescription model;
   model.spec.context_length = context_length;
   model.spec.vocab_size = count_of(vocabulary.pieces);
+  model.spec.hidden_size = FakeBackend::kHiddenSize;
+  model.spec.layers = 3;
   model.vocabulary = std::move(vocabulary);
   return EngineCore::create(std::move(model), std::unique_ptr<Backend>(backend), options,
                             std::move(storage), std::move(drafters));
@@ -111,7 +113,11 @@ void FakeBackend::launch(const Step& step) {
     result_.samples.push_back(serve(step, sample));
   }
   result_.taps.clear();
-  for (const Tap& tap : step.taps) result_.taps.push_back(to_floats(state_of(step, tap.row)));
+  for (const Tap& tap : step.taps) {
+    result_.taps.push_back(to_floats(state_of(step, tap.row)));
+    if (entropy && tap.layer == 3)
+      result_.taps.back()[0] = entropy(step.rows[tap.row].position + 1);
+  }
 }
 
 std::uint64_t FakeBackend::state_of(const Step& step, int row) const {
@@ -128,13 +134,16 @@ SampleResult FakeBackend::serve(const Step& step, const Sample& sample) const {
   const int position = step.rows[sample.row].position + 1;
   const std::uint64_t state = state_of(step, sample.row);
   const bool greedy = !sample.options || sample.options->temperature == 0;
-  const Token drawn =
-      script ? script(position) : draw(state, greedy ? 0 : sample.noise_key, alphabet);
+  Token drawn = reply ? reply(step.rows[sample.row]) : kNoToken;
+  if (drawn == kNoToken)
+    drawn = script ? script(position) : draw(state, greedy ? 0 : sample.noise_key, alphabet);
   const Token token = sample.forced == kNoToken ? drawn : sample.forced;
   SampleResult result{token, logprob(state, token), {}, {}};
   const int shift = misses && misses(position) ? alphabet / 2 : 0;
+  if (entropy) result.entropy = entropy(position);
   for (int rank = 0; rank < std::min(sample.top_logprobs, alphabet); ++rank) {
-    result.top_logprobs.push_back({(drawn + shift + rank) % alphabet, rank == 0 ? -0.1F : -4.0F});
+    result.top_logprobs.push_back(
+        {(drawn + shift + rank) % alphabet, rank == 0 ? -0.1F : result.entropy - 4});
   }
   return result;
 }
@@ -166,6 +175,7 @@ draft::Drafters FakeDrafting::make(FakeBackend* target) {
   backend->alphabet = target->alphabet;
   backend->free_rows = target->free_rows;
   backend->script = target->script;
+  backend->reply = target->reply;
   backend->misses = misses;
   backend->paused_with = target;
   backend->on_step = [own = *this](const Step& step) {
@@ -208,9 +218,10 @@ FakeEngine::FakeEngine(int pages, const EngineOptions& options, Vocabulary vocab
       engine(core) {}
 
 FakeEngine::FakeEngine(FakeBackend* backend, std::unique_ptr<Storage> storage,
-                       const EngineOptions& options, draft::Drafters drafters)
+                       const EngineOptions& options, draft::Drafters drafters,
+                       Vocabulary vocabulary)
     : backend(backend),
-      core(make_core(backend, options, byte_vocabulary(), 1 << 17, std::move(storage),
+      core(make_core(backend, options, std::move(vocabulary), 1 << 17, std::move(storage),
                      std::move(drafters))),
       engine(core) {}
 

@@ -51,6 +51,9 @@ class FakeBackend final : public Backend {
   // Set these while the engine is idle or paused.
   int alphabet = 256;
   std::function<Token(int position)> script;  // Replaces sampling.
+  std::function<Token(const Row&)> reply;     // Replaces the script, unless it gives kNoToken.
+  // Of the distribution for a position. It is also the first value of a tap there.
+  std::function<float(int position)> entropy;
   std::function<void(const Step&)> on_step;
   int free_rows = 1024;
   // As a draft model, it has the greedy token first, unless this says to miss at a position.
@@ -102,7 +105,8 @@ struct FakeEngine {
                       Vocabulary vocabulary = byte_vocabulary(), int context_length = 1 << 17);
   // It owns the backend. `storage` is made for that one.
   FakeEngine(FakeBackend* backend, std::unique_ptr<Storage> storage,
-             const EngineOptions& options = {}, draft::Drafters drafters = {});
+             const EngineOptions& options = {}, draft::Drafters drafters = {},
+             Vocabulary vocabulary = byte_vocabulary());
 
   // With a paused backend: waits until a step is in flight or there is no work. True if one is.
   bool settle();

@@ -53,6 +53,13 @@ inline Tokens some_tokens(int count, unsigned seed = 0) {
   return random_tokens(random, count);
 }
 
+// In a vocabulary of bytes.
+inline Tokens ids_of(const std::string& text) {
+  Tokens ids;
+  for (const char byte : text) ids.push_back(static_cast<unsigned char>(byte));
+  return ids;
+}
+
 inline Tokens joined(Tokens first, const Tokens& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
@@ -72,7 +79,7 @@ inline Vocabulary byte_vocabulary(int size = 256) {
   for (int byte = 0; byte < 256; ++byte) {
     vocabulary.pieces[byte] = {std::string(1, static_cast<char>(byte)), TokenKind::kText};
   }
-  vocabulary.build_mask();
+  vocabulary.finish();
   return vocabulary;
 }
 

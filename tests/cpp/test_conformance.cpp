@@ -306,6 +306,26 @@ TEST_CASE("top log-probabilities are the best, in order") {
   }
 }
 
+TEST_CASE("the entropy is that of the whole distribution, beside any other request") {
+  std::vector<Sample> samples(4);
+  for (int i = 0; i < 4; ++i) {
+    samples[i].forced = i;
+    samples[i].entropy = true;
+    samples[i].top_logprobs = i % 2 * 20;
+    samples[i].all_logprobs = i >= 2;
+  }
+  for (const Target& target : targets()) {
+    INFO(target.name);
+    OneRow row(target);
+    double entropy = 0;
+    for (const float logprob : row.logprobs) entropy -= std::exp(double{logprob}) * logprob;
+    for (const SampleResult& result : row.run(samples)) {
+      CHECK(result.entropy == doctest::Approx(entropy).epsilon(1e-4));
+      if (result.token >= 2) CHECK(result.all_logprobs == row.logprobs);
+    }
+  }
+}
+
 TEST_CASE("penalties, bias and masks change the choice but not the log-probabilities") {
   for (const Target& target : targets()) {
     INFO(target.name);

@@ -14,19 +14,13 @@ Pieces bytes_of(const std::string& text) {
   return pieces;
 }
 
-Tokens ids_of(const std::string& text) {
-  Tokens ids;
-  for (const char byte : text) ids.push_back(static_cast<unsigned char>(byte));
-  return ids;
-}
-
 Vocabulary with_pieces(const Pieces& pieces) {
   Vocabulary vocabulary = byte_vocabulary();
   vocabulary.pieces.push_back({"<eos>", TokenKind::kSpecial});
   vocabulary.pieces.push_back({"<special>", TokenKind::kSpecial});
   for (const std::string& piece : pieces) vocabulary.pieces.push_back({piece, TokenKind::kText});
   vocabulary.eos = {kEos};
-  vocabulary.build_mask();
+  vocabulary.finish();
   return vocabulary;
 }
 
@@ -143,7 +137,7 @@ TEST_CASE("the phase comes from the prompt") {
   CHECK(open.reasoning == "a");
   CHECK(open.text == "b");
   CHECK(open.thinking_end == ThinkingEnd::kNatural);
-  CHECK(open.usage.reasoning_tokens == 2);
+  CHECK(open.usage.reasoning_tokens == 1);
   const Output closed = Scripted({"a", "</think>", "b"}, ids_of("<think>\n\n</think>\n")).stream();
   CHECK(closed.reasoning.empty());
   CHECK(closed.text == "ab");

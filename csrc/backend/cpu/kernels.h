@@ -96,6 +96,8 @@ struct Kernels {
   float (*max)(const float* values, int size);
   // Writes exp((logit - peak) * sharpness), and returns their sum.
   float (*softmax_weights)(const float* logits, int size, float peak, float sharpness, float* out);
+  // The sum of weight * (peak - logit), for those weights at a sharpness of 1.
+  float (*sum_of_gaps)(const float* logits, const float* weights, int size, float peak);
   float (*sum_from)(const float* weights, int size, float floor);
   // The first index from `start` on whose value is at least `floor`, or `size`.
   int (*find_from)(const float* values, int start, int size, float floor);

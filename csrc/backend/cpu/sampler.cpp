@@ -36,6 +36,10 @@ void Sampler::run(const float* logits, const Sample& sample, SampleResult& resul
     std::ranges::sort(best_, ranks_before);
     for (const auto [token, logit] : best_) result.top_logprobs.push_back({token, logprob(logit)});
   }
+  if (sample.entropy) {
+    result.entropy = std::log(total) +
+                     kernels_->sum_of_gaps(logits, weights_.data(), padded_size_, peak) / total;
+  }
   if (sample.all_logprobs) {
     result.all_logprobs.resize(vocab_size_);
     std::transform(logits, logits + vocab_size_, result.all_logprobs.begin(), logprob);

@@ -146,7 +146,7 @@ struct WordRange {
 };
 
 // A Sample. Its answer is a TokenLogprob, then `top_logprobs` more in any order, then perhaps the
-// whole distribution.
+// whole distribution, and then perhaps its entropy.
 struct SampleRequest {
   std::uint64_t noise_key;
   int row;  // In the plan.
@@ -159,6 +159,7 @@ struct SampleRequest {
   WordRange allowed;  // Of bits.
   int top_logprobs;
   int all_logprobs;
+  int entropy;
   int answer;  // Its first word in the step's download.
 };
 

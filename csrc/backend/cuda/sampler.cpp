@@ -36,8 +36,9 @@ SampleRequest Sampler::describe(const Sample& sample, int row, StepIo& io) {
   request.forced = sample.forced;
   request.top_logprobs = std::min(sample.top_logprobs, vocab_size_);
   request.all_logprobs = sample.all_logprobs ? 1 : 0;
-  request.answer =
-      io.expect((1 + request.top_logprobs) * kPairWords + request.all_logprobs * vocab_size_);
+  request.entropy = sample.entropy ? 1 : 0;
+  request.answer = io.expect((1 + request.top_logprobs) * kPairWords +
+                             request.all_logprobs * vocab_size_ + request.entropy);
   if (sample.forced != kNoToken) return request;
 
   const SamplingOptions& options = *sample.options;
@@ -121,9 +122,11 @@ void Sampler::read(const StepIo& io, std::vector<SampleResult>& results) const {
     if (!links_.empty()) result.next = io.downloaded<int>(next_answers_ + order_[i], 1).front();
     result.top_logprobs.assign(pairs.begin() + 1, pairs.end());
     std::ranges::sort(result.top_logprobs, ranks_before);
-    const auto all = io.downloaded<float>(request.answer + count_of(pairs) * kPairWords,
-                                          request.all_logprobs * vocab_size_);
-    result.all_logprobs.assign(all.begin(), all.end());
+    const int all = request.all_logprobs * vocab_size_;
+    const auto values =
+        io.downloaded<float>(request.answer + count_of(pairs) * kPairWords, all + request.entropy);
+    result.all_logprobs.assign(values.begin(), values.begin() + all);
+    if (request.entropy != 0) result.entropy = values.back();
   }
 }
 

@@ -2,19 +2,35 @@
 
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from .. import CapacityError, Completion, Error, Run, __version__, _core
-from .beam import BeamSearch
+from .arguments import (
+    MODEL_HELP,
+    MaxTokens,
+    Model,
+    Prompt,
+    Raw,
+    Seed,
+    System,
+    Temperature,
+    TopP,
+    opening,
+    read_prompt,
+)
 from .cache import app as cache_app
+from .evaluate import evaluate
 from .loading import Loading, with_loading_options
+from .search import search
 from .simulate import simulate
+from .specs import Budget, Governors, governing
 from .train import train_draft
-from .view import format_bytes, printable, show_search
+from .train_probe import train_probe
+from .view import format_bytes, printable
 
 app = typer.Typer(
     help="An inference engine for long chains of thought and for search over them.",
@@ -22,31 +38,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-_MODEL_HELP = "A hub id or a folder."
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
-Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="The prompt, or - to read it in.")]
-Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
-System = Annotated[str | None, typer.Option(help="A system message.")]
-Seed = Annotated[int | None, typer.Option(help="Fixes the output. Drawn if left out.")]
-Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")]
-TopP = Annotated[float | None, typer.Option(help="Default: the model's.")]
-MaxTokens = Annotated[int | None, typer.Option(help="Default: the rest of the context.")]
-
-
-def _opening(system: str | None) -> list[dict[str, Any]]:
-    return [] if system is None else [{"role": "system", "content": system}]
-
-
-def _read_prompt(prompt: str, raw: bool, system: str | None) -> str | list[dict[str, Any]]:
-    if raw and system is not None:
-        raise typer.BadParameter("--system needs the chat template, which --raw turns off")
-    if prompt == "-":
-        try:
-            prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
-        except UnicodeDecodeError:
-            raise typer.BadParameter("the prompt on standard input is not UTF-8") from None
-    return prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
 
 
 def _print_stream(run: Run[Completion]) -> Completion:
@@ -73,24 +64,29 @@ def generate(
     top_p: TopP = None,
     seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End here. May be repeated.")] = None,
+    thinking_budget: Budget = None,
+    governors: Governors = None,
 ) -> None:
     """Stream one answer."""
-    request = _read_prompt(prompt, raw, system)
+    request = read_prompt(prompt, raw, system)
+    options = governing(thinking_budget, governors)
+    options |= {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "seed": seed,
+        "stop": stop,
+    }
     with loading.load(model) as generator:
         start = time.perf_counter()
-        run = generator.stream(
-            request,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            stop=stop,
-        )
-        result = _print_stream(run)
+        result = _print_stream(generator.stream(request, **options))
         tokens = result.usage.completion_tokens
         speed = tokens / (time.perf_counter() - start)
+        ending = f"{result.finish_reason}" + (
+            f", governor {result.governor}" if result.governor else ""
+        )
         print(
-            f"[{tokens} tokens, {speed:.1f} tokens/s, {result.finish_reason}, seed {result.seed}]",
+            f"[{tokens} tokens, {speed:.1f} tokens/s, {ending}, seed {result.seed}]",
             file=sys.stderr,
         )
 
@@ -105,20 +101,22 @@ def chat(
     temperature: Temperature = None,
     top_p: TopP = None,
     seed: Seed = None,
+    thinking_budget: Budget = None,
+    governors: Governors = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves."""
+    options = governing(thinking_budget, governors)
+    options |= {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
     with loading.load(model) as generator:
-        messages = _opening(system)
+        messages = opening(system)
         while (line := _ask()) is not None:
             if line == "/clear":
-                messages = _opening(system)
+                messages = opening(system)
             if line in ("", "/clear"):
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                run = generator.stream(
-                    asked, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
-                )
+                run = generator.stream(asked, **options)
             except CapacityError as error:
                 print(f"error: {error} /clear starts afresh.", file=sys.stderr)
                 continue
@@ -139,34 +137,9 @@ def _ask() -> str | None:
 
 @app.command()
 @with_loading_options
-def search(
-    loading: Loading,
-    model: Model,
-    prompt: Prompt,
-    width: Annotated[int, typer.Option(min=1, help="Branches kept after each step.")] = 3,
-    children: Annotated[int, typer.Option(min=1, help="Steps tried on each branch.")] = 4,
-    steps: Annotated[int, typer.Option(min=1, help="The most rounds of branching.")] = 6,
-    step_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in a step.")] = 48,
-    max_tokens: Annotated[
-        int, typer.Option(min=0, help="The most tokens to finish the best branch with.")
-    ] = 512,
-    raw: Raw = False,
-    system: System = None,
-    temperature: Annotated[float, typer.Option(help="How much the steps vary.")] = 0.8,
-    seed: Seed = None,
-) -> None:
-    """Beam search over reasoning steps, scored by mean log-probability. A step is a paragraph."""
-    request = _read_prompt(prompt, raw, system)
-    with loading.load(model) as generator:
-        beam = BeamSearch(generator, width, children, steps, step_tokens, max_tokens)
-        show_search(beam, lambda: beam.run(request, temperature, seed))
-
-
-@app.command()
-@with_loading_options
 def info(
     loading: Loading,
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None,
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
 ) -> None:
     """Show the instructions, threads, memory and GPUs at hand, and a given model's needs."""
     machine = _core.machine_info()
@@ -195,6 +168,9 @@ def info(
         print(f"{name:<14} {value}")
 
 
+app.command()(search)
+app.command("eval")(evaluate)
+app.command()(train_probe)
 app.command()(simulate)
 app.command()(train_draft)
 app.add_typer(cache_app, name="cache")

@@ -1,39 +1,15 @@
 """`reasoning-core train-draft`."""
 
 import dataclasses
-import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from .. import Error, _hub
 from .._train.prompts import read_prompts
 from .loading import Loading, with_loading_options
-from .view import printable
-
-_SECONDS_BETWEEN_LINES = 30
-
-
-class _Stages:
-    """Bars on a terminal, and a line now and then in a log."""
-
-    def __init__(self, bars: Progress) -> None:
-        self._bars = bars
-        self._tasks: dict[str, TaskID] = {}
-        self._printed_at = 0.0
-
-    def __call__(self, stage: str, done: int, total: int, remark: str) -> None:
-        if stage not in self._tasks:
-            self._tasks[stage] = self._bars.add_task(stage, total=total, completed=done, remark="")
-            self._printed_at = -_SECONDS_BETWEEN_LINES
-        self._bars.update(self._tasks[stage], completed=min(done, total), remark=remark)
-        if self._bars.disable and time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
-            self._printed_at = time.monotonic()
-            print(f"{stage}: {done:,} of {total:,} {remark}".rstrip(), file=sys.stderr, flush=True)
+from .view import Stages, printable
 
 
 @with_loading_options
@@ -66,15 +42,9 @@ def train_draft(
         _hub.resolve(model), chats, out, tokens, max_tokens, temperature, epochs, loading.threads
     )
     plain = dataclasses.replace(loading, draft=None, disk_cache=None)  # A hit has no features.
-    console = Console(stderr=True)
-    columns = (
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[remark]}"),
-    )
     try:
-        with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
-            agreement = job.run(lambda: plain.load(model), _Stages(bars))
+        with Stages() as stages:
+            agreement = job.run(lambda: plain.load(model), stages)
     except OSError as error:
         raise Error(f"cannot train in {out}: {error}") from error
     rates = ", ".join(f"{rate:.0%}" for rate in agreement)

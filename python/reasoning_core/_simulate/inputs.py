@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import json
 import math
+import os
 import random
 import re
 import reprlib
@@ -13,10 +14,10 @@ from typing import NamedTuple
 
 from .. import _checks
 from .._errors import ArgumentError
+from .._files import read_user_file
 
 MAX_TOKENS = 2**24
 MAX_REQUESTS = 1_000_000
-_MAX_FILE_BYTES = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +50,10 @@ class Request(NamedTuple):
 
 
 def _read(path: str, expected: str) -> str:
-    try:
-        file = Path(path).expanduser()
-        if file.stat().st_size > _MAX_FILE_BYTES:
-            raise ArgumentError(f"{path} is larger than 1 GiB")
-        data = file.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise ArgumentError(f"expected {expected}, got {path!r}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    file = Path(path).expanduser()
+    if not os.path.lexists(file):
+        raise ArgumentError(f"expected {expected}, got {path!r}: No such file or directory")
+    return read_user_file(file)
 
 
 def _json_object(text: str, where: str) -> dict[str, object]:

@@ -5,21 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ArgumentError
+from .._files import read_user_file
 
-_MOST_BYTES = 1 << 30
 Chat = list[dict[str, Any]]
 
 
 def read_prompts(path: Path, field: str) -> list[Chat]:
     """Each line is text or, in a .jsonl file, a string, a message list or an object."""
-    try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise ArgumentError(f"{path} is larger than 1 GiB. Use a sample of it.")
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentError(f"{path} is not UTF-8") from None
+    lines = read_user_file(path).split("\n")
     if path.suffix.lower() == ".json":
         raise ArgumentError(f"{path} must have one prompt a line. Convert it to .jsonl or .txt.")
     is_json = path.suffix.lower() == ".jsonl"

@@ -37,6 +37,12 @@ float softmax_weights(const float* logits, int size, float peak, float sharpness
   });
 }
 
+float sum_of_gaps(const float* logits, const float* weights, int size, float peak) {
+  return -sum_terms(size, [=](int i) {
+    return load(weights + i) * max(splat(-kWidestGap), load(logits + i) - peak);
+  });
+}
+
 float sum_from(const float* weights, int size, float floor) {
   return sum_terms(size, [=](int i) {
     const Floats values = load(weights + i);

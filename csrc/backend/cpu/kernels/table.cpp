@@ -21,6 +21,7 @@ const Kernels RC_ISA_TABLE{
     .finish_state = finish_state,
     .max = max_value,
     .softmax_weights = softmax_weights,
+    .sum_of_gaps = sum_of_gaps,
     .sum_from = sum_from,
     .find_from = find_from,
     .draw = draw,

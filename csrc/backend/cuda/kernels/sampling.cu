@@ -199,9 +199,16 @@ RC_DEVICE TokenLogprob serve(const DrawSamples& job, const SampleRequest& reques
     logits.gather(logits.kth(request.top_logprobs, job.candidates[block_index()]),
                   [&](int index, Token token) { extras[index] = {token, logprob(logits[token])}; });
   }
+  auto* values = reinterpret_cast<float*>(extras + request.top_logprobs);
   if (request.all_logprobs != 0) {
-    auto* all = reinterpret_cast<float*>(extras + request.top_logprobs);
-    logits.for_each([&](Token token, float logit) { all[token] = logprob(logit); });
+    logits.for_each([&](Token token, float logit) { values[token] = logprob(logit); });
+    values += size;
+  }
+  if (request.entropy != 0) {
+    const float gaps = logits.sum([=](float logit) {
+      return fast_exp2((logit - peak) * kLog2E) * fminf(peak - logit, kWidestGap);
+    });
+    if (thread_index() == 0) *values = log_total + gaps / total;
   }
   const Token token =
       request.forced != kNoToken ? request.forced : choose(job, request, logits, best);

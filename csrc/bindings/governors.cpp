@@ -1,0 +1,48 @@
+// Python checks the types, and passes each governor's fields in order.
+#include <array>
+
+#include "bindings/bindings.h"
+
+namespace reasoning_core::python {
+namespace {
+
+using Tokens = std::vector<Token>;
+using Bound = std::optional<double>;
+
+GovernorAction action_of(bool prunes) {
+  return prunes ? GovernorAction::kPrune : GovernorAction::kLand;
+}
+
+}  // namespace
+
+void bind_governors(py::module_& module) {
+  py::class_<Thinking>(module, "Thinking")
+      .def(py::init<std::optional<int>, int, std::optional<int>, std::optional<Tokens>,
+                    std::optional<Tokens>, Tokens, Tokens>());
+  py::class_<LoopGovernor>(module, "LoopGovernor")
+      .def(py::init([](int ngram, int window, double threshold, bool prunes) {
+        return LoopGovernor{ngram, window, threshold, action_of(prunes)};
+      }))
+      .def(
+          "scan",
+          [](const LoopGovernor& self, const Tokens& tokens) { return find_loop(self, tokens); },
+          ReleasesGil());
+  py::class_<ConfidenceGovernor>(module, "ConfidenceGovernor")
+      .def(py::init(
+          [](int window, std::array<Bound, 5> bounds, const std::string& step, bool prunes) {
+            return ConfidenceGovernor{window,    bounds[0], bounds[1], bounds[2],
+                                      bounds[3], bounds[4], step,      action_of(prunes)};
+          }));
+  py::class_<AnswerProbe>(module, "AnswerProbe")
+      .def(py::init([](const Tokens& cue, int every, int agree, int max_tokens, bool prunes) {
+        return AnswerProbe{cue, every, agree, max_tokens, action_of(prunes)};
+      }));
+  py::class_<ValueHead>(module, "ValueHead")
+      .def(py::init([](const std::vector<float>& weights, double bias, int layer, double threshold,
+                       const std::string& step, bool prunes) {
+        return ValueHead{weights, bias, layer, threshold, step, action_of(prunes)};
+      }));
+  py::class_<LoadPolicy>(module, "LoadPolicy").def(py::init<int, std::optional<int>>());
+}
+
+}  // namespace reasoning_core::python

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "reasoning_core/governors.h"
+
+namespace reasoning_core {
+
+// A set whose copies share their memory: a trie, 16 ways at each level, that copies only the nodes
+// on the way to a change. Copies must stay on one thread, or under one mutex.
+class SharedHashSet {
+ public:
+  // False if it was there already.
+  bool insert(std::uint64_t hash);
+
+ private:
+  struct Node {
+    std::vector<std::uint64_t> hashes;            // In a leaf.
+    std::vector<std::shared_ptr<Node>> children;  // Otherwise.
+  };
+
+  bool contains(std::uint64_t hash) const;
+
+  std::shared_ptr<Node> root_;
+};
+
+// The loop governor's view of one stretch of tokens. Neither a token nor a copy takes longer as the
+// stretch grows, but for a level of the trie at each sixteenfold.
+class Novelty {
+ public:
+  explicit Novelty(const LoopGovernor& settings);
+
+  void add(Token token);
+  bool is_looping(double threshold) const { return repeats_ >= threshold * window(); }
+  bool suits(const LoopGovernor& settings) const;
+
+ private:
+  int window() const { return static_cast<int>(repeated_.size()); }
+
+  SharedHashSet seen_;
+  std::vector<Token> recent_;   // [ngram], as a ring.
+  std::vector<bool> repeated_;  // [window], as a ring: the position ended a sequence seen before.
+  std::size_t count_ = 0;
+  int repeats_ = 0;
+};
+
+}  // namespace reasoning_core

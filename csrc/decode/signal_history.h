@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+namespace reasoning_core {
+
+// Means over the latest values of a signal. The sums are whole numbers, so a mean does not depend
+// on where the history began.
+class SignalHistory {
+ public:
+  void add(float value) {
+    sums_.push_back(sums_.back() +
+                    std::llround(std::clamp(value * kScale, 0.0, kScale * kLargest)));
+  }
+  int size() const { return static_cast<int>(sums_.size()) - 1; }
+  // Of `window` values, without the last `skipped`.
+  double mean(int window, int skipped = 0) const {
+    const int end = size() - skipped;
+    return static_cast<double>(sums_[end] - sums_[end - window]) / kScale / window;
+  }
+  double trend(int window) const { return mean(window) - mean(window, window); }
+
+ private:
+  static constexpr double kScale = 1 << 24;
+  static constexpr double kLargest = 1 << 12;
+
+  std::vector<std::int64_t> sums_{0};
+};
+
+}  // namespace reasoning_core

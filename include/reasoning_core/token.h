@@ -1,0 +1,9 @@
+#pragma once
+
+#include <cstdint>
+
+namespace reasoning_core {
+
+using Token = std::int32_t;
+
+}  // namespace reasoning_core

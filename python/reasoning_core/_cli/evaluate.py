@@ -1,0 +1,162 @@
+"""`reasoning-core eval`."""
+
+import contextlib
+import functools
+import hashlib
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .. import Error, Generator, Options, search
+from .._eval.journal import Journal, Outcome
+from .._eval.problems import Layout, Problem, read_problems
+from .._eval.summary import Summary, draw, summarise
+from . import specs
+from .arguments import AnswerField, Instruction, Limit, Model, Problems, QuestionFields, Skip, TopP
+from .loading import Loading, with_loading_options
+from .view import Stages, printable
+
+
+@with_loading_options
+def evaluate(
+    loading: Loading,
+    model: Model,
+    problems: Problems,
+    strategies: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--strategy", help=f"{specs.STRATEGY_HELP} Repeat it to compare. Default: sample."
+        ),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="A folder for the results and the plot.")] = Path(
+        "eval-results"
+    ),
+    question_fields: QuestionFields = None,
+    answer_field: AnswerField = None,
+    instruction: Instruction = "",
+    skip: Skip = 0,
+    limit: Limit = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most on one path.")] = 4096,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.7,
+    top_p: TopP = None,
+    seed: Annotated[int, typer.Option(help="Fixes the results.")] = 0,
+    thinking_budget: specs.Budget = None,
+    governors: specs.Governors = None,
+    concurrency: Annotated[int, typer.Option(min=1, help="Problems searched at once.")] = 32,
+) -> None:
+    """Measure strategies on problems with known answers. Run it again to resume."""
+    layout = Layout(question_fields or (), answer_field, instruction)
+    chosen = read_problems(problems, layout, skip, limit)
+    named = {spec: specs.strategy(spec) for spec in strategies or ["sample"]}
+    sampling: Options = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "seed": seed,
+    }
+    options = specs.governing(thinking_budget, governors) | sampling
+    settings = {
+        "model": model,
+        "weights": loading.weights,
+        "kv_dtype": loading.kv_dtype,
+        **sampling,
+        "thinking_budget": thinking_budget,
+        "governors": governors or [],
+    }
+    summaries = []
+    with contextlib.ExitStack() as stack:
+        journals = {
+            spec: stack.enter_context(
+                Journal(
+                    out / _file_name(spec),
+                    settings
+                    | {"strategy": spec, "heads": specs.digests([spec, *(governors or ())])},
+                )
+            )
+            for spec in named
+        }
+        load = functools.cache(lambda: stack.enter_context(loading.load(model)))
+        stages = stack.enter_context(Stages())
+        for spec, journal in journals.items():
+            left = list(
+                {one.key: one for one in chosen if one.key not in journal.outcomes}.values()
+            )
+            _show_progress(stages, spec, chosen, journal)
+            for outcome in _solve(load, left, named[spec], concurrency, options):
+                journal.add(outcome)
+                _show_progress(stages, spec, chosen, journal)
+            summaries.append(summarise(spec, [journal.outcomes[one.key] for one in chosen]))
+    _report(summaries, out)
+
+
+def _file_name(spec: str) -> str:
+    plain = re.sub(r"[^a-z0-9]+", "-", spec.lower())[:60].strip("-")
+    suffix = (
+        "" if plain == spec else "-" + hashlib.sha256(spec.encode(errors="replace")).hexdigest()[:6]
+    )
+    return f"{plain}{suffix}.jsonl"
+
+
+def _solve(
+    load: Callable[[], Generator],
+    problems: Sequence[Problem],
+    strategy: search.Strategy,
+    concurrency: int,
+    options: Options,
+) -> Iterator[Outcome]:
+    if not problems:
+        return
+    generator = load()
+    generator.clear_cache()  # So that no strategy gains from the one before it.
+    messages = [problem.messages for problem in problems]
+    last = time.perf_counter()
+    for index, result in search.solve_as_completed(
+        generator, messages, strategy, concurrency=concurrency, **options
+    ):
+        problem, now = problems[index], time.perf_counter()
+        yield Outcome(
+            key=problem.key,
+            expected=problem.answer,
+            answer=result.answer,
+            correct=search.same_answer(problem.answer, result.answer),
+            tokens=result.tokens_generated,
+            tokens_pruned=result.tokens_pruned,
+            seconds=round(now - last, 4),
+            text=result.text,
+        )
+        last = now
+
+
+def _show_progress(
+    stages: Stages, spec: str, problems: Sequence[Problem], journal: Journal
+) -> None:
+    done = [journal.outcomes[one.key].correct for one in problems if one.key in journal.outcomes]
+    stages(printable(spec), len(done), len(problems), f"({sum(done)} right)")
+
+
+def _report(summaries: Sequence[Summary], out: Path) -> None:
+    table = Table("strategy", "problems", "accuracy (95%)", "tokens each", "seconds each", box=None)
+    table.columns[0].overflow = "fold"
+    for one in summaries:
+        table.add_row(
+            Text(printable(one.name)),
+            f"{one.problems:,}",
+            f"{one.accuracy:.1%} ({one.lowest:.1%} to {one.highest:.1%})",
+            f"{one.tokens:,.0f} ± {one.tokens_margin:,.0f}",
+            f"{one.seconds:.2f}",
+        )
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+    try:
+        (out / "plot.svg").write_text(draw(summaries), encoding="utf-8")
+    except OSError as error:
+        raise Error(f"cannot write {out / 'plot.svg'}: {error.strerror}") from None
+    print(printable(f"The answers and plot.svg are in {out}."))

@@ -1,0 +1,125 @@
+"""`reasoning-core search`, which draws its tree as it grows."""
+
+import time
+from collections.abc import Collection
+from typing import Annotated
+
+import typer
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from .. import Node, _core
+from ..search import Result, Search
+from . import specs
+from .arguments import Model, Prompt, Raw, Seed, System, read_prompt
+from .loading import Loading, with_loading_options
+from .view import format_bytes, printable
+
+
+@with_loading_options
+def search(
+    loading: Loading,
+    model: Model,
+    prompt: Prompt,
+    strategy: Annotated[
+        str, typer.Option(help=specs.STRATEGY_HELP)
+    ] = "beam:width=3,children=3,steps=6,step_tokens=48",
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most on one path.")] = 1024,
+    raw: Raw = False,
+    system: System = None,
+    temperature: Annotated[float, typer.Option(help="How much the branches vary.")] = 0.8,
+    seed: Seed = None,
+    thinking_budget: specs.Budget = None,
+    governors: specs.Governors = None,
+) -> None:
+    """Search for one answer, and show the tree as it grows."""
+    request = read_prompt(prompt, raw, system)
+    chosen = specs.strategy(strategy)
+    options = specs.governing(thinking_budget, governors)
+    options |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    console = Console()
+    with loading.load(model) as generator:
+        start = time.perf_counter()
+        problem = generator.tokenize(request) if isinstance(request, str) else request
+        state = Search(generator, problem, **options)
+        with Live(
+            console=console,
+            get_renderable=lambda: Group(*_tree_lines(state, console.width)[1 - console.height :]),
+            auto_refresh=console.is_terminal,
+            refresh_per_second=5,
+            transient=True,
+        ):
+            result = state.run(chosen)
+        seconds = time.perf_counter() - start
+        stats = generator.stats()
+    console.print(Group(*_tree_lines(state, console.width, set(result.path))))
+    console.print(Text("\nAnswer", "bold"))
+    console.print(Text(_answer(result)), soft_wrap=True)
+    shared = format_bytes(result.tokens_shared * stats.page_bytes / stats.page_tokens)
+    summary = (
+        f"\n{result.tokens_generated:,} tokens in {seconds:.1f} s: "
+        f"{result.tokens_generated / seconds:.0f} tokens/s (seed {result.seed}), "
+        f"{result.tokens_pruned:,} of them pruned\n"
+        f"Sharing saved {result.tokens_shared:,} tokens of KV ({shared}), against storing each "
+        "path apart"
+    )
+    console.print(Text(summary), soft_wrap=True)
+
+
+def _answer(result: Result) -> str:
+    best = result.path[-1]
+    if best.finish_reason == "pruned":
+        return "(none: a governor pruned every path)"
+    if not result.text.strip() and best.finish_reason == "length":
+        return "(none: the model was still thinking; raise --max-tokens or set --thinking-budget)"
+    cut_short = " … (cut short; see --max-tokens)" if best.finish_reason == "length" else ""
+    return printable(result.text.strip()) + cut_short
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def _label(state: Search, branch: Node | _core.Run, room: int, chosen: bool) -> tuple[str, str]:
+    """Its text and its style."""
+    if isinstance(branch, _core.Run):
+        output = branch.output()
+        mark = "…      "
+        return mark + _one_line(output["reasoning"] + output["text"])[
+            -max(1, room - len(mark)) :
+        ], "cyan"
+    if branch is state.root:
+        return "prompt", "dim"
+    symbol, style = ("★", "bold green") if chosen else ("✗", "dim") if branch.pruned else ("●", "")
+    score = f"{state.scores[branch]:5.2f}" if branch in state.scores else "     "
+    governor = f"[{branch.governor}] " if branch.governor else ""
+    end = " ∎" if branch.finish_reason == "eos" else ""
+    return f"{symbol} {score} {governor}{_one_line(branch.reasoning + branch.text)}{end}", style
+
+
+def _branches_below(node: Node, chosen: Collection[Node]) -> list[Node | _core.Run]:
+    """Pruned ones first, so that the list ends where the search is. A judge's are left out."""
+    shown = [
+        child
+        for child in node.children
+        if child.finish_reason
+        or child._handle.runs()
+        or any(one.finish_reason for one in child.children)
+    ]
+    shown.sort(key=lambda child: (not child.pruned, child in chosen))
+    return [*shown, *node._handle.runs()]
+
+
+def _tree_lines(state: Search, room: int, chosen: Collection[Node] = ()) -> list[Text]:
+    lines = []
+    pending: list[tuple[Node | _core.Run, str, str]] = [(state.root, "", "")]
+    while pending:
+        branch, guide, indent = pending.pop()
+        label = _label(state, branch, room - len(guide), branch in chosen)
+        lines.append(Text.assemble((guide, "dim"), label, no_wrap=True, overflow="ellipsis"))
+        children = _branches_below(branch, chosen) if isinstance(branch, Node) else []
+        for child in reversed(children):
+            joint, stem = ("└ ", "  ") if child is children[-1] else ("├ ", "│ ")
+            pending.append((child, indent + joint, indent + stem))
+    return lines

@@ -1,0 +1,1 @@
+"""Problems with known answers: reading them, and measuring a strategy on them."""

@@ -1,0 +1,103 @@
+"""Accuracy against tokens and time."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from html import escape
+
+from .journal import Outcome
+
+_Z = 1.96  # For 95%.
+_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#666666"]
+_WIDTH, _HEIGHT, _GAP, _TOP = 300, 200, 60, 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """Tokens and seconds are for one problem. Intervals are 95%; accuracy's is Wilson's."""
+
+    name: str
+    problems: int
+    accuracy: float
+    lowest: float
+    highest: float
+    tokens: float
+    tokens_margin: float
+    seconds: float
+
+
+def summarise(name: str, outcomes: Sequence[Outcome]) -> Summary:
+    count = len(outcomes)
+    share = sum(outcome.correct for outcome in outcomes) / count
+    pull = _Z**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    margin = math.sqrt(pull * (share * (1 - share) + pull / 4)) / (1 + pull)
+    tokens = [outcome.tokens for outcome in outcomes]
+    return Summary(
+        name=name,
+        problems=count,
+        accuracy=share,
+        lowest=max(0, centre - margin),
+        highest=min(1, centre + margin),
+        tokens=statistics.fmean(tokens),
+        tokens_margin=_Z * statistics.stdev(tokens) / math.sqrt(count) if count > 1 else 0,
+        seconds=statistics.fmean(outcome.seconds for outcome in outcomes),
+    )
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle", fill: str = "black") -> str:
+    return (
+        f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{fill}">{escape(text)}</text>'
+    )
+
+
+def _round_up(value: float) -> float:
+    """To a top whose quarters are short numbers."""
+    unit = 10.0 ** math.floor(math.log10(max(value, 1e-6)))
+    return next(top * unit for top in (1, 1.2, 1.6, 2, 2.4, 4, 6, 8, 10) if top * unit >= value)
+
+
+def _panel(
+    title: str, summaries: Sequence[Summary], cost: Callable[[Summary], float]
+) -> Iterator[str]:
+    right = _round_up(1.05 * max(map(cost, summaries)))
+    top = _round_up(max(summary.highest for summary in summaries))
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        y = _HEIGHT * (1 - share)
+        yield f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/>'
+        yield _text(-6, y + 4, f"{100 * top * share:g}%", "end")
+        yield _text(_WIDTH * share, _HEIGHT + 16, f"{right * share:,g}")
+    yield _text(_WIDTH / 2, _HEIGHT + 34, title)
+    for index, one in enumerate(summaries):
+        x, colour = _WIDTH * cost(one) / right, _COLOURS[index % len(_COLOURS)]
+        low, middle, high = (
+            _HEIGHT * (1 - y / top) for y in (one.lowest, one.accuracy, one.highest)
+        )
+        yield f'<path d="M{x:.1f} {low:.1f}V{high:.1f}" stroke="{colour}" stroke-width="1.5"/>'
+        yield f'<circle cx="{x:.1f}" cy="{middle:.1f}" r="4.5" fill="{colour}"/>'
+
+
+def draw(summaries: Sequence[Summary]) -> str:
+    """As SVG."""
+    panels = [
+        _panel("tokens a problem", summaries, lambda summary: summary.tokens),
+        _panel("seconds a problem", summaries, lambda summary: summary.seconds),
+    ]
+    parts = ['<rect width="100%" height="100%" fill="white"/>']
+    parts.append(_text(_GAP, 18, "Accuracy, with 95% intervals", "start"))
+    for index, panel in enumerate(panels):
+        parts += [
+            f'<g transform="translate({_GAP + index * (_WIDTH + _GAP)} {_TOP})">',
+            *panel,
+            "</g>",
+        ]
+    legend = _TOP + _HEIGHT + 56
+    for index, summary in enumerate(summaries):
+        colour = _COLOURS[index % len(_COLOURS)]
+        parts.append(_text(_GAP, legend + 16 * index, f"● {summary.name}", "start", colour))
+    size = f'width="{2 * (_WIDTH + _GAP) + 30}" height="{legend + 16 * len(summaries)}"'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
+    return "\n".join([head, *parts, "</svg>\n"])

@@ -1,0 +1,160 @@
+"""Trains a value head: logistic regression on the hidden states at the ends of steps."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Unpack
+
+import numpy
+from numpy.typing import NDArray
+
+from .. import ArgumentError, Generator, Node, Options
+from .._eval.problems import Problem
+from ..search import Search, logprob, same_answer, solve_as_completed
+
+Floats = NDArray[numpy.floating[Any]]
+_STEPS_IN_EXAMPLE = 8
+_PENALTIES = (1e1, 1e2, 1e3, 1e4, 1e5)
+_FOLDS = 3
+_RESAMPLES = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """One sampled answer."""
+
+    hidden: Floats  # [step][hidden_size]. The last is at the answer's end.
+    correct: bool
+    logprob: float
+
+
+Examples = Sequence[Sequence[Example]]  # [problem][sample]
+Score = Callable[[Example], float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    weights: Floats
+    bias: float
+
+    def logits(self, example: Example) -> Floats:
+        return example.hidden @ self.weights + self.bias
+
+
+def collect(
+    gen: Generator,
+    problems: Sequence[Problem],
+    samples: int,
+    layer: int,
+    step: str,
+    on_problem: Callable[[int], None],
+    **options: Unpack[Options],
+) -> Examples:
+    states: dict[Node, Floats] = {}
+    answers: dict[Node, str | None] = {}
+
+    def sample_and_look(search: Search) -> Node:
+        nodes = search.sample(samples)
+        with ThreadPoolExecutor(samples * _STEPS_IN_EXAMPLE) as threads:
+            looks = [
+                [threads.submit(node.at(end).hidden, layer) for end in _step_ends(gen, node, step)]
+                for node in nodes
+            ]
+            for node, own in zip(nodes, looks, strict=True):
+                states[node] = numpy.stack([look.result() for look in own])
+        answers.update((node, search.answer(node)) for node in nodes)
+        return nodes[0]
+
+    examples: dict[int, list[Example]] = {}
+    messages = [problem.messages for problem in problems]
+    for index, result in solve_as_completed(gen, messages, sample_and_look, **options):
+        examples[index] = [
+            Example(
+                states.pop(node),
+                same_answer(problems[index].answer, answers.pop(node)),
+                logprob(node),
+            )
+            for node in result.tree.root.children[:samples]
+        ]
+        on_problem(len(examples))
+    return [examples[index] for index in range(len(problems))]
+
+
+def _step_ends(gen: Generator, node: Node, step: str) -> list[int]:
+    """As token counts: the last, and others spread evenly."""
+    ends, tail = [], ""
+    for count, token in enumerate(node.token_ids[:-1], 1):
+        tail = tail[len(tail) - min(len(tail), len(step) - 1) :] + gen.detokenize([token])
+        if step in tail:
+            ends.append(count)
+    stride = max(1, math.ceil(len(ends) / (_STEPS_IN_EXAMPLE - 1)))
+    return [*ends[::stride], len(node.token_ids)]
+
+
+def train(examples: Examples) -> Head:
+    """With the penalty that does best on problems left out in turn."""
+    labels = [example.correct for problem in examples for example in problem]
+    if min(sum(labels), len(labels) - sum(labels)) < _FOLDS or len(examples) < _FOLDS:
+        raise ArgumentError(
+            f"{sum(labels)} of {len(labels)} training answers were right, and a head needs several "
+            "of both kinds. Use more problems or samples, or problems that suit the model."
+        )
+
+    def loss(penalty: float) -> float:
+        total = 0.0
+        for fold in range(_FOLDS):
+            head = _fit([one for i, one in enumerate(examples) if i % _FOLDS != fold], penalty)
+            for example in (one for problem in examples[fold::_FOLDS] for one in problem):
+                logits = head.logits(example)
+                total += float(numpy.logaddexp(0, -logits if example.correct else logits).mean())
+        return total
+
+    return _fit(examples, min(_PENALTIES, key=loss))
+
+
+def _fit(examples: Examples, penalty: float) -> Head:
+    """Newton's method on standardised features. Each answer counts once, however many steps."""
+    flat = [example for problem in examples for example in problem]
+    steps = [len(example.hidden) for example in flat]
+    labels = numpy.repeat([float(example.correct) for example in flat], steps)
+    shares = numpy.repeat([1 / count for count in steps], steps)
+    states = numpy.concatenate([example.hidden for example in flat]).astype(float)
+    mean, spread = states.mean(0), states.std(0) + 1e-6
+    features = numpy.column_stack([(states - mean) / spread, numpy.ones(len(states))])
+    ridge = numpy.append(numpy.full(len(mean), penalty), 1e-3)
+    weights = numpy.zeros(len(ridge))
+    for _ in range(25):
+        chances = (1 + numpy.tanh(features @ weights / 2)) / 2
+        slope = features.T @ (shares * (chances - labels)) + ridge * weights
+        scaled = features * numpy.sqrt(shares * chances * (1 - chances))[:, None]
+        change = numpy.linalg.solve(scaled.T @ scaled + numpy.diag(ridge), slope)
+        weights -= change
+        if slope @ change < 1e-3:
+            break
+    plain = weights[:-1] / spread
+    return Head(plain, float(weights[-1] - plain @ mean))
+
+
+def auroc(examples: Examples, score: Score) -> tuple[float, float, float]:
+    """The chance that a right answer outscores a wrong one, and its 95% interval over problems."""
+    scored = [numpy.array([(score(one), one.correct) for one in problem]) for problem in examples]
+    random = numpy.random.default_rng(0)
+    resampled = [
+        _auroc(
+            numpy.concatenate([scored[i] for i in random.integers(len(scored), size=len(scored))])
+        )
+        for _ in range(_RESAMPLES)
+    ]
+    low, high = numpy.percentile(
+        [one for one in resampled if not math.isnan(one)] or [math.nan], [2.5, 97.5]
+    )
+    return _auroc(numpy.concatenate(scored)), float(low), float(high)
+
+
+def _auroc(scored: Floats) -> float:
+    right, wrong = scored[scored[:, 1] == 1, 0], numpy.sort(scored[scored[:, 1] == 0, 0])
+    if not (len(right) and len(wrong)):
+        return math.nan
+    below = numpy.searchsorted(wrong, right, "left") + numpy.searchsorted(wrong, right, "right")
+    return float(below.mean() / 2 / len(wrong))

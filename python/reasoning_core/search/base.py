@@ -1,0 +1,256 @@
+"""What the strategies share: one problem's tree, and the result."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import math
+import numbers
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, Unpack
+
+from reasoning_core import ArgumentError, Generator, Node, Options, Thinking, Tree, ValueHead
+
+from .answers import extract_answer, same_answer
+from .scorers import Judge, Scorer
+
+__all__ = ["Result", "Search", "Strategy", "check_counts", "check_range"]
+
+# Text is a user's message. Token ids are taken as given.
+Problem = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Extract = Callable[[str], str | None]
+_MOST_SCORING_THREADS = 64
+
+
+class Strategy(Protocol):
+    def __call__(self, search: Search, /) -> Node:
+        """Grows the search's tree, and returns the end of the best path."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    answer: str | None
+    """The final answer in `text`, if it has one."""
+    text: str = dataclasses.field(repr=False)
+    """What the best path says after its thinking."""
+    path: list[Node] = dataclasses.field(repr=False)
+    """The best path, from the root down."""
+    tree: Tree = dataclasses.field(repr=False)
+    """It is closed, and can be read and saved."""
+    scores: Mapping[Node, float] = dataclasses.field(repr=False)
+    seed: int
+    tokens_generated: int
+    """In all branches and probes."""
+    tokens_shared: int
+    """What the paths would have held twice or more, had they been stored apart."""
+    tokens_pruned: int
+    """Those generated in branches that were pruned."""
+
+
+def check_counts(**counts: object) -> None:
+    """For a strategy's settings."""
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1:
+            raise ArgumentError(f"{name} must be a whole number of at least 1, got {count!r}")
+
+
+def check_range(name: str, value: object, low: float, high: float) -> None:
+    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise ArgumentError(f"{name} must be from {low} to {high}, got {value!r}")
+
+
+class Search:
+    """One problem's tree, and the steps that strategies are made of.
+
+    Every method waits for all the runs that it starts, and answers in the order asked. So no
+    decision can depend on which run finishes first, and a seed fixes the result.
+
+    `max_tokens` is for each whole path. The other options are the tree's.
+    """
+
+    def __init__(
+        self,
+        gen: Generator,
+        problem: Problem,
+        *,
+        extract: Extract = extract_answer,
+        **options: Unpack[Options],
+    ) -> None:
+        if isinstance(problem, str):
+            problem = [{"role": "user", "content": problem}]
+        seed = options.get("seed")
+        self.seed = secrets.randbits(53) if seed is None else seed
+        self.tree = gen.tree(problem, **(options | {"seed": self.seed, "signals": True}))
+        self.root = self.tree.root
+        self.is_chat = isinstance(problem[0], Mapping)
+        self.options = options
+        self.max_tokens = options.get("max_tokens")
+        self.scores: dict[Node, float] = {}
+        self._thinking = _with_room_for_answer(gen, options.get("thinking"), self.max_tokens)
+        self._extract = extract
+        self._answers: dict[Node, str | None] = {}
+        self._unfinished = {self.root}
+        self._expansions = 0
+
+    def run(self, strategy: Strategy) -> Result:
+        """Closes the tree, whatever happens."""
+        with self.tree:
+            best = strategy(self)
+        if not isinstance(best, Node):
+            raise ArgumentError(f"a strategy must return a Node, got {best!r}")
+        path = [best]
+        while parent := path[-1].parent:
+            path.append(parent)
+        sampled = [node for node in self.tree.nodes if node.finish_reason]
+        return Result(
+            answer=self.answer(best),
+            text=best.path_answer,
+            path=path[::-1],
+            tree=self.tree,
+            scores=self.scores,
+            seed=self.seed,
+            tokens_generated=sum(map(_cost, sampled)),
+            tokens_shared=_tokens_shared(self.tree.nodes),
+            tokens_pruned=sum(_cost(node) for node in sampled if node.pruned),
+        )
+
+    def sample(self, count: int, first: int = 0, **options: Any) -> list[Node]:
+        """Whole answers to the problem. Sample i is the same however they are batched."""
+        first += self.options.get("index") or 0
+        return self.root.expand(count, **{"index": first, "thinking": self._thinking, **options})
+
+    def grow(
+        self, parents: Sequence[Node], step: str | None = None, max_tokens: int | None = None
+    ) -> list[Node]:
+        """A child for each of `parents`, in one batch. List a parent again for another child.
+
+        Each ends at the text `step`, after `max_tokens`, or where its path does.
+        """
+        self._expansions += 1
+        digest = hashlib.sha256(f"{self.seed} {self._expansions}".encode()).digest()
+        seed = int.from_bytes(digest[:6])
+        own = self.options.get("stop") or []
+        stop = [*([own] if isinstance(own, str) else own), step] if step else None
+        limits = [_least(max_tokens, self._tokens_left(parent)) for parent in parents]
+        runs = [
+            parent.start(
+                seed=seed,
+                index=index,
+                max_tokens=limit,
+                min_tokens=0,
+                stop=stop,
+                thinking=self._thinking,
+            )
+            for index, (parent, limit) in enumerate(zip(parents, limits, strict=True))
+        ]
+        children = [run.result() for run in runs]
+        for parent, child in zip(parents, children, strict=True):
+            at_step = step and step in parent.raw_text[-len(step) :][1:] + child.raw_text
+            paused = {"stop": at_step, "length": len(child.token_ids) == max_tokens}
+            if paused.get(str(child.finish_reason)) and self._tokens_left(child) != 0:
+                self._unfinished.add(child)
+        return children
+
+    def is_finished(self, node: Node) -> bool:
+        """False for the root, and for a step that `grow` can go on from."""
+        return node not in self._unfinished
+
+    def score(self, nodes: Sequence[Node], scorer: Scorer) -> list[float]:
+        """A node that a governor pruned scores -inf. `scores` keeps them all."""
+        usable = [node for node in nodes if not node.pruned]
+        if isinstance(scorer, Judge | ValueHead):  # Their calls to the model can share a batch.
+            with ThreadPoolExecutor(_MOST_SCORING_THREADS) as threads:
+                values = list(threads.map(scorer, usable))
+        else:
+            values = list(map(scorer, usable))
+        self.scores |= dict.fromkeys(nodes, -math.inf)
+        for node, value in zip(usable, values, strict=True):
+            if not hasattr(value, "__float__") or math.isnan(value):
+                raise ArgumentError(f"a scorer must give a number, got {value!r} for {node!r}")
+            self.scores[node] = float(value)
+        return [self.scores[node] for node in nodes]
+
+    def best(self, nodes: Sequence[Node], scorer: Scorer) -> Node:
+        """The first with the highest score, of those that have an answer if any has."""
+        self.score([node for node in nodes if node not in self.scores], scorer)
+        return max(nodes, key=lambda node: (self.answer(node) is not None, self.scores[node]))
+
+    def drop(self, nodes: Sequence[Node]) -> None:
+        """Prunes them, and the ancestors that then lead nowhere."""
+        for node in nodes:
+            node.prune()
+            above = node.parent
+            while above and above is not self.root and all(one.pruned for one in above.children):
+                above.prune()
+                above = above.parent
+
+    def answer(self, node: Node) -> str | None:
+        """None if a governor pruned the path, or if it is still thinking."""
+        if node not in self._answers:
+            text = "" if node.finish_reason == "pruned" else node.path_answer
+            self._answers[node] = self._extract(text) if text.strip() else None
+        return self._answers[node]
+
+    def group(self, nodes: Sequence[Node]) -> list[list[Node]]:
+        """By equal answers, in the order that these first appear. No answer is in no group."""
+        groups: list[list[Node]] = []
+        for node in nodes:
+            if (answer := self.answer(node)) is None:
+                continue
+            equal = (one for one in groups if same_answer(self.answer(one[0]), answer))
+            if found := next(equal, None):
+                found.append(node)
+            else:
+                groups.append([node])
+        return groups
+
+    def _tokens_left(self, node: Node | None) -> int | None:
+        """Counted from the last given text, such as the prompt."""
+        if self.max_tokens is None:
+            return None
+        left = self.max_tokens
+        while node and node.seed is not None:
+            left -= node.usage.completion_tokens
+            node = node.parent
+        return max(left, 0)
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _cost(node: Node) -> int:
+    return node.usage.completion_tokens + node.usage.probe_tokens
+
+
+def _tokens_shared(nodes: Sequence[Node]) -> int:
+    """A path ends at each sampled node that has none below it."""
+    paths = dict.fromkeys(nodes, 0)
+    for node in reversed(nodes):
+        paths[node] = paths[node] or int(node.finish_reason is not None)
+        if node.parent:
+            paths[node.parent] += paths[node]
+    return sum(len(node.token_ids) * max(0, count - 1) for node, count in paths.items())
+
+
+def _with_room_for_answer(
+    gen: Generator, thinking: Thinking | None, max_tokens: int | None
+) -> Thinking | None:
+    """The core keeps room within one run's `max_tokens`. For a path of steps, a budget has to."""
+    if thinking is None or max_tokens is None:
+        return thinking
+    fed = "</think>" if thinking.close is None else thinking.close, thinking.lead_in
+    room = max_tokens - sum(
+        len(gen.tokenize(part, continuation=True) if isinstance(part, str) else part)
+        for part in fed
+    )
+    reserve = thinking.answer_tokens
+    if reserve is None and thinking.budget is not None and thinking.budget >= room:
+        reserve = min(max(max_tokens // 4, 1), 1024)
+    if not reserve:
+        return thinking
+    budget = max(0, _least(thinking.budget, room - reserve) or 0)
+    minimum = min(thinking.minimum, budget)
+    return dataclasses.replace(thinking, budget=budget, minimum=minimum, answer_tokens=None)

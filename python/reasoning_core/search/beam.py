@@ -1,0 +1,82 @@
+"""Step-level beam search, with three ways to share out the next round's children."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from reasoning_core import ArgumentError, Node
+from reasoning_core.search.base import Search, check_counts, check_range
+from reasoning_core.search.scorers import Scorer, logprob
+
+
+@dataclass(frozen=True)
+class Beam:
+    """Each round samples up to `width * children` steps, scores them, and prunes the worse.
+
+    `allocation` says which go on:
+        "top": the best `width`, with `children` each.
+        "rebase": all, with children in proportion to exp(score / `sharpness`) (arXiv 2408.00724).
+        "dvts": the best step in each of `width` independent subtrees.
+
+    A step ends at the text `step` or after `step_tokens`. A path that finishes keeps its place in
+    the beam. Those that have not after `steps` rounds run to their end, and the best one wins.
+    """
+
+    width: int = 4
+    children: int = 4
+    steps: int = 16
+    step: str = "\n\n"
+    step_tokens: int = 256
+    allocation: Literal["top", "rebase", "dvts"] = "top"
+    sharpness: float = 0.2
+    scorer: Scorer = logprob
+
+    def __post_init__(self) -> None:
+        check_counts(width=self.width, children=self.children)
+        check_counts(steps=self.steps, step_tokens=self.step_tokens)
+        check_range("sharpness", self.sharpness, 1e-6, 1e6)
+        if self.allocation not in ("top", "rebase", "dvts"):
+            raise ArgumentError(f"allocation must be top, rebase or dvts, got {self.allocation!r}")
+
+    def __call__(self, search: Search) -> Node:
+        parents = [search.root] * (self.width * self.children)
+        finished: list[Node] = []
+        for _ in range(self.steps):
+            grown = search.grow(parents, self.step, self.step_tokens)
+            search.score(grown, self.scorer)
+            counts = self._allocate(search, grown, len(finished))
+            search.drop([node for node in grown if node not in counts])
+            finished += filter(search.is_finished, counts)
+            going = [node for node in counts if not search.is_finished(node)]
+            parents = [node for node in going for _ in range(counts[node])]
+            if not parents:
+                break
+        return search.best(finished + search.grow(going) or grown, self.scorer)
+
+    def _allocate(self, search: Search, grown: list[Node], finished: int) -> dict[Node, int]:
+        """The steps that are kept, and how many children each gets."""
+        score = search.scores.__getitem__
+        if self.allocation == "dvts":
+            subtrees = (grown[i : i + self.children] for i in range(0, len(grown), self.children))
+            bests = (max(subtree, key=score) for subtree in subtrees)
+            return {node: self.children for node in bests if not node.pruned}
+        distinct: dict[tuple[int, ...], Node] = {}
+        for node in sorted(grown, key=score, reverse=True):
+            if not node.pruned:
+                distinct.setdefault(tuple(node.path_ids), node)
+        ranked = list(distinct.values())
+        if self.allocation == "top":
+            return dict.fromkeys(ranked[: self.width - finished], self.children)
+        ended = [node for node in ranked if search.is_finished(node)]
+        going = [node for node in ranked if not search.is_finished(node)]
+        total = self.width * self.children - finished - len(ended)
+        shares = _share_out(total, list(map(score, going)), self.sharpness)
+        kept = {node: share for node, share in zip(going, shares, strict=True) if share}
+        return dict.fromkeys(ended, 0) | kept
+
+
+def _share_out(total: int, scores: list[float], sharpness: float) -> list[int]:
+    """For scores that fall. Rounding the running sum hands out exactly `total`."""
+    weights = [1 if one == scores[0] else math.exp((one - scores[0]) / sharpness) for one in scores]
+    ends = [round(total * sum(weights[: i + 1]) / sum(weights)) for i in range(len(weights))]
+    return [end - start for start, end in zip([0, *ends], ends, strict=False)]

@@ -1,0 +1,21 @@
+"""Best of N."""
+
+from dataclasses import dataclass
+
+from reasoning_core import Node
+from reasoning_core.search.base import Search, check_counts
+from reasoning_core.search.scorers import Scorer, logprob
+
+
+@dataclass(frozen=True)
+class BestOfN:
+    """Samples `n` whole answers, and takes the one with the best score."""
+
+    n: int = 8
+    scorer: Scorer = logprob
+
+    def __post_init__(self) -> None:
+        check_counts(n=self.n)
+
+    def __call__(self, search: Search) -> Node:
+        return search.best(search.sample(self.n), self.scorer)

@@ -1,0 +1,56 @@
+"""DeepConf (arXiv 2508.15260): a vote that ends unconfident samples early."""
+
+import itertools
+from dataclasses import dataclass
+
+from reasoning_core import ConfidenceGovernor, Node
+from reasoning_core.search.base import Search, check_counts, check_range
+
+
+@dataclass(frozen=True)
+class DeepConf:
+    """A sample's score is its lowest mean confidence over `window` tokens, and its vote's weight.
+
+    The best `keep` of the first `warmup` samples set a threshold. Later ones, `batch` at a time and
+    `n` in all, are pruned when they fall below it. It ends once an answer has `consensus` of the
+    weight.
+    """
+
+    n: int = 64
+    warmup: int = 16
+    keep: float = 0.5
+    window: int = 2048
+    consensus: float = 0.95
+    batch: int = 8
+
+    def __post_init__(self) -> None:
+        check_counts(n=self.n, warmup=self.warmup, window=self.window, batch=self.batch)
+        check_range("keep", self.keep, 0, 1)
+        check_range("consensus", self.consensus, 0, 1)
+
+    def __call__(self, search: Search) -> Node:
+        samples = search.sample(min(self.warmup, self.n))
+        ranked = sorted(search.score(samples, self._score), reverse=True)
+        threshold = ranked[max(1, round(self.keep * len(ranked))) - 1]
+        governor = ConfidenceGovernor(
+            window=self.window, confidence_below=threshold, step="", action="prune"
+        )
+        governors = [*(search.options.get("governors") or ()), governor]
+        while True:
+            groups = search.group([one for one in samples if search.scores[one] >= threshold])
+            weights = [sum(search.scores[one] for one in group) for group in groups]
+            settled = groups and max(weights) >= self.consensus * sum(weights)
+            if settled or len(samples) == self.n:
+                break
+            count = min(self.batch, self.n - len(samples))
+            more = search.sample(count, first=len(samples), governors=governors)
+            search.score(more, self._score)
+            samples += more
+        return search.best(groups[weights.index(max(weights))] if groups else samples, self._score)
+
+    def _score(self, node: Node) -> float:
+        sums = [0.0, *itertools.accumulate(node.confidences)]
+        window = min(self.window, len(sums) - 1)
+        if window == 0:
+            return 0.0
+        return min(sums[end] - sums[end - window] for end in range(window, len(sums))) / window

@@ -1,0 +1,107 @@
+"""Monte Carlo tree search over reasoning steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from reasoning_core import Node
+from reasoning_core.search.base import Search, check_counts, check_range
+from reasoning_core.search.scorers import Scorer, logprob
+
+
+@dataclass(eq=False)
+class _State:
+    node: Node
+    parent: _State | None
+    children: list[_State] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)  # Of every evaluation at or below it.
+    leaves: int = 0  # At or below it, that can still be expanded.
+    pending: int = 0  # Chosen in this round. They count as visits, which spreads a batch out.
+
+    def upwards(self) -> Iterator[_State]:
+        state: _State | None = self
+        while state:
+            yield state
+            state = state.parent
+
+
+@dataclass(frozen=True)
+class MCTS:
+    """Each of `rounds` picks `batch` leaves by UCT, and samples `children` steps below each.
+
+    A step's value is the score of one rollout to its path's end or, without `rollouts`, its own
+    score. The best finished path wins.
+    """
+
+    rounds: int = 8
+    batch: int = 2
+    children: int = 3
+    exploration: float = 1.0
+    rollouts: bool = True
+    step: str = "\n\n"
+    step_tokens: int = 256
+    scorer: Scorer = logprob
+
+    def __post_init__(self) -> None:
+        check_counts(rounds=self.rounds, batch=self.batch)
+        check_counts(children=self.children, step_tokens=self.step_tokens)
+        check_range("exploration", self.exploration, 0, 1e6)
+
+    def __call__(self, search: Search) -> Node:
+        root = _State(search.root, None, leaves=1)
+        finished: list[Node] = []
+        for _ in range(self.rounds):
+            leaves = [
+                self._select(root, self.exploration) for _ in range(min(self.batch, root.leaves))
+            ]
+            states = self._expand(search, leaves)
+            ends = self._ends(search, [state.node for state in states], self.rollouts)
+            for state, value in zip(states, search.score(ends, self.scorer), strict=True):
+                for above in state.upwards():
+                    above.values.append(value)
+                    above.pending = 0
+                    above.leaves += not search.is_finished(state.node)
+            finished += filter(search.is_finished, ends)
+        if not finished:
+            finished = self._ends(search, [self._select(root, 0).node], rollouts=True)
+        return search.best(finished, self.scorer)
+
+    @staticmethod
+    def _select(root: _State, exploration: float) -> _State:
+        """Takes a leaf out of those that can be chosen. Values are scaled to those seen so far."""
+        finite = [value for value in root.values if math.isfinite(value)] or [0]
+        low, high = min(finite), max(finite)
+
+        def bound(state: _State) -> float:
+            assert state.parent
+            visits = len(state.values) + state.pending
+            total = sum(min(max(value, low), high) - low for value in state.values)
+            bonus = math.sqrt(math.log(len(state.parent.values)) / visits)
+            return total / (high - low or 1) / visits + exploration * bonus
+
+        leaf = root
+        while leaf.children:
+            leaf = max((child for child in leaf.children if child.leaves), key=bound)
+        for state in leaf.upwards():
+            state.leaves -= 1
+            state.pending += 1
+        return leaf
+
+    def _expand(self, search: Search, leaves: list[_State]) -> list[_State]:
+        """Of equal steps, only the first is kept."""
+        parents = [leaf for leaf in leaves for _ in range(self.children)]
+        steps = search.grow([leaf.node for leaf in parents], self.step, self.step_tokens)
+        for leaf, node in zip(parents, steps, strict=True):
+            if any(node.token_ids == child.node.token_ids for child in leaf.children):
+                node.prune()
+            else:
+                leaf.children.append(_State(node, leaf))
+        return [child for leaf in leaves for child in leaf.children]
+
+    @staticmethod
+    def _ends(search: Search, nodes: list[Node], rollouts: bool) -> list[Node]:
+        going = [node for node in nodes if rollouts and not search.is_finished(node)]
+        ends = dict(zip(going, search.grow(going), strict=True))
+        return [ends.get(node, node) for node in nodes]

@@ -1,0 +1,102 @@
+"""Runs a strategy on one problem, or on many in shared batches."""
+
+import itertools
+import threading
+from collections.abc import Generator as Iteration
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Unpack
+
+from reasoning_core import ArgumentError, Generator, Options, StateError
+
+from .answers import extract_answer
+from .base import Extract, Problem, Result, Search, Strategy, check_counts
+
+__all__ = ["solve", "solve_as_completed", "solve_many"]
+
+
+def solve(
+    gen: Generator,
+    problem: Problem,
+    strategy: Strategy,
+    *,
+    extract: Extract = extract_answer,
+    **options: Unpack[Options],
+) -> Result:
+    """`problem` is a user's message, a list of messages or token ids.
+
+    `extract` finds the answer in a path's text, and `max_tokens` is for each whole path.
+    """
+    _check_strategy(strategy)
+    return Search(gen, problem, extract=extract, **options).run(strategy)
+
+
+def solve_many(
+    gen: Generator,
+    problems: Iterable[Problem],
+    strategy: Strategy,
+    *,
+    concurrency: int = 32,
+    extract: Extract = extract_answer,
+    **options: Unpack[Options],
+) -> list[Result]:
+    """What `solve` gives for each, in order. `concurrency` of them search at once, on threads."""
+    results = dict(
+        solve_as_completed(
+            gen, problems, strategy, concurrency=concurrency, extract=extract, **options
+        )
+    )
+    return [results[index] for index in range(len(results))]
+
+
+def solve_as_completed(
+    gen: Generator,
+    problems: Iterable[Problem],
+    strategy: Strategy,
+    *,
+    concurrency: int = 32,
+    extract: Extract = extract_answer,
+    **options: Unpack[Options],
+) -> Iteration[tuple[int, Result], None, None]:
+    """Each problem's index and result, as they come. Leaving early closes the open searches."""
+    _check_strategy(strategy)
+    check_counts(concurrency=concurrency)
+    if isinstance(problems, str):
+        raise ArgumentError("problems must be a list. For one problem, call solve().")
+    searching: set[Search] = set()
+    abandoned = threading.Event()
+
+    def work(index: int, problem: Problem) -> tuple[int, Result]:
+        search = Search(gen, problem, extract=extract, **options)
+        searching.add(search)
+        try:
+            if abandoned.is_set():
+                search.tree.close()
+                raise StateError("the searches were abandoned")
+            return index, search.run(strategy)
+        finally:
+            searching.discard(search)
+
+    waiting = enumerate(problems)
+    threads = ThreadPoolExecutor(concurrency)
+    running: set[Future[tuple[int, Result]]] = set()
+    try:
+        while True:
+            for task in itertools.islice(waiting, concurrency - len(running)):
+                running.add(threads.submit(work, *task))
+            if not running:
+                return
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            # Results first, so that a failure beside them loses none.
+            for future in sorted(done, key=lambda future: future.exception() is not None):
+                yield future.result()
+    finally:
+        abandoned.set()
+        for search in searching.copy():
+            search.tree.close()
+        threads.shutdown(wait=False)
+
+
+def _check_strategy(strategy: object) -> None:
+    if isinstance(strategy, type) or not callable(strategy):
+        raise ArgumentError(f"strategy must be such as search.Vote(n=8), got {strategy!r}")

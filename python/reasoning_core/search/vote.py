@@ -1,0 +1,40 @@
+"""Majority vote, or self-consistency."""
+
+from dataclasses import dataclass
+
+from reasoning_core import Node
+from reasoning_core.search.base import Search, check_counts
+
+
+@dataclass(frozen=True)
+class Vote:
+    """The commonest answer of `n` samples. Of equally common ones, the first to appear wins.
+
+    With `early_stop`, it samples in waves and leaves out those that could not change the winner.
+    """
+
+    n: int = 8
+    early_stop: bool = True
+
+    def __post_init__(self) -> None:
+        check_counts(n=self.n)
+
+    def __call__(self, search: Search) -> Node:
+        samples: list[Node] = []
+        groups: list[list[Node]] = []
+        while left := self.n - len(samples):
+            wave = _fewest_to_settle(list(map(len, groups)), left) if self.early_stop else left
+            if wave == 0:
+                break
+            samples += search.sample(wave, first=len(samples))
+            groups = search.group(samples)
+        return max(groups, key=len, default=samples)[0]
+
+
+def _fewest_to_settle(votes: list[int], left: int) -> int:
+    """How many of the `left` votes have to go to the leader before nobody can overtake it."""
+    lead = max(votes, default=0)
+    leader = votes.index(lead) if votes else 0
+    # An earlier answer would win a tie. One that has not appeared yet stands at 0.
+    rival = max([0, *(count + 1 for count in votes[:leader]), *votes[leader + 1 :]])
+    return max(0, (rival + left - lead + 1) // 2)
