@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/hash.h"
+#include "decode/text_decoder.h"
 
 namespace reasoning_core {
 
@@ -10,7 +11,7 @@ bool ProbeAnswer::add(std::string_view bytes) {
   for (const char byte : bytes) {
     if (byte == '{') ++open_braces_;
     if ((byte == '}' && --open_braces_ < 0) || (byte == '\n' && hash_ != 0)) return true;
-    if (std::string_view(" \t\r\n").find(byte) != std::string_view::npos) continue;
+    if (kWhiteSpace.find(byte) != std::string_view::npos) continue;
     if (std::exchange(owes_full_stop_, byte == '.')) hash_ = hash_step(hash_, '.');
     if (byte != '.') hash_ = hash_step(hash_, static_cast<unsigned char>(byte));
   }

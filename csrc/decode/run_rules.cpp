@@ -10,6 +10,10 @@
 namespace reasoning_core {
 namespace {
 
+void ban(std::vector<std::uint32_t>& mask, Token token) {
+  mask[token / 32] &= ~(1U << (token % 32));
+}
+
 std::string text_of(std::span<const Token> tokens, const Vocabulary& vocabulary) {
   std::string text;
   for (const Token token : tokens) text += vocabulary.pieces[token].bytes;
@@ -44,10 +48,10 @@ RunRules::RunRules(RunOptions options, const Vocabulary& vocabulary, const Model
   std::ranges::sort(options_.stop_token_ids);
   if (options_.min_tokens == 0) return;
   allowed_early_ = vocabulary.mask;
-  const auto ban = [&](Token token) { allowed_early_[token / 32] &= ~(1U << (token % 32)); };
+  const auto ban_early = [&](Token token) { ban(allowed_early_, token); };
   // Ignored end-of-sequence tokens end nothing, so there is no need to avoid them.
-  if (!options_.ignore_eos) std::ranges::for_each(vocabulary.eos, ban);
-  std::ranges::for_each(options_.stop_token_ids, ban);
+  if (!options_.ignore_eos) std::ranges::for_each(vocabulary.eos, ban_early);
+  std::ranges::for_each(options_.stop_token_ids, ban_early);
 }
 
 bool RunRules::has_penalties() const {
@@ -64,6 +68,21 @@ std::span<const std::uint32_t> RunRules::allowed(int tokens) const {
   if (tokens < options_.min_tokens) return allowed_early_;
   if (vocabulary_->has_gaps) return vocabulary_->mask;
   return {};
+}
+
+std::vector<std::uint32_t> RunRules::allowed_in_answer(const Trace& trace) const {
+  std::vector<std::uint32_t> mask = may_stop(trace) ? vocabulary_->mask : allowed_early_;
+  const std::string_view open = trace.text.markers()->open;
+  const auto trimmed = [](std::string_view text) {
+    return text.substr(std::min(text.size(), text.find_first_not_of(kWhiteSpace)));
+  };
+  const std::string_view marker = trimmed(open);
+  for (Token token = 0; token < count_of(vocabulary_->pieces) && !marker.empty(); ++token) {
+    const std::string_view piece = trimmed(vocabulary_->pieces[token].bytes);
+    if (!piece.empty() && (marker.starts_with(piece) || piece.starts_with(marker)))
+      ban(mask, token);
+  }
+  return mask;
 }
 
 std::optional<FinishReason> RunRules::accept(Token token, float logprob, Trace& trace) const {

@@ -38,6 +38,8 @@ class RunRules {
   bool has_penalties() const;
   // A bit for each token that may come after the run's first `tokens`. Empty if all may.
   std::span<const std::uint32_t> allowed(int tokens) const;
+  // The same, without the tokens that would start to open thinking.
+  std::vector<std::uint32_t> allowed_in_answer(const Trace& trace) const;
   bool may_stop(const Trace& trace) const;
   // Adds a sampled token to `trace`, and says whether that ends the run.
   std::optional<FinishReason> accept(Token token, float logprob, Trace& trace) const;

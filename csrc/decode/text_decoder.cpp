@@ -58,6 +58,9 @@ TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special) {
   pushed.is_thinking =
       (was_thinking && !pushed.changed_phase) ||
       std::ranges::count(std::span(labels_).subspan(last_push_), Label::kReasoning) > 0;
+  for (std::size_t at = last_push_; at < text_.size() && !pushed.is_answer; ++at)
+    pushed.is_answer =
+        labels_[at] == Label::kAnswer && kWhiteSpace.find(text_[at]) == std::string_view::npos;
   return pushed;
 }
 

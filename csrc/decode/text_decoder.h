@@ -16,6 +16,7 @@ namespace reasoning_core {
 
 constexpr std::size_t kMaxStopBytes = 256;
 constexpr std::size_t kMaxMarkerBytes = 64;
+constexpr std::string_view kWhiteSpace = " \t\r\n";
 
 // Turns one node's bytes into text: valid UTF-8, split into reasoning and answer, cut at a stop.
 //
@@ -27,6 +28,7 @@ class TextDecoder {
   // What one token did.
   struct Pushed {
     bool is_thinking = false;  // It is inside thinking, and not known to be all marker.
+    bool is_answer = false;    // It has some, other than white space.
     bool changed_phase = false;
     bool closed = false;           // It ended thinking.
     std::size_t marker_bytes = 0;  // How much of a marker that ended it came in earlier tokens.

@@ -32,11 +32,15 @@ struct Intervention {
 struct Thought {
   bool owes_tokens() const { return feed != nullptr; }
   bool is_landing() const { return feed && feed->kind == Intervention::Kind::kLanding; }
+  // A model that reopens its thinking in place of answering might do so for ever.
+  bool must_answer() const { return landed && landings > 1 && !answered; }
   Token owed_token() const { return feed->tokens[fed]; }
 
   int tokens = 0;               // Of thinking, and not given.
   int stretch = 0;              // The tokens since the phase last changed, without given ones.
   std::optional<Cause> landed;  // Thinking that the model opens again is closed again.
+  int landings = 0;
+  bool answered = false;  // The model has written more than white space since the last landing.
   std::shared_ptr<const Intervention> feed;
   int fed = 0;
 

@@ -42,7 +42,7 @@ Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabul
     // Whoever opens thinking by hand wants more of it.
     if (pushed.changed_phase && child.text.thinking()) {
       child.thought.landed.reset();
-      child.thought.agreeing = 0;
+      child.thought.agreeing = child.thought.landings = 0;
     }
     if (pushed.closed) child.thinking_end = ThinkingEnd::kNatural;
   }
@@ -94,6 +94,8 @@ void Trace::intervene(Intervention intervention) {
   }
   if (intervention.kind == Intervention::Kind::kLanding) {
     thought.landed = intervention.cause;
+    ++thought.landings;
+    thought.answered = false;
     governor = intervention.cause.governor;
   }
   interventions.push_back(std::move(intervention));
@@ -133,7 +135,10 @@ void Trace::add_sampled(Token token, float logprob, const Vocabulary& vocabulary
   } else if (pushed.closed && !thinking_end) {
     thinking_end = ThinkingEnd::kNatural;
   }
-  if (!thought.owes_tokens()) return;
+  if (!thought.owes_tokens()) {
+    thought.answered = thought.answered || pushed.is_answer;
+    return;
+  }
   forced_indices.push_back(count_of(tokens) - 1);
   if (++thought.fed == count_of(thought.feed->tokens)) thought.feed = nullptr;
 }

@@ -29,7 +29,12 @@ Sample describe_draw(Job& job) {
   sample.entropy = rules.options().signals;
   sample.top_logprobs =
       std::max(rules.options().top_logprobs, sample.entropy ? kConfidenceTokens : 0);
-  if (job.trace->thought.owes_tokens()) sample.forced = job.trace->thought.owed_token();
+  if (const Thought& thought = job.trace->thought; thought.owes_tokens()) {
+    sample.forced = thought.owed_token();
+  } else if (thought.must_answer()) {
+    job.answer_mask = rules.allowed_in_answer(*job.trace);
+    sample.allowed = job.answer_mask;
+  }
   return sample;
 }
 
@@ -164,8 +169,8 @@ void StepWork::commit(StepResult& result, double seconds) {
   for (int sample = 0; sample < count_of(sampled_) && !sampled_[sample].rows; ++sample) {
     const bool advanced = commit_path(sample, result);
     const Job& job = *sampled_[sample].job;
-    if (advanced && job.branch && !job.trace->thought.owes_tokens())
-      advanced_.push_back(job.branch);
+    const bool is_free = !job.trace->thought.owes_tokens() && !job.trace->thought.must_answer();
+    if (advanced && job.branch && is_free) advanced_.push_back(job.branch);
   }
   if (base_rows_ == 0 || !speculator_->has_drafter()) return;
   speculator_->record_step(base_rows_, count_of(scheduler_->step().rows) - base_rows_,

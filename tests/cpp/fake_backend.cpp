@@ -137,6 +137,8 @@ SampleResult FakeBackend::serve(const Step& step, const Sample& sample) const {
   Token drawn = reply ? reply(step.rows[sample.row]) : kNoToken;
   if (drawn == kNoToken)
     drawn = script ? script(position) : draw(state, greedy ? 0 : sample.noise_key, alphabet);
+  while (!sample.allowed.empty() && (sample.allowed[drawn / 32] >> drawn % 32 & 1) == 0)
+    drawn = (drawn + 1) % alphabet;
   const Token token = sample.forced == kNoToken ? drawn : sample.forced;
   SampleResult result{token, logprob(state, token), {}, {}};
   const int shift = misses && misses(position) ? alphabet / 2 : 0;

@@ -45,6 +45,13 @@ TEST_CASE("the budget is cumulative, and no marker shows in the answer") {
   CHECK(tokens_of("abc]x[defyz", "x:yz") == "abc]x[d]:yz$");
 }
 
+TEST_CASE("a model that only ever reopens its thinking is made to answer") {
+  // The fake takes the next id in place of a banned one.
+  const Script stubborn{.text = kEndless, .replies = {{']', ' '}, {' ', '['}, {'\\', '$'}}};
+  const Output output = in_every_way(stubborn, thinking({.budget = 2}));
+  CHECK(spelling(output.tokens) == "ab] [] \\$");
+}
+
 TEST_CASE("markers of several tokens are fed whole, and count as no thinking") {
   Thinking settings{.budget = 12, .open = ids_of("<<"), .close = ids_of("end>")};
   Script script{.text = "<<abcdefghijklmnop", .prompt = "?", .replies = {{'>', 'O'}, {'O', '$'}}};

@@ -1,6 +1,8 @@
 """Small checkpoints, written by transformers, for the tests to load."""
 
+import itertools
 import json
+import math
 
 import torch
 import transformers
@@ -66,21 +68,32 @@ def save(model, folder, dtype=torch.float32, **options):
     return folder
 
 
-def save_reciter(folder, pieces):
-    """A model that, after any other token, writes `pieces` in order and then ends."""
-    size = TOKENIZER_SIZE + len(pieces)
-    model = random_model(vocab_size=size, hidden_size=32)
+def save_chain(folder, follows):
+    """A model whose next piece depends on the last alone: {piece: {next piece: chance}}.
+
+    "" stands for any other token, and None for the end, which follows a piece that is not listed.
+    """
+    pieces = [piece for piece in dict.fromkeys(itertools.chain(*follows.values())) if piece]
+    ids = {piece: TOKENIZER_SIZE + i for i, piece in enumerate(pieces)} | {None: EOS}
+    model = random_model(vocab_size=TOKENIZER_SIZE + len(pieces), hidden_size=64)
     for name, weight in model.named_parameters():
         weight.data.fill_(1 if "norm" in name else 0)
     embedding, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
     embedding[:TOKENIZER_SIZE, 0] = 1
-    for state, token in enumerate([*range(TOKENIZER_SIZE, size), EOS]):
-        head[token, state] = 20
-        if token != EOS:
-            embedding[token, state + 1] = 1
+    for state, piece in enumerate(["", *pieces]):
+        if piece:
+            embedding[ids[piece], state] = 1
+        for after, chance in follows.get(piece, {None: 1}).items():
+            head[ids[after], state] = (30 + math.log(chance)) / 8  # The norm makes a state 8.
     save(model, folder)
     write_tokenizer(folder, pieces)
+    edit_json(folder / "generation_config.json", do_sample=True)
     return folder
+
+
+def save_reciter(folder, pieces):
+    """A model that, after any other token, writes `pieces` in order and then ends."""
+    return save_chain(folder, {a: {b: 1} for a, b in itertools.pairwise(["", *pieces])})
 
 
 def edit_json(path, remove=(), **changes):

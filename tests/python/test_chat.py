@@ -105,7 +105,7 @@ def test_thinking_and_the_scope_of_stops(tmp_path):
     output = gen.chat("?", **options)
     assert (output.reasoning, output.text, output.finish_reason) == ("Q: hm", "42 ", "stop")
     assert (output.raw_text, output.thinking_end) == ("Q: hm</think>42 Q: on", "natural")
-    assert output.usage.reasoning_tokens == 3
+    assert output.usage.reasoning_tokens == 1
     assert gen.chat("?", stop_scope="all", **options).raw_text == "Q: hm"
     assert gen.chat("?").text == "Q: hm42 Q: on"
 

@@ -46,6 +46,12 @@ def test_generate(reciter):
     assert "6 tokens" in done.stderr
 
 
+def test_generate_takes_a_budget_and_governors(reciter):
+    done = cli("generate", reciter, "?", "--thinking-budget", 1, "--governor", "loop:window=64")
+    assert "so" not in done.stderr
+    assert "governor thinking" in done.stderr
+
+
 def test_chat_keeps_its_history(smollm):
     lines = "My name is Zorblax. Say hello.\nWhat is my name?\n"
     done = cli("chat", SMOLLM, "--temperature", 0, "--max-tokens", 24, stdin=lines)
@@ -70,15 +76,15 @@ def test_search_shows_its_tree_as_it_grows():
         "Explain rain.",
         "--seed",
         "1",
-        "--steps",
-        "2",
+        "--strategy",
+        "beam:width=2,steps=2,step_tokens=24",
         "--max-tokens",
-        "20",
+        "60",
     ]
     shown = on_terminal(*COMMAND, *arguments)
     growing, answer = shown.rsplit("Answer", 1)
     assert growing.count("prompt") > 2
-    assert all(mark in growing for mark in "✗★")
+    assert all(mark in growing for mark in "…✗★")
     assert re.search(r"\d+ tokens/s.*saved [1-9]", answer, re.DOTALL)
     first, second = (cli(*arguments).stdout.split(" tokens in ")[0] for _ in range(2))
     assert first == second
@@ -88,7 +94,7 @@ def test_search_gives_the_answer_as_text(reciter):
     shown = cli("search", reciter, "question").stdout
     assert "\nAnswer\n[red]one\ufffd[2J\n\ntwo\n\n" in shown
     assert "\x1b" not in shown
-    shown = cli("search", reciter, "question", "--steps", 1, "--max-tokens", 1).stdout
+    shown = cli("search", reciter, "question", "--max-tokens", 2).stdout
     assert "\nAnswer\n(none: the model was still thinking" in shown
 
 

@@ -85,12 +85,52 @@ def test_stops_and_thinking_that_span_nodes_survive(tmp_path):
         assert [step[:3] for step in carry_on(loaded)] == [step[:3] for step in carry_on(tree)]
 
 
-def test_a_tree_of_format_1_opens_whole(gen):
-    tree = gen.load_tree(FIXTURES / "tree_1.bin")
-    assert json.loads(json.dumps(describe(tree))) == json.loads(
-        (FIXTURES / "tree_1.json").read_text()
-    )
+def grow_governed(gen):
+    """Nodes that end within a closer, a lead-in, a "Wait" and a row of probes."""
+    thinking = rc.Thinking(9, minimum=4, open="", close="a!", lead_in="So", wait="Hm")
+    governors = [
+        rc.LoopGovernor(window=64),
+        rc.ConfidenceGovernor(window=2, entropy_below=0),
+        rc.AnswerProbe(every=3, max_tokens=2, cue="="),
+        rc.ValueHead(FIXTURES / "value_head_1.json", threshold=1),
+    ]
+    tree = gen.tree("think", thinking=thinking, governors=governors, max_tokens=2, seed=5)
+    tree.set_quota(1000)
+    (node,) = tree.root.expand(logit_bias={5 + ord("a") - 33: 50}, max_tokens=1)
+    (node,) = node.expand(logit_bias={5: 50}, max_tokens=1)
+    for _ in range(5):
+        (node,) = node.expand()
+    return tree
+
+
+def test_governors_and_quotas_survive(gen, tmp_path):
+    tree = grow_governed(gen)
+    tree.save(tmp_path / "tree")
+    loaded = gen.load_tree(tmp_path / "tree")
+    assert describe(loaded) == describe(tree)
+    assert tree.nodes[2].forced_indices == [0]
+    assert (tree.nodes[-1].thinking_end, tree.nodes[-1].text) == ("budget", "S")
+    assert loaded.nodes[-1].expand()[0].text.startswith("o")
+    assert tree.nodes[-1].expand()[0].text.startswith("o")
+    assert loaded.quota() == tree.quota() < 1000 - 12
+    assert carry_on(loaded) == carry_on(tree)
+
+
+def within(stored, found):
+    """Later releases may add fields."""
+    if isinstance(stored, dict):
+        return all(within(value, found[name]) for name, value in stored.items())
+    return stored == found
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_tree_of_each_format_opens_whole(gen, version):
+    tree = gen.load_tree(FIXTURES / f"tree_{version}.bin")
+    stored = json.loads((FIXTURES / f"tree_{version}.json").read_text())
+    for expected, node in zip(stored, json.loads(json.dumps(describe(tree))), strict=True):
+        assert within(expected, node)
     assert tree.root.expand()[0].seed == 5
+    assert bool(tree.root.expand()[0].entropies) == (version == 2)
 
 
 def test_a_failed_save_leaves_the_old_file(gen, tmp_path):
@@ -120,7 +160,7 @@ def test_a_bad_file_is_refused_with_its_cause(gen, tmp_path):
     cases = [
         (b"", "not a saved tree"),
         (b"{}", "not a saved tree"),
-        (whole[:8] + b"\2" + whole[9:], "format 2"),
+        (whole[:8] + b"\3" + whole[9:], "format 3"),
     ]
     cases += [(whole[:end], "damaged") for end in range(8, len(whole), 97)]
     cases += [

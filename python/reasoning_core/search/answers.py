@@ -70,7 +70,8 @@ def _announced_answer(line: str) -> str:
 def _plain(answer: str) -> str:
     answer = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", answer)
     answer = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", answer)
-    answer = re.sub(r"\\[!,; ]|\\left|\\right|\\?[$%€£]|\s", "", answer)
+    answer = re.sub(r"\\[!,; ]|\\left|\\right|\\?[$%€£]", "", answer)
+    answer = re.sub(r"(?<!\d)\s|\s(?!\d)|\s(?=\d{3}\b)", "", answer)  # "1 000", but not "1 2".
     return answer.replace("{,}", ",").replace("\u2212", "-").rstrip(".")
 
 

@@ -1,0 +1,196 @@
+"""`reasoning-core eval` and `train-probe`, and the files of problems that they read."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy
+import pytest
+from checkpoints import save_chain
+from test_cli import cli
+from test_search import MAZE
+
+import reasoning_core as rc
+from reasoning_core import search
+from reasoning_core._eval.journal import Outcome
+from reasoning_core._eval.problems import Layout, read_problems
+from reasoning_core._eval.summary import summarise
+from reasoning_core._train.value_head import Example, auroc
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ROWS = [
+    {"question": 'Ann has "2", é;\nand 1?', "answer": "3"},
+    {"question": "Half?", "answer": "0.5"},
+]
+CSV = 'question,answer\n"Ann has ""2"", é;\nand 1?",3\nHalf?,0.5\n'
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+@pytest.fixture(scope="module")
+def maze_folder(tmp_path_factory):
+    return save_chain(tmp_path_factory.mktemp("maze"), MAZE)
+
+
+@pytest.fixture
+def problems(tmp_path):
+    rows = "".join(f"Problem {number},42\n" for number in range(40))
+    (tmp_path / "problems.csv").write_text("question,answer\n" + rows)
+    return tmp_path / "problems.csv"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", LINES),
+        ("a.json", "\n" + LINES.replace("}\n", "}\r\n\r\n")),
+        ("a.txt", json.dumps(ROWS, indent=2)),
+        ("a.jsonl", json.dumps({"name": "x", "data": ROWS})),
+        ("a.json", json.dumps({"x": ROWS[0], "y": ROWS[1]}, indent=1)),
+        ("a.json", json.dumps({key: {"0": ROWS[0][key], "1": ROWS[1][key]} for key in ROWS[0]})),
+        ("a.json", json.dumps({"Problem": [row["question"] for row in ROWS], "Target": [3, 0.5]})),
+        (
+            "a.json",
+            json.dumps([ROWS[0] | {"answer": "2 + 1\n#### 3"}, ROWS[1] | {"answer": [0.5]}]),
+        ),
+        ("a.csv", CSV),
+        (
+            "a.csv",
+            "My problems\n\n"
+            + CSV.replace("question,answer", " Question , ANSWER").replace("\n", "\r\n")
+            + ",\n",
+        ),
+        ("a.csv", 'sep=;\nid;question;answer;\n1;"Ann has ""2"", é;\nand 1?";3;\n2;Half?;0,5;\n'),
+        ("a.tsv", 'question\tanswer\n"Ann has ""2"", é;\nand 1?"\t3\nHalf?\t0.5'),
+    ],
+)
+def test_problems_are_read_as_people_save_them(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    found = read_problems(tmp_path / name, Layout())
+    assert [{"question": one.messages[0]["content"], "answer": one.answer} for one in found] == ROWS
+
+
+def test_fields_are_joined_or_named(tmp_path):
+    (path := tmp_path / "a.json").write_text(
+        '{"Body": "Two.", "Question": "So?", "Answer": 2.0, "n": 1e3}'
+    )
+    assert read_problems(path, Layout())[0].messages[0]["content"] == "Two. So?"
+    (named,) = read_problems(path, Layout(["question"], "n", "Be brief."))
+    assert (named.messages[0]["content"], named.answer) == ("So?\nBe brief.", "1000")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.jsonl", b"", "no problems"),
+        ("a.jsonl", LINES.encode() + b"{oops\n", "line 3 is not valid JSON"),
+        ("a.json", b"[" * 100_000, "nests too deeply"),
+        ("a.json", b'[{"q": "a", "answer": 1}]', "It has: q, answer.*--question-field"),
+        ("a.json", b'[{"question": "a", "answer": null}]', "problem 1: the answer must be"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}).encode(), "several lists"),
+        ("a.csv", b"question,answer\nOne, two?,3\n", "line 2 has more cells"),
+        ("a.csv", b"question,answer\nOne?\n", "line 2: the answer must be"),
+        ("a.csv", b"question;answer\nOne?;1.250\n", "thousands or decimals"),
+        ("a.csv", b"One?,1\n", "its header lacks"),
+        ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place(tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(rc.ArgumentError, match=cause):
+        read_problems(tmp_path / name, Layout())
+
+
+def outcomes(path):
+    rows = [json.loads(line) for line in path.read_text().splitlines()[1:]]
+    return {row["key"]: row | {"seconds": 0} for row in rows}
+
+
+def test_eval_compares_resumes_and_plots(maze_folder, problems, tmp_path):
+    out = tmp_path / "out"
+    command = ["eval", maze_folder, problems, "--out", out, "--temperature", 1]
+    command += ["--strategy", "sample", "--strategy", "best-of-n:n=32"]
+    done = cli(*command)
+    assert re.search(r"best-of-n:n=32 +40 +100.0% \(91.2% to 100.0%\)", done.stdout), done.stderr
+    whole = outcomes(out / "sample.jsonl")
+    right = sum(row["correct"] for row in whole.values())
+    assert 5 < right < 30
+    assert f"{right / 40:.1%}" in done.stdout
+    assert "sample: 0 of 40" in done.stderr
+    assert len(ElementTree.parse(out / "plot.svg").findall(".//{*}circle")) == 4
+
+    # As a kill in the middle of a line leaves it.
+    lines = (out / "sample.jsonl").read_text().splitlines(keepends=True)
+    (out / "sample.jsonl").write_text("".join(lines[:11]) + lines[11][:20])
+    assert "sample: 10 of 40" in cli(*command).stderr
+    assert (out / "sample.jsonl").read_text().splitlines(keepends=True)[:11] == lines[:11]
+    assert outcomes(out / "sample.jsonl") == whole
+
+    refused = cli(*command, "--seed", 1)
+    assert "has results for seed 0, and now it is 1" in refused.stderr
+    assert outcomes(out / "sample.jsonl") == whole
+    for foreign in ("my notes\n", "my notes"):
+        (out / "sample.jsonl").write_text(foreign)
+        assert "damaged" in cli(*command).stderr
+        assert (out / "sample.jsonl").read_text() == foreign
+
+
+def test_results_of_format_1_open_whole(problems, tmp_path):
+    shutil.copy(FIXTURES / "eval_1.jsonl", tmp_path / "sample.jsonl")
+    done = cli("eval", "no-model-is-needed", problems, "--out", tmp_path, "--limit", 4)
+    assert re.search(r"sample +4 +50.0%", done.stdout), done.stderr
+
+
+def test_wilson_s_interval():
+    rows = [Outcome("", "", "", index < 20, 100, 0, 0.5, "") for index in range(100)]
+    summary = summarise("", rows)
+    assert (summary.lowest, summary.highest) == pytest.approx((0.1334, 0.2888), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["best-of-n:scorer=judge", "vote", "deepconf", "beam", "rebase", "dvts", "mcts", "debate"],
+)
+def test_search_offers_every_strategy(maze_folder, strategy):
+    done = cli("search", maze_folder, "?", "--strategy", strategy, "--seed", 1)
+    assert re.search(r"★.*\nAnswer\n.*<\d+>\n", done.stdout, re.DOTALL), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--strategy", "bean"], "Did you mean beam"),
+        (["--strategy", "beam:widht=2"], "Did you mean width"),
+        (["--strategy", "vote:n=many"], "n must be a number"),
+        (["--strategy", "vote:8"], "expected key=value"),
+        (["--strategy", "beam:scorer=absent.json"], "unknown scorer"),
+        (["--governor", "value-head"], "needs its file"),
+    ],
+)
+def test_a_wrong_setting_is_named_before_the_model_loads(arguments, cause):
+    assert cause in cli("search", "./absent", "?", *arguments).stderr
+
+
+def test_a_trained_head_tells_right_paths_from_wrong_ones(maze_folder, problems, tmp_path):
+    command = ["train-probe", maze_folder, problems, tmp_path / "head.json", "--temperature", 1]
+    done = cli(*command)
+    assert "Trained on 30 problems" in done.stdout, done.stderr
+    assert re.search(r"first step +1.000", done.stdout)
+    assert "exists" in cli(*command).stderr
+    head = rc.ValueHead(tmp_path / "head.json")
+    with rc.Generator(maze_folder) as gen:
+        # By log-probability, a beam of one goes left.
+        assert search.solve(gen, "?", search.Beam(1, 8), seed=0).answer != "42"
+        assert search.solve(gen, "?", search.Beam(1, 8, scorer=head), seed=0).answer == "42"
+
+    problems.write_text(problems.read_text().replace(",42", ",7"))
+    command[3] = tmp_path / "other.json"
+    assert "0 of 120 training answers were right" in cli(*command).stderr
+
+
+def test_auroc_counts_ties_as_half():
+    scored = [(1, True), (2, True), (1, False), (0, False)]
+    examples = [[Example(numpy.zeros(0), correct, score) for score, correct in scored]]
+    assert auroc(examples, lambda example: example.logprob)[0] == 3.5 / 4
