@@ -24,7 +24,7 @@ def terms(node: rc.Node) -> list[int] | None:
 def find_sum(state: search.Search) -> rc.Node:
     beam = [state.root]
     while beam:
-        steps = state.grow(beam * 12, step="+", max_tokens=5)
+        steps = state.grow(beam * 12, step="+", step_tokens=5)
         valid = {tuple(found): step for step in steps if (found := terms(step))}
         for found, step in valid.items():
             if sum(found) == TARGET:

@@ -10,7 +10,7 @@ using py::literals::operator""_a;
 py::dict to_dict(const Output& output) {
   constexpr std::array kFinishReasons{"eos", "stop", "length", "cancelled", "pruned", "capacity"};
   constexpr std::array kThinkingEnds{"natural", "budget", "loop", "converged", "requested", "load"};
-  constexpr std::array kGovernors{"thinking",   "loop",  "confidence", "answer_probe",
+  constexpr std::array kGovernors{"budget",     "loop",  "confidence", "answer_probe",
                                   "value_head", "quota", "load"};
   const auto name = [](const auto& names, const auto& value) -> py::object {
     return value ? py::object(py::str(names.at(static_cast<std::size_t>(*value)))) : py::none();

@@ -151,14 +151,14 @@ Intervention get_intervention(Reader& in, const Vocabulary& vocabulary) {
   using Kind = Intervention::Kind;
   Intervention one;
   one.at = in.get<int>();
-  one.kind = in.get_choice(Kind::kProbe).value_or(Kind::kProbe);
+  one.kind = in.get_choice(Kind::kAbandonedProbe).value_or(Kind::kProbe);
   one.cause.end = in.get_choice(ThinkingEnd::kLoad).value_or(ThinkingEnd::kNatural);
   one.cause.governor = in.get_choice(GovernorKind::kLoad);
   one.tokens = in.get_list<std::vector<Token>>();
   one.answer = in.get<std::uint64_t>();
   one.probe_tokens = in.get<int>();
   check_tokens(one.tokens, vocabulary, "it");
-  Reader::require(one.tokens.empty() == (one.kind == Kind::kProbe) && one.probe_tokens >= 0 &&
+  Reader::require(one.tokens.empty() == (one.kind >= Kind::kProbe) && one.probe_tokens >= 0 &&
                   one.probe_tokens <= kMaxFedTokens);
   return one;
 }

@@ -78,12 +78,12 @@ Verdict Supervisor::check_limits(const Trace& trace, const Situation& now) const
   // Without a way to spell the marker, nothing can land.
   if (trace.text.markers()->closer.empty()) return {};
   // A budget may have been raised since it landed.
-  if (thought.landed && thought.landed->governor != GovernorKind::kThinking)
+  if (thought.landed && thought.landed->governor != GovernorKind::kBudget)
     return {Action::kLand, *thought.landed};
   if (now.landing_requested) return {Action::kLand, {ThinkingEnd::kRequested}};
   if (thought.tokens >= thinking_->budget.value_or(thought.tokens + 1) ||
       leaves_no_answer(trace, now))
-    return {Action::kLand, {ThinkingEnd::kBudget, GovernorKind::kThinking}};
+    return {Action::kLand, {ThinkingEnd::kBudget, GovernorKind::kBudget}};
   if (now.quota_room && *now.quota_room <= landing_length(trace) + quota_reserve(now))
     return {Action::kLand, {ThinkingEnd::kBudget, GovernorKind::kQuota}};
   if (now.budget_under_load &&

@@ -144,6 +144,11 @@ std::size_t TextDecoder::before_partial_stop(std::size_t end) const {
   return end - held;
 }
 
+void TextDecoder::hide_partial_marker() {
+  std::fill_n(labels_.rbegin(), partial_marker_bytes(), Label::kHidden);
+  marker_floor_ = text_.size();
+}
+
 void TextDecoder::cut() { cut_ = std::min(cut_, text_.size()); }
 
 void TextDecoder::end_turn() { thinking_ = false; }

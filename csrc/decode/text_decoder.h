@@ -45,6 +45,8 @@ class TextDecoder {
   Pushed push(std::string_view bytes, bool special);
   // Looks for a stop in what is new. Unless `may_stop`, those that end there are passed over.
   void match_stops(bool may_stop);
+  // What has come of a marker will not be finished, and is no text either.
+  void hide_partial_marker();
   // Nothing pushed from here on is shown.
   void cut();
   // End-of-sequence in given text ends a turn, and with it any thinking that the turn left open.

@@ -18,7 +18,7 @@ struct Cause {
 // What was done to a run before one of its tokens. With the tokens, these are enough to make its
 // Thought again.
 struct Intervention {
-  enum class Kind : std::uint8_t { kLanding, kWait, kProbe };
+  enum class Kind : std::uint8_t { kLanding, kWait, kProbe, kAbandonedProbe };
 
   Kind kind = Kind::kLanding;
   Cause cause{};                // Of a landing.

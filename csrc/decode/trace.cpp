@@ -22,6 +22,7 @@ Trace Trace::fork() const {
   child.thought = thought;
   child.usage.prompt_tokens = child.path_length = path_length;
   child.path_hash = path_hash;
+  child.ends_turn = ends_turn;
   return child;
 }
 
@@ -30,7 +31,7 @@ Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabul
   if (!text.markers()) child.text.use_markers(vocabulary.markers, false);
   child.starts_turn = path_length == 0;
   for (const Token token : given) {
-    if (vocabulary.is_eos(token)) {
+    if (child.ends_turn || vocabulary.is_eos(token)) {
       child.text.end_turn();
       child.thought = {};
       child.starts_turn = true;
@@ -83,15 +84,17 @@ void Trace::switch_markers(std::shared_ptr<const Markers> markers, bool thinking
 
 void Trace::intervene(Intervention intervention) {
   intervention.at = count_of(tokens);
+  usage.probe_tokens += intervention.probe_tokens;
   if (intervention.kind == Intervention::Kind::kProbe) {
     const bool agrees = std::exchange(thought.answer, intervention.answer) == intervention.answer;
     thought.agreeing = intervention.answer == 0 ? 0 : 1 + (agrees ? thought.agreeing : 0);
     thought.probed_at = thought.tokens;
-    usage.probe_tokens += intervention.probe_tokens;
-  } else {
+  }
+  if (!intervention.tokens.empty()) {
     thought.feed = std::make_shared<Intervention>(intervention);
     thought.fed = 0;
   }
+  if (intervention.kind == Intervention::Kind::kWait) text.hide_partial_marker();
   if (intervention.kind == Intervention::Kind::kLanding) {
     thought.landed = intervention.cause;
     ++thought.landings;
@@ -114,6 +117,7 @@ TextDecoder::Pushed Trace::add(Token token, const Vocabulary& vocabulary) {
   tokens.push_back(token);
   path_hash = hash_step(path_hash, token);
   ++path_length;
+  ends_turn = vocabulary.is_eos(token);
   return pushed;
 }
 

@@ -47,7 +47,8 @@ struct Trace {
   std::optional<ThinkingEnd> thinking_end;
   std::optional<GovernorKind> governor;
   Usage usage;
-  bool starts_turn = false;  // It is a prompt, or given text that ends a turn.
+  bool starts_turn = false;  // It is a prompt, or given text that has or follows a turn's end.
+  bool ends_turn = false;    // The path's last token is an end-of-sequence.
 
   // With the tokens, these are enough to make `text` and `thought` again.
   std::shared_ptr<const RunOptions> stopped_by;  // Null unless stops were watched for.

@@ -292,8 +292,9 @@ void Forest::accept_probed(Job& job, Token token, bool last) {
 void Forest::end_probe(Job& job) {
   if (!job.probe) return;
   const Probe probe = *std::exchange(job.probe, std::nullopt);
-  job.trace->intervene({.kind = Intervention::Kind::kProbe,
-                        .answer = probe.is_whole ? probe.answer.hash() : 0,
+  using Kind = Intervention::Kind;
+  job.trace->intervene({.kind = probe.is_whole ? Kind::kProbe : Kind::kAbandonedProbe,
+                        .answer = probe.answer.hash(),
                         .probe_tokens = probe.tokens});
   if (job.running) {
     cache_->pin(probe.home);
@@ -442,7 +443,10 @@ void Forest::end_runs_without_quota() {
                            [](const auto& job) { return job->kind == JobKind::kSample; });
     }
   }
-  for (const auto& job : spent) end_by(*job, FinishReason::kLength, GovernorKind::kQuota);
+  for (const auto& job : spent) {
+    // A request's end closes its tree, and so ends any other run there.
+    if (!job->ended) end_by(*job, FinishReason::kLength, GovernorKind::kQuota);
+  }
 }
 
 void Forest::report(Stats& stats) const {

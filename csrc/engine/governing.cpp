@@ -91,14 +91,16 @@ void Governing::add_taps(const Job& job, Step& step, int row) {
 bool Governing::offer(Job& job, SampleResult& drawn, std::span<const std::vector<float>> hidden) {
   const bool probing = job.probe.has_value();
   if (!probing && !admits(job, drawn.token, hidden)) return false;
-  // The job's tree may close with it.
-  const std::shared_ptr<Quota> namespace_quota = job.parent->tree->namespace_quota;
+  const TreeState& tree = *job.parent->tree;
+  const bool spends_quota = tree.quota.left == 1 || tree.namespace_quota->left == 1;
   if (probing) {
     continue_probe(job, drawn.token);
   } else {
     forest_->accept(job, drawn);
   }
-  end_if_spent(job, *namespace_quota);
+  if (!job.ended && job.allowance.is_spent())
+    forest_->end_by(job, FinishReason::kLength, GovernorKind::kQuota);
+  if (spends_quota) forest_->end_runs_without_quota();
   return !probing;
 }
 
@@ -155,13 +157,6 @@ void Governing::continue_probe(Job& job, Token token) {
   probe.is_whole = vocabulary.is_eos(token) || probe.answer.add(vocabulary.pieces[token].bytes) ||
                    probe.tokens == job.rules->find<AnswerProbe>()->max_tokens;
   forest_->accept_probed(job, token, probe.is_whole || job.landing_requested);
-}
-
-void Governing::end_if_spent(Job& job, const Quota& namespace_quota) {
-  if (!job.ended && job.allowance.is_spent())
-    forest_->end_by(job, FinishReason::kLength, GovernorKind::kQuota);
-  if (namespace_quota.is_spent() || job.parent->tree->quota.is_spent())
-    forest_->end_runs_without_quota();
 }
 
 }  // namespace reasoning_core

@@ -31,7 +31,6 @@ class Governing {
   Situation situation_of(const Job& job) const;
   void start_probe(Job& job);
   void continue_probe(Job& job, Token token);
-  void end_if_spent(Job& job, const Quota& namespace_quota);
 
   Forest* forest_;
   const Scheduler* scheduler_;

@@ -82,7 +82,7 @@ struct Probe {
   Cursor home;  // Held: where the run goes on afterwards.
   ProbeAnswer answer{};
   int tokens = 0;
-  bool is_whole = false;  // One that is cut short gives no answer.
+  bool is_whole = false;
 };
 
 struct Job : Sequence {

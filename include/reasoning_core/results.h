@@ -12,7 +12,7 @@ namespace reasoning_core {
 
 enum class FinishReason { kEos, kStop, kLength, kCancelled, kPruned, kCapacity };
 enum class ThinkingEnd { kNatural, kBudget, kLoop, kConverged, kRequested, kLoad };
-enum class GovernorKind { kThinking, kLoop, kConfidence, kAnswerProbe, kValueHead, kQuota, kLoad };
+enum class GovernorKind { kBudget, kLoop, kConfidence, kAnswerProbe, kValueHead, kQuota, kLoad };
 
 struct TokenLogprob {
   Token token;

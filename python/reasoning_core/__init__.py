@@ -15,7 +15,7 @@ from ._errors import (
 )
 from ._generator import Generator
 from ._governors import AnswerProbe, ConfidenceGovernor, LoadPolicy, LoopGovernor, Thinking
-from ._options import Options
+from ._options import Governor, Options
 from ._results import Completion, Delta, Info, Stats, Usage
 from ._run import Run
 from ._tree import Node, Tree
@@ -35,6 +35,7 @@ __all__ = [
     "EngineError",
     "Error",
     "Generator",
+    "Governor",
     "Info",
     "LoadPolicy",
     "LoopGovernor",

@@ -6,7 +6,7 @@ from typing import Any, Literal
 FinishReason = Literal["eos", "stop", "length", "cancelled", "pruned", "capacity"]
 ThinkingEnd = Literal["natural", "budget", "loop", "converged", "requested", "load"]
 GovernorName = Literal[
-    "thinking", "loop", "confidence", "answer_probe", "value_head", "quota", "load"
+    "budget", "loop", "confidence", "answer_probe", "value_head", "quota", "load"
 ]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ._tree import Node
 
 FORMAT = {"format": "reasoning_core value head", "version": 1}
+_MOST_THREADS = 64
 
 
 class ValueHead:
@@ -57,6 +58,13 @@ class ValueHead:
                 f"is {len(hidden)}. Train one for this model."
             )
         return (1 + math.tanh((float(hidden @ self._weights) + self._bias) / 2)) / 2
+
+    def many(self, nodes: Sequence[Node]) -> list[float]:
+        """On threads, so that they share a batch."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_MOST_THREADS) as threads:
+            return list(threads.map(self, nodes))
 
     def __repr__(self) -> str:
         return f"<ValueHead on layer {self._layer}, {self._action} at {self._threshold}>"

@@ -204,6 +204,10 @@ TEST_CASE(
       const Output output = run.node().output();
       CHECK(letters(600).starts_with(output.reasoning));
       CHECK(output.text == (way == 2 ? "OK" : ""));
+      if (way == 0) {
+        const Output rest = start(thinker.engine, run.node(), options).node().output();
+        CHECK(output.usage.reasoning_tokens + rest.usage.reasoning_tokens == 9 * 28);
+      }
       root.close_tree();
       CHECK(thinker.engine.stats().pages_live == 0);
       thinker.check_integrity();

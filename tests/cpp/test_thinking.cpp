@@ -17,7 +17,7 @@ TEST_CASE("a budget gives exactly that many thinking tokens, the closer and an a
       CHECK(output.forced_indices == std::vector{count_of(opening) + budget});
       CHECK(output.text == "OK");
       CHECK(output.thinking_end == ThinkingEnd::kBudget);
-      CHECK(output.governor == GovernorKind::kThinking);
+      CHECK(output.governor == GovernorKind::kBudget);
     }
   }
 }
@@ -65,6 +65,12 @@ TEST_CASE("markers of several tokens are fed whole, and count as no thinking") {
   CHECK(output.reasoning == "aenen");
   CHECK(output.usage.reasoning_tokens == 5);
   CHECK(output.thinking_end == ThinkingEnd::kNatural);
+
+  settings.minimum = 7;
+  output = in_every_way({.text = "aend>...bend>", .prompt = "?<<", .replies = script.replies},
+                        thinking(settings));
+  CHECK(output.raw_text == "aendWaitbend>O$");
+  CHECK(output.reasoning == "aWaitb");
 
   settings.open = Tokens{};
   script = {.text = kEndless, .prompt = "an example's end> ", .replies = script.replies};
@@ -132,6 +138,10 @@ TEST_CASE("given text is not counted, and a new turn has a new budget") {
   const Node next = start(thinker.engine, answered.append(ids_of("q$[")).node(), options).node();
   CHECK(next.output().usage.reasoning_tokens == 5);
   CHECK(next.path_answer() == "OK");
+  // Some templates put nothing between the model's end of a turn and its next thought.
+  const Node again = start(thinker.engine, answered.append(ids_of("q[")).node(), options).node();
+  CHECK(again.output().usage.reasoning_tokens == 5);
+  CHECK(again.path_answer() == "OK");
   // From before the closer, a larger budget thinks on.
   CHECK(start(thinker.engine, answered.at(2), thinking({.budget = 9}))
             .node()
@@ -228,7 +238,7 @@ TEST_CASE("budgets shrink with the share of runs that are served, down to the fl
     CHECK(output.text == "OK");
     const bool acted = output.usage.reasoning_tokens < 100;
     CHECK(output.thinking_end == (acted ? ThinkingEnd::kLoad : ThinkingEnd::kBudget));
-    CHECK(output.governor == (acted ? GovernorKind::kLoad : GovernorKind::kThinking));
+    CHECK(output.governor == (acted ? GovernorKind::kLoad : GovernorKind::kBudget));
     return output.usage.reasoning_tokens;
   };
   CHECK(first_of(1, LoadPolicy{10}) == 100);

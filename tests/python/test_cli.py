@@ -49,7 +49,7 @@ def test_generate(reciter):
 def test_generate_takes_a_budget_and_governors(reciter):
     done = cli("generate", reciter, "?", "--thinking-budget", 1, "--governor", "loop:window=64")
     assert "so" not in done.stderr
-    assert "governor thinking" in done.stderr
+    assert "governor budget" in done.stderr
 
 
 def test_chat_keeps_its_history(smollm):

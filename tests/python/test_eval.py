@@ -93,6 +93,7 @@ def test_fields_are_joined_or_named(tmp_path):
         ("a.csv", b"question,answer\nOne, two?,3\n", "line 2 has more cells"),
         ("a.csv", b"question,answer\nOne?\n", "line 2: the answer must be"),
         ("a.csv", b"question;answer\nOne?;1.250\n", "thousands or decimals"),
+        ("a.json", b'[{"question": "a", "choices": ["x"], "answer": 0}]', "has choices"),
         ("a.csv", b"One?,1\n", "its header lacks"),
         ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
     ],
@@ -101,6 +102,21 @@ def test_a_bad_file_is_refused_with_its_place(tmp_path, name, data, cause):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(rc.ArgumentError, match=cause):
         read_problems(tmp_path / name, Layout())
+
+
+def test_a_problem_keeps_neither_its_solution_nor_less_than_its_answer(tmp_path):
+    chat = [{"role": "user", "content": "So?"}, {"role": "assistant", "content": "It is 3."}]
+    matrix = r"\begin{pmatrix} \frac{1}{2} & \frac{3}{4} \\ \frac{5}{6} & \frac{7}{8} \end{pmatrix}"
+    (tmp_path / "a.json").write_text(json.dumps([{"messages": chat, "answer": matrix}]))
+    (problem,) = read_problems(tmp_path / "a.json", Layout())
+    assert (problem.messages, problem.answer) == (chat[:1], matrix)
+
+
+def test_a_problem_that_is_too_long_stops_no_other(maze_folder, problems, tmp_path):
+    problems.write_text(problems.read_text().replace("Problem 3,", "long " * 2000 + ","))
+    done = cli("eval", maze_folder, problems, "--out", tmp_path)
+    assert re.search(r"warning: 'long .*counts as wrong.*context", done.stderr)
+    assert re.search(r"sample +40 ", done.stdout)
 
 
 def outcomes(path):

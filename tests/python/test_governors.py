@@ -37,7 +37,7 @@ def test_budgets_on_the_real_model(smollm, budget):
         budget,
         [*range(budget, end)],
     )
-    assert (output.thinking_end, output.governor) == ("budget", "thinking")
+    assert (output.thinking_end, output.governor) == ("budget", "budget")
     # This model opens another thought each time, unless it is stopped.
     assert re.search(r"\w", output.text)
     assert "think" not in output.text
@@ -61,7 +61,7 @@ def test_every_governor_at_once_is_the_same_under_a_perfect_draft(tiny_folder):
     }
     with rc.Generator(tiny_folder, speculation="off") as gen:
         plain = [gen.generate("<think>", index=index, **options) for index in range(12)]
-    assert {output.governor for output in plain} >= {"thinking", "value_head"}
+    assert {output.governor for output in plain} >= {"budget", "value_head"}
     with rc.Generator(
         tiny_folder, draft=tiny_folder, draft_weights="auto", speculation="draft"
     ) as gen:

@@ -12,7 +12,7 @@ from checkpoints import SMOLLM
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 ROOT = Path(__file__).parents[2]
-SEARCH = ["search", SMOLLM, "Explain rain.", "--seed", "1", "--steps", "2", "--max-tokens", "20"]
+SEARCH = ["search", SMOLLM, "Explain rain.", "--seed", "1", "--max-tokens", "20"]
 TEXT = "Is 12 < é数🙂?<|im_end|>\n"
 
 

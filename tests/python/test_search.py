@@ -164,6 +164,23 @@ def test_limits_hold_for_whole_paths(gen, strategy):
     assert gen.stats().pages_live == 0
 
 
+def test_room_for_the_answer_is_kept_in_the_path_and_not_in_each_step(gen):
+    thinking = rc.Thinking(12, answer_tokens=50)
+    options = {"thinking": thinking, "stop_token_ids": range(5, 261, 4), "seed": 1}
+    options["logit_bias"] = dict.fromkeys(options["stop_token_ids"][1:], -math.inf)
+    strategy = search.Beam(1, 1, steps=4, step_tokens=5)
+    result = search.solve(gen, gen.tokenize("<think>"), strategy, **options)
+    assert sum(node.usage.reasoning_tokens for node in result.path) == 12
+
+
+def test_mcts_finishes_a_live_path_when_others_were_pruned(maze):
+    doubt = rc.ConfidenceGovernor(window=1, confidence_below=21, step="", action="prune")
+    strategy = search.MCTS(rounds=2, children=8, rollouts=False, step="never", step_tokens=2)
+    result = search.solve(maze, "?", strategy, governors=[doubt], seed=1)
+    assert any(node.governor for node in result.tree.nodes)
+    assert result.answer == "42"
+
+
 def test_scorers(smollm):
     with smollm.tree([{"role": "user", "content": "Say hi."}], signals=True, temperature=0) as tree:
         (first,) = tree.root.expand(max_tokens=2)
@@ -232,6 +249,13 @@ def test_mistakes_are_named(maze):
         ("The answer is Paris.", "Paris"),
         ("She has 10-3 left, so 7.", "7"),
         ("Take 1,2,3", "3"),
+        ("#### Step 2: double\nSo he has 14 apples.", "14"),
+        ("The answer is 12, since x = 3 and y = 4.", "12"),
+        ("The answer is:\n\\[\n42\n\\]", "42"),
+        ("The answer is $5 for a total of $10", "5"),
+        (r"Answer: $\$18$", r"\$18"),
+        ("The answer is 2x+1", "2x+1"),
+        (r"\boxed{42}. Let me recheck: 7*6 \boxed{", "42"),
         (r"cut short at 5 \boxed{1", "1"),
         ("Let me see.\nYes.", "Yes"),
         (" \n", None),

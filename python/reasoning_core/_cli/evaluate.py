@@ -4,6 +4,8 @@ import contextlib
 import functools
 import hashlib
 import re
+import reprlib
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .. import Error, Generator, Options, search
+from .. import CapacityError, Error, Generator, Options, search
 from .._eval.journal import Journal, Outcome
 from .._eval.problems import Layout, Problem, read_problems
 from .._eval.summary import Summary, draw, summarise
@@ -116,9 +118,21 @@ def _solve(
     generator = load()
     generator.clear_cache()  # So that no strategy gains from the one before it.
     messages = [problem.messages for problem in problems]
+    too_long: list[Outcome] = []
+
+    def on_error(index: int, error: Exception) -> None:
+        if not isinstance(error, CapacityError):
+            raise error
+        problem = problems[index]
+        start = reprlib.repr(problem.messages[-1].get("content"))
+        print(printable(f"warning: {start} counts as wrong: {error}"), file=sys.stderr)
+        too_long.append(
+            Outcome(problem.key, problem.answer, None, False, 0, 0, 0, f"error: {error}")
+        )
+
     last = time.perf_counter()
     for index, result in search.solve_as_completed(
-        generator, messages, strategy, concurrency=concurrency, **options
+        generator, messages, strategy, concurrency=concurrency, on_error=on_error, **options
     ):
         problem, now = problems[index], time.perf_counter()
         yield Outcome(
@@ -132,6 +146,7 @@ def _solve(
             text=result.text,
         )
         last = now
+    yield from too_long
 
 
 def _show_progress(

@@ -71,10 +71,14 @@ def _answer(result: Result) -> str:
     best = result.path[-1]
     if best.finish_reason == "pruned":
         return "(none: a governor pruned every path)"
-    if not result.text.strip() and best.finish_reason == "length":
+    if best.finish_reason == "eos":
+        return printable(result.text.strip())
+    if not result.text.strip():
         return "(none: the model was still thinking; raise --max-tokens or set --thinking-budget)"
-    cut_short = " … (cut short; see --max-tokens)" if best.finish_reason == "length" else ""
-    return printable(result.text.strip()) + cut_short
+    looped = best.governor == "loop" and not best.thinking_end
+    return printable(result.text.strip()) + (
+        " … (it looped)" if looped else " … (cut short; see --max-tokens)"
+    )
 
 
 def _one_line(text: str) -> str:

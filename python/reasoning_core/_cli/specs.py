@@ -15,13 +15,13 @@ from .. import (
     AnswerProbe,
     ArgumentError,
     ConfidenceGovernor,
+    Governor,
     LoopGovernor,
     Options,
     Thinking,
     ValueHead,
     search,
 )
-from .._options import Governor
 
 _Kinds = Mapping[str, tuple[Any, dict[str, Any]]]  # A class, and settings that the name implies.
 _STRATEGIES: _Kinds = {

@@ -183,6 +183,11 @@ def _problem(where: str, row: object, layout: Layout) -> Problem:
     fields, answer_field = layout.questions(list(named)), layout.answer(list(named))
     if not fields or not answer_field:
         raise _no_fields(where, list(row))
+    if not layout.question_fields and named.keys() & {"choices", "options"}:
+        raise ArgumentError(
+            f"{where} has choices, which the model would not see. Write them into the question, "
+            "or leave them out with --question-field."
+        )
     messages = _messages(where, [named[field] for field in fields])
     if layout.instruction:
         messages[-1]["content"] = f"{messages[-1].get('content', '')}\n{layout.instruction}"
@@ -192,7 +197,9 @@ def _problem(where: str, row: object, layout: Layout) -> Problem:
 def _messages(where: str, parts: list[Any]) -> list[dict[str, Any]]:
     last = parts[-1]
     if isinstance(last, list) and last and all(isinstance(one, dict) for one in last):
-        return list(json.loads(json.dumps(last, default=float)))
+        messages = list(json.loads(json.dumps(last, default=float)))
+        # An answer that the file ends them with would give the problem away.
+        return messages[:-1] or messages if messages[-1].get("role") == "assistant" else messages
     if not (isinstance(last, str) and last.strip()) or not all(
         isinstance(part, str | None) for part in parts
     ):
@@ -209,5 +216,6 @@ def _answer(where: str, value: object) -> str:
     text = str(value).strip() if isinstance(value, str | int | Decimal) else ""
     if not text:
         raise ArgumentError(f"{where}: the answer must be text or a number, got {value!r}")
-    is_worked = len(text) > _LONGEST_PLAIN_ANSWER or re.search(r"####|\\boxed|\n|answer is", text)
+    is_prose = len(text) > _LONGEST_PLAIN_ANSWER and re.search(r"(\b[a-z]{2,} ){3}", text)
+    is_worked = is_prose or re.search(r"####|\\boxed|answer is", text)
     return extract_answer(text) or text if is_worked else text

@@ -12,8 +12,11 @@ __all__ = ["extract_answer", "same_answer"]
 _LONGEST_ANSWER = 500
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212]\$?)?(?<![\d.])(?:{_DIGITS})(?:/\d+)?")
-_ANNOUNCED = re.compile(r"(?:####|answer\W{0,3}(?:is\b|:))[\s:*]*(.*)", re.IGNORECASE)
-_FORMULA = re.compile(r"\$([^$]*[\\^a-z][^$]*)\$|\\\((.+?)\\\)")
+_ANNOUNCED = re.compile(r"answer\W{0,3}(?:is\b|:)[\s:*]*(?:(?:\\\[|\$\$)\s*)?(.*)", re.IGNORECASE)
+_LAST_LINE_MARK = re.compile(r"####(.*)")
+_CLAUSE_END = re.compile(r"[,;.]\s|\s(?:since|because|as|which|for)\s")
+_FORMULA = re.compile(r"\$((?:\\\$|[^$])*[^$\s\\])\$(?!\d)|\\\((.+?)\\\)")
+_ALGEBRA = re.compile(r"\\|\^|\d[a-z]\s*[-+]")
 _CHOICE = re.compile(r"\(?([A-J])(?:\)|[.*]*$)")
 # Powers and factorials that SymPy could take hours over. Its own time limit needs the main thread.
 _COSTLY = re.compile(
@@ -26,12 +29,13 @@ def extract_answer(text: str) -> str | None:
     """The last \\boxed{}; or what follows "the answer is" or "####"; or the last number or line."""
     if boxed := _last_boxed(text):
         return boxed
-    announced = [line.strip() for line in _ANNOUNCED.findall(text) if line.strip()]
-    if announced:
-        return _announced_answer(announced[-1][:_LONGEST_ANSWER])
+    last_line = text.strip().rpartition("\n")[2]
+    announced = _ANNOUNCED.findall(text) + _LAST_LINE_MARK.findall(last_line)
+    if lines := [line.strip() for line in announced if line.strip()]:
+        return _announced_answer(lines[-1][:_LONGEST_ANSWER])
     if numbers := _NUMBER.findall(text):
         return str(numbers[-1])
-    return text.strip().rpartition("\n")[2].strip(" .*") or None
+    return last_line.strip(" .*") or None
 
 
 def same_answer(first: str | None, second: str | None) -> bool:
@@ -48,12 +52,13 @@ def same_answer(first: str | None, second: str | None) -> bool:
 
 
 def _last_boxed(text: str) -> str | None:
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for end, character in enumerate(rest if found else ""):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return rest[:end].strip()
+    """Of those that are closed."""
+    for rest in reversed(text.split("\\boxed{")[1:]):
+        depth = 1
+        for end, character in enumerate(rest):
+            depth += (character == "{") - (character == "}")
+            if depth == 0:
+                return rest[:end].strip()
     return None
 
 
@@ -62,9 +67,12 @@ def _announced_answer(line: str) -> str:
         return choice[1]
     if formula := _FORMULA.match(line):
         return (formula[1] or formula[2]).strip()
-    if "\\" not in line and (number := _NUMBER.search(line.rpartition("=")[2])):
-        return number[0]
-    return line.strip(" .*")
+    clause = line.removesuffix("\\]").removesuffix("$$")
+    if not _ALGEBRA.search(clause):
+        for part in (_CLAUSE_END.split(clause)[0].rpartition("=")[2], clause):
+            if number := _NUMBER.search(part):
+                return number[0]
+    return clause.strip(" .*")
 
 
 def _plain(answer: str) -> str:

@@ -8,20 +8,18 @@ import math
 import numbers
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, Unpack
 
-from reasoning_core import ArgumentError, Generator, Node, Options, Thinking, Tree, ValueHead
+from reasoning_core import ArgumentError, Generator, Node, Options, Thinking, Tree
 
 from .answers import extract_answer, same_answer
-from .scorers import Judge, Scorer
+from .scorers import Scorer
 
 __all__ = ["Result", "Search", "Strategy", "check_counts", "check_range"]
 
 # Text is a user's message. Token ids are taken as given.
 Problem = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Extract = Callable[[str], str | None]
-_MOST_SCORING_THREADS = 64
 
 
 class Strategy(Protocol):
@@ -88,7 +86,9 @@ class Search:
         self.options = options
         self.max_tokens = options.get("max_tokens")
         self.scores: dict[Node, float] = {}
-        self._thinking = _with_room_for_answer(gen, options.get("thinking"), self.max_tokens)
+        room = gen.info().context_length - len(self.root.token_ids)
+        room = room if self.max_tokens is None else min(room, self.max_tokens)
+        self._thinking = _with_room_for_answer(gen, options.get("thinking"), room)
         self._extract = extract
         self._answers: dict[Node, str | None] = {}
         self._unfinished = {self.root}
@@ -122,18 +122,18 @@ class Search:
         return self.root.expand(count, **{"index": first, "thinking": self._thinking, **options})
 
     def grow(
-        self, parents: Sequence[Node], step: str | None = None, max_tokens: int | None = None
+        self, parents: Sequence[Node], step: str | None = None, step_tokens: int | None = None
     ) -> list[Node]:
         """A child for each of `parents`, in one batch. List a parent again for another child.
 
-        Each ends at the text `step`, after `max_tokens`, or where its path does.
+        Each ends at the text `step`, after `step_tokens`, or where its path does.
         """
         self._expansions += 1
         digest = hashlib.sha256(f"{self.seed} {self._expansions}".encode()).digest()
         seed = int.from_bytes(digest[:6])
         own = self.options.get("stop") or []
         stop = [*([own] if isinstance(own, str) else own), step] if step else None
-        limits = [_least(max_tokens, self._tokens_left(parent)) for parent in parents]
+        limits = [_least(step_tokens, self._tokens_left(parent)) for parent in parents]
         runs = [
             parent.start(
                 seed=seed,
@@ -148,7 +148,7 @@ class Search:
         children = [run.result() for run in runs]
         for parent, child in zip(parents, children, strict=True):
             at_step = step and step in parent.raw_text[-len(step) :][1:] + child.raw_text
-            paused = {"stop": at_step, "length": len(child.token_ids) == max_tokens}
+            paused = {"stop": at_step, "length": len(child.token_ids) == step_tokens}
             if paused.get(str(child.finish_reason)) and self._tokens_left(child) != 0:
                 self._unfinished.add(child)
         return children
@@ -160,11 +160,7 @@ class Search:
     def score(self, nodes: Sequence[Node], scorer: Scorer) -> list[float]:
         """A node that a governor pruned scores -inf. `scores` keeps them all."""
         usable = [node for node in nodes if not node.pruned]
-        if isinstance(scorer, Judge | ValueHead):  # Their calls to the model can share a batch.
-            with ThreadPoolExecutor(_MOST_SCORING_THREADS) as threads:
-                values = list(threads.map(scorer, usable))
-        else:
-            values = list(map(scorer, usable))
+        values = scorer.many(usable) if hasattr(scorer, "many") else list(map(scorer, usable))
         self.scores |= dict.fromkeys(nodes, -math.inf)
         for node, value in zip(usable, values, strict=True):
             if not hasattr(value, "__float__") or math.isnan(value):
@@ -236,11 +232,11 @@ def _tokens_shared(nodes: Sequence[Node]) -> int:
 
 
 def _with_room_for_answer(
-    gen: Generator, thinking: Thinking | None, max_tokens: int | None
+    gen: Generator, thinking: Thinking | None, max_tokens: int
 ) -> Thinking | None:
     """The core keeps room within one run's `max_tokens`. For a path of steps, a budget has to."""
-    if thinking is None or max_tokens is None:
-        return thinking
+    if thinking is None:
+        return None
     fed = "</think>" if thinking.close is None else thinking.close, thinking.lead_in
     room = max_tokens - sum(
         len(gen.tokenize(part, continuation=True) if isinstance(part, str) else part)

@@ -15,7 +15,7 @@ class Beam:
 
     `allocation` says which go on:
         "top": the best `width`, with `children` each.
-        "rebase": all, with children in proportion to exp(score / `sharpness`) (arXiv 2408.00724).
+        "rebase": all, with children in proportion to exp(score / `softness`) (arXiv 2408.00724).
         "dvts": the best step in each of `width` independent subtrees.
 
     A step ends at the text `step` or after `step_tokens`. A path that finishes keeps its place in
@@ -28,13 +28,13 @@ class Beam:
     step: str = "\n\n"
     step_tokens: int = 256
     allocation: Literal["top", "rebase", "dvts"] = "top"
-    sharpness: float = 0.2
+    softness: float = 0.2
     scorer: Scorer = logprob
 
     def __post_init__(self) -> None:
         check_counts(width=self.width, children=self.children)
         check_counts(steps=self.steps, step_tokens=self.step_tokens)
-        check_range("sharpness", self.sharpness, 1e-6, 1e6)
+        check_range("softness", self.softness, 1e-6, 1e6)
         if self.allocation not in ("top", "rebase", "dvts"):
             raise ArgumentError(f"allocation must be top, rebase or dvts, got {self.allocation!r}")
 
@@ -70,13 +70,13 @@ class Beam:
         ended = [node for node in ranked if search.is_finished(node)]
         going = [node for node in ranked if not search.is_finished(node)]
         total = self.width * self.children - finished - len(ended)
-        shares = _share_out(total, list(map(score, going)), self.sharpness)
+        shares = _share_out(total, list(map(score, going)), self.softness)
         kept = {node: share for node, share in zip(going, shares, strict=True) if share}
         return dict.fromkeys(ended, 0) | kept
 
 
-def _share_out(total: int, scores: list[float], sharpness: float) -> list[int]:
+def _share_out(total: int, scores: list[float], softness: float) -> list[int]:
     """For scores that fall. Rounding the running sum hands out exactly `total`."""
-    weights = [1 if one == scores[0] else math.exp((one - scores[0]) / sharpness) for one in scores]
+    weights = [1 if one == scores[0] else math.exp((one - scores[0]) / softness) for one in scores]
     ends = [round(total * sum(weights[: i + 1]) / sum(weights)) for i in range(len(weights))]
     return [end - start for start, end in zip([0, *ends], ends, strict=False)]

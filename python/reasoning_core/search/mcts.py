@@ -64,8 +64,8 @@ class MCTS:
                     above.pending = 0
                     above.leaves += not search.is_finished(state.node)
             finished += filter(search.is_finished, ends)
-        if not finished:
-            finished = self._ends(search, [self._select(root, 0).node], rollouts=True)
+        if root.leaves and all(node.pruned for node in finished):
+            finished += self._ends(search, [self._select(root, 0).node], rollouts=True)
         return search.best(finished, self.scorer)
 
     @staticmethod

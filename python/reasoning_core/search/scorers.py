@@ -1,17 +1,19 @@
 """A scorer is any function from a node to a number, for the path that ends there. Higher is better.
 
-`rc.ValueHead` is one too.
+`rc.ValueHead` is one too. A scorer with a method `many(nodes)` is given a search's nodes together.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from reasoning_core import Node
+from reasoning_core import CapacityError, Node
 
 __all__ = ["Judge", "Scorer", "confidence", "logprob"]
 
 Scorer = Callable[[Node], float]
+_MOST_THREADS = 64
 
 
 def _upwards(node: Node | None) -> Iterator[Node]:
@@ -25,8 +27,12 @@ def _mean(values: list[float]) -> float:
 
 
 def logprob(node: Node) -> float:
-    """The mean over the path's sampled tokens. It favours fluent text, right or wrong."""
-    return _mean([value for step in _upwards(node) for value in step.logprobs])
+    """The mean over the tokens that the model chose. It favours fluent text, right or wrong."""
+    values = []
+    for step in _upwards(node):
+        forced = set(step.forced_indices)
+        values += [value for index, value in enumerate(step.logprobs) if index not in forced]
+    return _mean(values)
 
 
 def confidence(node: Node) -> float:
@@ -43,9 +49,30 @@ class Judge:
     no: str = " No"
 
     def __call__(self, node: Node) -> float:
+        return self.many([node])[0]
+
+    def many(self, nodes: Sequence[Node]) -> list[float]:
+        """On threads, so that the questions share batches."""
         # The question belongs in the same turn, before its end.
-        asked = node.at(len(node.token_ids) - 1) if node.finish_reason == "eos" else node
-        question = asked.append(self.prompt)
-        margin = sum(question.score(self.yes)) - sum(question.score(self.no))
-        (question if asked is node else asked).prune()
-        return (1 + math.tanh(margin / 2)) / 2
+        asked = [
+            node.at(len(node.token_ids) - 1) if node.finish_reason == "eos" else node
+            for node in nodes
+        ]
+        try:
+            with ThreadPoolExecutor(_MOST_THREADS) as threads:
+                yes, no = (
+                    [threads.submit(node.score, self.prompt + word) for node in asked]
+                    for word in (self.yes, self.no)
+                )
+                return list(map(_chance, yes, no))
+        finally:
+            for node in set(asked) - set(nodes):
+                node.prune()
+
+
+def _chance(yes: Future[list[float]], no: Future[list[float]]) -> float:
+    try:
+        margin = math.fsum(yes.result()) - math.fsum(no.result())
+    except CapacityError:  # The path has filled the context.
+        return 0.0
+    return (1 + math.tanh(margin / 2)) / 2

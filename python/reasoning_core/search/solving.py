@@ -2,8 +2,8 @@
 
 import itertools
 import threading
+from collections.abc import Callable, Iterable
 from collections.abc import Generator as Iteration
-from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Unpack
 
@@ -56,9 +56,13 @@ def solve_as_completed(
     *,
     concurrency: int = 32,
     extract: Extract = extract_answer,
+    on_error: Callable[[int, Exception], object] | None = None,
     **options: Unpack[Options],
 ) -> Iteration[tuple[int, Result], None, None]:
-    """Each problem's index and result, as they come. Leaving early closes the open searches."""
+    """Each problem's index and result, as they come. Leaving early closes the open searches.
+
+    So does an error in one of them, unless `on_error` takes it, with the problem's index.
+    """
     _check_strategy(strategy)
     check_counts(concurrency=concurrency)
     if isinstance(problems, str):
@@ -66,30 +70,37 @@ def solve_as_completed(
     searching: set[Search] = set()
     abandoned = threading.Event()
 
-    def work(index: int, problem: Problem) -> tuple[int, Result]:
+    def work(problem: Problem) -> Result:
         search = Search(gen, problem, extract=extract, **options)
         searching.add(search)
         try:
             if abandoned.is_set():
                 search.tree.close()
                 raise StateError("the searches were abandoned")
-            return index, search.run(strategy)
+            return search.run(strategy)
         finally:
             searching.discard(search)
 
     waiting = enumerate(problems)
     threads = ThreadPoolExecutor(concurrency)
-    running: set[Future[tuple[int, Result]]] = set()
+    running: dict[Future[Result], int] = {}
     try:
         while True:
-            for task in itertools.islice(waiting, concurrency - len(running)):
-                running.add(threads.submit(work, *task))
+            for index, problem in itertools.islice(waiting, concurrency - len(running)):
+                running[threads.submit(work, problem)] = index
             if not running:
                 return
-            done, running = wait(running, return_when=FIRST_COMPLETED)
+            done, _ = wait(running, return_when=FIRST_COMPLETED)
             # Results first, so that a failure beside them loses none.
             for future in sorted(done, key=lambda future: future.exception() is not None):
-                yield future.result()
+                index, error = running.pop(future), future.exception()
+                if error is None:
+                    yield index, future.result()
+                elif on_error and isinstance(error, Exception):
+                    on_error(index, error)
+                else:
+                    error.add_note(f"in the search for the problem at index {index}")
+                    raise error
     finally:
         abandoned.set()
         for search in searching.copy():
