@@ -56,6 +56,7 @@ def problems(tmp_path):
             json.dumps([ROWS[0] | {"answer": "2 + 1\n#### 3"}, ROWS[1] | {"answer": [0.5]}]),
         ),
         ("a.csv", CSV),
+        ("a.csv", CSV.replace("0.5", "5E-01")),
         (
             "a.csv",
             "My problems\n\n"
@@ -94,6 +95,8 @@ def test_fields_are_joined_or_named(tmp_path):
         ("a.csv", b"question,answer\nOne?\n", "line 2: the answer must be"),
         ("a.csv", b"question;answer\nOne?;1.250\n", "thousands or decimals"),
         ("a.json", b'[{"question": "a", "choices": ["x"], "answer": 0}]', "has choices"),
+        ("a.csv", b"question,answer\nOne?,#DIV/0!\n", "not clear"),
+        ("a.csv", b"question,answer\nOne?,(7)\n", "not clear"),
         ("a.csv", b"One?,1\n", "its header lacks"),
         ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
     ],

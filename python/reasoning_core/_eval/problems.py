@@ -155,18 +155,28 @@ def _table_row(
         )
     cells = dict(zip(names, row + [""] * len(names), strict=False))
     field = layout.answer(names) or ""
-    answer = cells[field].strip()
-    # Spreadsheets write semicolons where the comma is the decimal mark.
+    cells[field] = _as_number(where, cells[field].strip(), delimiter)
+    return cells
+
+
+def _as_number(where: str, answer: str, delimiter: str) -> str:
+    """Undoes a spreadsheet's formats. Those write semicolons where a comma is the decimal mark."""
+    if re.fullmatch(r"(?i)nan|n/a|#[a-z/0]+[!?]?|\([\d.,]+\)|[\d.,]+-", answer):
+        raise ArgumentError(
+            f"{where}: the answer {answer} is not clear. Write it as a plain number."
+        )
     if delimiter == ";" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", answer):
         raise ArgumentError(
             f"{where}: the answer {answer} may have thousands or decimals. Write it without a "
             "thousands mark, or with a fourth decimal."
         )
-    if re.fullmatch(
-        r"-?\d{1,3}(\.\d{3})+,\d+" + (r"|-?\d+,\d+" if delimiter == ";" else ""), answer
-    ):
-        cells[field] = answer.replace(".", "").replace(",", ".")
-    return cells
+    decimal_comma = r"-?\d{1,3}([.\s]\d{3})+,\d+" + (
+        r"|-?\d+,\d+(E.*)?" if delimiter == ";" else ""
+    )
+    if re.fullmatch(decimal_comma, answer):
+        answer = re.sub(r"[.\s]", "", answer).replace(",", ".")
+    is_exponent = re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]\d\d", answer)
+    return f"{Decimal(answer):f}" if is_exponent else answer
 
 
 def _no_fields(where: str, names: Sequence[str]) -> ArgumentError:
