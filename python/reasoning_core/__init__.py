@@ -21,6 +21,9 @@ from ._run import Run
 from ._tree import Node, Tree
 from ._value_head import ValueHead
 
+# isort: split
+from . import search  # It is written on the names above.
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -52,4 +55,5 @@ __all__ = [
     "Tree",
     "Usage",
     "ValueHead",
+    "search",
 ]

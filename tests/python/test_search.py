@@ -83,7 +83,7 @@ def test_a_drawn_seed_is_reported(maze):
 
 def test_the_token_counts(maze):
     result = search.solve(maze, [7, 8, 9], search.Beam(width=1, children=2), temperature=0)
-    # Three rounds of two equal steps, of which one is pruned. Four paths share the prompt, and so on.
+    # Three rounds of two equal steps, of which one is pruned. Four paths share the prompt.
     assert (result.tokens_generated, result.tokens_pruned) == (8, 4)
     assert result.tokens_shared == 3 * 3 + 2 + 1
 
