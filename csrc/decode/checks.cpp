@@ -51,7 +51,9 @@ void check_stops(const RunOptions& options, const Vocabulary& vocabulary) {
 }
 
 void check_fed(std::span<const Token> tokens, const Vocabulary& vocabulary, const char* what) {
-  check_range(concat("the tokens in ", what).c_str(), count_of(tokens), 0, kMaxFedTokens);
+  if (count_of(tokens) > kMaxFedTokens)
+    fail(ErrorCode::kArgument, what, " has at most ", kMaxFedTokens, " tokens, got ",
+         tokens.size());
   check_tokens(tokens, vocabulary, what);
   if (std::ranges::any_of(tokens, [&](Token token) { return vocabulary.is_eos(token); }))
     fail(ErrorCode::kArgument, what, " must not hold an end-of-sequence token");

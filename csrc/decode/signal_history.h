@@ -12,14 +12,14 @@ namespace reasoning_core {
 class SignalHistory {
  public:
   void add(float value) {
-    sums_.push_back(sums_.back() +
+    sums_.push_back(sum_of_first(size()) +
                     std::llround(std::clamp(value * kScale, 0.0, kScale * kLargest)));
   }
-  int size() const { return static_cast<int>(sums_.size()) - 1; }
+  int size() const { return static_cast<int>(sums_.size()); }
   // Of `window` values, without the last `skipped`.
   double mean(int window, int skipped = 0) const {
     const int end = size() - skipped;
-    return static_cast<double>(sums_[end] - sums_[end - window]) / kScale / window;
+    return static_cast<double>(sum_of_first(end) - sum_of_first(end - window)) / kScale / window;
   }
   double trend(int window) const { return mean(window) - mean(window, window); }
 
@@ -27,7 +27,9 @@ class SignalHistory {
   static constexpr double kScale = 1 << 24;
   static constexpr double kLargest = 1 << 12;
 
-  std::vector<std::int64_t> sums_{0};
+  std::int64_t sum_of_first(int count) const { return count == 0 ? 0 : sums_[count - 1]; }
+
+  std::vector<std::int64_t> sums_;
 };
 
 }  // namespace reasoning_core

@@ -37,15 +37,9 @@ std::shared_ptr<const RunRules> rules_for(const EngineCore& core, const RunOptio
   return std::make_shared<const RunRules>(options, core.model().vocabulary, core.model().spec);
 }
 
-// What each of a call's `runs` in this tree may generate.
-std::optional<std::int64_t> share_of_quota(const TreeState& tree, std::int64_t runs) {
-  const auto& left = tree.quota.left;
-  if (!left) return std::nullopt;
-  if (*left < runs) {
-    fail(ErrorCode::kQuota, "the tree's quota has ", *left, " tokens left, which is too few for ",
-         runs, runs == 1 ? " run" : " runs");
-  }
-  return *left / runs;
+void check_tree_quota(std::int64_t left, std::int64_t runs) {
+  if (left < runs)
+    fail(ErrorCode::kQuota, "the tree's quota has ", left, " tokens left, and each run needs one");
 }
 
 Trace read_prompt(EngineCore& core, std::span<const Token> prompt,
@@ -90,28 +84,30 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
   runs.reserve(nodes.size() * count);
   std::vector<Trace> traces;  // [node]
   traces.reserve(nodes.size());
-  std::unordered_map<const TreeState*, std::int64_t> runs_in_tree;
   for (const Node& node : nodes) {
     if (&node.tree_->core() != core_.get()) {
       fail(ErrorCode::kArgument, "a node can be expanded only by the engine that made it");
     }
     traces.push_back(Forest::first_trace(*node.state_, *rules));
-    runs_in_tree[node.state_->tree] += count;
   }
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
-  for (const Node& node : nodes) Forest::check_usable(*node.state_);
-  std::unordered_map<const TreeState*, std::optional<std::int64_t>> shares;
-  for (const auto& [tree, its_runs] : runs_in_tree) {
-    forest.quotas().check(tree->cache_namespace);
-    shares[tree] = share_of_quota(*tree, its_runs);
+  std::unordered_map<const TreeState*, std::int64_t> runs_under_quota;
+  for (const Node& node : nodes) {
+    Forest::check_usable(*node.state_);
+    const TreeState& tree = *node.state_->tree;
+    if (tree.namespace_quota->is_spent()) forest.quotas().check(tree.cache_namespace);
+    if (tree.quota.left) check_tree_quota(*tree.quota.left, runs_under_quota[&tree] += count);
   }
   forest.check_queue_room(nodes.size() * count);
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     NodeState& parent = *nodes[i].state_;
+    std::optional<std::int64_t> share = parent.tree->quota.left;
+    if (share) *share /= runs_under_quota[parent.tree];
     for (int child = 0; child < count; ++child) {
-      runs.push_back({nodes[i].tree_, forest.start_sampling(parent, traces[i], rules, index + child,
-                                                            shares[parent.tree])});
+      Trace trace = child + 1 < count ? Trace(traces[i]) : std::move(traces[i]);
+      runs.push_back({nodes[i].tree_, forest.start_sampling(parent, std::move(trace), rules,
+                                                            index + child, share)});
     }
   }
   return runs;

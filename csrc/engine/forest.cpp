@@ -275,7 +275,7 @@ void Forest::accept(Job& job, SampleResult& sampled) {
 }
 
 void Forest::start_probe(Job& job, std::span<const Token> tokens) {
-  job.probe = Probe{cache_->fork(job.cursor)};
+  job.probe = std::make_unique<Probe>(Probe{cache_->fork(job.cursor)});
   for (const Token token : tokens) cache_->advance(job.cursor, token, job.running);
   job.next_output = job.cursor.length - 1;
 }
@@ -291,7 +291,7 @@ void Forest::accept_probed(Job& job, Token token, bool last) {
 
 void Forest::end_probe(Job& job) {
   if (!job.probe) return;
-  const Probe probe = *std::exchange(job.probe, std::nullopt);
+  const Probe probe = *std::exchange(job.probe, nullptr);
   using Kind = Intervention::Kind;
   job.trace->intervene({.kind = probe.is_whole ? Kind::kProbe : Kind::kAbandonedProbe,
                         .answer = probe.answer.hash(),
@@ -376,7 +376,8 @@ void Forest::retire(Job& job, Release how) {
   release_probed(job);
   cache_->release(job.cursor, how);
   job.allowance.close();
-  job.supervisor.reset();
+  // So that the node's children need not copy what only they share.
+  if (job.supervisor && job.supervisor->novelty()) job.supervisor.reset();
   if (const auto branch = std::exchange(job.branch, nullptr)) {
     release(branch->footing, how);
     branch->ended = true;

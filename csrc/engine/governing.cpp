@@ -89,7 +89,7 @@ void Governing::add_taps(const Job& job, Step& step, int row) {
 }
 
 bool Governing::offer(Job& job, SampleResult& drawn, std::span<const std::vector<float>> hidden) {
-  const bool probing = job.probe.has_value();
+  const bool probing = job.probe != nullptr;
   if (!probing && !admits(job, drawn.token, hidden)) return false;
   const TreeState& tree = *job.parent->tree;
   const bool spends_quota = tree.quota.left == 1 || tree.namespace_quota->left == 1;
@@ -152,7 +152,7 @@ void Governing::start_probe(Job& job) {
 
 void Governing::continue_probe(Job& job, Token token) {
   const Vocabulary& vocabulary = job.rules->vocabulary();
-  Probe& probe = job.probe.value();
+  Probe& probe = *job.probe;
   ++probe.tokens;
   probe.is_whole = vocabulary.is_eos(token) || probe.answer.add(vocabulary.pieces[token].bytes) ||
                    probe.tokens == job.rules->find<AnswerProbe>()->max_tokens;

@@ -112,7 +112,7 @@ struct Job : Sequence {
   Allowance allowance;
   bool landing_requested = false;
   std::vector<std::uint32_t> answer_mask;  // For the step in flight, if it must answer.
-  std::optional<Probe> probe;
+  std::unique_ptr<Probe> probe;
   // The last probe's home. Its tokens stand in that page, so the run goes on in a copy, which it
   // cannot make unless the page is held.
   Cursor probed;
