@@ -181,6 +181,13 @@ def test_mcts_finishes_a_live_path_when_others_were_pruned(maze):
     assert result.answer == "42"
 
 
+def test_best_goes_by_the_scorer_that_it_is_given(maze):
+    state = search.Search(maze, "?", seed=1)
+    nodes = state.sample(12)
+    assert state.best(nodes, search.logprob).text == BEST
+    assert state.best(nodes, lambda node: -search.logprob(node)).text != BEST
+
+
 def test_scorers(smollm):
     with smollm.tree([{"role": "user", "content": "Say hi."}], signals=True, temperature=0) as tree:
         (first,) = tree.root.expand(max_tokens=2)

@@ -91,6 +91,7 @@ class Search:
         self._thinking = _with_room_for_answer(gen, options.get("thinking"), room)
         self._extract = extract
         self._answers: dict[Node, str | None] = {}
+        self._scored_by: dict[Node, Scorer] = {}
         self._unfinished = {self.root}
         self._expansions = 0
 
@@ -158,10 +159,11 @@ class Search:
         return node not in self._unfinished
 
     def score(self, nodes: Sequence[Node], scorer: Scorer) -> list[float]:
-        """A node that a governor pruned scores -inf. `scores` keeps them all."""
+        """A node that a governor pruned scores -inf. `scores` keeps each node's latest."""
         usable = [node for node in nodes if not node.pruned]
         values = scorer.many(usable) if hasattr(scorer, "many") else list(map(scorer, usable))
         self.scores |= dict.fromkeys(nodes, -math.inf)
+        self._scored_by |= dict.fromkeys(nodes, scorer)
         for node, value in zip(usable, values, strict=True):
             if not hasattr(value, "__float__") or math.isnan(value):
                 raise ArgumentError(f"a scorer must give a number, got {value!r} for {node!r}")
@@ -170,7 +172,7 @@ class Search:
 
     def best(self, nodes: Sequence[Node], scorer: Scorer) -> Node:
         """The first with the highest score, of those that have an answer if any has."""
-        self.score([node for node in nodes if node not in self.scores], scorer)
+        self.score([node for node in nodes if self._scored_by.get(node) != scorer], scorer)
         return max(nodes, key=lambda node: (self.answer(node) is not None, self.scores[node]))
 
     def drop(self, nodes: Sequence[Node]) -> None:
