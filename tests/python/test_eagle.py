@@ -252,7 +252,7 @@ def test_prompts_come_as_text_messages_or_fields(tmp_path):
         ("p.jsonl", b'{"question": "a"}', "--field one of: question"),
         ("p.jsonl", b"[]", "a string or a list of messages"),
         ("p.txt", b"\n \n", "no prompts"),
-        ("p.txt", "a".encode("utf-16"), "not UTF-8"),
+        ("p.txt", "é".encode("cp1252"), "not UTF-8"),
         ("p.json", b"[]", "one prompt a line"),
     ],
     ids=range(7),
