@@ -1,11 +1,12 @@
 """Checks of arguments' types. Ranges are the core's to check, once a value fits its C++ type."""
 
+import difflib
 import numbers
 import operator
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from ._errors import ArgumentError, ArgumentTypeError
@@ -19,6 +20,12 @@ def wrong_type(name: str, expected: str, value: object) -> NoReturn:
     raise ArgumentTypeError(
         f"{name} must be {expected}, got {type(value).__name__} {reprlib.repr(value)}"
     )
+
+
+def hint(name: str, known: Collection[str]) -> str:
+    """For a name that is not among the known ones."""
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Known: {', '.join(sorted(known))}."
 
 
 def integer(name: str, value: Any, allowed: range = _INT32) -> int:

@@ -1,7 +1,6 @@
 """The options of a request, and their way into the core."""
 
 import dataclasses
-import difflib
 import json
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -119,9 +118,7 @@ def given(
             continue
         if name in Options.__optional_keys__:
             raise ArgumentTypeError(f"{name} belongs to the whole tree: pass it to tree()")
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"Known: {', '.join(sorted(known))}."
-        raise ArgumentTypeError(f"unknown option {name}. {hint}")
+        raise ArgumentTypeError(f"unknown option {name}. {_checks.hint(name, known)}")
     return {name: value for name, value in options.items() if value is not None}
 
 

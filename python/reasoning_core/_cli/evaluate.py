@@ -7,6 +7,7 @@ import re
 import reprlib
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -87,13 +88,8 @@ def evaluate(
         load = functools.cache(lambda: stack.enter_context(loading.load(model)))
         stages = stack.enter_context(Stages())
         for spec, journal in journals.items():
-            left = list(
-                {one.key: one for one in chosen if one.key not in journal.outcomes}.values()
-            )
-            _show_progress(stages, spec, chosen, journal)
-            for outcome in _solve(load, left, named[spec], concurrency, options):
-                journal.add(outcome)
-                _show_progress(stages, spec, chosen, journal)
+            solve = functools.partial(_solve, load, named[spec], concurrency, options)
+            _fill(journal, chosen, solve, functools.partial(stages, printable(spec)))
             summaries.append(summarise(spec, [journal.outcomes[one.key] for one in chosen]))
     _report(summaries, out)
 
@@ -108,10 +104,10 @@ def _file_name(spec: str) -> str:
 
 def _solve(
     load: Callable[[], Generator],
-    problems: Sequence[Problem],
     strategy: search.Strategy,
     concurrency: int,
     options: Options,
+    problems: Sequence[Problem],
 ) -> Iterator[Outcome]:
     if not problems:
         return
@@ -149,11 +145,23 @@ def _solve(
     yield from too_long
 
 
-def _show_progress(
-    stages: Stages, spec: str, problems: Sequence[Problem], journal: Journal
+def _fill(
+    journal: Journal,
+    problems: Sequence[Problem],
+    solve: Callable[[Sequence[Problem]], Iterator[Outcome]],
+    show: Callable[[int, int, str], None],
 ) -> None:
-    done = [journal.outcomes[one.key].correct for one in problems if one.key in journal.outcomes]
-    stages(printable(spec), len(done), len(problems), f"({sum(done)} right)")
+    """Adds the outcomes that it lacks. A problem that is listed twice is solved once."""
+    copies = Counter(problem.key for problem in problems)
+    known = [journal.outcomes[one.key].correct for one in problems if one.key in journal.outcomes]
+    done, right = len(known), sum(known)
+    show(done, len(problems), f"({right} right)")
+    left = {one.key: one for one in problems if one.key not in journal.outcomes}
+    for outcome in solve(list(left.values())):
+        journal.add(outcome)
+        done += copies[outcome.key]
+        right += copies[outcome.key] * outcome.correct
+        show(done, len(problems), f"({right} right)")
 
 
 def _report(summaries: Sequence[Summary], out: Path) -> None:

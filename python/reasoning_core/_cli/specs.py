@@ -1,7 +1,6 @@
 """Strategies, scorers and governors as the command line names them: name:key=value,key=value."""
 
 import dataclasses
-import difflib
 import hashlib
 import json
 import re
@@ -20,6 +19,7 @@ from .. import (
     Options,
     Thinking,
     ValueHead,
+    _checks,
     search,
 )
 
@@ -100,9 +100,7 @@ def _split(spec: str) -> tuple[str, dict[str, str]]:
 
 
 def _unknown(what: str, name: str, known: Sequence[str]) -> ArgumentError:
-    close = difflib.get_close_matches(name, known, n=1)
-    hint = f"Did you mean {close[0]}?" if close else f"Known: {', '.join(known) or 'none'}."
-    return ArgumentError(f"unknown {what} {name!r}. {hint}")
+    return ArgumentError(f"unknown {what} {name!r}. {_checks.hint(name, known)}")
 
 
 def _make(what: str, spec: str, kinds: _Kinds) -> Any:

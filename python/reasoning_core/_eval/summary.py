@@ -4,8 +4,8 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from html import escape
 
+from .. import _svg
 from .journal import Outcome
 
 _Z = 1.96  # For 95%.
@@ -46,12 +46,6 @@ def summarise(name: str, outcomes: Sequence[Outcome]) -> Summary:
     )
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", fill: str = "black") -> str:
-    return (
-        f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{fill}">{escape(text)}</text>'
-    )
-
-
 def _round_up(value: float) -> float:
     """To a top whose quarters are short numbers."""
     unit = 10.0 ** math.floor(math.log10(max(value, 1e-6)))
@@ -66,9 +60,9 @@ def _panel(
     for share in (0, 0.25, 0.5, 0.75, 1):
         y = _HEIGHT * (1 - share)
         yield f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/>'
-        yield _text(-6, y + 4, f"{100 * top * share:g}%", "end")
-        yield _text(_WIDTH * share, _HEIGHT + 16, f"{right * share:,g}")
-    yield _text(_WIDTH / 2, _HEIGHT + 34, title)
+        yield _svg.text(-6, y + 4, f"{100 * top * share:g}%", "end")
+        yield _svg.text(_WIDTH * share, _HEIGHT + 16, f"{right * share:,g}")
+    yield _svg.text(_WIDTH / 2, _HEIGHT + 34, title)
     for index, one in enumerate(summaries):
         x, colour = _WIDTH * cost(one) / right, _COLOURS[index % len(_COLOURS)]
         low, middle, high = (
@@ -84,8 +78,7 @@ def draw(summaries: Sequence[Summary]) -> str:
         _panel("tokens a problem", summaries, lambda summary: summary.tokens),
         _panel("seconds a problem", summaries, lambda summary: summary.seconds),
     ]
-    parts = ['<rect width="100%" height="100%" fill="white"/>']
-    parts.append(_text(_GAP, 18, "Accuracy, with 95% intervals", "start"))
+    parts = [_svg.text(_GAP, 18, "Accuracy, with 95% intervals", "start")]
     for index, panel in enumerate(panels):
         parts += [
             f'<g transform="translate({_GAP + index * (_WIDTH + _GAP)} {_TOP})">',
@@ -95,9 +88,7 @@ def draw(summaries: Sequence[Summary]) -> str:
     legend = _TOP + _HEIGHT + 56
     for index, summary in enumerate(summaries):
         colour = _COLOURS[index % len(_COLOURS)]
-        parts.append(_text(_GAP, legend + 16 * index, f"● {summary.name}", "start", colour))
-    size = f'width="{2 * (_WIDTH + _GAP) + 30}" height="{legend + 16 * len(summaries)}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    )
-    return "\n".join([head, *parts, "</svg>\n"])
+        parts.append(
+            _svg.text(_GAP, legend + 16 * index, f"● {summary.name}", "start", f'fill="{colour}"')
+        )
+    return _svg.document(2 * (_WIDTH + _GAP) + 30, legend + 16 * len(summaries), parts)

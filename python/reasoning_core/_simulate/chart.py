@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from .. import _svg
 from .study import POLICIES, SATURATED, Result
 
 _COLOURS = dict(zip(POLICIES, ["#0072b2", "#e69f00", "#999999"], strict=True))
@@ -13,16 +14,12 @@ def load_name(load: float) -> str:
     return "saturated" if load == SATURATED else f"{load:.0%}"
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", more: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {more}>{text}</text>'
-
-
 def _frame(title: str, top: float) -> Iterator[str]:
-    yield _text(_WIDTH / 2, -12, title, more='font-weight="bold"')
+    yield _svg.text(_WIDTH / 2, -12, title, more='font-weight="bold"')
     for share in (0, 0.5, 1):
         y = _HEIGHT * (1 - share)
         yield f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/>'
-        yield _text(-6, y + 4, f"{top * share:,g}", "end")
+        yield _svg.text(-6, y + 4, f"{top * share:,g}", "end")
 
 
 def _bars(title: str, results: Sequence[Result], value: Callable[[Result], float]) -> Iterator[str]:
@@ -33,7 +30,7 @@ def _bars(title: str, results: Sequence[Result], value: Callable[[Result], float
     loads = sorted({result.load for result in results})
     group = _WIDTH / len(loads)
     for index, load in enumerate(loads):
-        yield _text(group * (index + 0.5), _HEIGHT + 16, load_name(load))
+        yield _svg.text(group * (index + 0.5), _HEIGHT + 16, load_name(load))
     for result in results:
         x = group * (loads.index(result.load) + (POLICIES.index(result.policy) + 0.5) / 4)
         height = _HEIGHT * value(result) / top
@@ -46,7 +43,7 @@ def _bars(title: str, results: Sequence[Result], value: Callable[[Result], float
 def _memory(saturated: Sequence[Result]) -> Iterator[str]:
     yield from _frame("KV memory in use when saturated, %", 100)
     end = max(result.memory_timeline[-1][0] for result in saturated)
-    yield _text(0, _HEIGHT + 16, "0") + _text(_WIDTH, _HEIGHT + 16, f"{end:,.0f} s", "end")
+    yield _svg.text(0, _HEIGHT + 16, "0") + _svg.text(_WIDTH, _HEIGHT + 16, f"{end:,.0f} s", "end")
     for result in reversed(saturated):
         points = " ".join(
             f"{_WIDTH * time / end:.1f},{_HEIGHT * (1 - used):.1f}"
@@ -63,17 +60,12 @@ def draw(results: Sequence[Result]) -> str:
         _bars("Completion, 99th percentile, s", loaded, lambda result: result.completion_p99),
         _memory(saturated),
     ]
-    parts = ['<rect width="100%" height="100%" fill="white"/>']
-    parts.append(_text(_GAP, 24, "Simulated, by load:", "start"))
+    parts = [_svg.text(_GAP, 24, "Simulated, by load:", "start")]
     for index, (policy, colour) in enumerate(_COLOURS.items()):
         parts.append(
-            _text(_GAP + 140 + 100 * index, 24, f"■ {policy}", "start", f'fill="{colour}"')
+            _svg.text(_GAP + 140 + 100 * index, 24, f"■ {policy}", "start", f'fill="{colour}"')
         )
     for index, panel in enumerate(panels):
         left = _GAP + index * (_WIDTH + _GAP)
         parts += [f'<g transform="translate({left} {_TOP})">', *panel, "</g>"]
-    size = f'width="{len(panels) * (_WIDTH + _GAP) + 20}" height="{_TOP + _HEIGHT + 35}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    )
-    return "\n".join([head, *parts, "</svg>\n"])
+    return _svg.document(len(panels) * (_WIDTH + _GAP) + 20, _TOP + _HEIGHT + 35, parts)
