@@ -1,6 +1,7 @@
-cmake_minimum_required(VERSION 3.21)
-project(reasoning_core LANGUAGES CXX)
+cmake_minimum_required(VERSION 3.24)
+project(reasoning_core VERSION 0.1.0 LANGUAGES CXX)
 
+option(REASONING_CORE_SHARED "Build and install the shared library, with the C API" ON)
 option(REASONING_CORE_PYTHON "Build the Python extension" OFF)
 option(REASONING_CORE_TESTS "Build the C++ tests" OFF)
 option(REASONING_CORE_BENCH "Build reasoning-bench" OFF)
@@ -17,6 +18,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Exactness: the compiler may not fuse a multiply and an add in one loop and not in its twin.

@@ -11,7 +11,7 @@ SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-CXX_FILES = $(shell find bench csrc include tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CXX_FILES = $(shell find bench csrc examples include tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu')
 
 # $(call cmake_build,folder,options): the core and its tests or benchmark, with CMake alone.
 cmake_build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DREASONING_CORE_WERROR=ON \

@@ -45,6 +45,7 @@ add_library(reasoning_core STATIC
   tiers/storage.cpp
   tiers/tiers.cpp
   decode/checks.cpp
+  decode/constrained_answer.cpp
   decode/novelty.cpp
   decode/probe_answer.cpp
   decode/quota.cpp
@@ -108,16 +109,21 @@ endfunction()
 add_isa_builds(reasoning_core kernels backend/cpu/kernels/table.cpp)
 
 add_subdirectory(backend/cuda)
+if(REASONING_CORE_SHARED)
+  add_subdirectory(c_api)
+endif()
 
 if(REASONING_CORE_PYTHON)
   include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
-  add_library(bindings OBJECT bindings/engine.cpp bindings/governors.cpp bindings/handles.cpp
-                              bindings/module.cpp bindings/tools.cpp bindings/training.cpp
-                              bindings/values.cpp)
+  add_library(bindings OBJECT bindings/engine.cpp bindings/governors.cpp bindings/grammar.cpp
+                              bindings/handles.cpp bindings/module.cpp bindings/tools.cpp
+                              bindings/training.cpp bindings/values.cpp)
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)
   # The process may hold another CUDA runtime, such as PyTorch's.
-  target_link_libraries(_core PRIVATE reasoning_core -Wl,--exclude-libs,ALL)
-  install(TARGETS _core LIBRARY DESTINATION reasoning_core)
+  target_link_libraries(_core PRIVATE reasoning_core ${CMAKE_DL_LIBS} -Wl,--exclude-libs,ALL)
+  if(SKBUILD)
+    install(TARGETS _core LIBRARY DESTINATION reasoning_core)
+  endif()
 endif()

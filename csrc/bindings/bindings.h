@@ -17,6 +17,7 @@ namespace reasoning_core::python {
 namespace py = pybind11;
 
 void bind_governors(py::module_& module);
+void bind_grammar(py::module_& module);
 void bind_values(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_handles(py::module_& module);

@@ -68,6 +68,8 @@ void bind_engine(py::module_& module) {
       .def("quota", &Engine::quota)
       .def("default_options", &Engine::default_options)
       .def("detokenize", [](Engine& self, const Tokens& tokens) { return self.detokenize(tokens); })
+      .def("token_bytes",
+           [](Engine& self, Token token) { return py::bytes(self.token_bytes(token)); })
       .def("info", [](Engine& self) { return to_dict(self.info()); })
       .def("stats", [](Engine& self) { return to_dict(self.stats()); })
       .def("clear_cache", &Engine::clear_cache, ReleasesGil())

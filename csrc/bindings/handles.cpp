@@ -17,6 +17,7 @@ void bind_node(py::class_<Node>& node) {
       .def("path_tokens", &Node::path_tokens)
       .def("path_text", &Node::path_text)
       .def("path_answer", &Node::path_answer)
+      .def("path_reasoning", &Node::path_reasoning)
       .def("runs", &Node::runs)
       .def("pruned", &Node::pruned)
       .def(
@@ -60,9 +61,12 @@ void bind_run(py::class_<Run>& run) {
       .def("read",
            [](const Run& self, ReadPosition& position) {
              const Delta delta = self.read(position);
-             return py::make_tuple(delta.text, delta.reasoning, delta.tokens, delta.last);
+             return py::make_tuple(delta.text, delta.reasoning, delta.tokens, delta.logprobs,
+                                   to_dicts(delta.top_logprobs), delta.text_with_reasoning,
+                                   delta.last);
            })
       .def("output", [](const Run& self) { return to_dict(self.output()); })
+      .def("id", &Run::id)
       .def("snapshot", &Run::snapshot, ReleasesGil())
       .def("land", &Run::land)
       .def("cancel", &Run::cancel)
@@ -80,7 +84,7 @@ void bind_handles(py::module_& module) {
   py::class_<Notifier, std::shared_ptr<Notifier>>(module, "Notifier")
       .def(py::init<>())
       .def("fileno", &Notifier::fd)
-      .def("take", &Notifier::take);
+      .def("take", [](Notifier& self) { return self.take(); });
   py::class_<ReadPosition>(module, "ReadPosition")
       .def(py::init<>())
       .def_readonly("tokens", &ReadPosition::tokens);

@@ -50,6 +50,7 @@ PYBIND11_MODULE(_core, module) {
   bind_values(module);
   bind_handles(module);
   bind_engine(module);
+  bind_grammar(module);
   bind_tools(module);
   bind_training(module);
 }

@@ -7,6 +7,16 @@ namespace reasoning_core::python {
 
 using py::literals::operator""_a;
 
+py::list to_dicts(const std::vector<std::vector<TokenLogprob>>& positions) {
+  py::list dicts;
+  for (const auto& ranked : positions) {
+    const py::dict entries;
+    for (const auto [token, logprob] : ranked) entries[py::int_(token)] = logprob;
+    dicts.append(entries);
+  }
+  return dicts;
+}
+
 py::dict to_dict(const Output& output) {
   constexpr std::array kFinishReasons{"eos", "stop", "length", "cancelled", "pruned", "capacity"};
   constexpr std::array kThinkingEnds{"natural", "budget", "loop", "converged", "requested", "load"};
@@ -15,17 +25,13 @@ py::dict to_dict(const Output& output) {
   const auto name = [](const auto& names, const auto& value) -> py::object {
     return value ? py::object(py::str(names.at(static_cast<std::size_t>(*value)))) : py::none();
   };
-  py::list top_logprobs;
-  for (const auto& ranked : output.top_logprobs) {
-    const py::dict entries;
-    for (const auto [token, logprob] : ranked) entries[py::int_(token)] = logprob;
-    top_logprobs.append(entries);
-  }
   const Usage& usage = output.usage;
   return py::dict(
-      "text"_a = output.text, "reasoning"_a = output.reasoning, "raw_text"_a = output.raw_text,
+      "text"_a = output.text, "reasoning"_a = output.reasoning,
+      "text_with_reasoning"_a = output.text_with_reasoning, "raw_text"_a = output.raw_text,
       "token_ids"_a = output.tokens, "logprobs"_a = output.logprobs,
-      "top_logprobs"_a = top_logprobs, "entropies"_a = output.entropies,
+      "top_logprobs"_a = to_dicts(output.top_logprobs),
+      "prompt_logprobs"_a = to_dicts(output.prompt_logprobs), "entropies"_a = output.entropies,
       "confidences"_a = output.confidences, "forced_indices"_a = output.forced_indices,
       "governor"_a = name(kGovernors, output.governor), "seed"_a = output.seed,
       "finish_reason"_a = name(kFinishReasons, output.finish_reason),
@@ -49,6 +55,7 @@ py::dict to_dict(const Stats& stats) {
       "draft_tokens_proposed"_a = stats.draft_tokens_proposed,
       "draft_tokens_accepted"_a = stats.draft_tokens_accepted,
       "draft_pages_live"_a = stats.draft_pages_live, "device_bytes"_a = stats.device_bytes,
+      "device_bytes_live"_a = stats.device_bytes_live, "host_bytes_live"_a = stats.host_bytes_live,
       "device_hits"_a = stats.device_hits, "host_bytes"_a = stats.host_bytes,
       "host_hits"_a = stats.host_hits, "disk_bytes"_a = stats.disk_bytes,
       "disk_hits"_a = stats.disk_hits, "disk_bytes_written"_a = stats.disk_bytes_written,
@@ -61,7 +68,8 @@ py::dict to_dict(const EngineInfo& info) {
                   "context_length"_a = info.context_length, "vocab_size"_a = info.vocab_size,
                   "hidden_size"_a = info.hidden_size, "layers"_a = info.layers,
                   "weight_bytes"_a = info.weight_bytes, "kv_cache_bytes"_a = info.kv_cache_bytes,
-                  "host_cache_bytes"_a = info.host_cache_bytes);
+                  "host_cache_bytes"_a = info.host_cache_bytes,
+                  "disk_cache_bytes"_a = info.disk_cache_bytes);
 }
 
 py::dict to_dict(const MachineInfo& info) {
@@ -136,6 +144,11 @@ void bind_values(py::module_& module) {
           })
       .def_readwrite("stop_token_ids", &RunOptions::stop_token_ids)
       .def_readwrite("top_logprobs", &RunOptions::top_logprobs)
+      .def_readwrite("prompt_logprobs", &RunOptions::prompt_logprobs)
+      .def("constrain",
+           [](RunOptions& options, std::shared_ptr<Constraint> constraint) {
+             options.constraint = std::move(constraint);
+           })
       .def_readwrite("signals", &RunOptions::signals)
       .def_readwrite("thinking", &RunOptions::thinking)
       .def_readwrite("governors", &RunOptions::governors)

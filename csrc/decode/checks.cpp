@@ -71,6 +71,16 @@ void check_thinking(const Thinking& thinking, const Vocabulary& vocabulary) {
     fail(ErrorCode::kArgument, R"(this vocabulary cannot spell "Wait", so a minimum needs `wait`)");
 }
 
+void check_constraint(const RunOptions& options, const Vocabulary& vocabulary) {
+  if (vocabulary.eos.empty())
+    fail(ErrorCode::kArgument,
+         "this model has no end-of-sequence token to end a constrained answer");
+  if (options.min_tokens > 0 || options.ignore_eos || !options.thinking.lead_in.empty()) {
+    fail(ErrorCode::kArgument, "a schema or a grammar decides how the answer starts and ends, so ",
+         "it cannot go with min_tokens, ignore_eos or a lead_in");
+  }
+}
+
 void check_step(const std::string& step) {
   check_range<std::size_t>("the bytes in step", step.size(), 0, kMaxMarkerBytes);
 }
@@ -141,6 +151,8 @@ void check_run_options(const RunOptions& options, const Vocabulary& vocabulary) 
   check_range("max_tokens", options.max_tokens.value_or(0), 0, kAnyCount);
   check_range("min_tokens", options.min_tokens, 0, options.max_tokens.value_or(kAnyCount));
   check_range("top_logprobs", options.top_logprobs, 0, kMaxTopLogprobs);
+  check_range("prompt_logprobs", options.prompt_logprobs.value_or(0), 0, kMaxTopLogprobs);
+  if (options.constraint) check_constraint(options, vocabulary);
 }
 
 void check_governors(std::span<const Governor> governors, const Vocabulary& vocabulary,

@@ -151,7 +151,7 @@ Intervention get_intervention(Reader& in, const Vocabulary& vocabulary) {
   using Kind = Intervention::Kind;
   Intervention one;
   one.at = in.get<int>();
-  one.kind = in.get_choice(Kind::kAbandonedProbe).value_or(Kind::kProbe);
+  one.kind = in.get_choice(Kind::kConstraint).value_or(Kind::kProbe);
   one.cause.end = in.get_choice(ThinkingEnd::kLoad).value_or(ThinkingEnd::kNatural);
   one.cause.governor = in.get_choice(GovernorKind::kLoad);
   one.tokens = in.get_list<std::vector<Token>>();

@@ -61,6 +61,14 @@ Verdict Supervisor::review(const Trace& trace, Token drawn, const Situation& now
   const Vocabulary& vocabulary = rules_->vocabulary();
   const Closing closing = trace.text.would_close(vocabulary.pieces[drawn].bytes);
   const bool too_soon = thought.tokens - thought.marker_tokens < thinking_->minimum;
+  const bool ends_turn = vocabulary.is_eos(drawn) && !rules_->options().ignore_eos;
+  // Such a token would get past the constraint, so the marker is fed in its place.
+  if (rules_->options().constraint && !thought.owes_tokens() && !too_soon &&
+      !trace.text.markers()->closer.empty() &&
+      (ends_turn ||
+       (closing != Closing::kNo && trace.text.would_answer(vocabulary.pieces[drawn].bytes)))) {
+    return {Action::kLand, {ThinkingEnd::kNatural}};
+  }
   // A thought that ends by itself at this very token was not cut short.
   if (closing == Closing::kAtOnce && !thought.owes_tokens() && !too_soon) return {};
   if (const Verdict verdict = check_limits(trace, now); verdict.action != Action::kGoOn)
@@ -68,8 +76,7 @@ Verdict Supervisor::review(const Trace& trace, Token drawn, const Situation& now
   if (thought.owes_tokens()) return {};
   if (const Verdict verdict = ask_governors(trace, now); verdict.action != Action::kGoOn)
     return verdict;
-  const bool ends =
-      closing != Closing::kNo || (vocabulary.is_eos(drawn) && !rules_->options().ignore_eos);
+  const bool ends = closing != Closing::kNo || ends_turn;
   return {ends && too_soon ? Action::kWait : Action::kGoOn};
 }
 

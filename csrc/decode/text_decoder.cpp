@@ -31,7 +31,7 @@ void TextDecoder::watch_for(std::span<const std::string> stops, StopScope scope)
   scope_ = scope;
 }
 
-TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special) {
+TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, bool literal) {
   const bool was_thinking = thinking_;
   Pushed pushed;
   last_push_ = text_.size();
@@ -47,7 +47,9 @@ TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special) {
     } else {
       labels_.push_back(thinking_ ? Label::kReasoning : Label::kAnswer);
     }
-    if (match_marker(markers_->open)) {
+    if (literal) {
+      marker_floor_ = text_.size();
+    } else if (match_marker(markers_->open)) {
       pushed.changed_phase = !std::exchange(thinking_, true) || pushed.changed_phase;
     } else if (match_marker(markers_->close) && std::exchange(thinking_, false)) {
       pushed.changed_phase = pushed.closed = true;
@@ -69,7 +71,7 @@ bool TextDecoder::match_marker(std::string_view marker) {
       !std::string_view(text_).substr(marker_floor_).ends_with(marker)) {
     return false;
   }
-  std::fill_n(labels_.rbegin(), marker.size(), Label::kHidden);
+  std::fill_n(labels_.rbegin(), marker.size(), Label::kMarker);
   marker_floor_ = text_.size();
   return true;
 }
@@ -93,12 +95,21 @@ std::size_t TextDecoder::before_partial_marker() const {
 TextDecoder::Closing TextDecoder::would_close(std::string_view bytes) const {
   if (!thinking_ || bytes.find(markers_->close.back()) == std::string_view::npos)
     return Closing::kNo;
-  const std::size_t held = partial_marker_bytes();
-  std::string tail = text_.substr(text_.size() - held);
-  Utf8Stream(utf8_).push(bytes, tail);
-  const std::size_t start = tail.find(markers_->close);
+  const std::size_t start = after_partial_marker(bytes).find(markers_->close);
   if (start == std::string::npos) return Closing::kNo;
-  return start <= held ? Closing::kAtOnce : Closing::kAfterThinking;
+  return start <= partial_marker_bytes() ? Closing::kAtOnce : Closing::kAfterThinking;
+}
+
+bool TextDecoder::would_answer(std::string_view bytes) const {
+  const std::string tail = after_partial_marker(bytes);
+  const std::size_t end = tail.find(markers_->close) + markers_->close.size();
+  return tail.find_first_not_of(kWhiteSpace, end) != std::string::npos;
+}
+
+std::string TextDecoder::after_partial_marker(std::string_view bytes) const {
+  std::string tail = text_.substr(text_.size() - partial_marker_bytes());
+  Utf8Stream(utf8_).push(bytes, tail);
+  return tail;
 }
 
 bool TextDecoder::just_had(std::string_view text) const {
@@ -164,21 +175,22 @@ void TextDecoder::finish(bool may_stop, bool may_have_children) {
   stops_ = {};
 }
 
-std::size_t TextDecoder::read(std::size_t position, std::string& answer,
-                              std::string& reasoning) const {
+std::size_t TextDecoder::read(std::size_t position, Delta& into) const {
   const std::size_t settled =
       std::min({cut_, before_partial_marker(), before_partial_stop(stop_horizon())});
-  std::size_t at = own_ + position;
-  for (; at < settled; ++at) {
-    if (labels_[at] == Label::kAnswer) answer += text_[at];
-    if (labels_[at] == Label::kReasoning) reasoning += text_[at];
-  }
-  return at - own_;
+  copy(own_ + position, settled, into);
+  return std::max(own_ + position, settled) - own_;
 }
 
-void TextDecoder::read_whole_answer(std::string& answer) const {
-  for (std::size_t at = own_; at < text_.size(); ++at) {
-    if (labels_[at] == Label::kAnswer) answer += text_[at];
+void TextDecoder::read_past_stop(Delta& into) const { copy(own_, text_.size(), into); }
+
+void TextDecoder::copy(std::size_t from, std::size_t to, Delta& into) const {
+  for (std::size_t at = from; at < to; ++at) {
+    const Label label = labels_[at];
+    if (label == Label::kAnswer) into.text += text_[at];
+    if (label == Label::kReasoning) into.reasoning += text_[at];
+    if (label != Label::kSpecialInAnswer && label != Label::kHidden)
+      into.text_with_reasoning += text_[at];
   }
 }
 

@@ -10,7 +10,7 @@
 
 #include "base/utf8.h"
 #include "model/vocabulary.h"
-#include "reasoning_core/options.h"
+#include "reasoning_core/results.h"
 
 namespace reasoning_core {
 
@@ -42,7 +42,8 @@ class TextDecoder {
   void use_markers(std::shared_ptr<const Markers> markers, bool thinking);
   // `stops` must outlive the decoder's last push.
   void watch_for(std::span<const std::string> stops, StopScope scope);
-  Pushed push(std::string_view bytes, bool special);
+  // `literal` bytes are part of no marker.
+  Pushed push(std::string_view bytes, bool special, bool literal = false);
   // Looks for a stop in what is new. Unless `may_stop`, those that end there are passed over.
   void match_stops(bool may_stop);
   // What has come of a marker will not be finished, and is no text either.
@@ -65,17 +66,21 @@ class TextDecoder {
   // The bytes at the end that may yet become a marker.
   std::size_t partial_marker_bytes() const;
   Closing would_close(std::string_view bytes) const;
+  // For bytes that would close: whether more than white space follows the marker.
+  bool would_answer(std::string_view bytes) const;
   // Whether `text` ends within the last token. Empty text always does.
   bool just_had(std::string_view text) const;
   std::string_view raw_text() const { return std::string_view(text_).substr(own_); }
   // Appends the settled text from `position` in raw_text() on, and returns where it ends.
-  std::size_t read(std::size_t position, std::string& answer, std::string& reasoning) const;
-  // Appends the answer, as if there had been no stop.
-  void read_whole_answer(std::string& answer) const;
+  std::size_t read(std::size_t position, Delta& into) const;
+  // Appends all of it, as if there had been no stop.
+  void read_past_stop(Delta& into) const;
 
  private:
-  enum class Label : std::uint8_t { kAnswer, kReasoning, kSpecialInAnswer, kHidden };
+  enum class Label : std::uint8_t { kAnswer, kReasoning, kSpecialInAnswer, kMarker, kHidden };
 
+  void copy(std::size_t from, std::size_t to, Delta& into) const;
+  std::string after_partial_marker(std::string_view bytes) const;
   bool match_marker(std::string_view marker);
   std::size_t before_partial_marker() const;
   std::size_t before_partial_stop(std::size_t end) const;

@@ -18,7 +18,7 @@ struct Cause {
 // What was done to a run before one of its tokens. With the tokens, these are enough to make its
 // Thought again.
 struct Intervention {
-  enum class Kind : std::uint8_t { kLanding, kWait, kProbe, kAbandonedProbe };
+  enum class Kind : std::uint8_t { kLanding, kWait, kProbe, kAbandonedProbe, kConstraint };
 
   Kind kind = Kind::kLanding;
   Cause cause{};                // Of a landing.
@@ -43,6 +43,9 @@ struct Thought {
   bool answered = false;  // The model has written more than white space since the last landing.
   std::shared_ptr<const Intervention> feed;
   int fed = 0;
+
+  // The tokens since a constraint took the answer over. No marker is looked for in them.
+  std::optional<int> constrained;
 
   int probed_at = 0;  // `tokens`, then.
   std::uint64_t answer = 0;

@@ -14,6 +14,11 @@ std::vector<Item> first_of(const std::vector<Item>& items, int count) {
   return {items.begin(), items.begin() + std::min(count, count_of(items))};
 }
 
+template <class Item>
+std::vector<Item> rest_of(const std::vector<Item>& items, std::size_t first) {
+  return {items.begin() + static_cast<std::ptrdiff_t>(std::min(first, items.size())), items.end()};
+}
+
 }  // namespace
 
 Trace Trace::fork() const {
@@ -37,6 +42,7 @@ Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabul
       child.starts_turn = true;
     }
     child.thought.feed = nullptr;
+    child.thought.constrained.reset();
     child.thought.marker_bytes = child.thought.marker_tokens = 0;
     const TextDecoder::Pushed pushed = child.add(token, vocabulary);
     if (pushed.changed_phase) child.thought.stretch = 0;
@@ -76,6 +82,7 @@ Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary
 
 void Trace::switch_markers(std::shared_ptr<const Markers> markers, bool thinking) {
   if (thinking != text.thinking()) thought.stretch = 0;
+  if (thinking) thought.constrained.reset();
   thought.feed = nullptr;
   thought.marker_bytes = thought.marker_tokens = 0;
   text.use_markers(std::move(markers), thinking);
@@ -94,6 +101,7 @@ void Trace::intervene(Intervention intervention) {
     thought.feed = std::make_shared<Intervention>(intervention);
     thought.fed = 0;
   }
+  if (intervention.kind == Intervention::Kind::kConstraint) thought.constrained = 0;
   if (intervention.kind == Intervention::Kind::kWait) text.hide_partial_marker();
   if (intervention.kind == Intervention::Kind::kLanding) {
     thought.landed = intervention.cause;
@@ -113,7 +121,9 @@ void Trace::replay(std::span<const Intervention> recorded) {
 
 TextDecoder::Pushed Trace::add(Token token, const Vocabulary& vocabulary) {
   const auto pushed = text.push(vocabulary.bytes(token, path_length == 0),
-                                vocabulary.pieces[token].kind == TokenKind::kSpecial);
+                                vocabulary.pieces[token].kind == TokenKind::kSpecial,
+                                thought.constrained.has_value());
+  if (thought.constrained) ++*thought.constrained;
   tokens.push_back(token);
   path_hash = hash_step(path_hash, token);
   ++path_length;
@@ -165,10 +175,15 @@ Output Trace::output() const {
   output.tokens = tokens;
   output.logprobs = logprobs;
   output.top_logprobs = top_logprobs;
+  output.prompt_logprobs = prompt_logprobs;
   output.entropies = entropies;
   output.confidences = confidences;
   output.forced_indices = forced_indices;
-  text.read(0, output.text, output.reasoning);
+  Delta shown;
+  text.read(0, shown);
+  output.text = std::move(shown.text);
+  output.reasoning = std::move(shown.reasoning);
+  output.text_with_reasoning = std::move(shown.text_with_reasoning);
   output.raw_text = text.raw_text();
   output.seed = seed;
   output.finish_reason = finish_reason;
@@ -180,11 +195,10 @@ Output Trace::output() const {
 
 Delta Trace::read(ReadPosition& position) const {
   Delta delta;
-  if (position.tokens < tokens.size()) {
-    delta.tokens.assign(tokens.begin() + static_cast<std::ptrdiff_t>(position.tokens),
-                        tokens.end());
-  }
-  position = {tokens.size(), text.read(position.bytes, delta.text, delta.reasoning)};
+  delta.tokens = rest_of(tokens, position.tokens);
+  delta.logprobs = rest_of(logprobs, position.tokens);
+  delta.top_logprobs = rest_of(top_logprobs, position.tokens);
+  position = {tokens.size(), text.read(position.bytes, delta)};
   return delta;
 }
 

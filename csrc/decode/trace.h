@@ -37,7 +37,7 @@ struct Trace {
 
   std::vector<Token> tokens;
   std::vector<float> logprobs;
-  std::vector<std::vector<TokenLogprob>> top_logprobs;
+  std::vector<std::vector<TokenLogprob>> top_logprobs, prompt_logprobs;
   std::vector<float> entropies, confidences;  // [tokens], or empty.
   std::vector<int> forced_indices;
   TextDecoder text;

@@ -53,6 +53,7 @@ class EngineCore {
 
   const ModelDescription& model() const { return model_; }
   const BackendInfo& backend_info() const { return backend_info_; }
+  int disk_pages() const { return storage_->index.capacity(); }
   // These need the lock.
   Forest& forest() { return forest_; }
   RadixTree& cache() { return cache_; }

@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "base/numeric.h"
 #include "decode/checks.h"
 #include "decode/novelty.h"
 #include "decode/saved_tree.h"
@@ -79,16 +80,18 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
   if (count < 1)
     fail(ErrorCode::kArgument, "the number of children must be at least 1, got ", count);
   check_run_count(nodes.size() * count);
+  if (options.prompt_logprobs)
+    fail(ErrorCode::kArgument, "prompt_logprobs is for requests. In a tree, use score().");
   const auto rules = rules_for(*core_, options);
   std::vector<Run> runs;
   runs.reserve(nodes.size() * count);
-  std::vector<Trace> traces;  // [node]
-  traces.reserve(nodes.size());
+  std::vector<Start> starts;  // [node]
+  starts.reserve(nodes.size());
   for (const Node& node : nodes) {
     if (&node.tree_->core() != core_.get()) {
       fail(ErrorCode::kArgument, "a node can be expanded only by the engine that made it");
     }
-    traces.push_back(Forest::first_trace(*node.state_, *rules));
+    starts.emplace_back(*node.state_->trace, [&] { return traces_to(*node.state_); }, *rules);
   }
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
@@ -105,8 +108,8 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
     std::optional<std::int64_t> share = parent.tree->quota.left;
     if (share) *share /= runs_under_quota[parent.tree];
     for (int child = 0; child < count; ++child) {
-      Trace trace = child + 1 < count ? Trace(traces[i]) : std::move(traces[i]);
-      runs.push_back({nodes[i].tree_, forest.start_sampling(parent, std::move(trace), rules,
+      Start start = child + 1 < count ? Start(starts[i]) : std::move(starts[i]);
+      runs.push_back({nodes[i].tree_, forest.start_sampling(parent, std::move(start), rules,
                                                             index + child, share)});
     }
   }
@@ -118,9 +121,12 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   check_run_count(prompts.size());
   const auto rules = rules_for(*core_, options);
   std::vector<Trace> traces;
+  std::vector<Start> starts;
   std::vector<std::shared_ptr<TreeOwner>> trees;
   for (const Prompt& prompt : prompts) {
     traces.push_back(read_prompt(*core_, prompt.tokens, cache_namespace));
+    starts.emplace_back(
+        traces.back(), [&] { return std::vector<const Trace*>{&traces.back()}; }, *rules);
     trees.push_back(std::make_shared<TreeOwner>(core_));
     trees.back()->state().closes_with_run = true;
   }
@@ -132,8 +138,8 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     NodeState& origin = forest.open(trees[i]->state(), cache_namespace);
     NodeState& root = forest.add_node(origin, std::move(traces[i]));
-    runs.push_back({trees[i], forest.start_sampling(root, Forest::first_trace(root, *rules), rules,
-                                                    prompts[i].index)});
+    runs.push_back(
+        {trees[i], forest.start_sampling(root, std::move(starts[i]), rules, prompts[i].index)});
   }
   return runs;
 }
@@ -177,6 +183,13 @@ std::string Engine::detokenize(std::span<const Token> tokens) const {
   return core_->model().vocabulary.decode(tokens);
 }
 
+std::string Engine::token_bytes(Token token) const {
+  const Vocabulary& vocabulary = core_->model().vocabulary;
+  // A padding row can be among the likeliest, though it is never sampled.
+  check_range("a token id", token, 0, count_of(vocabulary.pieces) - 1);
+  return vocabulary.pieces[token].bytes;
+}
+
 EngineInfo Engine::info() const {
   const ModelSpec& spec = core_->model().spec;
   const BackendInfo& backend = core_->backend_info();
@@ -190,7 +203,8 @@ EngineInfo Engine::info() const {
           .layers = spec.layers,
           .weight_bytes = backend.weight_bytes,
           .kv_cache_bytes = backend.page_bytes * backend.pool_pages,
-          .host_cache_bytes = backend.page_bytes * backend.host_pages};
+          .host_cache_bytes = backend.page_bytes * backend.host_pages,
+          .disk_cache_bytes = backend.page_bytes * core_->disk_pages()};
 }
 
 Stats Engine::stats() const {

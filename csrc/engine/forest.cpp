@@ -99,13 +99,15 @@ NodeState& Forest::new_node(NodeState& parent, std::uint64_t id,
 }
 
 NodeState& Forest::add_node(NodeState& parent, Trace trace) {
-  NodeState& node = new_node(parent, ++next_id_, std::make_shared<Trace>(std::move(trace)));
+  NodeState& node =
+      new_node(parent, ++parent.tree->last_id, std::make_shared<Trace>(std::move(trace)));
   attach(node);
   return node;
 }
 
 NodeState& Forest::add_pruned_node(NodeState& parent, Trace trace) {
-  NodeState& node = new_node(parent, ++next_id_, std::make_shared<Trace>(std::move(trace)));
+  NodeState& node =
+      new_node(parent, ++parent.tree->last_id, std::make_shared<Trace>(std::move(trace)));
   node.pruned = true;
   return node;
 }
@@ -155,7 +157,7 @@ void Forest::release(draft::Footing& footing, Release how) {
 std::shared_ptr<Job> Forest::new_job(JobKind kind, NodeState& parent, Trace trace) {
   auto job = std::make_shared<Job>();
   job->kind = kind;
-  job->id = ++next_id_;
+  job->id = ++parent.tree->last_id;
   job->parent = &parent;
   job->trace = std::make_shared<Trace>(std::move(trace));
   job->place = parent.jobs.insert(parent.jobs.end(), job);
@@ -178,31 +180,26 @@ std::shared_ptr<Job> Forest::start_prefill(NodeState& parent, Trace trace) {
   return job;
 }
 
-Trace Forest::first_trace(const NodeState& parent, const RunRules& rules) {
-  Trace trace = parent.trace->fork();
-  const auto& markers = rules.markers();
-  if (markers && *markers != *trace.text.markers())
-    trace.switch_markers(markers, ends_in_thinking(traces_to(parent), markers, rules.vocabulary()));
-  return trace;
-}
-
-std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Trace trace,
+std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Start start,
                                             std::shared_ptr<const RunRules> rules,
                                             std::uint64_t index,
                                             std::optional<std::int64_t> share) {
-  auto job = new_job(JobKind::kSample, parent, std::move(trace));
+  auto job = new_job(JobKind::kSample, parent, std::move(start.trace));
+  if (start.answer) job->answer = std::make_unique<ConstrainedAnswer>(std::move(*start.answer));
   job->rules = std::move(rules);
   const RunOptions& options = job->rules->options();
   job->noise_seed = hash_step(hash_step(0, options.seed), index);
   job->trace->seed = options.seed;
   job->trace->stopped_by = {job->rules, &options};
   job->trace->text.watch_for(options.stop, options.stop_scope);
-  if (const auto reason = limit_reached(*job)) {
-    finish_sampling(*job, *reason);
+  const bool scores_prompt = options.prompt_logprobs && job->cursor.length > 0;
+  const auto limit = limit_reached(*job);
+  if (limit && !scores_prompt) {
+    finish_sampling(*job, *limit);
     return job;
   }
-  job->next_output = job->cursor.length;
-  cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
+  job->next_output = scores_prompt ? 0 : job->cursor.length;
+  if (!limit) cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
   const int longest = longest_path();
   job->most_tokens = std::min(options.max_tokens.value_or(longest), longest - job->cursor.length);
   job->allowance.open(parent.tree->quota, *parent.tree->namespace_quota, job->most_tokens, share);
@@ -245,6 +242,15 @@ void Forest::count_generated(Job& job) {
   ++tokens_generated_;
   ++job.parent->tree->tokens_generated;
   job.allowance.charge();
+}
+
+void Forest::accept_scored(Job& job, SampleResult& scored) {
+  Trace& trace = *job.trace;
+  auto& ranked = trace.prompt_logprobs.emplace_back(std::move(scored.top_logprobs));
+  if (std::ranges::count(ranked, scored.token, &TokenLogprob::token) == 0)
+    ranked.push_back({scored.token, scored.logprob});
+  if (count_of(trace.prompt_logprobs) + 1 < trace.path_length) return;
+  if (const auto reason = limit_reached(job)) finish_sampling(job, *reason);
 }
 
 void Forest::accept(Job& job, SampleResult& sampled) {
@@ -376,6 +382,7 @@ void Forest::retire(Job& job, Release how) {
   release_probed(job);
   cache_->release(job.cursor, how);
   job.allowance.close();
+  job.answer.reset();
   // So that the node's children need not copy what only they share.
   if (job.supervisor && job.supervisor->novelty()) job.supervisor.reset();
   if (const auto branch = std::exchange(job.branch, nullptr)) {

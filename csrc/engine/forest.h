@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cache/radix_tree.h"
+#include "decode/start.h"
 #include "engine/state.h"
 #include "schedule/scheduler.h"
 
@@ -45,14 +46,14 @@ class Forest {
   draft::Footing fork(const draft::Footing& footing);
 
   std::shared_ptr<Job> start_prefill(NodeState& parent, Trace trace);
-  // `trace` comes from first_trace(), and `share` is the run's part of the tree's quota.
-  std::shared_ptr<Job> start_sampling(NodeState& parent, Trace trace,
+  // `share` is the run's part of the tree's quota.
+  std::shared_ptr<Job> start_sampling(NodeState& parent, Start start,
                                       std::shared_ptr<const RunRules> rules, std::uint64_t index,
                                       std::optional<std::int64_t> share = {});
-  // A fork of the node, under the markers of these rules. It needs no mutex.
-  static Trace first_trace(const NodeState& parent, const RunRules& rules);
   std::shared_ptr<Job> start_query(NodeState& parent, JobKind kind, std::span<const Token> targets);
 
+  // Gives a sampling job the score of its prompt's next token.
+  void accept_scored(Job& job, SampleResult& scored);
   // Gives a sampling job its next token.
   void accept(Job& job, SampleResult& sampled);
   // Takes a running job on a detour through `tokens`, after which it samples.
@@ -100,7 +101,6 @@ class Forest {
   int max_queue_;
   std::unordered_set<TreeState*> open_trees_;
   NamespaceQuotas quotas_;
-  std::uint64_t next_id_ = 0;
   std::uint64_t trees_opened_ = 0;
   std::int64_t tokens_cached_ = 0;
   std::int64_t tokens_generated_ = 0;

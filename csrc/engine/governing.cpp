@@ -96,12 +96,25 @@ bool Governing::offer(Job& job, SampleResult& drawn, std::span<const std::vector
   if (probing) {
     continue_probe(job, drawn.token);
   } else {
-    forest_->accept(job, drawn);
+    accept(job, drawn);
   }
   if (!job.ended && job.allowance.is_spent())
     forest_->end_by(job, FinishReason::kLength, GovernorKind::kQuota);
   if (spends_quota) forest_->end_runs_without_quota();
   return !probing;
+}
+
+void Governing::accept(Job& job, SampleResult& drawn) {
+  Trace& trace = *job.trace;
+  const bool constrained = job.answer && job.answer->covers(trace, drawn.token);
+  if (constrained && !trace.thought.constrained) trace.intervene({Intervention::Kind::kConstraint});
+  forest_->accept(job, drawn);
+  if (!constrained || job.ended) return;
+  try {
+    job.answer->accept(drawn.token);
+  } catch (const Error& error) {
+    forest_->fail_job(job, error);
+  }
 }
 
 bool Governing::admits(Job& job, Token drawn, std::span<const std::vector<float>> hidden) {

@@ -27,6 +27,7 @@ class Governing {
   bool offer(Job& job, SampleResult& drawn, std::span<const std::vector<float>> hidden);
 
  private:
+  void accept(Job& job, SampleResult& drawn);
   bool admits(Job& job, Token drawn, std::span<const std::vector<float>> hidden);
   Situation situation_of(const Job& job) const;
   void start_probe(Job& job);

@@ -22,6 +22,20 @@ std::vector<NodeState*> nodes_by_id(TreeState& tree) {
   return nodes;
 }
 
+Delta last_turn(const NodeState& end) {
+  Delta turn;
+  for (const Trace* trace : traces_to(end)) {
+    if (trace->starts_turn) {
+      turn = {};
+    } else if (trace == end.trace.get()) {
+      trace->text.read(0, turn);
+    } else {
+      trace->text.read_past_stop(turn);
+    }
+  }
+  return turn;
+}
+
 }  // namespace
 
 Node::Node(std::shared_ptr<TreeOwner> tree, NodeState* state)
@@ -67,19 +81,9 @@ std::string Node::path_text() const {
   return text;
 }
 
-std::string Node::path_answer() const {
-  std::string answer;
-  for (const Trace* trace : traces_to(*state_)) {
-    if (trace->starts_turn) {
-      answer.clear();
-    } else if (trace == state_->trace.get()) {
-      answer += trace->output().text;
-    } else {
-      trace->text.read_whole_answer(answer);
-    }
-  }
-  return answer;
-}
+std::string Node::path_answer() const { return last_turn(*state_).text; }
+
+std::string Node::path_reasoning() const { return last_turn(*state_).reasoning; }
 
 bool Node::pruned() const {
   const auto lock = tree_->core().lock();

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 #include <tuple>
-#include <utility>
 
 #include "base/fail.h"
 
@@ -32,11 +32,14 @@ void Notifier::post(std::uint64_t key) {
   keys_.push_back(key);
 }
 
-std::vector<std::uint64_t> Notifier::take() {
+std::vector<std::uint64_t> Notifier::take(std::size_t most) {
   const std::scoped_lock lock(mutex_);
+  const auto end = keys_.begin() + static_cast<std::ptrdiff_t>(std::min(most, keys_.size()));
+  std::vector<std::uint64_t> taken(keys_.begin(), end);
+  keys_.erase(keys_.begin(), end);
   char byte = 0;
-  if (!keys_.empty()) std::ignore = ::read(pipe_[0], &byte, 1);
-  return std::exchange(keys_, {});
+  if (keys_.empty() && !taken.empty()) std::ignore = ::read(pipe_[0], &byte, 1);
+  return taken;
 }
 
 }  // namespace reasoning_core

@@ -54,6 +54,8 @@ Delta Run::read(ReadPosition& position) const {
   return delta;
 }
 
+std::uint64_t Run::id() const { return job_->id; }
+
 Output Run::output() const {
   const auto lock = tree_->core().lock();
   return job_->trace->output();

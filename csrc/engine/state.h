@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "backend/step.h"
+#include "decode/constrained_answer.h"
 #include "decode/probe_answer.h"
 #include "decode/quota.h"
 #include "decode/run_rules.h"
@@ -60,6 +61,7 @@ struct TreeState {
   std::deque<NodeState> nodes;  // The first is the origin, an empty node above the root.
   std::string cache_namespace;
   std::uint64_t number = 0;  // No other tree has had it.
+  std::uint64_t last_id = 0;
   std::int64_t tokens_generated = 0;
   Quota quota;
   std::shared_ptr<Quota> namespace_quota;  // Until it closes.
@@ -94,6 +96,8 @@ struct Job : Sequence {
 
   bool has_passed(std::size_t tokens) const { return ended || trace->tokens.size() > tokens; }
 
+  bool is_constrained_now() const { return answer && ConstrainedAnswer::is_due(*trace); }
+
   JobKind kind = JobKind::kSample;
   std::uint64_t id = 0;
   NodeState* parent = nullptr;  // Not to be followed by the engine once the job has ended.
@@ -111,7 +115,8 @@ struct Job : Sequence {
   std::unique_ptr<Supervisor> supervisor;  // Made at its first sample.
   Allowance allowance;
   bool landing_requested = false;
-  std::vector<std::uint32_t> answer_mask;  // For the step in flight, if it must answer.
+  std::unique_ptr<ConstrainedAnswer> answer;
+  std::vector<std::uint32_t> answer_mask;  // For the step in flight, if it is not the rules'.
   std::unique_ptr<Probe> probe;
   // The last probe's home. Its tokens stand in that page, so the run goes on in a copy, which it
   // cannot make unless the page is held.

@@ -31,6 +31,9 @@ Sample describe_draw(Job& job) {
       std::max(rules.options().top_logprobs, sample.entropy ? kConfidenceTokens : 0);
   if (const Thought& thought = job.trace->thought; thought.owes_tokens()) {
     sample.forced = thought.owed_token();
+  } else if (job.is_constrained_now()) {
+    job.answer_mask = job.answer->allowed(*job.trace);
+    sample.allowed = job.answer_mask;
   } else if (thought.must_answer()) {
     job.answer_mask = rules.allowed_in_answer(*job.trace);
     sample.allowed = job.answer_mask;
@@ -43,6 +46,19 @@ Sample describe_query(const Job& job, int position) {
   sample.forced = job.targets[position + 1 - job.parent->trace->path_length];
   sample.all_logprobs = job.kind == JobKind::kNextLogprobs;
   return sample;
+}
+
+Sample describe_prompt(const Job& job, int position) {
+  Sample sample;
+  sample.forced = job.parent->trace->tokens[position + 1];
+  sample.top_logprobs = job.rules->options().prompt_logprobs.value_or(0);
+  return sample;
+}
+
+// Drafts are sampled with the rules' own masks, and with nothing forced.
+bool may_draft(const Job& job) {
+  const Thought& thought = job.trace->thought;
+  return !thought.owes_tokens() && !thought.must_answer() && !job.is_constrained_now();
 }
 
 constexpr const char* kNoChoice =
@@ -70,10 +86,15 @@ void StepWork::draft(const draft::RunStep& run) {
 void StepWork::describe() {
   Step& step = scheduler_->step();
   for (const auto [sequence, row] : scheduler_->outputs()) {
-    Job& job = *sampled_.emplace_back(Sampled{job_of(sequence)}).job;
-    step.samples.push_back(job.kind == JobKind::kSample
-                               ? describe_draw(job)
-                               : describe_query(job, step.rows[row].position));
+    Sampled& sampled = sampled_.emplace_back(Sampled{job_of(sequence)});
+    Job& job = *sampled.job;
+    const int position = step.rows[row].position;
+    sampled.draws = job.kind == JobKind::kSample && position + 1 >= job.parent->trace->path_length;
+    if (job.kind != JobKind::kSample) {
+      step.samples.push_back(describe_query(job, position));
+    } else {
+      step.samples.push_back(sampled.draws ? describe_draw(job) : describe_prompt(job, position));
+    }
     step.samples.back().row = row;
     path_hashes_.push_back(job.trace->path_hash);
   }
@@ -99,7 +120,7 @@ void StepWork::add_taps() {
     const int row = step.samples[sample].row;
     sampled.first_tap = count_of(step.taps);
     if (job.kind == JobKind::kHidden) step.taps.push_back({row, job.layer});
-    if (job.kind == JobKind::kSample && !job.probe) Governing::add_taps(job, step, row);
+    if (sampled.draws && !job.probe) Governing::add_taps(job, step, row);
     sampled.taps = count_of(step.taps) - sampled.first_tap;
   }
 }
@@ -141,7 +162,7 @@ void StepWork::add_tree(int root) {
     const int row = rows.add(scheduler_->builder(), node, guess.parent, guess.token());
     if (row == TentativeRows::kNoRow) continue;
     samples[node] = count_of(sampled_);
-    sampled_.push_back({job, &rows, node});
+    sampled_.push_back({job, true, &rows, node});
     step.samples.push_back(describe_draft(*job, samples[guess.parent], guess.token(), guess.depth));
     step.samples.back().row = row;
     ++proposed_;
@@ -169,8 +190,7 @@ void StepWork::commit(StepResult& result, double seconds) {
   for (int sample = 0; sample < count_of(sampled_) && !sampled_[sample].rows; ++sample) {
     const bool advanced = commit_path(sample, result);
     const Job& job = *sampled_[sample].job;
-    const bool is_free = !job.trace->thought.owes_tokens() && !job.trace->thought.must_answer();
-    if (advanced && job.branch && is_free) advanced_.push_back(job.branch);
+    if (advanced && job.branch && may_draft(job)) advanced_.push_back(job.branch);
   }
   if (base_rows_ == 0 || !speculator_->has_drafter()) return;
   speculator_->record_step(base_rows_, count_of(scheduler_->step().rows) - base_rows_,
@@ -178,7 +198,7 @@ void StepWork::commit(StepResult& result, double seconds) {
 }
 
 // A sample, and then the drafts that guessed right, for as long as the run goes on. False if a
-// governor turned one down.
+// governor turned one down, or a constraint takes over.
 bool StepWork::commit_path(int sample, StepResult& result) {
   Job& job = *sampled_[sample].job;
   for (; sample != kNoSample && !job.ended; sample = result.samples[sample].next) {
@@ -194,8 +214,10 @@ bool StepWork::commit_path(int sample, StepResult& result) {
     const auto hidden = hidden_states(sampled_[sample], result);
     if (drawn.token == kNoToken) {
       forest_->fail_job(job, Error(ErrorCode::kInternal, kNoChoice));
+    } else if (sampled_[sample].draws) {
+      if (!give_token(job, drawn, hidden) || job.is_constrained_now()) return false;
     } else if (job.kind == JobKind::kSample) {
-      if (!give_token(job, drawn, hidden)) return false;
+      forest_->accept_scored(job, drawn);
     } else if (job.kind == JobKind::kScore) {
       job.values.push_back(drawn.logprob);
     } else {

@@ -41,6 +41,7 @@ class StepWork {
  private:
   struct Sampled {
     std::shared_ptr<Job> job;  // It may end during the step, but what the step points to must stay.
+    bool draws = false;        // False if it scores a token that is given.
     TentativeRows* rows = nullptr;  // For a draft.
     int node = 0;
     int first_tap = 0;

@@ -316,8 +316,10 @@ void Tiers::report(Stats& stats) const {
     return (range.live() + range.pages(Claim::kCached).size()) * stats.page_bytes;
   };
   stats.device_bytes = bytes_in(pool_->device);
+  stats.device_bytes_live = pool_->device.live() * stats.page_bytes;
   stats.device_hits = device_hits_;
   stats.host_bytes = bytes_in(pool_->host);
+  stats.host_bytes_live = pool_->host.live() * stats.page_bytes;
   stats.host_hits = host_hits_;
   stats.transfers_pending = mover_->pending();
   disk_.report(stats);

@@ -29,7 +29,7 @@ class Run;
 
 // An immutable stretch of tokens in a tree. Reading always works. Computing on a node that is
 // pruned or closed throws kState.
-class Node {
+class RC_PUBLIC Node {
  public:
   Output output() const;
   std::optional<Node> parent() const;
@@ -41,8 +41,10 @@ class Node {
   std::string path_text() const;
   // The answer of the last turn, over all its nodes. Only this node's stop is trimmed.
   std::string path_answer() const;
+  // The same, for its thinking.
+  std::string path_reasoning() const;
   bool pruned() const;
-  // Unique within the engine.
+  // Unique within its tree, and rising in the order that nodes were asked for. The root has 1.
   std::uint64_t id() const;
 
   // Computes `tokens` after this node. The run's node holds them.
@@ -80,14 +82,14 @@ class Node {
  private:
   friend class Engine;
   friend class Run;
-  Node(std::shared_ptr<TreeOwner> tree, NodeState* state);
+  RC_PRIVATE Node(std::shared_ptr<TreeOwner> tree, NodeState* state);
 
   std::shared_ptr<TreeOwner> tree_;
   NodeState* state_;
 };
 
 // Work in progress. It always ends.
-class Run {
+class RC_PUBLIC Run {
  public:
   static constexpr std::size_t kUntilEnd = SIZE_MAX;
 
@@ -98,6 +100,8 @@ class Run {
               std::size_t tokens = kUntilEnd) const;
   // What has come since `position`, which moves on. Throws at the end of a run that failed.
   Delta read(ReadPosition& position) const;
+  // That of the node which it will give.
+  std::uint64_t id() const;
   // The output so far.
   Output output() const;
   // A node with the tokens so far, beside the one that the run will give. The run goes on.
@@ -115,7 +119,7 @@ class Run {
  private:
   friend class Engine;
   friend class Node;
-  Run(std::shared_ptr<TreeOwner> tree, std::shared_ptr<Job> job);
+  RC_PRIVATE Run(std::shared_ptr<TreeOwner> tree, std::shared_ptr<Job> job);
 
   std::shared_ptr<TreeOwner> tree_;
   std::shared_ptr<Job> job_;
@@ -132,11 +136,11 @@ struct LoadedTree {
   std::string note;
 };
 
-class Engine {
+class RC_PUBLIC Engine {
  public:
   // Loads config.json, the safetensors and the tokenizer's vocabulary from `folder`.
   explicit Engine(const std::filesystem::path& folder, const EngineOptions& options = {});
-  explicit Engine(std::shared_ptr<EngineCore> core);
+  RC_PRIVATE explicit Engine(std::shared_ptr<EngineCore> core);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -164,6 +168,8 @@ class Engine {
   RunOptions default_options() const;
   // Special tokens included. Bytes that are not UTF-8 become U+FFFD.
   std::string detokenize(std::span<const Token> tokens) const;
+  // What one token stands for, which may be part of a character.
+  std::string token_bytes(Token token) const;
   EngineInfo info() const;
   Stats stats() const;
   // Frees the pages in memory that no node or run holds, and makes the drafters forget past runs.
@@ -180,8 +186,8 @@ class Engine {
 
 // Throws kModel unless the engine can run the model or the EAGLE-3 head that this config.json
 // describes.
-void check_config(const std::filesystem::path& path);
+RC_PUBLIC void check_config(const std::filesystem::path& path);
 
-MachineInfo machine_info();
+RC_PUBLIC MachineInfo machine_info();
 
 }  // namespace reasoning_core

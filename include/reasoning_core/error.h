@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "reasoning_core/export.h"
+
 namespace reasoning_core {
 
 enum class ErrorCode {
@@ -20,7 +22,7 @@ enum class ErrorCode {
 };
 
 // The library's one exception type, besides std::bad_alloc.
-class Error : public std::runtime_error {
+class RC_PUBLIC Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
   ErrorCode code() const { return code_; }

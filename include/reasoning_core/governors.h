@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "reasoning_core/export.h"
 #include "reasoning_core/token.h"
 
 namespace reasoning_core {
@@ -85,6 +86,7 @@ struct LoadPolicy {
 };
 
 // The index of the token at which the governor would fire, were `tokens` one thought.
-std::optional<std::size_t> find_loop(const LoopGovernor& governor, std::span<const Token> tokens);
+RC_PUBLIC std::optional<std::size_t> find_loop(const LoopGovernor& governor,
+                                               std::span<const Token> tokens);
 
 }  // namespace reasoning_core

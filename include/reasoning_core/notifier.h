@@ -5,10 +5,12 @@
 #include <mutex>
 #include <vector>
 
+#include "reasoning_core/export.h"
+
 namespace reasoning_core {
 
 // Carries wake-ups into an event loop: fd() is readable while there are keys to take.
-class Notifier {
+class RC_PUBLIC Notifier {
  public:
   Notifier();
   Notifier(const Notifier&) = delete;
@@ -17,7 +19,8 @@ class Notifier {
 
   int fd() const { return pipe_[0]; }
   void post(std::uint64_t key);
-  std::vector<std::uint64_t> take();
+  // The oldest first.
+  std::vector<std::uint64_t> take(std::size_t most = SIZE_MAX);
 
  private:
   std::array<int, 2> pipe_{};  // Holds one byte exactly when keys_ is not empty.

@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "reasoning_core/constraint.h"
 #include "reasoning_core/governors.h"
 #include "reasoning_core/token.h"
 
@@ -80,11 +82,16 @@ struct RunOptions {
   StopScope stop_scope = StopScope::kAnswer;
   std::vector<Token> stop_token_ids;
   int top_logprobs = 0;  // At most 1,024.
+  // For generate() alone: scores the prompt too, with this many of the likeliest at each position.
+  std::optional<int> prompt_logprobs;
   int priority = 0;      // Higher goes first. One level is worth 1,024 steps of waiting.
   bool signals = false;  // Records entropies and confidences, as a ConfidenceGovernor also does.
   Thinking thinking;
   // The first to fire acts. At most 16, with one LoopGovernor and one AnswerProbe.
   std::vector<Governor> governors;
+  // In its state before any token. A child goes on with an answer that its parent began under one,
+  // and after given tokens it starts afresh. Not with min_tokens, ignore_eos or a lead_in.
+  std::shared_ptr<const Constraint> constraint;
 };
 
 }  // namespace reasoning_core

@@ -33,6 +33,9 @@ struct Output {
   // The model's own, before temperature and filters. Empty for tokens that were given.
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> top_logprobs;  // [token][rank], if asked for.
+  // If asked for, for each of the prompt's tokens but the first: the likeliest in its place, and
+  // then itself if it is not among them.
+  std::vector<std::vector<TokenLogprob>> prompt_logprobs;
   // If asked for, of each token's distribution: its entropy in nats, and minus the mean of its 20
   // largest log-probabilities.
   std::vector<float> entropies;
@@ -40,6 +43,7 @@ struct Output {
   std::vector<int> forced_indices;  // Of the tokens that a governor fed in place of sampling.
   std::string text;                 // The answer, cut at a stop.
   std::string reasoning;
+  std::string text_with_reasoning;            // Both as they came, with the markers, cut at a stop.
   std::string raw_text;                       // With markers, special tokens and stops.
   std::optional<std::uint64_t> seed;          // Unset for tokens that were given.
   std::optional<FinishReason> finish_reason;  // Unset unless a run ended here.
@@ -52,7 +56,10 @@ struct Output {
 struct Delta {
   std::string text;
   std::string reasoning;
+  std::string text_with_reasoning;
   std::vector<Token> tokens;
+  std::vector<float> logprobs;
+  std::vector<std::vector<TokenLogprob>> top_logprobs;
   bool last = false;
 };
 
@@ -87,8 +94,10 @@ struct Stats {
 
   // What each tier holds, and the pages that a run found there when it started or resumed.
   std::int64_t device_bytes = 0;
+  std::int64_t device_bytes_live = 0;
   std::int64_t device_hits = 0;
   std::int64_t host_bytes = 0;
+  std::int64_t host_bytes_live = 0;
   std::int64_t host_hits = 0;
   std::int64_t disk_bytes = 0;
   std::int64_t disk_hits = 0;  // Pages read, ahead of need or not.
@@ -109,6 +118,7 @@ struct EngineInfo {
   std::size_t weight_bytes = 0;
   std::size_t kv_cache_bytes = 0;  // On the CPU, it includes the host cache.
   std::size_t host_cache_bytes = 0;
+  std::size_t disk_cache_bytes = 0;
 };
 
 struct MachineInfo {

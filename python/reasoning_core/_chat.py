@@ -17,7 +17,6 @@ from ._errors import ArgumentError, ModelError
 from ._files import read_text
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_MAX_NESTING = 64
 _CONTINUE_HERE = "\ue000continue here\ue000"
 
 
@@ -53,26 +52,11 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _plain(name: str, value: object, depth: int = 0) -> Any:
-    """A copy in JSON's types. A template is a stranger's code, and gets no object to call."""
-    if depth > _MAX_NESTING:
-        raise ArgumentError(f"{name} nests deeper than the limit of {_MAX_NESTING} levels")
-    if isinstance(value, Mapping):
-        return {_plain(name, key): _plain(name, item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(name, item, depth + 1) for item in value]
-    if isinstance(value, str):
-        return str.__str__(value)
-    if not isinstance(value, bool | int | float | None):
-        _checks.wrong_type(f"everything in {name}", "a dict, list, string, number or None", value)
-    return value
-
-
 def _prepare_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         _checks.wrong_type("each message", 'a dict with a "role" and a "content"', message)
     prepared = {
-        key: value for key, value in _plain("messages", message).items() if value is not None
+        key: value for key, value in _checks.plain("messages", message).items() if value is not None
     }
     for key in _REASONING_KEYS:
         if key in prepared:
@@ -127,14 +111,15 @@ class ChatTemplate:
         return self._compiled[name]
 
     def render(self, messages: Sequence[object], tools: object, arguments: object) -> str:
+        """A template is a stranger's code, so it gets plain copies and no object to call."""
         if not messages:
             raise ArgumentError("the list of messages is empty")
         if not isinstance(arguments, Mapping):
             _checks.wrong_type("chat_template_kwargs", "a dict", arguments)
         if tools is not None:
-            tools = _plain("tools", _checks.items("tools", tools, "a list of JSON schemas"))
+            tools = _checks.plain("tools", _checks.items("tools", tools, "a list of JSON schemas"))
         variables = {**self._special_tokens, "tools": tools, "documents": None}
-        variables |= _plain("chat_template_kwargs", arguments)
+        variables |= _checks.plain("chat_template_kwargs", arguments)
         variables["messages"] = chat = [_prepare_message(message) for message in messages]
         continues = variables.pop("continue_final_message", False)
         variables.setdefault("add_generation_prompt", not continues)

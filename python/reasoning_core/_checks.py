@@ -13,6 +13,7 @@ from ._errors import ArgumentError, ArgumentTypeError
 
 _T = TypeVar("_T")
 _INT32 = range(-(2**31), 2**31)
+_MAX_NESTING = 64
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -117,6 +118,21 @@ def token_ids(name: str, value: object, expected: str = "a list of token ids") -
     if all(type(token) is int and token in _INT32 for token in ids):
         return ids
     return [integer(f"each token id in {name}", token) for token in ids]
+
+
+def plain(name: str, value: object, depth: int = 0) -> Any:
+    """A copy in JSON's types."""
+    if depth > _MAX_NESTING:
+        raise ArgumentError(f"{name} nests deeper than the limit of {_MAX_NESTING} levels")
+    if isinstance(value, Mapping):
+        return {plain(name, key): plain(name, item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(name, item, depth + 1) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)
+    if not isinstance(value, bool | int | float | None):
+        wrong_type(f"everything in {name}", "a dict, list, string, number or None", value)
+    return value
 
 
 def size(name: str, value: object) -> int:

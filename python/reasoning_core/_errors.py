@@ -51,3 +51,11 @@ class DeviceError(Error, RuntimeError):
 
 class EngineError(Error, RuntimeError):
     """A step of the model failed. Unless a GPU faulted, the Generator can still be used."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A feature needs a package that is not installed."""
+
+
+def missing_extra(feature: str, extra: str, cause: ModuleNotFoundError) -> MissingExtraError:
+    return MissingExtraError(f"{feature} needs {cause.name}: pip install 'reasoning-core[{extra}]'")

@@ -96,11 +96,26 @@ class Generator:
             options.draft = os.fsencode(_hub.resolve(draft, "draft"))
         self._model = Model(folder, _core.Engine(os.fsencode(folder), options, _warn))
 
-    def tokenize(self, text: str, *, continuation: bool = False) -> list[int]:
-        """The ids that `generate(text)` would use or, as a `continuation`, `append(text)`."""
-        tokenizer = self._model.tokenizer
-        encode = tokenizer.encode_continuation if continuation else tokenizer.encode_prompt
-        return encode(_checks.text("text", text))
+    def tokenize(
+        self,
+        text: str | Messages,
+        *,
+        continuation: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids that `generate` would use for text or messages or, as a `continuation`, `append`."""
+        if _checks.flag("continuation", continuation):
+            return self._model.tokenizer.encode_continuation(_checks.text("a continuation", text))
+        if not isinstance(text, str):
+            text = _checks.items("text", text, "a string or a list of messages")
+        options = _options.given({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
+        encode = self._model.prompt_ids if isinstance(text, str) else self._model.chat_ids
+        return encode(text, options)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one id stands for, which may be part of a character."""
+        return self._model.engine.token_bytes(_checks.integer("token", token))
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
@@ -194,7 +209,7 @@ def _warn(message: str) -> None:
 
 
 def _wait_with_progress(handles: list[_core.Run]) -> None:
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not handles or sys.stderr is None or not sys.stderr.isatty():
         _waiting.wait(handles)
         return
     from rich.console import Console

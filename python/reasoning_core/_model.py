@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import _checks, _core, _tokenizer
-from ._errors import ArgumentError
+from . import _checks, _core, _grammar, _tokenizer
+from ._errors import ArgumentError, missing_extra
 from ._files import read_tokenizer_config
 
 if TYPE_CHECKING:
@@ -34,6 +36,25 @@ class Model:
         from ._chat import ChatTemplate
 
         return ChatTemplate(self._folder, self._config)
+
+    @cached_property
+    def _compile(self) -> Callable[[str, str], _core.Constraint]:
+        try:
+            from llguidance import _lib
+        except ModuleNotFoundError as error:
+            raise missing_extra("a schema or a grammar", "grammar", error) from None
+        compiler = _core.GrammarCompiler(self.engine, os.fsencode(str(_lib.__file__)))
+        # By namespace, so that timing tells one nothing about another's schemas.
+        return functools.lru_cache(64)(lambda lark, _namespace: compiler.compile(lark))
+
+    def constraint(self, lark: str, namespace: str) -> _core.Constraint:
+        if len(lark.encode()) > _grammar.MOST_BYTES or "\0" in lark:
+            raise ArgumentError("a schema or a grammar has at most 256 KiB, and no zero byte")
+        compile_lark = self._compile
+        try:
+            return compile_lark(lark, namespace)
+        except ArgumentError as error:
+            raise ArgumentError(f"cannot enforce this schema or grammar: {error}") from None
 
     def prompt_ids(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         """Text and ids are taken as given. Only a list of messages is templated."""

@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from . import _checks, _core
-from ._errors import ArgumentTypeError
+from . import _checks, _core, _grammar
+from ._errors import ArgumentError, ArgumentTypeError
 from ._governors import AnswerProbe, ConfidenceGovernor, LoopGovernor, Thinking
 from ._model import Model
 from ._value_head import ValueHead
@@ -41,12 +41,15 @@ class RunOptions(TypedDict, total=False):
     signals: bool | None
     thinking: Thinking | None
     governors: Sequence[Governor] | None
+    json_schema: Mapping[str, Any] | None
+    grammar: str | None
 
 
 class Options(RunOptions, total=False):
     """The options of a request or a tree. None is the same as leaving one out."""
 
     namespace: str | None
+    prompt_logprobs: int | None
     chat_template_kwargs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
 
@@ -104,6 +107,7 @@ _RUN_FIELDS: dict[str, _Converter] = {
     "stop": _stops,
     "stop_token_ids": _checks.token_ids,
     "top_logprobs": _checks.integer,
+    "prompt_logprobs": _checks.integer,
     "priority": _checks.integer,
     "signals": _checks.flag,
 }
@@ -116,6 +120,8 @@ def given(
     for name in options:
         if name in known:
             continue
+        if name == "prompt_logprobs":
+            raise ArgumentTypeError("prompt_logprobs is for requests. In a tree, use score().")
         if name in Options.__optional_keys__:
             raise ArgumentTypeError(f"{name} belongs to the whole tree: pass it to tree()")
         raise ArgumentTypeError(f"unknown option {name}. {_checks.hint(name, known)}")
@@ -134,12 +140,22 @@ def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core
         converted.thinking = options["thinking"]._for_core(model)
     governors = _governors("governors", options.get("governors", ()))
     converted.governors = [governor._for_core(model) for governor in governors]
+    if (lark := _lark(options)) is not None:
+        converted.constrain(model.constraint(lark, namespace(options)))
     scope = _checks.choice("stop_scope", options.get("stop_scope", stop_scope), "answer", "all")
     converted.stop_in_thinking = scope == "all"
     # A drawn seed has 53 bits, so that it survives JSON.
     seed = options["seed"] if "seed" in options else secrets.randbits(53)
     converted.seed = _checks.integer("seed", seed, range(2**64))
     return converted
+
+
+def _lark(options: Mapping[str, Any]) -> str | None:
+    if "json_schema" not in options:
+        return _checks.optional(_checks.text, "grammar", options.get("grammar"))
+    if "grammar" in options:
+        raise ArgumentError("give either json_schema or grammar, not both")
+    return _grammar.from_schema(options["json_schema"])
 
 
 def check(model: Model, options: Mapping[str, Any]) -> None:
@@ -152,6 +168,7 @@ def to_json(options: Mapping[str, Any]) -> bytes:
     converters = _SAMPLING_FIELDS | _RUN_FIELDS | {"seed": _whole, "index": _whole}
     converters["thinking"] = lambda _, thinking: dataclasses.asdict(thinking)
     converters["governors"] = lambda _, governors: list(map(_governor_to_json, governors))
+    converters["json_schema"] = _checks.plain
     plain = {
         name: converters.get(name, _checks.text)(name, value)
         for name, value in options.items()

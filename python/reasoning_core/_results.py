@@ -1,6 +1,6 @@
 """What comes back from the engine."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "pruned", "capacity"]
@@ -31,6 +31,8 @@ class Completion:
     """The answer: without thinking, special tokens, or the stop and what follows it."""
     reasoning: str
     """The text between the thinking markers."""
+    text_with_reasoning: str = field(repr=False)
+    """Both as they came, with the markers."""
     raw_text: str = field(repr=False)
     """Everything, untrimmed."""
     token_ids: list[int] = field(repr=False)
@@ -38,6 +40,8 @@ class Completion:
     """Of each sampled token: the model's own, before penalties, temperature and filters."""
     top_logprobs: list[dict[int, float]] = field(repr=False)
     """For each sampled token, the likeliest ids, best first. Empty unless asked for."""
+    prompt_logprobs: list[dict[int, float]] = field(repr=False)
+    """If asked for, for each prompt token but the first: the likeliest ids there, and its own."""
     entropies: list[float] = field(repr=False)
     """Of each token's distribution, in nats. Empty without `signals` or a ConfidenceGovernor."""
     confidences: list[float] = field(repr=False)
@@ -61,6 +65,10 @@ class Delta:
     text: str
     reasoning: str
     token_ids: list[int]
+    _: KW_ONLY
+    logprobs: list[float] = field(default_factory=list, repr=False, compare=False)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list, repr=False, compare=False)
+    text_with_reasoning: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,9 +103,12 @@ class Stats:
     """In the draft model's or head's own cache."""
     device_bytes: int
     """This and the like: what the tier holds."""
+    device_bytes_live: int
+    """This and the like: the part that a node or a run holds."""
     device_hits: int
     """This and the like: pages found in the tier by a run that started or resumed."""
     host_bytes: int
+    host_bytes_live: int
     host_hits: int
     disk_bytes: int
     disk_hits: int
@@ -126,6 +137,7 @@ class Info:
     kv_cache_bytes: int
     """On the CPU, it includes the host cache."""
     host_cache_bytes: int
+    disk_cache_bytes: int
 
 
 def completion_from(output: dict[str, Any]) -> Completion:

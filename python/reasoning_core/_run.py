@@ -47,8 +47,12 @@ class Run(Generic[Result]):
         self._handle.cancel()
 
     def _read(self) -> Delta | None:
-        text, reasoning, token_ids, self._drained = self._handle.read(self._position)
-        return Delta(text, reasoning, token_ids) if text or reasoning or token_ids else None
+        text, reasoning, ids, logprobs, top, both, self._drained = self._handle.read(self._position)
+        if not (both or ids):
+            return None
+        return Delta(
+            text, reasoning, ids, logprobs=logprobs, top_logprobs=top, text_with_reasoning=both
+        )
 
     def __iter__(self) -> Self:
         return self

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from . import _checks, _core, _options, _waiting
+from . import _checks, _core, _describe, _options, _view, _waiting
 from ._errors import ArgumentError, StorageNotFoundError
 from ._model import Messages, Model, Tokens
 from ._options import RunOptions
@@ -132,6 +132,11 @@ class Node:
         self._handle.offload()
 
     @property
+    def id(self) -> int:
+        """Unique within its tree, and rising in the order that nodes were asked for."""
+        return self._handle.id()
+
+    @property
     def parent(self) -> Node | None:
         handle = self._handle.parent()
         return None if handle is None else self._family.node(handle)
@@ -160,6 +165,11 @@ class Node:
         """The last turn's `text` over all its nodes. Only this node's stop is trimmed."""
         return self._handle.path_answer()
 
+    @property
+    def path_reasoning(self) -> str:
+        """The same, for its `reasoning`."""
+        return self._handle.path_reasoning()
+
     @cached_property
     def _output(self) -> Completion:
         return completion_from(self._handle.output())
@@ -171,6 +181,10 @@ class Node:
     @property
     def reasoning(self) -> str:
         return self._output.reasoning
+
+    @property
+    def text_with_reasoning(self) -> str:
+        return self._output.text_with_reasoning
 
     @property
     def raw_text(self) -> str:
@@ -250,12 +264,7 @@ class Tree:
     ) -> list[list[Node]]:
         """Samples `n` children of each node, in one batch, and waits for them."""
         parents = _checks.items("nodes", nodes, "a list of nodes")
-        for node in parents:
-            if not isinstance(node, Node):
-                _checks.wrong_type("each of nodes", "a Node", node)
-            if node._family is not self._family:
-                raise ArgumentError(f"{node!r} belongs to another tree")
-        return self._family.expand(parents, n, options)
+        return self._family.expand(list(map(self._own, parents)), n, options)
 
     def set_quota(self, tokens: int | None) -> None:
         """As Generator.set_quota, for this tree. The runs of one call get equal shares."""
@@ -269,6 +278,40 @@ class Tree:
         """Writes the nodes and the tree's options, atomically. Runs still going are left out."""
         note = _options.to_json(self._family.defaults)
         self._root._handle.save_tree(_checks.path("path", path), note)
+
+    def describe(
+        self, scores: Mapping[Node, float] | None = None, best: Node | None = None
+    ) -> dict[str, Any]:
+        """The nodes, the runs in progress and the memory in each tier, in JSON's types.
+
+        A node's "score" is from `scores` if there are any, and is else its mean log-probability.
+        """
+        by_id = {self._own(node).id: score for node, score in dict(scores or {}).items()}
+        described = _describe.tree(self._root._handle, by_id)
+        described["best"] = None if best is None else self._own(best).id
+        described["memory"] = _describe.memory(self._family.model.engine)
+        return described
+
+    def save_html(
+        self,
+        path: str | os.PathLike[str],
+        scores: Mapping[Node, float] | None = None,
+        best: Node | None = None,
+    ) -> None:
+        """Writes a page that draws the tree, and needs no other file."""
+        _view.save(_checks.path("path", path), self.describe(scores, best))
+
+    def _repr_html_(
+        self, scores: Mapping[Node, float] | None = None, best: Node | None = None
+    ) -> str:
+        return _view.frame(self.describe(scores, best))
+
+    def _own(self, node: object) -> Node:
+        if not isinstance(node, Node):
+            _checks.wrong_type("each node", "a Node", node)
+        if node._family is not self._family:
+            raise ArgumentError(f"{node!r} belongs to another tree")
+        return node
 
     def close(self) -> None:
         """Cancels the tree's runs and leaves its pages cached. Its nodes stay readable."""

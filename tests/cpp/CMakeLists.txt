@@ -9,6 +9,7 @@ target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 add_executable(core_tests
   fake_backend.cpp
   test_base.cpp
+  test_constraint.cpp
   test_cpu_backend.cpp
   test_disk.cpp
   test_governors.cpp

@@ -58,12 +58,18 @@ struct Scripted : FakeEngine {
       const Delta delta = run.read(position);
       CHECK(is_valid_utf8(delta.text));
       CHECK(is_valid_utf8(delta.reasoning));
-      whole = {whole.text + delta.text, whole.reasoning + delta.reasoning,
-               joined(whole.tokens, delta.tokens), delta.last};
+      whole.text += delta.text;
+      whole.reasoning += delta.reasoning;
+      whole.text_with_reasoning += delta.text_with_reasoning;
+      whole.tokens = joined(whole.tokens, delta.tokens);
+      whole.logprobs.insert(whole.logprobs.end(), delta.logprobs.begin(), delta.logprobs.end());
+      whole.last = delta.last;
     }
     backend->resume();
     Output output = run.output();
     CHECK(whole.text == output.text);
+    CHECK(whole.text_with_reasoning == output.text_with_reasoning);
+    CHECK(whole.logprobs == output.logprobs);
     CHECK(whole.reasoning == output.reasoning);
     CHECK(whole.tokens == output.tokens);
     return output;

@@ -20,6 +20,13 @@ def tiny_folder(tmp_path_factory):
     return checkpoints.save(checkpoints.random_model(), tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def thinker_folder(tmp_path_factory):
+    """It thinks "so b c d", and answers "OK"."""
+    pieces = ["<think>", "so", " b", " c", " d", "</think>", "OK"]
+    return checkpoints.save_reciter(tmp_path_factory.mktemp("thinker"), pieces)
+
+
 @pytest.fixture
 def folder(tiny_folder, tmp_path):
     """A copy of the tiny model, to change."""

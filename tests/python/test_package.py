@@ -19,6 +19,7 @@ LAYERS = [
     "draft",
     "simulate",
     "engine",
+    "c_api",
     "bindings",
 ]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -26,6 +26,7 @@ from .cache import app as cache_app
 from .evaluate import evaluate
 from .loading import Loading, with_loading_options
 from .search import search
+from .serve import serve
 from .simulate import simulate
 from .specs import Budget, Governors, governing
 from .train import train_draft
@@ -128,6 +129,14 @@ def chat(
             messages = [*asked, {"role": "assistant", "content": run.result().text}]
 
 
+@app.command()
+def tokenize(model: Model, prompt: Prompt, raw: Raw = False, system: System = None) -> None:
+    """Print a prompt's token ids, for a program that embeds the engine."""
+    request = read_prompt(prompt, raw, system)
+    with Loading(device="cpu", kv_cache="256MiB").load(model) as generator:
+        print(*generator.tokenize(request))
+
+
 def _ask() -> str | None:
     try:
         return input("> " if sys.stdin.isatty() else "").strip()
@@ -169,6 +178,7 @@ def info(
 
 
 app.command()(search)
+app.command()(serve)
 app.command("eval")(evaluate)
 app.command()(train_probe)
 app.command()(simulate)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from .. import Error, _hub
+from .._errors import missing_extra
 from .._train.prompts import read_prompts
 from .loading import Loading, with_loading_options
 from .view import Stages, printable
@@ -35,9 +36,7 @@ def train_draft(
     try:
         from .._train.job import Job
     except ModuleNotFoundError as error:
-        raise Error(
-            f"train-draft needs {error.name}: pip install 'reasoning-core[train]'"
-        ) from None
+        raise missing_extra("train-draft", "train", error) from None
     job = Job(
         _hub.resolve(model), chats, out, tokens, max_tokens, temperature, epochs, loading.threads
     )

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from .. import ArgumentError, Error
+from .. import ArgumentError, Error, _specs
 from .._eval.problems import Layout, read_problems
 from .._value_head import FORMAT
 from . import specs
@@ -47,7 +47,7 @@ def train_probe(
     )
     chosen = list({problem.key: problem for problem in listed}.values())
     random.Random(seed).shuffle(chosen)
-    step = specs.unescape(step)
+    step = _specs.unescape(step)
     _check_output(out, step)
     options = specs.governing(thinking_budget, None)
     options |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}

@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import math
 import numbers
+import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Unpack
@@ -45,6 +46,13 @@ class Result:
     """What the paths would have held twice or more, had they been stored apart."""
     tokens_pruned: int
     """Those generated in branches that were pruned."""
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """The tree's page, with the search's scores and its best path."""
+        self.tree.save_html(path, self.scores, self.path[-1])
+
+    def _repr_html_(self) -> str:
+        return self.tree._repr_html_(self.scores, self.path[-1])
 
 
 def check_counts(**counts: object) -> None:

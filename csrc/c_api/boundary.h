@@ -1,0 +1,99 @@
+// What stands behind the C API's handles, and the guard that no exception gets past.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/fail.h"
+#include "c_api/results.h"
+#include "reasoning_core/c_api.h"
+#include "reasoning_core/engine.h"
+
+// NOLINTBEGIN(readability-identifier-naming): the C header names them.
+struct rc_engine {
+  rc_engine(const char* folder, const reasoning_core::EngineOptions& options)
+      : engine(folder, options), info(engine.info()) {}
+
+  reasoning_core::Engine engine;
+  const reasoning_core::EngineInfo info;
+};
+
+struct rc_node {
+  reasoning_core::Node node;
+};
+
+struct rc_events {
+  std::shared_ptr<reasoning_core::Notifier> notifier;
+};
+
+struct rc_run {
+  explicit rc_run(reasoning_core::Run started) : run(std::move(started)) {}
+
+  const reasoning_core::Run run;
+  std::mutex mutex;  // For the rest.
+  reasoning_core::ReadPosition position;
+  std::unique_ptr<reasoning_core::c_api::OwnedDelta> delta;
+  std::optional<std::vector<float>> values;
+  std::shared_ptr<reasoning_core::Notifier> watcher;
+  std::uint64_t key = 0;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace reasoning_core::c_api {
+
+// For the exception that is being handled. It also sets rc_last_error().
+rc_status current_status() noexcept;
+
+template <class Body>
+rc_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return RC_OK;
+  } catch (...) {
+    return current_status();
+  }
+}
+
+template <class Value>
+Value* required(Value* pointer, const char* name) {
+  if (!pointer) fail(ErrorCode::kArgument, name, " is null");
+  return pointer;
+}
+
+// No list that the engine takes is longer, and a count such as (size_t)-1 is a mistake.
+constexpr std::size_t kMostItems = std::size_t{1} << 30;
+
+template <class Item>
+std::span<Item> list_of(Item* items, std::size_t count, const char* name) {
+  if (count > kMostItems)
+    fail(ErrorCode::kArgument, name, " can have at most ", kMostItems, " items, got ", count);
+  return {count == 0 ? items : required(items, name), count};
+}
+
+// Sets `*place` to what `make` returns, or else to null.
+template <class Handle, class Make>
+rc_status give(Handle** place, const Make& make) noexcept {
+  return guarded([&] {
+    *required(place, "the place for the result") = nullptr;
+    *place = make();
+  });
+}
+
+// A handle for each value, or for none.
+template <class Handle, class Value>
+void give_each(std::span<Handle*> places, std::vector<Value> values) {
+  std::vector<std::unique_ptr<Handle>> handles;
+  handles.reserve(places.size());
+  for (std::size_t i = 0; i < std::min(places.size(), values.size()); ++i)
+    handles.emplace_back(new Handle{std::move(values[i])});
+  for (std::size_t i = 0; i < handles.size(); ++i) places[i] = handles[i].release();
+}
+
+inline std::optional<std::int64_t> unless_unset(std::int64_t value) {
+  return value == RC_UNSET ? std::nullopt : std::optional(value);
+}
+
+}  // namespace reasoning_core::c_api

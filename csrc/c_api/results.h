@@ -1,0 +1,36 @@
+// The C views of results, each with the memory that it points to.
+#pragma once
+
+#include <vector>
+
+#include "reasoning_core/c_api.h"
+#include "reasoning_core/results.h"
+
+namespace reasoning_core::c_api {
+
+class OwnedDelta : public rc_delta {
+ public:
+  explicit OwnedDelta(Delta delta);
+  OwnedDelta(const OwnedDelta&) = delete;
+  OwnedDelta& operator=(const OwnedDelta&) = delete;
+
+ private:
+  Delta delta_;
+  std::vector<rc_token_value> top_;
+};
+
+class OwnedOutput : public rc_output {
+ public:
+  explicit OwnedOutput(Output output);
+  OwnedOutput(const OwnedOutput&) = delete;
+  OwnedOutput& operator=(const OwnedOutput&) = delete;
+
+ private:
+  Output output_;
+  std::vector<rc_token_value> top_;
+};
+
+rc_info to_c(const EngineInfo& info);
+rc_stats to_c(const Stats& stats);
+
+}  // namespace reasoning_core::c_api

@@ -1,0 +1,116 @@
+"""`reasoning-core serve`."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from .. import ArgumentError, ValueHead, _checks
+from .._files import read_user_file
+from . import specs
+from .arguments import Model
+from .loading import Loading, with_loading_options
+
+_KEY_VARIABLE = "REASONING_CORE_API_KEY"
+
+
+@with_loading_options
+def serve(
+    loading: Loading,
+    model: Model,
+    host: Annotated[str, Option(help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    name: Annotated[str | None, Option(help="The model's, for clients. Default: MODEL.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(help=f"Each has its own namespace. May be repeated, or set in {_KEY_VARIABLE}."),
+    ] = None,
+    api_keys: Annotated[
+        Path | None, Option(help="A file with a key and its namespace on each line.")
+    ] = None,
+    limit: Annotated[
+        list[str] | None,
+        Option(help="Such as n=16, queue=256 or body_bytes=1MiB. May be repeated."),
+    ] = None,
+    value_head: Annotated[Path | None, Option(help="Offers it as the scorer value-head.")] = None,
+    drain_seconds: Annotated[int, Option(min=0, help="What requests get after SIGTERM.")] = 300,
+    thinking_budget: specs.Budget = None,
+    governors: specs.Governors = None,
+) -> None:
+    """Serve a model to OpenAI's clients, with remote trees and a page that shows searches."""
+    from ..server import Limits, _running, create_app
+
+    keys = _keys(api_key or [], api_keys)
+    limits = Limits(**dict(_limit(one, list(vars(Limits()))) for one in limit or ()))
+    scorers = {"value-head": ValueHead(value_head)} if value_head else {}
+    defaults = specs.governing(thinking_budget, governors)
+    with _running.bind(host, port) as bound, loading.load(model) as gen:
+        app: Any = create_app(
+            gen, model=name or model, api_keys=keys, limits=limits, scorers=scorers, **defaults
+        )
+        address, port = bound.getsockname()[:2]
+        if keys is None and _running.is_loopback(address):
+            app = _running.for_local_names(app)
+        elif keys is None:
+            print(
+                "warning: anyone who can reach this port can use it; see --api-key", file=sys.stderr
+            )
+        _running.listen(bound)
+        shown = f"[{address}]" if ":" in address else address
+        print(f"Serving {name or model} at http://{shown}:{port}", file=sys.stderr, flush=True)
+        _running.run(app, gen, bound, drain_seconds)
+
+
+def _limit(setting: str, known: list[str]) -> tuple[str, Any]:
+    name, _, text = setting.partition("=")
+    name = name.strip().replace("-", "_")
+    if name not in known:
+        raise ArgumentError(f"unknown limit {name!r}. {_checks.hint(name, known)}")
+    if name.endswith("_bytes"):
+        return name, _checks.size(name, text)
+    try:
+        return name, float(text) if name.endswith("_seconds") else int(text)
+    except ValueError:
+        raise ArgumentError(f"expected such as {name}=16, got {setting!r}") from None
+
+
+def _keys(given: list[str], file: Path | None) -> dict[str, str] | None:
+    """A variable that is set but empty is an error, and not a server without keys."""
+    if not given and _KEY_VARIABLE in os.environ:
+        given = [os.environ[_KEY_VARIABLE].strip()]
+    keys: dict[str, str] = {}
+    for key, namespace in [*((key, "") for key in given), *(_read_keys(file) if file else ())]:
+        if not re.fullmatch(r"[!-~]+", key):
+            raise ArgumentError("an API key must be printable ASCII, without spaces, and not empty")
+        namespace = namespace or f"key-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+        if keys.setdefault(key, namespace) != namespace:
+            raise ArgumentError(f"one key is in two namespaces: {keys[key]!r} and {namespace!r}")
+    if file and not keys:
+        raise ArgumentError(f"{file} has no keys")
+    return keys or None
+
+
+def _read_keys(file: Path) -> Iterator[tuple[str, str]]:
+    """No message quotes a key."""
+    text = read_user_file(file)
+    if text.lstrip().startswith(("{", "[")):
+        try:
+            pairs = json.loads(text, object_pairs_hook=tuple)
+        except (ValueError, RecursionError) as error:
+            raise ArgumentError(f"{file} is not valid JSON: {error}") from None
+        if not isinstance(pairs, tuple) or not all(isinstance(name, str) for _, name in pairs):
+            raise ArgumentError(f"{file} must be a JSON object from each key to its namespace")
+        yield from pairs
+        return
+    for number, line in enumerate(text.splitlines(), 1):
+        words = re.sub(r"(^|\s)#.*", "", line).split()
+        if len(words) > 2 or any(re.search(r"""[,;"']""", word) for word in words):
+            raise ArgumentError(f"{file}, line {number}: expected a key, a space and a namespace")
+        if words:
+            yield words[0], "".join(words[1:])

@@ -1,0 +1,57 @@
+"""A tree and the memory tiers in JSON's types, for the view and for remote programs."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from . import _core
+
+
+def _entry(branch: _core.Node | _core.Run, parent: _core.Node | None) -> dict[str, Any]:
+    output = branch.output()
+    logprobs = output["logprobs"]
+    shown = ("text", "reasoning", "raw_text", "finish_reason", "thinking_end", "governor")
+    return {
+        "id": branch.id(),
+        "parent": None if parent is None else parent.id(),
+        **{name: output[name] for name in shown},
+        "tokens": len(output["token_ids"]),
+        "sampled": output["seed"] is not None,
+        "running": isinstance(branch, _core.Run),
+        "pruned": isinstance(branch, _core.Node) and branch.pruned(),
+        "score": math.fsum(logprobs) / len(logprobs) if logprobs else None,
+    }
+
+
+def tree(root: _core.Node, scores: Mapping[int, float]) -> dict[str, Any]:
+    """Parents come before their children."""
+    # Runs first: one that ends meanwhile is then found as a node, and is not lost between the two.
+    entries = {run.id(): _entry(run, node) for node in root.tree_nodes() for run in node.runs()}
+    entries |= {node.id(): _entry(node, node.parent()) for node in root.tree_nodes()}
+    for number, entry in entries.items():
+        score = scores.get(number) if scores else entry["score"]
+        entry["score"] = float(score) if score is not None and math.isfinite(score) else None
+    return {
+        "nodes": [entries[number] for number in sorted(entries)],
+        "scored_by": "scorer" if scores else "logprob",
+    }
+
+
+def memory(engine: _core.Engine) -> list[dict[str, Any]]:
+    """Of the whole engine. A tier that it does not have is left out."""
+    info, stats = engine.info(), engine.stats()
+    tiers = [
+        ("device", "kv_cache_bytes"),
+        ("host", "host_cache_bytes"),
+        ("disk", "disk_cache_bytes"),
+    ]
+    return [
+        {
+            "tier": tier,
+            "bytes": stats[f"{tier}_bytes"],
+            "bytes_live": stats.get(f"{tier}_bytes_live", 0),
+            "capacity": info[capacity],
+        }
+        for tier, capacity in tiers
+        if info[capacity]
+    ]

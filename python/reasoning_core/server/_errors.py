@@ -1,0 +1,62 @@
+"""Errors in OpenAI's shape."""
+
+import json
+import logging
+from typing import Any
+
+from fastapi import Response
+
+import reasoning_core as rc
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+_LIBRARY_ERRORS: list[tuple[type[rc.Error], int, str | None]] = [
+    (rc.ArgumentError, 400, None),
+    (rc.ModelError, 400, None),  # Such as a chat with a model that has no template.
+    (rc.CapacityError, 400, "context_length_exceeded"),
+    (rc.BusyError, 429, "queue_full"),
+    (rc.QuotaError, 429, "insufficient_quota"),
+    (rc.StateError, 503, "unavailable"),
+]
+_LONGEST_MESSAGE = 1000
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message[:_LONGEST_MESSAGE])
+        self.status = status
+        self.param = param and param[:_LONGEST_MESSAGE]
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, usual)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        headers = _HEADERS.get(self.status)
+        if self.code == "insufficient_quota":
+            headers = {"X-Should-Retry": "false"}  # OpenAI's clients would otherwise try again.
+        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+
+
+def invalid(param: str, message: str) -> Refusal:
+    return Refusal(400, message, param=param)
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    for kind, status, code in _LIBRARY_ERRORS:
+        if isinstance(error, kind):
+            return Refusal(status, str(error), code=code)
+    logging.getLogger(__package__).error("a request failed", exc_info=error)
+    return Refusal(500, str(error) if isinstance(error, rc.Error) else "the server's log says why")

@@ -1,0 +1,36 @@
+"""What one client may ask of the server."""
+
+import dataclasses
+import math
+
+from .. import ArgumentError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    body_bytes: int = 4 * 2**20
+    """Beyond it, 413."""
+    nesting: int = 32
+    """Levels of arrays and objects in a body. Beyond it, 400."""
+    n: int = 128
+    """Sequences that one request runs at once. Beyond it, 400."""
+    queue: int = 1024
+    """Sequences of one namespace, running or waiting. Beyond it, 429."""
+    trees: int = 64
+    """Open trees of one namespace. Beyond it, 429."""
+    tree_nodes: int = 10_000
+    """Of a tree or a search. Beyond it, 400."""
+    tree_tokens: int = 2**22
+    """That a tree may generate, and again that it may be given. Beyond it, 429."""
+    tree_seconds: float = 600
+    """A tree that is not used for so long closes."""
+    stall_seconds: float = 30
+    """A client that takes nothing, or sends nothing of its body, for so long is dropped."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            kinds = (int, float) if field.type is float else (int,)
+            if type(value) not in kinds or not 0 < value < math.inf:
+                kind = "number" if field.type is float else "whole number"
+                raise ArgumentError(f"{field.name} must be a {kind} above 0, got {value!r}")

@@ -1,0 +1,154 @@
+"""Installs the library, and builds and runs C and C++ programs against the installed copy."""
+
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+from checkpoints import SMOLLM
+
+import reasoning_core as rc
+from reasoning_core._hub import resolve
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build" / "native"
+STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
+pytestmark = pytest.mark.skipif(not BUILD.exists(), reason="needs `make native`")
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, errors="replace", **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def alone(*command):
+    """With nothing in its environment through which it could reach Python."""
+    assert "python" not in re.sub(r"=> .*", "", run("ldd", command[0]).stdout)
+    return run(*command, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+def ids_in(text):
+    return [list(map(int, line.split())) for line in text.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """It is moved once installed, as a package is."""
+    folder = tmp_path_factory.mktemp("installed")
+    run("cmake", "--install", BUILD, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved")
+
+
+@pytest.fixture(scope="module")
+def library(prefix):
+    (found,) = prefix.glob("**/libreasoning_core.so")
+    return found
+
+
+@pytest.fixture(scope="module")
+def examples(prefix, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    source = shutil.copytree(ROOT / "examples/embed", folder / "source")
+    flags = [f"-DCMAKE_{language}_FLAGS={' '.join(STRICT)}" for language in ("C", "CXX")]
+    run("cmake", "-S", source, "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}", *flags)
+    run("cmake", "--build", folder)
+    return folder
+
+
+def test_the_c_example_gives_python_s_tokens(examples, smollm):
+    ids = run("reasoning-core", "tokenize", SMOLLM, QUESTION[0]["content"]).stdout.split()
+    done = alone(examples / "stream", resolve(SMOLLM), *ids)
+    with smollm.tree(QUESTION) as tree:
+        answers = tree.root.expand(4, max_tokens=48, temperature=0.7, seed=7)
+    assert ids_in(done.stdout) == [answer.token_ids for answer in answers]
+    logged, streamed = done.stderr.split("\n", 1)
+    assert logged.startswith("info: loaded")
+    assert smollm.info().arithmetic_id in logged
+    assert streamed == answers[0].text + "\n"
+
+
+def test_the_cpp_example_gives_python_s_tokens(examples, smollm):
+    done = alone(examples / "search", resolve(SMOLLM), *smollm.tokenize(QUESTION))
+    with smollm.tree(QUESTION, max_tokens=16, temperature=0.7, seed=7) as tree:
+        node = tree.root
+        for _ in range(3):
+            if node.finish_reason != "eos":
+                node = max(node.expand(4), key=lambda step: statistics.fmean(step.logprobs))
+    assert ids_in(done.stdout) == [node.path_ids]
+
+
+@pytest.mark.parametrize("program", ["stream", "search"])
+def test_an_error_reaches_the_program(examples, program):
+    done = subprocess.run([examples / program, "nowhere", "1"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.match(r"error: .*nowhere", done.stderr)
+
+
+def test_the_c_api_through_pkg_config(library, tiny_folder, thinker_folder, gen, tmp_path):
+    found = {**os.environ, "PKG_CONFIG_PATH": str(library.parent / "pkgconfig")}
+    flags = run("pkg-config", "--cflags", "--libs", "reasoning_core", env=found).stdout.split()
+    program, source = tmp_path / "test", ROOT / "tests/c/test_c_api.c"
+    run(
+        "cc",
+        "-std=c99",
+        *STRICT,
+        source,
+        "-o",
+        program,
+        "-pthread",
+        *flags,
+        f"-Wl,-rpath,{library.parent}",
+    )
+    lines = alone(program, tiny_folder, thinker_folder, tmp_path / "tree").stdout.splitlines()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert lines[0] == f"version {rc.__version__}" == f"version {project['version']}"
+
+    prompt = [1, 40, 41, 42, 43]
+    options = {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "min_p": 0.02, "index": 3}
+    options |= {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.6}
+    options |= {"logit_bias": {50: 2.5, 2: -float("inf")}, "top_logprobs": 3, "signals": True}
+    sampled = gen.generate(prompt, max_tokens=40, seed=7, **options)
+    node = gen.tree(prompt).root.expand(3, max_tokens=6, seed=7)[1].at(2).append(prompt[1:4])
+    assert {name: list(map(float, rest)) for name, *rest in map(str.split, lines[1:])} == {
+        "logprobs": sampled.logprobs,
+        "entropies": sampled.entropies,
+        "last_top": list(sampled.top_logprobs[-1]),
+        "score": node.score(prompt[2:]),
+        "next": node.next_logprobs().tolist(),
+        "hidden": node.hidden().tolist(),
+    }
+    assert len(gen.load_tree(tmp_path / "tree").nodes) == 6
+
+
+def test_the_library_is_versioned_and_exports_only_the_public_api(prefix, library):
+    assert "[libreasoning_core.so.0]" in run("readelf", "--dynamic", library).stdout
+    listed = run("nm", "--dynamic", "--defined-only", "--demangle", library).stdout
+    symbols = [line.split(" ", 2)[2] for line in listed.splitlines() if " A " not in line]
+    in_c = {symbol for symbol in symbols if symbol.startswith("rc_")}
+    header = (prefix / "include/reasoning_core/c_api.h").read_text()
+    declared = re.findall(r"RC_PUBLIC [^(]*?(rc_\w+)\(", header)
+    assert in_c == {f"{name}@@REASONING_CORE_0" for name in declared}
+    names = "Engine|Node|Run|Notifier|Error|Constraint|check_config|machine_info|find_loop"
+    for symbol in set(symbols) - in_c:
+        assert re.match(rf"([a-z ]+ for )?reasoning_core::({names})\b", symbol)
+        assert not re.search("EngineCore|TreeOwner", symbol)
+
+
+def test_each_installed_header_stands_alone(prefix):
+    headers = sorted((prefix / "include/reasoning_core").iterdir())
+    assert [one.name for one in headers] == sorted(one.name for one in ROOT.glob("include/*/*"))
+    run(
+        "c++",
+        "-std=c++20",
+        *STRICT[:3],
+        "-fsyntax-only",
+        f"-I{prefix}/include",
+        "-xc++-header",
+        *headers,
+    )
