@@ -1,6 +1,7 @@
 // Constraints by llguidance. Its Python package exports its C API, so no Python runs for a token,
 // and it is not needed to build.
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <array>
 #include <mutex>
@@ -146,13 +147,35 @@ class Grammar final : public Constraint {
   mutable std::mutex cloning_;
 };
 
+// llguidance recurses along chains of references, with no limit but the stack.
+constexpr std::size_t kLeastStack = std::size_t{8} << 20;
+constexpr std::size_t kStackForEachByte = 2048;
+
+// Only as much of the stack as is used takes memory. `work` must not throw.
+void run_with_stack(std::size_t bytes, std::function<void()> work) {
+  pthread_attr_t attributes;
+  ::pthread_attr_init(&attributes);
+  ::pthread_attr_setstacksize(&attributes, bytes);
+  pthread_t thread{};
+  const auto run = [](void* given) -> void* {
+    (*static_cast<std::function<void()>*>(given))();
+    return nullptr;
+  };
+  const int error = ::pthread_create(&thread, &attributes, run, &work);
+  ::pthread_attr_destroy(&attributes);
+  if (error != 0) fail(ErrorCode::kCapacity, "there is no memory to compile so long a grammar");
+  ::pthread_join(thread, nullptr);
+}
+
 std::shared_ptr<Constraint> compile(const std::shared_ptr<GrammarCompiler>& compiler,
                                     const std::string& lark) {
   MatcherSettings settings{};
   compiler->library.set_defaults(&settings, compiler->tokenizer.get());
   settings.buffer_log_level = settings.stderr_log_level = 0;
-  return std::make_shared<Grammar>(compiler,
-                                   compiler->library.new_matcher(&settings, "lark", lark.c_str()));
+  void* matcher = nullptr;
+  run_with_stack(kLeastStack + kStackForEachByte * lark.size(),
+                 [&] { matcher = compiler->library.new_matcher(&settings, "lark", lark.c_str()); });
+  return std::make_shared<Grammar>(compiler, matcher);
 }
 
 }  // namespace

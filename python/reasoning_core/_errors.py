@@ -58,4 +58,6 @@ class MissingExtraError(Error, ImportError):
 
 
 def missing_extra(feature: str, extra: str, cause: ModuleNotFoundError) -> MissingExtraError:
-    return MissingExtraError(f"{feature} needs {cause.name}: pip install 'reasoning-core[{extra}]'")
+    return MissingExtraError(
+        f"{feature} needs {cause.name}. In reasoning_core's source folder, run: pip install '.[{extra}]'"
+    )

@@ -1,6 +1,7 @@
 """What a request may hold. A field that is not listed is refused, and null leaves one out."""
 
 import asyncio
+import difflib
 import json
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
@@ -8,7 +9,6 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
-from .._checks import hint
 from ._errors import Refusal, invalid
 from ._limits import Limits
 
@@ -253,15 +253,19 @@ def _first_fault(error: ValidationError, kind: type[Body]) -> Refusal:
     faults = error.errors(include_url=False, include_input=False)
     field = faults[0]["loc"][:1]
     fault = max((one for one in faults if one["loc"][:1] == field), key=lambda one: len(one["loc"]))
-    steps = [str(step) for step in fault["loc"] if not _names_a_type(str(step))]
+    steps = _steps(fault["loc"])
     param = ".".join(steps)
     if fault["type"] != "extra_forbidden":
-        return invalid(param, f"{param}: {fault['msg']}")
+        wanted = dict.fromkeys(one["msg"] for one in faults if _steps(one["loc"]) == steps)
+        return invalid(
+            param, f"{param}: " + " or ".join(wanted).replace("or Input should be", "or")
+        )
     message = f"{param} is not supported."
-    if len(steps) == 1:
-        message += " " + hint(param[:100], list(kind.model_fields))
+    if close := difflib.get_close_matches(param[:100], kind.model_fields, n=1, cutoff=0.8):
+        message += f" Did you mean {close[0]}?"
     return Refusal(400, message, param=param, code="unsupported_parameter")
 
 
-def _names_a_type(step: str) -> bool:
-    return "[" in step or step in ("str", "int", "Tool")
+def _steps(location: tuple[int | str, ...]) -> list[str]:
+    """Without those that only name a member of a union."""
+    return [step for step in map(str, location) if "[" not in step and step not in ("str", "Tool")]

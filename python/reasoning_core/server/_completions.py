@@ -1,10 +1,11 @@
 """/v1/chat/completions and /v1/completions."""
 
+import asyncio
 import dataclasses
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import reasoning_core as rc
 
@@ -20,6 +21,8 @@ from ._searching import completion_of, open_search, run_search, summary_of
 from ._service import Service
 
 _TEXT_MAX_TOKENS = 16  # OpenAI's default.
+_TOKENS_NAMED_IN_PLACE = 16
+_Piece = TypeVar("_Piece", rc.Delta, rc.Completion)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +106,7 @@ class Answering:
         self._arrival = time.monotonic()
         self._prompts = 1 if isinstance(body, Chat) else len(prompts_of(body))
         self._wants_logprobs = body.logprobs is not None and body.logprobs is not False
+        self._turn = asyncio.Lock()
         self._envelope = _envelope(body, service.model)
 
     async def __call__(self, channel: Channel) -> Json:
@@ -162,9 +166,9 @@ class Answering:
         delta = await anext(run, None)
         stopwatch.add(len(delta.token_ids) if delta else 0)
         if self._body.stream:
-            await self._send(channel, index, await self._build(choice.opening, run.snapshot()))
+            await self._stream(channel, index, choice.opening, run.snapshot())
             while delta:
-                await self._send(channel, index, choice.piece(delta))
+                await self._stream(channel, index, choice.piece, delta)
                 delta = await anext(run, None)
                 stopwatch.add(len(delta.token_ids) if delta else 0)
         result = await run
@@ -200,11 +204,19 @@ class Answering:
         self._service.metrics.count_end(ending["finish_reason"], result.governor)
         return {"index": index, **ending}
 
-    async def _build(self, make: Callable[[rc.Completion], Any], result: rc.Completion) -> Any:
-        """Naming every token of a long text would hold up the other streams."""
-        if self._wants_logprobs:
-            return await self._service.in_thread(lambda: make(result))
-        return make(result)
+    async def _build(self, make: Callable[[_Piece], Any], piece: _Piece) -> Any:
+        """Naming every token of a long text would hold up the other requests."""
+        tokens = len(piece.token_ids) + len(getattr(piece, "prompt_logprobs", ()))
+        if self._wants_logprobs and tokens > _TOKENS_NAMED_IN_PLACE:
+            return await self._service.in_thread(lambda: make(piece))
+        return make(piece)
+
+    async def _stream(
+        self, channel: Channel, index: int, make: Callable[[_Piece], Any], piece: _Piece
+    ) -> None:
+        """One choice at a time, so that nothing is built for a client that does not read."""
+        async with self._turn:
+            await self._send(channel, index, await self._build(make, piece))
 
     async def _send(self, channel: Channel, index: int, chunk: Json | None) -> None:
         if chunk:

@@ -30,6 +30,7 @@ class Channel:
     def __init__(self, send: Send, stall_seconds: float) -> None:
         self._send = send
         self._stall_seconds = stall_seconds
+        self._writing = asyncio.Lock()
         self.started = False
         self.streaming = False
 
@@ -42,10 +43,11 @@ class Channel:
 
     async def write(self, data: bytes, more: bool = True) -> None:
         """In pieces, so that a slow reader is not taken for one that has stalled."""
-        for start in range(0, len(data) or 1, _PIECE_BYTES):
-            end = start + _PIECE_BYTES
-            body = {"body": data[start:end], "more_body": more or end < len(data)}
-            await self._deliver({"type": "http.response.body", **body})
+        async with self._writing:
+            for start in range(0, len(data) or 1, _PIECE_BYTES):
+                end = start + _PIECE_BYTES
+                body = {"body": data[start:end], "more_body": more or end < len(data)}
+                await self._deliver({"type": "http.response.body", **body})
 
     async def finish(self, last: Response | None) -> None:
         """`last` is the whole answer or, in a stream, an error."""

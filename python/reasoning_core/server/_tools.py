@@ -82,6 +82,12 @@ def grammar(chat: Chat, dialect: Dialect, schema: Mapping[str, Any] | None) -> s
     return "\n".join([f"start: {start}", *rules])
 
 
+def _without_tag(text: str, tag: str) -> str:
+    """An answer that ran out of tokens may end with only a part of it."""
+    before, start, rest = text.rpartition(tag[0])
+    return before if start and tag.startswith(start + rest) else text
+
+
 class CallReader:
     """Splits an answer, as it comes, into content and calls. What is not a call stays content."""
 
@@ -115,7 +121,7 @@ class CallReader:
             end = self._end_of_call(start + len(opening), last)
             if end is None:
                 break
-            inside = self._held[start + len(opening) : end].removesuffix(closing)
+            inside = _without_tag(self._held[start + len(opening) : end], closing)
             content += self._held[:start].rstrip() if self._take_call(inside) else self._held[:end]
             self._held = self._held[end:]
         # White space around calls is no content, so it waits for what follows.
