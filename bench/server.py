@@ -131,7 +131,7 @@ async def load(port: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     with rc.Generator(arguments.model) as gen, serving(arguments.model) as port:
         throughput(gen, port, arguments.rounds)

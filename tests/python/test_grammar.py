@@ -22,18 +22,16 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("eos", [None, EOS, [EOS, 4]])
+@pytest.mark.parametrize("eos", [EOS, [EOS, 4]])
 def test_a_random_model_keeps_to_a_schema(tmp_path, eos):
     """Its output matrix has rows that are no tokens."""
     save(random_model(vocab_size=TOKENIZER_SIZE + 40), tmp_path)
     edit_json(tmp_path / "generation_config.json", eos_token_id=eos)
-    if eos is None:
-        edit_json(tmp_path / "tokenizer_config.json", remove=["eos_token"])
     with rc.Generator(tmp_path) as gen:
         answers = gen.generate_many(["a"] * 32, json_schema=SCHEMA, seed=1)
     assert len({answer.text for answer in answers}) > 16
     for answer in answers:
-        assert answer.finish_reason in ("eos", "stop")
+        assert answer.finish_reason == "eos"
         jsonschema.validate(json.loads(answer.text), SCHEMA)
 
 

@@ -206,6 +206,13 @@ function factsOf(node) {
   ].filter(Boolean);
 }
 
+// Not scrollIntoView, which would also move the notebook that the page is in.
+function reveal(card) {
+  const scroller = byId("scroller");
+  const least = (parseFloat(card?.style.left) || 0) + CARD.width + CARD.margin - scroller.clientWidth;
+  scroller.scrollLeft = Math.max(scroller.scrollLeft, least);
+}
+
 function select(id) {
   const node = view.nodes.get(id);
   byId("reader").hidden = !node;
@@ -220,7 +227,10 @@ function select(id) {
     byId("title").textContent = id === view.tree.best ? `★ ${name}, the best` : name;
     byId("facts").textContent = factsOf(node).join(" · ");
     byId("path").replaceChildren(...pathTo(id).map(stepOf));
-    if (moved) byId("path").scrollTop = byId("path").lastChild.offsetTop - 48;
+    if (moved) {
+      byId("path").scrollTop = byId("path").lastChild.offsetTop - 48;
+      reveal(view.drawn.get(id)?.card);
+    }
     view.onSelect(node);
   }
   view.signature = signature;

@@ -165,13 +165,18 @@ class Answering:
         stopwatch = Stopwatch(self._service.metrics, self._arrival)
         delta = await anext(run, None)
         stopwatch.add(len(delta.token_ids) if delta else 0)
-        if self._body.stream:
-            await self._stream(channel, index, choice.opening, run.snapshot())
-            while delta:
+        ended = asyncio.ensure_future(run)
+        try:
+            if self._body.stream:
+                await self._stream(channel, index, choice.opening, run.snapshot())
+            while delta and self._body.stream:
                 await self._stream(channel, index, choice.piece, delta)
+                await asyncio.wait([ended], timeout=self._service.seconds_to_next_event())
                 delta = await anext(run, None)
                 stopwatch.add(len(delta.token_ids) if delta else 0)
-        result = await run
+            result = await ended
+        finally:
+            ended.cancel()
         stopwatch.stop(len(result.token_ids))
         return result, await self._end(channel, index, choice, result)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ _Kind = TypeVar("_Kind", bound=_bodies.Body)
 # Threads are made as they are needed, and each that waits for the engine has a place in a queue.
 _MOST_THREADS = 4096
 _BYTES_PARSED_IN_PLACE = 2**14
+_EVENTS_IN_SECOND = 200
+_LONGEST_PAUSE = 0.1
 
 
 def _digest(key: str) -> bytes:
@@ -104,6 +107,13 @@ class Service:
             yield
         finally:
             self._in_flight[namespace] -= sequences
+
+    def seconds_to_next_event(self) -> float:
+        """An event costs the same for one token as for several, and each waking of this thread
+        holds up the model's. So under load, all streams send together, and less often.
+        """
+        period = min(self._in_flight.total() / _EVENTS_IN_SECOND, _LONGEST_PAUSE)
+        return period - time.monotonic() % period
 
     async def in_thread(
         self,
