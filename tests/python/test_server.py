@@ -84,6 +84,16 @@ def test_an_echo_has_the_prompt_s_log_probabilities(gen, client, tiny_folder, ma
             assert best == pytest.approx(reference[:-1].max(-1), abs=0.02)
 
 
+def test_offsets_point_into_the_echoed_text(client):
+    choice = client.complete("aéb", echo=True, logprobs=0, max_tokens=1).choices[0]
+    assert choice.logprobs.text_offset == [0, 0, 1, 2, 2, 3]  # The BOS first, and é in two.
+
+
+def test_a_search_by_steps_refuses_min_tokens(client):
+    with pytest.raises(openai.BadRequestError, match="min_tokens"):
+        client.chat(extra={"search": "beam", "min_tokens": 3})
+
+
 def test_completions_take_several_prompts(gen, client):
     options = {"seed": 2, "max_tokens": 9}
     expected = [gen.generate(text, index=i, **options).text for text in "ab" for i in (0, 1)]
@@ -128,8 +138,9 @@ def test_the_operator_s_budget_is_a_ceiling(thinker_folder):
             assert (choice.message.reasoning, choice.governor) == (reasoning, "budget")
 
 
-def test_a_chat_s_stop_spares_its_thinking(thinker):
-    choice = thinker.chat(stop=[" c", "K"]).choices[0]
+@pytest.mark.parametrize("search", [None, "vote:n=2", "beam", "beam:step=K", "mcts:step=b"])
+def test_a_chat_s_stop_spares_its_thinking_and_ends_its_answer(thinker, search):
+    choice = thinker.chat(stop=[" c", "K"], extra={"search": search}).choices[0]
     assert (choice.message.reasoning, choice.message.content) == ("so b c d", "O")
     assert thinker.complete("?", stop=" c").choices[0].text == "<think>so b"
 
@@ -188,6 +199,16 @@ def test_the_real_model_answers(smollm):
         ),
         ({"tool_choice": "required"}, "tool_choice", "needs tools"),
         ({"governors": ["value-head:path=head.json"]}, None, "unknown governor"),
+        ({"search": {"type": "mcts", "exploration": 10**400}}, None, "too large"),
+        (
+            {
+                "tools": [
+                    {"type": "function", "function": {"name": "f", "parameters": {"type": "x"}}}
+                ]
+            },
+            "tools",
+            "object",
+        ),
         ({"search": "beem"}, None, "beam"),
         ({"search": "beam:scorer=head.json"}, None, "unknown scorer"),
         ({"search": "beam", "n": 2}, "search", "n of 1"),

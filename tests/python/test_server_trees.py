@@ -47,6 +47,17 @@ def test_a_remote_program_gets_what_a_local_one_does(gen):
         assert gen.stats().pages_live == 0
 
 
+def test_an_expansion_overrides_the_tree_s_defaults(thinker_folder):
+    with rc.Generator(thinker_folder) as gen, served(gen, thinking=rc.Thinking(budget=3)) as client:
+        path = open_tree(client, thinking_token_budget=1, stop="K") + "/nodes/1/expand"
+        asked = [{}, {"thinking_token_budget": 2}, {"reasoning_effort": "high", "stop": ""}]
+        nodes = [client.ok("POST", path, body)["nodes"][0] for body in asked]
+        expected = [("so", "O"), ("so b", "O"), ("so b c", "OK")]
+        assert [(node["reasoning"], node["text"]) for node in nodes] == expected
+        path = open_tree(client, response_format={"type": "json_object"}) + "/nodes/1/expand"
+        assert client.call("POST", path, {"response_format": {"type": "text"}})[0] == 400
+
+
 def test_trees_have_quotas(gen):
     with served(
         gen, limits=Limits(trees=2, tree_nodes=4, tree_tokens=50), ignore_eos=True

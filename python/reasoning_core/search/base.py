@@ -17,6 +17,7 @@ from .answers import extract_answer, same_answer
 from .scorers import Scorer
 
 __all__ = ["Result", "Search", "Strategy", "check_counts", "check_range"]
+from .._checks import real
 
 # Text is a user's message. Token ids are taken as given.
 Problem = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -63,7 +64,7 @@ def check_counts(**counts: object) -> None:
 
 
 def check_range(name: str, value: object, low: float, high: float) -> None:
-    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+    if not isinstance(value, numbers.Real) or not low <= real(name, value) <= high:
         raise ArgumentError(f"{name} must be from {low} to {high}, got {value!r}")
 
 
@@ -97,6 +98,8 @@ class Search:
         room = gen.info().context_length - len(self.root.token_ids)
         room = room if self.max_tokens is None else min(room, self.max_tokens)
         self._thinking = _with_room_for_answer(gen, options.get("thinking"), room)
+        stop = options.get("stop") or []
+        self._stops = [stop] if isinstance(stop, str) else stop
         self._extract = extract
         self._answers: dict[Node, str | None] = {}
         self._scored_by: dict[Node, Scorer] = {}
@@ -137,26 +140,20 @@ class Search:
 
         Each ends at the text `step`, after `step_tokens`, or where its path does.
         """
+        if self.options.get("min_tokens"):
+            raise ArgumentError("min_tokens needs a strategy that samples whole answers, not steps")
         self._expansions += 1
         digest = hashlib.sha256(f"{self.seed} {self._expansions}".encode()).digest()
         seed = int.from_bytes(digest[:6])
-        own = self.options.get("stop") or []
-        stop = [*([own] if isinstance(own, str) else own), step] if step else None
+        stops: Any = {"stop": [*self._stops, step], "stop_scope": "all"} if step else {}
         limits = [_least(step_tokens, self._tokens_left(parent)) for parent in parents]
         runs = [
-            parent.start(
-                seed=seed,
-                index=index,
-                max_tokens=limit,
-                min_tokens=0,
-                stop=stop,
-                thinking=self._thinking,
-            )
+            parent.start(seed=seed, index=index, max_tokens=limit, thinking=self._thinking, **stops)
             for index, (parent, limit) in enumerate(zip(parents, limits, strict=True))
         ]
         children = [run.result() for run in runs]
         for parent, child in zip(parents, children, strict=True):
-            at_step = step and step in parent.raw_text[-len(step) :][1:] + child.raw_text
+            at_step = step and self._only_pauses(parent, child, step)
             paused = {"stop": at_step, "length": len(child.token_ids) == step_tokens}
             if paused.get(str(child.finish_reason)) and self._tokens_left(child) != 0:
                 self._unfinished.add(child)
@@ -211,6 +208,17 @@ class Search:
             else:
                 groups.append([node])
         return groups
+
+    def _only_pauses(self, parent: Node, child: Node, step: str) -> bool:
+        """For a child that met a stop. The user's own end the path, wherever they apply."""
+
+        def met(stop: str) -> bool:
+            return stop in parent.raw_text[-len(stop) :][1:] + child.raw_text
+
+        if not any(map(met, self._stops)):
+            return met(step)
+        is_thinking = child.usage.reasoning_tokens > 0 and child.thinking_end is None
+        return is_thinking and self.options.get("stop_scope") == "answer"
 
     def _tokens_left(self, node: Node | None) -> int | None:
         """Counted from the last given text, such as the prompt."""

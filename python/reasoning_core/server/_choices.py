@@ -120,6 +120,8 @@ class TextChoice:
         if not self._echo:
             return None
         text, ids = self._echo
+        if self._wants_logprobs:  # The text lacks what the tokenizer put before it, such as a BOS.
+            self._offset = len(text) - sum(_characters(self._gen.token_bytes(one)) for one in ids)
         ranked = so_far.prompt_logprobs
         own = [top[token] for token, top in zip(ids[1:], ranked, strict=False)]
         logprobs = self._logprobs(ids, [None, *own], [{}, *ranked])
@@ -159,8 +161,8 @@ class TextChoice:
             table["top_logprobs"].append(
                 None if logprob is None else self._by_name({**top, token: logprob})
             )
-            table["text_offset"].append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in data)  # Each character's first.
+            table["text_offset"].append(max(self._offset, 0))
+            self._offset += _characters(data)
         return table
 
     def _by_name(self, ranked: Mapping[int, float]) -> dict[str, float]:
@@ -168,6 +170,11 @@ class TextChoice:
         for token, logprob in ranked.items():
             named.setdefault(_name(self._gen.token_bytes(token)), finite(logprob))
         return named
+
+
+def _characters(data: bytes) -> int:
+    """Those that start in it."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)
 
 
 def _name(data: bytes) -> str:

@@ -45,6 +45,7 @@ def prepare_chat(service: Service, template: Template, chat: Chat) -> Prepared:
     may_call = _tools.may_call(chat)
     messages, tools = template.prepare(chat.messages, chat.tools if may_call else ())
     options |= {
+        "stop_scope": "answer",
         "top_logprobs": chat.top_logprobs,
         "tools": tools,
         "chat_template_kwargs": arguments,

@@ -28,7 +28,7 @@ def options_of(
     if body.top_k == -1:
         options["top_k"] = 0
     if body.stop == "":
-        del options["stop"]
+        options["stop"] = []
     if body.logit_bias:
         options["logit_bias"] = _logit_bias(body.logit_bias)
     if body.governors is not None:

@@ -47,6 +47,10 @@ def may_call(chat: Chat) -> bool:
         raise invalid("tool_choice", "this tool_choice needs tools")
     if len({tool.function.name for tool in chat.tools}) < len(chat.tools):
         raise invalid("tools", "two tools have the same name")
+    if any(
+        (tool.function.parameters or {}).get("type", "object") != "object" for tool in chat.tools
+    ):
+        raise invalid("tools", 'the parameters of a tool must have the type "object"')
     return bool(chat.tools) and chat.tool_choice != "none"
 
 

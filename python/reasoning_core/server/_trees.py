@@ -137,7 +137,16 @@ class RemoteTree:
         return self._nodes[known]
 
     async def expand(self, node: rc.Node, body: Expand) -> Json:
-        inherited = {name: self._options.get(name) for name in ("seed", "thinking", "governors")}
+        if (
+            body.response_format
+            and body.response_format.type == "text"
+            and "json_schema" in self._options
+        ):
+            raise invalid("response_format", "this tree has a schema, which cannot be taken away")
+        # The operator's budget is a ceiling, and the tree's only a default.
+        inherited = {name: self._options.get(name) for name in ("seed", "governors")}
+        if body.thinking_token_budget is not None or body.reasoning_effort:
+            inherited["thinking"] = self._service.defaults.get("thinking")
         options = options_of(
             body, {name: one for name, one in inherited.items() if one is not None}
         )
