@@ -1,4 +1,4 @@
-"""`reasoning-core serve` on loopback: its throughput beside the library's, and clients that leave."""
+"""`reasoning-core serve` on loopback: throughput beside the library's, and clients that leave."""
 
 import argparse
 import asyncio

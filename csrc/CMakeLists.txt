@@ -42,6 +42,9 @@ add_library(reasoning_core STATIC
   tiers/disk_tier.cpp
   tiers/file_system.cpp
   tiers/mover.cpp
+  tiers/remote_health.cpp
+  tiers/remote_link.cpp
+  tiers/remote_tier.cpp
   tiers/storage.cpp
   tiers/tiers.cpp
   decode/checks.cpp
@@ -68,7 +71,9 @@ add_library(reasoning_core STATIC
   draft/speculator.cpp
   draft/step_cost.cpp
   draft/suffix.cpp
+  simulate/carriers.cpp
   simulate/simulation.cpp
+  simulate/worker.cpp
   engine/core.cpp
   engine/engine.cpp
   engine/forest.cpp
@@ -116,8 +121,8 @@ endif()
 if(REASONING_CORE_PYTHON)
   include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
   add_library(bindings OBJECT bindings/engine.cpp bindings/governors.cpp bindings/grammar.cpp
-                              bindings/handles.cpp bindings/module.cpp bindings/tools.cpp
-                              bindings/training.cpp bindings/values.cpp)
+                              bindings/handles.cpp bindings/module.cpp bindings/remote.cpp
+                              bindings/tools.cpp bindings/training.cpp bindings/values.cpp)
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)

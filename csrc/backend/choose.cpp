@@ -35,6 +35,7 @@ EngineOptions options_for_draft(const ModelSpec& target, const ModelSpec& draft,
   options.host_cache_bytes = 0;
   options.host_numa_node.reset();
   options.disk_cache.clear();
+  options.remote_store.reset();
   options.weights = options.draft_weights;
   return options;
 }

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "base/warn.h"
+#include "bindings/remote.h"
 #include "bindings/values.h"
 
 namespace reasoning_core::python {
@@ -10,7 +11,8 @@ using Tokens = std::vector<Token>;
 
 // Paths are in the file system's encoding.
 std::unique_ptr<Engine> load(const std::string& folder, EngineOptions options,
-                             const py::function& warn) {
+                             const py::object& store, const py::function& warn) {
+  if (!store.is_none()) options.remote_store = remote_store_of(store);
   WithoutGil released;
   options.while_loading = released.signal_checker();
   // Later ones come from the engine's threads, which must never wait for the GIL.
@@ -58,6 +60,12 @@ void bind_engine(py::module_& module) {
           },
           ReleasesGil())
       .def(
+          "prefill",
+          [](Engine& self, const Tokens& prompt, const std::string& cache_namespace, int priority) {
+            return self.prefill(prompt, cache_namespace, priority);
+          },
+          ReleasesGil())
+      .def(
           "expand",
           [](Engine& self, const std::vector<Node>& nodes, int count, const RunOptions& options,
              std::uint64_t index) { return self.expand(nodes, count, options, index); },
@@ -74,6 +82,7 @@ void bind_engine(py::module_& module) {
       .def("stats", [](Engine& self) { return to_dict(self.stats()); })
       .def("clear_cache", &Engine::clear_cache, ReleasesGil())
       .def("close", &Engine::close, ReleasesGil());
+  module.def("is_in_store_call", &is_in_store_call);
   module.def("check_config", [](const std::string& path) { check_config(path); });
   module.def("machine_info", [] { return to_dict(machine_info()); });
 }

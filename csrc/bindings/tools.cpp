@@ -39,12 +39,13 @@ py::dict to_dict(const simulate::Report& report) {
       "seconds_short_of_memory"_a = report.seconds_short_of_memory,
       "memory_used_then"_a = report.memory_used_then, "stalled_seconds"_a = report.stalled_seconds,
       "suspensions"_a = report.suspensions, "tokens_recomputed"_a = report.tokens_recomputed,
-      "bytes_moved"_a = report.bytes_moved);
+      "bytes_moved"_a = report.bytes_moved, "prompt_tokens_cached"_a = report.prompt_tokens_cached);
 }
 
 // It runs on any thread, where signals do not come, so it asks `stop` instead.
 py::dict run_simulation(const std::string& config, const std::map<std::string, double>& machine,
                         const std::string& policy, std::tuple<int, int, int> limits,
+                        std::tuple<int, bool> cluster,
                         std::vector<std::tuple<double, int, int, std::vector<int>>> listed,
                         const py::function& stop) {
   using simulate::Policy;
@@ -52,14 +53,19 @@ py::dict run_simulation(const std::string& config, const std::map<std::string, d
                                                {"reserve", Policy::kReserve},
                                                {"recompute", Policy::kRecompute}};
   const auto [max_tokens, max_batch, prefill_chunk] = limits;
+  const auto [workers, by_prefix] = cluster;
   const simulate::Settings settings{
       {machine.at("flops_per_second"), machine.at("bytes_per_second"), machine.at("step_seconds"),
        machine.at("kv_bytes"), machine.at("host_bytes"), machine.at("host_bytes_per_second"),
-       machine.at("disk_bytes"), machine.at("disk_bytes_per_second")},
+       machine.at("disk_bytes"), machine.at("disk_bytes_per_second"), machine.at("remote_bytes"),
+       machine.at("remote_bytes_per_second"), machine.at("remote_seconds"),
+       machine.at("fabric_bytes_per_second")},
       policies.at(policy),
       max_tokens,
       max_batch,
-      prefill_chunk};
+      prefill_chunk,
+      workers,
+      by_prefix ? simulate::Routing::kPrefix : simulate::Routing::kLeastLoaded};
   std::vector<simulate::Request> requests;
   requests.reserve(listed.size());
   for (auto& [arrival, prompt, output, blocks] : listed)

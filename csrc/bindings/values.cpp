@@ -59,7 +59,10 @@ py::dict to_dict(const Stats& stats) {
       "device_hits"_a = stats.device_hits, "host_bytes"_a = stats.host_bytes,
       "host_hits"_a = stats.host_hits, "disk_bytes"_a = stats.disk_bytes,
       "disk_hits"_a = stats.disk_hits, "disk_bytes_written"_a = stats.disk_bytes_written,
-      "disk_errors"_a = stats.disk_errors, "transfers_pending"_a = stats.transfers_pending);
+      "disk_errors"_a = stats.disk_errors, "transfers_pending"_a = stats.transfers_pending,
+      "remote_available"_a = stats.remote_available, "remote_hits"_a = stats.remote_hits,
+      "remote_bytes_written"_a = stats.remote_bytes_written,
+      "remote_errors"_a = stats.remote_errors);
 }
 
 py::dict to_dict(const EngineInfo& info) {
@@ -114,6 +117,7 @@ void bind_values(py::module_& module) {
       .def_readwrite("host_cache_bytes", &EngineOptions::host_cache_bytes)
       .def_readwrite("host_numa_node", &EngineOptions::host_numa_node)
       .def_readwrite("disk_cache_bytes", &EngineOptions::disk_cache_bytes)
+      .def_readwrite("remote_timeout_seconds", &EngineOptions::remote_timeout_seconds)
       .def_readwrite("prefill_chunk", &EngineOptions::prefill_chunk)
       .def_readwrite("max_batch", &EngineOptions::max_batch)
       .def_readwrite("load_policy", &EngineOptions::load_policy)

@@ -76,6 +76,14 @@ rc_status rc_engine_open_tree(rc_engine* engine, const rc_token* prompt, size_t 
   });
 }
 
+rc_status rc_engine_prefill(rc_engine* engine, const rc_token* prompt, size_t count,
+                            const char* cache_namespace, int32_t priority, rc_run** run) {
+  return give(run, [&] {
+    return new rc_run(engine_of(engine).prefill(list_of(prompt, count, "prompt"),
+                                                namespace_of(cache_namespace), priority));
+  });
+}
+
 rc_status rc_engine_expand(rc_engine* engine, const rc_node* node, size_t count,
                            const rc_run_options* options, rc_run** runs) {
   return guarded([&] {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "c_api/boundary.h"
+#include "c_api/remote_store.h"
 #include "decode/checks.h"
 
 namespace reasoning_core::c_api {
@@ -29,7 +30,8 @@ struct Tagged;
     static_assert(kFirstSize % alignof(Struct) == 0);                        \
   }
 // NOLINTBEGIN(bugprone-sizeof-expression)
-RC_TAGGED(rc_engine_options, log_context);
+RC_TAGGED(rc_engine_options, remote_store);
+RC_TAGGED(rc_remote_store, unregister_memory);
 RC_TAGGED(rc_thinking, wait);
 RC_TAGGED(rc_loop_governor, action);
 RC_TAGGED(rc_confidence_governor, step);
@@ -112,7 +114,14 @@ rc_engine_options engine_defaults() {
           .speculation = static_cast<std::int32_t>(usual.speculation),
           .load_floor = RC_UNSET,
           .log = nullptr,
-          .log_context = nullptr};
+          .log_context = nullptr,
+          .remote_store = nullptr};
+}
+
+rc_remote_store remote_defaults() {
+  rc_remote_store store{};
+  store.timeout_seconds = EngineOptions().remote_timeout_seconds;
+  return store;
 }
 
 rc_run_options run_defaults(const Engine& engine) {
@@ -249,6 +258,11 @@ Loading from_c(const rc_engine_options* given) {
   options.draft_weights = choice("draft_weights", from.draft_weights, Precision::kInt8);
   options.speculation = choice("speculation", from.speculation, Speculation::kDraft);
   if (from.load_floor != RC_UNSET) options.load_policy = LoadPolicy{from.load_floor};
+  if (from.remote_store) {
+    const rc_remote_store store = read(from.remote_store, remote_defaults());
+    options.remote_store = std::make_shared<CallbackStore>(store);
+    options.remote_timeout_seconds = store.timeout_seconds;
+  }
   if (!from.log) return loading;
   loading.log = [log = from.log, context = from.log_context](std::int32_t level,
                                                              const std::string& message) {
@@ -290,6 +304,10 @@ using namespace reasoning_core::c_api;
 
 rc_status rc_engine_options_init(rc_engine_options* options, size_t size) {
   return guarded([&] { initialise(options, size, engine_defaults()); });
+}
+
+rc_status rc_remote_store_init(rc_remote_store* store, size_t size) {
+  return guarded([&] { initialise(store, size, remote_defaults()); });
 }
 
 rc_status rc_thinking_init(rc_thinking* thinking, size_t size) {

@@ -111,7 +111,11 @@ rc_stats to_c(const Stats& stats) {
           .disk_hits = stats.disk_hits,
           .disk_bytes_written = stats.disk_bytes_written,
           .disk_errors = stats.disk_errors,
-          .transfers_pending = stats.transfers_pending};
+          .transfers_pending = stats.transfers_pending,
+          .remote_available = stats.remote_available,
+          .remote_hits = stats.remote_hits,
+          .remote_bytes_written = stats.remote_bytes_written,
+          .remote_errors = stats.remote_errors};
 }
 
 }  // namespace reasoning_core::c_api

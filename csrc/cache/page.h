@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <set>
 #include <span>
 
@@ -19,6 +20,9 @@ constexpr Slot kNoSlot = -1;
 constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
 constexpr int kNoRecord = -1;  // A record is a page's place on disk.
+
+enum class RemoteCopy : std::uint8_t { kUnknown, kThere, kAbsent };
+constexpr double kNeverOffered = -std::numeric_limits<double>::infinity();
 
 class PageList;
 struct Page;
@@ -79,7 +83,9 @@ struct Page {
   // Last, since walks of the tree do not read them.
   std::array<Token, kPageTokens> tokens{};
   std::uint64_t hash_before = 0;  // Of the namespace and the tokens above, for drafters alone.
-  PageLink unsaved;
+  PageLink unsaved, unpublished;
+  double offered = kNeverOffered;  // When the remote store last had its KV, or refused it.
+  RemoteCopy remote = RemoteCopy::kUnknown;
   std::uint8_t failed_saves = 0;
   bool not_on_disk = false;  // It was looked for.
   bool has_key = false;

@@ -65,6 +65,9 @@ void PagePool::take_slot(Page* page) {
     give_back(page->slot);
   }
   if (page->unsaved.list) unsaved.remove(page);
+  if (page->unpublished.list) unpublished.remove(page);
+  page->offered = kNeverOffered;
+  page->remote = RemoteCopy::kUnknown;
   page->computed = 0;
   page->failed_saves = 0;
   page->path_ready = page->not_on_disk = false;

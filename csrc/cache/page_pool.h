@@ -79,8 +79,9 @@ class PagePool {
   void refile(Page* page, bool as_oldest = false);
 
   SlotRange device, host;
-  PageList unsaved{&Page::unsaved};   // Full pages, until someone takes them to write them to disk.
-  std::vector<int> released_records;  // They no longer hold the only copy of a live page.
+  PageList unsaved{&Page::unsaved};  // Full pages, until someone takes them to write them to disk.
+  PageList unpublished{&Page::unpublished};  // The same, for a remote store.
+  std::vector<int> released_records;         // They no longer hold the only copy of a live page.
 
  private:
   SlotRange& range_of(Slot slot) { return on_host(slot) ? host : device; }

@@ -141,7 +141,9 @@ void RadixTree::favour(Cursor cursor, int change) {
 void RadixTree::mark_computed(Page* page, int positions) {
   page->computed = positions;
   page->ever_computed = std::max(page->ever_computed, positions);
-  if (positions == kPageTokens) pool_.unsaved.push(page);
+  if (positions < kPageTokens) return;
+  pool_.unsaved.push(page);
+  pool_.unpublished.push(page);
 }
 
 void RadixTree::evict(Page* page) {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/numeric.h"
 #include "base/thread_pool.h"
 #include "decode/checks.h"
 
@@ -37,6 +38,10 @@ void EngineCore::check_options(const EngineOptions& options) {
   check("prefill_chunk", options.prefill_chunk, kMaxStepRows);
   check("max_queue", options.max_queue, std::numeric_limits<int>::max());
   check("max_batch", options.max_batch, kMaxStepRows);
+  if (!(options.remote_timeout_seconds >= 0.01 && options.remote_timeout_seconds <= 3600)) {
+    fail(ErrorCode::kArgument, "the remote cache's timeout must be from 0.01 to 3600 seconds, got ",
+         options.remote_timeout_seconds);
+  }
   if (const auto& policy = options.load_policy) {
     check_range("the load policy's floor", policy->floor, 0, kAnyCount);
     check_range("the load policy's runs", policy->runs.value_or(1), 1, kAnyCount);
@@ -78,13 +83,14 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       forest_(cache_, speculator_.model_cache(), scheduler_, model_.spec.context_length,
               options.max_queue),
       governing_(forest_, scheduler_, options.load_policy, model_.spec.context_length),
-      step_work_(cache_, scheduler_, forest_, governing_, speculator_, model_.final_norm,
-                 options.max_batch + options.prefill_chunk.value_or(backend_info_.prefill_chunk)),
-      thread_([this] { serve(); }) {
+      step_work_(cache_, tiers_.remote(), scheduler_, forest_, governing_, speculator_,
+                 model_.final_norm,
+                 options.max_batch + options.prefill_chunk.value_or(backend_info_.prefill_chunk)) {
   storage_->mover.on_finish = [this] {
     const std::scoped_lock held(mutex_);
     wake();
   };
+  thread_ = std::thread([this] { serve(); });
 }
 
 EngineCore::~EngineCore() { close(); }
@@ -147,10 +153,19 @@ Stats EngineCore::stats() const {
   return stats;
 }
 
+void EngineCore::await_work(std::unique_lock<std::mutex>& lock) {
+  const auto woken = [this] { return woken_; };
+  if (const std::optional<double> seconds = tiers_.remote().patience()) {
+    work_.wait_for(lock, std::chrono::duration<double>(*seconds), woken);
+  } else {
+    work_.wait(lock, woken);
+  }
+}
+
 void EngineCore::serve() {
   std::unique_lock held(mutex_);
   while (!closed_) {
-    work_.wait(held, [this] { return woken_; });
+    await_work(held);
     woken_ = false;
     try {
       run_step(held);
@@ -173,7 +188,8 @@ void EngineCore::finish_writing(std::unique_lock<std::mutex>& lock) {
       woken_ = false;
       scheduler_.schedule();
     } while (tiers_.busy() && work_.wait_until(lock, deadline, [this] { return woken_; }));
-    if (storage_->disk && !tiers_.busy()) storage_->disk->write_index(storage_->index.entries());
+    if (storage_->disk && !tiers_.busy_locally())
+      storage_->disk->write_index(storage_->index.entries());
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it costs only cached pages.
   }
   cache_.clear_cached();
@@ -201,7 +217,9 @@ void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
   step_work_.describe();
   if (const Step& step = scheduler_.step(); !step.rows.empty() || !step.copies.empty()) {
     woken_ = true;  // What it fills is to be written behind.
+    const int prefill_rows = scheduler_.is_prefilling() ? count_of(step.rows) : 0;
     StepResult& result = run_unlocked(*backend_, step, lock);
+    tiers_.remote().note_prefill(prefill_rows, speculator_.now() - start);
     step_work_.commit(result, speculator_.now() - start);
   }
   // Otherwise nothing can happen until there is new work or a transfer ends.

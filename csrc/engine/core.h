@@ -69,6 +69,7 @@ class EngineCore {
   ~EngineCore();
 
   void serve();
+  void await_work(std::unique_lock<std::mutex>& lock);
   void wake();
   void finish_writing(std::unique_lock<std::mutex>& lock);
   void make_drafts(std::unique_lock<std::mutex>& lock);

@@ -75,6 +75,19 @@ Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_na
           forest.start_prefill(forest.open(tree->state(), cache_namespace), std::move(trace))};
 }
 
+Run Engine::prefill(std::span<const Token> prompt, const std::string& cache_namespace,
+                    int priority) {
+  Trace trace = read_prompt(*core_, prompt, cache_namespace);
+  const auto tree = std::make_shared<TreeOwner>(core_);
+  tree->state().priority = priority;
+  const auto lock = core_->lock_for_work();
+  Forest& forest = core_->forest();
+  forest.check_queue_room(1);
+  auto job = forest.start_publishing(forest.open(tree->state(), cache_namespace), std::move(trace));
+  job->offered_since = core_->tiers().remote().now();
+  return {tree, std::move(job)};
+}
+
 std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const RunOptions& options,
                                 std::uint64_t index) {
   if (count < 1)

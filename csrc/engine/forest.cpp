@@ -180,6 +180,13 @@ std::shared_ptr<Job> Forest::start_prefill(NodeState& parent, Trace trace) {
   return job;
 }
 
+std::shared_ptr<Job> Forest::start_publishing(NodeState& parent, Trace trace) {
+  auto job = new_job(JobKind::kPublish, parent, std::move(trace));
+  cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
+  enqueue(*job, parent.tree->priority);
+  return job;
+}
+
 std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Start start,
                                             std::shared_ptr<const RunRules> rules,
                                             std::uint64_t index,
@@ -328,7 +335,7 @@ void Forest::complete(Job& job) {
     hand_over_path(job);
   }
   // What a query wrote would keep a pruned path's pages from being freed.
-  retire(job, Release::kDiscard);
+  retire(job, job.kind == JobKind::kPublish ? Release::kKeep : Release::kDiscard);
 }
 
 void Forest::finish_sampling(Job& job, FinishReason reason) {

@@ -46,6 +46,7 @@ class Forest {
   draft::Footing fork(const draft::Footing& footing);
 
   std::shared_ptr<Job> start_prefill(NodeState& parent, Trace trace);
+  std::shared_ptr<Job> start_publishing(NodeState& parent, Trace trace);
   // `share` is the run's part of the tree's quota.
   std::shared_ptr<Job> start_sampling(NodeState& parent, Start start,
                                       std::shared_ptr<const RunRules> rules, std::uint64_t index,

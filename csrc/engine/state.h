@@ -73,7 +73,8 @@ struct TreeState {
 enum class JobKind {
   kPrefill,  // Computes given tokens. Gives a node.
   kSample,   // Gives a node, also when it is cut short.
-  kScore,    // These three give values.
+  kPublish,  // Computes given tokens, and waits for the remote store. It and the rest give values.
+  kScore,
   kNextLogprobs,
   kHidden,
 };
@@ -110,7 +111,8 @@ struct Job : Sequence {
   std::unique_ptr<TokenCounts> counts;    // Made at the first step, if there are penalties.
   std::shared_ptr<draft::Branch> branch;  // From its first token on, if there is a drafter.
   std::vector<Token> targets;             // To score.
-  int layer = 0;                          // Whose hidden state is wanted.
+  double offered_since = 0;  // From when a page that the remote store had counts as published.
+  int layer = 0;             // Whose hidden state is wanted.
 
   std::unique_ptr<Supervisor> supervisor;  // Made at its first sample.
   Allowance allowance;

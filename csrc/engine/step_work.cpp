@@ -68,9 +68,11 @@ constexpr const char* kNoChoice =
 
 }  // namespace
 
-StepWork::StepWork(RadixTree& cache, Scheduler& scheduler, Forest& forest, Governing& governing,
-                   draft::Speculator& speculator, const FinalNorm& final_norm, int most_rows)
+StepWork::StepWork(RadixTree& cache, RemoteTier& remote, Scheduler& scheduler, Forest& forest,
+                   Governing& governing, draft::Speculator& speculator, const FinalNorm& final_norm,
+                   int most_rows)
     : cache_(&cache),
+      remote_(&remote),
       scheduler_(&scheduler),
       forest_(&forest),
       governing_(&governing),
@@ -100,6 +102,11 @@ void StepWork::describe() {
   }
   for (Sequence* sequence : scheduler_->caught_up()) {
     const auto& job = job_of(sequence);
+    if (job->kind == JobKind::kPublish) {
+      const std::optional<int> tokens = remote_->published(job->cursor, job->offered_since);
+      if (!tokens) continue;
+      job->values = {static_cast<float>(*tokens)};
+    }
     if (job->kind != JobKind::kSample) completing_.push_back(job);
   }
   base_rows_ = count_of(step.rows);

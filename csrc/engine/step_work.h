@@ -20,8 +20,9 @@ namespace reasoning_core {
 class StepWork {
  public:
   // A step has at most `most_rows` once drafts are added.
-  StepWork(RadixTree& cache, Scheduler& scheduler, Forest& forest, Governing& governing,
-           draft::Speculator& speculator, const FinalNorm& final_norm, int most_rows);
+  StepWork(RadixTree& cache, RemoteTier& remote, Scheduler& scheduler, Forest& forest,
+           Governing& governing, draft::Speculator& speculator, const FinalNorm& final_norm,
+           int most_rows);
 
   // For the runs that got a token in the last step.
   void draft(const draft::RunStep& run);
@@ -58,6 +59,7 @@ class StepWork {
   void start_branch(Job& job);
 
   RadixTree* cache_;
+  RemoteTier* remote_;
   Scheduler* scheduler_;
   Forest* forest_;
   Governing* governing_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "backend/pool_size.h"
 #include "backend/step.h"
 #include "model/spec.h"
 
@@ -18,6 +19,10 @@ struct Machine {
   double host_bytes_per_second = 0;  // In each direction.
   double disk_bytes = 0;
   double disk_bytes_per_second = 0;
+  double remote_bytes = 0;             // What each worker adds to the store that all share.
+  double remote_bytes_per_second = 0;  // Of one worker's link, in each direction.
+  double remote_seconds = 0;           // What each call costs besides.
+  double fabric_bytes_per_second = 0;  // Of all the links together. 0 is no limit.
 };
 
 // Two rooflines, one for the matrices and one for attention, with 16-bit weights and KV.
@@ -31,6 +36,9 @@ class CostModel {
         position_flops_(4.0 * spec.layers * spec.query_size()) {}
 
   double page_bytes() const { return position_bytes_ * kPageTokens; }
+  int pages_in(double bytes) const {
+    return static_cast<int>(std::min<double>(bytes / page_bytes(), kMaxPages));
+  }
 
   // Each sequence is taken to read its own context, shared or not.
   double seconds(const Step& step, std::size_t outputs, int pages_read_on_host) const {

@@ -15,6 +15,12 @@ enum class Policy {
   kRecompute,  // Admits whatever fits now, and computes again what it evicts. No lower tiers.
 };
 
+enum class Routing {
+  kLeastLoaded,
+  kPrefix,  // To the worker that last had the longest part of its prompt, unless that is far
+            // busier.
+};
+
 struct Request {
   double arrival;
   int prompt_tokens;
@@ -29,6 +35,8 @@ struct Settings {
   int max_tokens = 0;  // All that the scheduler is told of the lengths.
   int max_batch = 0;
   int prefill_chunk = 0;
+  int workers = 1;
+  Routing routing = Routing::kLeastLoaded;
 };
 
 struct Outcome {
@@ -40,7 +48,7 @@ struct Outcome {
 
 struct Moment {
   double time;
-  double memory_used;  // The share of the device's pool that running requests hold.
+  double memory_used;  // The share of one worker's device pool that running requests hold.
   std::int64_t tokens;
 };
 
@@ -51,12 +59,15 @@ struct Report {
   double seconds_short_of_memory = 0;
   double memory_used_then = 0;
   double stalled_seconds = 0;  // Summed over running requests whose pages were on their way.
+  std::int64_t tokens = 0;
+  std::int64_t prompt_tokens_cached = 0;
   std::int64_t suspensions = 0;
   std::int64_t tokens_recomputed = 0;
   double bytes_moved = 0;
 };
 
-// `requests` are in the order of arrival. `meanwhile` is called often, and may throw.
+// `requests` are in the order of arrival, and not empty. `meanwhile` is called often, and may
+// throw.
 Report run(const ModelSpec& spec, const Settings& settings, const std::vector<Request>& requests,
            const std::function<void()>& meanwhile);
 

@@ -1,6 +1,6 @@
 #include "tiers/disk_tier.h"
 
-#include <ranges>
+#include <algorithm>
 
 #include "base/numeric.h"
 
@@ -11,34 +11,11 @@ namespace {
 constexpr int kBackgroundWrites = 64;
 constexpr int kSaveAttempts = 2;
 
-Digest chained(const Digest& above, std::span<const Token> tokens) {
-  return Sha256().add_list(above).add_list(tokens).finish();
-}
-
 }  // namespace
-
-// A key covers the storage's identity, the namespace, and every token up to the last position.
-Digest DiskTier::key_of(Page* page, int positions) {
-  Page* const last_full = positions == kPageTokens ? page : page->parent;
-  unkeyed_.clear();
-  for (Page* above = last_full; !above->has_key; above = above->parent) {
-    unkeyed_.push_back(above);
-    if (above->is_root()) break;
-  }
-  for (Page* next : std::views::reverse(unkeyed_)) {
-    next->key =
-        next->is_root()
-            ? Sha256().add_list(storage_->identity).add_list(tree_->namespace_of(next)).finish()
-            : chained(next->parent->key, next->tokens);
-    next->has_key = true;
-  }
-  return last_full == page ? page->key
-                           : chained(last_full->key, page->own_tokens().first(positions));
-}
 
 int DiskTier::record_of(Page* page) {
   if (page->record != kNoRecord || capacity() == 0 || page->not_on_disk) return page->record;
-  const int record = storage_->index.find(key_of(page, page->count));
+  const int record = storage_->index.find(keys_.of(page, page->count));
   page->not_on_disk = record == kNoRecord;
   return record;
 }
@@ -78,7 +55,7 @@ void DiskTier::start_restore(Page* page) {
 
 bool DiskTier::evict_if_saved(Page* page) {
   const int record =
-      capacity() == 0 ? kNoRecord : storage_->index.find(key_of(page, page->computed));
+      capacity() == 0 ? kNoRecord : storage_->index.find(keys_.of(page, page->computed));
   if (record == kNoRecord) return false;
   const bool live = page->holds > 0;
   tree_->evict(page);
@@ -96,7 +73,7 @@ bool DiskTier::start_save(Page* page) {
   const int record = page->failed_saves >= kSaveAttempts ? kNoRecord : storage_->index.reserve();
   if (record == kNoRecord) return false;
   if (page->unsaved.list) tree_->pool().unsaved.remove(page);
-  const DiskEntry entry{key_of(page, page->computed), 0, storage_->index.next_use(),
+  const DiskEntry entry{keys_.of(page, page->computed), 0, storage_->index.next_use(),
                         page->computed};
   page->transfer = storage_->mover.add({.route = Route::kToDisk,
                                         .page = page,
@@ -122,7 +99,7 @@ void DiskTier::write_behind() {
          mover.room(Route::kToDisk) > 0) {
     Page* const next = page->unsaved.newer;
     if (!page->transfer) {
-      const int record = storage_->index.find(key_of(page, kPageTokens));
+      const int record = storage_->index.find(keys_.of(page, kPageTokens));
       if (record != kNoRecord) storage_->index.touch(record);
       if (record != kNoRecord || page->failed_saves >= kSaveAttempts) {
         unsaved.remove(page);

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "cache/radix_tree.h"
 #include "reasoning_core/results.h"
+#include "tiers/page_keys.h"
 #include "tiers/storage.h"
 
 namespace reasoning_core {
@@ -12,7 +12,8 @@ namespace reasoning_core {
 // The radix tree's pages on disk. They are found by key, so the tree need not remember cached ones.
 class DiskTier {
  public:
-  DiskTier(RadixTree& tree, Storage& storage) : tree_(&tree), storage_(&storage) {}
+  DiskTier(RadixTree& tree, Storage& storage)
+      : tree_(&tree), storage_(&storage), keys_(tree, storage.identity) {}
 
   int capacity() const { return storage_->index.capacity(); }
   // For a page without a slot.
@@ -39,13 +40,12 @@ class DiskTier {
     int positions = 0;
   };
 
-  Digest key_of(Page* page, int positions);
   int record_of(Page* page);
   Source source_of(Page* page);
 
   RadixTree* tree_;
   Storage* storage_;
-  std::vector<Page*> unkeyed_;
+  PageKeys keys_;
   int only_copies_ = 0;  // Records that a page holds.
   std::int64_t hits_ = 0, errors_ = 0, pages_written_ = 0;
 };

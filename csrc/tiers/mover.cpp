@@ -25,6 +25,10 @@ void Mover::stop() {
 
 int Mover::pending() const { return std::reduce(pending_.begin(), pending_.end()); }
 
+int Mover::pending_remotely() const {
+  return std::reduce(pending_.begin() + static_cast<int>(Route::kFromRemote), pending_.end());
+}
+
 Transfer* Mover::add(const Transfer& transfer) {
   Transfer* added = added_.emplace_back(std::make_unique<Transfer>(transfer)).get();
   ++pending_[static_cast<int>(transfer.route)];
@@ -44,6 +48,13 @@ void Mover::dispatch() {
   work_.notify_all();
 }
 
+void Mover::withdraw(Route route) {
+  const std::scoped_lock lock(mutex_);
+  Queue& queue = queues_[static_cast<int>(route)];
+  std::ranges::move(queue, std::back_inserter(finished_));
+  queue.clear();
+}
+
 std::vector<std::unique_ptr<Transfer>> Mover::collect() {
   const std::scoped_lock lock(mutex_);
   for (const auto& transfer : finished_) --pending_[static_cast<int>(transfer->route)];
@@ -51,9 +62,18 @@ std::vector<std::unique_ptr<Transfer>> Mover::collect() {
 }
 
 Mover::Queue& Mover::queue_for(Lane lane) {
-  const auto queue = [&](Route route) -> Queue& { return queues_[static_cast<int>(route)]; };
-  if (lane != Lane::kDisk) return queue(lane == Lane::kUp ? Route::kToDevice : Route::kToHost);
-  return queue(queue(Route::kFromDisk).empty() ? Route::kToDisk : Route::kFromDisk);
+  // [Lane]: its first route, and the one that it serves while that is empty.
+  static constexpr std::array<std::array<Route, 2>, 6> kServed{{
+      {Route::kToDevice, Route::kToDevice},
+      {Route::kToHost, Route::kToHost},
+      {Route::kFromDisk, Route::kToDisk},
+      {Route::kLookUp, Route::kGreet},
+      {Route::kFromRemote, Route::kFromRemote},
+      {Route::kToRemote, Route::kToRemote},
+  }};
+  const auto [first, second] = kServed[static_cast<int>(lane)];
+  Queue& queue = queues_[static_cast<int>(first)];
+  return queue.empty() ? queues_[static_cast<int>(second)] : queue;
 }
 
 Mover::Batch Mover::take(Lane lane, int most) {

@@ -14,8 +14,9 @@
 
 namespace reasoning_core {
 
-// Each works beside the others. Reads and writes share the disk's, and reads go first.
-enum class Lane : std::uint8_t { kUp, kDown, kDisk };
+// Each works beside the others. Reads and writes share the disk's, and reads go first. The last
+// three are a remote store's.
+enum class Lane : std::uint8_t { kUp, kDown, kDisk, kAsk, kFetch, kPublish };
 
 // Bounded queues of transfers, between the engine and whoever carries them out: threads, or a
 // simulation or a test that calls take() and finish() itself.
@@ -40,10 +41,13 @@ class Mover {
   int pending(Route route) const { return pending_[static_cast<int>(route)]; }
   int pending() const;
   int pending_on_disk() const { return pending(Route::kFromDisk) + pending(Route::kToDisk); }
+  int pending_remotely() const;
   int room(Route route) const { return most_on_route_ - pending(route); }
   Transfer* add(const Transfer& transfer);
   // Hands over those added, together so that they make full batches.
   void dispatch();
+  // Ends, undone, those of the route that were handed over and that no carrier has taken.
+  void withdraw(Route route);
   std::vector<std::unique_ptr<Transfer>> collect();
 
   // The carriers' side. A batch is the carrier's until it is finished.

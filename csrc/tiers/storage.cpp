@@ -1,6 +1,8 @@
 #include "tiers/storage.h"
 
 #include <algorithm>
+#include <chrono>
+#include <future>
 
 #include "base/machine.h"
 #include "model/fingerprint.h"
@@ -21,30 +23,27 @@ void copy_between_slots(PageCopier& copier, std::span<Transfer* const> batch) {
   for (Transfer* transfer : batch) transfer->succeeded = true;
 }
 
-// The disk reads and writes pages where they are. Only those in a GPU go through staging slots.
-struct DiskCarrier {
-  void operator()(std::span<Transfer* const> batch) const {
-    const bool write = batch.front()->route == Route::kToDisk;
-    std::vector<std::byte*> pages;
-    std::vector<PageCopy> staged;
-    for (const Transfer* transfer : batch) {
-      const Slot slot = write ? transfer->from : transfer->to;
-      if (pages.emplace_back(backend->host_address(slot))) continue;
-      const Slot staging = first_staging + static_cast<Slot>(staged.size());
-      staged.push_back({write ? slot : staging, write ? staging : slot, kPageTokens});
-      pages.back() = backend->host_address(staging);
-    }
-    if (write && !staged.empty()) copier->copy(staged);
-    disk->carry(ring.get(), batch, pages);
-    if (!write && !staged.empty()) copier->copy(staged);
-  }
+Digest identity_of(const BackendInfo& info, const Digest& model) {
+  return Sha256().add(kDiskFormat).add_list(info.arithmetic_id).add_list(model).finish();
+}
 
-  Backend* backend;
-  DiskStore* disk;
-  std::shared_ptr<Ring> ring;
-  std::shared_ptr<PageCopier> copier;
-  Slot first_staging;
-};
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// While no slot is in use. On a thread of its own, since a step makes its GPU the current one.
+double seconds_to_compute_page(Backend& backend) {
+  Step step;
+  step.pages.push_back({0, -1});
+  for (int position = 0; position < kPageTokens; ++position)
+    step.rows.push_back({0, position, 0, true});
+  const double start = seconds_now();
+  std::async(std::launch::async, [&] {
+    backend.launch(step);
+    backend.wait();
+  }).get();
+  return seconds_now() - start;
+}
 
 }  // namespace
 
@@ -65,21 +64,35 @@ void Storage::connect_disk(Backend& backend, std::unique_ptr<DiskStore> opened,
   const BackendInfo info = backend.info();
   disk = std::move(opened);
   index = DiskIndex(disk->capacity(), disk->read_index());
-  identity = Sha256().add(kDiskFormat).add_list(info.arithmetic_id).add_list(model).finish();
+  identity = identity_of(info, model);
   // While one thread checks sums, another keeps the disk busy. Without a ring it takes more.
   const int threads = disk->has_uring() ? 2 : 4;
   const int batch = std::min<int>(staging_pages(info.page_bytes) / threads, Ring::kEntries);
   for (int thread = 0; thread < threads; ++thread) {
-    const Slot first_staging = info.pool_pages + info.host_pages + thread * batch;
-    mover.add_thread(
-        Lane::kDisk, batch,
-        DiskCarrier{&backend, disk.get(), disk->new_ring(), backend.new_copier(), first_staging});
+    const PageAccess access(backend, info.pool_pages + info.host_pages + thread * batch);
+    mover.add_thread(Lane::kDisk, batch, [this, access, ring = disk->new_ring()](auto transfers) {
+      access.with_pages(transfers, [&](auto pages) { disk->carry(ring.get(), transfers, pages); });
+    });
   }
+}
+
+void Storage::connect_remote(Backend& backend, std::shared_ptr<RemoteStore> store,
+                             const Digest& model, RemoteHealth health, const Warn& warn) {
+  identity = identity_of(backend.info(), model);
+  remote_health = std::make_unique<RemoteHealth>(std::move(health));
+  remote = std::make_unique<RemoteLink>(std::move(store), backend, model, warn);
+  try {
+    remote->greet();
+  } catch (const std::exception& error) {
+    remote_health->note_failure(error.what());
+  }
+  remote->add_threads(mover);
 }
 
 void Storage::close() {
   mover.stop();
   disk.reset();
+  remote.reset();
 }
 
 std::unique_ptr<Storage> open_storage(Backend& backend) {
@@ -91,13 +104,23 @@ std::unique_ptr<Storage> open_storage(Backend& backend) {
 std::unique_ptr<Storage> open_storage(Backend& backend, const ModelSpec& spec,
                                       const Weights& weights, const EngineOptions& options) {
   auto storage = open_storage(backend);
-  if (options.disk_cache.empty()) return storage;
-  auto disk = std::make_unique<DiskStore>(options.disk_cache, options.disk_cache_bytes,
-                                          backend.info().page_bytes, std::make_shared<FileSystem>(),
-                                          or_stderr(options.on_warning));
+  if (options.disk_cache.empty() && !options.remote_store) return storage;
+  const Warn warn = or_stderr(options.on_warning);
+  std::unique_ptr<DiskStore> disk;
+  if (!options.disk_cache.empty()) {
+    disk = std::make_unique<DiskStore>(options.disk_cache, options.disk_cache_bytes,
+                                       backend.info().page_bytes, std::make_shared<FileSystem>(),
+                                       warn);
+  }
   ThreadPool pool(options.threads.value_or(read_machine_limits().threads()));
-  storage->connect_disk(backend, std::move(disk),
-                        fingerprint(spec, weights, pool, options.while_loading));
+  const Digest model = fingerprint(spec, weights, pool, options.while_loading);
+  if (disk) storage->connect_disk(backend, std::move(disk), model);
+  if (options.remote_store) {
+    storage->connect_remote(
+        backend, options.remote_store, model,
+        {options.remote_timeout_seconds, seconds_to_compute_page(backend), seconds_now, warn},
+        warn);
+  }
   return storage;
 }
 

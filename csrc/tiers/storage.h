@@ -8,6 +8,8 @@
 #include "tiers/disk_index.h"
 #include "tiers/disk_store.h"
 #include "tiers/mover.h"
+#include "tiers/remote_health.h"
+#include "tiers/remote_link.h"
 
 namespace reasoning_core {
 
@@ -23,12 +25,17 @@ struct Storage {
   void connect_host(Backend& backend);
   // `model` is the fingerprint of the weights and the settings.
   void connect_disk(Backend& backend, std::unique_ptr<DiskStore> opened, const Digest& model);
-  // Stops the threads and lets go of the folder.
+  // It waits for the store's first answer. Without one, the store is tried again later.
+  void connect_remote(Backend& backend, std::shared_ptr<RemoteStore> store, const Digest& model,
+                      RemoteHealth health, const Warn& warn);
+  // Stops the threads, and lets go of the folder and the store.
   void close();
 
   Digest identity{};  // Where every chain of keys starts.
   DiskIndex index;
   std::unique_ptr<DiskStore> disk;
+  std::unique_ptr<RemoteHealth> remote_health;
+  std::unique_ptr<RemoteLink> remote;
   Mover mover;
 };
 

@@ -24,14 +24,19 @@ bool has_one_branch_below(const Page* page) {
 }  // namespace
 
 Tiers::Tiers(RadixTree& tree, Storage& storage)
-    : tree_(&tree), pool_(&tree.pool()), mover_(&storage.mover), disk_(tree, storage) {}
+    : tree_(&tree),
+      pool_(&tree.pool()),
+      mover_(&storage.mover),
+      disk_(tree, storage),
+      remote_(tree, storage) {}
 
-void Tiers::begin() {
-  ++round_;
+void Tiers::take_finished() {
   bool copy_failed = false;
   for (const auto& transfer : mover_->collect()) {
     if (transfer->page) transfer->page->transfer = nullptr;
-    if (transfer->record == kNoRecord) {
+    if (is_remote(transfer->route)) {
+      remote_.finish(*transfer);
+    } else if (transfer->record == kNoRecord) {
       finish_move(*transfer);
       copy_failed = copy_failed || !transfer->succeeded;
     } else {
@@ -40,7 +45,14 @@ void Tiers::begin() {
   }
   disk_.take_released_records();
   if (copy_failed) fail(ErrorCode::kInternal, "a copy between the device and the host failed");
-  new_pages_ = promotions_ = 0;
+}
+
+void Tiers::begin() {
+  ++round_;
+  remote_.begin();
+  take_finished();
+  if (remote_.check_health()) take_finished();
+  new_pages_ = promotions_ = remote_reads_ = 0;
   wanted_.clear();
   keep_overflow_on_host();
   host_surplus_ =
@@ -90,13 +102,19 @@ bool Tiers::prepare(Cursor path, int new_pages) {
 bool Tiers::survey(Page* page) {
   if (page->transfer) {
     const Route route = page->transfer->route;
-    return (route == Route::kToHost || route == Route::kToDisk) && page->computed == kPageTokens;
+    const bool outward =
+        route == Route::kToHost || route == Route::kToDisk || route == Route::kToRemote;
+    return outward && page->computed == kPageTokens;
   }
   if (pool_->on_host(page->slot) && host_surplus_ > 0) {
     --host_surplus_;
     ++promotions_;
-  } else if (page->slot != kNoSlot || !disk_.can_restore(page)) {
+  } else if (page->slot != kNoSlot) {
     return true;
+  } else if (!disk_.can_restore(page)) {
+    const RemoteCopy copy = remote_.locate(page);
+    if (copy != RemoteCopy::kThere) return copy == RemoteCopy::kAbsent;
+    ++remote_reads_;
   }
   wanted_.push_back(page);
   return false;
@@ -118,16 +136,20 @@ void Tiers::move(int headroom, const Cursor* upcoming) {
   const int unpinned = pool_->device.capacity() - (tree_->pinned() - overflow());
   const bool has_lower_tier = capacity() > pool_->device.capacity();
   const int keep_free = new_pages_ + (has_lower_tier ? std::clamp(unpinned, 0, headroom) : 0);
-  const int restores = std::min(count_of(wanted_) - promotions_, mover_->room(Route::kFromDisk));
+  const int restores =
+      std::min(count_of(wanted_) - promotions_ - remote_reads_, mover_->room(Route::kFromDisk));
+  // These are urgent, since computing the pages would take the same slots.
+  const int remote_reads = std::min(remote_reads_, mover_->room(Route::kFromRemote));
   const int promotions = std::min(promotions_, mover_->room(Route::kToDevice));
   // Each fetch frees a place below, so KV is given up for them only when none is under way.
   const bool fetching = mover_->pending(Route::kFromDisk) + mover_->pending(Route::kToDevice) > 0;
   const int exchange = fetching ? 0 : std::min(restores + promotions, kExchangePages);
 
-  make_room(pool_->device, new_pages_ + exchange, keep_free + restores + promotions);
+  make_room(pool_->device, new_pages_ + exchange + remote_reads,
+            keep_free + restores + promotions + remote_reads);
   for (Page* page : wanted_) fetch(page, keep_free);
   // With nothing under way, no headroom is coming, and it must not be waited for.
-  if (!busy()) {
+  if (!busy_locally()) {
     for (Page* page : wanted_) fetch(page, new_pages_);
   }
   if (wanted_.empty()) {
@@ -139,6 +161,7 @@ void Tiers::move(int headroom, const Cursor* upcoming) {
     const int unheld = pool_->device.free() + pool_->device.pages(Claim::kCached).size();
     make_room(pool_->device, 0, std::min(keep_free + spare_, unheld));
   }
+  remote_.write_behind();
   disk_.write_behind();
   mover_->dispatch();
 }
@@ -152,7 +175,7 @@ void Tiers::make_room(SlotRange& range, int urgent, int wanted) {
     Page* const next = range.victim_after(page);
     if (page->transfer) {
       // Moves are counted already. After the disk's work the page will be free to go, but nothing
-      // urgent waits for a cached one.
+      // urgent waits for a cached one. Nothing at all waits for a remote store.
       if (page->transfer->record != kNoRecord && (page->holds > 0 || coming >= urgent)) ++coming;
     } else if (push_down(page, coming < urgent)) {
       ++coming;
@@ -220,17 +243,20 @@ void Tiers::start_move(Page* page, SlotRange& to) {
                                 .while_pinned = page->pins > 0});
 }
 
-// Starts to bring up a page that is on the host or the disk. False if there is no room now.
+// Starts to bring up a page that is in a lower tier. False if it cannot start now.
 bool Tiers::fetch(Page* page, int keep_free) {
-  const bool promote = page->slot != kNoSlot;
-  if (page->transfer || pool_->device.free() <= keep_free ||
-      mover_->room(promote ? Route::kToDevice : Route::kFromDisk) == 0) {
-    return false;
-  }
-  if (promote) {
+  if (page->transfer || pool_->device.free() <= keep_free) return false;
+  if (page->slot != kNoSlot) {
+    if (mover_->room(Route::kToDevice) == 0) return false;
     start_move(page, pool_->device);
-  } else {
+  } else if (disk_.can_restore(page)) {
+    if (mover_->room(Route::kFromDisk) == 0) return false;
     disk_.start_restore(page);
+  } else {
+    const RemoteCopy copy = remote_.locate(page);
+    if (copy == RemoteCopy::kAbsent) return true;  // It has gone meanwhile.
+    if (copy == RemoteCopy::kUnknown || mover_->room(Route::kFromRemote) == 0) return false;
+    remote_.start_fetch(page);
   }
   return true;
 }
@@ -239,7 +265,9 @@ bool Tiers::fetch(Page* page, int keep_free) {
 int Tiers::fetch_path(Cursor path, int keep_free) {
   path_.clear();
   for (Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
-    const bool below = page->slot == kNoSlot ? disk_.can_restore(page) : pool_->on_host(page->slot);
+    const bool below = page->slot == kNoSlot
+                           ? disk_.can_restore(page) || remote_.locate(page) != RemoteCopy::kAbsent
+                           : pool_->on_host(page->slot);
     if (page->transfer ? page->transfer->route == Route::kToHost : below) path_.push_back(page);
   }
   return static_cast<int>(std::ranges::count_if(
@@ -302,6 +330,7 @@ bool Tiers::offload_path(Cursor path) {
 
 void Tiers::note_use(Cursor path) {
   disk_.note_use(path);
+  remote_.note_use(path);
   for (const Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
     if (page->slot != kNoSlot) ++(pool_->on_host(page->slot) ? host_hits_ : device_hits_);
   }
@@ -323,6 +352,7 @@ void Tiers::report(Stats& stats) const {
   stats.host_hits = host_hits_;
   stats.transfers_pending = mover_->pending();
   disk_.report(stats);
+  remote_.report(stats);
 }
 
 }  // namespace reasoning_core

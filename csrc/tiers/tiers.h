@@ -6,10 +6,11 @@
 
 #include "cache/radix_tree.h"
 #include "tiers/disk_tier.h"
+#include "tiers/remote_tier.h"
 
 namespace reasoning_core {
 
-// Decides which pages move between the device, the host and the disk.
+// Decides which pages move between the device, the host, the disk and a remote store.
 //
 // It works in rounds, between steps: begin(), prepare() for each running path, then move(). So a
 // transfer never starts on a page that a step is writing, or into a slot that one is reading.
@@ -23,6 +24,9 @@ class Tiers {
   }
   // Whether a transfer is under way, whose end calls for another round.
   bool busy() const { return mover_->pending() > 0; }
+  // The same, for those that are sure to end soon.
+  bool busy_locally() const { return mover_->pending() > mover_->pending_remotely(); }
+  RemoteTier& remote() { return remote_; }
 
   // Takes in the transfers that have ended. The pins must not change from here to move().
   void begin();
@@ -45,6 +49,7 @@ class Tiers {
 
  private:
   int overflow() const;
+  void take_finished();
   void finish_move(const Transfer& transfer);
   bool survey(Page* page);
   void want_surplus_back();
@@ -63,12 +68,14 @@ class Tiers {
   PagePool* pool_;
   Mover* mover_;
   DiskTier disk_;
+  RemoteTier remote_;
 
   std::uint64_t round_ = 0;
   int host_surplus_ = 0;  // Pinned pages on the host beyond overflow(), not yet asked for.
   int new_pages_ = 0;
   int spare_ = 0;
-  int promotions_ = 0;         // Of wanted_.
+  int promotions_ = 0;  // These two: of wanted_.
+  int remote_reads_ = 0;
   bool host_freeing_ = false;  // Slots there will come free.
   std::vector<Page*> path_;
   std::vector<Page*> wanted_;

@@ -7,7 +7,7 @@
  *   waits for a step of the model unless it says so.
  * - Every handle and rc_output is freed once, in any order. Freeing null does nothing. A tree
  *   closes, and its runs end, when the last handle into it is freed.
- * - Nothing that is passed in is needed after the call, except `log_context`.
+ * - Nothing that is passed in is needed after the call, except what callbacks use.
  * - A struct that starts with `size` is set up by its _init function, which is told sizeof it.
  *   Later releases only add fields at the end, so a program keeps working without a rebuild.
  * - Text that comes back is UTF-8 and ends with a zero byte. A model can also write zero bytes.
@@ -70,6 +70,32 @@ typedef struct rc_token_value {
   float value;
 } rc_token_value;
 
+/* A value is the bytes of `body` and then those of `trailer`. This struct never grows. */
+typedef struct rc_remote_item {
+  const char* key;
+  void* body;
+  size_t body_bytes;
+  void* trailer;
+  size_t trailer_bytes;
+  int32_t done; /* The callback sets it. */
+} rc_remote_item;
+
+/* Returns null or, if the store cannot be reached, a message that lasts until this thread's next
+ * call. */
+typedef const char* (*rc_remote_call)(void* context, rc_remote_item* items, size_t count);
+
+/* A store that engines share pages through. remote_store.h says what each callback must do. They
+ * are called from several threads at once, until rc_engine_free returns. */
+typedef struct rc_remote_store {
+  size_t size;
+  void* context;
+  double timeout_seconds;
+  rc_remote_call exists, get, put, remove;
+  const char* (*register_memory)(void* context, void* memory,
+                                 size_t bytes); /* These may be null. */
+  void (*unregister_memory)(void* context, void* memory, size_t bytes);
+} rc_remote_store;
+
 typedef struct rc_engine_options {
   size_t size;
   const char* device;       /* "auto", "cpu", "cuda" or such as "cuda:1". */
@@ -92,6 +118,7 @@ typedef struct rc_engine_options {
    * If it is null, warnings go to stderr. */
   void (*log)(void* context, int32_t level, const char* message);
   void* log_context;
+  const rc_remote_store* remote_store; /* May be null. */
 } rc_engine_options;
 
 typedef struct rc_thinking {
@@ -177,6 +204,7 @@ typedef struct rc_run_options {
 } rc_run_options;
 
 RC_PUBLIC rc_status rc_engine_options_init(rc_engine_options* options, size_t size);
+RC_PUBLIC rc_status rc_remote_store_init(rc_remote_store* store, size_t size);
 RC_PUBLIC rc_status rc_thinking_init(rc_thinking* thinking, size_t size);
 RC_PUBLIC rc_status rc_loop_governor_init(rc_loop_governor* governor, size_t size);
 RC_PUBLIC rc_status rc_confidence_governor_init(rc_confidence_governor* governor, size_t size);
@@ -272,6 +300,7 @@ typedef struct rc_stats {
   int64_t draft_tokens_proposed, draft_tokens_accepted, draft_pages_live;
   int64_t device_bytes, device_bytes_live, device_hits, host_bytes, host_bytes_live, host_hits;
   int64_t disk_bytes, disk_hits, disk_bytes_written, disk_errors, transfers_pending;
+  int64_t remote_available, remote_hits, remote_bytes_written, remote_errors;
 } rc_stats;
 
 RC_PUBLIC void rc_output_free(const rc_output* output);
@@ -297,6 +326,10 @@ RC_PUBLIC rc_status rc_engine_generate(rc_engine* engine, const rc_token* prompt
 RC_PUBLIC rc_status rc_engine_open_tree(rc_engine* engine, const rc_token* prompt, size_t count,
                                         const char* cache_namespace, int32_t priority,
                                         rc_run** run);
+/* Starts to compute a prompt for other engines. The run's one value is the number of its tokens
+ * that the remote store has at the end. */
+RC_PUBLIC rc_status rc_engine_prefill(rc_engine* engine, const rc_token* prompt, size_t count,
+                                      const char* cache_namespace, int32_t priority, rc_run** run);
 /* Starts `count` children, all or none, and fills runs[count]. Child i uses `index + i`. */
 RC_PUBLIC rc_status rc_engine_expand(rc_engine* engine, const rc_node* node, size_t count,
                                      const rc_run_options* options, rc_run** runs);

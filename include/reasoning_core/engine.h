@@ -149,6 +149,10 @@ class RC_PUBLIC Engine {
   // The run's node is the root of a new tree. `priority` is for its prompt, appends and scores.
   Run open_tree(std::span<const Token> prompt, const std::string& cache_namespace = {},
                 int priority = 0);
+  // Computes a prompt for other engines. The run ends once the remote store has its full pages, or
+  // cannot take them. Its one value is the number of tokens that the store has.
+  Run prefill(std::span<const Token> prompt, const std::string& cache_namespace = {},
+              int priority = 0);
   // Starts `count` children of each node, all or none. Child i samples with `index + i`.
   // Returns [node][child], flattened.
   std::vector<Run> expand(std::span<const Node> nodes, int count, const RunOptions& options,
@@ -174,7 +178,7 @@ class RC_PUBLIC Engine {
   Stats stats() const;
   // Frees the pages in memory that no node or run holds, and makes the drafters forget past runs.
   void clear_cache();
-  // Closes every tree, finishes writing to the disk cache, stops the threads and frees the model.
+  // Closes every tree, finishes writing to the caches, stops the threads and frees the model.
   // Twice is harmless.
   void close();
 

@@ -12,6 +12,7 @@
 
 #include "reasoning_core/constraint.h"
 #include "reasoning_core/governors.h"
+#include "reasoning_core/remote_store.h"
 #include "reasoning_core/token.h"
 
 namespace reasoning_core {
@@ -39,6 +40,10 @@ struct EngineOptions {
   // A folder for pages that leave memory, which later engines find again. Empty: none.
   std::filesystem::path disk_cache{};
   std::size_t disk_cache_bytes = std::size_t{16} << 30;
+  // Full pages are published there, and looked for there before they are computed. Null: none.
+  std::shared_ptr<RemoteStore> remote_store{};
+  // A store that makes no progress for so long is left alone until it answers again.
+  double remote_timeout_seconds = 2;
   // The most prompt tokens that one step computes beside its decoding rows. Unset: 128 on the CPU
   // and 1,024 on a GPU.
   std::optional<int> prefill_chunk{};

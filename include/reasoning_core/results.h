@@ -104,6 +104,10 @@ struct Stats {
   std::int64_t disk_bytes_written = 0;
   std::int64_t disk_errors = 0;  // Pages that were damaged, or could not be read or written.
   std::int64_t transfers_pending = 0;
+  std::int64_t remote_available = 0;  // 1 while there is a store that answers and is fast enough.
+  std::int64_t remote_hits = 0;
+  std::int64_t remote_bytes_written = 0;
+  std::int64_t remote_errors = 0;  // Outages, and pages that were damaged or refused.
 };
 
 struct EngineInfo {

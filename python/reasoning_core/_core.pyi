@@ -56,6 +56,7 @@ class EngineOptions:
     host_numa_node: int | None
     disk_cache: bytes
     disk_cache_bytes: int
+    remote_timeout_seconds: float
     prefill_chunk: int | None
     max_batch: int
     max_queue: int
@@ -147,9 +148,10 @@ class Run:
 
 class Engine:
     def __init__(
-        self, folder: bytes, options: EngineOptions, warn: Callable[[str], None], /
+        self, folder: bytes, options: EngineOptions, store: object, warn: Callable[[str], None], /
     ) -> None: ...
     def load_tree(self, path: bytes, /) -> tuple[Node, bytes]: ...
+    def prefill(self, prompt: Sequence[int], namespace: str, priority: int, /) -> Run: ...
     def open_tree(self, prompt: Sequence[int], namespace: str, priority: int, /) -> Run: ...
     def expand(
         self, nodes: Sequence[Node], count: int, options: RunOptions, index: int, /
@@ -167,6 +169,7 @@ class Engine:
     def clear_cache(self) -> None: ...
     def close(self) -> None: ...
 
+def is_in_store_call() -> bool: ...
 def check_config(path: bytes, /) -> None: ...
 def record_features(engine: Engine, positions: int, /) -> dict[str, Any]: ...
 def features_of(engine: Engine, tokens: Sequence[int], /) -> bytearray: ...
@@ -178,6 +181,7 @@ def simulate(
     machine: dict[str, float],
     policy: str,
     limits: tuple[int, int, int],
+    cluster: tuple[int, bool],
     requests: Sequence[tuple[float, int, int, Sequence[int]]],
     stop: Callable[[], bool],
     /,

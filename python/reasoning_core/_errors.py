@@ -58,6 +58,5 @@ class MissingExtraError(Error, ImportError):
 
 
 def missing_extra(feature: str, extra: str, cause: ModuleNotFoundError) -> MissingExtraError:
-    return MissingExtraError(
-        f"{feature} needs {cause.name}. In reasoning_core's source folder, run: pip install '.[{extra}]'"
-    )
+    remedy = f"In reasoning_core's source folder, run: pip install '.[{extra}]'"
+    return MissingExtraError(f"{feature} needs {cause.name}. {remedy}")

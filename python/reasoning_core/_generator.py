@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import os
 import sys
 import warnings
@@ -9,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
-from . import _checks, _core, _hub, _options, _waiting
+from . import _checks, _core, _hub, _options, _remote, _waiting
 from ._governors import LoadPolicy
 from ._model import Messages, Model, Tokens
 from ._options import Options
@@ -36,6 +37,8 @@ class Generator:
         host_numa_node: Binds the host cache to this node, which may be CXL memory.
         disk_cache: A folder for pages that leave memory. Later processes find them again.
         disk_cache_size: The most that the folder holds.
+        remote_cache: A store that shares pages between machines: "valkey://HOST:PORT" or
+            "mooncake://HOST:PORT".
         prefill_chunk: The most prompt tokens that one step computes beside its decoding. By
             default, 128 on the CPU and 1,024 on a GPU.
         max_batch: The most runs that advance together. The others wait their turn.
@@ -61,6 +64,7 @@ class Generator:
         host_numa_node: int | None = None,
         disk_cache: str | os.PathLike[str] | None = None,
         disk_cache_size: int | str = "16GiB",
+        remote_cache: str | None = None,
         prefill_chunk: int | None = None,
         max_batch: int = 256,
         max_queue: int = 100_000,
@@ -91,10 +95,13 @@ class Generator:
             if not isinstance(load_policy, LoadPolicy):
                 _checks.wrong_type("load_policy", "such as rc.LoadPolicy(floor=512)", load_policy)
             options.load_policy = _core.LoadPolicy(load_policy.floor, load_policy.runs)
+        store = None if remote_cache is None else _remote.open_store(remote_cache)
+        if store:
+            options.remote_timeout_seconds = store.timeout
         folder = _hub.resolve(model)
         if _checks.optional(_checks.path, "draft", draft) and draft and mode in ("auto", "draft"):
             options.draft = os.fsencode(_hub.resolve(draft, "draft"))
-        self._model = Model(folder, _core.Engine(os.fsencode(folder), options, _warn))
+        self._model = Model(folder, _core.Engine(os.fsencode(folder), options, store, _warn))
 
     def tokenize(
         self,
@@ -104,7 +111,7 @@ class Generator:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The ids that `generate` would use for text or messages or, as a `continuation`, `append`."""
+        """The ids that `generate` would use or, as a `continuation`, `append`."""
         if _checks.flag("continuation", continuation):
             return self._model.tokenizer.encode_continuation(_checks.text("a continuation", text))
         if not isinstance(text, str):
@@ -152,6 +159,27 @@ class Generator:
         """Computes the prompt, as a tree's root. The options are defaults for its expansions."""
         given = _options.given(options)
         return open_tree(self._model, self._model.prompt_ids(prompt, given), given)
+
+    def prefill(
+        self,
+        prompt: Tokens | Messages,
+        *,
+        namespace: str = "",
+        priority: int = 0,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Computes a prompt into the caches, and waits until `remote_cache` has it or has failed.
+
+        Gives how many of its tokens are there, which is in whole pages.
+        """
+        options = _options.given({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
+        run = self._model.engine.prefill(
+            self._model.prompt_ids(prompt, options),
+            _checks.text("namespace", namespace),
+            _checks.integer("priority", priority),
+        )
+        return int(array.array("f", _waiting.finished(run).value_bytes())[0])
 
     def load_tree(self, path: str | os.PathLike[str]) -> Tree:
         """Opens what `Tree.save` wrote. KV is found or computed when a node is next used."""

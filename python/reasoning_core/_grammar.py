@@ -13,7 +13,7 @@ _SPACE_IN_JSON = r"[ \t\r\n]{1,32}"
 
 
 def json_rule(schema: object, *, lenient: bool = False) -> str:
-    """What stands after a rule's colon. If `lenient`, what llguidance cannot enforce is left out."""
+    """What stands after a rule's colon. If `lenient`, what cannot be enforced is left out."""
     if not isinstance(schema, Mapping):
         _checks.wrong_type("a JSON schema", "a dict, such as Model.model_json_schema()", schema)
     settings = {"whitespace_pattern": _SPACE_IN_JSON, "lenient": lenient}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -21,12 +22,20 @@ Tokens = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
+def _close(engine: _core.Engine) -> None:
+    """The garbage collector may run on a thread that the engine would wait for."""
+    if _core.is_in_store_call():
+        threading.Thread(target=engine.close, daemon=False).start()
+    else:
+        engine.close()
+
+
 class Model:
     """The Generator, its trees and its runs share this. The engine closes when the last lets go."""
 
     def __init__(self, folder: Path, engine: _core.Engine) -> None:
         self.engine = engine
-        weakref.finalize(self, engine.close)
+        weakref.finalize(self, _close, engine)
         self._folder = folder
         self._config = read_tokenizer_config(folder)
         self.tokenizer = _tokenizer.load(folder, self._config)

@@ -116,6 +116,12 @@ class Stats:
     disk_errors: int
     """Pages that were damaged, or could not be read or written."""
     transfers_pending: int
+    remote_available: int
+    """1 while there is a remote cache that answers and is fast enough to read."""
+    remote_hits: int
+    remote_bytes_written: int
+    remote_errors: int
+    """Outages, and pages that were damaged or refused."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

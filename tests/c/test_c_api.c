@@ -404,6 +404,75 @@ static void test_text_and_info(rc_engine* engine) {
   CHECK(stats_of(engine).pages_cached == 0);
 }
 
+/* A store of a few values. */
+static struct {
+  char key[129];
+  char* data;
+} values[8];
+static size_t value_count;
+static pthread_mutex_t values_mutex = PTHREAD_MUTEX_INITIALIZER;
+enum { kExists, kGet, kPut };
+
+static const char* use_values(int action, rc_remote_item* items, size_t count) {
+  pthread_mutex_lock(&values_mutex);
+  for (rc_remote_item* item = items; item < items + count; ++item) {
+    size_t i = 0;
+    while (i < value_count && strcmp(values[i].key, item->key) != 0) ++i;
+    if (action == kPut && i == value_count) {
+      CHECK(++value_count <= 8);
+      strcpy(values[i].key, item->key);
+      values[i].data = malloc(item->body_bytes + item->trailer_bytes);
+      memcpy(values[i].data, item->body, item->body_bytes);
+      memcpy(values[i].data + item->body_bytes, item->trailer, item->trailer_bytes);
+    } else if (action == kGet && i < value_count) {
+      memcpy(item->body, values[i].data, item->body_bytes);
+      memcpy(item->trailer, values[i].data + item->body_bytes, item->trailer_bytes);
+    }
+    item->done = i < value_count;
+  }
+  pthread_mutex_unlock(&values_mutex);
+  return NULL;
+}
+
+#define REMOTE_CALL(name, result)                                               \
+  static const char* name(void* context, rc_remote_item* items, size_t count) { \
+    (void)items, (void)count;                                                   \
+    return context ? context : (result);                                        \
+  }
+REMOTE_CALL(remote_exists, use_values(kExists, items, count))
+REMOTE_CALL(remote_get, use_values(kGet, items, count))
+REMOTE_CALL(remote_put, use_values(kPut, items, count))
+REMOTE_CALL(remote_remove, NULL)
+
+static void test_remote_store(const char* folder) {
+  rc_remote_store store;
+  OK(rc_remote_store_init(&store, sizeof store));
+  rc_engine_options options;
+  OK(rc_engine_options_init(&options, sizeof options));
+  options.remote_store = &store;
+  rc_engine* engine;
+  FAILS(rc_engine_load(folder, &options, &engine), RC_ERROR_ARGUMENT, "needs exists");
+  store.exists = remote_exists;
+  store.get = remote_get;
+  store.put = remote_put;
+  store.remove = remote_remove;
+  store.timeout_seconds = 600;
+  const rc_token prompt[70] = {1};
+  for (int turn = 0; turn < 3; ++turn) {
+    store.context = turn == 2 ? "it is unplugged" : NULL;
+    OK(rc_engine_load(folder, &options, &engine));
+    rc_run* run;
+    const float* published;
+    size_t count;
+    OK(rc_engine_prefill(engine, prompt, 70, NULL, 0, &run));
+    OK(rc_run_values(run, &published, &count));
+    CHECK(count == 1 && published[0] == (turn == 2 ? 0 : 64));
+    CHECK(stats_of(engine).remote_hits == (turn == 1 ? 2 : 0));
+    rc_run_free(run);
+    rc_engine_free(engine);
+  }
+}
+
 int main(int argc, char** argv) {
   CHECK(argc == 4);
   printf("version %s\n", rc_version());
@@ -414,6 +483,7 @@ int main(int argc, char** argv) {
   test_governors(engines[0], engines[1]);
   test_events(engines);
   test_cancelling(argv[1]);
+  test_remote_store(argv[1]);
   test_sizes(engines[0]);
   test_errors(engines[0], argv[1]);
   test_text_and_info(engines[0]);

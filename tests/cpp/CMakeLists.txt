@@ -13,6 +13,7 @@ add_executable(core_tests
   test_cpu_backend.cpp
   test_disk.cpp
   test_governors.cpp
+  test_remote.cpp
   test_sampler.cpp
   test_scheduling.cpp
   test_speculation.cpp

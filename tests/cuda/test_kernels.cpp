@@ -5,6 +5,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "cuda_target.h"
 #include "gpu/attention_rig.h"
+#include "memory_store.h"
 
 namespace reasoning_core::test {
 namespace {
@@ -167,6 +168,20 @@ TEST_CASE("through the host and the disk, crowded runs and a long branch keep th
   CHECK(stats.tokens_recomputed == 0);
   CHECK((prompts.size() == 1 ? stats.host_bytes : stats.host_hits + stats.disk_hits) > 0);
   CHECK(stats.suspensions > (prompts.size() == 1 ? -1 : 0));
+}
+
+TEST_CASE("a prompt goes from one GPU to another through a remote store") {
+  TinyModel model(24, 2, 1, 8, DType::kBf16, true);
+  const Target target = targets().front();
+  const Tokens prompt = some_tokens(3 * kPageTokens + 5);
+  Engine alone = model.engine(target);
+  model.options.remote_store = std::make_shared<MemoryStore>();
+  model.options.remote_timeout_seconds = 600;
+  CHECK(model.engine(target).prefill(prompt).values().at(0) == 3 * kPageTokens);
+  Engine other = model.engine(target);
+  const Output output = generate(other, prompt, for_tokens(4));
+  CHECK(output.usage.cached_tokens == 3 * kPageTokens);
+  CHECK(output.logprobs == generate(alone, prompt, for_tokens(4)).logprobs);
 }
 
 TEST_CASE("the start-up check raises no false alarm, for any head or precision") {

@@ -23,7 +23,7 @@ struct DeviceSettings {
   std::optional<std::size_t> kv_cache_bytes;
   std::optional<std::size_t> host_cache_bytes;
   std::optional<int> host_numa_node;
-  bool has_disk;
+  bool has_staging;
   Precision weights;
   Precision kv_dtype;
   std::function<void()> while_loading;

@@ -26,6 +26,10 @@ class Loading:
     host_cache: Annotated[str | None, Option(help="For pages that leave a GPU.")] = None
     disk_cache: Annotated[str | None, Option(help="A folder that keeps pages for later.")] = None
     disk_cache_size: Annotated[str, Option(help="The most that it holds.")] = "16GiB"
+    remote_cache: Annotated[
+        str | None,
+        Option(envvar="REASONING_CORE_REMOTE_CACHE", help="valkey://HOST or mooncake://HOST."),
+    ] = None
     weights: _Precision = "auto"
     kv_dtype: _Precision = "auto"
     speculation: Annotated[

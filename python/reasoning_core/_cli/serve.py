@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -40,20 +40,39 @@ def serve(
     ] = None,
     value_head: Annotated[Path | None, Option(help="Offers it as the scorer value-head.")] = None,
     drain_seconds: Annotated[int, Option(min=0, help="What requests get after SIGTERM.")] = 300,
+    role: Annotated[
+        Literal["both", "prefill", "decode"], Option(help="The last two need --remote-cache.")
+    ] = "both",
+    prefill: Annotated[
+        list[str] | None, Option(help="For --role decode: a prefill worker's URL. May be repeated.")
+    ] = None,
+    prefill_key: Annotated[
+        str | None,
+        Option(envvar="REASONING_CORE_PREFILL_KEY", help="The prefill workers' API key."),
+    ] = None,
     thinking_budget: specs.Budget = None,
     governors: specs.Governors = None,
 ) -> None:
     """Serve a model to OpenAI's clients, with remote trees and a page that shows searches."""
-    from ..server import Limits, _running, create_app
+    from ..server import Limits, _running, create_app, create_prefill_app
 
+    if role != "both" and not loading.remote_cache:
+        raise ArgumentError(f"--role {role} needs --remote-cache, through which the pages go")
+    if (role == "decode") != bool(prefill):
+        raise ArgumentError("--role decode and --prefill URL go together")
+    if role == "prefill" and api_keys:
+        raise ArgumentError("a prefill worker trusts its callers, so give it its own --api-key")
     keys = _keys(api_key or [], api_keys)
     limits = Limits(**dict(_limit(one, list(vars(Limits()))) for one in limit or ()))
     scorers = {"value-head": ValueHead(value_head)} if value_head else {}
     defaults = specs.governing(thinking_budget, governors)
     with _running.bind(host, port) as bound, loading.load(model) as gen:
-        app: Any = create_app(
-            gen, model=name or model, api_keys=keys, limits=limits, scorers=scorers, **defaults
-        )
+        common: Any = {"model": name or model, "limits": limits}
+        if role == "prefill":
+            app: Any = create_prefill_app(gen, api_keys=list(keys) if keys else None, **common)
+        else:
+            common |= {"prefill_workers": prefill or (), "prefill_key": prefill_key, **defaults}
+            app = create_app(gen, api_keys=keys, scorers=scorers, **common)
         address, port = bound.getsockname()[:2]
         if keys is None and _running.is_loopback(address):
             app = _running.for_local_names(app)

@@ -1,11 +1,12 @@
 """`reasoning-core simulate`."""
 
+import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from rich.console import Console
 from rich.progress import Progress
@@ -13,10 +14,42 @@ from typer import Argument, BadParameter, Option
 
 from .. import StorageError, _core
 from .._simulate import chart as charts
-from .._simulate import inputs
+from .._simulate import cluster, inputs
 from .._simulate.study import POLICIES, SATURATED, Result, Study
 
 _LENGTHS = "N, LOW-HIGH, or a CSV file of length,probability."
+
+
+def _print_rows(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(" ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+
+
+def _print_cluster(results: Sequence[cluster.ClusterResult]) -> None:
+    head = ["workers", "tiers", "hits", "first-mean", "first-p50", "first-p99", "done-p99"]
+    rows = [
+        [
+            str(result.workers),
+            result.tiers,
+            f"{result.hit_rate:.1%}",
+            f"{result.first_token_mean:,.2f}",
+            f"{result.first_token_p50:,.2f}",
+            f"{result.first_token_p99:,.2f}",
+            f"{result.completion_p99:,.1f}",
+        ]
+        for result in results
+    ]
+    _print_rows([head, *rows])
+    print(f"\nSimulated. Times are seconds. The best hit rate is {results[0].best_hit_rate:.1%}.")
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[], None]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Simulating", total=total)
+        yield lambda: bar.advance(task)
 
 
 def _print_table(results: Sequence[Result]) -> None:
@@ -38,9 +71,7 @@ def _print_table(results: Sequence[Result]) -> None:
         ]
         for result in results
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(" ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+    _print_rows(rows)
     print(
         "\nSimulated. Times are seconds. Memory is the share in use while requests waited for it."
     )
@@ -71,14 +102,30 @@ def simulate(
     ] = 32768,
     max_batch: Annotated[int, Option(min=1, max=4096)] = 2048,
     prefill_chunk: Annotated[int, Option(min=1, max=4096)] = 1024,
+    workers: Annotated[
+        list[int] | None,
+        Option(min=1, max=1024, help="Compare the tiers of so many machines. May be repeated."),
+    ] = None,
+    routing: Annotated[
+        Literal["least-loaded", "prefix"], Option(help="How requests reach --workers.")
+    ] = "least-loaded",
+    speed: Annotated[
+        float, Option(help="With --workers: times the trace's rate, or requests a second.")
+    ] = 1,
     seed: int = 1,
     chart: Annotated[Path | None, Option(help="Write an SVG chart here.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Compare the scheduler with reserving and with recomputing, on a virtual clock."""
+    """Compare the scheduler with reserving and with recomputing, or size a cluster."""
     loads = sorted(set(load or [0.7, 0.9, 1.2]))
     if not all(0.01 <= share <= 10 for share in loads):
         raise BadParameter("--load is a share from 0.01 to 10, such as 0.9")
+    if workers and (load or chart):
+        raise BadParameter("--workers takes --speed in place of --load, and draws no --chart")
+    if not 0.001 <= speed <= 1e6 or (not workers and (speed != 1 or routing != "least-loaded")):
+        raise BadParameter(
+            "--speed is from 0.001 to a million, and it and --routing need --workers"
+        )
     if chart and not chart.parent.is_dir():
         raise BadParameter(f"--chart: there is no folder {chart.parent}")
     config_file = os.fsencode(config / "config.json" if config.is_dir() else config)
@@ -92,10 +139,28 @@ def simulate(
         config_file, inputs.read_machine(machine), listed, max_tokens, max_batch, prefill_chunk
     )
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Simulating", total=len(POLICIES) * (1 + len(loads)))
-        results = study.run(loads, len(os.sched_getaffinity(0)), lambda: bar.advance(task))
+    if workers:
+        _compare_tiers(study, sorted(set(workers)), routing == "prefix", speed, as_json)
+    else:
+        _compare_policies(study, loads, chart, as_json)
+
+
+def _compare_tiers(
+    study: Study, sizes: Sequence[int], by_prefix: bool, speed: float, as_json: bool
+) -> None:
+    with _progress(len(sizes) * len(list(cluster.with_each_tier(study.machine)))) as advance:
+        results = cluster.run(study, sizes, by_prefix, speed, len(os.sched_getaffinity(0)), advance)
+    if as_json:
+        print(json.dumps(list(map(dataclasses.asdict, results)), indent=2))
+    else:
+        _print_cluster(results)
+
+
+def _compare_policies(
+    study: Study, loads: Sequence[float], chart: Path | None, as_json: bool
+) -> None:
+    with _progress(len(POLICIES) * (1 + len(loads))) as advance:
+        results = study.run(loads, len(os.sched_getaffinity(0)), advance)
     results.sort(key=lambda result: result.load)
     if as_json:
         print(json.dumps(list(map(_as_json, results)), indent=2))

@@ -32,13 +32,29 @@ class Machine:
     host_bytes_per_second: float = 25e9
     disk_bytes: float = 0
     disk_bytes_per_second: float = 2e9
+    remote_bytes: float = 0
+    """What each worker adds to the store that all share."""
+    remote_bytes_per_second: float = 10e9
+    remote_seconds: float = 0
+    fabric_bytes_per_second: float = 0
+    """Of all the workers' links together. 0 is no limit."""
 
 
 # Assumed, not measured: half of the peak arithmetic, three quarters of the peak bandwidth, and
 # 25 GB/s over each GPU's bus.
+_EIGHT_GPUS = Machine(4000e12, 20e12, 500e9, 2e-3, 1000e9, 200e9)
 MACHINES = {
     "h100": Machine(500e12, 2.5e12, 55e9, 1e-3, 128e9, 25e9),
-    "8xh100": Machine(4000e12, 20e12, 500e9, 2e-3, 1000e9, 200e9),
+    "8xh100": _EIGHT_GPUS,
+    # With local disks, and another terabyte for a shared store, over a 400 Gb/s link.
+    "8xh100-cluster": dataclasses.replace(
+        _EIGHT_GPUS,
+        disk_bytes=4e12,
+        disk_bytes_per_second=20e9,
+        remote_bytes=1000e9,
+        remote_bytes_per_second=40e9,
+        remote_seconds=2e-4,
+    ),
 }
 
 

@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from .. import _core
 from .inputs import Machine, Request
@@ -37,7 +38,7 @@ class Result:
     memory_timeline: list[tuple[float, float]] = dataclasses.field(repr=False)
 
 
-def _percentile(values: list[float], share: float) -> float:
+def percentile(values: list[float], share: float) -> float:
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
@@ -49,7 +50,7 @@ class Study:
     max_tokens: int
     max_batch: int
     prefill_chunk: int
-    _stop: threading.Event = dataclasses.field(default_factory=threading.Event)
+    stop: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def run(
         self, loads: Sequence[float], threads: int, on_done: Callable[[], None]
@@ -57,7 +58,7 @@ class Study:
         """Saturated first, which gives the capacity that `loads` are shares of."""
 
         def run_one(policy: str, load: float, stretch: float) -> Result:
-            result = self._simulate(policy, load, stretch)
+            result = self._run_policy(policy, load, stretch)
             on_done()
             return result
 
@@ -70,18 +71,24 @@ class Study:
                 jobs = [(policy, load, stretch / load) for load in loads for policy in POLICIES]
                 return results + list(pool.map(lambda job: run_one(*job), jobs))
             finally:
-                self._stop.set()
+                self.stop.set()
 
-    def _simulate(self, policy: str, load: float, stretch: float) -> Result:
-        arrivals = [request.arrival * stretch for request in self.requests]
-        report = _core.simulate(
+    def simulate(
+        self, policy: str, arrivals: Sequence[float], workers: int = 1, by_prefix: bool = False
+    ) -> dict[str, Any]:
+        return _core.simulate(
             self.config,
             dataclasses.asdict(self.machine),
             policy,
             (self.max_tokens, self.max_batch, self.prefill_chunk),
+            (workers, by_prefix),
             [(time, *request[1:]) for time, request in zip(arrivals, self.requests, strict=True)],
-            self._stop.is_set,
+            self.stop.is_set,
         )
+
+    def _run_policy(self, policy: str, load: float, stretch: float) -> Result:
+        arrivals = [request.arrival * stretch for request in self.requests]
+        report = self.simulate(policy, arrivals)
         started, first_token, finished, gaps = map(list, zip(*report["outcomes"], strict=True))
         timeline = report["timeline"]
         duration = timeline[-1][0]
@@ -99,10 +106,10 @@ class Study:
             tokens_per_second=tokens / seconds,
             memory_used=report["memory_used_then"] if short else None,
             short_of_memory=short / duration,
-            first_token_p99=_percentile(since_arrival(first_token), 0.99),
-            completion_p50=_percentile(since_arrival(finished), 0.5),
-            completion_p99=_percentile(since_arrival(finished), 0.99),
-            longest_gap_p99=_percentile(gaps, 0.99),
+            first_token_p99=percentile(since_arrival(first_token), 0.99),
+            completion_p50=percentile(since_arrival(finished), 0.5),
+            completion_p99=percentile(since_arrival(finished), 0.99),
+            longest_gap_p99=percentile(gaps, 0.99),
             stalled=report["stalled_seconds"] / (sum(finished) - sum(started)),
             suspensions=report["suspensions"],
             tokens_recomputed=report["tokens_recomputed"],

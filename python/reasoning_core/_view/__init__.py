@@ -48,7 +48,8 @@ def live_page(settings: Mapping[str, object]) -> str:
 def frame(tree: Mapping[str, object]) -> str:
     """It keeps the page apart from the notebook's styles and scripts."""
     page = html.escape(_page(tree, live=False))
-    return f'<iframe sandbox="allow-scripts" srcdoc="{page}" style="width:100%;height:560px;border:0"></iframe>'
+    style = "width:100%;height:560px;border:0"
+    return f'<iframe sandbox="allow-scripts" srcdoc="{page}" style="{style}"></iframe>'
 
 
 def save(path: bytes, tree: Mapping[str, object]) -> None:

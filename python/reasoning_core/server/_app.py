@@ -1,7 +1,8 @@
 """The routes."""
 
+import functools
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 import prometheus_client
@@ -16,8 +17,10 @@ from . import _bodies
 from ._completions import Answering, prepare_chat, prepare_text
 from ._errors import Refusal, refusal_for
 from ._exchange import Channel, Exchange, json_response
+from ._handover import HEARTBEAT_SECONDS, Handover
 from ._limits import Limits
 from ._messages import Template
+from ._prefilling import prefill
 from ._service import Service
 from ._trees import RemoteTree, Trees, node_json
 
@@ -38,6 +41,8 @@ def create_app(
     api_keys: Mapping[str, str] | None = None,
     limits: Limits | None = None,
     scorers: Mapping[str, rc.search.Scorer] | None = None,
+    prefill_workers: Sequence[str] = (),
+    prefill_key: str | None = None,
     **defaults: Unpack[rc.Options],
 ) -> FastAPI:
     """An app to run or to mount. It needs no lifespan events, and does not close `gen`.
@@ -46,24 +51,69 @@ def create_app(
         model: The name that clients ask for.
         api_keys: Each key's namespace. Without any, all callers share the namespace "".
         scorers: More that a search may name, such as an `rc.ValueHead`.
+        prefill_workers: The URLs of servers that put long prompts in `gen`'s remote cache.
+        prefill_key: Their API key.
         defaults: For what a request leaves out. A thinking budget here is also a ceiling.
     """
-    if not isinstance(gen, rc.Generator):
-        raise rc.ArgumentError(f"gen must be an rc.Generator, got {gen!r}")
+    _check(gen)
     if taken := defaults.keys() & _SET_BY_REQUESTS:
         raise rc.ArgumentError(f"{taken.pop()} cannot have a default, since each request sets it")
     # So that a wrong default fails here, and not in every request.
     trial: Any = {**defaults, "chat_template_kwargs": None}
     gen.generate_many([], **trial)
-    service = Service(gen, model, api_keys, limits or Limits(), scorers or {}, defaults)
+    limits = limits or Limits()
+    handover = Handover(gen, prefill_workers, prefill_key, limits) if prefill_workers else None
+    service = Service(gen, model, api_keys, limits, scorers or {}, defaults, handover)
     template = Template(gen)
+    app = _monitored_app(service)
+    _add_completions(app, service, template)
+    _add_trees(app, service, Trees(service, template))
+    _add_page(app, service)
+    return app
+
+
+def create_prefill_app(
+    gen: rc.Generator,
+    *,
+    model: str = "default",
+    api_keys: Sequence[str] | None = None,
+    limits: Limits | None = None,
+) -> FastAPI:
+    """An app that computes prompts into `gen`'s remote cache, for other servers.
+
+    Its callers name the namespace, so a key to it is not for tenants.
+    """
+    _check(gen)
+    if isinstance(api_keys, str):
+        raise rc.ArgumentError("api_keys must be a list of keys")
+    keys = None if api_keys is None else dict.fromkeys(api_keys, "")
+    service = Service(gen, model, keys, limits or Limits(), {}, {})
+    app = _monitored_app(service)
+
+    @app.post("/v1/prefill")
+    async def take_prompt(request: Request) -> Response:
+        service.namespace(request)
+        work = functools.partial(prefill, service, await service.read(request, _bodies.Prefill))
+        return Exchange(work, service.limits.stall_seconds, HEARTBEAT_SECONDS)
+
+    @app.post("/v1/{_route:path}")
+    async def redirect(_route: str) -> Response:
+        raise Refusal(404, "this is a prefill worker. Send requests to a decode worker.")
+
+    return app
+
+
+def _check(gen: object) -> None:
+    if not isinstance(gen, rc.Generator):
+        raise rc.ArgumentError(f"gen must be an rc.Generator, got {gen!r}")
+
+
+def _monitored_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)  # Its pages of docs would load from a CDN.
     for kind in (Refusal, rc.Error, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    _add_completions(app, service, template)
-    _add_trees(app, service, Trees(service, template))
     _add_models(app, service)
-    _add_open_routes(app, service)
+    _add_monitoring(app, service)
     return app
 
 
@@ -165,13 +215,17 @@ def _add_models(app: FastAPI, service: Service) -> None:
         return json_response(card)
 
 
-def _add_open_routes(app: FastAPI, service: Service) -> None:
-    """These need no key."""
+def _add_page(app: FastAPI, service: Service) -> None:
+    """It needs no key, and asks for one."""
     page = _view.live_page({"needs_key": service.needs_key, "scorers": list(service.scorers)})
 
     @app.get("/")
     async def home() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": "frame-ancestors 'self'"})
+
+
+def _add_monitoring(app: FastAPI, service: Service) -> None:
+    """These need no key."""
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -165,6 +165,12 @@ class NewTree(Generating):
     expires_in: Annotated[float, Field(gt=0)] | None = None
 
 
+class Prefill(Body):
+    prompt: list[int]
+    namespace: str = ""
+    arithmetic_id: str | None = None
+
+
 class Expand(Generating):
     n: Annotated[int, Field(ge=1)] = 1
     index: Annotated[int, Field(ge=0)] = 0

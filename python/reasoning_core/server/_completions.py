@@ -125,14 +125,15 @@ class Answering:
             await channel.event(self._envelope | {"choices": [], "usage": answer["usage"]})
         return self._envelope | answer
 
-    def _prepare(self) -> Prepared:
-        prepared = self._translate()
+    async def _prepare(self) -> Prepared:
+        service = self._service
+        prepared = await service.in_thread(self._translate)
         prepared.options["namespace"] = self._namespace
         self._envelope["seed"] = prepared.options["seed"]
+        await all_or_none(service.hand_over(one, prepared.options) for one in prepared.prompts)
         return prepared
 
-    def _start(self) -> list[tuple[rc.Run[rc.Completion], Choice]]:
-        prepared = self._prepare()
+    def _start(self, prepared: Prepared) -> list[tuple[rc.Run[rc.Completion], Choice]]:
         options = prepared.options
         started = []
         try:
@@ -148,7 +149,8 @@ class Answering:
         return started
 
     async def _sample(self, channel: Channel) -> Json:
-        started = await self._service.in_thread(self._start, undo=_cancel)
+        prepared = await self._prepare()
+        started = await self._service.in_thread(lambda: self._start(prepared), undo=_cancel)
         try:
             if self._body.stream:
                 await channel.start_stream()
@@ -183,7 +185,7 @@ class Answering:
 
     async def _search(self, channel: Channel, plan: Plan) -> Json:
         service = self._service
-        prepared = await service.in_thread(self._prepare)
+        prepared = await self._prepare()
         choice = prepared.choice_for(0)
         search = await open_search(service, prepared.prompts[0], prepared.options)
         with search.tree:

@@ -77,8 +77,14 @@ def json_response(data: object) -> Response:
 class Exchange(Response):
     """Does `work`, which gives JSON or else streams, and cancels it if the client is lost."""
 
-    def __init__(self, work: Callable[[Channel], Awaitable[Any]], stall_seconds: float) -> None:
+    def __init__(
+        self,
+        work: Callable[[Channel], Awaitable[Any]],
+        stall_seconds: float,
+        keep_alive_seconds: float = _KEEP_ALIVE_SECONDS,
+    ) -> None:
         super().__init__()
+        self._keep_alive_seconds = keep_alive_seconds
         self._work = work
         self._stall_seconds = stall_seconds
 
@@ -88,7 +94,7 @@ class Exchange(Response):
         watching = asyncio.ensure_future(_disconnection(receive))
         with contextlib.suppress(_ClientLost):
             try:
-                while not await _any_done(working, watching):
+                while not await _any_done(self._keep_alive_seconds, working, watching):
                     if channel.streaming:
                         await channel.write(b": working\n\n")
             finally:
@@ -113,8 +119,8 @@ async def _disconnection(receive: Receive) -> None:
         pass
 
 
-async def _any_done(*tasks: asyncio.Future[Any]) -> bool:
-    done, _ = await asyncio.wait(tasks, timeout=_KEEP_ALIVE_SECONDS, return_when="FIRST_COMPLETED")
+async def _any_done(seconds: float, *tasks: asyncio.Future[Any]) -> bool:
+    done, _ = await asyncio.wait(tasks, timeout=seconds, return_when="FIRST_COMPLETED")
     return bool(done)
 
 

@@ -26,6 +26,10 @@ class Limits:
     """A tree that is not used for so long closes."""
     stall_seconds: float = 30
     """A client that takes nothing, or sends nothing of its body, for so long is dropped."""
+    prefill_tokens: int = 512
+    """A prompt with so many new tokens goes to a prefill worker, if there are any."""
+    prefill_seconds: float = 120
+    """Beyond it, the prompt is taken back."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

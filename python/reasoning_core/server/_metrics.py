@@ -17,6 +17,9 @@ _COUNTERS = {
     "reasoning_core:draft_tokens_proposed": ("draft_tokens_proposed", "Guesses verified."),
     "reasoning_core:draft_tokens_accepted": ("draft_tokens_accepted", "Guesses that were right."),
     "reasoning_core:disk_errors": ("disk_errors", "Pages that the disk lost or refused."),
+    "reasoning_core:remote_hits": ("remote_hits", "Pages read from the remote cache."),
+    "reasoning_core:remote_bytes_written": ("remote_bytes_written", "KV published."),
+    "reasoning_core:remote_errors": ("remote_errors", "Outages, and damaged or refused pages."),
 }
 _GAUGES = {
     "vllm:num_requests_running": ("runs_running", "Sequences in the batch."),
@@ -26,6 +29,7 @@ _GAUGES = {
     "reasoning_core:device_bytes": ("device_bytes", "KV on the device."),
     "reasoning_core:host_bytes": ("host_bytes", "KV in the host cache."),
     "reasoning_core:disk_bytes": ("disk_bytes", "KV in the disk cache."),
+    "reasoning_core:remote_available": ("remote_available", "1 while the remote cache is in use."),
 }
 
 
@@ -70,6 +74,7 @@ class Metrics:
         self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found.").labels(model)
         self._ends = counter("vllm:request_success", "Sequences answered.", "finished_reason")
         self._governed = counter("reasoning_core:governed", "Sequences cut short.", "governor")
+        self._handovers = counter("reasoning_core:handovers", "Prompts sent away.", "outcome")
         self.first_token = seconds("vllm:time_to_first_token_seconds", "From a request's arrival.")
         self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between tokens.")
         self.whole = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
@@ -78,6 +83,9 @@ class Metrics:
         for counter in self._prompt_counters:
             counter.inc(usage.prompt_tokens)
         self._hits.inc(usage.cached_tokens)
+
+    def count_handover(self, succeeded: bool) -> None:
+        self._handovers.labels(self._model, "published" if succeeded else "failed").inc()
 
     def count_end(self, reason: str, governor: str | None) -> None:
         self._ends.labels(self._model, reason).inc()

@@ -18,7 +18,7 @@ _SECONDS_FOR_LAST_WORDS = 5
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found out at once. It does not listen yet."""
+    """Before the model loads, so that a port in use is found at once. It does not listen yet."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind)
@@ -84,7 +84,7 @@ def run(app: ASGIApp, gen: rc.Generator, bound: socket.socket, drain_seconds: in
         timeout_graceful_shutdown=drain_seconds + _SECONDS_FOR_LAST_WORDS,
     )
     server = _DrainingServer(config, drain_seconds, gen.close)
-    # uvicorn raises the signal again when it is done, which would end us before the disk is written.
+    # uvicorn raises the signal again at its end, which would end us before the disk is written.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     server.run([bound])

@@ -17,6 +17,7 @@ import reasoning_core as rc
 from .._specs import SCORERS
 from . import _bodies
 from ._errors import Refusal, invalid
+from ._handover import Handover
 from ._limits import Limits
 from ._metrics import Metrics
 
@@ -45,6 +46,7 @@ class Service:
         limits: Limits,
         scorers: Mapping[str, rc.search.Scorer],
         defaults: rc.Options,
+        handover: Handover | None = None,
     ) -> None:
         self.gen = gen
         self.model = model
@@ -52,6 +54,7 @@ class Service:
         self.scorers = {**SCORERS, **scorers}
         self.defaults = {name: value for name, value in defaults.items() if value is not None}
         self.metrics = Metrics(gen, model)
+        self._handover = handover
         self._namespaces = None if api_keys is None else self._by_digest(api_keys)
         self._in_flight: Counter[str] = Counter()
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "reasoning-core-server")
@@ -107,6 +110,19 @@ class Service:
             yield
         finally:
             self._in_flight[namespace] -= sequences
+
+    async def hand_over(self, prompt: Any, options: Mapping[str, Any]) -> None:
+        """Has a prefill worker compute these ids or messages, if that is worth it."""
+        if self._handover is None or options.get("prompt_logprobs") is not None:
+            return
+        if prompt and isinstance(prompt[0], Mapping):
+            messages = prompt
+            to_template: Any = {
+                name: options.get(name) for name in ("tools", "chat_template_kwargs")
+            }
+            prompt = await self.in_thread(lambda: self.gen.tokenize(messages, **to_template))
+        if (succeeded := await self._handover.prefill(options["namespace"], prompt)) is not None:
+            self.metrics.count_handover(succeeded)
 
     def seconds_to_next_event(self) -> float:
         """An event costs the same for one token as for several, and each waking of this thread

@@ -263,6 +263,7 @@ class Trees:
                 service.place_in_queue(namespace, plan.sequences if plan else 1, "search")
             )
             prompt, options = await service.in_thread(lambda: self._prepare(namespace, body))
+            await service.hand_over(prompt, options)
             search = await open_search(service, prompt, options) if plan else None
             tree = (
                 search.tree

@@ -1,0 +1,154 @@
+#include "simulate/worker.h"
+
+#include "base/numeric.h"
+
+namespace reasoning_core::simulate {
+namespace {
+
+class Reservation final : public Admission {
+ public:
+  explicit Reservation(int capacity) : capacity_(capacity) {}
+
+  bool admits(const Ranked& running, const Sequence& next) override {
+    const auto reserved = [](const Sequence& one) {
+      return pages_for(one.first_length + one.most_tokens);
+    };
+    std::int64_t pages = reserved(next);
+    for (const Sequence* sequence : running) pages += reserved(*sequence);
+    return pages <= capacity_;
+  }
+
+ private:
+  int capacity_;
+};
+
+}  // namespace
+
+Worker::Worker(const CostModel& cost, const Settings& settings,
+               const std::vector<Request>& requests, Fabric& fabric, Report& report)
+    : cost_(&cost),
+      settings_(&settings),
+      requests_(&requests),
+      report_(&report),
+      tree_(cost.pages_in(settings.machine.kv_bytes),
+            tiered() ? cost.pages_in(settings.machine.host_bytes) : 0),
+      storage_(static_cast<std::size_t>(cost.page_bytes())),
+      tiers_(tree_, with_lower_tiers(storage_, fabric)),
+      admission_(new_admission()),
+      scheduler_(tree_, tiers_, *admission_, {settings.max_batch, settings.prefill_chunk, false}),
+      carriers_(storage_.mover, fabric, settings.machine, cost.page_bytes()) {}
+
+Storage& Worker::with_lower_tiers(Storage& storage, const Fabric& fabric) {
+  if (!tiered()) return storage;
+  storage.index = DiskIndex(cost_->pages_in(settings_->machine.disk_bytes));
+  if (!fabric.has_store()) return storage;
+  Step page;
+  for (int position = 0; position < kPageTokens; ++position)
+    page.rows.push_back({0, position, 0, true});
+  storage.remote_health = std::make_unique<RemoteHealth>(
+      EngineOptions().remote_timeout_seconds, cost_->seconds(page, 0, 0), [this] { return now_; },
+      [](const std::string&) {});
+  return storage;
+}
+
+std::unique_ptr<Admission> Worker::new_admission() const {
+  if (tiered()) return std::make_unique<Forecast>(tree_, tiers_.capacity());
+  if (settings_->policy == Policy::kRecompute) return std::make_unique<Admission>();
+  return std::make_unique<Reservation>(tree_.pool().capacity());
+}
+
+double Worker::memory_used() const {
+  return 1.0 * tree_.pool().device.pages(Claim::kPinned).size() / tree_.pool().device.capacity();
+}
+
+void Worker::give(int request) {
+  ++load_;
+  inbox_.push_back(request);
+  if (!stepping_) round_ends_ = std::min(round_ends_, (*requests_)[request].arrival);
+}
+
+bool Worker::run_next_event() {
+  const double time = next_event();
+  carriers_.run_until(time);
+  if (stepping_ && time < round_ends_) return false;
+  end_round(time);
+  begin_round();
+  return true;
+}
+
+// A request's own text is its number, negated so that it is no block's.
+void Worker::arrive(int number) {
+  const Request& request = (*requests_)[number];
+  Job& job = jobs_.emplace_back();
+  job.request = number;
+  job.cursor = tree_.open("");
+  for (int position = 0; position < request.prompt_tokens; ++position) {
+    const std::size_t block = position / kBlockTokens;
+    tree_.advance(job.cursor, block < request.blocks.size() ? request.blocks[block] : ~number);
+  }
+  job.next_output = request.prompt_tokens - 1;
+  job.most_tokens = settings_->max_tokens;
+  scheduler_.add(&job);
+  unstarted_.push_back(&job);
+}
+
+void Worker::begin_round() {
+  for (const int request : std::exchange(inbox_, {})) arrive(request);
+  scheduler_.schedule();
+  carriers_.start_idle(now_);
+  const Step& step = scheduler_.step();
+  stepping_ = !step.rows.empty();
+  if (stepping_) {
+    const int on_host = tree_.pinned() > tree_.pool().device.capacity()
+                            ? tree_.pool().host.pages(Claim::kPinned).size()
+                            : 0;
+    const double seconds = cost_->seconds(step, scheduler_.outputs().size(), on_host);
+    if (scheduler_.is_prefilling()) tiers_.remote().note_prefill(count_of(step.rows), seconds);
+    round_ends_ = now_ + seconds;
+  } else {
+    round_ends_ = scheduler_.idle() || tiers_.busy() ? kNever : now_;
+  }
+}
+
+void Worker::end_round(double time) {
+  for (; !unstarted_.empty() && unstarted_.front()->started; unstarted_.pop_front()) {
+    report_->outcomes[unstarted_.front()->request].started = now_;
+  }
+  const double seconds = time - std::exchange(now_, time);
+  Stats stats;
+  scheduler_.report(stats);
+  if (stats.runs_waiting > 0 && stats.runs_running < settings_->max_batch) {
+    report_->seconds_short_of_memory += seconds;
+    report_->memory_used_then += seconds * memory_used();
+  }
+  report_->stalled_seconds += seconds * scheduler_.stalled();
+  for (const OutputRow& output : scheduler_.outputs()) emit(static_cast<Job&>(*output.sequence));
+}
+
+void Worker::emit(Job& job) {
+  Outcome& outcome = report_->outcomes[job.request];
+  if (job.tokens == 0) {
+    outcome.first_token = job.last_token = now_;
+    report_->prompt_tokens_cached += std::max(0, job.cursor.length - job.rows_written);
+  }
+  outcome.longest_gap = std::max(outcome.longest_gap, now_ - std::exchange(job.last_token, now_));
+  ++report_->tokens;
+  if (++job.tokens < (*requests_)[job.request].output_tokens) {
+    tree_.advance(job.cursor, ~job.request, true);
+    return;
+  }
+  outcome.finished = now_;
+  --load_;
+  scheduler_.remove(&job);
+  tree_.release(job.cursor, Release::kKeep);
+}
+
+void Worker::add_totals() {
+  Stats stats;
+  scheduler_.report(stats);
+  report_->suspensions += stats.suspensions;
+  report_->tokens_recomputed += stats.tokens_recomputed;
+  report_->bytes_moved += carriers_.pages_moved * cost_->page_bytes();
+}
+
+}  // namespace reasoning_core::simulate

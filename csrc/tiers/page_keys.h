@@ -1,0 +1,41 @@
+#pragma once
+
+#include <ranges>
+#include <vector>
+
+#include "cache/radix_tree.h"
+
+namespace reasoning_core {
+
+// What a page is called on disk and in a remote store. A key covers the storage's identity, the
+// namespace, and every token up to the last position.
+class PageKeys {
+ public:
+  PageKeys(const RadixTree& tree, const Digest& identity) : tree_(&tree), identity_(&identity) {}
+
+  Digest of(Page* page, int positions = kPageTokens) {
+    Page* const last_full = positions == kPageTokens ? page : page->parent;
+    unkeyed_.clear();
+    for (Page* above = last_full; above && !above->has_key; above = above->parent)
+      unkeyed_.push_back(above);
+    for (Page* next : std::views::reverse(unkeyed_)) {
+      next->key = next->is_root() ? chained(*identity_, tree_->namespace_of(next))
+                                  : chained(next->parent->key, next->tokens);
+      next->has_key = true;
+    }
+    return last_full == page ? page->key
+                             : chained(last_full->key, page->own_tokens().first(positions));
+  }
+
+ private:
+  template <class Items>
+  static Digest chained(const Digest& above, const Items& items) {
+    return Sha256().add_list(above).add_list(items).finish();
+  }
+
+  const RadixTree* tree_;
+  const Digest* identity_;
+  std::vector<Page*> unkeyed_;
+};
+
+}  // namespace reasoning_core

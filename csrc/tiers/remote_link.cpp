@@ -1,0 +1,189 @@
+#include "tiers/remote_link.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+#include "base/fail.h"
+#include "base/numeric.h"
+#include "tiers/disk_folder.h"
+
+namespace reasoning_core {
+namespace {
+
+// In each direction. While one checks sums or copies, the other keeps the network busy.
+constexpr int kThreads = 2;
+constexpr int kLookUpBatch = 1024;
+
+struct Greeting {
+  std::array<char, 248> arithmetic_id;
+  std::uint64_t checksum;
+};
+
+std::string name_of(const Digest& key, const char* kind = "") {
+  std::string name = concat("rc:kv", kDiskFormat, ":", kind);
+  for (const std::uint8_t byte : key) {
+    for (const int digit : {byte >> 4, byte & 15}) name += "0123456789abcdef"[digit];
+  }
+  return name;
+}
+
+std::vector<RemoteItem> keys_of(std::span<Transfer* const> batch) {
+  std::vector<RemoteItem> items;
+  for (const Transfer* transfer : batch) items.push_back({name_of(transfer->entry.key)});
+  return items;
+}
+
+template <class Value>
+std::span<std::byte> bytes_of(Value& value) {
+  return std::as_writable_bytes(std::span(&value, 1));
+}
+
+// It notes on the transfers what they cost, and why the store failed them.
+Mover::Carrier reporting(int threads, Mover::Carrier carry) {
+  return [threads, carry = std::move(carry)](std::span<Transfer* const> batch) {
+    const auto start = std::chrono::steady_clock::now();
+    try {
+      carry(batch);
+    } catch (const std::exception& error) {
+      for (Transfer* transfer : batch) {
+        transfer->succeeded = false;
+        transfer->failure = error.what();
+      }
+    }
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    for (Transfer* transfer : batch) transfer->seconds = took.count() / count_of(batch) / threads;
+  };
+}
+
+}  // namespace
+
+RemoteLink::RemoteLink(std::shared_ptr<RemoteStore> store, Backend& backend, const Digest& model,
+                       Warn warn)
+    : store_(std::move(store)),
+      backend_(&backend),
+      info_(backend.info()),
+      model_(model),
+      warn_(std::move(warn)),
+      scratch_(sizeof(Greeting) + sizeof(std::uint64_t) * staging_pages(info_.page_bytes)) {
+  try {
+    register_memory();
+  } catch (const std::exception& error) {
+    unregister_memory();
+    fail(ErrorCode::kStorage, "the remote cache cannot register memory: ", error.what());
+  }
+}
+
+RemoteLink::~RemoteLink() { unregister_memory(); }
+
+void RemoteLink::register_memory() {
+  const bool on_gpu = backend_->host_address(0) == nullptr;
+  const int slots =
+      info_.host_pages + (on_gpu ? staging_slots(info_.page_bytes) : info_.pool_pages);
+  const std::span pages(backend_->host_address(on_gpu ? info_.pool_pages : 0),
+                        slots * info_.page_bytes);
+  for (const auto memory : {pages, std::span(scratch_.data(), scratch_.size())}) {
+    store_->register_memory(memory);
+    registered_.push_back(memory);
+  }
+}
+
+void RemoteLink::unregister_memory() {
+  for (const auto memory : registered_) store_->unregister_memory(memory);
+}
+
+// Its own id replaces another, so that the warnings end when a whole fleet has been upgraded.
+void RemoteLink::greet() {
+  Greeting& greeting = *scratch_.data<Greeting>();
+  RemoteItem item{name_of(model_, "model:"), bytes_of(greeting.arithmetic_id),
+                  bytes_of(greeting.checksum)};
+  store_->get({&item, 1});
+  if (item.done && greeting.checksum == page_checksum(model_, item.body)) {
+    const auto& id = greeting.arithmetic_id;
+    const std::string theirs(id.begin(), std::ranges::find(id, '\0'));
+    if (theirs == info_.arithmetic_id) return;
+    if (!warned_of_stranger_.test_and_set()) {
+      warn_(concat("another engine uses the remote cache for this model with the arithmetic id ",
+                   theirs, ", and this one has ", info_.arithmetic_id,
+                   ". Their bits differ, so they share no pages."));
+    }
+  }
+  greeting = {};
+  info_.arithmetic_id.copy(greeting.arithmetic_id.data(), greeting.arithmetic_id.size());
+  greeting.checksum = page_checksum(model_, item.body);
+  store_->remove({&item, 1});
+  store_->put({&item, 1});
+}
+
+void RemoteLink::add_threads(Mover& mover) {
+  mover.add_thread(Lane::kAsk, kLookUpBatch, reporting(1, [this](Batch batch) { look_up(batch); }));
+  // The first half of the staging slots is the disk's.
+  const int staging = staging_pages(info_.page_bytes);
+  const int batch_size = staging / (2 * kThreads);
+  for (int thread = 0; thread < 2 * kThreads; ++thread) {
+    const bool fetches = thread < kThreads;
+    const auto carry = fetches ? &RemoteLink::fetch : &RemoteLink::publish;
+    const int first = thread * batch_size;
+    const PageAccess access(*backend_, info_.pool_pages + info_.host_pages + staging + first);
+    auto* checksums = reinterpret_cast<std::uint64_t*>(scratch_.data<Greeting>() + 1) + first;
+    mover.add_thread(fetches ? Lane::kFetch : Lane::kPublish, batch_size,
+                     reporting(kThreads, [this, carry, access, checksums](Batch batch) {
+                       (this->*carry)(batch, access, checksums);
+                     }));
+  }
+}
+
+void RemoteLink::look_up(Batch batch) {
+  if (batch.front()->route == Route::kGreet) {
+    greet();
+    batch.front()->succeeded = true;
+    return;
+  }
+  std::vector<RemoteItem> items = keys_of(batch);
+  store_->exists(items);
+  for (std::size_t i = 0; i < batch.size(); ++i) batch[i]->succeeded = items[i].done;
+}
+
+std::vector<RemoteItem> RemoteLink::values_of(Batch batch, std::span<std::byte* const> pages,
+                                              std::uint64_t* checksums) const {
+  std::vector<RemoteItem> items = keys_of(batch);
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    items[i].body = {pages[i], info_.page_bytes};
+    items[i].trailer = bytes_of(checksums[i]);
+  }
+  return items;
+}
+
+// A value that cannot be read is removed, since a store may keep it in place of a later put.
+void RemoteLink::fetch(Batch batch, const PageAccess& access, std::uint64_t* checksums) {
+  std::vector<RemoteItem> useless;
+  access.with_pages(batch, [&](std::span<std::byte* const> pages) {
+    std::vector<RemoteItem> items = values_of(batch, pages, checksums);
+    store_->get(items);
+    for (std::size_t i = 0; i < items.size(); ++i) {
+      Transfer& transfer = *batch[i];
+      transfer.succeeded =
+          items[i].done && checksums[i] == page_checksum(transfer.entry.key, items[i].body);
+      transfer.damaged = items[i].done && !transfer.succeeded;
+      if (!transfer.succeeded) useless.push_back({items[i].key});
+    }
+  });
+  if (!useless.empty()) store_->remove(useless);
+}
+
+void RemoteLink::publish(Batch batch, const PageAccess& access, std::uint64_t* checksums) {
+  look_up(batch);
+  std::vector<Transfer*> lacking;
+  std::ranges::remove_copy_if(batch, std::back_inserter(lacking), &Transfer::succeeded);
+  if (lacking.empty()) return;
+  access.with_pages(lacking, [&](std::span<std::byte* const> pages) {
+    std::vector<RemoteItem> items = values_of(lacking, pages, checksums);
+    for (std::size_t i = 0; i < items.size(); ++i)
+      checksums[i] = page_checksum(lacking[i]->entry.key, items[i].body);
+    store_->put(items);
+    for (std::size_t i = 0; i < items.size(); ++i)
+      lacking[i]->succeeded = lacking[i]->sent = items[i].done;
+  });
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,204 @@
+#include "tiers/remote_tier.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace reasoning_core {
+namespace {
+
+// Enough to keep the network busy through a step. Each holds a slot that cannot be reused.
+constexpr int kBackgroundWrites = 128;
+constexpr double kSecondsBetweenChecks = 0.02;
+
+}  // namespace
+
+RemoteTier::RemoteTier(RadixTree& tree, Storage& storage)
+    : tree_(&tree),
+      mover_(&storage.mover),
+      health_(storage.remote_health.get()),
+      keys_(tree, storage.identity) {}
+
+void RemoteTier::begin() {
+  answers_.clear();
+  if (health_) health_->tick();
+}
+
+Transfer* RemoteTier::start(const Transfer& transfer) {
+  Awaited& awaited = awaited_[transfer.route];
+  if (awaited.transfers.empty()) awaited.last_progress = now();
+  return *awaited.transfers.insert(mover_->add(transfer)).first;
+}
+
+void RemoteTier::finish(Transfer& transfer) {
+  Awaited& awaited = awaited_[transfer.route];
+  const bool was_awaited = awaited.transfers.erase(&transfer) > 0;
+  if (was_awaited) awaited.last_progress = now();
+  if (transfer.failure && (transfer.route == Route::kGreet || (was_awaited && health_->is_up()))) {
+    errors_ += health_->is_up() ? 1 : 0;
+    health_->note_failure(*transfer.failure);
+  }
+  const bool answered = was_awaited && !transfer.failure;
+  if (transfer.route == Route::kGreet) {
+    if (transfer.succeeded) health_->note_return();
+  } else if (transfer.route == Route::kLookUp) {
+    if (was_awaited) asked_.erase(transfer.entry.key);
+    if (answered) answers_[transfer.entry.key] = transfer.succeeded;
+    if (answered) health_->note_read(false, transfer.seconds);
+  } else if (transfer.route == Route::kFromRemote) {
+    finish_fetch(transfer);
+    if (answered) health_->note_read(transfer.succeeded, transfer.seconds);
+  } else if (answered || transfer.succeeded) {
+    finish_publishing(transfer);
+  } else if (transfer.page) {
+    offer(transfer.page);
+  }
+  const Slot slot = std::max(transfer.from, transfer.to);
+  if (!transfer.page && slot != kNoSlot) tree_->pool().give_back(slot);
+}
+
+void RemoteTier::finish_fetch(const Transfer& transfer) {
+  errors_ += transfer.damaged ? 1 : 0;
+  if (transfer.damaged) health_->note_damage();
+  Page* page = transfer.page;
+  if (!page) return;
+  if (!transfer.succeeded) {
+    const bool stays = page->holds > 0;
+    tree_->evict(page);
+    if (stays) page->remote = RemoteCopy::kAbsent;
+    return;
+  }
+  ++hits_;
+  tree_->mark_computed(page, kPageTokens);
+  tree_->pool().unpublished.remove(page);
+  page->offered = now();
+}
+
+void RemoteTier::finish_publishing(const Transfer& transfer) {
+  pages_written_ += transfer.sent ? 1 : 0;
+  errors_ += transfer.succeeded ? 0 : 1;
+  health_->note_write(transfer.succeeded);
+  if (!transfer.page) return;
+  transfer.page->remote = transfer.succeeded ? RemoteCopy::kThere : RemoteCopy::kAbsent;
+  transfer.page->offered = now();
+}
+
+bool RemoteTier::check_health() {
+  if (!health_) return false;
+  const double time = now();
+  const bool overdue = std::ranges::any_of(awaited_, [&](const auto& entry) {
+    const Awaited& awaited = entry.second;
+    return !awaited.transfers.empty() && time - awaited.last_progress > health_->timeout();
+  });
+  if (overdue && health_->is_up()) {
+    ++errors_;
+    health_->note_failure(concat("no answer came in ", health_->timeout(), " s"));
+  }
+  if (health_->is_worth_reading()) return false;
+  asked_.clear();
+  bool gave_up = give_up(Route::kLookUp);
+  gave_up |= give_up(Route::kFromRemote);
+  if (health_->is_up()) return gave_up;
+  if (mover_->pending(Route::kGreet) == 0 && time >= health_->next_greeting())
+    mover_->add({.route = Route::kGreet});
+  return give_up(Route::kToRemote) || gave_up;
+}
+
+// A read that has begun keeps its slot until it ends, and its page is computed in another.
+bool RemoteTier::give_up(Route route) {
+  const auto transfers = std::exchange(awaited_[route].transfers, {});
+  if (transfers.empty()) return false;
+  for (const Transfer* transfer : transfers) {
+    if (route == Route::kFromRemote && transfer->page) tree_->evict(transfer->page);
+  }
+  mover_->withdraw(route);
+  return true;
+}
+
+std::optional<double> RemoteTier::patience() const {
+  if (!health_) return std::nullopt;
+  if (mover_->pending_remotely() > 0) return kSecondsBetweenChecks;
+  if (health_->is_up()) return std::nullopt;
+  return health_->next_greeting() - now();
+}
+
+RemoteCopy RemoteTier::locate(Page* page) {
+  if (!health_ || page->count < kPageTokens) return RemoteCopy::kAbsent;
+  // It stays absent, so that a store which comes and goes does not hold up one prompt many times.
+  if (!health_->is_worth_reading()) page->remote = RemoteCopy::kAbsent;
+  if (page->remote != RemoteCopy::kUnknown) return page->remote;
+  const Digest key = keys_.of(page);
+  if (const auto answer = answers_.find(key); answer != answers_.end()) {
+    page->remote = answer->second ? RemoteCopy::kThere : RemoteCopy::kAbsent;
+  } else if (mover_->room(Route::kLookUp) > 0 && asked_.insert(key).second) {
+    start({.route = Route::kLookUp, .entry = {key}});
+  }
+  return page->remote;
+}
+
+// It has no KV until the read ends, so no sibling waits to copy from it.
+void RemoteTier::start_fetch(Page* page) {
+  PagePool& pool = tree_->pool();
+  pool.place(page, pool.device.take());
+  page->transfer = start(
+      {.route = Route::kFromRemote, .page = page, .to = page->slot, .entry = {keys_.of(page)}});
+}
+
+void RemoteTier::offer(Page* page) {
+  if (!page->unpublished.list) tree_->pool().unpublished.push(page);
+}
+
+void RemoteTier::note_use(Cursor path) {
+  if (!health_) return;
+  const double since = health_->trusted_since();
+  for (Page* page = path.page; !page->is_root(); page = page->parent) {
+    if (page->unpublished.list || page->offered >= since) return;
+    if (page->computed == kPageTokens) offer(page);
+  }
+}
+
+void RemoteTier::write_behind() {
+  if (!health_ || !health_->is_up()) return;
+  PageList& unpublished = tree_->pool().unpublished;
+  Page* page = unpublished.oldest();
+  while (page && mover_->pending(Route::kToRemote) < kBackgroundWrites &&
+         mover_->room(Route::kToRemote) > 0) {
+    Page* const next = page->unpublished.newer;
+    if (!page->transfer) {
+      unpublished.remove(page);
+      page->transfer = start(
+          {.route = Route::kToRemote, .page = page, .from = page->slot, .entry = {keys_.of(page)}});
+    }
+    page = next;
+  }
+}
+
+std::optional<int> RemoteTier::published(Cursor path, double since) {
+  if (!health_) return 0;
+  int tokens = 0;
+  bool waits = false;
+  const int whole = path.length / kPageTokens * kPageTokens;
+  for (Page* page = RadixTree::shortened(path, whole).page; !page->is_root(); page = page->parent) {
+    if (page->offered >= since) {
+      tokens += page->remote == RemoteCopy::kThere ? kPageTokens : 0;
+      continue;
+    }
+    waits = true;
+    if (!page->transfer || page->transfer->route != Route::kToRemote) offer(page);
+  }
+  return waits && health_->is_up() ? std::nullopt : std::optional(tokens);
+}
+
+void RemoteTier::note_prefill(int rows, double seconds) {
+  if (health_) health_->note_prefill(rows, seconds);
+}
+
+void RemoteTier::report(Stats& stats) const {
+  stats.remote_available = health_ && health_->is_worth_reading() ? 1 : 0;
+  stats.remote_hits = hits_;
+  stats.remote_bytes_written = pages_written_ * stats.page_bytes;
+  stats.remote_errors = errors_;
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,120 @@
+"""Mooncake Store, which reads and writes the engine's own pages."""
+
+import importlib
+import os
+import socket
+import threading
+from typing import Any
+
+from .. import _checks
+from .._errors import ArgumentError, MissingExtraError
+from .address import Address
+from .store import Store, Value
+
+_USUAL_PORT = 50051
+_LOCAL_BUFFER_BYTES = 2**20  # Only calls that copy would use it.
+_FULL = -200
+_MASTER_UNREACHABLE = (-900, -901)
+
+
+def _import_client(timeout: float) -> Any:
+    """It reads its settings from the environment, where the user's own come first."""
+    milliseconds, seconds = str(round(1000 * timeout)), str(max(1, round(timeout)))
+    usual = {
+        "MC_RPC_TIMEOUT_MS": milliseconds,
+        "MC_RPC_CONNECT_TIMEOUT_MS": milliseconds,
+        "MC_HANDSHAKE_CONNECT_TIMEOUT": seconds,
+        "MC_TCP_STATUS_TIMEOUT_SEC": seconds,
+        "MC_TCP_PROGRESS_TIMEOUT_SEC": seconds,
+        "MC_STORE_CLIENT_SETUP_RETRIES": "1",
+        "MC_STORE_CLIENT_METRIC": "0",
+        # It would log each failed key, where the engine warns once.
+        "GLOG_minloglevel": "3",
+        "MC_YLT_LOG_LEVEL": "critical",
+    }
+    for name, value in usual.items():
+        os.environ.setdefault(name, value)
+    try:
+        return importlib.import_module("mooncake.store")
+    except ModuleNotFoundError:
+        raise
+    except ImportError as error:
+        raise MissingExtraError(
+            f"Mooncake cannot be loaded: {error}. On Debian it needs libibverbs1."
+        ) from None
+
+
+def _parts(values: list[Value], field: int) -> list[list[int]]:
+    return [[memory[field] for memory in value] for value in values]
+
+
+class MooncakeStore(Store):
+    def __init__(self, address: Address) -> None:
+        super().__init__(address, _USUAL_PORT)
+        address.check_options(("protocol", "devices", "segment", "local_host"))
+        if address.user or address.password or address.path:
+            raise ArgumentError("a mooncake:// URL has no user, password or path")
+        options = address.options
+        self._address = address
+        self._protocol = _checks.choice("protocol", options.get("protocol", "tcp"), "tcp", "rdma")
+        self._segment_bytes = _checks.size("segment", options.get("segment", "1GiB"))
+        self._library = _import_client(address.timeout)
+        self._lock = threading.Lock()
+        self._connected: Any = None
+
+    def _client(self) -> Any:
+        """Once it has connected, it finds a master that restarts by itself."""
+        with self._lock:
+            self._connected = self._connected or self._connect()
+            return self._connected
+
+    def _connect(self) -> Any:
+        master = self._address.host, self._address.port or _USUAL_PORT
+        with socket.create_connection(master, self.timeout) as probe:
+            own_address = probe.getsockname()[0]
+        client = self._library.MooncakeDistributedStore()
+        options = self._address.options
+        status = client.setup(
+            options.get("local_host", own_address),
+            "P2PHANDSHAKE",
+            self._segment_bytes,
+            _LOCAL_BUFFER_BYTES,
+            self._protocol,
+            options.get("devices", ""),
+            self.endpoint,
+        )
+        for memory in self._registered:
+            status = status or client.register_buffer(*memory)
+        if status != 0:
+            client.close()
+            raise ConnectionError(f"Mooncake's {self._protocol} set-up failed with error {status}")
+        return client
+
+    def _checked(self, statuses: list[int]) -> list[int]:
+        if any(status in _MASTER_UNREACHABLE for status in statuses):
+            raise ConnectionError("the master does not answer")
+        return statuses
+
+    def exists(self, keys: list[str]) -> list[bool]:
+        return [status == 1 for status in self._checked(self._client().batch_is_exist(keys))]
+
+    def get(self, keys: list[str], values: list[Value]) -> list[bool]:
+        sizes = _parts(values, 1)
+        read = self._client().batch_get_into_multi_buffers(keys, _parts(values, 0), sizes)
+        return [got == sum(size) for got, size in zip(self._checked(read), sizes, strict=True)]
+
+    def put(self, keys: list[str], values: list[Value]) -> list[bool]:
+        put = self._client().batch_put_from_multi_buffers
+        statuses = self._checked(put(keys, _parts(values, 0), _parts(values, 1)))
+        if failed := set(statuses) - {0, _FULL}:
+            raise ConnectionError(f"Mooncake could not store a page: error {min(failed)}")
+        return [status == 0 for status in statuses]
+
+    def remove(self, keys: list[str]) -> list[bool]:
+        return [status == 0 for status in self._checked(self._client().batch_remove(keys, True))]
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connected:
+                self._connected.close()
+            self._connected = None

@@ -1,0 +1,122 @@
+"""A decode worker's side of prefill: it has another worker put long prompts in the remote cache."""
+
+import array
+import asyncio
+import dataclasses
+import hashlib
+import logging
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+import httpx2
+
+import reasoning_core as rc
+
+from ._limits import Limits
+
+HEARTBEAT_SECONDS = 0.5  # A prefill worker says so often that it is still there.
+_SILENT_SECONDS = 3
+_REST_SECONDS = 5
+_BLOCK_TOKENS = 128
+_MOST_BLOCKS = 2**16
+
+
+class _Declined(Exception):
+    pass
+
+
+@dataclasses.dataclass
+class _Worker:
+    url: httpx2.URL
+    prompts: int = 0
+    rests_until: float = 0
+    is_failing: bool = False
+
+
+def _url_of(given: str) -> httpx2.URL:
+    try:
+        url = httpx2.URL(given)
+    except (httpx2.InvalidURL, TypeError):
+        url = httpx2.URL()
+    if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query:
+        raise rc.ArgumentError("a prefill worker's address must be such as http://HOST:8000")
+    return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1") + "/v1/prefill")
+
+
+def _prefixes(namespace: str, ids: Sequence[int]) -> Iterator[bytes]:
+    digest = hashlib.sha256(ascii(namespace).encode())
+    for end in range(_BLOCK_TOKENS, len(ids) + 1, _BLOCK_TOKENS):
+        digest.update(array.array("i", ids[end - _BLOCK_TOKENS : end]))
+        yield digest.digest()
+
+
+class Handover:
+    """Whatever comes of it, the request goes on, and computes what it does not find."""
+
+    def __init__(
+        self, gen: rc.Generator, urls: Sequence[str], key: str | None, limits: Limits
+    ) -> None:
+        if isinstance(urls, str):
+            raise rc.ArgumentError("prefill_workers must be a list of URLs")
+        if key is not None and not re.fullmatch(r"[!-~]+", key):
+            raise rc.ArgumentError("the prefill key must be printable ASCII, without spaces")
+        self._gen = gen
+        self._workers = [_Worker(_url_of(url)) for url in urls]
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._limits = limits
+        self._tls = httpx2.create_ssl_context()  # Making one takes milliseconds.
+        self._seen: OrderedDict[bytes, None] = OrderedDict()
+
+    async def prefill(self, namespace: str, ids: Sequence[int]) -> bool | None:
+        """Whether a worker took it, or None if none was asked."""
+        info = self._gen.info()
+        fits = len(ids) <= info.context_length and all(0 <= i < info.vocab_size for i in ids)
+        if not fits or self._new_tokens(namespace, ids) < self._limits.prefill_tokens:
+            return None
+        awake = [worker for worker in self._workers if worker.rests_until <= time.monotonic()]
+        if not awake or not self._gen.stats().remote_available:
+            return None
+        worker = min(awake, key=lambda worker: worker.prompts)
+        body = {"prompt": ids, "namespace": namespace, "arithmetic_id": info.arithmetic_id}
+        worker.prompts += 1
+        try:
+            async with asyncio.timeout(self._limits.prefill_seconds):
+                await self._ask(worker.url, body)
+            worker.is_failing = False
+            return True
+        except (httpx2.HTTPError, TimeoutError, _Declined) as error:
+            self._rest(worker, str(error) or "it took too long")
+            return False
+        finally:
+            worker.prompts -= 1
+
+    def _new_tokens(self, namespace: str, ids: Sequence[int]) -> int:
+        """A guess: those after the longest start of it that this worker has lately been given."""
+        new = len(ids)
+        for prefix in _prefixes(namespace, ids):
+            new -= _BLOCK_TOKENS if prefix in self._seen else 0
+            self._seen[prefix] = None
+            self._seen.move_to_end(prefix)
+        while len(self._seen) > _MOST_BLOCKS:
+            self._seen.popitem(last=False)
+        return new
+
+    async def _ask(self, url: httpx2.URL, body: object) -> None:
+        async with httpx2.AsyncClient(
+            timeout=_SILENT_SECONDS, verify=self._tls, trust_env=False
+        ) as client:
+            reply = await client.post(url, json=body, headers=self._headers)
+        if reply.status_code != 200 or '"published_tokens"' not in reply.text:
+            raise _Declined(f"it answered {reply.status_code}, {reply.text.strip()[-300:]!r}")
+
+    def _rest(self, worker: _Worker, cause: str) -> None:
+        worker.rests_until = time.monotonic() + _REST_SECONDS
+        if not worker.is_failing:
+            logging.getLogger(__package__).warning(
+                "the prefill worker %s cannot be used: %s. Prompts are computed here meanwhile.",
+                worker.url.netloc.decode(),
+                cause,
+            )
+        worker.is_failing = True
