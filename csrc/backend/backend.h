@@ -16,11 +16,16 @@ constexpr std::size_t kPageAlignment = 4096;
 // In one step of a draft model.
 constexpr int kMostDraftRows = 4096;
 
-// How many pages the disk's threads work on at once, and again a remote store's.
+// How many pages the disk's threads work on at once, and each of a remote store's.
 constexpr int staging_pages(std::size_t page_bytes) {
   return static_cast<int>(std::clamp<std::size_t>((std::size_t{32} << 20) / page_bytes, 4, 64));
 }
-constexpr int staging_slots(std::size_t page_bytes) { return 2 * staging_pages(page_bytes); }
+// Half of them fetch and half publish. While one checks sums or copies, another uses the network.
+constexpr int kRemoteThreads = 4;
+// The disk's come first.
+constexpr int staging_slots(std::size_t page_bytes, bool has_disk, bool has_remote) {
+  return staging_pages(page_bytes) * (has_remote ? 1 + kRemoteThreads : has_disk ? 1 : 0);
+}
 
 // Slots are numbered through the device's pool, then the host's, then the staging ones. A GPU has
 // the last if it has a disk or a remote tier. Steps can use a page in either pool, though on the

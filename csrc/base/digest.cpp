@@ -43,9 +43,13 @@ std::uint64_t take(std::span<const std::byte>& bytes) {
 
 std::uint64_t absorb_stripes(std::span<const std::byte>& bytes, std::uint64_t seed) {
   std::array lanes{seed + kPrimes[0] + kPrimes[1], seed + kPrimes[1], seed, seed - kPrimes[0]};
-  while (bytes.size() >= sizeof lanes) {
-    for (std::uint64_t& lane : lanes) lane = absorb(lane, take<std::uint64_t>(bytes));
+  constexpr std::size_t kAhead = 2048;
+  auto rest = bytes;  // A copy, which can stay in registers.
+  while (rest.size() >= sizeof lanes) {
+    if (rest.size() > kAhead) __builtin_prefetch(&rest[kAhead]);
+    for (std::uint64_t& lane : lanes) lane = absorb(lane, take<std::uint64_t>(rest));
   }
+  bytes = rest;
   std::uint64_t hash = std::rotl(lanes[0], 1) + std::rotl(lanes[1], 7) + std::rotl(lanes[2], 12) +
                        std::rotl(lanes[3], 18);
   for (const std::uint64_t lane : lanes) hash = (hash ^ absorb(0, lane)) * kPrimes[0] + kPrimes[3];

@@ -51,7 +51,9 @@ void RemoteHealth::note_read(bool gained_page, double seconds) {
 
 void RemoteHealth::note_write(bool stored) {
   pause_ = 0;
-  if (!stored) warn_once(last_refusal_, "refuses pages, and may be full. They stay local.");
+  // A store that has just restarted may not have its memory back yet.
+  if (!stored && now() - returned_ > kTrustedSeconds)
+    warn_once(last_refusal_, "refuses pages, and may be full. They stay local.");
 }
 
 void RemoteHealth::note_damage() {

@@ -11,8 +11,6 @@
 namespace reasoning_core {
 namespace {
 
-// In each direction. While one checks sums or copies, the other keeps the network busy.
-constexpr int kThreads = 2;
 constexpr int kLookUpBatch = 1024;
 
 struct Greeting {
@@ -65,7 +63,8 @@ RemoteLink::RemoteLink(std::shared_ptr<RemoteStore> store, Backend& backend, con
       info_(backend.info()),
       model_(model),
       warn_(std::move(warn)),
-      scratch_(sizeof(Greeting) + sizeof(std::uint64_t) * staging_pages(info_.page_bytes)) {
+      scratch_(sizeof(Greeting) +
+               sizeof(std::uint64_t) * kRemoteThreads * staging_pages(info_.page_bytes)) {
   try {
     register_memory();
   } catch (const std::exception& error) {
@@ -79,7 +78,7 @@ RemoteLink::~RemoteLink() { unregister_memory(); }
 void RemoteLink::register_memory() {
   const bool on_gpu = backend_->host_address(0) == nullptr;
   const int slots =
-      info_.host_pages + (on_gpu ? staging_slots(info_.page_bytes) : info_.pool_pages);
+      info_.host_pages + (on_gpu ? staging_slots(info_.page_bytes, true, true) : info_.pool_pages);
   const std::span pages(backend_->host_address(on_gpu ? info_.pool_pages : 0),
                         slots * info_.page_bytes);
   for (const auto memory : {pages, std::span(scratch_.data(), scratch_.size())}) {
@@ -117,17 +116,15 @@ void RemoteLink::greet() {
 
 void RemoteLink::add_threads(Mover& mover) {
   mover.add_thread(Lane::kAsk, kLookUpBatch, reporting(1, [this](Batch batch) { look_up(batch); }));
-  // The first half of the staging slots is the disk's.
-  const int staging = staging_pages(info_.page_bytes);
-  const int batch_size = staging / (2 * kThreads);
-  for (int thread = 0; thread < 2 * kThreads; ++thread) {
-    const bool fetches = thread < kThreads;
+  const int batch_size = staging_pages(info_.page_bytes);
+  for (int thread = 0; thread < kRemoteThreads; ++thread) {
+    const bool fetches = thread % 2 == 0;
     const auto carry = fetches ? &RemoteLink::fetch : &RemoteLink::publish;
     const int first = thread * batch_size;
-    const PageAccess access(*backend_, info_.pool_pages + info_.host_pages + staging + first);
+    const PageAccess access(*backend_, info_.pool_pages + info_.host_pages + batch_size + first);
     auto* checksums = reinterpret_cast<std::uint64_t*>(scratch_.data<Greeting>() + 1) + first;
     mover.add_thread(fetches ? Lane::kFetch : Lane::kPublish, batch_size,
-                     reporting(kThreads, [this, carry, access, checksums](Batch batch) {
+                     reporting(kRemoteThreads / 2, [this, carry, access, checksums](Batch batch) {
                        (this->*carry)(batch, access, checksums);
                      }));
   }

@@ -18,7 +18,8 @@ class FakeBackend final : public Backend {
   explicit FakeBackend(int pages, int host_pages = 0)
       : pages_(pages),
         host_pages_(host_pages),
-        memory_(kPageAlignment * (pages + host_pages + staging_slots(kPageAlignment))) {}
+        memory_(kPageAlignment * (pages + host_pages + staging_slots(kPageAlignment, true, true))) {
+  }
 
   // What an engine must give after `path`, worked out without one.
   static Token expected_token(const Tokens& path, std::uint64_t seed, std::uint64_t index,

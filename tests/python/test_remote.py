@@ -103,7 +103,7 @@ def test_a_store_that_fails_in_a_transfer_costs_no_token_and_is_used_again(
         with worker(store.url.replace("timeout=60", "timeout=1")) as second:
             calls = iter(range(1000))
             intercept(
-                monkeypatch, method, lambda _: next(calls) == 2 and store.signal(part, number)
+                monkeypatch, method, lambda _: next(calls) == 1 and store.signal(part, number)
             )
             prompt = prompt_of(4096, seed=method == "put")
             assert check(second, prompt) < 4096
@@ -117,8 +117,8 @@ def test_a_store_that_fails_in_a_transfer_costs_no_token_and_is_used_again(
             hits = second.stats().remote_hits
             check(second, prompt_of(256, seed=3))
             assert second.stats().remote_hits > hits
-    (warning,) = warnings_in(capfd)
-    assert "the remote cache" in warning
+    warnings = warnings_in(capfd)
+    assert ["the remote cache" in line for line in warnings] == [True], warnings
 
 
 @KINDS
@@ -141,15 +141,13 @@ def test_a_corrupted_value_is_replaced(kind, worker, check, monkeypatch, capfd):
 @KINDS
 def test_a_full_store_costs_no_token(kind, worker, check, capfd):
     with kind(2) as store, worker(store.url) as first:
-        seeds = iter(range(40))
-        while first.prefill(prompt_of(4096, next(seeds))) == 4096:
-            pass
+        published = [first.prefill(prompt_of(4096, seed)) for seed in range(12)]  # 24 MiB.
         check(first, prompt_of(4096, 99))
         assert first.stats().remote_available
-        (warning,) = warnings_in(capfd)
-        assert "full" in warning
+        # Mooncake may evict, where this Valkey refuses.
+        assert ["full" in line for line in warnings_in(capfd)] == [True] * (min(published) < 4096)
         with worker(store.url) as second:
-            check(second, prompt_of(4096, 0))
+            assert 0 < sum(check(second, prompt_of(4096, seed)) for seed in range(12)) < 12 * 4096
 
 
 @KINDS
@@ -171,7 +169,7 @@ def test_a_store_that_is_not_there_yet_gives_a_warning(kind, worker, check):
         alone = worker(store.url)
     assert (alone.prefill(prompt_of(64)), alone.stats().remote_available) == (0, 0)
     with store, alone:
-        eventually(lambda: alone.stats().remote_bytes_written == 2 * alone.stats().page_bytes)
+        eventually(lambda: alone.prefill(prompt_of(64)) == 64)
 
 
 @KINDS

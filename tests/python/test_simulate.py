@@ -106,3 +106,49 @@ def test_bad_input_names_its_cause(tmp_path, option, contents, cause):
     assert done.returncode == 1
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Six conversations of five turns, each of which adds two blocks."""
+
+    def run(*options, **machine):
+        turns = [(turn, talk) for turn in range(1, 6) for talk in range(6)]
+        entries = [
+            {
+                "timestamp": 10_000 * number,
+                "input_length": 1024 * turn,
+                "output_length": 2,
+                "hash_ids": [100 * talk + block for block in range(2 * turn)],
+            }
+            for number, (turn, talk) in enumerate(turns)
+        ]
+        (tmp_path / "trace").write_text("\n".join(map(json.dumps, entries)))
+        shared = {"kv_bytes": "40GB", "remote_bytes": "10GB", "remote_bytes_per_second": 1e11}
+        (tmp_path / "machine").write_text(json.dumps(MACHINE | shared | machine))
+        files = ["--machine", tmp_path / "machine", "--trace", tmp_path / "trace"]
+        done = cli("simulate", CONFIG, *files, "--json", *options)
+        assert done.returncode == 0, done.stderr
+        return {(one["workers"], one["tiers"]): one for one in json.loads(done.stdout)}
+
+    return run
+
+
+def test_a_shared_store_finds_what_another_worker_computed(cluster):
+    results = cluster("--workers=1", "--workers=5")
+    alone, apart, sharing = (
+        results[key] for key in ((1, "device"), (5, "device+host"), (5, "device+host+remote"))
+    )
+    assert alone["best_hit_rate"] == pytest.approx(10 / 15)
+    assert alone["hit_rate"] == sharing["hit_rate"] == alone["best_hit_rate"]
+    assert apart["hit_rate"] == 0  # Each turn goes to the next worker.
+    assert alone["first_token_mean"] < sharing["first_token_mean"] < apart["first_token_mean"] / 2
+    assert cluster("--workers=5", "--routing=prefix")[5, "device"]["hit_rate"] == alone["hit_rate"]
+
+
+@pytest.mark.parametrize("narrow", ["remote_bytes_per_second", "fabric_bytes_per_second"])
+def test_a_slow_fabric_is_given_up_for_computing(cluster, narrow):
+    results = cluster("--workers=5", "--speed=10", **{narrow: 2e8})
+    apart, sharing = results[5, "device+host"], results[5, "device+host+remote"]
+    assert sharing["hit_rate"] < sharing["best_hit_rate"] / 4
+    assert apart["first_token_p99"] < sharing["first_token_p99"] < apart["first_token_p99"] + 5

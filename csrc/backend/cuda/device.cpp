@@ -53,7 +53,8 @@ DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options) {
           .kv_cache_bytes = options.kv_cache_bytes,
           .host_cache_bytes = options.host_cache_bytes,
           .host_numa_node = options.host_numa_node,
-          .has_staging = !options.disk_cache.empty() || options.remote_store != nullptr,
+          .has_disk = !options.disk_cache.empty(),
+          .has_remote = options.remote_store != nullptr,
           .weights = options.weights,
           .kv_dtype = options.kv_dtype,
           .while_loading = options.while_loading};
@@ -121,8 +122,9 @@ void CudaDevice::allocate_pool() {
   const std::size_t host_free = read_machine_limits().memory_bytes;
   const std::size_t usual = std::min(host_free / 4, page * pages_.slots());
   host_pages_ = host_pages(page, settings_.host_cache_bytes.value_or(usual), host_free);
-  pages_.allocate_on_host(host_pages_ + (settings_.has_staging ? staging_slots(page) : 0),
-                          settings_.host_numa_node);
+  pages_.allocate_on_host(
+      host_pages_ + staging_slots(page, settings_.has_disk, settings_.has_remote),
+      settings_.host_numa_node);
 }
 
 std::unique_ptr<PageCopier> CudaDevice::new_copier() const {

@@ -23,7 +23,8 @@ struct DeviceSettings {
   std::optional<std::size_t> kv_cache_bytes;
   std::optional<std::size_t> host_cache_bytes;
   std::optional<int> host_numa_node;
-  bool has_staging;
+  bool has_disk;
+  bool has_remote;
   Precision weights;
   Precision kv_dtype;
   std::function<void()> while_loading;

@@ -1,5 +1,7 @@
 """Mooncake Store, which reads and writes the engine's own pages."""
 
+import contextlib
+import ctypes
 import importlib
 import os
 import socket
@@ -14,11 +16,28 @@ from .store import Store, Value
 _USUAL_PORT = 50051
 _LOCAL_BUFFER_BYTES = 2**20  # Only calls that copy would use it.
 _FULL = -200
-_MASTER_UNREACHABLE = (-900, -901)
+_TRANSFER_FAILED = -800
+_OUTAGES = {
+    _TRANSFER_FAILED: "a holder of pages does not answer",
+    -900: "the master does not answer",
+    -901: "the master does not answer",
+}
+# A call gives up after 60 s without stopping its transfer, so the transfer must fail before that.
+_LONGEST_TIMEOUT = 15
+_GLOG_LEAST_LEVEL = "_ZN3fLI17FLAGS_minloglevelE"
+_GLOG_FATAL = 3
+
+
+def _silence(library: Any) -> None:
+    """It logs each failed key, where the engine warns once, and no setting turns that off."""
+    with contextlib.suppress(OSError, ValueError):
+        level = ctypes.c_int32.in_dll(ctypes.CDLL(library.__file__), _GLOG_LEAST_LEVEL)
+        level.value = _GLOG_FATAL
 
 
 def _import_client(timeout: float) -> Any:
-    """It reads its settings from the environment, where the user's own come first."""
+    """It reads its settings from the environment, once. The user's own come first."""
+    timeout = min(timeout, _LONGEST_TIMEOUT)
     milliseconds, seconds = str(round(1000 * timeout)), str(max(1, round(timeout)))
     usual = {
         "MC_RPC_TIMEOUT_MS": milliseconds,
@@ -28,20 +47,23 @@ def _import_client(timeout: float) -> Any:
         "MC_TCP_PROGRESS_TIMEOUT_SEC": seconds,
         "MC_STORE_CLIENT_SETUP_RETRIES": "1",
         "MC_STORE_CLIENT_METRIC": "0",
-        # It would log each failed key, where the engine warns once.
-        "GLOG_minloglevel": "3",
-        "MC_YLT_LOG_LEVEL": "critical",
     }
+    is_quiet = "MC_LOG_LEVEL" not in os.environ
+    if is_quiet:
+        usual |= {"MC_YLT_LOG_LEVEL": "critical"}
     for name, value in usual.items():
         os.environ.setdefault(name, value)
     try:
-        return importlib.import_module("mooncake.store")
+        library = importlib.import_module("mooncake.store")
     except ModuleNotFoundError:
         raise
     except ImportError as error:
         raise MissingExtraError(
             f"Mooncake cannot be loaded: {error}. On Debian it needs libibverbs1."
         ) from None
+    if is_quiet:
+        _silence(library)
+    return library
 
 
 def _parts(values: list[Value], field: int) -> list[list[int]]:
@@ -91,21 +113,27 @@ class MooncakeStore(Store):
         return client
 
     def _checked(self, statuses: list[int]) -> list[int]:
-        if any(status in _MASTER_UNREACHABLE for status in statuses):
-            raise ConnectionError("the master does not answer")
+        if outages := _OUTAGES.keys() & statuses:
+            raise ConnectionError(_OUTAGES[min(outages)])
         return statuses
 
     def exists(self, keys: list[str]) -> list[bool]:
         return [status == 1 for status in self._checked(self._client().batch_is_exist(keys))]
 
     def get(self, keys: list[str], values: list[Value]) -> list[bool]:
-        sizes = _parts(values, 1)
-        read = self._client().batch_get_into_multi_buffers(keys, _parts(values, 0), sizes)
+        client, sizes = self._client(), _parts(values, 1)
+        with self._reading:
+            read = client.batch_get_into_multi_buffers(keys, _parts(values, 0), sizes)
+        for i, key in enumerate(keys):
+            # A value that is too short fails in the same way as a holder that has died.
+            if read[i] == _TRANSFER_FAILED and client.get_size(key) != sum(sizes[i]):
+                read[i] = 0
         return [got == sum(size) for got, size in zip(self._checked(read), sizes, strict=True)]
 
     def put(self, keys: list[str], values: list[Value]) -> list[bool]:
         put = self._client().batch_put_from_multi_buffers
-        statuses = self._checked(put(keys, _parts(values, 0), _parts(values, 1)))
+        with self._writing:
+            statuses = self._checked(put(keys, _parts(values, 0), _parts(values, 1)))
         if failed := set(statuses) - {0, _FULL}:
             raise ConnectionError(f"Mooncake could not store a page: error {min(failed)}")
         return [status == 0 for status in statuses]

@@ -1,6 +1,7 @@
 """What the core asks of a store. include/reasoning_core/remote_store.h has the contract."""
 
 import abc
+import threading
 
 from .address import Address
 
@@ -16,6 +17,8 @@ class Store(abc.ABC):
         self.endpoint = address.endpoint(usual_port)
         self._password = address.password
         self._registered: list[Memory] = []
+        # Two transfers at once are slower than one after the other, while the core checks sums.
+        self._reading, self._writing = threading.Lock(), threading.Lock()
 
     @abc.abstractmethod
     def exists(self, keys: list[str]) -> list[bool]: ...
