@@ -16,6 +16,7 @@ add_executable(core_tests
   test_remote.cpp
   test_sampler.cpp
   test_scheduling.cpp
+  test_soak.cpp
   test_speculation.cpp
   test_text.cpp
   test_thinking.cpp

@@ -1,0 +1,214 @@
+// A tiny real model under every tier and drafter, with faults that come at random.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <numeric>
+#include <thread>
+
+#include "backend/cpu/cpu_backend.h"
+#include "conformance.h"
+#include "memory_store.h"
+#include "model/eagle.h"
+
+namespace reasoning_core::test {
+
+// Sampling is biased to these first ids, so that paths meet, loops form and drafts are right.
+constexpr int kLikelyTokens = 4;
+
+// The CPU's backend, with its pool divided as a GPU's is, and a clock on which any draft pays.
+class LikeGpu final : public Backend {
+ public:
+  LikeGpu(const ModelSpec& spec, const Weights& weights, EngineOptions options, int device_pages,
+          int host_pages, std::shared_ptr<double> time, double step_cost)
+      : device_pages_(device_pages),
+        host_pages_(host_pages),
+        time_(std::move(time)),
+        step_cost_(step_cost) {
+    cpu::DeviceSettings settings = cpu::settle_device(spec, weights, options);
+    settings.pool_pages = device_pages + host_pages + staging_slots(1, true, true);
+    inner_ = cpu::make_backend(spec, weights, settings);
+  }
+
+  BackendInfo info() const override {
+    BackendInfo info = inner_->info();
+    info.pool_pages = device_pages_;
+    info.host_pages = host_pages_;
+    info.free_rows = 1024;
+    return info;
+  }
+  void launch(const Step& step) override {
+    *time_ += step_cost_;
+    inner_->launch(step);
+  }
+  StepResult& wait() override { return inner_->wait(); }
+  std::byte* host_address(Slot slot) const override {
+    return slot < device_pages_ ? nullptr : inner_->host_address(slot);
+  }
+  std::unique_ptr<PageCopier> new_copier() const override {
+    return std::make_unique<Copier>(*inner_);
+  }
+
+ private:
+  struct Copier final : PageCopier {
+    explicit Copier(const Backend& pages) : backend(&pages), bytes(pages.info().page_bytes) {}
+    void copy(std::span<const PageCopy> copies) override {
+      for (const PageCopy& one : copies)
+        std::copy_n(backend->host_address(one.from), bytes, backend->host_address(one.to));
+    }
+    const Backend* backend;
+    std::size_t bytes;
+  };
+
+  std::unique_ptr<Backend> inner_;
+  int device_pages_, host_pages_;
+  std::shared_ptr<double> time_;
+  double step_cost_;
+};
+
+// One operation in 30 fails, and one read in 30 gives a wrong bit.
+class FlakyDisk final : public FileSystem {
+ public:
+  void run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile) override {
+    FileSystem::run(ring, batch, meanwhile);
+    for (Io& io : batch) {
+      const unsigned turn = turns_++ % 30;
+      if (turn == 0) io.error = io.write ? ENOSPC : EIO;
+      if (turn == 15 && !io.write) io.bytes.back() ^= std::byte{1};
+    }
+  }
+
+ private:
+  std::atomic<unsigned> turns_ = 1;
+};
+
+// Every few milliseconds it freezes, fails, recovers, or damages or loses a value.
+class FlakyStore {
+ public:
+  explicit FlakyStore(unsigned seed)
+      : thread_([this, seed](const std::stop_token& stop) {
+          for (std::mt19937 random(seed); !stop.stop_requested();) {
+            store->change([&](MemoryStore::Values& values) { disturb(values, random); });
+            std::this_thread::sleep_for(std::chrono::milliseconds(below(random, 25)));
+          }
+        }) {}
+
+  std::shared_ptr<MemoryStore> store = std::make_shared<MemoryStore>();
+
+ private:
+  void disturb(MemoryStore::Values& values, std::mt19937& random) {
+    const auto sometimes = [&] {
+      return [bad = below(random, 40)](MemoryStore::Call call) {
+        return static_cast<int>(call) == bad;
+      };
+    };
+    store->freezes = sometimes();
+    store->fails = sometimes();
+    if (values.empty()) return;
+    const auto victim = std::next(values.begin(), below(random, count_of(values)));
+    if (below(random, 2) == 0) {
+      values.erase(victim);
+    } else {
+      victim->second[below(random, count_of(victim->second))] ^= std::byte{1};
+    }
+  }
+
+  std::jthread thread_;
+};
+
+// Engines that start on the same disk and store, one after another, each with other settings.
+class SoakRig {
+ public:
+  explicit SoakRig(unsigned seed) : random_(seed), remote_(seed) {
+    model_.options.kv_dtype = seed % 4 == 3 ? Precision::kInt8 : Precision::kAuto;
+    model_.options.threads = 1;
+    model_.options.kv_cache_bytes = std::size_t{64} << 20;
+    model_.options.on_warning = [](const std::string&) {};
+  }
+
+  const ModelSpec& spec() const { return model_.spec; }
+
+  // With room for everything, and no tier or draft.
+  std::shared_ptr<EngineCore> start_plain() const {
+    const auto settings = cpu::settle_device(model_.spec, model_.weights, model_.options);
+    return EngineCore::create(
+        description(), cpu::make_backend(model_.spec, model_.weights, settings), model_.options);
+  }
+
+  // It can hold a path of `longest_pages`.
+  std::shared_ptr<EngineCore> start_tight(int longest_pages) {
+    EngineOptions options = model_.options;
+    options.threads = 1 + below(random_, 2);
+    options.prefill_chunk = 1 + below(random_, 90);
+    options.max_batch = 1 + below(random_, 16);
+    const int host = below(random_, 2) * (longest_pages / 2 + below(random_, 20));
+    const int device = std::max(4, longest_pages - host) + below(random_, 12);
+    const auto time = std::make_shared<double>();
+    auto backend =
+        std::make_unique<LikeGpu>(model_.spec, model_.weights, options, device, host, time, 1);
+    auto storage = storage_for(*backend);
+    return EngineCore::create(description(), std::move(backend), options, std::move(storage),
+                              drafters(time));
+  }
+
+ private:
+  ModelDescription description() const {
+    const int hidden = model_.spec.hidden_size;
+    return {model_.spec,
+            byte_vocabulary(model_.spec.vocab_size),
+            {},
+            {std::vector<float>(hidden, 1), model_.spec.layers, model_.spec.norm_epsilon}};
+  }
+
+  std::unique_ptr<Storage> storage_for(Backend& backend) {
+    const Warn& quiet = model_.options.on_warning;
+    const std::size_t page_bytes = backend.info().page_bytes;
+    auto storage = open_storage(backend);
+    if (below(random_, 4) > 0) {
+      storage->connect_disk(
+          backend,
+          std::make_unique<DiskStore>(folder_.path, (8 + below(random_, 100)) * page_bytes,
+                                      page_bytes, std::make_shared<FlakyDisk>(), quiet),
+          {});
+    }
+    if (below(random_, 4) > 0) {
+      // A hundred times as fast, so that the store is given up and tried again many times.
+      const auto clock = [] {
+        const auto now = std::chrono::steady_clock::now().time_since_epoch();
+        return 100 * std::chrono::duration<double>(now).count();
+      };
+      storage->connect_remote(backend, remote_.store, {}, {1, 1, clock, quiet}, quiet);
+    }
+    return storage;
+  }
+
+  draft::Drafters drafters(const std::shared_ptr<double>& time) {
+    draft::Drafters drafters{.clock = [time] { return *time; }};
+    if (below(random_, 2) == 0) drafters.suffix = std::make_unique<draft::SuffixDrafter>(1 << 20);
+    const int kind = below(random_, 3);
+    if (kind == 0) return drafters;
+    const ModelSpec& spec = model_.spec;
+    EagleHead own{spec, model_.weights, {}, std::vector<Token>(spec.vocab_size, kNoToken)};
+    std::iota(own.target_ids.begin(), own.target_ids.begin() + kLikelyTokens, 0);
+    if (kind == 2) {
+      EagleConfig config{spec, spec.vocab_size, spec.hidden_size, {}};
+      config.spec.layers = 1;
+      config.spec.vocab_size = kLikelyTokens;
+      own = find_eagle_head(config, RandomTensors(2), spec, model_.weights.embedding);
+      drafters.features =
+          std::make_unique<draft::FeatureStore>(own.feature_layers, spec.hidden_size, 256);
+    }
+    drafters.model = std::make_unique<draft::DraftModel>(
+        std::make_unique<LikeGpu>(own.spec, own.weights, model_.options, 4 + below(random_, 40), 0,
+                                  time, 0.05),
+        own.target_ids, 128, drafters.features.get());
+    return drafters;
+  }
+
+  TinyModel model_{24, 2, 1, 8, DType::kBf16, false};
+  std::mt19937 random_;
+  TemporaryFolder folder_;
+  FlakyStore remote_;
+};
+
+}  // namespace reasoning_core::test
