@@ -21,7 +21,7 @@ sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUI
 
 .NOTPARALLEL:
 .PHONY: demo test test-full test-arm install lint format test-cpp test-cuda test-python native headers \
-	bench bench-core gpu-check clean
+	fuzz bench bench-core gpu-check clean
 
 demo: install
 	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT"
@@ -36,6 +36,13 @@ test-full: test
 	$(call cmake_build,tsan,$(call sanitized,thread) -DREASONING_CORE_CUDA=OFF)
 	setarch -R build/tsan/tests/cpp/core_tests
 	$(BIN)/pytest -m slow
+
+CLANG ?= clang++
+FUZZ_SECONDS ?= 600
+fuzz: $(VENV)/.dev-tools headers
+	$(call cmake_build,fuzz,$(call sanitized,address$(comma)undefined) -DREASONING_CORE_FUZZ=ON \
+		-DCMAKE_CXX_COMPILER=$(CLANG) $(foreach part,TESTS CUDA SHARED WERROR,-DREASONING_CORE_$(part)=OFF))
+	scripts/fuzz $(FUZZ_SECONDS)
 
 test-arm: headers
 	$(call cmake_build,arm,-DREASONING_CORE_TESTS=ON --toolchain tests/cpp/aarch64.cmake)

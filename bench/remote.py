@@ -1,4 +1,4 @@
-"""The remote tier on a store that is running: the first token, and transfers beside its client's."""
+"""The remote tier on a running store: the first token, and transfers beside its client's."""
 
 import argparse
 import ctypes
@@ -46,6 +46,13 @@ def first_token(model: str, url: str, rounds: int) -> None:
     print(f"first token: {summary(times[url], 3)} s, {summary(ratios, 1)} times sooner, same bits")
 
 
+def _valkey_like(pool: Any) -> Any:
+    import valkey
+
+    kind = pool.connection_class.__base__
+    return valkey.Valkey(connection_pool=valkey.ConnectionPool(kind, **pool.connection_kwargs))
+
+
 class BareClient:
     """The store's own client, with values of a page's size, and no checksum."""
 
@@ -58,20 +65,22 @@ class BareClient:
         self.store.register((ctypes.addressof(self.memory), len(self.memory)))
         self.places = [ctypes.addressof(self.memory) + i * page_bytes for i in range(PAGES)]
         self.sizes = [page_bytes] * PAGES
+        self.store.exists(self.keys)
+        self.client = self.store._connected if self.is_mooncake else _valkey_like(self.store._pool)
 
     def put(self, part: slice) -> None:
         if self.is_mooncake:
-            put = self.store._client().batch_put_from
+            put = self.client.batch_put_from
             assert not any(put(self.keys[part], self.places[part], self.sizes[part]))
         else:
-            self.store._client.mset(dict(zip(self.keys[part], self.values[part], strict=True)))
+            self.client.mset(dict(zip(self.keys[part], self.values[part], strict=True)))
 
     def get(self, part: slice) -> None:
         if self.is_mooncake:
-            get = self.store._client().batch_get_into
+            get = self.client.batch_get_into
             assert get(self.keys[part], self.places[part], self.sizes[part]) == self.sizes[part]
         else:
-            assert all(self.store._client.mget(self.keys[part]))
+            assert all(self.client.mget(self.keys[part]))
 
     def seconds(self, batch: int) -> dict[str, float]:
         parts = [slice(first, first + batch) for first in range(0, PAGES, batch)]

@@ -30,6 +30,7 @@ class Router {
     if (routing_ == Routing::kLeastLoaded) return chosen;
     const int most_load = workers[chosen].load() + kMostExtraLoad;
     std::vector<std::uint64_t> prefixes;
+    prefixes.reserve(request.blocks.size());
     for (const int block : request.blocks)
       prefixes.push_back(hash_step(prefixes.empty() ? 0 : prefixes.back(), block));
     // The first block alone is a system prompt, which every worker soon has.

@@ -16,8 +16,10 @@ class PageKeys {
   Digest of(Page* page, int positions = kPageTokens) {
     Page* const last_full = positions == kPageTokens ? page : page->parent;
     unkeyed_.clear();
-    for (Page* above = last_full; above && !above->has_key; above = above->parent)
+    for (Page* above = last_full; !above->has_key; above = above->parent) {
       unkeyed_.push_back(above);
+      if (above->is_root()) break;
+    }
     for (Page* next : std::views::reverse(unkeyed_)) {
       next->key = next->is_root() ? chained(*identity_, tree_->namespace_of(next))
                                   : chained(next->parent->key, next->tokens);

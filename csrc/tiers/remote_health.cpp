@@ -46,7 +46,7 @@ void RemoteHealth::note_read(bool gained_page, double seconds) {
   balance_ = std::clamp(balance_ + (gained_page ? page_seconds_ : 0) - seconds, 0.0, timeout_);
   if (balance_ > 0) return;
   too_slow_ = true;
-  warn_once(last_trouble_, "is slower than computing. Reads pause whenever they do not pay.");
+  warn_once(last_slow_, "is slower than computing. Reads pause whenever they do not pay.");
 }
 
 void RemoteHealth::note_write(bool stored) {
@@ -57,14 +57,14 @@ void RemoteHealth::note_write(bool stored) {
 }
 
 void RemoteHealth::note_damage() {
-  warn_once(last_trouble_, "gave a damaged page. Such pages are computed again and replaced.");
+  warn_once(last_damage_, "gave a damaged page. Such pages are computed again and replaced.");
 }
 
 void RemoteHealth::note_failure(const std::string& cause) {
   up_ = false;
   pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
   next_greeting_ = now() + pause_;
-  warn_once(last_trouble_,
+  warn_once(last_failure_,
             concat("cannot be used: ", cause, ". Pages are computed here until it returns."));
 }
 

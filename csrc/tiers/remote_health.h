@@ -54,7 +54,8 @@ class RemoteHealth {
   double pause_ = 0;  // Before a greeting. It doubles until a page gets through.
   double next_greeting_ = 0;
   double returned_ = kLongAgo;
-  double last_trouble_ = kLongAgo, last_refusal_ = kLongAgo;
+  double last_slow_ = kLongAgo, last_damage_ = kLongAgo;
+  double last_failure_ = kLongAgo, last_refusal_ = kLongAgo;
 };
 
 }  // namespace reasoning_core

@@ -99,7 +99,8 @@ void RemoteLink::greet() {
   store_->get({&item, 1});
   if (item.done && greeting.checksum == page_checksum(model_, item.body)) {
     const auto& id = greeting.arithmetic_id;
-    const std::string theirs(id.begin(), std::ranges::find(id, '\0'));
+    const auto is_printable = [](char one) { return one >= ' ' && one <= '~'; };
+    const std::string theirs(id.begin(), std::ranges::find_if_not(id, is_printable));
     if (theirs == info_.arithmetic_id) return;
     if (!warned_of_stranger_.test_and_set()) {
       warn_(concat("another engine uses the remote cache for this model with the arithmetic id ",

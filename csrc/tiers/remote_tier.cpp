@@ -28,13 +28,17 @@ void RemoteTier::begin() {
 Transfer* RemoteTier::start(const Transfer& transfer) {
   Awaited& awaited = awaited_[transfer.route];
   if (awaited.transfers.empty()) awaited.last_progress = now();
-  return *awaited.transfers.insert(mover_->add(transfer)).first;
+  return awaited.transfers.emplace_back(mover_->add(transfer));
 }
 
 void RemoteTier::finish(Transfer& transfer) {
   Awaited& awaited = awaited_[transfer.route];
-  const bool was_awaited = awaited.transfers.erase(&transfer) > 0;
-  if (was_awaited) awaited.last_progress = now();
+  const auto place = std::ranges::find(awaited.transfers, &transfer);
+  const bool was_awaited = place != awaited.transfers.end();
+  if (was_awaited) {
+    awaited.transfers.erase(place);
+    awaited.last_progress = now();
+  }
   if (transfer.failure && (transfer.route == Route::kGreet || (was_awaited && health_->is_up()))) {
     errors_ += health_->is_up() ? 1 : 0;
     health_->note_failure(*transfer.failure);

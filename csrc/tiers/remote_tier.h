@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <set>
-#include <unordered_set>
 
 #include "cache/radix_tree.h"
 #include "reasoning_core/results.h"
@@ -45,7 +45,7 @@ class RemoteTier {
  private:
   // The transfers of one route that have not been given up.
   struct Awaited {
-    std::unordered_set<Transfer*> transfers;
+    std::deque<Transfer*> transfers;  // Oldest first, which is about how they end.
     double last_progress = 0;
   };
 

@@ -113,4 +113,5 @@ class Mooncake(Store):
     def overwrite(self, key, data):
         with contextlib.closing(_remote.open_store(self.url)) as store:
             store.remove([key])
-            assert store._client().put(key, data) == 0
+            with store._client() as client:
+                assert client.put(key, data) == 0

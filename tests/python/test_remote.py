@@ -1,19 +1,25 @@
 """The remote tier on a real Valkey or Redis server, and on a real Mooncake master."""
 
+import contextlib
 import gc
+import itertools
 import json
+import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
+import valkey
 from serving import command, eventually
 from stores import IS_ISOLATED, Mooncake, Valkey, free_port
 
 import reasoning_core as rc
-from reasoning_core import _core
+from reasoning_core import _core, _remote
 from reasoning_core._remote.mooncake import MooncakeStore
 from reasoning_core._remote.valkey import ValkeyStore
 
@@ -24,6 +30,38 @@ import json, sys
 import reasoning_core as rc
 gen = rc.Generator(sys.argv[1], remote_cache=sys.argv[2])
 print(gen.prefill(json.load(sys.stdin)))
+"""
+LATE = """
+import ctypes, os, signal, sys, time
+from reasoning_core._remote import mooncake, open_store
+store, holder, has_given_up = open_store(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+memory = ctypes.create_string_buffer(b"a" * 64 * 8200, 64 * 8200)
+start = ctypes.addressof(memory)
+store.register((start, len(memory)))
+keys = [str(i) for i in range(64)]
+values = [((start + i * 8200, 8192), (start + i * 8200 + 8192, 8)) for i in range(64)]
+assert all(store.put(keys, values)) and all(store.get(keys, values))
+if has_given_up:
+    mooncake._GIVES_UP_SECONDS = 0.5
+os.kill(holder, signal.SIGSTOP)
+try:
+    sys.exit(store.get(keys, values))
+except ConnectionError:
+    assert (store._connected is None) == has_given_up
+ctypes.memset(start, 0, len(memory))
+os.kill(holder, signal.SIGCONT)
+time.sleep(1)
+assert not any(memory.raw)
+store.close()
+assert all(store.get(keys, values))
+store.close()
+if os.fork() == 0:
+    try:
+        open_store(sys.argv[1])
+    except RuntimeError:
+        os._exit(0)
+    os._exit(1)
+assert os.wait()[1] == 0
 """
 
 
@@ -119,6 +157,35 @@ def test_a_store_that_fails_in_a_transfer_costs_no_token_and_is_used_again(
             assert second.stats().remote_hits > hits
     warnings = warnings_in(capfd)
     assert ["the remote cache" in line for line in warnings] == [True], warnings
+
+
+@pytest.mark.parametrize("kind", [Mooncake])
+@pytest.mark.parametrize("has_given_up", [False, True])
+def test_a_read_that_has_failed_writes_nothing_later(kind, has_given_up):
+    """If Mooncake has given up, its transfers are still going, and the client must be closed."""
+    with kind() as store:
+        url = store.url.replace("timeout=60", "timeout=1")
+        words = [url, store.processes["holder"].pid, int(has_given_up)]
+        own = {name: value for name, value in os.environ.items() if not name.startswith("MC_")}
+        subprocess.run([sys.executable, "-c", LATE, *map(str, words)], env=own, check=True)
+
+
+def test_a_store_that_trickles_is_given_up():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def trickle():
+            with server.accept()[0] as client, contextlib.suppress(OSError):
+                client.sendall(b"+OK\r\n+OK\r\n$1000000\r\n")
+                while True:
+                    client.sendall(b"x")
+                    time.sleep(0.01)
+
+        thread = threading.Thread(target=trickle)
+        thread.start()
+        store = _remote.open_store(f"valkey://127.0.0.1:{server.getsockname()[1]}?timeout=0.3")
+        with pytest.raises(valkey.TimeoutError):
+            store.exists(["key"])
+        thread.join()
 
 
 @KINDS
@@ -234,6 +301,30 @@ def test_a_decode_worker_outlasts_its_prefill_worker(tiny_folder, gen, number):
             decoder.process.terminate()
             (warning,) = decoder.process.stderr.read().splitlines()
             assert f"prefill worker 127.0.0.1:{port}" in warning
+
+
+def test_a_prefill_worker_on_another_store_is_found_out(tiny_folder):
+    with (
+        Valkey() as store,
+        command(
+            tiny_folder, "--role=prefill", f"--remote-cache={store.url.replace('?', '/1?')}"
+        ) as prefiller,
+        command(
+            tiny_folder, "--role=decode", f"--remote-cache={store.url}", "--prefill", prefiller.url
+        ) as decoder,
+    ):
+        wrong = {"prompt": prompt_of(999), "temperature": -1}
+        assert decoder.call("POST", "/v1/completions", wrong)[0] == 400
+        assert prefiller.metric("vllm:prompt_tokens_total") == 0
+        seeds = itertools.count()
+        eventually(
+            lambda: (
+                decoder.complete(prompt_of(600, next(seeds)), max_tokens=1)
+                and 'outcome="failed"' in decoder.ok("GET", "/metrics")
+            )
+        )
+        decoder.process.terminate()
+        assert "do not arrive" in decoder.process.stderr.read()
 
 
 def test_other_arithmetic_shares_nothing_and_says_so(tiny_folder, worker, check):

@@ -2,14 +2,17 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import os
 import socket
 import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from .. import _checks
-from .._errors import ArgumentError, MissingExtraError
+from .._errors import ArgumentError, MissingExtraError, StateError
 from .address import Address
 from .store import Store, Value
 
@@ -22,8 +25,9 @@ _OUTAGES = {
     -900: "the master does not answer",
     -901: "the master does not answer",
 }
-# A call gives up after 60 s without stopping its transfer, so the transfer must fail before that.
-_LONGEST_TIMEOUT = 15
+# After 60 s a call returns without stopping its transfers, which may then write at any time.
+_GIVES_UP_SECONDS = 55
+_LONGEST_TIMEOUT = 10
 _GLOG_LEAST_LEVEL = "_ZN3fLI17FLAGS_minloglevelE"
 _GLOG_FATAL = 3
 
@@ -35,8 +39,15 @@ def _silence(library: Any) -> None:
         level.value = _GLOG_FATAL
 
 
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
 def _import_client(timeout: float) -> Any:
     """It reads its settings from the environment, once. The user's own come first."""
+    if _first_process() != os.getpid():
+        raise StateError('Mooncake does not work after a fork. Start workers with "spawn".')
     timeout = min(timeout, _LONGEST_TIMEOUT)
     milliseconds, seconds = str(round(1000 * timeout)), str(max(1, round(timeout)))
     usual = {
@@ -45,6 +56,10 @@ def _import_client(timeout: float) -> Any:
         "MC_HANDSHAKE_CONNECT_TIMEOUT": seconds,
         "MC_TCP_STATUS_TIMEOUT_SEC": seconds,
         "MC_TCP_PROGRESS_TIMEOUT_SEC": seconds,
+        # Queued transfers to a frozen holder time out one after another, and the rest together.
+        "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "4",
+        "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "16384",
+        "MC_TCP_ADMISSION_TIMEOUT_MS": milliseconds,
         "MC_STORE_CLIENT_SETUP_RETRIES": "1",
         "MC_STORE_CLIENT_METRIC": "0",
     }
@@ -70,6 +85,12 @@ def _parts(values: list[Value], field: int) -> list[list[int]]:
     return [[memory[field] for memory in value] for value in values]
 
 
+def _checked(statuses: list[int]) -> list[int]:
+    if outages := _OUTAGES.keys() & statuses:
+        raise ConnectionError(_OUTAGES[min(outages)])
+    return statuses
+
+
 class MooncakeStore(Store):
     def __init__(self, address: Address) -> None:
         super().__init__(address, _USUAL_PORT)
@@ -81,14 +102,27 @@ class MooncakeStore(Store):
         self._protocol = _checks.choice("protocol", options.get("protocol", "tcp"), "tcp", "rdma")
         self._segment_bytes = _checks.size("segment", options.get("segment", "1GiB"))
         self._library = _import_client(address.timeout)
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
+        self._calls = 0
+        self._closing = 0
         self._connected: Any = None
 
-    def _client(self) -> Any:
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Any]:
         """Once it has connected, it finds a master that restarts by itself."""
-        with self._lock:
-            self._connected = self._connected or self._connect()
-            return self._connected
+        with self._changed:
+            self._changed.wait_for(lambda: not self._closing)
+            self._connected = client = self._connected or self._connect()
+            self._calls += 1
+        start = time.monotonic()
+        try:
+            yield client
+        finally:
+            with self._changed:
+                self._calls -= 1
+                self._changed.notify_all()
+            if time.monotonic() - start > _GIVES_UP_SECONDS:
+                self.close()  # Only this ends its transfers, before their memory is used again.
 
     def _connect(self) -> Any:
         master = self._address.host, self._address.port or _USUAL_PORT
@@ -112,37 +146,41 @@ class MooncakeStore(Store):
             raise ConnectionError(f"Mooncake's {self._protocol} set-up failed with error {status}")
         return client
 
-    def _checked(self, statuses: list[int]) -> list[int]:
-        if outages := _OUTAGES.keys() & statuses:
-            raise ConnectionError(_OUTAGES[min(outages)])
-        return statuses
-
     def exists(self, keys: list[str]) -> list[bool]:
-        return [status == 1 for status in self._checked(self._client().batch_is_exist(keys))]
+        with self._client() as client:
+            return [status == 1 for status in _checked(client.batch_is_exist(keys))]
 
     def get(self, keys: list[str], values: list[Value]) -> list[bool]:
-        client, sizes = self._client(), _parts(values, 1)
-        with self._reading:
+        sizes = _parts(values, 1)
+        with self._reading, self._client() as client:
             read = client.batch_get_into_multi_buffers(keys, _parts(values, 0), sizes)
-        for i, key in enumerate(keys):
-            # A value that is too short fails in the same way as a holder that has died.
-            if read[i] == _TRANSFER_FAILED and client.get_size(key) != sum(sizes[i]):
-                read[i] = 0
-        return [got == sum(size) for got, size in zip(self._checked(read), sizes, strict=True)]
+            for i, key in enumerate(keys):
+                # A value that is too short fails in the same way as a holder that has died.
+                if read[i] == _TRANSFER_FAILED and _checked([client.get_size(key)]) != [
+                    sum(sizes[i])
+                ]:
+                    read[i] = 0
+        return [got == sum(size) for got, size in zip(_checked(read), sizes, strict=True)]
 
     def put(self, keys: list[str], values: list[Value]) -> list[bool]:
-        put = self._client().batch_put_from_multi_buffers
-        with self._writing:
-            statuses = self._checked(put(keys, _parts(values, 0), _parts(values, 1)))
+        with self._writing, self._client() as client:
+            put = client.batch_put_from_multi_buffers
+            statuses = _checked(put(keys, _parts(values, 0), _parts(values, 1)))
         if failed := set(statuses) - {0, _FULL}:
             raise ConnectionError(f"Mooncake could not store a page: error {min(failed)}")
         return [status == 0 for status in statuses]
 
     def remove(self, keys: list[str]) -> list[bool]:
-        return [status == 0 for status in self._checked(self._client().batch_remove(keys, True))]
+        with self._client() as client:
+            return [status == 0 for status in _checked(client.batch_remove(keys, True))]
 
     def close(self) -> None:
-        with self._lock:
-            if self._connected:
-                self._connected.close()
-            self._connected = None
+        """It waits for the calls under way. A later one connects again."""
+        with self._changed:
+            self._closing += 1
+            self._changed.wait_for(lambda: self._calls == 0)
+            client, self._connected = self._connected, None
+            self._closing -= 1
+            self._changed.notify_all()
+            if client:
+                client.close()

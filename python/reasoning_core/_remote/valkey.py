@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import itertools
+import math
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +40,29 @@ def _was_stored(connection: Any) -> bool:
     return True
 
 
+class _SocketWithDeadline:
+    """A socket's own timeout is for each read, so a store that trickles would never meet it."""
+
+    def __init__(self, socket: Any, connection: Any) -> None:
+        self._socket, self._connection = socket, connection
+
+    def __getattr__(self, name: str) -> Any:
+        is_late = time.monotonic() > self._connection.deadline
+        if is_late and name in ("recv", "recv_into", "sendall"):
+            raise TimeoutError
+        return getattr(self._socket, name)
+
+
+def _with_deadline(base: Any) -> Any:
+    class Connection(base):  # type: ignore[misc]
+        deadline = math.inf
+
+        def _connect(self) -> Any:
+            return _SocketWithDeadline(super()._connect(), self)
+
+    return Connection
+
+
 class ValkeyStore(Store):
     def __init__(self, address: Address) -> None:
         super().__init__(address, 6379)
@@ -48,9 +73,13 @@ class ValkeyStore(Store):
         for name, file in address.options.items():
             if not os.access(file, os.R_OK):
                 raise ArgumentError(f"remote_cache's {name} must be a file that can be read")
-        tls = {"connection_class": valkey.SSLConnection, "ssl_check_hostname": True}
-        settings: dict[str, Any] = {**tls, **address.options} if uses_tls else {}
+        settings: dict[str, Any] = (
+            {"ssl_check_hostname": True, **address.options} if uses_tls else {}
+        )
         self._pool = valkey.ConnectionPool(
+            connection_class=_with_deadline(
+                valkey.SSLConnection if uses_tls else valkey.Connection
+            ),
             host=address.host,
             port=address.port or 6379,
             db=int(address.path or 0),
@@ -60,14 +89,12 @@ class ValkeyStore(Store):
             socket_read_size=_READ_BYTES,
             **settings,
         )
-        self._client: Any = valkey.Valkey(connection_pool=self._pool)
 
     def exists(self, keys: list[str]) -> list[bool]:
         """TOUCH also counts as a use, so a prefix that is in demand is the last to be evicted."""
-        pipeline = self._client.pipeline(transaction=False)
-        for key in keys:
-            pipeline.touch(key)
-        return [count == 1 for count in pipeline.execute()]
+        with self._connection() as connection:
+            connection.send_packed_command(connection.pack_commands(("TOUCH", key) for key in keys))
+            return [connection.read_response() == 1 for _ in keys]
 
     def get(self, keys: list[str], values: list[Value]) -> list[bool]:
         """Each reply is let go before the next is read, so its memory is used again."""
@@ -89,17 +116,21 @@ class ValkeyStore(Store):
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[Any]:
-        connection = self._pool.get_connection("")
+        connection: Any = self._pool.get_connection("")
+        connection.deadline = time.monotonic() + self.timeout
         try:
             yield connection
         except BaseException:
             connection.disconnect()  # It may have replies that were not read.
             raise
         finally:
+            connection.deadline = math.inf
             self._pool.release(connection)
 
     def remove(self, keys: list[str]) -> list[bool]:
-        self._client.unlink(*keys)
+        with self._connection() as connection:
+            connection.send_command("UNLINK", *keys)
+            connection.read_response()
         return [True] * len(keys)
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from ._limits import Limits
 HEARTBEAT_SECONDS = 0.5  # A prefill worker says so often that it is still there.
 _SILENT_SECONDS = 3
 _REST_SECONDS = 5
+_MOST_UNREAD = 3
 _BLOCK_TOKENS = 128
 _MOST_BLOCKS = 2**16
 
@@ -68,6 +69,8 @@ class Handover:
         self._limits = limits
         self._tls = httpx2.create_ssl_context()  # Making one takes milliseconds.
         self._seen: OrderedDict[bytes, None] = OrderedDict()
+        self._hits = 0
+        self._unread: list[float] = []  # When handovers ended, since a page was last read.
 
     async def prefill(self, namespace: str, ids: Sequence[int]) -> bool | None:
         """Whether a worker took it, or None if none was asked."""
@@ -84,6 +87,7 @@ class Handover:
         try:
             async with asyncio.timeout(self._limits.prefill_seconds):
                 await self._ask(worker.url, body)
+            self._check_that_pages_arrive()
             worker.is_failing = False
             return True
         except (httpx2.HTTPError, TimeoutError, _Declined) as error:
@@ -91,6 +95,15 @@ class Handover:
             return False
         finally:
             worker.prompts -= 1
+
+    def _check_that_pages_arrive(self) -> None:
+        """A worker with other weights, or on another store, publishes to no purpose."""
+        hits, now = self._gen.stats().remote_hits, time.monotonic()
+        if hits != self._hits:
+            self._hits, self._unread = hits, []
+        self._unread = [*self._unread[:_MOST_UNREAD], now]
+        if len(self._unread) > _MOST_UNREAD and now - self._unread[0] > _SILENT_SECONDS:
+            raise _Declined("its pages do not arrive here. Has it the same model and store?")
 
     def _new_tokens(self, namespace: str, ids: Sequence[int]) -> int:
         """A guess: those after the longest start of it that this worker has lately been given."""

@@ -115,6 +115,7 @@ class Service:
         """Has a prefill worker compute these ids or messages, if that is worth it."""
         if self._handover is None or options.get("prompt_logprobs") is not None:
             return
+        await self.in_thread(lambda: self.gen.generate_many([], **options))  # It checks them.
         if prompt and isinstance(prompt[0], Mapping):
             messages = prompt
             to_template: Any = {

@@ -1,0 +1,53 @@
+"""Writes sound inputs for the fuzzer to start from, in a folder for each target."""
+
+import json
+import sys
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+TESTS = Path(__file__).parents[1]
+sys.path.insert(0, str(TESTS / "python"))
+import checkpoints  # noqa: E402
+
+ROPES = [
+    {"rope_type": "linear", "factor": 2.0},
+    {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 32},
+    {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    },
+]
+
+
+def first_inputs():
+    fixtures = TESTS / "fixtures"
+    configs = [
+        checkpoints.random_model(family).config.to_dict()
+        for family in ("llama", "qwen2", "qwen3", "smollm3")
+    ]
+    configs += [configs[0] | {"rope_parameters": rope} for rope in ROPES]
+    configs += [json.loads((fixtures / "head_1/config.json").read_text())]
+    configs += [{"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9}]
+    return {
+        "safetensors": [
+            safetensors.torch.save({"weight": torch.ones(2, 3, dtype=kind), "ids": torch.arange(2)})
+            for kind in (torch.float32, torch.float16, torch.bfloat16)
+        ],
+        "config": [json.dumps(config).encode() for config in configs],
+        "disk_cache": [(fixtures / "disk_cache_1/kv1-4096.index").read_bytes()[:56]],
+        "saved_tree": [path.read_bytes() for path in fixtures.glob("tree_*.bin")],
+    }
+
+
+if __name__ == "__main__":
+    work = Path(sys.argv[1])
+    checkpoints.save(checkpoints.random_model(), work / "model")
+    for target, inputs in first_inputs().items():
+        (work / target).mkdir(exist_ok=True)
+        for number, data in enumerate(inputs):
+            (work / target / f"first-{number}").write_bytes(data)
