@@ -70,11 +70,12 @@ headers: $(VENV)/.build-tools
 build/cutlass: | $(VENV)/.build-tools
 	$(PIP) install --no-deps --no-compile --target $@ nvidia-cutlass==4.2.0.0
 
+# The tests, the benchmark and an editable install, from one build of the core.
 native: headers build/cutlass
-	$(call cmake_build,native,-DREASONING_CORE_TESTS=ON -DREASONING_CORE_BENCH=ON \
-		-DREASONING_CORE_PYTHON=ON -Dpybind11_DIR="$$($(BIN)/python -c 'import pybind11; print(pybind11.get_cmake_dir())')")
+	$(PIP) install --no-build-isolation --config-settings=build-dir=build/native \
+		$(foreach part,TESTS BENCH WERROR SHARED,--config-settings=cmake.define.REASONING_CORE_$(part)=ON) -e .
 
-lint: $(VENV)/.dev-tools install native
+lint: $(VENV)/.dev-tools native
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -99,10 +100,10 @@ gpu-check: PATH := $(SYSTEM_PATH):$(PATH)
 gpu-check:
 	$(PYTHON) bench/gpu/check.py $(ARGS)
 
-test-python: $(VENV)/.dev-tools install native
+test-python: $(VENV)/.dev-tools native
 	$(BIN)/pytest
 
-bench-core: install native
+bench-core: native
 	build/native/bench/reasoning-bench "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(ARGS)
 
 # The peers get environments of their own. llama.cpp compiles for this machine, which takes minutes.

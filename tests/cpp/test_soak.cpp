@@ -4,6 +4,7 @@
 // It runs seeds from REASONING_CORE_SOAK_SEED for REASONING_CORE_SOAK_SECONDS. A seed fixes the
 // settings and what each thread draws, though not how the threads interleave.
 #include <future>
+#include <sstream>
 
 #include "soak_rig.h"
 
@@ -63,6 +64,20 @@ void require_same(const Output& ours, const Output& plain) {
   REQUIRE(ours.finish_reason == plain.finish_reason);
   REQUIRE(ours.thinking_end == plain.thinking_end);
   REQUIRE(ours.governor == plain.governor);
+}
+
+// Its own tokens and its ancestors', with how each ended.
+std::string summary_of(const Node& last) {
+  std::ostringstream text;
+  for (std::optional<Node> node = last; node->parent(); node = node->parent()) {
+    const Output output = node->output();
+    for (const Token token : output.tokens)
+      text << static_cast<char>(token < 10 ? '0' + token : token);
+    text << " finish " << (output.finish_reason ? static_cast<int>(*output.finish_reason) : -1)
+         << " governor " << (output.governor ? static_cast<int>(*output.governor) : -1)
+         << " probed " << output.usage.probe_tokens << "\n";
+  }
+  return text.str();
 }
 
 struct Totals {
@@ -181,15 +196,21 @@ class User {
     ++totals_->branches;
     totals_->governed += output.governor ? 1 : 0;
     if (output.finish_reason != FinishReason::kCancelled && !ours.pruned()) {
+      INFO("ours: ", summary_of(ours), "plain: ", summary_of(plain));
       require_same(output, plain.output());
       nodes_.push_back({ours, plain});
       return;
     }
     ++totals_->cancelled;
     const std::vector<float> whole = plain.output().logprobs;
+    INFO("ours: ", summary_of(ours), "plain: ", summary_of(plain));
     REQUIRE(std::ranges::mismatch(output.logprobs, whole).in1 == output.logprobs.end());
-    if (!ours.pruned() && !plain.pruned())
-      nodes_.push_back({ours, plain.at(count_of(output.tokens))});
+    if (ours.pruned() || plain.pruned()) return;
+    // Unless it was cut just after a governor acted, which a backtrack to there takes back.
+    const Node twin = plain.at(count_of(output.tokens));
+    const Output kept = twin.output();
+    if (kept.governor == output.governor && kept.usage.probe_tokens == output.usage.probe_tokens)
+      nodes_.push_back({ours, twin});
   }
 
   std::mt19937 random_;
