@@ -70,10 +70,13 @@ headers: $(VENV)/.build-tools
 build/cutlass: | $(VENV)/.build-tools
 	$(PIP) install --no-deps --no-compile --target $@ nvidia-cutlass==4.2.0.0
 
-# The tests, the benchmark and an editable install, from one build of the core.
+# The tests and the benchmark with CMake alone, and then an editable install from the same objects.
+native_parts = $(foreach part,TESTS BENCH WERROR SHARED,$(1)REASONING_CORE_$(part)=ON)
 native: headers build/cutlass
+	$(call cmake_build,native,$(call native_parts,-D) -DREASONING_CORE_PYTHON=ON \
+		-Dpybind11_DIR="$$($(BIN)/python -c 'import pybind11; print(pybind11.get_cmake_dir())')")
 	$(PIP) install --no-build-isolation --config-settings=build-dir=build/native \
-		$(foreach part,TESTS BENCH WERROR SHARED,--config-settings=cmake.define.REASONING_CORE_$(part)=ON) -e .
+		$(call native_parts,--config-settings=cmake.define.) -e .
 
 lint: $(VENV)/.dev-tools native
 	$(BIN)/ruff check

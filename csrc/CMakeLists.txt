@@ -129,6 +129,6 @@ if(REASONING_CORE_PYTHON)
   # The process may hold another CUDA runtime, such as PyTorch's.
   target_link_libraries(_core PRIVATE reasoning_core ${CMAKE_DL_LIBS} -Wl,--exclude-libs,ALL)
   if(SKBUILD)
-    install(TARGETS _core LIBRARY DESTINATION reasoning_core COMPONENT python)
+    install(TARGETS _core LIBRARY DESTINATION reasoning_core COMPONENT python EXCLUDE_FROM_ALL)
   endif()
 endif()
