@@ -181,7 +181,10 @@ def test_train_draft_makes_a_head_that_the_engine_drafts_with(reciter, tmp_path)
     with rc.Generator(reciter, speculation="draft", draft=tmp_path / "head") as gen:
         for _ in range(5):
             assert gen.chat("four", temperature=0).text == "".join(f"w{n} " for n in range(20))
-        assert gen.stats().draft_tokens_accepted > gen.stats().draft_tokens_proposed / 2 > 0
+        # Timing decides between few guesses, which are then right, and wide trees, which hold most.
+        stats = gen.stats()
+        fewer = min(stats.draft_tokens_proposed, stats.tokens_generated)
+        assert stats.draft_tokens_accepted > fewer / 2 > 0
     assert "another --max-tokens" in cli(*arguments).stderr
 
 

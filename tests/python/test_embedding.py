@@ -134,7 +134,8 @@ def test_the_library_is_versioned_and_exports_only_the_public_api(prefix, librar
     header = (prefix / "include/reasoning_core/c_api.h").read_text()
     declared = re.findall(r"RC_PUBLIC [^(]*?(rc_\w+)\(", header)
     assert in_c == {f"{name}@@REASONING_CORE_0" for name in declared}
-    names = "Engine|Node|Run|Notifier|Error|Constraint|check_config|machine_info|find_loop"
+    names = "Engine|Node|Run|Notifier|Error|Constraint|RemoteStore"
+    names += "|check_config|machine_info|find_loop"
     for symbol in set(symbols) - in_c:
         assert re.match(rf"([a-z ]+ for )?reasoning_core::({names})\b", symbol)
         assert not re.search("EngineCore|TreeOwner", symbol)

@@ -13,6 +13,7 @@ import reasoning_core as rc
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FIELDS = [field.name for field in dataclasses.fields(rc.Completion)]
+FIELDS.remove("prompt_logprobs")  # Only a request has them.
 
 
 def describe(tree):
