@@ -27,7 +27,8 @@ def grow():
         tree.save_html(sys.argv[2] + ".html", best=end)
         loaded = gen.load_tree(sys.argv[2])
         assert loaded.nodes[10_000].expand()[0].logprobs == end.expand()[0].logprobs
-        print(len(tree.nodes), len(end.path_ids), end.path_answer == loaded.nodes[10_000].path_answer)
+        is_same = end.path_answer == loaded.nodes[10_000].path_answer
+        print(len(tree.nodes), len(end.path_ids), is_same)
         top.prune()
         del tree, loaded, end, top
         print(gen.stats().pages_live)
