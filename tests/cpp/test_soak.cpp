@@ -247,6 +247,9 @@ void soak(unsigned seed, Totals& totals) {
       }));
     }
     for (std::future<void>& thread : threads) thread.get();
+    // A hint holds its path until the transfers under way have ended.
+    for (int tries = 0; tries < 30'000 && engine.stats().pages_live > 0; ++tries)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
     const Stats stats = engine.stats();
     REQUIRE(stats.pages_live + stats.draft_pages_live == 0);
     add_up(totals.engines, stats);
