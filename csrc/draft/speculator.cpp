@@ -1,9 +1,9 @@
 #include "draft/speculator.h"
 
 #include <algorithm>
-#include <chrono>
 #include <limits>
 
+#include "base/clock.h"
 #include "base/hash.h"
 #include "base/numeric.h"
 
@@ -13,10 +13,6 @@ namespace {
 // Of a longer prompt, the suffix drafter learns only the end. It takes a few milliseconds.
 constexpr int kMostGivenTokens = 16384;
 constexpr float kLeastChance = 0.03F;
-
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 std::uint64_t path_hash_at(const Branch& branch, int node) {
   if (node == 0) return branch.path_hash;
@@ -44,7 +40,7 @@ Speculator::Speculator(Drafters drafters, int free_rows)
     : suffix_(std::move(drafters.suffix)),
       features_(std::move(drafters.features)),
       model_(std::move(drafters.model)),
-      clock_(drafters.clock ? std::move(drafters.clock) : steady_seconds),
+      clock_(drafters.clock ? std::move(drafters.clock) : seconds_now),
       economy_(free_rows, model_ && !model_->is_eagle()) {}
 
 Context Speculator::follow(Footing& footing, const Scope& scope, const std::string& cache_namespace,

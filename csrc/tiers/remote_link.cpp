@@ -1,9 +1,9 @@
 #include "tiers/remote_link.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 
+#include "base/clock.h"
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "tiers/disk_folder.h"
@@ -40,7 +40,7 @@ std::span<std::byte> bytes_of(Value& value) {
 // It notes on the transfers what they cost, and why the store failed them.
 Mover::Carrier reporting(int threads, Mover::Carrier carry) {
   return [threads, carry = std::move(carry)](std::span<Transfer* const> batch) {
-    const auto start = std::chrono::steady_clock::now();
+    const double start = seconds_now();
     try {
       carry(batch);
     } catch (const std::exception& error) {
@@ -49,8 +49,8 @@ Mover::Carrier reporting(int threads, Mover::Carrier carry) {
         transfer->failure = error.what();
       }
     }
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    for (Transfer* transfer : batch) transfer->seconds = took.count() / count_of(batch) / threads;
+    const double took = seconds_now() - start;
+    for (Transfer* transfer : batch) transfer->seconds = took / count_of(batch) / threads;
   };
 }
 

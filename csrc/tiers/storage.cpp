@@ -1,9 +1,9 @@
 #include "tiers/storage.h"
 
 #include <algorithm>
-#include <chrono>
 #include <future>
 
+#include "base/clock.h"
 #include "base/machine.h"
 #include "model/fingerprint.h"
 
@@ -25,10 +25,6 @@ void copy_between_slots(PageCopier& copier, std::span<Transfer* const> batch) {
 
 Digest identity_of(const BackendInfo& info, const Digest& model) {
   return Sha256().add(kDiskFormat).add_list(info.arithmetic_id).add_list(model).finish();
-}
-
-double seconds_now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 // While no slot is in use. On a thread of its own, since a step makes its GPU the current one.
