@@ -60,7 +60,7 @@ $(VENV)/.dev-tools: $(VENV)/.build-tools requirements-dev.txt
 # An editable install that keeps its build folder, so that doing it again takes seconds.
 install: $(VENV)/.build-tools
 	@echo "Building and installing reasoning_core; the first time takes a few minutes."
-	$(PIP) install --no-build-isolation --config-settings=build-dir=build/python -e .
+	$(PIP) install --no-build-isolation --config-settings=build-dir=build/python -e '.[serve]'
 
 # All that the C++ needs from a network. A copy of the checkout that has them builds without one.
 headers: $(VENV)/.build-tools

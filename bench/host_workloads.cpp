@@ -1,59 +1,23 @@
-#include <atomic>
 #include <thread>
 
-#include "backend/step_plan.h"
 #include "base/fail.h"
+#include "instant_backend.h"
 #include "workloads.h"
 
 namespace reasoning_core::bench {
 namespace {
 
-constexpr int kVocabulary = 49152;
 constexpr int kBranches = 1000;
-
-// Plans each step and draws tokens from the noise alone. It can be held in the middle of a step,
-// which is where a real backend spends nearly all its time.
-class InstantBackend final : public Backend {
- public:
-  BackendInfo info() const override {
-    return {.device = "none", .arithmetic_id = "instant", .pool_pages = 1 << 20, .page_bytes = 1};
-  }
-
-  void launch(const Step& step) override {
-    plan_.build(step, {.rows = 64}, 1);
-    result_.samples.resize(step.samples.size());
-    for (std::size_t i = 0; i < step.samples.size(); ++i) {
-      result_.samples[i].token = static_cast<Token>(step.samples[i].noise_key % kVocabulary);
-    }
-  }
-
-  StepResult& wait() override {
-    waiting = held.load();
-    held.wait(true);
-    waiting = false;
-    return result_;
-  }
-
-  std::atomic<bool> held{false};
-  std::atomic<bool> waiting{false};
-
- private:
-  StepPlan plan_;
-  StepResult result_;
-};
 
 class HostBench {
  public:
   explicit HostBench(int depth) {
-    ModelSpec spec;
-    spec.vocab_size = kVocabulary;
-    spec.context_length = 1 << 20;
     auto backend = std::make_unique<InstantBackend>();
     backend_ = backend.get();
     EngineOptions options;
     options.max_batch = kBranches;
-    engine_ = std::make_unique<Engine>(
-        EngineCore::create(describe_without_tokenizer(spec), std::move(backend), options));
+    engine_ = std::make_unique<Engine>(EngineCore::create(
+        describe_without_tokenizer(instant_spec()), std::move(backend), options));
     root_ = {engine_->open_tree(random_tokens(random_, depth, kVocabulary)).node()};
   }
 
@@ -131,7 +95,7 @@ std::vector<HostResult> run_host_workloads() {
   for (const int depth : {128, 16'000, 128'000}) {
     HostBench bench(depth);
     const auto add = [&](const char* name, double seconds) {
-      results.push_back({concat(name, " at depth ", depth), seconds * 1e6});
+      results.push_back({concat(name, " at depth ", depth), seconds * 1e6, "us"});
     };
     add("fork", bench.fork());
     add("prune 1,000 finished branches", bench.prune(false));

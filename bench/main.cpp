@@ -19,6 +19,7 @@ Workloads (by default, a standard set of each kind):
   decode:2048/16          16 branches that differ from their first token, under a shared prompt
   decode:1024/4x512/4     a tree: 4 children of 512 tokens under the prompt, and 4 under each
   host                    fork, prune and scheduling, with no arithmetic; needs no MODEL
+  lengths                 likewise, time and memory as a thought or a tree grows; not by default
 
 Options:
   --threads N   --repeats N   --tokens N (decoded by each branch)   --prefill-chunk N
@@ -62,7 +63,7 @@ Settings parse_arguments(std::span<char*> arguments) {
       settings.tokens = positive(word, value());
     } else if (word.starts_with('-')) {
       fail(ErrorCode::kArgument, "unknown option ", word, "; see --help");
-    } else if (word == "host" || !settings.model.empty()) {
+    } else if (word == "host" || word == "lengths" || !settings.model.empty()) {
       settings.workloads.emplace_back(word);
     } else {
       settings.model = word;
@@ -78,14 +79,17 @@ Settings parse_arguments(std::span<char*> arguments) {
 
 void run(Settings settings) {
   const bool with_host = std::erase(settings.workloads, "host") > 0;
+  const bool with_lengths = std::erase(settings.workloads, "lengths") > 0;
   EngineInfo info;
   std::vector<ModelResult> model;
   if (!settings.workloads.empty()) {
     if (settings.model.empty()) fail(ErrorCode::kArgument, "no MODEL was given; see --help");
     model = run_model_workloads(settings, info);
   }
-  print_report(info, model, with_host ? run_host_workloads() : std::vector<HostResult>{},
-               settings.json);
+  std::vector<HostResult> host;
+  if (with_host) host = run_host_workloads();
+  if (with_lengths) std::ranges::copy(run_length_workloads(), std::back_inserter(host));
+  print_report(info, model, host, settings.json);
 }
 
 }  // namespace

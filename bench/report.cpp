@@ -85,14 +85,14 @@ void print_report(const EngineInfo& info, const std::vector<ModelResult>& model,
   }
   for (const ModelResult& result : model) report["workloads"].push_back(summarise(result));
   for (const HostResult& result : host)
-    report["host_microseconds"][result.name] = result.microseconds;
+    report["host"][result.name] = {{"value", result.value}, {"unit", result.unit}};
   if (as_json) {
     std::puts(report.dump(2).c_str());
     return;
   }
   if (!model.empty()) print_workloads(report);
   for (const HostResult& result : host) {
-    std::printf("%-56s %9.1f us\n", result.name.c_str(), result.microseconds);
+    std::printf("%-56s %9.1f %s\n", result.name.c_str(), result.value, result.unit);
   }
 }
 

@@ -41,13 +41,15 @@ struct ModelResult {
 
 struct HostResult {
   std::string name;
-  double microseconds;
+  double value;
+  const char* unit;
 };
 
 // The workloads alternate, so that drift falls on all of them alike.
 std::vector<ModelResult> run_model_workloads(const Settings& settings, EngineInfo& info);
-// Times the engine round a backend that does no arithmetic.
+// These two run the engine round a backend that does no arithmetic.
 std::vector<HostResult> run_host_workloads();
+std::vector<HostResult> run_length_workloads();
 
 // Every id is a letter of text.
 inline ModelDescription describe_without_tokenizer(const ModelSpec& spec) {

@@ -14,6 +14,7 @@ add_library(reasoning_core STATIC
   base/utf8.cpp
   model/eagle.cpp
   model/fingerprint.cpp
+  model/folder.cpp
   model/generation_config.cpp
   model/json.cpp
   model/random_tensors.cpp
@@ -81,6 +82,7 @@ add_library(reasoning_core STATIC
   engine/load.cpp
   engine/node.cpp
   engine/notifier.cpp
+  engine/probe.cpp
   engine/run.cpp
   engine/step_work.cpp)
 add_library(reasoning_core::reasoning_core ALIAS reasoning_core)
@@ -121,8 +123,9 @@ endif()
 if(REASONING_CORE_PYTHON)
   include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
   add_library(bindings OBJECT bindings/engine.cpp bindings/governors.cpp bindings/grammar.cpp
-                              bindings/handles.cpp bindings/module.cpp bindings/remote.cpp
-                              bindings/tools.cpp bindings/training.cpp bindings/values.cpp)
+                              bindings/handles.cpp bindings/inspection.cpp bindings/module.cpp
+                              bindings/remote.cpp bindings/simulate.cpp bindings/training.cpp
+                              bindings/values.cpp)
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)

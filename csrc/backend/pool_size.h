@@ -34,7 +34,8 @@ inline int pool_pages(std::size_t page_bytes, std::optional<std::size_t> asked, 
   }
   if (bytes < page_bytes) {
     fail(ErrorCode::kArgument, "kv_cache is ", format_bytes(bytes),
-         ", but one page of this model takes ", format_bytes(page_bytes));
+         ", but one page of this model takes ", format_bytes(page_bytes),
+         ". A size without a unit is in bytes.");
   }
   return static_cast<int>(std::min(bytes / page_bytes, kMaxPages));
 }

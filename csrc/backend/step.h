@@ -92,6 +92,15 @@ struct Step {
   }
 };
 
+// It fills the page in slot 0, which shows what a page costs to compute.
+inline Step one_page_step() {
+  Step step;
+  step.pages.push_back({0, -1});
+  for (int position = 0; position < kPageTokens; ++position)
+    step.rows.push_back({0, position, 0, true});
+  return step;
+}
+
 struct SampleResult {
   Token token = kNoToken;  // Stays so if the logits are not finite, or every token is ruled out.
   float logprob = 0;

@@ -9,7 +9,6 @@
 #include <cstdlib>
 #include <utility>
 
-#include "base/descriptor.h"
 #include "base/fail.h"
 
 namespace reasoning_core {
@@ -17,25 +16,22 @@ namespace reasoning_core {
 // O_NONBLOCK, so that a named pipe is refused below instead of hanging the open.
 File::File(std::filesystem::path path)
     : path_(std::move(path)), fd_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (fd_ < 0) {
+  if (!fd_) {
     const int cause = errno;
     fail(cause == ENOENT || cause == ENOTDIR ? ErrorCode::kNotFound : ErrorCode::kModel,
          "cannot open ", path_.string(), ": ", error_text(cause));
   }
   struct stat status{};
-  if (::fstat(fd_, &status) != 0 || !S_ISREG(status.st_mode)) {
-    ::close(fd_);
+  if (::fstat(fd_.get(), &status) != 0 || !S_ISREG(status.st_mode)) {
     fail(ErrorCode::kModel, path_.string(), " is not a regular file");
   }
   size_ = static_cast<std::uint64_t>(status.st_size);
 }
 
-File::~File() { ::close(fd_); }
-
 void File::read(std::uint64_t offset, std::size_t bytes, void* out) const {
   std::size_t done = 0;
   while (done < bytes) {
-    const ssize_t got = ::pread(fd_, static_cast<char*>(out) + done, bytes - done,
+    const ssize_t got = ::pread(fd_.get(), static_cast<char*>(out) + done, bytes - done,
                                 static_cast<off_t>(offset + done));
     const int cause = errno;
     if (got > 0) {

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/descriptor.h"
+
 namespace reasoning_core {
 
 // A model's file, open for reading from any thread. It is read and not mapped: a mapping would
@@ -13,9 +15,6 @@ namespace reasoning_core {
 class File {
  public:
   explicit File(std::filesystem::path path);
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
 
   const std::filesystem::path& path() const { return path_; }
   std::uint64_t size() const { return size_; }
@@ -24,7 +23,7 @@ class File {
 
  private:
   std::filesystem::path path_;
-  int fd_;
+  Descriptor fd_;
   std::uint64_t size_ = 0;
 };
 

@@ -46,7 +46,7 @@ void Mapping::grow_to(std::size_t bytes) {
   if (bytes > size_) *this = Mapping(std::max(bytes, 2 * size_));
 }
 
-void Mapping::Unmap::operator()(void* address) const { ::munmap(address, bytes); }
+void Unmap::operator()(void* address) const { ::munmap(address, bytes); }
 
 std::byte* Arena::allocate(std::size_t bytes) {
   bytes = round_up(bytes, kCacheLine);

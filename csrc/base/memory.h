@@ -8,6 +8,12 @@
 
 namespace reasoning_core {
 
+// The deleter for what mmap gave.
+struct Unmap {
+  std::size_t bytes;
+  void operator()(void* address) const;
+};
+
 // Zeroed memory from the kernel, on huge pages where it can be. It costs nothing until touched, and
 // starts at a page of the kernel's.
 class Mapping {
@@ -24,10 +30,6 @@ class Mapping {
   void grow_to(std::size_t bytes);
 
  private:
-  struct Unmap {
-    std::size_t bytes;
-    void operator()(void* address) const;
-  };
   std::unique_ptr<void, Unmap> mapped_{nullptr, Unmap{0}};
   std::byte* start_ = nullptr;
   std::size_t size_ = 0;

@@ -21,7 +21,8 @@ void bind_grammar(py::module_& module);
 void bind_values(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_handles(py::module_& module);
-void bind_tools(py::module_& module);
+void bind_inspection(py::module_& module);
+void bind_simulate(py::module_& module);
 void bind_training(py::module_& module);
 
 // Before Python 3.14, a daemon thread that asks for the GIL while the interpreter is exiting is

@@ -83,8 +83,6 @@ void bind_engine(py::module_& module) {
       .def("clear_cache", &Engine::clear_cache, ReleasesGil())
       .def("close", &Engine::close, ReleasesGil());
   module.def("is_in_store_call", &is_in_store_call);
-  module.def("check_config", [](const std::string& path) { check_config(path); });
-  module.def("machine_info", [] { return to_dict(machine_info()); });
 }
 
 }  // namespace reasoning_core::python

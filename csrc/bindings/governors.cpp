@@ -2,6 +2,7 @@
 #include <array>
 
 #include "bindings/bindings.h"
+#include "decode/novelty.h"
 
 namespace reasoning_core::python {
 namespace {

@@ -51,6 +51,7 @@ PYBIND11_MODULE(_core, module) {
   bind_handles(module);
   bind_engine(module);
   bind_grammar(module);
-  bind_tools(module);
+  bind_inspection(module);
+  bind_simulate(module);
   bind_training(module);
 }

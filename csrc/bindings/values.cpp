@@ -75,13 +75,6 @@ py::dict to_dict(const EngineInfo& info) {
                   "disk_cache_bytes"_a = info.disk_cache_bytes);
 }
 
-py::dict to_dict(const MachineInfo& info) {
-  return py::dict("instruction_sets"_a = info.instruction_sets,
-                  "instruction_set"_a = info.instruction_set, "threads"_a = info.threads,
-                  "memory_bytes"_a = info.memory_bytes, "gpus"_a = info.gpus,
-                  "why_no_gpu"_a = info.why_no_gpu);
-}
-
 void bind_values(py::module_& module) {
   const auto is_int8 = [](Precision EngineOptions::* field) {
     return [=](const EngineOptions& options) { return options.*field == Precision::kInt8; };

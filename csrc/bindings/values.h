@@ -8,6 +8,5 @@ py::list to_dicts(const std::vector<std::vector<TokenLogprob>>& positions);
 py::dict to_dict(const Output& output);
 py::dict to_dict(const Stats& stats);
 py::dict to_dict(const EngineInfo& info);
-py::dict to_dict(const MachineInfo& info);
 
 }  // namespace reasoning_core::python

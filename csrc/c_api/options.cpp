@@ -125,8 +125,10 @@ rc_remote_store remote_defaults() {
 }
 
 rc_run_options run_defaults(const Engine& engine) {
-  const SamplingOptions usual = engine.default_options().sampling;
+  const RunOptions defaults = engine.default_options();
+  const SamplingOptions& usual = defaults.sampling;
   rc_run_options options{};
+  options.seed = defaults.seed;
   options.max_tokens = RC_UNSET;
   options.temperature = usual.temperature;
   options.top_k = usual.top_k;

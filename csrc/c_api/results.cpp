@@ -63,6 +63,7 @@ OwnedOutput::OwnedOutput(Output output) : rc_output{}, output_(std::move(output)
   completion_tokens = output_.usage.completion_tokens;
   reasoning_tokens = output_.usage.reasoning_tokens;
   probe_tokens = output_.usage.probe_tokens;
+  seed = output_.seed.value_or(0);
 }
 
 rc_info to_c(const EngineInfo& info) {

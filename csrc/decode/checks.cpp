@@ -6,11 +6,13 @@
 #include <variant>
 
 #include "base/numeric.h"
+#include "base/thread_pool.h"
 #include "decode/text_decoder.h"
 
 namespace reasoning_core {
 namespace {
 
+constexpr int kMaxStepRows = 4096;
 constexpr int kMaxStops = 64;
 constexpr int kMaxTopLogprobs = 1024;
 constexpr float kLargest = 1e6;  // Keeps every adjusted logit finite.
@@ -142,6 +144,21 @@ void check_tokens(std::span<const Token> tokens, const Vocabulary& vocabulary, c
   while (last > 0 && !vocabulary.contains(last)) --last;
   fail(ErrorCode::kArgument, what, " has the token id ", *stray,
        ", which is not in the vocabulary (0 to ", last, ")");
+}
+
+void check_engine_options(const EngineOptions& options) {
+  check_range("threads", options.threads.value_or(1), 1, kMaxThreads);
+  check_range("prefill_chunk", options.prefill_chunk.value_or(1), 1, kMaxStepRows);
+  check_range("max_queue", options.max_queue, 1, kAnyCount);
+  check_range("max_batch", options.max_batch, 1, kMaxStepRows);
+  check_range("the remote cache's timeout in seconds", options.remote_timeout_seconds, 0.01,
+              3600.0);
+  if (const auto& policy = options.load_policy) {
+    check_range("the load policy's floor", policy->floor, 0, kAnyCount);
+    check_range("the load policy's runs", policy->runs.value_or(1), 1, kAnyCount);
+  }
+  if (options.speculation == Speculation::kDraft && options.draft.empty())
+    fail(ErrorCode::kArgument, R"(speculation is "draft", so draft must name a model or a head)");
 }
 
 void check_run_options(const RunOptions& options, const Vocabulary& vocabulary) {

@@ -26,6 +26,7 @@ void check_range(const char* name, T value, T low, T high) {
 // Throws kArgument, naming `what`, unless the tokenizer has every one of them.
 void check_tokens(std::span<const Token> tokens, const Vocabulary& vocabulary, const char* what);
 
+void check_engine_options(const EngineOptions& options);
 // All but the governors, some of which need the model's shape.
 void check_run_options(const RunOptions& options, const Vocabulary& vocabulary);
 void check_governors(std::span<const Governor> governors, const Vocabulary& vocabulary,

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/numeric.h"
+#include "decode/checks.h"
 
 namespace reasoning_core {
 namespace {
@@ -59,6 +60,16 @@ void Novelty::add(Token token) {
   repeats_ -= repeated ? 1 : 0;
   repeated = !seen_.insert(hash);
   repeats_ += repeated ? 1 : 0;
+}
+
+std::optional<std::size_t> find_loop(const LoopGovernor& governor, std::span<const Token> tokens) {
+  check_loop_governor(governor);
+  Novelty novelty(governor);
+  for (std::size_t i = 0; i < tokens.size(); ++i) {
+    novelty.add(tokens[i]);
+    if (novelty.is_looping(governor.threshold)) return i;
+  }
+  return std::nullopt;
 }
 
 }  // namespace reasoning_core

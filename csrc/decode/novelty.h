@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "reasoning_core/governors.h"
@@ -45,5 +47,8 @@ class Novelty {
   std::size_t count_ = 0;
   int repeats_ = 0;
 };
+
+// The index of the token at which the governor would fire, were `tokens` one thought.
+std::optional<std::size_t> find_loop(const LoopGovernor& governor, std::span<const Token> tokens);
 
 }  // namespace reasoning_core

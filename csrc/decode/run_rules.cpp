@@ -14,6 +14,13 @@ void ban(std::vector<std::uint32_t>& mask, Token token) {
   mask[token / 32] &= ~(1U << (token % 32));
 }
 
+float confidence_of(std::span<const TokenLogprob> ranked) {
+  ranked = ranked.first(std::min(kConfidenceTokens, count_of(ranked)));
+  double sum = 0;
+  for (const TokenLogprob& entry : ranked) sum -= entry.logprob;
+  return static_cast<float>(sum / count_of(ranked));
+}
+
 std::string text_of(std::span<const Token> tokens, const Vocabulary& vocabulary) {
   std::string text;
   for (const Token token : tokens) text += vocabulary.pieces[token].bytes;
@@ -83,6 +90,17 @@ std::vector<std::uint32_t> RunRules::allowed_in_answer(const Trace& trace) const
       ban(mask, token);
   }
   return mask;
+}
+
+void RunRules::record(float entropy, std::vector<TokenLogprob> ranked, Trace& trace) const {
+  if (options_.signals) {
+    trace.entropies.push_back(entropy);
+    trace.confidences.push_back(confidence_of(ranked));
+  }
+  if (options_.top_logprobs > 0) {
+    ranked.resize(std::min(options_.top_logprobs, count_of(ranked)));
+    trace.top_logprobs.push_back(std::move(ranked));
+  }
 }
 
 std::optional<FinishReason> RunRules::accept(Token token, float logprob, Trace& trace) const {

@@ -41,6 +41,8 @@ class RunRules {
   // The same, without the tokens that would start to open thinking.
   std::vector<std::uint32_t> allowed_in_answer(const Trace& trace) const;
   bool may_stop(const Trace& trace) const;
+  // Keeps what the options ask for of the next token's distribution. `ranked` has the best first.
+  void record(float entropy, std::vector<TokenLogprob> ranked, Trace& trace) const;
   // Adds a sampled token to `trace`, and says whether that ends the run.
   std::optional<FinishReason> accept(Token token, float logprob, Trace& trace) const;
 

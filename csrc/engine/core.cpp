@@ -9,13 +9,11 @@
 
 #include "base/fail.h"
 #include "base/numeric.h"
-#include "base/thread_pool.h"
 #include "decode/checks.h"
 
 namespace reasoning_core {
 namespace {
 
-constexpr int kMaxStepRows = 4096;
 constexpr std::chrono::seconds kLongestFlush{30};
 
 StepResult& run_unlocked(Backend& backend, const Step& step, std::unique_lock<std::mutex>& lock) {
@@ -28,35 +26,12 @@ StepResult& run_unlocked(Backend& backend, const Step& step, std::unique_lock<st
 
 }  // namespace
 
-void EngineCore::check_options(const EngineOptions& options) {
-  const auto check = [](const char* name, std::optional<int> value, int most) {
-    if (value && (*value < 1 || *value > most)) {
-      fail(ErrorCode::kArgument, name, " must be from 1 to ", most, ", got ", *value);
-    }
-  };
-  check("threads", options.threads, kMaxThreads);
-  check("prefill_chunk", options.prefill_chunk, kMaxStepRows);
-  check("max_queue", options.max_queue, std::numeric_limits<int>::max());
-  check("max_batch", options.max_batch, kMaxStepRows);
-  if (!(options.remote_timeout_seconds >= 0.01 && options.remote_timeout_seconds <= 3600)) {
-    fail(ErrorCode::kArgument, "the remote cache's timeout must be from 0.01 to 3600 seconds, got ",
-         options.remote_timeout_seconds);
-  }
-  if (const auto& policy = options.load_policy) {
-    check_range("the load policy's floor", policy->floor, 0, kAnyCount);
-    check_range("the load policy's runs", policy->runs.value_or(1), 1, kAnyCount);
-  }
-  if (options.speculation == Speculation::kDraft && options.draft.empty()) {
-    fail(ErrorCode::kArgument, R"(speculation is "draft", so draft must name a model or a head)");
-  }
-}
-
 std::shared_ptr<EngineCore> EngineCore::create(ModelDescription model,
                                                std::unique_ptr<Backend> backend,
                                                const EngineOptions& options,
                                                std::unique_ptr<Storage> storage,
                                                draft::Drafters drafters) {
-  check_options(options);
+  check_engine_options(options);
   if (!storage) storage = open_storage(*backend);
   return {new EngineCore(std::move(model), std::move(backend), options, std::move(storage),
                          std::move(drafters)),
@@ -235,8 +210,10 @@ void EngineCore::recover(const char* cause) {
   cache_.drop_all_kv();
 }
 
-TreeOwner::TreeOwner(std::shared_ptr<EngineCore> core)
-    : core_(std::move(core)), state_(std::make_unique<TreeState>()) {}
+TreeOwner::TreeOwner(std::shared_ptr<EngineCore> core, int priority)
+    : core_(std::move(core)), state_(std::make_unique<TreeState>()) {
+  state_->priority = priority;
+}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): lock() throws only in a forked child.
 TreeOwner::~TreeOwner() {

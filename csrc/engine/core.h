@@ -37,7 +37,6 @@ class EngineCore {
       ModelDescription model, std::unique_ptr<Backend> backend, const EngineOptions& options,
       // By default it has the backend's host pool, and no disk.
       std::unique_ptr<Storage> storage = nullptr, draft::Drafters drafters = {});
-  static void check_options(const EngineOptions& options);
   EngineCore(const EngineCore&) = delete;
   EngineCore& operator=(const EngineCore&) = delete;
 
@@ -105,7 +104,7 @@ EngineCore& core_of(Engine& engine);
 // Shared by the handles into one tree. It closes the tree when the last of them goes.
 class TreeOwner {
  public:
-  explicit TreeOwner(std::shared_ptr<EngineCore> core);
+  explicit TreeOwner(std::shared_ptr<EngineCore> core, int priority = 0);
   TreeOwner(const TreeOwner&) = delete;
   TreeOwner& operator=(const TreeOwner&) = delete;
   ~TreeOwner();

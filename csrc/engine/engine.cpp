@@ -1,19 +1,17 @@
 #include "reasoning_core/engine.h"
 
+#include <unistd.h>
+
+#include <cerrno>
 #include <unordered_map>
 #include <utility>
 
-#include "backend/cpu/dispatch.h"
-#include "backend/cuda/gpu.h"
+#include "base/descriptor.h"
 #include "base/fail.h"
-#include "base/machine.h"
-#include "base/memory.h"
 #include "base/numeric.h"
 #include "decode/checks.h"
-#include "decode/novelty.h"
 #include "decode/saved_tree.h"
 #include "engine/load.h"
-#include "model/eagle.h"
 
 namespace reasoning_core {
 namespace {
@@ -43,13 +41,20 @@ void check_tree_quota(std::int64_t left, std::int64_t runs) {
     fail(ErrorCode::kQuota, "the tree's quota has ", left, " tokens left, and each run needs one");
 }
 
+// It has 53 bits, so that it survives JSON.
+std::uint64_t draw_seed() {
+  std::uint64_t bits = 0;
+  if (::getentropy(&bits, sizeof bits) != 0)
+    fail(ErrorCode::kInternal, "cannot draw a seed: ", error_text(errno));
+  return bits >> 11;
+}
+
 Trace read_prompt(EngineCore& core, std::span<const Token> prompt,
-                  const std::string& cache_namespace) {
-  if (prompt.empty())
-    fail(ErrorCode::kArgument, "the prompt is empty; it needs at least one token");
+                  const std::string& cache_namespace, const std::string& what = "the prompt") {
+  if (prompt.empty()) fail(ErrorCode::kArgument, what, " is empty; it needs at least one token");
   check_namespace(cache_namespace);
-  core.forest().check_fits(prompt.size(), "the prompt");
-  check_tokens(prompt, core.model().vocabulary, "the prompt");
+  core.forest().check_fits(prompt.size(), what.c_str());
+  check_tokens(prompt, core.model().vocabulary, what.c_str());
   return Trace().followed_by(prompt, core.model().vocabulary);
 }
 
@@ -65,8 +70,7 @@ Engine::~Engine() { close(); }
 Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_namespace,
                       int priority) {
   Trace trace = read_prompt(*core_, prompt, cache_namespace);
-  const auto tree = std::make_shared<TreeOwner>(core_);
-  tree->state().priority = priority;
+  const auto tree = std::make_shared<TreeOwner>(core_, priority);
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
   forest.quotas().check(cache_namespace);
@@ -75,17 +79,16 @@ Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_na
           forest.start_prefill(forest.open(tree->state(), cache_namespace), std::move(trace))};
 }
 
+// It generates nothing, so no quota applies.
 Run Engine::prefill(std::span<const Token> prompt, const std::string& cache_namespace,
                     int priority) {
   Trace trace = read_prompt(*core_, prompt, cache_namespace);
-  const auto tree = std::make_shared<TreeOwner>(core_);
-  tree->state().priority = priority;
+  const auto tree = std::make_shared<TreeOwner>(core_, priority);
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
   forest.check_queue_room(1);
-  auto job = forest.start_publishing(forest.open(tree->state(), cache_namespace), std::move(trace));
-  job->offered_since = core_->tiers().remote().now();
-  return {tree, std::move(job)};
+  return {tree, forest.start_publishing(forest.open(tree->state(), cache_namespace),
+                                        std::move(trace), core_->tiers().remote().now())};
 }
 
 std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const RunOptions& options,
@@ -137,7 +140,9 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   std::vector<Start> starts;
   std::vector<std::shared_ptr<TreeOwner>> trees;
   for (const Prompt& prompt : prompts) {
-    traces.push_back(read_prompt(*core_, prompt.tokens, cache_namespace));
+    const std::string what =
+        prompts.size() == 1 ? "the prompt" : "the prompt at index " + std::to_string(traces.size());
+    traces.push_back(read_prompt(*core_, prompt.tokens, cache_namespace, what));
     starts.emplace_back(
         traces.back(), [&] { return std::vector<const Trace*>{&traces.back()}; }, *rules);
     trees.push_back(std::make_shared<TreeOwner>(core_));
@@ -159,8 +164,7 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
 
 LoadedTree Engine::load_tree(const std::filesystem::path& path) {
   SavedTree saved = read_saved_tree(path, core_->model().vocabulary);
-  const auto tree = std::make_shared<TreeOwner>(core_);
-  tree->state().priority = saved.priority;
+  const auto tree = std::make_shared<TreeOwner>(core_, saved.priority);
   tree->state().quota.set(saved.quota);
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
@@ -188,6 +192,7 @@ std::optional<std::int64_t> Engine::quota(const std::string& cache_namespace) co
 RunOptions Engine::default_options() const {
   RunOptions options;
   options.sampling = core_->model().sampling_defaults;
+  options.seed = draw_seed();
   return options;
 }
 
@@ -234,38 +239,5 @@ void Engine::clear_cache() {
 void Engine::close() { core_->close(); }
 
 EngineCore& core_of(Engine& engine) { return *engine.core_; }
-
-void check_config(const std::filesystem::path& path) {
-  if (is_eagle_config(path)) {
-    read_eagle_config(path);
-  } else {
-    read_model_spec(path);
-  }
-}
-
-std::optional<std::size_t> find_loop(const LoopGovernor& governor, std::span<const Token> tokens) {
-  check_loop_governor(governor);
-  Novelty novelty(governor);
-  for (std::size_t i = 0; i < tokens.size(); ++i) {
-    novelty.add(tokens[i]);
-    if (novelty.is_looping(governor.threshold)) return i;
-  }
-  return std::nullopt;
-}
-
-MachineInfo machine_info() {
-  const MachineLimits limits = read_machine_limits();
-  const cuda::Survey survey = cuda::survey_gpus();
-  MachineInfo info{
-      {}, cpu::chosen_kernels().name, limits.cores, limits.memory_bytes, {}, survey.why_none};
-  for (const cuda::Gpu& gpu : survey.gpus) {
-    info.gpus.push_back(
-        concat(gpu.name, ", sm_", gpu.capability, ", ", format_bytes(gpu.memory_bytes)));
-  }
-  for (const cpu::Kernels* kernels : cpu::runnable_kernels()) {
-    info.instruction_sets.emplace_back(kernels->name);
-  }
-  return info;
-}
 
 }  // namespace reasoning_core

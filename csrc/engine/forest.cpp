@@ -8,27 +8,9 @@
 #include "base/fail.h"
 #include "base/hash.h"
 #include "base/numeric.h"
+#include "engine/probe.h"
 
 namespace reasoning_core {
-namespace {
-
-void wake_watchers(Job& job) {
-  if (job.ended || job.token_waiters > 0) job.progress.notify_all();
-  std::erase_if(job.watchers, [&](const Job::Watcher& watcher) {
-    if (!job.has_passed(watcher.tokens)) return false;
-    watcher.notifier->post(watcher.key);
-    return true;
-  });
-}
-
-float confidence_of(std::span<const TokenLogprob> ranked) {
-  ranked = ranked.first(std::min(kConfidenceTokens, count_of(ranked)));
-  double sum = 0;
-  for (const TokenLogprob& entry : ranked) sum -= entry.logprob;
-  return static_cast<float>(sum / count_of(ranked));
-}
-
-}  // namespace
 
 Forest::Forest(RadixTree& cache, RadixTree* draft_cache, Scheduler& scheduler, int context_length,
                int max_queue)
@@ -180,8 +162,9 @@ std::shared_ptr<Job> Forest::start_prefill(NodeState& parent, Trace trace) {
   return job;
 }
 
-std::shared_ptr<Job> Forest::start_publishing(NodeState& parent, Trace trace) {
+std::shared_ptr<Job> Forest::start_publishing(NodeState& parent, Trace trace, double now) {
   auto job = new_job(JobKind::kPublish, parent, std::move(trace));
+  job->offered_since = now;
   cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
   enqueue(*job, parent.tree->priority);
   return job;
@@ -214,16 +197,16 @@ std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Start start,
   return job;
 }
 
-std::shared_ptr<Job> Forest::start_query(NodeState& parent, JobKind kind,
-                                         std::span<const Token> targets) {
-  auto job = new_job(kind, parent, {});
-  job->targets.assign(targets.begin(), targets.end());
-  if (targets.empty()) {
+std::shared_ptr<Job> Forest::start_query(NodeState& parent, Query query) {
+  auto job = new_job(query.kind, parent, {});
+  job->targets = std::move(query.targets);
+  job->layer = query.layer;
+  if (job->targets.empty()) {
     complete(*job);
     return job;
   }
   job->next_output = job->cursor.length;
-  for (const Token target : targets) {
+  for (const Token target : job->targets) {
     cache_->advance(job->cursor, std::exchange(job->pending, target));
   }
   enqueue(*job, parent.tree->priority);
@@ -262,21 +245,14 @@ void Forest::accept_scored(Job& job, SampleResult& scored) {
 
 void Forest::accept(Job& job, SampleResult& sampled) {
   Trace& trace = *job.trace;
-  const RunOptions& options = job.rules->options();
   if (trace.tokens.empty()) count_cached_tokens(job);
   count_generated(job);
-  if (options.signals) {
-    trace.entropies.push_back(sampled.entropy);
-    trace.confidences.push_back(confidence_of(sampled.top_logprobs));
-  }
-  if (options.top_logprobs > 0) {
-    sampled.top_logprobs.resize(std::min(options.top_logprobs, count_of(sampled.top_logprobs)));
-    trace.top_logprobs.push_back(std::move(sampled.top_logprobs));
-  }
+  job.rules->record(sampled.entropy, std::move(sampled.top_logprobs), trace);
   if (job.counts) job.counts->add(sampled.token, true);
   auto reason = job.rules->accept(sampled.token, sampled.logprob, trace);
   job.supervisor->observe(trace);
-  if (job.probed.page && job.cursor.length > job.probed.length + kPageTokens) release_probed(job);
+  if (job.probed.page && job.cursor.length > job.probed.length + kPageTokens)
+    release_probed(*cache_, job);
   if (!reason) reason = limit_reached(job);
   if (reason) {
     job.pending = sampled.token;
@@ -284,43 +260,20 @@ void Forest::accept(Job& job, SampleResult& sampled) {
     return;
   }
   cache_->advance(job.cursor, sampled.token, job.running);
-  wake_watchers(job);
+  job.wake_watchers();
 }
 
 void Forest::start_probe(Job& job, std::span<const Token> tokens) {
-  job.probe = std::make_unique<Probe>(Probe{cache_->fork(job.cursor)});
-  for (const Token token : tokens) cache_->advance(job.cursor, token, job.running);
-  job.next_output = job.cursor.length - 1;
+  leave_on_probe(*cache_, job, tokens);
 }
 
 void Forest::accept_probed(Job& job, Token token, bool last) {
   count_generated(job);
   if (last) {
-    end_probe(job);
+    return_from_probe(*cache_, job);
   } else {
     cache_->advance(job.cursor, token, job.running);
   }
-}
-
-void Forest::end_probe(Job& job) {
-  if (!job.probe) return;
-  const Probe probe = *std::exchange(job.probe, nullptr);
-  using Kind = Intervention::Kind;
-  job.trace->intervene({.kind = probe.is_whole ? Kind::kProbe : Kind::kAbandonedProbe,
-                        .answer = probe.answer.hash(),
-                        .probe_tokens = probe.tokens});
-  if (job.running) {
-    cache_->pin(probe.home);
-    cache_->unpin(job.cursor);
-  }
-  cache_->release(std::exchange(job.cursor, probe.home), Release::kDiscard);
-  job.next_output = job.cursor.length - 1;
-  release_probed(job);
-  job.probed = cache_->fork(job.cursor);
-}
-
-void Forest::release_probed(Job& job) {
-  if (job.probed.page) cache_->release(std::exchange(job.probed, {}), Release::kDiscard);
 }
 
 void Forest::end_by(Job& job, FinishReason reason, std::optional<GovernorKind> governor) {
@@ -342,7 +295,7 @@ void Forest::finish_sampling(Job& job, FinishReason reason) {
   TreeState& tree = *job.parent->tree;
   Trace& trace = *job.trace;
   const bool interrupted = reason == FinishReason::kCancelled || reason == FinishReason::kPruned;
-  end_probe(job);
+  return_from_probe(*cache_, job);
   trace.text.finish(job.rules->may_stop(trace), !tree.closes_with_run);
   const bool stopped_at_end = reason == FinishReason::kLength && trace.text.stopped();
   trace.finish_reason = stopped_at_end ? FinishReason::kStop : reason;
@@ -386,7 +339,7 @@ void Forest::interrupt(Job& job, FinishReason reason) {
 // The caller must own a reference to the job, since its parent's goes here.
 void Forest::retire(Job& job, Release how) {
   scheduler_->remove(&job);
-  release_probed(job);
+  release_probed(*cache_, job);
   cache_->release(job.cursor, how);
   job.allowance.close();
   job.answer.reset();
@@ -397,7 +350,7 @@ void Forest::retire(Job& job, Release how) {
     branch->ended = true;
   }
   job.ended = true;
-  wake_watchers(job);
+  job.wake_watchers();
   job.parent->jobs.erase(job.place);
 }
 

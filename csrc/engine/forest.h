@@ -15,6 +15,13 @@
 
 namespace reasoning_core {
 
+// A job that gives values.
+struct Query {
+  JobKind kind;
+  std::vector<Token> targets;
+  int layer = 0;
+};
+
 // The life of trees, nodes and jobs, and the holds they have on the cache. It has no threads, and
 // its caller has the engine's mutex. Methods that start work expect their check_ to have passed.
 class Forest {
@@ -46,12 +53,12 @@ class Forest {
   draft::Footing fork(const draft::Footing& footing);
 
   std::shared_ptr<Job> start_prefill(NodeState& parent, Trace trace);
-  std::shared_ptr<Job> start_publishing(NodeState& parent, Trace trace);
+  std::shared_ptr<Job> start_publishing(NodeState& parent, Trace trace, double now);
   // `share` is the run's part of the tree's quota.
   std::shared_ptr<Job> start_sampling(NodeState& parent, Start start,
                                       std::shared_ptr<const RunRules> rules, std::uint64_t index,
                                       std::optional<std::int64_t> share = {});
-  std::shared_ptr<Job> start_query(NodeState& parent, JobKind kind, std::span<const Token> targets);
+  std::shared_ptr<Job> start_query(NodeState& parent, Query query);
 
   // Gives a sampling job the score of its prompt's next token.
   void accept_scored(Job& job, SampleResult& scored);
@@ -87,8 +94,6 @@ class Forest {
   std::optional<FinishReason> limit_reached(const Job& job) const;
   void count_cached_tokens(Job& job);
   void count_generated(Job& job);
-  void end_probe(Job& job);
-  void release_probed(Job& job);
 
   void finish_sampling(Job& job, FinishReason reason);
   void interrupt(Job& job, FinishReason reason);

@@ -7,7 +7,9 @@
 #include "backend/choose.h"
 #include "base/fail.h"
 #include "base/numeric.h"
+#include "decode/checks.h"
 #include "model/eagle.h"
+#include "model/folder.h"
 #include "model/generation_config.h"
 #include "model/safetensors.h"
 
@@ -44,7 +46,7 @@ void check_same_vocabulary(const Vocabulary& draft, const Vocabulary& target) {
 
 FoundDraft find_draft(const std::filesystem::path& folder, const ModelDescription& target,
                       const Weights& target_weights) {
-  const std::filesystem::path config = folder / "config.json";
+  const std::filesystem::path config = find_config(folder);
   if (is_eagle_config(config)) {
     const EagleConfig shape = read_eagle_config(config);
     EagleHead head =
@@ -77,9 +79,9 @@ void add_draft_model(FoundDraft found, std::unique_ptr<Backend> backend,
 
 std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
                                         const EngineOptions& options) {
-  EngineCore::check_options(options);
+  check_engine_options(options);
   ModelDescription model;
-  model.spec = read_model_spec(folder / "config.json");
+  model.spec = read_model_spec(find_config(folder));
   model.sampling_defaults = read_sampling_defaults(folder);
   const Weights weights = find_weights(model.spec, *open_safetensors(folder));
   model.final_norm = {std::vector<float>(model.spec.hidden_size), model.spec.layers,

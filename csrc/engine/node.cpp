@@ -36,6 +36,24 @@ Delta last_turn(const NodeState& end) {
   return turn;
 }
 
+std::unique_lock<std::mutex> lock_to_use(EngineCore& core, const NodeState& node) {
+  auto lock = core.lock_for_work();
+  Forest::check_usable(node);
+  return lock;
+}
+
+std::shared_ptr<Job> start_query(EngineCore& core, NodeState& node, Query query) {
+  const auto lock = lock_to_use(core, node);
+  core.forest().check_queue_room(1);
+  return core.forest().start_query(node, std::move(query));
+}
+
+// It scores any one token, which asks for the row of the node's last.
+std::shared_ptr<Job> query_end(EngineCore& core, NodeState& node, JobKind kind, int layer = 0) {
+  core.forest().check_fits(node.trace->path_length, "the path");
+  return start_query(core, node, {kind, {0}, layer});
+}
+
 }  // namespace
 
 Node::Node(std::shared_ptr<TreeOwner> tree, NodeState* state)
@@ -95,8 +113,7 @@ Run Node::append(std::span<const Token> tokens) const {
   core.forest().check_fits(state_->trace->path_length + tokens.size(), "the path with this append");
   check_tokens(tokens, core.model().vocabulary, "the append");
   Trace trace = state_->trace->followed_by(tokens, core.model().vocabulary);
-  const auto lock = core.lock_for_work();
-  Forest::check_usable(*state_);
+  const auto lock = lock_to_use(core, *state_);
   core.forest().check_queue_room(1);
   return {tree_, core.forest().start_prefill(*state_, std::move(trace))};
 }
@@ -110,8 +127,7 @@ Node Node::at(int count) const {
   }
   EngineCore& core = tree_->core();
   Trace trace = state_->trace->prefix(*state_->parent->trace, count, core.model().vocabulary);
-  const auto lock = core.lock_for_work();
-  Forest::check_usable(*state_);
+  const auto lock = lock_to_use(core, *state_);
   return {tree_, &core.forest().add_node(*state_->parent, std::move(trace))};
 }
 
@@ -119,33 +135,17 @@ Run Node::score(std::span<const Token> tokens) const {
   EngineCore& core = tree_->core();
   core.forest().check_fits(state_->trace->path_length + tokens.size(), "the path to score");
   check_tokens(tokens, core.model().vocabulary, "the text to score");
-  const auto lock = core.lock_for_work();
-  Forest::check_usable(*state_);
-  core.forest().check_queue_room(1);
-  return {tree_, core.forest().start_query(*state_, JobKind::kScore, tokens)};
+  return {tree_, start_query(core, *state_, {JobKind::kScore, {tokens.begin(), tokens.end()}})};
 }
 
 Run Node::next_logprobs() const {
-  EngineCore& core = tree_->core();
-  core.forest().check_fits(state_->trace->path_length, "the path");
-  const Token any_target = 0;
-  const auto lock = core.lock_for_work();
-  Forest::check_usable(*state_);
-  core.forest().check_queue_room(1);
-  return {tree_, core.forest().start_query(*state_, JobKind::kNextLogprobs, {&any_target, 1})};
+  return {tree_, query_end(tree_->core(), *state_, JobKind::kNextLogprobs)};
 }
 
 Run Node::hidden(int layer) const {
   EngineCore& core = tree_->core();
-  layer = checked_layer(layer, core.model().spec);
-  core.forest().check_fits(state_->trace->path_length, "the path");
-  const Token any_target = 0;
-  const auto lock = core.lock_for_work();
-  Forest::check_usable(*state_);
-  core.forest().check_queue_room(1);
-  auto job = core.forest().start_query(*state_, JobKind::kHidden, {&any_target, 1});
-  job->layer = layer;
-  return {tree_, std::move(job)};
+  return {tree_,
+          query_end(core, *state_, JobKind::kHidden, checked_layer(layer, core.model().spec))};
 }
 
 void Node::prune() const {
@@ -155,23 +155,20 @@ void Node::prune() const {
 
 void Node::pin(bool pinned) const {
   EngineCore& core = tree_->core();
-  const auto lock = core.lock_for_work();
-  Forest::check_usable(*state_);
+  const auto lock = lock_to_use(core, *state_);
   core.forest().favour(*state_, pinned);
   if (pinned) core.tiers().prefetch(core.forest().path_of(*state_));
 }
 
 void Node::prefetch() const {
   EngineCore& core = tree_->core();
-  const auto lock = core.lock_for_work();
-  Forest::check_usable(*state_);
+  const auto lock = lock_to_use(core, *state_);
   core.tiers().prefetch(core.forest().path_of(*state_));
 }
 
 void Node::offload() const {
   EngineCore& core = tree_->core();
-  const auto lock = core.lock_for_work();
-  Forest::check_usable(*state_);
+  const auto lock = lock_to_use(core, *state_);
   core.forest().favour(*state_, false);
   core.tiers().offload(core.forest().path_of(*state_));
 }

@@ -5,16 +5,16 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <system_error>
 #include <tuple>
 
+#include "base/descriptor.h"
 #include "base/fail.h"
 
 namespace reasoning_core {
 
 Notifier::Notifier() {
   if (::pipe(pipe_.data()) != 0) {
-    fail(ErrorCode::kCapacity, "cannot open a pipe: ", std::generic_category().message(errno));
+    fail(ErrorCode::kCapacity, "cannot open a pipe: ", error_text(errno));
   }
   for (const int end : pipe_) {
     ::fcntl(end, F_SETFD, FD_CLOEXEC);

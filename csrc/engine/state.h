@@ -98,6 +98,14 @@ struct Job : Sequence {
   bool has_passed(std::size_t tokens) const { return ended || trace->tokens.size() > tokens; }
 
   bool is_constrained_now() const { return answer && ConstrainedAnswer::is_due(*trace); }
+  void wake_watchers() {
+    if (ended || token_waiters > 0) progress.notify_all();
+    std::erase_if(watchers, [&](const Watcher& watcher) {
+      if (!has_passed(watcher.tokens)) return false;
+      watcher.notifier->post(watcher.key);
+      return true;
+    });
+  }
 
   JobKind kind = JobKind::kSample;
   std::uint64_t id = 0;

@@ -176,6 +176,7 @@ void StepWork::add_tree(int root) {
   }
 }
 
+// The drafters hash the path too, but no token may rest on anything of theirs.
 Sample StepWork::describe_draft(const Job& job, int parent, Token token, int depth) {
   Sample sample = scheduler_->step().samples[parent];
   sample.parent = parent;

@@ -41,6 +41,8 @@ Json parse_json(std::string_view text, const std::string& source) {
     value = Json::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();
+    if (cause.find("ill-formed UTF-8") != std::string_view::npos)
+      fail(ErrorCode::kModel, source, " is not UTF-8. Save it as UTF-8.");
     fail(ErrorCode::kModel, source,
          " is not valid JSON: ", cause.substr(cause.find("] ") + 2, 300));
   }

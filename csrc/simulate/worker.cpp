@@ -42,12 +42,9 @@ Storage& Worker::with_lower_tiers(Storage& storage, const Fabric& fabric) {
   if (!tiered()) return storage;
   storage.index = DiskIndex(cost_->pages_in(settings_->machine.disk_bytes));
   if (!fabric.has_store()) return storage;
-  Step page;
-  for (int position = 0; position < kPageTokens; ++position)
-    page.rows.push_back({0, position, 0, true});
   storage.remote_health = std::make_unique<RemoteHealth>(
-      EngineOptions().remote_timeout_seconds, cost_->seconds(page, 0, 0), [this] { return now_; },
-      [](const std::string&) {});
+      EngineOptions().remote_timeout_seconds, cost_->seconds(one_page_step(), 0, 0),
+      [this] { return now_; }, [](const std::string&) {});
   return storage;
 }
 

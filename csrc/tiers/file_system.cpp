@@ -40,8 +40,6 @@ void carry_out(Io& io) {
   }
 }
 
-void Ring::Unmap::operator()(std::byte* start) const { ::munmap(start, bytes); }
-
 Ring::Mapped Ring::map(std::size_t bytes, std::uint64_t offset) const {
   void* start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd_.get(),
                        static_cast<off_t>(offset));

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/descriptor.h"
+#include "base/memory.h"
 
 namespace reasoning_core {
 
@@ -34,10 +35,6 @@ class Ring {
   void run(std::span<Io> batch, const Meanwhile& meanwhile);
 
  private:
-  struct Unmap {
-    std::size_t bytes;
-    void operator()(std::byte* start) const;
-  };
   using Mapped = std::unique_ptr<std::byte, Unmap>;
 
   Ring() = default;

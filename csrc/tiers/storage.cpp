@@ -29,10 +29,7 @@ Digest identity_of(const BackendInfo& info, const Digest& model) {
 
 // While no slot is in use. On a thread of its own, since a step makes its GPU the current one.
 double seconds_to_compute_page(Backend& backend) {
-  Step step;
-  step.pages.push_back({0, -1});
-  for (int position = 0; position < kPageTokens; ++position)
-    step.rows.push_back({0, position, 0, true});
+  const Step step = one_page_step();
   const double start = seconds_now();
   std::async(std::launch::async, [&] {
     backend.launch(step);

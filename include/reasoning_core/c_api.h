@@ -210,7 +210,7 @@ RC_PUBLIC rc_status rc_loop_governor_init(rc_loop_governor* governor, size_t siz
 RC_PUBLIC rc_status rc_confidence_governor_init(rc_confidence_governor* governor, size_t size);
 RC_PUBLIC rc_status rc_answer_probe_init(rc_answer_probe* probe, size_t size);
 RC_PUBLIC rc_status rc_value_head_init(rc_value_head* head, size_t size);
-/* With the defaults of the model's generation_config.json. */
+/* With the defaults of the model's generation_config.json, and a seed that is drawn anew. */
 RC_PUBLIC rc_status rc_run_options_init(const rc_engine* engine, rc_run_options* options,
                                         size_t size);
 
@@ -281,6 +281,7 @@ typedef struct rc_output {
   int32_t completion_tokens;
   int32_t reasoning_tokens;
   int32_t probe_tokens;
+  uint64_t seed; /* 0 if the tokens were given. */
 } rc_output;
 
 /* The text is valid until the engine is freed. */

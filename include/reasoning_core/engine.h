@@ -168,7 +168,7 @@ class RC_PUBLIC Engine {
   void set_quota(const std::string& cache_namespace, std::optional<std::int64_t> tokens);
   std::optional<std::int64_t> quota(const std::string& cache_namespace) const;
 
-  // The defaults of the model's generation_config.json.
+  // The defaults of the model's generation_config.json, and a seed that is drawn anew.
   RunOptions default_options() const;
   // Special tokens included. Bytes that are not UTF-8 become U+FFFD.
   std::string detokenize(std::span<const Token> tokens) const;
@@ -187,11 +187,5 @@ class RC_PUBLIC Engine {
 
   std::shared_ptr<EngineCore> core_;
 };
-
-// Throws kModel unless the engine can run the model or the EAGLE-3 head that this config.json
-// describes.
-RC_PUBLIC void check_config(const std::filesystem::path& path);
-
-RC_PUBLIC MachineInfo machine_info();
 
 }  // namespace reasoning_core

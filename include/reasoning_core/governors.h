@@ -6,12 +6,10 @@
 
 #include <cstddef>
 #include <optional>
-#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "reasoning_core/export.h"
 #include "reasoning_core/token.h"
 
 namespace reasoning_core {
@@ -84,9 +82,5 @@ struct LoadPolicy {
   int floor = 0;              // No budget shrinks below it.
   std::optional<int> runs{};  // At most this many count as running.
 };
-
-// The index of the token at which the governor would fire, were `tokens` one thought.
-RC_PUBLIC std::optional<std::size_t> find_loop(const LoopGovernor& governor,
-                                               std::span<const Token> tokens);
 
 }  // namespace reasoning_core

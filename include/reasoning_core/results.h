@@ -125,13 +125,4 @@ struct EngineInfo {
   std::size_t disk_cache_bytes = 0;
 };
 
-struct MachineInfo {
-  std::vector<std::string> instruction_sets;  // Those that run here, best first.
-  std::string instruction_set;                // The one that an engine would use.
-  int threads = 0;
-  std::size_t memory_bytes = 0;   // Free for this process, within its cgroup's limit.
-  std::vector<std::string> gpus;  // Descriptions, in the order of their numbers.
-  std::string why_no_gpu;
-};
-
 }  // namespace reasoning_core

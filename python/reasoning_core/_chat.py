@@ -52,12 +52,23 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def _is_text_in_parts(content: object) -> bool:
+    """OpenAI's form, which most templates of text models refuse or drop."""
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    )
+
+
 def _prepare_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         _checks.wrong_type("each message", 'a dict with a "role" and a "content"', message)
     prepared = {
         key: value for key, value in _checks.plain("messages", message).items() if value is not None
     }
+    if "content" not in prepared and prepared["role"] != "assistant":
+        raise ArgumentError(f'a message from the {prepared["role"]} needs a "content"')
+    if _is_text_in_parts(prepared.get("content")):
+        prepared["content"] = "\n".join(part["text"] for part in prepared["content"])
     for key in _REASONING_KEYS:
         if key in prepared:
             return {"thinking": prepared[key], **prepared, "reasoning_content": prepared[key]}
@@ -98,8 +109,14 @@ class ChatTemplate:
         if name not in self._sources:
             found = f" named 'default' (it has {sorted(self._sources)})" if self._sources else ""
             raise ModelError(
-                f"{self._folder} has no chat template{found}. Give generate() plain text, or use "
-                "the model's instruction-tuned version."
+                f"{self._folder} has no chat template{found}, in chat_template.jinja or "
+                "tokenizer_config.json. Use its instruction-tuned version, or have it continue "
+                "plain text: with generate(), tree(), a search on tokenize(text), --raw or "
+                "/v1/completions."
+            )
+        if with_tools and name == "default" and "tools" not in str(self._sources[name]):
+            raise ArgumentError(
+                "this model's chat template would leave the tools out. Describe them in a message."
             )
         if name not in self._compiled:
             try:

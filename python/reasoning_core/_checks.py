@@ -77,6 +77,13 @@ def text(name: str, value: object) -> str:
     return value
 
 
+def api_key(name: str, value: object) -> str:
+    """No message quotes it."""
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
+        raise ArgumentError(f"{name} must be printable ASCII, without spaces, and not empty")
+    return value
+
+
 def choice(name: str, value: object, *allowed: str) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
@@ -144,6 +151,8 @@ def size(name: str, value: object) -> int:
         amount, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         value = int(float(amount) * (1024 if binary else 1000) ** power)
-    elif isinstance(value, float) and value.is_integer():
+    elif isinstance(value, float):
+        if not value.is_integer():
+            wrong_type(name, 'a number of bytes, or such as "2GiB"', value)
         value = int(value)
     return integer(name, value, range(2**63))

@@ -58,5 +58,14 @@ class MissingExtraError(Error, ImportError):
 
 
 def missing_extra(feature: str, extra: str, cause: ModuleNotFoundError) -> MissingExtraError:
-    remedy = f"In reasoning_core's source folder, run: pip install '.[{extra}]'"
-    return MissingExtraError(f"{feature} needs {cause.name}. {remedy}")
+    """It names the extra's own packages, since installing ours again would compile it again."""
+    import shlex
+    from importlib import metadata
+
+    try:
+        listed = [one.partition(";") for one in metadata.requires("reasoning-core") or ()]
+    except metadata.PackageNotFoundError:
+        listed = []
+    wanted = [name.strip() for name, _, marker in listed if f'"{extra}"' in marker]
+    command = shlex.join(["pip", "install", *(wanted or [f".[{extra}]"])])
+    return MissingExtraError(f"{feature} needs {cause.name}, of the extra {extra}. Run: {command}")

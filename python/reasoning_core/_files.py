@@ -9,18 +9,22 @@ from ._errors import ArgumentError, ModelError
 _MOST_USER_BYTES = 2**30
 
 
-def read_user_file(path: Path) -> str:
+def decode_user_text(data: bytes, source: object) -> str:
     """UTF-8, or UTF-16 with a byte-order mark. Line ends become newlines."""
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise ArgumentError(f"{source} is not UTF-8. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_user_file(path: Path) -> str:
     try:
         if path.stat().st_size > _MOST_USER_BYTES:
             raise ArgumentError(f"{path} is larger than 1 GiB")
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode_user_text(path.read_bytes(), path)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError:
-        raise ArgumentError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:

@@ -8,9 +8,10 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Never, Self, Unpack
 
 from . import _checks, _core, _hub, _options, _remote, _waiting
+from ._errors import ArgumentTypeError
 from ._governors import LoadPolicy
 from ._model import Messages, Model, Tokens
 from ._options import Options
@@ -72,7 +73,12 @@ class Generator:
         draft: str | os.PathLike[str] | None = None,
         draft_weights: Literal["auto", "int8"] = "int8",
         load_policy: LoadPolicy | None = None,
+        **unknown: Never,
     ) -> None:
+        for name in unknown:
+            if name in Options.__optional_keys__:
+                raise ArgumentTypeError(f"{name} belongs to a call, such as generate() or tree()")
+            raise _options.unknown(name, Generator.__init__.__kwdefaults__ or ())
         options = _core.EngineOptions()
         options.device = _checks.device(device)
         options.int8_weights = _checks.choice("weights", weights, "auto", "int8") == "int8"

@@ -8,8 +8,8 @@ from ._errors import ArgumentError
 
 MOST_BYTES = 2**18
 # White space is bounded, since a weak model would otherwise write it for ever.
-SPACE = r"/[ \t\r\n]{1,4}/?"
-_SPACE_IN_JSON = r"[ \t\r\n]{1,32}"
+SPACE = r"/[ \n]{1,4}/?"
+_SPACE_IN_JSON = r"( |\n[ \t]{0,32})"
 
 
 def json_rule(schema: object, *, lenient: bool = False) -> str:

@@ -1,5 +1,6 @@
 """Finds a model's folder, and downloads it if need be."""
 
+import difflib
 import os
 import re
 from collections.abc import Collection
@@ -10,6 +11,11 @@ from ._errors import ArgumentError, Error, ModelNotFoundError
 from ._files import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# In a page's address, or before a slash, a tag or a revision.
+_ID_WITHIN = re.compile(
+    r"(?:(?:https?://)?(?:huggingface|hf)\.co/|hf://)?(?P<id>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:/|[:@?].*|/(?:tree|blob|resolve)/.*)?"
+)
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SETTINGS = (
@@ -37,7 +43,7 @@ def resolve(model: str | os.PathLike[str], argument: str = "model") -> Path:
         )
     if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
         raise ModelNotFoundError(
-            f'there is no folder {name}, and it is not a hub id ("owner/name")'
+            f'there is no folder {name!r}, and it is not a hub id ("owner/name").{_guess(name)}'
         )
     cached = None
     try:
@@ -72,8 +78,7 @@ def _find_cached(hub_id: str) -> Path | None:
 
 def _is_head(folder: Path) -> bool:
     """An EAGLE-3 head, which has no tokenizer or settings of its own."""
-    config = read_json(folder / "config.json")
-    return "draft_vocab_size" in config or "Eagle3" in str(config.get("architectures"))
+    return _core.is_eagle_config(os.fsencode(folder / "config.json"))
 
 
 def _has_settings(folder: Path) -> bool:
@@ -120,9 +125,22 @@ def _explain(hub_id: str, error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"{hub_id} is gated. Accept its terms on its hub page, then run `hf auth login`."
     if isinstance(error, errors.RepositoryNotFoundError):
-        return (
-            f"{hub_id} is neither a folder nor a model on the hub. Check the spelling; if it is "
-            "private, run `hf auth login`."
-        )
+        usual = " Check the spelling; if it is private, run `hf auth login`."
+        return f"{hub_id} is neither a folder nor a model on the hub.{_guess(hub_id) or usual}"
     cause = " ".join(str(error).split())[:300] or type(error).__name__
     return f"{hub_id} is not a folder, is not in the cache, and could not be downloaded: {cause}"
+
+
+def _guess(name: str) -> str:
+    """A sentence, after a space, on what may have been meant. Empty if nothing suggests itself."""
+    from huggingface_hub import constants
+
+    if name.lower().endswith(".gguf"):
+        return " GGUF is not read."
+    if (within := _ID_WITHIN.fullmatch(name.strip())) and within["id"] != name:
+        return f" Did you mean {within['id']}?"
+    stored = Path(constants.HF_HUB_CACHE).glob("models--*--*")
+    cached = {path.name.removeprefix("models--").replace("--", "/") for path in stored} - {name}
+    if close := difflib.get_close_matches(name[:200], cached, n=1, cutoff=0.75):
+        return f" Did you mean {close[0]}?"
+    return "" if "/" in name else ' A hub id starts with its owner, as in "Qwen/Qwen3-8B".'

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _checks, _core, _grammar, _tokenizer
-from ._errors import ArgumentError, missing_extra
+from ._errors import ArgumentError, ArgumentTypeError, missing_extra
 from ._files import read_tokenizer_config
 
 if TYPE_CHECKING:
@@ -71,6 +71,11 @@ class Model:
             prompt = _checks.items("the prompt", prompt, "text, token ids or a list of messages")
             if prompt and isinstance(prompt[0], Mapping):
                 return self.chat_ids(prompt, options)
+            if prompt and isinstance(prompt[0], str):
+                raise ArgumentTypeError(
+                    "the prompt is a list of strings. For several, use generate_many() or "
+                    'search.solve_many(). A message is such as {"role": "user", "content": "Hi"}.'
+                )
         for name in ("tools", "chat_template_kwargs"):
             if name in options:
                 raise ArgumentError(

@@ -2,11 +2,10 @@
 
 import dataclasses
 import json
-import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from . import _checks, _core, _grammar
+from . import _checks, _core, _foreign, _grammar
 from ._errors import ArgumentError, ArgumentTypeError
 from ._governors import AnswerProbe, ConfidenceGovernor, LoopGovernor, Thinking
 from ._model import Model
@@ -124,8 +123,13 @@ def given(
             raise ArgumentTypeError("prompt_logprobs is for requests. In a tree, use score().")
         if name in Options.__optional_keys__:
             raise ArgumentTypeError(f"{name} belongs to the whole tree: pass it to tree()")
-        raise ArgumentTypeError(f"unknown option {name}. {_checks.hint(name, known)}")
+        raise unknown(name, known)
     return {name: value for name, value in options.items() if value is not None}
+
+
+def unknown(name: str, known: Collection[str]) -> ArgumentTypeError:
+    advice = _foreign.ADVICE.get(name) or _checks.hint(name, known)
+    return ArgumentTypeError(f"unknown option {name}. {advice}")
 
 
 def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core.RunOptions:
@@ -144,9 +148,7 @@ def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core
         converted.constrain(model.constraint(lark, namespace(options)))
     scope = _checks.choice("stop_scope", options.get("stop_scope", stop_scope), "answer", "all")
     converted.stop_in_thinking = scope == "all"
-    # A drawn seed has 53 bits, so that it survives JSON.
-    seed = options["seed"] if "seed" in options else secrets.randbits(53)
-    converted.seed = _checks.integer("seed", seed, range(2**64))
+    converted.seed = _whole("seed", options.get("seed", converted.seed))
     return converted
 
 

@@ -65,9 +65,9 @@ def make(
     find_scorer: Callable[[str], search.Scorer] | None = None,
 ) -> Any:
     """A setting is text, or already of its type."""
-    name = name.strip().lower().replace("_", "-")
+    typed, name = name, name.strip().lower().replace("_", "-")
     if name not in kinds:
-        raise unknown(what, name, list(kinds))
+        raise unknown(what, typed, list(kinds))
     kind, implied = kinds[name]
     if kind is ValueHead:
         defaults: dict[str, object] = {"path": "", "threshold": None, "action": "land"}

@@ -112,6 +112,19 @@ inline Output generate(Engine& engine, const Tokens& tokens, const RunOptions& o
   return submit(engine, tokens, options, index, cache_namespace).node().output();
 }
 
+inline void check_same(const Output& ours, const Output& plain) {
+  REQUIRE(ours.tokens == plain.tokens);
+  REQUIRE(ours.logprobs == plain.logprobs);
+  REQUIRE(ours.entropies == plain.entropies);
+  REQUIRE(ours.forced_indices == plain.forced_indices);
+  REQUIRE(ours.text_with_reasoning == plain.text_with_reasoning);
+  REQUIRE(ours.text == plain.text);
+  REQUIRE(ours.finish_reason == plain.finish_reason);
+  REQUIRE(ours.thinking_end == plain.thinking_end);
+  REQUIRE(ours.governor == plain.governor);
+  REQUIRE(ours.usage.completion_tokens == plain.usage.completion_tokens);
+}
+
 template <class Body>
 std::optional<ErrorCode> error_of(const Body& body) {
   try {

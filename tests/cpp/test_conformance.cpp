@@ -8,11 +8,6 @@
 namespace reasoning_core::test {
 namespace {
 
-void check_same(const Output& actual, const Output& expected) {
-  CHECK(actual.tokens == expected.tokens);
-  CHECK(actual.logprobs == expected.logprobs);
-}
-
 void check_against_reference(const TinyModel& model, int length) {
   const Tokens tokens = some_tokens(length);
   const ReferenceOutput reference = run_reference(model.spec, model.weights, tokens);

@@ -55,17 +55,6 @@ RunOptions random_options(std::mt19937& random, int hidden_size) {
   return options;
 }
 
-void require_same(const Output& ours, const Output& plain) {
-  REQUIRE(ours.tokens == plain.tokens);
-  REQUIRE(ours.logprobs == plain.logprobs);
-  REQUIRE(ours.entropies == plain.entropies);
-  REQUIRE(ours.forced_indices == plain.forced_indices);
-  REQUIRE(ours.text_with_reasoning == plain.text_with_reasoning);
-  REQUIRE(ours.finish_reason == plain.finish_reason);
-  REQUIRE(ours.thinking_end == plain.thinking_end);
-  REQUIRE(ours.governor == plain.governor);
-}
-
 // Its own tokens and its ancestors', with how each ended.
 std::string summary_of(const Node& last) {
   std::ostringstream text;
@@ -197,7 +186,7 @@ class User {
     totals_->governed += output.governor ? 1 : 0;
     if (output.finish_reason != FinishReason::kCancelled && !ours.pruned()) {
       INFO("ours: ", summary_of(ours), "plain: ", summary_of(plain));
-      require_same(output, plain.output());
+      check_same(output, plain.output());
       nodes_.push_back({ours, plain});
       return;
     }

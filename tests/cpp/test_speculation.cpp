@@ -23,14 +23,6 @@ RunOptions greedy(int tokens) {
   return options;
 }
 
-void check_same(const Output& ours, const Output& plain) {
-  CHECK(ours.tokens == plain.tokens);
-  CHECK(ours.logprobs == plain.logprobs);
-  CHECK(ours.text == plain.text);
-  CHECK(ours.finish_reason == plain.finish_reason);
-  CHECK(ours.usage.completion_tokens == plain.usage.completion_tokens);
-}
-
 bool half_of_them(int position) { return hash_step(0, position) % 2 == 0; }
 bool all_of_them(int /*position*/) { return true; }
 

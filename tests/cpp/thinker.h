@@ -85,6 +85,7 @@ inline RunOptions governed(std::vector<Governor> governors) {
   return options;
 }
 
+// Without the text, which a chain of nodes has in pieces.
 inline void check_alike(const Output& ours, const Output& plain) {
   CHECK(spelling(ours.tokens) == spelling(plain.tokens));
   CHECK(ours.logprobs == plain.logprobs);

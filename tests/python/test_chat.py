@@ -49,6 +49,8 @@ def render(folder, messages=USER, **options):
 @pytest.mark.parametrize("tools", [None, TOOLS])
 @pytest.mark.parametrize("arguments", [{}, {"enable_thinking": False}])
 def test_renders_as_transformers_does(folder, name, messages, tools, arguments):
+    if tools and "tools" not in TEMPLATES[name]:
+        pytest.skip("it is refused, where transformers drops the tools")
     (folder / "chat_template.jinja").write_text(TEMPLATES[name])
     expected = transformers.PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, tokenize=False, **arguments

@@ -222,7 +222,7 @@ def test_train_draft_replaces_nothing_and_names_its_extra(target, tmp_path):
     assert "is not empty" in cli(*arguments).stderr
     code = "import sys; sys.modules['torch'] = None; from reasoning_core._cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
-    assert "pip install '.[train]'" in done.stderr
+    assert "pip install 'safetensors>=0.4' 'torch>=2.9'" in done.stderr
 
 
 def test_what_would_strand_a_job_is_refused_before_it_starts(target, tmp_path):

@@ -83,6 +83,18 @@ def test_the_cpp_example_gives_python_s_tokens(examples, smollm):
     assert ids_in(done.stdout) == [node.path_ids]
 
 
+def test_the_program_in_the_docs(library, prefix, tmp_path):
+    page = (ROOT / "docs/embedding.md").read_text()
+    (tmp_path / "app.c").write_text(*re.findall(r"```c\n(.*?)```", page, re.DOTALL))
+    script = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[1]
+    (tmp_path / ".local").mkdir()
+    (tmp_path / ".local/lib").symlink_to(library.parent)
+    (tmp_path / ".local/include").symlink_to(prefix / "include")
+    settings = {**os.environ, "HOME": str(tmp_path), "MODEL": str(resolve(SMOLLM))}
+    answers = {run("bash", "-ec", script, cwd=tmp_path, env=settings).stdout for _ in range(2)}
+    assert len(answers) == 2, "each run draws a seed"
+
+
 @pytest.mark.parametrize("program", ["stream", "search"])
 def test_an_error_reaches_the_program(examples, program):
     done = subprocess.run([examples / program, "nowhere", "1"], capture_output=True, text=True)
@@ -135,7 +147,6 @@ def test_the_library_is_versioned_and_exports_only_the_public_api(prefix, librar
     declared = re.findall(r"RC_PUBLIC [^(]*?(rc_\w+)\(", header)
     assert in_c == {f"{name}@@REASONING_CORE_0" for name in declared}
     names = "Engine|Node|Run|Notifier|Error|Constraint|RemoteStore"
-    names += "|check_config|machine_info|find_loop"
     for symbol in set(symbols) - in_c:
         assert re.match(rf"([a-z ]+ for )?reasoning_core::({names})\b", symbol)
         assert not re.search("EngineCore|TreeOwner", symbol)

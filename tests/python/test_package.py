@@ -74,3 +74,19 @@ def test_the_code_in_the_docs_runs(page):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.strip()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_name_real_flags_and_pages(page):
+    text = page.read_text().replace("\\\n", " ")
+    known = (ROOT / "tests/fixtures/public_api.txt").read_text().splitlines()
+    for command, rest in re.findall(r"reasoning-core ([a-z][\w-]*)([^`\n]*)", text):
+        assert any(line.startswith(f"reasoning-core {command} ") for line in known), command
+        for flag in re.findall(r" (--[\w-]+)", rest):
+            assert f"reasoning-core {command} {flag}" in known
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]

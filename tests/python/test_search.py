@@ -9,7 +9,7 @@ from checkpoints import save_chain
 
 import reasoning_core as rc
 from reasoning_core import search
-from reasoning_core.search import answers
+from reasoning_core.search import _answers
 
 # The likeliest first step leads to doubt, and to many wrong answers. The likeliest whole path, the
 # commonest answer and the most confident one all lie behind the second.
@@ -275,7 +275,7 @@ def test_answers_are_found(text, answer):
 @pytest.mark.parametrize("with_math_verify", [False, True])
 def test_answers_are_compared(with_math_verify, monkeypatch):
     if not with_math_verify:
-        monkeypatch.setattr(answers, "_has_math_verify", lambda: False)
+        monkeypatch.setattr(_answers, "_has_math_verify", lambda: False)
     for pair in [
         ("51.0", "51"),
         (r"\$1{,}000", "1000"),

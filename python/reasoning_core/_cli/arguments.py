@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from .._files import decode_user_text
+
 MODEL_HELP = "A hub id or a folder."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="The prompt, or - to read it in.")]
@@ -35,8 +37,7 @@ def read_prompt(prompt: str, raw: bool, system: str | None) -> str | list[dict[s
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw turns off")
     if prompt == "-":
-        try:
-            prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
-        except UnicodeDecodeError:
-            raise typer.BadParameter("the prompt on standard input is not UTF-8") from None
+        prompt = decode_user_text(sys.stdin.buffer.read(), "the prompt on standard input")
+    if not prompt:
+        raise typer.BadParameter("the prompt is empty")
     return prompt if raw else [*opening(system), {"role": "user", "content": prompt}]

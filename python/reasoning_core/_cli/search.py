@@ -54,6 +54,7 @@ def search(
         seconds = time.perf_counter() - start
         stats = generator.stats()
     console.print(Group(*_tree_lines(state, console.width, set(result.path))))
+    console.print(Text("★ the answer's path   ● kept   ✗ pruned   ∎ ended", "dim"))
     console.print(Text("\nAnswer", "bold"))
     console.print(Text(_answer(result)), soft_wrap=True)
     shared = format_bytes(result.tokens_shared * stats.page_bytes / stats.page_tokens)

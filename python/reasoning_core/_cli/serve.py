@@ -11,11 +11,12 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from .. import ArgumentError, ValueHead, _checks
+from .. import ArgumentError, Generator, ModelError, ValueHead, _checks
 from .._files import read_user_file
 from . import specs
 from .arguments import Model
 from .loading import Loading, with_loading_options
+from .view import printable
 
 _KEY_VARIABLE = "REASONING_CORE_API_KEY"
 
@@ -80,10 +81,19 @@ def serve(
             print(
                 "warning: anyone who can reach this port can use it; see --api-key", file=sys.stderr
             )
+        if role != "prefill":
+            _warn_if_it_cannot_chat(gen)
         _running.listen(bound)
         shown = f"[{address}]" if ":" in address else address
         print(f"Serving {name or model} at http://{shown}:{port}", file=sys.stderr, flush=True)
         _running.run(app, gen, bound, drain_seconds)
+
+
+def _warn_if_it_cannot_chat(gen: Generator) -> None:
+    try:
+        gen.tokenize([{"role": "user", "content": "?"}])
+    except (ArgumentError, ModelError) as error:
+        print(f"warning: {printable(str(error))}", file=sys.stderr)
 
 
 def _limit(setting: str, known: list[str]) -> tuple[str, Any]:
@@ -103,10 +113,11 @@ def _keys(given: list[str], file: Path | None) -> dict[str, str] | None:
     """A variable that is set but empty is an error, and not a server without keys."""
     if not given and _KEY_VARIABLE in os.environ:
         given = [os.environ[_KEY_VARIABLE].strip()]
+    if any(map(os.path.isfile, given)):
+        raise ArgumentError("an API key names a file. For a file of keys, use --api-keys.")
     keys: dict[str, str] = {}
     for key, namespace in [*((key, "") for key in given), *(_read_keys(file) if file else ())]:
-        if not re.fullmatch(r"[!-~]+", key):
-            raise ArgumentError("an API key must be printable ASCII, without spaces, and not empty")
+        _checks.api_key("an API key", key)
         namespace = namespace or f"key-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
         if keys.setdefault(key, namespace) != namespace:
             raise ArgumentError(f"one key is in two namespaces: {keys[key]!r} and {namespace!r}")

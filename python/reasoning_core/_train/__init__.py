@@ -1,1 +1,1 @@
-"""Trains EAGLE-3 heads. Everything here but `prompts` needs torch."""
+"""Trains EAGLE-3 heads, with torch, and value heads, without."""

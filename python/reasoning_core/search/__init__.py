@@ -1,14 +1,17 @@
 """Search strategies. Each is a short module on the public tree API: copy one and change it."""
 
-from .answers import extract_answer, same_answer
-from .base import Result, Search, Strategy
-from .beam import Beam
+from ._answers import extract_answer, same_answer
+from ._base import Result, Search, Strategy
+from ._scorers import Judge, Scorer, confidence, logprob
+from ._settings import check_counts, check_range
+from ._solving import solve, solve_as_completed, solve_many
+
+# isort: split
+from .beam import Beam  # These are written on the names above.
 from .best_of_n import BestOfN
 from .debate import Debate
 from .deepconf import DeepConf
 from .mcts import MCTS
-from .scorers import Judge, Scorer, confidence, logprob
-from .solving import solve, solve_as_completed, solve_many
 from .vote import Vote
 
 __all__ = [
@@ -23,6 +26,8 @@ __all__ = [
     "Search",
     "Strategy",
     "Vote",
+    "check_counts",
+    "check_range",
     "confidence",
     "extract_answer",
     "logprob",

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reasoning_core import ArgumentError, Node
-from reasoning_core.search.base import Search, check_counts, check_range
-from reasoning_core.search.scorers import Scorer, logprob
+from reasoning_core.search import Scorer, Search, check_counts, check_range, logprob
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from reasoning_core import Node
-from reasoning_core.search.base import Search, check_counts
-from reasoning_core.search.scorers import Scorer, logprob
+from reasoning_core.search import Scorer, Search, check_counts, logprob
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from reasoning_core import CapacityError, Node
-from reasoning_core.search.base import Search, check_counts
+from reasoning_core.search import Search, check_counts
 
 
 @dataclass(frozen=True)

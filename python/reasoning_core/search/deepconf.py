@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from reasoning_core import ConfidenceGovernor, Node
-from reasoning_core.search.base import Search, check_counts, check_range
+from reasoning_core.search import Search, check_counts, check_range
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from reasoning_core import Node
-from reasoning_core.search.base import Search, check_counts, check_range
-from reasoning_core.search.scorers import Scorer, logprob
+from reasoning_core.search import Scorer, Search, check_counts, check_range, logprob
 
 
 @dataclass(eq=False)

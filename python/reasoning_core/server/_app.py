@@ -12,7 +12,8 @@ from starlette.exceptions import HTTPException
 
 import reasoning_core as rc
 
-from .. import _specs, _view
+from .. import _checks, _specs, _view
+from ..search._scorers import check_scorer
 from . import _bodies
 from ._completions import Answering, prepare_chat, prepare_text
 from ._errors import Refusal, refusal_for
@@ -56,6 +57,10 @@ def create_app(
         defaults: For what a request leaves out. A thinking budget here is also a ceiling.
     """
     _check(gen)
+    if not isinstance(scorers, Mapping | None):
+        _checks.wrong_type("scorers", "a dict from names to scorers", scorers)
+    for scorer in (scorers or {}).values():
+        check_scorer(scorer)
     if taken := defaults.keys() & _SET_BY_REQUESTS:
         raise rc.ArgumentError(f"{taken.pop()} cannot have a default, since each request sets it")
     # So that a wrong default fails here, and not in every request.
@@ -120,9 +125,10 @@ def _monitored_app(service: Service) -> FastAPI:
 async def _refuse(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return refusal_for(error).response()
-    response = Refusal(
-        error.status_code, f"{error.detail}: {request.method} {request.url.path}"
-    ).response()
+    message = f"{error.detail}: {request.method} {request.url.path}"
+    if error.status_code == 404:
+        message += ". The routes are /v1/chat/completions, /v1/completions, /v1/models, /v1/trees."
+    response = Refusal(error.status_code, message).response()
     response.headers.update(error.headers or {})
     return response
 

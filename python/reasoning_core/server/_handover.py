@@ -5,7 +5,6 @@ import asyncio
 import dataclasses
 import hashlib
 import logging
-import re
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ import httpx2
 
 import reasoning_core as rc
 
+from .. import _checks
 from ._limits import Limits
 
 HEARTBEAT_SECONDS = 0.5  # A prefill worker says so often that it is still there.
@@ -34,6 +34,13 @@ class _Worker:
     prompts: int = 0
     rests_until: float = 0
     is_failing: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    namespace: str
+    ids: Sequence[int]
+    prefixes: list[bytes]
 
 
 def _url_of(given: str) -> httpx2.URL:
@@ -61,8 +68,7 @@ class Handover:
     ) -> None:
         if isinstance(urls, str):
             raise rc.ArgumentError("prefill_workers must be a list of URLs")
-        if key is not None and not re.fullmatch(r"[!-~]+", key):
-            raise rc.ArgumentError("the prefill key must be printable ASCII, without spaces")
+        _checks.optional(_checks.api_key, "the prefill key", key)
         self._gen = gen
         self._workers = [_Worker(_url_of(url)) for url in urls]
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -72,17 +78,22 @@ class Handover:
         self._hits = 0
         self._unread: list[float] = []  # When handovers ended, since a page was last read.
 
-    async def prefill(self, namespace: str, ids: Sequence[int]) -> bool | None:
-        """Whether a worker took it, or None if none was asked."""
+    def prepare(self, namespace: str, ids: Sequence[int]) -> Prompt | None:
+        """For any thread, since it reads every token. None if the engine will refuse them."""
         info = self._gen.info()
         fits = len(ids) <= info.context_length and all(0 <= i < info.vocab_size for i in ids)
-        if not fits or self._new_tokens(namespace, ids) < self._limits.prefill_tokens:
+        return Prompt(namespace, ids, list(_prefixes(namespace, ids))) if fits else None
+
+    async def prefill(self, prompt: Prompt) -> bool | None:
+        """Whether a worker took it, or None if none was asked."""
+        if self._new_tokens(prompt) < self._limits.prefill_tokens:
             return None
         awake = [worker for worker in self._workers if worker.rests_until <= time.monotonic()]
         if not awake or not self._gen.stats().remote_available:
             return None
         worker = min(awake, key=lambda worker: worker.prompts)
-        body = {"prompt": ids, "namespace": namespace, "arithmetic_id": info.arithmetic_id}
+        own_id = self._gen.info().arithmetic_id
+        body = {"prompt": prompt.ids, "namespace": prompt.namespace, "arithmetic_id": own_id}
         worker.prompts += 1
         try:
             async with asyncio.timeout(self._limits.prefill_seconds):
@@ -105,10 +116,10 @@ class Handover:
         if len(self._unread) > _MOST_UNREAD and now - self._unread[0] > _SILENT_SECONDS:
             raise _Declined("its pages do not arrive here. Has it the same model and store?")
 
-    def _new_tokens(self, namespace: str, ids: Sequence[int]) -> int:
+    def _new_tokens(self, prompt: Prompt) -> int:
         """A guess: those after the longest start of it that this worker has lately been given."""
-        new = len(ids)
-        for prefix in _prefixes(namespace, ids):
+        new = len(prompt.ids)
+        for prefix in prompt.prefixes:
             new -= _BLOCK_TOKENS if prefix in self._seen else 0
             self._seen[prefix] = None
             self._seen.move_to_end(prefix)

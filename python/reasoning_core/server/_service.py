@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -14,10 +13,11 @@ from fastapi import Request
 
 import reasoning_core as rc
 
+from .. import _checks
 from .._specs import SCORERS
 from . import _bodies
 from ._errors import Refusal, invalid
-from ._handover import Handover
+from ._handover import Handover, Prompt
 from ._limits import Limits
 from ._metrics import Metrics
 
@@ -63,8 +63,7 @@ class Service:
         if not isinstance(api_keys, Mapping) or not api_keys:
             raise rc.ArgumentError("api_keys must map at least one key to its namespace")
         for key, namespace in api_keys.items():
-            if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key):
-                raise rc.ArgumentError("an API key must be printable ASCII, without spaces")
+            _checks.api_key("an API key", key)
             if not isinstance(namespace, str) or len(namespace.encode()) > 1024:
                 raise rc.ArgumentError("a key's namespace must be text of at most 1,024 bytes")
         return {_digest(key): namespace for key, namespace in api_keys.items()}
@@ -115,14 +114,19 @@ class Service:
         """Has a prefill worker compute these ids or messages, if that is worth it."""
         if self._handover is None or options.get("prompt_logprobs") is not None:
             return
-        await self.in_thread(lambda: self.gen.generate_many([], **options))  # It checks them.
-        if prompt and isinstance(prompt[0], Mapping):
-            messages = prompt
+        handover = self._handover
+
+        def prepare() -> Prompt | None:
+            self.gen.generate_many([], **options)  # It checks them.
             to_template: Any = {
                 name: options.get(name) for name in ("tools", "chat_template_kwargs")
             }
-            prompt = await self.in_thread(lambda: self.gen.tokenize(messages, **to_template))
-        if (succeeded := await self._handover.prefill(options["namespace"], prompt)) is not None:
+            is_chat = prompt and isinstance(prompt[0], Mapping)
+            ids = self.gen.tokenize(prompt, **to_template) if is_chat else prompt
+            return handover.prepare(options["namespace"], ids)
+
+        prepared = await self.in_thread(prepare)
+        if prepared and (succeeded := await handover.prefill(prepared)) is not None:
             self.metrics.count_handover(succeeded)
 
     def seconds_to_next_event(self) -> float:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
-import numbers
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -13,11 +12,9 @@ from typing import Any, Protocol, Unpack
 
 from reasoning_core import ArgumentError, Generator, Node, Options, Thinking, Tree
 
-from .answers import extract_answer, same_answer
-from .scorers import Scorer
-
-__all__ = ["Result", "Search", "Strategy", "check_counts", "check_range"]
-from .._checks import real
+from .. import _checks
+from ._answers import extract_answer, same_answer
+from ._scorers import Scorer, check_scorer
 
 # Text is a user's message. Token ids are taken as given.
 Problem = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -56,18 +53,6 @@ class Result:
         return self.tree._repr_html_(self.scores, self.path[-1])
 
 
-def check_counts(**counts: object) -> None:
-    """For a strategy's settings."""
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1:
-            raise ArgumentError(f"{name} must be a whole number of at least 1, got {count!r}")
-
-
-def check_range(name: str, value: object, low: float, high: float) -> None:
-    if not isinstance(value, numbers.Real) or not low <= real(name, value) <= high:
-        raise ArgumentError(f"{name} must be from {low} to {high}, got {value!r}")
-
-
 class Search:
     """One problem's tree, and the steps that strategies are made of.
 
@@ -85,6 +70,8 @@ class Search:
         extract: Extract = extract_answer,
         **options: Unpack[Options],
     ) -> None:
+        if not isinstance(gen, Generator):
+            _checks.wrong_type("gen", "an rc.Generator", gen)
         if isinstance(problem, str):
             problem = [{"role": "user", "content": problem}]
         seed = options.get("seed")
@@ -93,10 +80,10 @@ class Search:
         self.root = self.tree.root
         self.is_chat = isinstance(problem[0], Mapping)
         self.options = options
-        self.max_tokens = options.get("max_tokens")
+        self._max_tokens = options.get("max_tokens")
         self.scores: dict[Node, float] = {}
         room = gen.info().context_length - len(self.root.token_ids)
-        room = room if self.max_tokens is None else min(room, self.max_tokens)
+        room = room if self._max_tokens is None else min(room, self._max_tokens)
         self._thinking = _with_room_for_answer(gen, options.get("thinking"), room)
         stop = options.get("stop") or []
         self._stops = [stop] if isinstance(stop, str) else stop
@@ -142,6 +129,7 @@ class Search:
         """
         if self.options.get("min_tokens"):
             raise ArgumentError("min_tokens needs a strategy that samples whole answers, not steps")
+        parents = _nodes("parents", parents)
         self._expansions += 1
         digest = hashlib.sha256(f"{self.seed} {self._expansions}".encode()).digest()
         seed = int.from_bytes(digest[:6])
@@ -165,6 +153,8 @@ class Search:
 
     def score(self, nodes: Sequence[Node], scorer: Scorer) -> list[float]:
         """A node that a governor pruned scores -inf. `scores` keeps each node's latest."""
+        check_scorer(scorer)
+        nodes = _nodes("nodes", nodes)
         usable = [node for node in nodes if not node.pruned]
         values = scorer.many(usable) if hasattr(scorer, "many") else list(map(scorer, usable))
         self.scores |= dict.fromkeys(nodes, -math.inf)
@@ -177,12 +167,14 @@ class Search:
 
     def best(self, nodes: Sequence[Node], scorer: Scorer) -> Node:
         """The first with the highest score, of those that have an answer if any has."""
+        if not (nodes := _nodes("nodes", nodes)):
+            raise ArgumentError("best() needs at least one node")
         self.score([node for node in nodes if self._scored_by.get(node) != scorer], scorer)
         return max(nodes, key=lambda node: (self.answer(node) is not None, self.scores[node]))
 
     def drop(self, nodes: Sequence[Node]) -> None:
         """Prunes them, and the ancestors that then lead nowhere."""
-        for node in nodes:
+        for node in _nodes("nodes", nodes):
             node.prune()
             above = node.parent
             while above and above is not self.root and all(one.pruned for one in above.children):
@@ -199,7 +191,7 @@ class Search:
     def group(self, nodes: Sequence[Node]) -> list[list[Node]]:
         """By equal answers, in the order that these first appear. No answer is in no group."""
         groups: list[list[Node]] = []
-        for node in nodes:
+        for node in _nodes("nodes", nodes):
             if (answer := self.answer(node)) is None:
                 continue
             equal = (one for one in groups if same_answer(self.answer(one[0]), answer))
@@ -222,13 +214,21 @@ class Search:
 
     def _tokens_left(self, node: Node | None) -> int | None:
         """Counted from the last given text, such as the prompt."""
-        if self.max_tokens is None:
+        if self._max_tokens is None:
             return None
-        left = self.max_tokens
+        left = self._max_tokens
         while node and node.seed is not None:
             left -= node.usage.completion_tokens
             node = node.parent
         return max(left, 0)
+
+
+def _nodes(name: str, given: object) -> list[Node]:
+    nodes = _checks.items(name, given, "a list of nodes")
+    for node in nodes:
+        if not isinstance(node, Node):
+            _checks.wrong_type(f"each of {name}", "a Node", node)
+    return nodes
 
 
 def _least(*limits: int | None) -> int | None:

@@ -1,31 +1,13 @@
-// What the commands `cache` and `simulate` need.
 #include <map>
-#include <tuple>
 
 #include "base/fail.h"
 #include "bindings/bindings.h"
 #include "simulate/simulation.h"
-#include "tiers/disk_folder.h"
 
 namespace reasoning_core::python {
 namespace {
 
 using py::literals::operator""_a;
-
-py::list inspect(const std::string& folder, bool verify) {
-  const auto reports = [&] {
-    WithoutGil released;
-    return inspect_disk_cache(folder, verify, released.signal_checker());
-  }();
-  py::list shelves;
-  for (const ShelfReport& report : reports) {
-    shelves.append(py::dict("format"_a = report.shelf.format,
-                            "readable"_a = report.shelf.format == kDiskFormat,
-                            "page_bytes"_a = report.shelf.page_bytes, "bytes"_a = report.bytes,
-                            "pages"_a = report.pages, "damaged"_a = report.damaged));
-  }
-  return shelves;
-}
 
 py::dict to_dict(const simulate::Report& report) {
   py::list outcomes;
@@ -82,12 +64,6 @@ py::dict run_simulation(const std::string& config, const std::map<std::string, d
 
 }  // namespace
 
-void bind_tools(py::module_& module) {
-  module.def("inspect_disk_cache", &inspect);
-  module.def(
-      "clear_disk_cache", [](const std::string& folder) { return clear_disk_cache(folder); },
-      ReleasesGil());
-  module.def("simulate", &run_simulation);
-}
+void bind_simulate(py::module_& module) { module.def("simulate", &run_simulation); }
 
 }  // namespace reasoning_core::python

@@ -7,8 +7,6 @@ import re
 import threading
 from fractions import Fraction
 
-__all__ = ["extract_answer", "same_answer"]
-
 _LONGEST_ANSWER = 500
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212]\$?)?(?<![\d.])(?:{_DIGITS})(?:/\d+)?")

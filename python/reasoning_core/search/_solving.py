@@ -9,10 +9,9 @@ from typing import Unpack
 
 from reasoning_core import ArgumentError, Generator, Options, StateError
 
-from .answers import extract_answer
-from .base import Extract, Problem, Result, Search, Strategy, check_counts
-
-__all__ = ["solve", "solve_as_completed", "solve_many"]
+from ._answers import extract_answer
+from ._base import Extract, Problem, Result, Search, Strategy
+from ._settings import check_counts
 
 
 def solve(

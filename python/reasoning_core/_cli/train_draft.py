@@ -9,6 +9,7 @@ import typer
 from .. import Error, _hub
 from .._errors import missing_extra
 from .._train.prompts import read_prompts
+from .arguments import Model
 from .loading import Loading, with_loading_options
 from .view import Stages, printable
 
@@ -16,7 +17,7 @@ from .view import Stages, printable
 @with_loading_options
 def train_draft(
     loading: Loading,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
+    model: Model,
     prompts: Annotated[
         Path, typer.Argument(metavar="PROMPTS", help="One a line: text, or .jsonl.")
     ],

@@ -1,0 +1,67 @@
+// Looks at the machine, a model's config or a disk cache, without an engine.
+#include "backend/cpu/dispatch.h"
+#include "backend/cuda/gpu.h"
+#include "base/fail.h"
+#include "base/machine.h"
+#include "base/memory.h"
+#include "bindings/bindings.h"
+#include "model/eagle.h"
+#include "tiers/disk_folder.h"
+
+namespace reasoning_core::python {
+namespace {
+
+using py::literals::operator""_a;
+
+py::dict machine_info() {
+  const MachineLimits limits = read_machine_limits();
+  const cuda::Survey survey = cuda::survey_gpus();
+  py::list gpus;
+  for (const cuda::Gpu& gpu : survey.gpus)
+    gpus.append(concat(gpu.name, ", sm_", gpu.capability, ", ", format_bytes(gpu.memory_bytes)));
+  py::list instruction_sets;
+  for (const cpu::Kernels* kernels : cpu::runnable_kernels())
+    instruction_sets.append(kernels->name);
+  return py::dict("instruction_sets"_a = instruction_sets,
+                  "instruction_set"_a = cpu::chosen_kernels().name, "threads"_a = limits.threads(),
+                  "memory_bytes"_a = limits.memory_bytes, "gpus"_a = gpus,
+                  "why_no_gpu"_a = survey.why_none);
+}
+
+// Throws kModel unless the engine can run the model or the head that it describes.
+void check_config(const std::string& path) {
+  if (is_eagle_config(path)) {
+    read_eagle_config(path);
+  } else {
+    read_model_spec(path);
+  }
+}
+
+py::list inspect(const std::string& folder, bool verify) {
+  const auto reports = [&] {
+    WithoutGil released;
+    return inspect_disk_cache(folder, verify, released.signal_checker());
+  }();
+  py::list shelves;
+  for (const ShelfReport& report : reports) {
+    shelves.append(py::dict("format"_a = report.shelf.format,
+                            "readable"_a = report.shelf.format == kDiskFormat,
+                            "page_bytes"_a = report.shelf.page_bytes, "bytes"_a = report.bytes,
+                            "pages"_a = report.pages, "damaged"_a = report.damaged));
+  }
+  return shelves;
+}
+
+}  // namespace
+
+void bind_inspection(py::module_& module) {
+  module.def("machine_info", &machine_info);
+  module.def("check_config", &check_config);
+  module.def("is_eagle_config", [](const std::string& path) { return is_eagle_config(path); });
+  module.def("inspect_disk_cache", &inspect);
+  module.def(
+      "clear_disk_cache", [](const std::string& folder) { return clear_disk_cache(folder); },
+      ReleasesGil());
+}
+
+}  // namespace reasoning_core::python

@@ -1,0 +1,43 @@
+#include "model/folder.h"
+
+#include "base/fail.h"
+#include "base/file.h"
+
+namespace reasoning_core {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMostEntries = 1000;
+constexpr const char* kNoGguf = "GGUF is not read: use the model that it was converted from.";
+constexpr const char* kExpected =
+    "A model is a folder with config.json, .safetensors weights and a tokenizer.";
+
+std::string advice_for(const fs::path& folder) {
+  if (folder.extension() == ".gguf") return kNoGguf;
+  if (file_exists(folder / "adapter_config.json"))
+    return "It is an adapter, which is not read: merge it into its model first.";
+  // The hub's cache keeps each version in a folder of its own.
+  const fs::path above = file_exists(folder / "snapshots") ? folder / "snapshots" : folder;
+  std::error_code error;
+  fs::directory_iterator entry(above, error);
+  for (int seen = 0; !error && entry != fs::directory_iterator() && seen < kMostEntries;
+       ++seen, entry.increment(error)) {
+    if (entry->path().extension() == ".gguf") return kNoGguf;
+    if (file_exists(entry->path() / "config.json"))
+      return concat("Did you mean ", entry->path().string(), "?");
+  }
+  return kExpected;
+}
+
+}  // namespace
+
+fs::path find_config(const fs::path& folder) {
+  fs::path config = folder / "config.json";
+  std::error_code error;
+  // Another failure, such as a lack of permission, is for the reader to report.
+  if (fs::status(config, error).type() != fs::file_type::not_found) return config;
+  fail(ErrorCode::kNotFound, "there is no ", config.string(), ". ", advice_for(folder));
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,97 @@
+"""What was released stays. Run this file to print today's list."""
+
+import inspect
+import re
+import tempfile
+from pathlib import Path
+
+import checkpoints
+import typer.main
+
+import reasoning_core as rc
+from reasoning_core import _cli, server
+from reasoning_core.server import _bodies
+
+ROOT = Path(__file__).parents[2]
+
+
+def arguments_of(name, function):
+    for place, one in enumerate(inspect.signature(function).parameters.values()):
+        if one.name == "self" or one.kind == one.VAR_KEYWORD:
+            continue
+        is_plain = isinstance(one.default, bool | int | float | str | None)
+        default = "" if one.default is one.empty else f"={one.default!r}" if is_plain else "=..."
+        yield f"{name}({'*' if one.kind == one.KEYWORD_ONLY else place}: {one.name}{default})"
+
+
+def members_of(name, kind):
+    # Only the engine makes these.
+    made_by_engine = (
+        rc.Node,
+        rc.Tree,
+        rc.Run,
+        rc.Completion,
+        rc.Delta,
+        rc.Usage,
+        rc.Stats,
+        rc.Info,
+    )
+    if "__init__" in vars(kind) and kind not in (*made_by_engine, rc.search.Result):
+        yield from arguments_of(name, kind.__init__)
+    for member in {*vars(kind), *getattr(kind, "__annotations__", ())}:
+        if member[0] != "_":
+            yield f"{name}.{member}"
+            if (
+                inspect.isfunction(value := vars(kind).get(member))
+                and "self" in value.__code__.co_varnames
+            ):
+                yield from arguments_of(f"{name}.{member}", value)
+
+
+def python_names():
+    for prefix, module in {"rc": rc, "search": rc.search, "server": server}.items():
+        for name in module.__all__:
+            value, name = getattr(module, name), f"{prefix}.{name}"
+            yield name
+            if inspect.isfunction(value):
+                yield from arguments_of(name, value)
+            elif isinstance(value, type) and value is not rc.search.Strategy:
+                yield from members_of(name, value)
+
+
+def flags_of(name, command):
+    for parameter in command.params:
+        yield f"{name} {parameter.opts[0]}"
+    for below, inner in getattr(command, "commands", {}).items():
+        yield from flags_of(f"{name} {below}", inner)
+
+
+def routes(gen):
+    for app in (server.create_app(gen), server.create_prefill_app(gen)):
+        for route in app.routes:
+            yield from (f"{method} {route.path}" for method in route.methods)
+    for name in ("Chat", "Text", "NewTree", "Expand", "Append", "Score", "At"):
+        yield from (f"body {name}.{field}" for field in getattr(_bodies, name).model_fields)
+
+
+def c_functions():
+    header = (ROOT / "include/reasoning_core/c_api.h").read_text()
+    for declaration in re.findall(r"RC_PUBLIC ([^;]*);", header):
+        yield " ".join(declaration.split())
+
+
+def surface(gen):
+    flags = flags_of("reasoning-core", typer.main.get_command(_cli.app))
+    return {*python_names(), *flags, *routes(gen), *c_functions()}
+
+
+def test_the_surface_is_the_listed_one(gen):
+    listed = set((ROOT / "tests/fixtures/public_api.txt").read_text().splitlines())
+    assert listed - surface(gen) == set(), "these were released, and must stay"
+    assert surface(gen) - listed == set(), "list these, or make them private"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        tiny = checkpoints.save(checkpoints.random_model(), Path(folder))
+        print(*sorted(surface(rc.Generator(tiny))), sep="\n")
