@@ -31,7 +31,8 @@ int Forecast::tokens_left(const Sequence& sequence) const {
   const int produced = sequence.produced();
   const auto longer = std::ranges::upper_bound(sorted_, produced);
   // Multiples of the golden ratio spread evenly, and give a sequence the same draw every time.
-  const double draw = std::fmod(static_cast<double>(sequence.rank.second) * std::numbers::phi, 1);
+  const double multiple = static_cast<double>(sequence.rank.second) * std::numbers::phi;
+  const double draw = multiple - std::floor(multiple);
   const auto pick = static_cast<std::ptrdiff_t>(draw * static_cast<double>(sorted_.end() - longer));
   // One that has outlasted all the others is taken to be two thirds of the way.
   const int left = longer == sorted_.end() ? produced / 2 : longer[pick] - produced;

@@ -83,16 +83,18 @@ int Tiers::overflow() const {
 bool Tiers::prepare(Cursor path, int new_pages) {
   // From the end, so that if only some pages can come up from the host, they are the recent ones.
   const auto first_wanted = static_cast<std::ptrdiff_t>(wanted_.size());
-  bool ready = true;
   int missing = 0;
-  for (Page* page = path.page; !page->is_root() && !page->path_ready; page = page->parent) {
-    if (page->round != round_) {
-      page->round = round_;
-      page->usable = survey(page);
-      missing += page->slot == kNoSlot ? 1 : 0;
-    }
-    ready = ready && page->usable;
+  path_.clear();
+  Page* page = path.page;
+  for (; !page->is_root() && !page->path_ready && page->round != round_; page = page->parent) {
+    page->round = round_;
+    page->usable = survey(page);
+    missing += page->slot == kNoSlot ? 1 : 0;
+    path_.push_back(page);
   }
+  // From here on `usable` covers the pages above too, so the next path stops where it joins.
+  bool ready = page->is_root() || page->path_ready || page->usable;
+  for (Page* below : std::views::reverse(path_)) ready = below->usable = ready && below->usable;
   std::reverse(wanted_.begin() + first_wanted, wanted_.end());
   if (ready) new_pages_ += std::min(missing, new_pages);
   return ready;
