@@ -44,5 +44,10 @@ def test_a_wheel_built_from_the_source_package_with_the_oldest_dependencies(tmp_
     check_install(tmp_path, smollm, *tmp_path.glob("dist/*.whl"), *oldest)
 
 
+def test_the_source_package(tmp_path, smollm):
+    run(tmp_path, sys.executable, "-m", "build", "--sdist", "--outdir", "dist", ROOT)
+    check_install(tmp_path, smollm, *tmp_path.glob("dist/*.tar.gz"))
+
+
 def test_a_git_url_with_the_newest_dependencies(tmp_path, smollm):
     check_install(tmp_path, smollm, f"git+{ROOT.as_uri()}")
