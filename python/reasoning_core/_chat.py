@@ -104,8 +104,8 @@ class ChatTemplate:
             if key.endswith("_token") and isinstance(value, str)
         }
 
-    def _template(self, with_tools: bool) -> jinja2.Template:
-        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
+    def _template(self, tools: object) -> jinja2.Template:
+        name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             found = f" named 'default' (it has {sorted(self._sources)})" if self._sources else ""
             raise ModelError(
@@ -114,7 +114,7 @@ class ChatTemplate:
                 "plain text: with generate(), tree(), a search on tokenize(text), --raw or "
                 "/v1/completions."
             )
-        if with_tools and name == "default" and "tools" not in str(self._sources[name]):
+        if tools and name == "default" and "tools" not in str(self._sources[name]):
             raise ArgumentError(
                 "this model's chat template would leave the tools out. Describe them in a message."
             )
@@ -167,7 +167,7 @@ class ChatTemplate:
         return text
 
     def _run(self, variables: dict[str, Any]) -> str:
-        template = self._template(variables["tools"] is not None)
+        template = self._template(variables["tools"])
         try:
             return template.render(variables)
         except Exception as error:  # A template can raise whatever an expression can.

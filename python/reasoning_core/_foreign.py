@@ -8,7 +8,7 @@ _BY_ADVICE = {
     "Use stop_token_ids.": "eos_token_id",
     "Use top_logprobs. Each token's own is always in logprobs.": "logprobs",
     "Sampling is the default, and temperature=0 is greedy.": "do_sample",
-    "Use tree(prompt).root.expand(n), or repeat the prompt in generate_many().": (
+    "Use tree(prompt).root.expand(n), or a strategy such as search.Vote(n).": (
         "n num_return_sequences"
     ),
     "Use search.solve() with search.Beam or search.BestOfN.": "num_beams best_of use_beam_search",

@@ -13,7 +13,7 @@ from ._files import read_json
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # In a page's address, or before a slash, a tag or a revision.
 _ID_WITHIN = re.compile(
-    r"(?:(?:https?://)?(?:huggingface|hf)\.co/|hf://)?(?P<id>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:(?:https?://)?(?:huggingface|hf)\.co/|hf://)?(?P<id>(?!\w+\.co/)\w[\w.-]*/\w[\w.-]*)"
     r"(?:/|[:@?].*|/(?:tree|blob|resolve)/.*)?"
 )
 _WEIGHTS = "model.safetensors"
@@ -54,7 +54,7 @@ def resolve(model: str | os.PathLike[str], argument: str = "model") -> Path:
     except Exception as error:
         if cached:
             return cached
-        raise ModelNotFoundError(_explain(name, error)) from error
+        raise ModelNotFoundError(_explain(name, error) + _guess(name)) from error
 
 
 def _shards(folder: Path) -> list[str]:
@@ -125,22 +125,26 @@ def _explain(hub_id: str, error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"{hub_id} is gated. Accept its terms on its hub page, then run `hf auth login`."
     if isinstance(error, errors.RepositoryNotFoundError):
-        usual = " Check the spelling; if it is private, run `hf auth login`."
-        return f"{hub_id} is neither a folder nor a model on the hub.{_guess(hub_id) or usual}"
-    cause = " ".join(str(error).split())[:300] or type(error).__name__
-    return f"{hub_id} is not a folder, is not in the cache, and could not be downloaded: {cause}"
+        return (
+            f"{hub_id} is neither a folder nor a model on the hub. Check the spelling; if it is "
+            "private, run `hf auth login`."
+        )
+    cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    return f"{hub_id} is not a folder, is not in the cache, and could not be downloaded: {cause}."
 
 
 def _guess(name: str) -> str:
     """A sentence, after a space, on what may have been meant. Empty if nothing suggests itself."""
     from huggingface_hub import constants
 
-    if name.lower().endswith(".gguf"):
+    if "gguf" in name.lower():
         return " GGUF is not read."
+    if os.path.isdir(name.partition("/")[0]):  # noqa: PTH112
+        return ""  # A folder was meant.
     if (within := _ID_WITHIN.fullmatch(name.strip())) and within["id"] != name:
         return f" Did you mean {within['id']}?"
     stored = Path(constants.HF_HUB_CACHE).glob("models--*--*")
     cached = {path.name.removeprefix("models--").replace("--", "/") for path in stored} - {name}
     if close := difflib.get_close_matches(name[:200], cached, n=1, cutoff=0.75):
-        return f" Did you mean {close[0]}?"
+        return f" The cache has {close[0]}."
     return "" if "/" in name else ' A hub id starts with its owner, as in "Qwen/Qwen3-8B".'

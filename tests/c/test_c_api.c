@@ -101,7 +101,7 @@ static void test_every_sampling_option(rc_engine* engine) {
   options.top_logprobs = 3;
   options.signals = 1;
   const rc_output* output = generate(engine, &options);
-  CHECK(output->finish_reason == RC_FINISH_LENGTH && output->top_count == 3);
+  CHECK(output->finish_reason == RC_FINISH_LENGTH && output->top_count == 3 && output->seed == 7);
   CHECK(output->prompt_tokens == kPromptLength && output->completion_tokens == 40);
   print_floats("logprobs", output->logprobs, output->tokens.count);
   print_floats("entropies", output->entropies, output->tokens.count);
@@ -344,7 +344,7 @@ static void test_sizes(rc_engine* engine) {
   /* The first release's layouts, which every later one has to begin with. */
   CHECK(offsetof(rc_engine_options, log_context) == 104 &&
         offsetof(rc_run_options, value_head) == 160);
-  CHECK(offsetof(rc_output, probe_tokens) == 148 && offsetof(rc_delta, last) == 72);
+  CHECK(offsetof(rc_output, seed) == 152 && offsetof(rc_delta, last) == 72);
   CHECK(offsetof(rc_stats, transfers_pending) == 224 && offsetof(rc_info, disk_cache_bytes) == 88);
 }
 

@@ -55,10 +55,13 @@ def test_a_name_that_the_hub_does_not_know(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     (tmp_path / "models--Some--Model-135M-Instruct").mkdir()
     for name in ("Model-135M-Instruct", "Some/Model-135m-instruct"):
-        assert _hub._guess(name) == " Did you mean Some/Model-135M-Instruct?"
+        assert _hub._guess(name) == " The cache has Some/Model-135M-Instruct."
     assert "owner" in _hub._guess("llama3:8b")
     assert "GGUF" in _hub._guess("missing.gguf")
-    assert _hub._guess("another/thing") == ""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "checkpoints").mkdir()
+    for name in ("another/thing", "checkpoints/run1/", "hf.co/gpt2/tree/main"):
+        assert _hub._guess(name) == ""
 
 
 @pytest.mark.parametrize("name", _foreign.ADVICE)
@@ -98,6 +101,11 @@ def solving(strategy):
 def test_a_slip_in_python(gen, slip, advice):
     with pytest.raises(rc.ArgumentError, match=advice):
         slip(gen)
+
+
+def test_no_tools_need_no_place_in_the_template(gen):
+    messages = [{"role": "user", "content": "a"}]
+    assert gen.tokenize(messages, tools=[]) == gen.tokenize(messages)
 
 
 def test_a_message_in_parts(gen):

@@ -10,7 +10,7 @@ import typer.main
 
 import reasoning_core as rc
 from reasoning_core import _cli, server
-from reasoning_core.server import _bodies
+from reasoning_core.server import _app, _bodies
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,7 +19,7 @@ def arguments_of(name, function):
     for place, one in enumerate(inspect.signature(function).parameters.values()):
         if one.name == "self" or one.kind == one.VAR_KEYWORD:
             continue
-        is_plain = isinstance(one.default, bool | int | float | str | None)
+        is_plain = isinstance(one.default, bool | int | float | str | None) and one.name != "prompt"
         default = "" if one.default is one.empty else f"={one.default!r}" if is_plain else "=..."
         yield f"{name}({'*' if one.kind == one.KEYWORD_ONLY else place}: {one.name}{default})"
 
@@ -69,20 +69,29 @@ def flags_of(name, command):
 def routes(gen):
     for app in (server.create_app(gen), server.create_prefill_app(gen)):
         for route in app.routes:
-            yield from (f"{method} {route.path}" for method in route.methods)
-    for name in ("Chat", "Text", "NewTree", "Expand", "Append", "Score", "At"):
-        yield from (f"body {name}.{field}" for field in getattr(_bodies, name).model_fields)
+            if not re.search("{action}|{_route", route.path):
+                yield from (f"{method} {route.path}" for method in route.methods)
+    bodies = {f"trees/ID/nodes/N/{name}": body for name, (body, _) in _app._NODE_ACTIONS.items()}
+    bodies |= {"chat/completions": _bodies.Chat, "completions": _bodies.Text}
+    bodies |= {"trees": _bodies.NewTree, "prefill": _bodies.Prefill}
+    for path, body in bodies.items():
+        yield from (f"POST /v1/{path} {field}".strip() for field in ["", *body.model_fields])
 
 
-def c_functions():
+def c_declarations():
     header = (ROOT / "include/reasoning_core/c_api.h").read_text()
-    for declaration in re.findall(r"RC_PUBLIC ([^;]*);", header):
-        yield " ".join(declaration.split())
+    header = " ".join(re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL).split())
+    yield from re.findall(r"RC_PUBLIC ([^;]*);", header)
+    for name, fields in re.findall(r"struct (\w+) {(.*?); }", header):
+        yield from (f"{name} {place}: {one.strip()}" for place, one in enumerate(fields.split(";")))
+    for constants in re.findall(r"enum \w* ?{(.*?)}", header):
+        for place, one in enumerate(map(str.strip, constants.split(","))):
+            yield one if "=" in one else f"{one} = {place}"
 
 
 def surface(gen):
     flags = flags_of("reasoning-core", typer.main.get_command(_cli.app))
-    return {*python_names(), *flags, *routes(gen), *c_functions()}
+    return {*python_names(), *flags, *routes(gen), *c_declarations()}
 
 
 def test_the_surface_is_the_listed_one(gen):

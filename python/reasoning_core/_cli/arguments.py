@@ -38,6 +38,6 @@ def read_prompt(prompt: str, raw: bool, system: str | None) -> str | list[dict[s
         raise typer.BadParameter("--system needs the chat template, which --raw turns off")
     if prompt == "-":
         prompt = decode_user_text(sys.stdin.buffer.read(), "the prompt on standard input")
-    if not prompt:
+    if not (prompt or raw or system):
         raise typer.BadParameter("the prompt is empty")
     return prompt if raw else [*opening(system), {"role": "user", "content": prompt}]

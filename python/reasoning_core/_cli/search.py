@@ -12,7 +12,7 @@ from rich.text import Text
 from .. import Node, _core
 from ..search import Result, Search
 from . import specs
-from .arguments import Model, Prompt, Raw, Seed, System, read_prompt
+from .arguments import Model, Prompt, Raw, Seed, System, TopP, read_prompt
 from .loading import Loading, with_loading_options
 from .view import format_bytes, printable
 
@@ -29,6 +29,7 @@ def search(
     raw: Raw = False,
     system: System = None,
     temperature: Annotated[float, typer.Option(help="How much the branches vary.")] = 0.8,
+    top_p: TopP = None,
     seed: Seed = None,
     thinking_budget: specs.Budget = None,
     governors: specs.Governors = None,
@@ -37,7 +38,7 @@ def search(
     request = read_prompt(prompt, raw, system)
     chosen = specs.strategy(strategy)
     options = specs.governing(thinking_budget, governors)
-    options |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    options |= {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
     console = Console()
     with loading.load(model) as generator:
         start = time.perf_counter()

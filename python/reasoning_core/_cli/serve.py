@@ -63,6 +63,8 @@ def serve(
         raise ArgumentError("--role decode and --prefill URL go together")
     if role == "prefill" and api_keys:
         raise ArgumentError("a prefill worker trusts its callers, so give it its own --api-key")
+    if any(map(os.path.isfile, [*(api_key or ()), prefill_key or ""])):
+        raise ArgumentError("a key names a file. Give the key itself, or use --api-keys.")
     keys = _keys(api_key or [], api_keys)
     limits = Limits(**dict(_limit(one, list(vars(Limits()))) for one in limit or ()))
     scorers = {"value-head": ValueHead(value_head)} if value_head else {}
@@ -113,8 +115,6 @@ def _keys(given: list[str], file: Path | None) -> dict[str, str] | None:
     """A variable that is set but empty is an error, and not a server without keys."""
     if not given and _KEY_VARIABLE in os.environ:
         given = [os.environ[_KEY_VARIABLE].strip()]
-    if any(map(os.path.isfile, given)):
-        raise ArgumentError("an API key names a file. For a file of keys, use --api-keys.")
     keys: dict[str, str] = {}
     for key, namespace in [*((key, "") for key in given), *(_read_keys(file) if file else ())]:
         _checks.api_key("an API key", key)

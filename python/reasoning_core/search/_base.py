@@ -62,6 +62,13 @@ class Search:
     `max_tokens` is for each whole path. The other options are the tree's.
     """
 
+    seed: int
+    tree: Tree
+    root: Node
+    is_chat: bool
+    options: Options
+    scores: dict[Node, float]
+
     def __init__(
         self,
         gen: Generator,
@@ -81,7 +88,7 @@ class Search:
         self.is_chat = isinstance(problem[0], Mapping)
         self.options = options
         self._max_tokens = options.get("max_tokens")
-        self.scores: dict[Node, float] = {}
+        self.scores = {}
         room = gen.info().context_length - len(self.root.token_ids)
         room = room if self._max_tokens is None else min(room, self._max_tokens)
         self._thinking = _with_room_for_answer(gen, options.get("thinking"), room)

@@ -127,7 +127,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         return refusal_for(error).response()
     message = f"{error.detail}: {request.method} {request.url.path}"
     if error.status_code == 404:
-        message += ". The routes are /v1/chat/completions, /v1/completions, /v1/models, /v1/trees."
+        paths = sorted({route.path for route in request.app.routes if "{" not in route.path})
+        message += f". The routes are {', '.join(paths)}."
     response = Refusal(error.status_code, message).response()
     response.headers.update(error.headers or {})
     return response
