@@ -84,6 +84,12 @@ def api_key(name: str, value: object) -> str:
     return value
 
 
+def scorer(value: object) -> None:
+    if isinstance(value, type) or not callable(value):
+        expected = "a function of a node, such as search.logprob or search.Judge()"
+        wrong_type("a scorer", expected, value)
+
+
 def choice(name: str, value: object, *allowed: str) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")

@@ -116,4 +116,4 @@ def test_the_server_uses_only_the_public_api(path):
     assert not re.findall(r"(?<!self)(?<=[\w)\]])\._[a-z]\w*", source)
     imported = re.findall(r"^from \.\.(\w*) import (.*)", source, re.MULTILINE)
     modules = {name for module, names in imported for name in (module or names).split(", ")}
-    assert modules <= {"_errors", "_grammar", "_specs", "_view", *rc.__all__}
+    assert modules <= {"_checks", "_errors", "_grammar", "_specs", "_view", *rc.__all__}

@@ -14,7 +14,7 @@ from reasoning_core import ArgumentError, Generator, Node, Options, Thinking, Tr
 
 from .. import _checks
 from ._answers import extract_answer, same_answer
-from ._scorers import Scorer, check_scorer
+from ._scorers import Scorer
 
 # Text is a user's message. Token ids are taken as given.
 Problem = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -160,7 +160,7 @@ class Search:
 
     def score(self, nodes: Sequence[Node], scorer: Scorer) -> list[float]:
         """A node that a governor pruned scores -inf. `scores` keeps each node's latest."""
-        check_scorer(scorer)
+        _checks.scorer(scorer)
         nodes = _nodes("nodes", nodes)
         usable = [node for node in nodes if not node.pruned]
         values = scorer.many(usable) if hasattr(scorer, "many") else list(map(scorer, usable))

@@ -10,16 +10,8 @@ from dataclasses import dataclass
 
 from reasoning_core import CapacityError, Node
 
-from .. import _checks
-
 Scorer = Callable[[Node], float]
 _MOST_THREADS = 64
-
-
-def check_scorer(scorer: object) -> None:
-    if isinstance(scorer, type) or not callable(scorer):
-        expected = "a function of a node, such as search.logprob or search.Judge()"
-        _checks.wrong_type("a scorer", expected, scorer)
 
 
 def _upwards(node: Node | None) -> Iterator[Node]:

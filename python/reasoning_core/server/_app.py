@@ -13,7 +13,6 @@ from starlette.exceptions import HTTPException
 import reasoning_core as rc
 
 from .. import _checks, _specs, _view
-from ..search._scorers import check_scorer
 from . import _bodies
 from ._completions import Answering, prepare_chat, prepare_text
 from ._errors import Refusal, refusal_for
@@ -60,7 +59,7 @@ def create_app(
     if not isinstance(scorers, Mapping | None):
         _checks.wrong_type("scorers", "a dict from names to scorers", scorers)
     for scorer in (scorers or {}).values():
-        check_scorer(scorer)
+        _checks.scorer(scorer)
     if taken := defaults.keys() & _SET_BY_REQUESTS:
         raise rc.ArgumentError(f"{taken.pop()} cannot have a default, since each request sets it")
     # So that a wrong default fails here, and not in every request.
