@@ -32,6 +32,23 @@ TEST_CASE("a lone row, whose KV heads are read together, equals the same row in 
   CHECK(engine.open_tree(prompt).node().score(alone.tokens).values() == alone.logprobs);
 }
 
+TEST_CASE("many rows over several stretches of inputs give the bits of few, on any threads") {
+  const Tokens tokens = some_tokens(97);
+  for (const DType dtype : {DType::kBf16, DType::kF16}) {
+    const TinyModel model(cpu::kWidenedInputs + 7, 2, 1, 16, dtype, dtype == DType::kBf16);
+    for (const Target& target : targets()) {
+      INFO(target.name);
+      const auto score = [&](int threads, int chunk) {
+        Engine engine = model.engine(target, threads, chunk);
+        return engine.open_tree(Tokens{0}).node().score(tokens).values();
+      };
+      const std::vector<float> expected = score(1, 7);
+      CHECK(score(1, 41) == expected);
+      CHECK(score(4, 128) == expected);
+    }
+  }
+}
+
 TEST_CASE("attention ignores NaN in unseen positions, and survives huge scores over many waves") {
   const ModelSpec spec = TinyModel(8, 2, 1, 8, DType::kF32, false).spec;
   constexpr int kPages = 90 * kSpanPages;

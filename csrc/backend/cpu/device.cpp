@@ -13,6 +13,15 @@ namespace {
 // Raise it with any change to the order or the rounding of the arithmetic.
 constexpr int kKernelVersion = 1;
 constexpr int kRowsInTask = 8;
+constexpr int kLeastRowsToDivide = 32;  // With fewer, reading a block twice costs more than a wait.
+
+// At most `count`.
+Matmul some_rows(Matmul product, int first, int count) {
+  product.rows = std::min(count, product.rows - first);
+  product.in += first * product.in_stride;
+  product.out += first * product.out_stride;
+  return product;
+}
 
 }  // namespace
 
@@ -124,8 +133,31 @@ void CpuDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, B
 void CpuDevice::multiply(Epilogue epilogue, const Buffer& in, int rows, const Matrix& matrix,
                          Buffer& out) {
   const Matmul product{matrix, epilogue, rows, in.row(0), in.stride(), out.row(0), out.stride()};
-  pool_->run(matrix.blocks,
-             [&](int block, int /*thread*/) { kernels_->matmul_block(product, block); });
+  const int threads = pool_->threads();
+  matmul_scratch_.reserve(threads, (kWidenedInputs + rows) * 4 * kernels_->lanes);
+  if (rows < kLeastRowsToDivide) {
+    pool_->run(matrix.blocks, [&](int block, int thread) {
+      kernels_->matmul_block(product, block, matmul_scratch_.row(thread));
+    });
+    return;
+  }
+  // Each thread's share is as many whole blocks, and then some rows of those that are left over.
+  const int whole = matrix.blocks / threads;
+  const std::int64_t rows_left = std::int64_t{matrix.blocks % threads} * rows;
+  pool_->run(threads * (whole + 1), [&](int task, int thread) {
+    const int share = task / (whole + 1);
+    float* scratch = matmul_scratch_.row(thread);
+    if (task % (whole + 1) < whole) {
+      kernels_->matmul_block(product, task - share, scratch);
+      return;
+    }
+    const auto end = static_cast<int>(rows_left * (share + 1) / threads);
+    for (auto at = static_cast<int>(rows_left * share / threads); at < end;) {
+      const Matmul part = some_rows(product, at % rows, end - at);
+      kernels_->matmul_block(part, threads * whole + at / rows, scratch);
+      at += part.rows;
+    }
+  });
 }
 
 void CpuDevice::matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out) {

@@ -98,6 +98,7 @@ class CpuDevice {
   std::vector<Sampler> samplers_;  // [thread]
 
   const StepPlan* plan_ = nullptr;
+  Buffer matmul_scratch_;     // [thread]
   Buffer angles_;             // [rows, head_dim]
   std::vector<int> reached_;  // Samples that are yet to be served.
   std::vector<int> due_samples_;

@@ -33,6 +33,8 @@ struct PackedMatrix {
 
 enum class Epilogue { kStore, kAdd, kSwiglu };
 
+constexpr int kWidenedInputs = 640;  // So many of a block stay in the second-level cache as floats.
+
 struct Matmul {
   PackedMatrix matrix;
   Epilogue epilogue;
@@ -81,7 +83,8 @@ struct Kernels {
   const char* name;
   int lanes;
 
-  void (*matmul_block)(const Matmul& product, int block);
+  // `scratch` is [kWidenedInputs + rows][4 * lanes].
+  void (*matmul_block)(const Matmul& product, int block, float* scratch);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
   // `angles` is [size / 2] cosines and then as many sines.
   void (*rotate)(float* head, const float* angles, int size);

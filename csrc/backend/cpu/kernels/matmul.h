@@ -192,22 +192,5 @@ void multiply_block(const Matmul& product, int block) {
   }
 }
 
-void matmul_block(const Matmul& product, int block) {
-  switch (product.matrix.format) {
-    case WeightFormat::kBf16:
-      multiply_block<Bf16Panel>(product, block);
-      break;
-    case WeightFormat::kF16:
-      multiply_block<F16Panel>(product, block);
-      break;
-    case WeightFormat::kF32:
-      multiply_block<F32Panel>(product, block);
-      break;
-    case WeightFormat::kInt8:
-      multiply_block<Int8Panel>(product, block);
-      break;
-  }
-}
-
 }  // namespace
 }  // namespace reasoning_core::cpu

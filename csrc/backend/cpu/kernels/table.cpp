@@ -2,7 +2,7 @@
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/kv_write.h"
-#include "backend/cpu/kernels/matmul.h"
+#include "backend/cpu/kernels/matmul_widened.h"
 #include "backend/cpu/kernels/rowwise.h"
 #include "backend/cpu/kernels/sampling.h"
 
