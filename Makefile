@@ -19,14 +19,16 @@ cmake_build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DREASONING_
 sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUILD_TYPE=None \
 	-DCMAKE_CXX_FLAGS="-O1 -g1"
 
-.NOTPARALLEL:
-.PHONY: demo test test-full test-arm install lint format test-cpp test-cuda test-python native headers \
+.PHONY: demo test test-full test-arm install lint format test-cpp test-cuda test-python compiled native headers \
 	fuzz bench bench-core gpu-check clean
 
 demo: install
 	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT"
 
-test: lint test-cpp test-cuda test-python
+# Two jobs at a time, since pip and most tests use one core. The longest starts first.
+test:
+	@$(MAKE) --no-print-directory -j2 --output-sync $(VENV)/.dev-tools compiled
+	@$(MAKE) --no-print-directory -j2 --output-sync test-python lint test-cpp test-cuda
 
 test-full: test
 	scripts/tidy --all
@@ -72,9 +74,10 @@ build/cutlass: | $(VENV)/.build-tools
 
 # The tests and the benchmark with CMake alone, and then an editable install from the same objects.
 native_parts = $(foreach part,TESTS BENCH WERROR SHARED,$(1)REASONING_CORE_$(part)=ON)
-native: headers build/cutlass
+compiled: headers build/cutlass
 	$(call cmake_build,native,$(call native_parts,-D) -DREASONING_CORE_PYTHON=ON \
 		-Dpybind11_DIR="$$($(BIN)/python -c 'import pybind11; print(pybind11.get_cmake_dir())')")
+native: compiled
 	$(PIP) install --no-build-isolation --config-settings=build-dir=build/native \
 		$(call native_parts,--config-settings=cmake.define.) -e .
 

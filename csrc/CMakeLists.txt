@@ -90,6 +90,9 @@ target_compile_features(reasoning_core PUBLIC cxx_std_20)
 target_include_directories(reasoning_core PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(reasoning_core PRIVATE reasoning_core_internals nlohmann_json::nlohmann_json
                                              Threads::Threads)
+# Parsing these is much of each source's time.
+target_precompile_headers(reasoning_core PRIVATE <algorithm> <chrono> <cmath> <deque> <filesystem>
+  <functional> <map> <memory> <mutex> <optional> <span> <sstream> <unordered_map> <variant> <vector>)
 
 # Compiles `source` into `target` for one instruction set, with the flags that follow. The source
 # defines one symbol, RC_ISA_TABLE, which is named <name>_<isa>.
@@ -127,6 +130,7 @@ if(REASONING_CORE_PYTHON)
                               bindings/remote.cpp bindings/simulate.cpp bindings/training.cpp
                               bindings/values.cpp)
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
+  target_precompile_headers(bindings PRIVATE bindings/bindings.h)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)
   # The process may hold another CUDA runtime, such as PyTorch's.

@@ -24,6 +24,7 @@ add_executable(core_tests
   test_tree.cpp
   test_tree_property.cpp)
 target_link_libraries(core_tests PRIVATE test_support)
+target_precompile_headers(core_tests PRIVATE support.h)
 target_compile_definitions(core_tests PRIVATE FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 
 # The portable operations in AVX-512's shapes, so that its tiles and layouts run on any machine.
