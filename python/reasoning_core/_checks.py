@@ -126,6 +126,14 @@ def items(name: str, value: object, expected: str) -> list[Any]:
     return list(value)
 
 
+def instances(name: str, value: object, kind: Any, expected: str, each: str) -> list[Any]:
+    listed = items(name, value, expected)
+    for item in listed:
+        if not isinstance(item, kind):
+            wrong_type(f"each of {name}", each, item)
+    return listed
+
+
 def token_ids(name: str, value: object, expected: str = "a list of token ids") -> list[int]:
     ids = items(name, value, expected)
     if all(type(token) is int and token in _INT32 for token in ids):

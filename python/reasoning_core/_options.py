@@ -70,11 +70,8 @@ def _bias(name: str, value: object) -> list[tuple[int, float]]:
 
 
 def _governors(name: str, value: object) -> list[Governor]:
-    governors = _checks.items(name, value, "a list of governors")
-    for governor in governors:
-        if not isinstance(governor, Governor):
-            _checks.wrong_type(f"each of {name}", "a governor such as rc.LoopGovernor()", governor)
-    return governors
+    each = "a governor such as rc.LoopGovernor()"
+    return _checks.instances(name, value, Governor, "a list of governors", each)
 
 
 def _governor_to_json(governor: Governor) -> list[object]:

@@ -163,7 +163,8 @@ def reciter(tmp_path_factory):
     )
 
 
-def test_train_draft_makes_a_head_that_the_engine_drafts_with(reciter, tmp_path):
+def test_train_draft_makes_a_head_that_the_engine_drafts_with(reciter, tmp_path, monkeypatch):
+    monkeypatch.setenv("REASONING_CORE_REMOTE_CACHE", "would be refused if it were read")
     (tmp_path / "prompts.txt").write_text("one\ntwo\n\nthree\n")
     arguments = [
         "train-draft",
@@ -213,6 +214,26 @@ def test_training_resumes_to_the_same_head(target, tmp_path, monkeypatch):
     assert seen[0][1] >= 300
     assert seen[1:] == [("Training", 5), ("Training", 6)]
     assert resumed == whole
+
+
+def train_narrow_head(folder, report):
+    """The job that tests/fixtures/training_1 is from."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": LAYERS}
+    model = checkpoints.random_model(num_attention_heads=1, num_key_value_heads=1, **sizes)
+    checkpoints.save(model, folder / "model")
+    prompts = [[{"role": "user", "content": text}] for text in "ab"]
+    job = Job(folder / "model", prompts, folder / "head", 40, 4, 0.7, epochs=3, threads=None)
+    job.run(lambda: rc.Generator(folder / "model"), report)
+
+
+def test_training_folder_of_format_1_resumes(tmp_path):
+    work = shutil.copytree(ROOT / "tests/fixtures/training_1", tmp_path / "head/training")
+    edit_json(work / "settings.json", model=str(tmp_path.resolve() / "model"))
+    seen = []
+    train_narrow_head(tmp_path, lambda stage, done, *_: seen.append((stage, done)))
+    assert seen[0][1] >= 40
+    assert seen[1:] == [("Training", 2), ("Training", 3)]
+    assert (tmp_path / "head/model.safetensors").exists()
 
 
 def test_train_draft_replaces_nothing_and_names_its_extra(target, tmp_path):

@@ -62,6 +62,10 @@ def python_names():
 def flags_of(name, command):
     for parameter in command.params:
         yield f"{name} {parameter.opts[0]}"
+        if parameter.default is not None:
+            yield f"{name} {parameter.opts[0]}={parameter.default!r}"
+        if parameter.envvar:
+            yield f"{name} {parameter.opts[0]} from {parameter.envvar}"
     for below, inner in getattr(command, "commands", {}).items():
         yield from flags_of(f"{name} {below}", inner)
 
@@ -82,6 +86,7 @@ def c_declarations():
     header = (ROOT / "include/reasoning_core/c_api.h").read_text()
     header = " ".join(re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL).split())
     yield from re.findall(r"RC_PUBLIC ([^;]*);", header)
+    yield from re.findall(r"(typedef [^;{]*);", header)
     for name, fields in re.findall(r"struct (\w+) {(.*?); }", header):
         yield from (f"{name} {place}: {one.strip()}" for place, one in enumerate(fields.split(";")))
     for constants in re.findall(r"enum \w* ?{(.*?)}", header):
@@ -89,9 +94,40 @@ def c_declarations():
             yield one if "=" in one else f"{one} = {place}"
 
 
+def cpp_declarations():
+    """Each public member and constant, after the name of its type."""
+    for path in sorted((ROOT / "include/reasoning_core").glob("*.h")):
+        if path.name in ("c_api.h", "export.h"):
+            continue
+        header = re.sub(r"//.*|^#.*|RC_PUBLIC ", "", path.read_text(), flags=re.MULTILINE)
+        header = re.sub(r" { return [^}]*}|(?<=\))\s+: [^{;]*{}", ";", header)
+        header = re.sub(r"^ private:.*?(?=^};)", "", header, flags=re.MULTILINE | re.DOTALL)
+        yield from (" ".join(one.split()) for one in re.findall(r"^using [^;]*", header, re.M))
+        for name, constants in re.findall(r"enum class (\w+)[^{]*{([^}]*)}", header):
+            yield from (f"{name}::{one}" for one in re.findall(r"k\w+", constants))
+        for name, body in re.findall(
+            r"^(?:class|struct) (\w+)[^;{]*{(.*?)^};", header, re.M | re.S
+        ):
+            for member in body.replace("public:", "").split(";"):
+                if member.strip(" \n}") and "RC_PRIVATE" not in member:
+                    yield f"{name}:: {' '.join(member.split())}"
+
+
+def variables():
+    for path in [*ROOT.glob("csrc/**/*.cpp"), *ROOT.glob("python/**/*.py")]:
+        yield from re.findall(r'"(REASONING_CORE_[A-Z_]+)"', path.read_text())
+
+
 def surface(gen):
     flags = flags_of("reasoning-core", typer.main.get_command(_cli.app))
-    return {*python_names(), *flags, *routes(gen), *c_declarations()}
+    return {
+        *python_names(),
+        *flags,
+        *routes(gen),
+        *c_declarations(),
+        *cpp_declarations(),
+        *variables(),
+    }
 
 
 def test_the_surface_is_the_listed_one(gen):

@@ -100,7 +100,8 @@ def test_an_early_vote_has_the_full_vote_s_winner_and_takes_no_sample_too_many()
             order = dict.fromkeys(ballots[i] for i in samples if ballots[i] is not None)
             return [[i for i in samples if ballots[i] == ballot] for ballot in order]
 
-        winner = search.Vote(len(ballots), early_stop)(SimpleNamespace(sample=sample, group=group))
+        vote = search.Vote(len(ballots), early_stop=early_stop)
+        winner = vote(SimpleNamespace(sample=sample, group=group))
         return winner, len(taken)
 
     for ballots in itertools.product([None, "a", "b", "c"], repeat=5):

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal
 
 from typer import Option
@@ -45,10 +45,13 @@ class Loading:
         return generator
 
 
-def with_loading_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_loading_options(
+    command: Callable[..., None], without: Collection[str] = ()
+) -> Callable[..., None]:
     """Shows Typer the fields of a command's first parameter, a Loading, as its last options."""
     _, *own = inspect.signature(command).parameters.values()
-    shared = inspect.signature(Loading).parameters
+    fields = inspect.signature(Loading).parameters
+    shared = {name: field for name, field in fields.items() if name not in without}
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:

@@ -1,6 +1,6 @@
 """`reasoning-core train-draft`."""
 
-import dataclasses
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -13,8 +13,11 @@ from .arguments import Model
 from .loading import Loading, with_loading_options
 from .view import Stages, printable
 
+# Pages that a cache supplies have no features, and the engine records them in place of a drafter.
+_UNUSABLE = ("disk_cache", "disk_cache_size", "remote_cache", "speculation", "draft")
 
-@with_loading_options
+
+@functools.partial(with_loading_options, without=_UNUSABLE)
 def train_draft(
     loading: Loading,
     model: Model,
@@ -41,10 +44,9 @@ def train_draft(
     job = Job(
         _hub.resolve(model), chats, out, tokens, max_tokens, temperature, epochs, loading.threads
     )
-    plain = dataclasses.replace(loading, draft=None, disk_cache=None)  # A hit has no features.
     try:
         with Stages() as stages:
-            agreement = job.run(lambda: plain.load(model), stages)
+            agreement = job.run(lambda: loading.load(model), stages)
     except OSError as error:
         raise Error(f"cannot train in {out}: {error}") from error
     rates = ", ".join(f"{rate:.0%}" for rate in agreement)

@@ -1,4 +1,8 @@
-"""One run of `train-draft`, from prompts to a head's folder. Running it again resumes it."""
+"""One run of `train-draft`, from prompts to a head's folder. Running it again resumes it.
+
+In format 1, its work folder has settings.json, a list of Examples in each examples-<first>.pt, and
+the Fitter's state in head-<examples>-<epochs>.pt.
+"""
 
 import dataclasses
 import hashlib

@@ -231,11 +231,7 @@ class Search:
 
 
 def _nodes(name: str, given: object) -> list[Node]:
-    nodes = _checks.items(name, given, "a list of nodes")
-    for node in nodes:
-        if not isinstance(node, Node):
-            _checks.wrong_type(f"each of {name}", "a Node", node)
-    return nodes
+    return _checks.instances(name, given, Node, "a list of nodes", "a Node")
 
 
 def _least(*limits: int | None) -> int | None:

@@ -1,7 +1,7 @@
 """Step-level beam search, with three ways to share out the next round's children."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from reasoning_core import ArgumentError, Node
@@ -23,6 +23,7 @@ class Beam:
 
     width: int = 4
     children: int = 4
+    _: KW_ONLY
     steps: int = 16
     step: str = "\n\n"
     step_tokens: int = 256

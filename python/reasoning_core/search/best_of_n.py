@@ -1,6 +1,6 @@
 """Best of N."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from reasoning_core import Node
 from reasoning_core.search import Scorer, Search, check_counts, logprob
@@ -11,6 +11,7 @@ class BestOfN:
     """Samples `n` whole answers, and takes the one with the best score."""
 
     n: int = 8
+    _: KW_ONLY
     scorer: Scorer = logprob
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """Multi-agent debate (arXiv 2305.14325)."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from reasoning_core import CapacityError, Node
 from reasoning_core.search import Search, check_counts
@@ -16,6 +16,7 @@ class Debate:
 
     agents: int = 3
     rounds: int = 2
+    _: KW_ONLY
     prompt: str = (
         "Others have answered the same problem.\n\n{answers}\n\n"
         "Check their reasoning and yours, and then answer the problem again."

@@ -1,7 +1,7 @@
 """DeepConf (arXiv 2508.15260): a vote that ends unconfident samples early."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from reasoning_core import ConfidenceGovernor, Node
 from reasoning_core.search import Search, check_counts, check_range
@@ -17,6 +17,7 @@ class DeepConf:
     """
 
     n: int = 64
+    _: KW_ONLY
     warmup: int = 16
     keep: float = 0.5
     window: int = 2048

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from reasoning_core import Node
 from reasoning_core.search import Scorer, Search, check_counts, check_range, logprob
@@ -35,6 +35,7 @@ class MCTS:
     """
 
     rounds: int = 8
+    _: KW_ONLY
     batch: int = 2
     children: int = 3
     exploration: float = 1.0

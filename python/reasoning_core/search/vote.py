@@ -1,6 +1,6 @@
 """Majority vote, or self-consistency."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from reasoning_core import Node
 from reasoning_core.search import Search, check_counts
@@ -14,6 +14,7 @@ class Vote:
     """
 
     n: int = 8
+    _: KW_ONLY
     early_stop: bool = True
 
     def __post_init__(self) -> None:
