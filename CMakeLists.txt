@@ -22,6 +22,18 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# Some compilers accept -std=c++20 and then fail deep inside the standard library's templates.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles([[
+  #include <ranges>
+  int main() { int items[1] = {}; return *std::views::reverse(items).begin(); }
+]] REASONING_CORE_HAS_RANGES)
+if(NOT REASONING_CORE_HAS_RANGES)
+  message(FATAL_ERROR "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} cannot compile "
+    "C++20's <ranges>. Use at least GCC 11 or Clang 16: name it in CXX (or CLANG, for "
+    "`make fuzz`), and delete ${CMAKE_BINARY_DIR}.")
+endif()
+
 # Exactness: the compiler may not fuse a multiply and an add in one loop and not in its twin.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wpedantic)
 if(REASONING_CORE_WERROR)

@@ -164,3 +164,11 @@ def test_each_installed_header_stands_alone(prefix):
         "-xc++-header",
         *headers,
     )
+
+
+def test_a_compiler_without_ranges_is_refused_before_the_build(tmp_path):
+    (tmp_path / "ranges").write_text("#error This compiler is too old.\n")
+    command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", f"-DCMAKE_CXX_FLAGS=-I{tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "at least GCC 11 or Clang 16" in " ".join(done.stderr.split())
