@@ -226,11 +226,13 @@ SavedTree::Node get_node(Reader& in, const std::vector<SavedTree::Node>& earlier
   const bool pruned = in.get_flag();
   const auto tokens = in.get_list<std::vector<Token>>();
   const int cached_tokens = in.get<int>();
-  Reader::require(parent < count_of(earlier) && (parent >= 0 || (parent == -1 && !tokens.empty())));
+  const bool sampled = in.get_flag();
+  const bool is_prompt = parent == -1 && !sampled && !tokens.empty();
+  Reader::require(is_prompt || (parent >= 0 && parent < count_of(earlier)));
   check_tokens(tokens, vocabulary, "it");
   const Trace& above = parent < 0 ? kOrigin : *earlier[parent].trace;
-  auto trace = std::make_shared<Trace>(in.get_flag() ? get_sampled(in, above, tokens, vocabulary)
-                                                     : above.followed_by(tokens, vocabulary));
+  auto trace = std::make_shared<Trace>(sampled ? get_sampled(in, above, tokens, vocabulary)
+                                               : above.followed_by(tokens, vocabulary));
   trace->usage.cached_tokens = cached_tokens;
   return {parent, pruned, std::move(trace)};
 }

@@ -15,6 +15,7 @@ add_executable(core_tests
   test_governors.cpp
   test_remote.cpp
   test_sampler.cpp
+  test_saved_tree.cpp
   test_scheduling.cpp
   test_soak.cpp
   test_speculation.cpp

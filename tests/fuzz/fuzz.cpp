@@ -101,7 +101,13 @@ void fuzz_saved_tree(Input input) {
   const fs::path path =
       written("tree", sealed(input.substr(0, std::max<std::size_t>(input.size(), 8) - 8)));
   const SavedTree tree = read_saved_tree(path, vocabulary);
-  for (const SavedTree::Node& node : tree.nodes) node.trace->output();
+  const Trace origin;
+  for (const auto& [parent, pruned, trace] : tree.nodes) {
+    const Trace& above = parent < 0 ? origin : *tree.nodes[parent].trace;
+    trace->output();
+    trace->prefix(above, static_cast<int>(trace->tokens.size() / 2), vocabulary).output();
+    trace->followed_by(trace->tokens, vocabulary).output();
+  }
 }
 
 // A store that answers every read with the input, and a backend that is only a page.
