@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("smollm")  # Downloaded before any child ne
 PRELUDE = """
 import os, signal, sys, threading, time
 import reasoning_core as rc
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 MODEL = sys.argv[1]
 def thread_count():
     return len(os.listdir("/proc/self/task"))
