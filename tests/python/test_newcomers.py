@@ -2,6 +2,8 @@
 
 import json
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from checkpoints import edit_json
@@ -62,6 +64,40 @@ def test_a_name_that_the_hub_does_not_know(tmp_path, monkeypatch):
     (tmp_path / "checkpoints").mkdir()
     for name in ("another/thing", "checkpoints/run1/", "hf.co/gpt2/tree/main"):
         assert _hub._guess(name) == ""
+
+
+@pytest.mark.parametrize(
+    ("code", "refused", "advice"),
+    [
+        ("GatedRepo", "/resolve/", "is gated. Accept its terms"),  # Anyone may list its files.
+        ("RepoNotFound", "/", "Check the spelling"),
+    ],
+)
+def test_a_model_that_the_hub_refuses(tmp_path, monkeypatch, code, refused, advice):
+    names = ("config.json", "model.safetensors")
+    files = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401 if refused in self.path else 200)
+            if refused in self.path:
+                self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            listed = "/tree/" in self.path and refused not in self.path
+            self.wfile.write(json.dumps(files if listed else {}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        done = cli("generate", "owner/model", "a")
+        hub.shutdown()
+    assert done.returncode > 0
+    assert advice in " ".join(done.stderr.split())
 
 
 @pytest.mark.parametrize("name", _foreign.ADVICE)
