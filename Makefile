@@ -20,7 +20,7 @@ sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUI
 	-DCMAKE_CXX_FLAGS="-O1 -g1"
 
 .PHONY: demo test test-full test-arm install lint format test-cpp test-cuda test-python compiled native headers \
-	fuzz bench bench-core gpu-check clean
+	test-python-local test-python-remote fuzz bench bench-core gpu-check clean
 
 demo: install
 	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT"
@@ -106,8 +106,12 @@ gpu-check: PATH := $(SYSTEM_PATH):$(PATH)
 gpu-check:
 	$(PYTHON) bench/gpu/check.py $(ARGS)
 
-test-python: $(VENV)/.dev-tools native
-	$(BIN)/pytest
+# In two parts, so that neither of `make test`'s jobs ends long after the other.
+test-python: test-python-local test-python-remote
+test-python-local: $(VENV)/.dev-tools native
+	$(BIN)/pytest --ignore tests/python/test_remote.py
+test-python-remote: $(VENV)/.dev-tools native
+	$(BIN)/pytest tests/python/test_remote.py
 
 bench-core: native
 	build/native/bench/reasoning-bench "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(ARGS)
