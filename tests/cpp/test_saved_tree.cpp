@@ -1,9 +1,8 @@
 // Saved trees that no engine wrote. Their checksums fit, so only the parser stands in their way.
-#include <cstring>
 #include <fstream>
 
-#include "base/digest.h"
 #include "base/file.h"
+#include "sealed.h"
 #include "thinker.h"
 
 namespace reasoning_core::test {
@@ -23,10 +22,8 @@ std::string sound_file(Thinker& thinker, const std::filesystem::path& path) {
 }
 
 void write_sealed(const std::filesystem::path& path, std::string bytes) {
-  const std::size_t body = bytes.size() - sizeof(std::uint64_t);
-  const std::uint64_t sum = checksum(std::as_bytes(std::span(bytes).first(body)));
-  std::memcpy(&bytes[body], &sum, sizeof sum);
-  std::ofstream(path, std::ios::binary) << bytes;
+  bytes.resize(bytes.size() - sizeof(std::uint64_t));
+  std::ofstream(path, std::ios::binary) << sealed(bytes);
 }
 
 void use_every_node(Engine& engine, const Node& root) {

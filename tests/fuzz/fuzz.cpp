@@ -15,6 +15,7 @@
 #include "model/safetensors.h"
 #include "model/spec.h"
 #include "reasoning_core/error.h"
+#include "sealed.h"
 #include "tiers/disk_index.h"
 #include "tiers/disk_store.h"
 #include "tiers/remote_link.h"
@@ -24,6 +25,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using Input = std::string_view;
+using test::sealed;
 
 void require(bool holds) {
   if (!holds) std::abort();
@@ -45,12 +47,6 @@ const fs::path& scratch() {
 fs::path written(const fs::path& name, Input bytes) {
   std::ofstream(scratch() / name, std::ios::binary) << bytes;
   return scratch() / name;
-}
-
-// With a checksum at its end that fits, which a fuzzer would never find by itself.
-std::string sealed(Input bytes) {
-  const std::uint64_t sum = checksum(std::as_bytes(std::span(bytes)));
-  return std::string(bytes) + std::string(reinterpret_cast<const char*>(&sum), sizeof sum);
 }
 
 void fuzz_safetensors(Input input) {
