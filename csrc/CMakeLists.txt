@@ -50,6 +50,7 @@ add_library(reasoning_core STATIC
   tiers/tiers.cpp
   decode/checks.cpp
   decode/constrained_answer.cpp
+  decode/landing.cpp
   decode/novelty.cpp
   decode/probe_answer.cpp
   decode/quota.cpp

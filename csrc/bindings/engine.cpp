@@ -1,3 +1,4 @@
+#include <tuple>
 #include <utility>
 
 #include "base/warn.h"
@@ -40,11 +41,13 @@ py::tuple load_tree(Engine& engine, const std::string& path) {
   return py::make_tuple(tree.root, py::bytes(tree.note));
 }
 
-std::vector<Run> generate(Engine& engine, std::vector<std::pair<Tokens, std::uint64_t>> indexed,
+std::vector<Run> generate(Engine& engine,
+                          std::vector<std::tuple<Tokens, std::uint64_t, int>> indexed,
                           const RunOptions& options, const std::string& cache_namespace) {
   std::vector<Prompt> prompts;
   prompts.reserve(indexed.size());
-  for (auto& [tokens, index] : indexed) prompts.push_back({std::move(tokens), index});
+  for (auto& [tokens, index, history] : indexed)
+    prompts.push_back({std::move(tokens), index, history});
   return engine.generate(prompts, options, cache_namespace);
 }
 
@@ -55,9 +58,8 @@ void bind_engine(py::module_& module) {
       .def(py::init(&load))
       .def(
           "open_tree",
-          [](Engine& self, const Tokens& prompt, const std::string& cache_namespace, int priority) {
-            return self.open_tree(prompt, cache_namespace, priority);
-          },
+          [](Engine& self, const Tokens& prompt, const std::string& cache_namespace, int priority,
+             int history) { return self.open_tree(prompt, cache_namespace, priority, history); },
           ReleasesGil())
       .def(
           "prefill",

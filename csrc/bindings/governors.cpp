@@ -19,7 +19,8 @@ GovernorAction action_of(bool prunes) {
 void bind_governors(py::module_& module) {
   py::class_<Thinking>(module, "Thinking")
       .def(py::init<std::optional<int>, int, std::optional<int>, std::optional<Tokens>,
-                    std::optional<Tokens>, Tokens, Tokens>());
+                    std::optional<Tokens>, Tokens, Tokens, std::optional<Tokens>>());
+  py::class_<PathStep>(module, "PathStep").def(py::init<int, int, std::string, int>());
   py::class_<LoopGovernor>(module, "LoopGovernor")
       .def(py::init([](int ngram, int window, double threshold, bool prunes) {
         return LoopGovernor{ngram, window, threshold, action_of(prunes)};

@@ -20,8 +20,12 @@ void bind_node(py::class_<Node>& node) {
       .def("path_reasoning", &Node::path_reasoning)
       .def("runs", &Node::runs)
       .def("pruned", &Node::pruned)
+      .def("starts_turn", &Node::starts_turn)
       .def(
-          "append", [](const Node& self, const Tokens& tokens) { return self.append(tokens); },
+          "append",
+          [](const Node& self, const Tokens& tokens, int history) {
+            return self.append(tokens, history);
+          },
           ReleasesGil())
       .def("at", &Node::at, ReleasesGil())
       .def(

@@ -148,6 +148,7 @@ void bind_values(py::module_& module) {
            })
       .def_readwrite("signals", &RunOptions::signals)
       .def_readwrite("thinking", &RunOptions::thinking)
+      .def_readwrite("step", &RunOptions::step)
       .def_readwrite("governors", &RunOptions::governors)
       .def_readwrite("priority", &RunOptions::priority);
 }

@@ -140,7 +140,7 @@ rc_run_options run_defaults(const Engine& engine) {
   return options;
 }
 
-rc_thinking thinking_defaults() { return {0, RC_UNSET, 0, RC_UNSET, {}, {}, {}, {}}; }
+rc_thinking thinking_defaults() { return {0, RC_UNSET, 0, RC_UNSET, {}, {}, {}, {}, {}}; }
 
 rc_loop_governor loop_defaults() {
   const LoopGovernor usual;
@@ -179,6 +179,7 @@ Thinking converted(const rc_thinking& given) {
   if (given.close.ids) thinking.close = tokens_of(given.close, "close");
   thinking.lead_in = tokens_of(given.lead_in, "lead_in");
   thinking.wait = tokens_of(given.wait, "wait");
+  if (given.wrap_up.ids) thinking.wrap_up = tokens_of(given.wrap_up, "wrap_up");
   return thinking;
 }
 

@@ -43,12 +43,21 @@ void check_sampling(const SamplingOptions& sampling, const Vocabulary& vocabular
   }
 }
 
+void check_stop(const std::string& stop) {
+  check_range<std::size_t>("the bytes in a stop string", stop.size(), 1, kMaxStopBytes);
+  if (!is_valid_utf8(stop)) fail(ErrorCode::kArgument, "a stop string must be valid UTF-8");
+}
+
+void check_path_step(const PathStep& step) {
+  check_range("the path's limit", step.path_limit, 0, kAnyCount);
+  check_range("the path's used tokens", step.path_used, 0, step.path_limit);
+  check_range("a step's min_tokens", step.min_tokens, 0, kAnyCount);
+  if (!step.end.empty()) check_stop(step.end);
+}
+
 void check_stops(const RunOptions& options, const Vocabulary& vocabulary) {
   check_range("the number of stop strings", count_of(options.stop), 0, kMaxStops);
-  for (const std::string& stop : options.stop) {
-    check_range<std::size_t>("the bytes in a stop string", stop.size(), 1, kMaxStopBytes);
-    if (!is_valid_utf8(stop)) fail(ErrorCode::kArgument, "a stop string must be valid UTF-8");
-  }
+  std::ranges::for_each(options.stop, check_stop);
   check_tokens(options.stop_token_ids, vocabulary, "stop_token_ids");
 }
 
@@ -68,6 +77,7 @@ void check_thinking(const Thinking& thinking, const Vocabulary& vocabulary) {
   if (thinking.open) check_fed(*thinking.open, vocabulary, "the opening marker");
   if (thinking.close) check_fed(*thinking.close, vocabulary, "the closing marker");
   check_fed(thinking.lead_in, vocabulary, "lead_in");
+  if (thinking.wrap_up) check_fed(*thinking.wrap_up, vocabulary, "wrap_up");
   check_fed(thinking.wait, vocabulary, "wait");
   if (thinking.minimum > 0 && thinking.wait.empty() && vocabulary.wait.empty())
     fail(ErrorCode::kArgument, R"(this vocabulary cannot spell "Wait", so a minimum needs `wait`)");
@@ -169,6 +179,7 @@ void check_run_options(const RunOptions& options, const Vocabulary& vocabulary) 
   check_range("min_tokens", options.min_tokens, 0, options.max_tokens.value_or(kAnyCount));
   check_range("top_logprobs", options.top_logprobs, 0, kMaxTopLogprobs);
   check_range("prompt_logprobs", options.prompt_logprobs.value_or(0), 0, kMaxTopLogprobs);
+  if (options.step) check_path_step(*options.step);
   if (options.constraint) check_constraint(options, vocabulary);
 }
 

@@ -21,14 +21,17 @@ std::vector<Token> last_tokens(std::span<const Trace* const> path, int count) {
   return tokens;
 }
 
+bool starts_with_space(std::string_view bytes) { return bytes.find_first_of(kWhiteSpace) == 0; }
+
 }  // namespace
 
 ConstrainedAnswer::ConstrainedAnswer(const RunRules& rules, const Trace& first,
                                      std::span<const Trace* const> path)
-    : vocabulary_(&rules.vocabulary()), shared_(rules.options().constraint) {
-  const std::string& open = first.text.markers()->open;
-  if (!open.empty()) opener_ = vocabulary_->find(open);
+    : vocabulary_(&rules.vocabulary()), blank_(rules.options().constraint), shared_(blank_) {
   move_on(last_tokens(path, first.thought.constrained.value_or(0)));
+  if (is_undecided(first)) {
+    for (const Token token : last_tokens(path, first.thought.undecided)) follow_undecided(token);
+  }
   shared_ = std::exchange(own_, nullptr);
 }
 
@@ -36,22 +39,61 @@ bool ConstrainedAnswer::is_due(const Trace& trace) {
   return !trace.text.thinking() && !trace.thought.owes_tokens();
 }
 
-bool ConstrainedAnswer::may_open_thinking(const Trace& trace) {
+bool ConstrainedAnswer::is_undecided(const Trace& trace) {
   const Thought& thought = trace.thought;
-  return !thought.constrained && !thought.landed && thought.tokens == 0;
+  return !thought.constrained && !thought.landed && thought.tokens == 0 && trace.text.may_open();
 }
 
-std::vector<std::uint32_t> ConstrainedAnswer::allowed(const Trace& trace) const {
-  std::vector<std::uint32_t> mask = *mask_;
-  if (opener_ && may_open_thinking(trace)) mask[*opener_ / 32] |= 1U << (*opener_ % 32);
-  return mask;
+const std::vector<std::uint32_t>& ConstrainedAnswer::allowed(const Trace& trace) const {
+  return is_undecided(trace) ? vocabulary_->mask : *mask_;
 }
 
 bool ConstrainedAnswer::covers(const Trace& trace, Token token) const {
-  return is_due(trace) && !(token == opener_ && may_open_thinking(trace));
+  if (!is_due(trace)) return false;
+  if (!is_undecided(trace)) return true;
+  const std::string& bytes = vocabulary_->pieces[token].bytes;
+  // White space is shown at once, so it has to suit the answer that may follow it.
+  if (starts_with_space(bytes) && !allows(token) && !has_strayed_) return true;
+  return !trace.text.would_lead_to_thinking(bytes);
 }
 
-void ConstrainedAnswer::accept(Token token) { move_on({&token, 1}); }
+bool ConstrainedAnswer::allows(Token token) const {
+  return ((*mask_)[token / 32] >> (token % 32) & 1U) != 0;
+}
+
+Intervention ConstrainedAnswer::takeover() const {
+  return {.kind = Intervention::Kind::kConstraint, .earlier_tokens = followed_};
+}
+
+void ConstrainedAnswer::follow(const Trace& trace) {
+  if (trace.thought.constrained) {
+    move_on(std::span(trace.tokens).last(1));
+  } else if (is_undecided(trace)) {
+    follow_undecided(trace.tokens.back());
+  } else {
+    restart();
+  }
+}
+
+void ConstrainedAnswer::follow_undecided(Token token) {
+  if (has_strayed_) return;
+  if (allows(token)) {
+    move_on({&token, 1});
+    ++followed_;
+    return;
+  }
+  restart();
+  // Only an ancestor that had no constraint can have written white space that is not allowed.
+  has_strayed_ = !starts_with_space(vocabulary_->pieces[token].bytes);
+}
+
+void ConstrainedAnswer::restart() {
+  has_strayed_ = false;
+  if (std::exchange(followed_, 0) == 0) return;
+  shared_ = blank_;
+  own_ = nullptr;
+  move_on({});
+}
 
 void ConstrainedAnswer::move_on(std::span<const Token> tokens) {
   std::vector<std::uint32_t> mask(vocabulary_->mask.size());

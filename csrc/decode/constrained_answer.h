@@ -14,6 +14,11 @@ namespace reasoning_core {
 
 // Where a run stands in its constraint. Copies share their work until they take a token.
 //
+// At the start of its turn the model draws freely, so that it opens a thought just as it would
+// without a constraint. The constraint takes over at the first token that does not lead there. If
+// the model had begun the opener, that is the answer's start where the constraint allows it, and is
+// else hidden.
+//
 // The next mask is always ready, so that describing a step cannot fail.
 class ConstrainedAnswer {
  public:
@@ -22,21 +27,31 @@ class ConstrainedAnswer {
 
   // Whether the trace's next token is to come from allowed().
   static bool is_due(const Trace& trace);
-  std::vector<std::uint32_t> allowed(const Trace& trace) const;
-  // False for a token that opens thinking, which the constraint never sees.
+  const std::vector<std::uint32_t>& allowed(const Trace& trace) const;
+  // False for a token of the thought, or one that leads to it.
   bool covers(const Trace& trace, Token token) const;
-  // Throws kArgument if the constraint does.
-  void accept(Token token);
+  // A token that was drawn freely may be one that the constraint rules out.
+  bool allows(Token token) const;
+  // Records in a trace that the constraint holds it from here on.
+  Intervention takeover() const;
+  // The trace has just taken a token that was drawn while is_due() held. It throws kArgument if the
+  // constraint does.
+  void follow(const Trace& trace);
 
  private:
-  static bool may_open_thinking(const Trace& trace);
+  static bool is_undecided(const Trace& trace);
+  void follow_undecided(Token token);
+  void restart();
   void move_on(std::span<const Token> tokens);
 
   const Vocabulary* vocabulary_;
-  std::optional<Token> opener_;  // If the opening marker is one token.
+  std::shared_ptr<const Constraint> blank_;  // Before any token.
   std::shared_ptr<const Constraint> shared_;
   std::shared_ptr<Constraint> own_;  // From its first token on.
   std::shared_ptr<const std::vector<std::uint32_t>> mask_;
+  // While it is undecided, the constraint follows along in case the answer has begun.
+  int followed_ = 0;
+  bool has_strayed_ = false;  // The model has begun an opener that no allowed answer begins with.
 };
 
 }  // namespace reasoning_core

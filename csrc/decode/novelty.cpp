@@ -14,6 +14,34 @@ constexpr int kBits = 4;
 constexpr std::size_t kWays = 1 << kBits;
 constexpr std::size_t kLeafSize = 32;  // Above kWays, so that the last level never splits.
 
+constexpr std::size_t kSampleTokens = 256;
+// A full sample of data has at most 16 different tokens: the digits, and a few separators.
+constexpr std::size_t kTokensForEachKind = 16;
+
+// Whether the tokens only go round one phrase, in which the average token comes less than twice.
+bool is_one_phrase(std::span<const Token> tokens, std::size_t distinct) {
+  for (std::size_t period = distinct; period < std::min(2 * distinct, tokens.size()); ++period) {
+    if (std::ranges::equal(tokens.subspan(period), tokens.first(tokens.size() - period)))
+      return true;
+  }
+  return false;
+}
+
+// Grids, tables and matrices have few different tokens, or one, the separator, that is a quarter of
+// them all. Prose has neither. Only the ids are needed, so this holds for any vocabulary.
+bool looks_like_data(std::span<const Token> tokens, std::size_t alphabet) {
+  std::vector<Token> sorted(tokens.begin(), tokens.end());
+  std::ranges::sort(sorted);
+  std::size_t distinct = 0, commonest = 0, run = 0;
+  for (std::size_t i = 0; i < sorted.size(); ++i) {
+    run = i > 0 && sorted[i] == sorted[i - 1] ? run + 1 : 1;
+    distinct += run == 1 ? 1 : 0;
+    commonest = std::max(commonest, run);
+  }
+  return (distinct <= alphabet || 4 * commonest >= tokens.size()) &&
+         !is_one_phrase(tokens, distinct);
+}
+
 }  // namespace
 
 bool SharedHashSet::contains(std::uint64_t hash) const {
@@ -43,22 +71,30 @@ bool SharedHashSet::insert(std::uint64_t hash) {
 }
 
 Novelty::Novelty(const LoopGovernor& settings)
-    : recent_(settings.ngram), repeated_(settings.window) {}
+    : ngram_(settings.ngram), repeated_(settings.window) {}
 
 bool Novelty::suits(const LoopGovernor& settings) const {
-  return settings.ngram == count_of(recent_) && settings.window == window();
+  return std::cmp_equal(settings.ngram, ngram_) && settings.window == window();
+}
+
+std::span<const Token> Novelty::last(std::size_t count) const {
+  return std::span(recent_).last(std::min(count, recent_.size()));
 }
 
 void Novelty::add(Token token) {
-  recent_[count_++ % recent_.size()] = token;
-  if (count_ < recent_.size()) return;
-  const std::size_t oldest = count_ % recent_.size();
+  const std::size_t kept = std::max(ngram_, kSampleTokens);
+  if (recent_.size() == 2 * kept)
+    recent_.erase(recent_.begin(), recent_.begin() + static_cast<std::ptrdiff_t>(kept));
+  recent_.push_back(token);
+  if (++count_ < ngram_) return;
   std::uint64_t hash = 0;
-  for (const Token one : std::span(recent_).subspan(oldest)) hash = hash_step(hash, one);
-  for (const Token one : std::span(recent_).first(oldest)) hash = hash_step(hash, one);
+  for (const Token one : last(ngram_)) hash = hash_step(hash, one);
+  streak_ = seen_.insert(hash) ? 0 : streak_ + 1;
   auto repeated = repeated_[count_ % repeated_.size()];
   repeats_ -= repeated ? 1 : 0;
-  repeated = !seen_.insert(hash);
+  const std::size_t sample = std::min(kSampleTokens, repeated_.size());
+  repeated = streak_ > kDataWindows * window() ||
+             (streak_ > 0 && !looks_like_data(last(sample), sample / kTokensForEachKind));
   repeats_ += repeated ? 1 : 0;
 }
 

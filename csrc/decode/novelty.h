@@ -28,6 +28,9 @@ class SharedHashSet {
   std::shared_ptr<Node> root_;
 };
 
+// Data counts as a loop only once it has repeated itself without a break for this many windows.
+constexpr int kDataWindows = 8;
+
 // The loop governor's view of one stretch of tokens. Neither a token nor a copy takes longer as the
 // stretch grows, but for a level of the trie at each sixteenfold.
 class Novelty {
@@ -41,11 +44,15 @@ class Novelty {
  private:
   int window() const { return static_cast<int>(repeated_.size()); }
 
+  std::span<const Token> last(std::size_t count) const;
+
   SharedHashSet seen_;
-  std::vector<Token> recent_;   // [ngram], as a ring.
+  std::size_t ngram_;
+  std::vector<Token> recent_;   // At least the tokens that add() looks at, oldest first.
   std::vector<bool> repeated_;  // [window], as a ring: the position ended a sequence seen before.
   std::size_t count_ = 0;
   int repeats_ = 0;
+  int streak_ = 0;  // So many positions in a row have ended a sequence seen before.
 };
 
 // The index of the token at which the governor would fire, were `tokens` one thought.

@@ -4,6 +4,7 @@
 #include <utility>
 #include <variant>
 
+#include "base/fail.h"
 #include "base/numeric.h"
 #include "decode/checks.h"
 
@@ -29,14 +30,20 @@ std::string text_of(std::span<const Token> tokens, const Vocabulary& vocabulary)
 
 std::shared_ptr<const Markers> markers_of(const Thinking& thinking, const Vocabulary& vocabulary) {
   if (!thinking.open && !thinking.close) return nullptr;
-  Markers markers = *vocabulary.markers;
-  if (thinking.open) markers.open = text_of(*thinking.open, vocabulary);
-  if (thinking.close) {
-    markers.closer = *thinking.close;
-    markers.close = text_of(markers.closer, vocabulary);
-  }
+  const Markers& own = *vocabulary.markers;
+  Markers markers =
+      vocabulary.markers_of(thinking.open ? text_of(*thinking.open, vocabulary) : own.open,
+                            thinking.close ? text_of(*thinking.close, vocabulary) : own.close,
+                            thinking.close.value_or(own.closer));
   check_markers(markers);
   return std::make_shared<Markers>(std::move(markers));
+}
+
+void check_wrap_up(const Thinking& thinking, const Markers& markers, const Vocabulary& vocabulary) {
+  if (!thinking.wrap_up) return;
+  if (text_of(*thinking.wrap_up, vocabulary).find(markers.close) == std::string::npos) return;
+  fail(ErrorCode::kArgument, "wrap_up must not hold the closing marker \"", markers.close,
+       "\", which is fed after it");
 }
 
 }  // namespace
@@ -46,6 +53,9 @@ RunRules::RunRules(RunOptions options, const Vocabulary& vocabulary, const Model
   check_run_options(options_, vocabulary);
   check_governors(options_.governors, vocabulary, spec);
   markers_ = markers_of(options_.thinking, vocabulary);
+  check_wrap_up(options_.thinking, markers_ ? *markers_ : *vocabulary.markers, vocabulary);
+  stops_ = options_.stop;
+  if (options_.step && !options_.step->end.empty()) stops_.push_back(options_.step->end);
   if (options_.thinking.wait.empty()) options_.thinking.wait = vocabulary.wait;
   for (Governor& governor : options_.governors) {
     if (auto* head = std::get_if<ValueHead>(&governor))
@@ -71,6 +81,12 @@ bool RunRules::may_stop(const Trace& trace) const {
   return count_of(trace.tokens) >= options_.min_tokens;
 }
 
+TextDecoder::Stops RunRules::active_stops(const Trace& trace) const {
+  if (!may_stop(trace)) return {};
+  const bool step_is_short = options_.step && count_of(trace.tokens) < options_.step->min_tokens;
+  return step_is_short ? options_.stop : stops_;
+}
+
 std::span<const std::uint32_t> RunRules::allowed(int tokens) const {
   if (tokens < options_.min_tokens) return allowed_early_;
   if (vocabulary_->has_gaps) return vocabulary_->mask;
@@ -79,6 +95,10 @@ std::span<const std::uint32_t> RunRules::allowed(int tokens) const {
 
 std::vector<std::uint32_t> RunRules::allowed_in_answer(const Trace& trace) const {
   std::vector<std::uint32_t> mask = may_stop(trace) ? vocabulary_->mask : allowed_early_;
+  if (!options_.ignore_eos) {
+    for (const Token token : vocabulary_->eos) ban(mask, token);
+  }
+  if (trace.thought.landings < 2) return mask;
   const std::string_view open = trace.text.markers()->open;
   const auto trimmed = [](std::string_view text) {
     return text.substr(std::min(text.size(), text.find_first_not_of(kWhiteSpace)));
@@ -107,7 +127,7 @@ std::optional<FinishReason> RunRules::accept(Token token, float logprob, Trace& 
   if (trace.next_may_stop() && std::ranges::binary_search(options_.stop_token_ids, token))
     trace.text.cut();
   trace.add_sampled(token, logprob, *vocabulary_);
-  trace.text.match_stops(may_stop(trace));
+  trace.text.match_stops(active_stops(trace));
   if (!options_.ignore_eos && vocabulary_->is_eos(token)) return FinishReason::kEos;
   if (trace.text.stopped()) return FinishReason::kStop;
   return std::nullopt;

@@ -38,9 +38,14 @@ class RunRules {
   bool has_penalties() const;
   // A bit for each token that may come after the run's first `tokens`. Empty if all may.
   std::span<const std::uint32_t> allowed(int tokens) const;
-  // The same, without the tokens that would start to open thinking.
+  // The same while the trace must answer: without those that would end the turn, and once it has
+  // reopened its thinking in place of answering, without those that would do so again.
   std::vector<std::uint32_t> allowed_in_answer(const Trace& trace) const;
   bool may_stop(const Trace& trace) const;
+  // The stop strings, and then the end of a step.
+  TextDecoder::Stops stops() const { return stops_; }
+  // Those of them that may end the trace at its present length.
+  TextDecoder::Stops active_stops(const Trace& trace) const;
   // Keeps what the options ask for of the next token's distribution. `ranked` has the best first.
   void record(float entropy, std::vector<TokenLogprob> ranked, Trace& trace) const;
   // Adds a sampled token to `trace`, and says whether that ends the run.
@@ -50,6 +55,7 @@ class RunRules {
   RunOptions options_;
   const Vocabulary* vocabulary_;
   std::shared_ptr<const Markers> markers_;
+  std::vector<std::string> stops_;
   std::vector<std::uint32_t> allowed_early_;  // Before min_tokens.
 };
 

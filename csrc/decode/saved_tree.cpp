@@ -1,5 +1,6 @@
 #include "decode/saved_tree.h"
 
+#include <algorithm>
 #include <cstring>
 #include <limits>
 #include <string_view>
@@ -15,7 +16,8 @@ namespace reasoning_core {
 namespace {
 
 constexpr std::string_view kMagic{"rctree\n\0", 8};
-constexpr std::uint32_t kFormat = 2;
+constexpr std::uint32_t kFormat = 3;
+constexpr std::uint64_t kLargestId = std::uint64_t{1} << 53;
 constexpr std::size_t kLargestFile = std::size_t{4} << 30;
 
 Digest digest_of(const Vocabulary& vocabulary) {
@@ -64,6 +66,11 @@ struct Reader {
     return value;
   }
   bool get_flag() { return get<std::uint8_t>() != 0; }
+  int get_count(int most) {
+    const int count = get<int>();
+    require(count >= 0 && count <= most);
+    return count;
+  }
   template <class Enum>
   std::optional<Enum> get_choice(Enum last) {
     const int value = get<std::uint8_t>();
@@ -97,6 +104,9 @@ void put_stops(Writer& out, const RunOptions* options) {
   out.put(options->stop_scope == StopScope::kAll);
   out.put(options->min_tokens);
   out.put_list(options->stop_token_ids);
+  const PathStep step = options->step.value_or(PathStep{});
+  out.put_list(step.end);
+  out.put(step.min_tokens);
 }
 
 void put_governing(Writer& out, const Trace& trace) {
@@ -120,6 +130,8 @@ void put_governing(Writer& out, const Trace& trace) {
     out.put_list(one.tokens);
     out.put(one.answer);
     out.put(one.probe_tokens);
+    out.put(one.wrap_up_tokens);
+    out.put(one.earlier_tokens);
   }
 }
 
@@ -127,7 +139,10 @@ void put_trace(Writer& out, const Trace& trace) {
   out.put_list(trace.tokens);
   out.put(trace.usage.cached_tokens);
   out.put(trace.seed.has_value());
-  if (!trace.seed) return;
+  if (!trace.seed) {
+    out.put(trace.history);
+    return;
+  }
   out.put(*trace.seed);
   out.put_list(trace.logprobs);
   out.put_list(trace.top_logprobs);
@@ -144,6 +159,8 @@ std::shared_ptr<const RunRules> get_rules(Reader& in, const Vocabulary& vocabula
   options.stop_scope = in.get_flag() ? StopScope::kAll : StopScope::kAnswer;
   options.min_tokens = in.get<int>();
   options.stop_token_ids = in.get_list<std::vector<Token>>();
+  if (in.format >= 3)
+    options.step = {.end = in.get_list<std::string>(), .min_tokens = in.get<int>()};
   return std::make_shared<const RunRules>(std::move(options), vocabulary);
 }
 
@@ -157,6 +174,10 @@ Intervention get_intervention(Reader& in, const Vocabulary& vocabulary) {
   one.tokens = in.get_list<std::vector<Token>>();
   one.answer = in.get<std::uint64_t>();
   one.probe_tokens = in.get<int>();
+  if (in.format >= 3) {
+    one.wrap_up_tokens = in.get_count(count_of(one.tokens));
+    one.earlier_tokens = in.get_count(std::numeric_limits<int>::max() / 2);
+  }
   check_tokens(one.tokens, vocabulary, "it");
   Reader::require(one.tokens.empty() == (one.kind >= Kind::kProbe) && one.probe_tokens >= 0 &&
                   one.probe_tokens <= kMaxFedTokens);
@@ -170,8 +191,10 @@ std::vector<Intervention> get_governing(Reader& in, Trace& trace, const Vocabula
   trace.confidences = in.get_list<std::vector<float>>();
   trace.governor = in.get_choice(GovernorKind::kLoad);
   if (in.get_flag()) {
-    Markers markers{in.get_list<std::string>(), in.get_list<std::string>(),
-                    in.get_list<std::vector<Token>>()};
+    auto open = in.get_list<std::string>();
+    auto close = in.get_list<std::string>();
+    Markers markers =
+        vocabulary.markers_of(std::move(open), std::move(close), in.get_list<std::vector<Token>>());
     check_markers(markers);
     check_tokens(markers.closer, vocabulary, "it");
     trace.switch_markers(std::make_shared<Markers>(std::move(markers)), in.get_flag());
@@ -202,7 +225,7 @@ Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens
                   trace.confidences.size() == trace.entropies.size());
   if (rules) {
     trace.stopped_by = {rules, &rules->options()};
-    trace.text.watch_for(rules->options().stop, rules->options().stop_scope);
+    trace.text.watch_for(rules->stops(), rules->options().stop_scope);
   }
   for (std::size_t i = 0; i < tokens.size(); ++i) {
     trace.replay(interventions);
@@ -215,13 +238,17 @@ Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens
   trace.replay(interventions);
   trace.governor = governor;
   if (trace.follows_stop) trace.text.forget_for_stops();
-  trace.text.finish(rules && trace.finish_reason && rules->may_stop(trace), true);
+  trace.text.finish(
+      rules && trace.finish_reason ? rules->active_stops(trace) : TextDecoder::Stops{}, true);
   return trace;
 }
 
 SavedTree::Node get_node(Reader& in, const std::vector<SavedTree::Node>& earlier,
                          const Vocabulary& vocabulary) {
   static const Trace kOrigin;
+  const std::uint64_t previous = earlier.empty() ? 0 : earlier.back().id;
+  const auto id = in.format >= 3 ? in.get<std::uint64_t>() : previous + 1;
+  Reader::require(id > previous);
   const int parent = in.get<int>();
   const bool pruned = in.get_flag();
   const auto tokens = in.get_list<std::vector<Token>>();
@@ -231,10 +258,11 @@ SavedTree::Node get_node(Reader& in, const std::vector<SavedTree::Node>& earlier
   Reader::require(is_prompt || (parent >= 0 && parent < count_of(earlier)));
   check_tokens(tokens, vocabulary, "it");
   const Trace& above = parent < 0 ? kOrigin : *earlier[parent].trace;
+  const int history = !sampled && in.format >= 3 ? in.get_count(count_of(tokens)) : 0;
   auto trace = std::make_shared<Trace>(sampled ? get_sampled(in, above, tokens, vocabulary)
-                                               : above.followed_by(tokens, vocabulary));
+                                               : above.followed_by(tokens, vocabulary, history));
   trace->usage.cached_tokens = cached_tokens;
-  return {parent, pruned, std::move(trace)};
+  return {id, parent, pruned, std::move(trace)};
 }
 
 SavedTree parse(std::string_view bytes, const Vocabulary& vocabulary) {
@@ -256,9 +284,12 @@ SavedTree parse(std::string_view bytes, const Vocabulary& vocabulary) {
   tree.note = in.get_list<std::string>();
   if (const auto quota = in.format == 1 ? -1 : in.get<std::int64_t>(); quota >= 0)
     tree.quota = quota;
+  if (in.format >= 3) tree.last_id = in.get<std::uint64_t>();
   for (auto left = in.get<std::uint32_t>(); left > 0; --left)
     tree.nodes.push_back(get_node(in, tree.nodes, vocabulary));
   Reader::require(!tree.nodes.empty() && in.bytes.size() == sizeof(std::uint64_t));
+  tree.last_id = std::max(tree.last_id, tree.nodes.back().id);
+  Reader::require(tree.last_id <= kLargestId);
   return tree;
 }
 
@@ -273,8 +304,10 @@ void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree,
   out.put_list(tree.cache_namespace);
   out.put_list(tree.note);
   out.put(tree.quota.value_or(-1));
+  out.put(tree.last_id);
   out.put(static_cast<std::uint32_t>(tree.nodes.size()));
   for (const SavedTree::Node& node : tree.nodes) {
+    out.put(node.id);
     out.put(node.parent);
     out.put(node.pruned);
     put_trace(out, *node.trace);

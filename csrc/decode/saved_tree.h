@@ -1,19 +1,21 @@
 // A tree as a file. It holds tokens and no KV, and its text is decoded again, so it opens on any
-// backend. In format 2, numbers are little-endian and a list is a u32 count and its items. Format 1
-// lacks what is in brackets.
+// backend. In format 3, numbers are little-endian and a list is a u32 count and its items. Format 2
+// lacks what is in braces, and format 1 also what is in brackets.
 //
 //   "rctree\n\0", u32 format, SHA-256 of the vocabulary, i32 priority, namespace, note,
-//   [i64 quota or -1], u32 nodes
+//   [i64 quota or -1], {u64 last id}, u32 nodes
 //   each node, after its parent:
-//     i32 parent or -1, u8 pruned, list of tokens, i32 cached tokens, u8 sampled; and if sampled:
-//     u64 seed, list of f32 log-probabilities, list of lists of (token, f32),
-//     i8 finish reason or -1, u8 follows a stop, u8 has stops; and if so:
-//       list of stop strings, u8 scope, i32 min_tokens, list of stop tokens
-//     [list of f32 entropies, list of f32 confidences, i8 governor or -1, u8 has markers; and if
-//     so:
-//       open, close, list of the closer's tokens, u8 starts in thinking
-//     u32 interventions, each: i32 at, u8 kind, u8 thinking end, i8 governor or -1,
-//       list of tokens, u64 answer, i32 probe tokens]
+//     {u64 id}, i32 parent or -1, u8 pruned, list of tokens, i32 cached tokens, u8 sampled
+//     if not sampled: {i32 history}
+//     if sampled:
+//       u64 seed, list of f32 log-probabilities, list of lists of (token, f32),
+//       i8 finish reason or -1, u8 follows a stop, u8 has stops; and if so:
+//         list of stop strings, u8 scope, i32 min_tokens, list of stop tokens,
+//         {the step's end, i32 its min_tokens}
+//       [list of f32 entropies, list of f32 confidences, i8 governor or -1, u8 has markers; if so:
+//         open, close, list of the closer's tokens, u8 starts in thinking
+//       u32 interventions, each: i32 at, u8 kind, u8 thinking end, i8 governor or -1,
+//         list of tokens, u64 answer, i32 probe tokens, {i32 wrap-up tokens, i32 earlier tokens}]
 //   XXH64 of all that
 #pragma once
 
@@ -29,6 +31,7 @@ namespace reasoning_core {
 
 struct SavedTree {
   struct Node {
+    std::uint64_t id;
     int parent;
     bool pruned;
     std::shared_ptr<const Trace> trace;
@@ -38,6 +41,7 @@ struct SavedTree {
   std::string cache_namespace{};
   int priority = 0;
   std::optional<std::int64_t> quota{};
+  std::uint64_t last_id = 0;
   std::vector<Node> nodes{};  // The first is the root.
 };
 

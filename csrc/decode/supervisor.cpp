@@ -59,15 +59,13 @@ Verdict Supervisor::review(const Trace& trace, Token drawn, const Situation& now
   if (!trace.text.thinking()) return ask_governors(trace, now);
 
   const Vocabulary& vocabulary = rules_->vocabulary();
-  const Closing closing = trace.text.would_close(vocabulary.pieces[drawn].bytes);
+  const std::string& bytes = vocabulary.pieces[drawn].bytes;
+  const Closing closing = trace.text.would_close(bytes);
   const bool too_soon = thought.tokens - thought.marker_tokens < thinking_->minimum;
   const bool ends_turn = vocabulary.is_eos(drawn) && !rules_->options().ignore_eos;
-  // Such a token would get past the constraint, so the marker is fed in its place.
-  if (rules_->options().constraint && !thought.owes_tokens() && !too_soon &&
-      !trace.text.markers()->closer.empty() &&
-      (ends_turn ||
-       (closing != Closing::kNo && trace.text.would_answer(vocabulary.pieces[drawn].bytes)))) {
-    return {Action::kLand, {ThinkingEnd::kNatural}};
+  if (closing != Closing::kNo && !thought.owes_tokens() && !too_soon &&
+      closes_into_constraint(trace, bytes)) {
+    return {Action::kClose};
   }
   // A thought that ends by itself at this very token was not cut short.
   if (closing == Closing::kAtOnce && !thought.owes_tokens() && !too_soon) return {};
@@ -76,8 +74,34 @@ Verdict Supervisor::review(const Trace& trace, Token drawn, const Situation& now
   if (thought.owes_tokens()) return {};
   if (const Verdict verdict = ask_governors(trace, now); verdict.action != Action::kGoOn)
     return verdict;
-  const bool ends = closing != Closing::kNo || ends_turn;
-  return {ends && too_soon ? Action::kWait : Action::kGoOn};
+  if (too_soon && (closing != Closing::kNo || ends_turn)) return {Action::kWait};
+  // A turn that ended within its thought would have no answer.
+  if (ends_turn && !trace.text.markers()->closer.empty())
+    return {Action::kLand, {ThinkingEnd::kNatural}};
+  return {};
+}
+
+// Whether the token that ends the closer also begins the answer, which the constraint has not seen.
+bool Supervisor::closes_into_constraint(const Trace& trace, std::string_view bytes) const {
+  return rules_->options().constraint && !trace.text.markers()->closer.empty() &&
+         bytes.find_first_not_of(kWhiteSpace, trace.text.closing_bytes(bytes)) !=
+             std::string_view::npos;
+}
+
+Intervention Supervisor::closing(const Trace& trace, Token drawn) const {
+  const Vocabulary& vocabulary = rules_->vocabulary();
+  const std::string_view bytes = vocabulary.pieces[drawn].bytes;
+  std::vector<Token> tokens = vocabulary.spell(bytes.substr(0, trace.text.closing_bytes(bytes)));
+  if (tokens.empty()) tokens = trace.text.markers()->closer;
+  return {Intervention::Kind::kLanding, {ThinkingEnd::kNatural}, std::move(tokens)};
+}
+
+Intervention Supervisor::landing(const Trace& trace, Cause cause, const Situation& now) const {
+  const Landing landing(*rules_, trace);
+  const auto fits = [&](const std::optional<Room>& room) {
+    return !room || landing.fits_in_full(*room);
+  };
+  return landing.intervention(cause, fits(token_room(trace, now)) && fits(quota_room(now)));
 }
 
 Verdict Supervisor::check_limits(const Trace& trace, const Situation& now) const {
@@ -91,7 +115,7 @@ Verdict Supervisor::check_limits(const Trace& trace, const Situation& now) const
   if (thought.tokens >= thinking_->budget.value_or(thought.tokens + 1) ||
       leaves_no_answer(trace, now))
     return {Action::kLand, {ThinkingEnd::kBudget, GovernorKind::kBudget}};
-  if (now.quota_room && *now.quota_room <= landing_length(trace) + quota_reserve(now))
+  if (const auto quota = quota_room(now); quota && Landing(*rules_, trace).is_due(*quota))
     return {Action::kLand, {ThinkingEnd::kBudget, GovernorKind::kQuota}};
   if (now.budget_under_load &&
       thought.tokens >= std::max(*now.budget_under_load, thinking_->minimum))
@@ -99,30 +123,36 @@ Verdict Supervisor::check_limits(const Trace& trace, const Situation& now) const
   return {};
 }
 
-std::int64_t Supervisor::quota_reserve(const Situation& now) const {
-  if (thinking_->answer_tokens > 0) return thinking_->answer_tokens.value_or(0);
-  return usual_reserve(now.quota_room.value_or(0) + now.quota_taken);
+// Unset for a node that no limit holds, since its children can go on where it ends.
+std::optional<Room> Supervisor::token_room(const Trace& trace, const Situation& now) const {
+  const auto& step = rules_->options().step;
+  const int taken = count_of(trace.tokens);
+  Room room{now.room, now.room + taken};
+  if (step) {
+    room = {step->path_limit - step->path_used - taken, step->path_limit};
+  } else if (!now.is_request && thinking_->answer_tokens.value_or(0) == 0) {
+    return std::nullopt;
+  }
+  room.kept = thinking_->answer_tokens.value_or(usual_reserve(room.whole));
+  return room;
+}
+
+std::optional<Room> Supervisor::quota_room(const Situation& now) const {
+  if (!now.quota_room) return std::nullopt;
+  const std::int64_t whole = *now.quota_room + now.quota_taken;
+  const int asked = thinking_->answer_tokens.value_or(0);
+  return Room{*now.quota_room, whole, asked > 0 ? asked : usual_reserve(whole)};
 }
 
 bool Supervisor::leaves_no_answer(const Trace& trace, const Situation& now) const {
-  const int after_landing = now.room - landing_length(trace);
-  if (thinking_->answer_tokens)
-    return *thinking_->answer_tokens > 0 && after_landing <= *thinking_->answer_tokens;
-  if (!thinking_->budget || !now.is_request) return false;
-  const bool budget_fits = *thinking_->budget - trace.thought.tokens < after_landing;
-  return !budget_fits && after_landing <= usual_reserve(now.room + count_of(trace.tokens));
-}
-
-int Supervisor::landing_length(const Trace& trace) const {
-  return count_of(trace.text.markers()->closer) +
-         (trace.thought.landed ? 0 : count_of(thinking_->lead_in));
-}
-
-std::vector<Token> Supervisor::landing_tokens(const Trace& trace) const {
-  std::vector<Token> tokens = trace.text.markers()->closer;
-  tokens.insert(tokens.end(), thinking_->lead_in.begin(), thinking_->lead_in.end());
-  tokens.resize(landing_length(trace));
-  return tokens;
+  const std::optional<Room> room = token_room(trace, now);
+  if (!room || room->kept == 0) return false;
+  const Landing landing(*rules_, trace);
+  if (!landing.is_due(*room)) return false;
+  if (thinking_->answer_tokens || rules_->options().step) return true;
+  // A plain request lands early only if it has a budget that does not fit.
+  return thinking_->budget &&
+         *thinking_->budget - trace.thought.tokens >= room->left - landing.length(*room);
 }
 
 Verdict Supervisor::ask_governors(const Trace& trace, const Situation& now) const {
@@ -148,6 +178,9 @@ Verdict Supervisor::ask_governors(const Trace& trace, const Situation& now) cons
 
 Verdict Supervisor::ask(const LoopGovernor& loop, const Trace& trace) const {
   if (!novelty_ || !novelty_->is_looping(loop.threshold)) return {};
+  // An answer that keeps to a schema or a grammar is data, whatever it looks like.
+  if (trace.thought.constrained && *trace.thought.constrained < kDataWindows * loop.window)
+    return {};
   const Action landing = trace.text.thinking() ? Action::kLand : Action::kStop;
   return {loop.action == GovernorAction::kPrune ? Action::kPrune : landing,
           {ThinkingEnd::kLoop, GovernorKind::kLoop}};
@@ -188,9 +221,9 @@ Verdict Supervisor::ask(const AnswerProbe& probe, const Trace& trace, const Situ
   const int length =
       count_of(trace.text.markers()->closer) + count_of(probe.cue) + probe.max_tokens;
   // Near the end of a quota, what is left is for the answer.
-  const bool affordable =
-      !now.quota_room ||
-      *now.quota_room > probe.max_tokens + landing_length(trace) + quota_reserve(now);
+  std::optional<Room> quota = quota_room(now);
+  if (quota) quota->left -= probe.max_tokens;
+  const bool affordable = !quota || !Landing(*rules_, trace).is_due(*quota);
   const bool due = thought.tokens - thought.probed_at >= probe.every;
   return {due && length <= now.path_room && affordable ? Action::kProbe : Action::kGoOn};
 }

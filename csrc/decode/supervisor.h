@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "decode/landing.h"
 #include "decode/novelty.h"
 #include "decode/run_rules.h"
 #include "decode/signal_history.h"
@@ -26,7 +27,8 @@ struct Situation {
 };
 
 struct Verdict {
-  enum class Action : std::uint8_t { kGoOn, kLand, kWait, kProbe, kStop, kPrune };
+  // kClose feeds the part of the drawn token that ends the closer, without the rest of it.
+  enum class Action : std::uint8_t { kGoOn, kLand, kClose, kWait, kProbe, kStop, kPrune };
 
   Action action = Action::kGoOn;
   Cause cause{};
@@ -48,14 +50,16 @@ class Supervisor {
   Verdict review(const Trace& trace, Token drawn, const Situation& now) const;
   // The run has taken a token.
   void observe(const Trace& trace);
-  // What a landing feeds.
-  std::vector<Token> landing_tokens(const Trace& trace) const;
+  // What is fed for kLand, and for kClose.
+  Intervention landing(const Trace& trace, Cause cause, const Situation& now) const;
+  Intervention closing(const Trace& trace, Token drawn) const;
 
  private:
   Verdict check_limits(const Trace& trace, const Situation& now) const;
-  std::int64_t quota_reserve(const Situation& now) const;
+  std::optional<Room> token_room(const Trace& trace, const Situation& now) const;
+  std::optional<Room> quota_room(const Situation& now) const;
   bool leaves_no_answer(const Trace& trace, const Situation& now) const;
-  int landing_length(const Trace& trace) const;
+  bool closes_into_constraint(const Trace& trace, std::string_view bytes) const;
   Verdict ask_governors(const Trace& trace, const Situation& now) const;
   Verdict ask(const LoopGovernor& loop, const Trace& trace) const;
   Verdict ask(const ConfidenceGovernor& governor, const Trace& trace) const;

@@ -5,6 +5,23 @@
 
 namespace reasoning_core {
 
+// A child may have found that its parent's last bytes were part of a marker, so its labels win.
+Delta TextDecoder::read_path(std::span<const TextDecoder* const> path) {
+  TextDecoder whole;
+  std::size_t trimmed = 0;
+  for (const TextDecoder* node : path) {
+    const std::size_t shared = std::min(node->own_, whole.text_.size());
+    whole.text_ += node->raw_text();
+    whole.labels_.resize(whole.labels_.size() - shared);
+    const auto labels = std::span(node->labels_).subspan(node->own_ - shared);
+    whole.labels_.insert(whole.labels_.end(), labels.begin(), labels.end());
+    trimmed = node->text_.size() - std::min(node->cut_, node->text_.size());
+  }
+  Delta text;
+  whole.copy(0, whole.text_.size() - std::min(trimmed, whole.text_.size()), text);
+  return text;
+}
+
 TextDecoder TextDecoder::fork() const {
   const std::size_t dropped = text_.size() - std::min(text_.size(), kMaxStopBytes);
   const auto moved = [&](std::size_t offset) { return offset - std::min(offset, dropped); };
@@ -15,6 +32,8 @@ TextDecoder TextDecoder::fork() const {
   child.marker_floor_ = moved(marker_floor_);
   child.stop_floor_ = moved(stop_floor_);
   child.last_push_ = moved(last_push_);
+  if (first_word_ != kNowhere) child.first_word_ = moved(first_word_);
+  child.after_closer_ = after_closer_;
   child.utf8_ = utf8_;
   child.markers_ = markers_;
   child.thinking_ = thinking_;
@@ -23,15 +42,15 @@ TextDecoder TextDecoder::fork() const {
 
 void TextDecoder::use_markers(std::shared_ptr<const Markers> markers, bool thinking) {
   markers_ = std::move(markers);
-  thinking_ = thinking;
+  if (std::exchange(thinking_, thinking) != thinking) first_word_ = kNowhere;
 }
 
-void TextDecoder::watch_for(std::span<const std::string> stops, StopScope scope) {
+void TextDecoder::watch_for(Stops stops, StopScope scope) {
   stops_ = stops;
   scope_ = scope;
 }
 
-TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, bool literal) {
+TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, Source source) {
   const bool was_thinking = thinking_;
   Pushed pushed;
   last_push_ = text_.size();
@@ -41,21 +60,8 @@ TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, bool
   const std::size_t leftover = characters.size();
   utf8_.push(bytes, characters);
   for (std::size_t i = 0; i < characters.size(); ++i) {
-    text_ += characters[i];
-    if (special && i >= leftover) {
-      labels_.push_back(thinking_ ? Label::kHidden : Label::kSpecialInAnswer);
-    } else {
-      labels_.push_back(thinking_ ? Label::kReasoning : Label::kAnswer);
-    }
-    if (literal) {
-      marker_floor_ = text_.size();
-    } else if (match_marker(markers_->open)) {
-      pushed.changed_phase = !std::exchange(thinking_, true) || pushed.changed_phase;
-    } else if (match_marker(markers_->close) && std::exchange(thinking_, false)) {
-      pushed.changed_phase = pushed.closed = true;
-      pushed.marker_bytes =
-          last_push_ - std::min(last_push_, text_.size() - markers_->close.size());
-    }
+    add_byte(characters[i], special && i >= leftover, source);
+    match_markers(source, pushed);
   }
   pushed.is_thinking =
       (was_thinking && !pushed.changed_phase) ||
@@ -66,50 +72,116 @@ TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, bool
   return pushed;
 }
 
-bool TextDecoder::match_marker(std::string_view marker) {
-  if (marker.empty() || text_.back() != marker.back() ||
-      !std::string_view(text_).substr(marker_floor_).ends_with(marker)) {
-    return false;
+void TextDecoder::add_byte(char byte, bool special, Source source) {
+  const bool is_word = !special && kWhiteSpace.find(byte) == std::string_view::npos;
+  // What a governor feeds is not the model's, so a start outlasts it.
+  if (is_word && source != Source::kFed) first_word_ = std::min(first_word_, text_.size());
+  after_closer_ = after_closer_ && !is_word;
+  text_ += byte;
+  if (special) {
+    labels_.push_back(thinking_ ? Label::kHidden : Label::kSpecialInAnswer);
+  } else if (thinking_) {
+    labels_.push_back(Label::kReasoning);
+  } else {
+    labels_.push_back(after_closer_ ? Label::kSpaceAfterCloser : Label::kAnswer);
   }
+}
+
+void TextDecoder::match_markers(Source source, Pushed& pushed) {
+  const Markers& markers = *markers_;
+  const bool opens_anywhere = source == Source::kGiven && !thinking_;
+  if (source == Source::kLiteral) {
+    marker_floor_ = text_.size();
+  } else if (ends_with_marker(markers.open, markers.open_is_token,
+                              opens_anywhere ? kNowhere : first_word_)) {
+    hide_marker(markers.open);
+    first_word_ = kNowhere;
+    pushed.changed_phase = !std::exchange(thinking_, true) || pushed.changed_phase;
+  } else if (ends_with_marker(markers.close, markers.close_is_token,
+                              thinking_ ? kNowhere : first_word_)) {
+    const std::size_t start = text_.size() - markers.close.size();
+    hide_marker(markers.close);
+    after_closer_ = true;
+    // A model that has closed its own thought is answering from here on.
+    first_word_ = thinking_ && source == Source::kSampled ? start : kNowhere;
+    if (!std::exchange(thinking_, false)) return;
+    pushed.changed_phase = pushed.closed = true;
+    pushed.marker_bytes = last_push_ - std::min(last_push_, start);
+  }
+}
+
+bool TextDecoder::ends_with_marker(std::string_view marker, bool is_token,
+                                   std::size_t latest_start) const {
+  if (marker.empty() || text_.back() != marker.back()) return false;
+  const std::size_t floor = is_token ? std::max(marker_floor_, last_push_) : marker_floor_;
+  return std::string_view(text_).substr(floor).ends_with(marker) &&
+         text_.size() - marker.size() <= latest_start;
+}
+
+void TextDecoder::hide_marker(std::string_view marker) {
   std::fill_n(labels_.rbegin(), marker.size(), Label::kMarker);
   marker_floor_ = text_.size();
-  return true;
+}
+
+std::size_t TextDecoder::partial_bytes(std::string_view marker, std::size_t latest_start) const {
+  if (marker.empty()) return 0;
+  std::size_t bytes = std::min(text_.size() - marker_floor_, marker.size() - 1);
+  for (; bytes > 0 && text_.size() - bytes <= latest_start; --bytes) {
+    if (text_.ends_with(marker.substr(0, bytes))) return bytes;
+  }
+  return 0;
+}
+
+std::size_t TextDecoder::partial_opener_bytes() const {
+  return markers_->open_is_token ? 0 : partial_bytes(markers_->open, first_word_);
+}
+
+std::size_t TextDecoder::partial_closer_bytes() const {
+  if (markers_->close_is_token) return 0;
+  return partial_bytes(markers_->close, thinking_ ? kNowhere : first_word_);
 }
 
 std::size_t TextDecoder::partial_marker_bytes() const {
-  if (!markers_) return 0;
-  const std::string_view open = markers_->open, close = markers_->close;
-  std::size_t bytes =
-      std::min(text_.size() - marker_floor_, std::max(open.size(), close.size()) - 1);
-  for (; bytes > 0; --bytes) {
-    const std::string_view tail = std::string_view(text_).substr(text_.size() - bytes);
-    if (open.starts_with(tail) || close.starts_with(tail)) break;
-  }
-  return bytes;
+  return markers_ ? std::max(partial_opener_bytes(), partial_closer_bytes()) : 0;
 }
 
 std::size_t TextDecoder::before_partial_marker() const {
   return text_.size() - (finished_ ? 0 : partial_marker_bytes());
 }
 
+bool TextDecoder::may_open() const {
+  return !thinking_ && !markers_->open.empty() &&
+         (first_word_ == kNowhere || partial_opener_bytes() > 0);
+}
+
+bool TextDecoder::would_lead_to_thinking(std::string_view bytes) const {
+  TextDecoder trial = fork();
+  trial.push(bytes, false, Source::kSampled);
+  if (trial.thinking_) return true;
+  // Part of a character is no text yet, and so would pass for white space.
+  const bool is_whole = trial.raw_text() == bytes;
+  return is_whole && trial.may_open() && trial.marker_floor_ <= trial.own_;
+}
+
 TextDecoder::Closing TextDecoder::would_close(std::string_view bytes) const {
   if (!thinking_ || bytes.find(markers_->close.back()) == std::string_view::npos)
     return Closing::kNo;
-  const std::size_t start = after_partial_marker(bytes).find(markers_->close);
-  if (start == std::string::npos) return Closing::kNo;
-  return start <= partial_marker_bytes() ? Closing::kAtOnce : Closing::kAfterThinking;
+  const std::size_t closing = closing_bytes(bytes);
+  if (closing == 0) return Closing::kNo;
+  return closing <= markers_->close.size() ? Closing::kAtOnce : Closing::kAfterThinking;
 }
 
-bool TextDecoder::would_answer(std::string_view bytes) const {
-  const std::string tail = after_partial_marker(bytes);
-  const std::size_t end = tail.find(markers_->close) + markers_->close.size();
-  return tail.find_first_not_of(kWhiteSpace, end) != std::string::npos;
-}
-
-std::string TextDecoder::after_partial_marker(std::string_view bytes) const {
-  std::string tail = text_.substr(text_.size() - partial_marker_bytes());
-  Utf8Stream(utf8_).push(bytes, tail);
-  return tail;
+std::size_t TextDecoder::closing_bytes(std::string_view bytes) const {
+  // Byte by byte, a marker that has to be one token would never be found.
+  if (markers_->close_is_token) {
+    const std::size_t start = bytes.find(markers_->close);
+    return start == std::string_view::npos ? 0 : start + markers_->close.size();
+  }
+  TextDecoder trial = fork();
+  for (std::size_t taken = 1; taken <= bytes.size(); ++taken) {
+    if (trial.push(bytes.substr(taken - 1, 1), false, Source::kSampled).closed) return taken;
+  }
+  return 0;
 }
 
 bool TextDecoder::just_had(std::string_view text) const {
@@ -128,17 +200,29 @@ bool TextDecoder::stop_matches(std::string_view stop, std::size_t end) const {
   if (text_.compare(start, stop.size(), stop) != 0) return false;
   return scope_ == StopScope::kAll ||
          std::ranges::all_of(std::span(labels_).subspan(start, stop.size()), [](Label label) {
-           return label == Label::kAnswer || label == Label::kSpecialInAnswer;
+           return label != Label::kReasoning && label != Label::kMarker && label != Label::kHidden;
          });
 }
 
+// A stop that lies wholly in the white space after a closer would leave the answer empty.
+bool TextDecoder::pass_space_after_closer(std::size_t start, std::size_t end) {
+  const auto labels = std::span(labels_).subspan(start, end - start);
+  const bool passes = std::ranges::all_of(labels, [](Label label) {
+    return label == Label::kSpaceAfterCloser || label == Label::kPassedStop;
+  });
+  if (passes) std::ranges::fill(labels, Label::kPassedStop);
+  return passes;
+}
+
 // The stop that ends first wins, and of those the longest.
-void TextDecoder::match_stops(bool may_stop) {
+void TextDecoder::match_stops(Stops active) {
   const std::size_t horizon = stop_horizon();
-  while (scanned_ < horizon && may_stop && !stopped()) {
+  while (scanned_ < horizon && !active.empty() && !stopped()) {
     ++scanned_;
-    for (const std::string& stop : stops_) {
-      if (stop_matches(stop, scanned_)) cut_ = std::min(cut_, scanned_ - stop.size());
+    for (const std::string& stop : active) {
+      const std::size_t start = scanned_ - stop.size();
+      if (stop_matches(stop, scanned_) && !pass_space_after_closer(start, scanned_))
+        cut_ = std::min(cut_, start);
     }
     if (stopped()) stop_floor_ = scanned_;
   }
@@ -162,16 +246,23 @@ void TextDecoder::hide_partial_marker() {
 
 void TextDecoder::cut() { cut_ = std::min(cut_, text_.size()); }
 
-void TextDecoder::end_turn() { thinking_ = false; }
+void TextDecoder::end_turn() { thinking_ = after_closer_ = false; }
 
-void TextDecoder::start_turn() { thinking_ = thinking_ || markers_->open.empty(); }
+void TextDecoder::start_turn() {
+  thinking_ = thinking_ || markers_->open.empty();
+  first_word_ = kNowhere;
+}
+
+void TextDecoder::resume_turn() {
+  if (!thinking_ && text_.ends_with('\n')) first_word_ = kNowhere;
+}
 
 void TextDecoder::forget_for_stops() { stop_floor_ = scanned_ = text_.size(); }
 
-void TextDecoder::finish(bool may_stop, bool may_have_children) {
-  if (!may_have_children) push("", true);
+void TextDecoder::finish(Stops active, bool may_have_children) {
+  if (!may_have_children) push("", true, Source::kLiteral);
   finished_ = true;
-  match_stops(may_stop);
+  match_stops(active);
   stops_ = {};
 }
 
@@ -182,12 +273,10 @@ std::size_t TextDecoder::read(std::size_t position, Delta& into) const {
   return std::max(own_ + position, settled) - own_;
 }
 
-void TextDecoder::read_past_stop(Delta& into) const { copy(own_, text_.size(), into); }
-
 void TextDecoder::copy(std::size_t from, std::size_t to, Delta& into) const {
   for (std::size_t at = from; at < to; ++at) {
     const Label label = labels_[at];
-    if (label == Label::kAnswer) into.text += text_[at];
+    if (label == Label::kAnswer || label == Label::kSpaceAfterCloser) into.text += text_[at];
     if (label == Label::kReasoning) into.reasoning += text_[at];
     if (label != Label::kSpecialInAnswer && label != Label::kHidden)
       into.text_with_reasoning += text_[at];

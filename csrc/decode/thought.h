@@ -25,15 +25,15 @@ struct Intervention {
   std::vector<Token> tokens{};  // To feed from here on.
   std::uint64_t answer = 0;     // A probe's, hashed. 0 if it gave none.
   int probe_tokens = 0;
-  int at = 0;  // Among the node's own tokens.
+  int at = 0;              // Among the node's own tokens.
+  int wrap_up_tokens = 0;  // A landing's first so many tokens come before its marker.
+  int earlier_tokens = 0;  // A constraint covers so many tokens before it, too.
 };
 
 // Where a path stands in its turn. Children inherit it.
 struct Thought {
   bool owes_tokens() const { return feed != nullptr; }
   bool is_landing() const { return feed && feed->kind == Intervention::Kind::kLanding; }
-  // A model that reopens its thinking in place of answering might do so for ever.
-  bool must_answer() const { return landed && landings > 1 && !answered; }
   Token owed_token() const { return feed->tokens[fed]; }
 
   int tokens = 0;               // Of thinking, and not given.
@@ -44,6 +44,8 @@ struct Thought {
   std::shared_ptr<const Intervention> feed;
   int fed = 0;
 
+  // The model's last so many tokens are white space or a part of the opener, at a start.
+  int undecided = 0;
   // The tokens since a constraint took the answer over. No marker is looked for in them.
   std::optional<int> constrained;
 

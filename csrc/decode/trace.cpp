@@ -9,6 +9,8 @@
 namespace reasoning_core {
 namespace {
 
+using Source = TextDecoder::Source;
+
 template <class Item>
 std::vector<Item> first_of(const std::vector<Item>& items, int count) {
   return {items.begin(), items.begin() + std::min(count, count_of(items))};
@@ -31,20 +33,24 @@ Trace Trace::fork() const {
   return child;
 }
 
-Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabulary) const {
+Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabulary,
+                         int messages) const {
   Trace child = fork();
   if (!text.markers()) child.text.use_markers(vocabulary.markers, false);
   child.starts_turn = path_length == 0;
+  child.history = messages;
   for (const Token token : given) {
-    if (child.ends_turn || vocabulary.is_eos(token)) {
+    const bool is_history = count_of(child.tokens) < messages;
+    if (is_history || child.ends_turn || vocabulary.is_eos(token)) {
       child.text.end_turn();
       child.thought = {};
       child.starts_turn = true;
     }
     child.thought.feed = nullptr;
     child.thought.constrained.reset();
-    child.thought.marker_bytes = child.thought.marker_tokens = 0;
-    const TextDecoder::Pushed pushed = child.add(token, vocabulary);
+    child.thought.marker_bytes = child.thought.marker_tokens = child.thought.undecided = 0;
+    const auto pushed =
+        child.add(token, is_history ? Source::kLiteral : Source::kGiven, vocabulary);
     if (pushed.changed_phase) child.thought.stretch = 0;
     // Whoever opens thinking by hand wants more of it.
     if (pushed.changed_phase && child.text.thinking()) {
@@ -53,15 +59,20 @@ Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabul
     }
     if (pushed.closed) child.thinking_end = ThinkingEnd::kNatural;
   }
-  if (child.starts_turn) child.text.start_turn();
+  if (child.starts_turn) {
+    child.text.start_turn();
+  } else if (!given.empty()) {
+    child.text.resume_turn();
+  }
   child.text.forget_for_stops();
-  child.text.finish(false, true);
+  child.text.finish({}, true);
   child.usage.prompt_tokens = child.path_length;
   return child;
 }
 
 Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary) const {
-  if (!seed) return parent.followed_by(std::span(tokens).first(count), vocabulary);
+  if (!seed)
+    return parent.followed_by(std::span(tokens).first(count), vocabulary, std::min(history, count));
   Trace shorter = parent.fork();
   shorter.seed = seed;
   if (switched_to_thinking) shorter.switch_markers(text.markers(), *switched_to_thinking);
@@ -76,7 +87,7 @@ Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary
   // A stop that has fired cannot lend its end to the next one.
   shorter.follows_stop = count == count_of(tokens) && text.stopped();
   if (shorter.follows_stop) shorter.text.forget_for_stops();
-  shorter.text.finish(false, true);
+  shorter.text.finish({}, true);
   return shorter;
 }
 
@@ -84,7 +95,7 @@ void Trace::switch_markers(std::shared_ptr<const Markers> markers, bool thinking
   if (thinking != text.thinking()) thought.stretch = 0;
   if (thinking) thought.constrained.reset();
   thought.feed = nullptr;
-  thought.marker_bytes = thought.marker_tokens = 0;
+  thought.marker_bytes = thought.marker_tokens = thought.undecided = 0;
   text.use_markers(std::move(markers), thinking);
   switched_to_thinking = thinking;
 }
@@ -101,7 +112,10 @@ void Trace::intervene(Intervention intervention) {
     thought.feed = std::make_shared<Intervention>(intervention);
     thought.fed = 0;
   }
-  if (intervention.kind == Intervention::Kind::kConstraint) thought.constrained = 0;
+  if (intervention.kind == Intervention::Kind::kConstraint) {
+    thought.constrained = intervention.earlier_tokens;
+    if (intervention.earlier_tokens == 0) text.hide_partial_marker();
+  }
   if (intervention.kind == Intervention::Kind::kWait) text.hide_partial_marker();
   if (intervention.kind == Intervention::Kind::kLanding) {
     thought.landed = intervention.cause;
@@ -119,10 +133,11 @@ void Trace::replay(std::span<const Intervention> recorded) {
   }
 }
 
-TextDecoder::Pushed Trace::add(Token token, const Vocabulary& vocabulary) {
+TextDecoder::Pushed Trace::add(Token token, Source source, const Vocabulary& vocabulary) {
   const auto pushed = text.push(vocabulary.bytes(token, path_length == 0),
                                 vocabulary.pieces[token].kind == TokenKind::kSpecial,
-                                thought.constrained.has_value());
+                                thought.constrained ? Source::kLiteral : source);
+  thought.answered = thought.answered || pushed.is_answer;
   if (thought.constrained) ++*thought.constrained;
   tokens.push_back(token);
   path_hash = hash_step(path_hash, token);
@@ -132,12 +147,15 @@ TextDecoder::Pushed Trace::add(Token token, const Vocabulary& vocabulary) {
 }
 
 bool Trace::next_may_stop() const {
-  return !thought.owes_tokens() || (thought.is_landing() && text.thinking());
+  if (!thought.owes_tokens()) return true;
+  return thought.is_landing() && text.thinking() && thought.fed >= thought.feed->wrap_up_tokens;
 }
 
 void Trace::add_sampled(Token token, float logprob, const Vocabulary& vocabulary) {
   const bool may_stop = next_may_stop();
-  const TextDecoder::Pushed pushed = add(token, vocabulary);
+  const auto pushed =
+      add(token, thought.owes_tokens() ? Source::kFed : Source::kSampled, vocabulary);
+  thought.undecided = text.may_open() && !thought.owes_tokens() ? thought.undecided + 1 : 0;
   if (!may_stop) text.forget_for_stops();
   logprobs.push_back(logprob);
   ++usage.completion_tokens;
@@ -149,10 +167,7 @@ void Trace::add_sampled(Token token, float logprob, const Vocabulary& vocabulary
   } else if (pushed.closed && !thinking_end) {
     thinking_end = ThinkingEnd::kNatural;
   }
-  if (!thought.owes_tokens()) {
-    thought.answered = thought.answered || pushed.is_answer;
-    return;
-  }
+  if (!thought.owes_tokens()) return;
   forced_indices.push_back(count_of(tokens) - 1);
   if (++thought.fed == count_of(thought.feed->tokens)) thought.feed = nullptr;
 }
@@ -206,7 +221,14 @@ bool ends_in_thinking(std::span<const Trace* const> path, std::shared_ptr<const 
                       const Vocabulary& vocabulary) {
   Trace again;
   again.text.use_markers(std::move(markers), false);
-  for (const Trace* trace : path) again = again.followed_by(trace->tokens, vocabulary);
+  for (const Trace* trace : path) {
+    if (!trace->seed) {
+      again = again.followed_by(trace->tokens, vocabulary, trace->history);
+      continue;
+    }
+    again = again.fork();
+    for (const Token token : trace->tokens) again.add_sampled(token, 0, vocabulary);
+  }
   return again.text.thinking();
 }
 

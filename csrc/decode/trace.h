@@ -17,8 +17,10 @@ namespace reasoning_core {
 struct Trace {
   // No tokens of its own, at this one's end. It takes O(1).
   Trace fork() const;
-  // A finished fork, with tokens that are given and not sampled.
-  Trace followed_by(std::span<const Token> given, const Vocabulary& vocabulary) const;
+  // A finished fork, with tokens that are given and not sampled. The first `messages` of them
+  // become its `history`.
+  Trace followed_by(std::span<const Token> given, const Vocabulary& vocabulary,
+                    int messages = 0) const;
   // A finished fork of `parent` with the first `count` of these tokens.
   Trace prefix(const Trace& parent, int count, const Vocabulary& vocabulary) const;
 
@@ -31,6 +33,8 @@ struct Trace {
   void add_sampled(Token token, float logprob, const Vocabulary& vocabulary);
   // A fed token that is not part of the closing marker is no reason to stop.
   bool next_may_stop() const;
+  // It has landed and has said nothing since, so the model may not end its turn yet.
+  bool must_answer() const { return thought.landed && !thought.answered && !text.thinking(); }
 
   Output output() const;
   Delta read(ReadPosition& position) const;
@@ -55,12 +59,13 @@ struct Trace {
   bool follows_stop = false;                     // It is the whole of a node whose stop had fired.
   std::optional<bool> switched_to_thinking;      // Set if its markers are not its parent's.
   std::vector<Intervention> interventions;
+  int history = 0;  // Its first so many tokens are a chat's messages, where markers are only text.
 
   int path_length = 0;
   std::uint64_t path_hash = 0;  // Of the path's tokens alone, wherever its nodes begin and end.
 
  private:
-  TextDecoder::Pushed add(Token token, const Vocabulary& vocabulary);
+  TextDecoder::Pushed add(Token token, TextDecoder::Source source, const Vocabulary& vocabulary);
   void count_thinking(const TextDecoder::Pushed& pushed, std::size_t bytes);
 };
 

@@ -49,13 +49,14 @@ std::uint64_t draw_seed() {
   return bits >> 11;
 }
 
-Trace read_prompt(EngineCore& core, std::span<const Token> prompt,
+Trace read_prompt(EngineCore& core, std::span<const Token> prompt, int history,
                   const std::string& cache_namespace, const std::string& what = "the prompt") {
   if (prompt.empty()) fail(ErrorCode::kArgument, what, " is empty; it needs at least one token");
   check_namespace(cache_namespace);
   core.forest().check_fits(prompt.size(), what.c_str());
   check_tokens(prompt, core.model().vocabulary, what.c_str());
-  return Trace().followed_by(prompt, core.model().vocabulary);
+  check_range("history", history, 0, count_of(prompt));
+  return Trace().followed_by(prompt, core.model().vocabulary, history);
 }
 
 }  // namespace
@@ -68,8 +69,8 @@ Engine::Engine(std::shared_ptr<EngineCore> core) : core_(std::move(core)) {}
 Engine::~Engine() { close(); }
 
 Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_namespace,
-                      int priority) {
-  Trace trace = read_prompt(*core_, prompt, cache_namespace);
+                      int priority, int history) {
+  Trace trace = read_prompt(*core_, prompt, history, cache_namespace);
   const auto tree = std::make_shared<TreeOwner>(core_, priority);
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
@@ -82,7 +83,7 @@ Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_na
 // It generates nothing, so no quota applies.
 Run Engine::prefill(std::span<const Token> prompt, const std::string& cache_namespace,
                     int priority) {
-  Trace trace = read_prompt(*core_, prompt, cache_namespace);
+  Trace trace = read_prompt(*core_, prompt, 0, cache_namespace);
   const auto tree = std::make_shared<TreeOwner>(core_, priority);
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
@@ -119,6 +120,7 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
     if (tree.quota.left) check_tree_quota(*tree.quota.left, runs_under_quota[&tree] += count);
   }
   forest.check_queue_room(nodes.size() * count);
+  std::unordered_map<const NodeState*, std::uint64_t> started;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     NodeState& parent = *nodes[i].state_;
     std::optional<std::int64_t> share = parent.tree->quota.left;
@@ -126,7 +128,7 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
     for (int child = 0; child < count; ++child) {
       Start start = child + 1 < count ? Start(starts[i]) : std::move(starts[i]);
       runs.push_back({nodes[i].tree_, forest.start_sampling(parent, std::move(start), rules,
-                                                            index + child, share)});
+                                                            index + started[&parent]++, share)});
     }
   }
   return runs;
@@ -142,7 +144,7 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   for (const Prompt& prompt : prompts) {
     const std::string what =
         prompts.size() == 1 ? "the prompt" : "the prompt at index " + std::to_string(traces.size());
-    traces.push_back(read_prompt(*core_, prompt.tokens, cache_namespace, what));
+    traces.push_back(read_prompt(*core_, prompt.tokens, prompt.history, cache_namespace, what));
     starts.emplace_back(
         traces.back(), [&] { return std::vector<const Trace*>{&traces.back()}; }, *rules);
     trees.push_back(std::make_shared<TreeOwner>(core_));
@@ -171,9 +173,11 @@ LoadedTree Engine::load_tree(const std::filesystem::path& path) {
   std::vector<NodeState*> nodes{&forest.open(tree->state(), saved.cache_namespace)};
   for (const SavedTree::Node& node : saved.nodes) {
     NodeState& parent = *nodes[node.parent + 1];
+    tree->state().last_id = node.id - 1;  // Queries and runs that were left out have used ids too.
     nodes.push_back(node.pruned || parent.pruned ? &forest.add_pruned_node(parent, *node.trace)
                                                  : &forest.add_node(parent, *node.trace));
   }
+  tree->state().last_id = saved.last_id;
   return {{tree, nodes[1]}, std::move(saved.note)};
 }
 

@@ -181,7 +181,7 @@ std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Start start,
   job->noise_seed = hash_step(hash_step(0, options.seed), index);
   job->trace->seed = options.seed;
   job->trace->stopped_by = {job->rules, &options};
-  job->trace->text.watch_for(options.stop, options.stop_scope);
+  job->trace->text.watch_for(job->rules->stops(), options.stop_scope);
   const bool scores_prompt = options.prompt_logprobs && job->cursor.length > 0;
   const auto limit = limit_reached(*job);
   if (limit && !scores_prompt) {
@@ -296,7 +296,7 @@ void Forest::finish_sampling(Job& job, FinishReason reason) {
   Trace& trace = *job.trace;
   const bool interrupted = reason == FinishReason::kCancelled || reason == FinishReason::kPruned;
   return_from_probe(*cache_, job);
-  trace.text.finish(job.rules->may_stop(trace), !tree.closes_with_run);
+  trace.text.finish(job.rules->active_stops(trace), !tree.closes_with_run);
   const bool stopped_at_end = reason == FinishReason::kLength && trace.text.stopped();
   trace.finish_reason = stopped_at_end ? FinishReason::kStop : reason;
   job.node = &new_node(*job.parent, job.id, job.trace);

@@ -106,12 +106,13 @@ bool Governing::offer(Job& job, SampleResult& drawn, std::span<const std::vector
 
 void Governing::accept(Job& job, SampleResult& drawn) {
   Trace& trace = *job.trace;
-  const bool constrained = job.answer && job.answer->covers(trace, drawn.token);
-  if (constrained && !trace.thought.constrained) trace.intervene({Intervention::Kind::kConstraint});
+  const bool was_due = job.is_constrained_now();
+  if (was_due && !trace.thought.constrained && job.answer->covers(trace, drawn.token))
+    trace.intervene(job.answer->takeover());
   forest_->accept(job, drawn);
-  if (!constrained || job.ended) return;
+  if (!was_due || job.ended) return;
   try {
-    job.answer->accept(drawn.token);
+    job.answer->follow(trace);
   } catch (const Error& error) {
     forest_->fail_job(job, error);
   }
@@ -123,10 +124,16 @@ bool Governing::admits(Job& job, Token drawn, std::span<const std::vector<float>
   Situation now = situation_of(job);
   now.hidden = hidden;
   const auto [action, cause] = job.supervisor->review(trace, drawn, now);
-  if (action == Action::kGoOn) return true;
+  const bool ruled_out =
+      job.answer && job.answer->covers(trace, drawn) && !job.answer->allows(drawn);
+  if (action == Action::kGoOn && !ruled_out) return true;
   --job.next_output;
-  if (action == Action::kLand) {
-    trace.intervene({Intervention::Kind::kLanding, cause, job.supervisor->landing_tokens(trace)});
+  if (action == Action::kGoOn) {
+    trace.intervene(job.answer->takeover());
+  } else if (action == Action::kLand) {
+    trace.intervene(job.supervisor->landing(trace, cause, now));
+  } else if (action == Action::kClose) {
+    trace.intervene(job.supervisor->closing(trace, drawn));
   } else if (action == Action::kWait) {
     trace.intervene({Intervention::Kind::kWait, {}, job.rules->options().thinking.wait});
   } else if (action == Action::kProbe) {

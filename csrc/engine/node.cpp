@@ -23,17 +23,12 @@ std::vector<NodeState*> nodes_by_id(TreeState& tree) {
 }
 
 Delta last_turn(const NodeState& end) {
-  Delta turn;
+  std::vector<const TextDecoder*> turn;
   for (const Trace* trace : traces_to(end)) {
-    if (trace->starts_turn) {
-      turn = {};
-    } else if (trace == end.trace.get()) {
-      trace->text.read(0, turn);
-    } else {
-      trace->text.read_past_stop(turn);
-    }
+    turn.push_back(&trace->text);
+    if (trace->starts_turn) turn.clear();
   }
-  return turn;
+  return TextDecoder::read_path(turn);
 }
 
 std::unique_lock<std::mutex> lock_to_use(EngineCore& core, const NodeState& node) {
@@ -108,11 +103,14 @@ bool Node::pruned() const {
   return state_->pruned;
 }
 
-Run Node::append(std::span<const Token> tokens) const {
+bool Node::starts_turn() const { return state_->trace->starts_turn; }
+
+Run Node::append(std::span<const Token> tokens, int history) const {
   EngineCore& core = tree_->core();
   core.forest().check_fits(state_->trace->path_length + tokens.size(), "the path with this append");
   check_tokens(tokens, core.model().vocabulary, "the append");
-  Trace trace = state_->trace->followed_by(tokens, core.model().vocabulary);
+  check_range("history", history, 0, count_of(tokens));
+  Trace trace = state_->trace->followed_by(tokens, core.model().vocabulary, history);
   const auto lock = lock_to_use(core, *state_);
   core.forest().check_queue_room(1);
   return {tree_, core.forest().start_prefill(*state_, std::move(trace))};
@@ -186,11 +184,12 @@ void Node::save_tree(const std::filesystem::path& path, const std::string& note)
     const auto lock = tree_->core().lock();
     saved.cache_namespace = tree_->state().cache_namespace;
     saved.priority = tree_->state().priority;
+    saved.last_id = tree_->state().last_id;
     saved.quota = tree_->state().quota.left;
     std::unordered_map<const NodeState*, int> numbers{{&tree_->state().nodes.front(), -1}};
     for (const NodeState* node : nodes_by_id(tree_->state())) {
       numbers[node] = count_of(saved.nodes);
-      saved.nodes.push_back({numbers.at(node->parent), node->pruned, node->trace});
+      saved.nodes.push_back({node->id, numbers.at(node->parent), node->pruned, node->trace});
     }
   }
   write_saved_tree(path, saved, tree_->core().model().vocabulary);

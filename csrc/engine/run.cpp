@@ -66,7 +66,7 @@ Node Run::snapshot() const {
   const auto lock = tree_->core().lock();
   if (job_->ended) return {tree_, job_->node};
   Trace trace = *job_->trace;
-  trace.text.finish(false, true);
+  trace.text.finish({}, true);
   return {tree_, &tree_->core().forest().add_node(*job_->parent, std::move(trace))};
 }
 

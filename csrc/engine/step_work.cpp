@@ -34,7 +34,7 @@ Sample describe_draw(Job& job) {
   } else if (job.is_constrained_now()) {
     job.answer_mask = job.answer->allowed(*job.trace);
     sample.allowed = job.answer_mask;
-  } else if (thought.must_answer()) {
+  } else if (job.trace->must_answer()) {
     job.answer_mask = rules.allowed_in_answer(*job.trace);
     sample.allowed = job.answer_mask;
   }
@@ -57,14 +57,14 @@ Sample describe_prompt(const Job& job, int position) {
 
 // Drafts are sampled with the rules' own masks, and with nothing forced.
 bool may_draft(const Job& job) {
-  const Thought& thought = job.trace->thought;
-  return !thought.owes_tokens() && !thought.must_answer() && !job.is_constrained_now();
+  return !job.trace->thought.owes_tokens() && !job.trace->must_answer() &&
+         !job.is_constrained_now();
 }
 
 constexpr const char* kNoChoice =
     "no token can be chosen: either the options rule out every one, "
-    "or the logits are not finite. The weights may be damaged, or on "
-    "a GPU, a value may have left the range of float16";
+    "or the logits are not finite. The weights may be damaged, or a key, a value or another "
+    "activation may have left the range of float16";
 
 }  // namespace
 

@@ -15,8 +15,6 @@ constexpr const char* kExpected =
 
 std::string advice_for(const fs::path& folder) {
   if (folder.extension() == ".gguf") return kNoGguf;
-  if (file_exists(folder / "adapter_config.json"))
-    return "It is an adapter, which is not read: merge it into its model first.";
   // The hub's cache keeps each version in a folder of its own.
   const fs::path above = file_exists(folder / "snapshots") ? folder / "snapshots" : folder;
   std::error_code error;
@@ -30,9 +28,22 @@ std::string advice_for(const fs::path& folder) {
   return kExpected;
 }
 
+// Beside base weights too, since the model would silently run without what it was trained to do.
+void refuse_adapter(const fs::path& folder) {
+  for (const char* name :
+       {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
+    if (!file_exists(folder / name)) continue;
+    fail(file_exists(folder / "config.json") ? ErrorCode::kModel : ErrorCode::kNotFound,
+         (folder / name).string(),
+         " belongs to an adapter, which is not read: merge it into its model first, and save that "
+         "in a folder without the adapter's files.");
+  }
+}
+
 }  // namespace
 
 fs::path find_config(const fs::path& folder) {
+  refuse_adapter(folder);
   fs::path config = folder / "config.json";
   std::error_code error;
   // Another failure, such as a lack of permission, is for the reader to report.

@@ -16,6 +16,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// docs/thinking.md has the trials that chose this wording.
+constexpr std::string_view kWrapUp =
+    "\n\nI have to stop thinking here, so I will give my answer now, briefly.\n";
+constexpr std::size_t kMaxTemplateBytes = std::size_t{128} << 20;
+
 void add_eos(Vocabulary& vocabulary, Token token) {
   if (!vocabulary.contains(token) || vocabulary.is_eos(token)) return;
   vocabulary.eos.push_back(token);
@@ -59,43 +64,55 @@ void add_listed_tokens(const fs::path& folder, const Fields& config, Vocabulary&
   }
 }
 
-// By the longest piece each time. Empty if a byte has none.
-std::vector<Token> spell(const Vocabulary& vocabulary, std::string_view text) {
-  std::vector<Token> tokens;
-  while (!text.empty()) {
-    std::size_t longest = 0;
-    Token best = 0;
-    for (Token token = 0; token < count_of(vocabulary.pieces); ++token) {
-      const std::string& bytes = vocabulary.pieces[token].bytes;
-      if (bytes.size() <= longest || !text.starts_with(bytes)) continue;
-      longest = bytes.size();
-      best = token;
-    }
-    if (longest == 0) return {};
-    tokens.push_back(best);
-    text.remove_prefix(longest);
-  }
-  return tokens;
-}
-
 // The first pair that the model has tokens for, or else the usual one.
 Markers find_markers(const Vocabulary& vocabulary) {
   constexpr std::array<std::pair<const char*, const char*>, 3> kKnown{
       {{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}, {"<thought>", "</thought>"}}};
   for (const auto& [open, close] : kKnown) {
     const auto closer = vocabulary.find(close);
-    if (closer && vocabulary.find(open)) return {open, close, {*closer}};
+    if (closer && vocabulary.find(open)) return {open, close, {*closer}, true, true};
   }
   Markers usual;
-  usual.closer = spell(vocabulary, usual.close);
+  usual.closer = vocabulary.spell(usual.close);
+  usual.open_is_token = vocabulary.find(usual.open).has_value();
+  usual.close_is_token = usual.closer.size() == 1;
   return usual;
+}
+
+std::string template_source(const fs::path& folder, const Fields& config) {
+  const fs::path path = folder / "chat_template.jinja";
+  if (file_exists(path)) return File(path).read_all(kMaxTemplateBytes);
+  const Json* stored = config.find("chat_template");
+  if (!stored) return {};
+  std::string source;
+  for (const Json& entry : *stored) {  // A string iterates as a list of one.
+    const Json& text = entry.contains("template") ? entry["template"] : entry;
+    if (text.is_string()) source += text.get<std::string>();
+  }
+  return source;
+}
+
+// A template writes a line break as itself, or escaped within a string.
+std::string_view line_breaks_after(const std::string& close, const std::string& source) {
+  const auto has = [&](const char* after) {
+    return source.find(close + after) != std::string::npos;
+  };
+  if (has("\n\n") || has("\\n\\n")) return "\n\n";
+  return has("\n") || has("\\n") ? "\n" : "";
 }
 
 }  // namespace
 
 void Vocabulary::finish() {
   markers = std::make_shared<Markers>(find_markers(*this));
-  wait = spell(*this, "Wait");
+  // Where a marker does not count as one it is text, which a special token would not show.
+  for (const std::string& marker : {markers->open, markers->close}) {
+    const std::optional<Token> token = find(marker);
+    if (token && !is_eos(*token)) pieces[*token].kind = TokenKind::kText;
+  }
+  wait = spell("Wait");
+  wrap_up = spell(kWrapUp);
+  line_break = spell("\n");
   mask.assign(ceil_div(count_of(pieces), 32), 0);
   has_gaps = false;
   for (Token token = 0; token < count_of(pieces); ++token) {
@@ -116,6 +133,32 @@ std::optional<Token> Vocabulary::find(std::string_view bytes) const {
     if (contains(token) && pieces[token].bytes == bytes) return token;
   }
   return std::nullopt;
+}
+
+std::vector<Token> Vocabulary::spell(std::string_view text) const {
+  std::vector<Token> tokens;
+  while (!text.empty()) {
+    std::size_t longest = 0;
+    Token best = 0;
+    for (Token token = 0; token < count_of(pieces); ++token) {
+      const std::string& piece = pieces[token].bytes;
+      // Of equal pieces the later wins, since SentencePiece's fallback bytes come first.
+      if (piece.size() < longest || !text.starts_with(piece)) continue;
+      longest = piece.size();
+      best = token;
+    }
+    if (longest == 0) return {};
+    tokens.push_back(best);
+    text.remove_prefix(longest);
+  }
+  return tokens;
+}
+
+Markers Vocabulary::markers_of(std::string open, std::string close,
+                               std::vector<Token> closer) const {
+  const bool open_is_token = markers->open_is_token && open == markers->open;
+  const bool close_is_token = close == markers->close && closer.size() == 1;
+  return {std::move(open), std::move(close), std::move(closer), open_is_token, close_is_token};
 }
 
 std::string_view Vocabulary::bytes(Token token, bool starts_text) const {
@@ -152,6 +195,8 @@ Vocabulary read_vocabulary(const fs::path& folder, int vocab_size) {
   add_eos_ids(folder / "generation_config.json", vocabulary);
   add_eos_ids(folder / "config.json", vocabulary);
   vocabulary.finish();
+  vocabulary.after_closer = vocabulary.spell(
+      line_breaks_after(vocabulary.markers->close, template_source(folder, config)));
   return vocabulary;
 }
 

@@ -31,6 +31,9 @@ struct Markers {
   std::string open = "<think>";
   std::string close = "</think>";
   std::vector<Token> closer;  // Spells `close`. Empty if the vocabulary cannot.
+  // A model that has a token for its marker does not mean the marker when it spells it in pieces.
+  bool open_is_token = false;
+  bool close_is_token = false;
 };
 
 // What each token id stands for. Encoding text is the caller's job.
@@ -44,12 +47,21 @@ struct Vocabulary {
   std::vector<std::uint32_t> mask;  // A bit for each id that is not absent.
   bool has_gaps = false;
   std::shared_ptr<const Markers> markers;
-  std::vector<Token> wait;  // Spells "Wait".
+  std::vector<Token> wait;        // Spells "Wait".
+  std::vector<Token> wrap_up;     // Spells the sentence that a landing feeds by default.
+  std::vector<Token> line_break;  // Spells "\n".
+
+  // The line breaks that the chat template puts between a thought and its answer.
+  std::vector<Token> after_closer;
 
   void finish();
   bool contains(Token token) const;
   bool is_eos(Token token) const;
   std::optional<Token> find(std::string_view bytes) const;
+  // Takes the longest piece each time. Empty if some byte has no token.
+  std::vector<Token> spell(std::string_view text) const;
+  // Markers that a caller chose, either of which may be the model's own.
+  Markers markers_of(std::string open, std::string close, std::vector<Token> closer) const;
   std::string_view bytes(Token token, bool starts_text) const;
   std::string decode(std::span<const Token> tokens) const;
 };

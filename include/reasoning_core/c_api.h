@@ -130,6 +130,7 @@ typedef struct rc_thinking {
   rc_tokens close;
   rc_tokens lead_in;
   rc_tokens wait;
+  rc_tokens wrap_up; /* With null ids, the engine's own. With ids and a count of 0, none. */
 } rc_thinking;
 
 typedef struct rc_loop_governor {

@@ -44,11 +44,14 @@ class RC_PUBLIC Node {
   // The same, for its thinking.
   std::string path_reasoning() const;
   bool pruned() const;
+  // Whether it is a prompt, or given text that brings the model to a new turn.
+  bool starts_turn() const;
   // Unique within its tree, and rising in the order that nodes were asked for. The root has 1.
   std::uint64_t id() const;
 
-  // Computes `tokens` after this node. The run's node holds them.
-  Run append(std::span<const Token> tokens) const;
+  // Computes `tokens` after this node. The run's node holds them. A `history`, as in a Prompt,
+  // starts a new turn.
+  Run append(std::span<const Token> tokens, int history = 0) const;
   // A new sibling with the first `count` of this node's own tokens.
   Node at(int count) const;
   // The run's values are the log-probability of each of `tokens` after this node.
@@ -129,6 +132,8 @@ class RC_PUBLIC Run {
 struct Prompt {
   std::vector<Token> tokens;
   std::uint64_t index = 0;
+  // The first so many tokens are a chat's messages, in which a thinking marker is only text.
+  int history = 0;
 };
 
 struct LoadedTree {
@@ -147,14 +152,15 @@ class RC_PUBLIC Engine {
 
   // Cached KV is shared only between requests with an equal `cache_namespace`.
   // The run's node is the root of a new tree. `priority` is for its prompt, appends and scores.
+  // `history` is as in a Prompt.
   Run open_tree(std::span<const Token> prompt, const std::string& cache_namespace = {},
-                int priority = 0);
+                int priority = 0, int history = 0);
   // Computes a prompt for other engines. The run ends once the remote store has its full pages, or
   // cannot take them. Its one value is the number of tokens that the store has.
   Run prefill(std::span<const Token> prompt, const std::string& cache_namespace = {},
               int priority = 0);
-  // Starts `count` children of each node, all or none. Child i samples with `index + i`.
-  // Returns [node][child], flattened.
+  // Starts `count` children of each node, all or none. Child i samples with `index + i`, and a
+  // node that is listed again goes on counting from there. Returns [node][child], flattened.
   std::vector<Run> expand(std::span<const Node> nodes, int count, const RunOptions& options,
                           std::uint64_t index = 0);
   // Starts every prompt, or none. Each is a tree of one branch that closes when it ends.

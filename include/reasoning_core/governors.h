@@ -1,7 +1,8 @@
 // What limits a branch's thinking. Given the options, each decision depends only on the path, so it
 // falls on the same token whatever the batch, the drafts or the places where the path forks.
 //
-// To "land" is to feed the closing marker through the model, so that an answer follows.
+// To "land" is to feed a wrap-up and the closing marker through the model, so that an answer
+// follows.
 #pragma once
 
 #include <cstddef>
@@ -27,12 +28,17 @@ struct Thinking {
   std::optional<std::vector<Token>> close{};
   std::vector<Token> lead_in{};  // Fed after the marker of a turn's first landing.
   std::vector<Token> wait{};     // Empty: "Wait".
+  // Fed before the marker of a turn's first landing, since a model that is cut off without warning
+  // goes on thinking aloud. Unset: the engine's own sentence, unless `open` or `close` is given.
+  // None is fed if this is empty, if the budget is 0, or if it would leave no room for an answer.
+  std::optional<std::vector<Token>> wrap_up{};
 };
 
 enum class GovernorAction { kLand, kPrune };
 
 // Fires when `threshold` of the last `window` positions end a sequence of `ngram` tokens that the
-// thought has had before. Outside thinking, where nothing can land, it stops the run.
+// thought has had before. Data, such as a grid, is meant to repeat, and has to do so for eight
+// windows before it counts. Outside thinking, where nothing can land, the governor stops the run.
 struct LoopGovernor {
   int ngram = 16;
   int window = 1024;

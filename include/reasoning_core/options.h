@@ -77,6 +77,17 @@ struct SamplingOptions {
 
 enum class StopScope { kAnswer, kAll };
 
+// For a run that is one step of a longer path, as in a search.
+struct PathStep {
+  // The path may have `path_limit` tokens, and had `path_used` before this run. Thinking lands in
+  // time to leave answer_tokens of that limit, or else a quarter of it, up to 1,024.
+  int path_limit = 0;
+  int path_used = 0;
+  // One more stop string, which ends the run only once it has `min_tokens`. Empty: none.
+  std::string end{};
+  int min_tokens = 0;
+};
+
 struct RunOptions {
   SamplingOptions sampling;
   std::optional<int> max_tokens;  // Unset: the rest of the context.
@@ -97,6 +108,7 @@ struct RunOptions {
   // In its state before any token. A child goes on with an answer that its parent began under one,
   // and after given tokens it starts afresh. Not with min_tokens, ignore_eos or a lead_in.
   std::shared_ptr<const Constraint> constraint;
+  std::optional<PathStep> step{};
 };
 
 }  // namespace reasoning_core

@@ -185,8 +185,15 @@ static void test_thinking(rc_engine* thinker) {
   rc_thinking thinking;
   OK(rc_thinking_init(&thinking, sizeof thinking));
   thinking.budget = 2;
-  options = for_tokens(thinker, 30);
+  options = for_tokens(thinker, 300);
   options.thinking = &thinking;
+  output = generate(thinker, &options);
+  CHECK(strstr(output->raw_text.data, "<think>so b\n\nI have to stop") && output->forced_count > 9);
+  CHECK(!strcmp(output->text.data, "OK") && output->reasoning_tokens == 2);
+  rc_output_free(output);
+
+  const rc_token unused = 0;
+  thinking.wrap_up.ids = &unused;
   output = generate(thinker, &options);
   CHECK(!strcmp(output->raw_text.data, "<think>so b</think>OK</s>"));
   CHECK(output->thinking_end == RC_THINKING_END_BUDGET && output->reasoning_tokens == 2);

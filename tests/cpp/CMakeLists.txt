@@ -13,6 +13,8 @@ add_executable(core_tests
   test_cpu_backend.cpp
   test_disk.cpp
   test_governors.cpp
+  test_landing.cpp
+  test_markers.cpp
   test_remote.cpp
   test_sampler.cpp
   test_saved_tree.cpp

@@ -355,6 +355,26 @@ TEST_CASE("penalties, bias and masks change the choice but not the log-probabili
   }
 }
 
+TEST_CASE("a key or a value beyond float16 fails its run, and one within it does not") {
+  for (const auto part : {&LayerWeights::key, &LayerWeights::value}) {
+    for (const float size : {2e4F, 7e4F, -1e9F}) {
+      TinyModel model(16, 1, 1, 8, DType::kF32, true);
+      model.spec.qk_norm = false;
+      model.weights = find_weights(model.spec, RandomTensors(16, DType::kF32));
+      fill(*(model.weights.layers[1].*part).bias, size);
+      for (const Target& target : targets()) {
+        INFO(target.name, ", ", size);
+        Engine engine = model.engine(target);
+        const Node root = engine.open_tree(Tokens{1, 2, 3}).node();
+        const auto expected = size == 2e4F ? std::nullopt : std::optional(ErrorCode::kInternal);
+        CHECK(error_of([&] { start(engine, root, for_tokens(1)).node(); }) == expected);
+        CHECK(error_of([&] { root.score(Tokens{4}).values(); }) == expected);
+        CHECK(error_of([&] { root.next_logprobs().values(); }) == expected);
+      }
+    }
+  }
+}
+
 TEST_CASE("a model that gives NaN gives no token") {
   TinyModel model(16, 1, 1, 8, DType::kF32, true);
   fill(*model.weights.layers[0].value.bias, NAN);

@@ -55,6 +55,46 @@ TEST_CASE("a constrained model may open its thinking, once and at the start") {
   CHECK(spelling(Thinker({"4[x]", "?"}).request(held_to("42")).tokens) == "42$");
 }
 
+// Its markers take several tokens, and one token, "}", both ends the closer and begins the answer.
+Script spelling_its_markers(const std::string& text) {
+  Script script{.text = text, .prompt = "?", .replies = {}};
+  script.vocabulary.pieces[kOpener] = {"[", TokenKind::kText};
+  script.vocabulary.pieces[kCloser] = {"]", TokenKind::kText};
+  script.vocabulary.pieces['}'] = {">4", TokenKind::kText};
+  script.vocabulary.finish();
+  return script;
+}
+
+TEST_CASE("markers of several tokens open and close a thought as they do without a constraint") {
+  for (const char* closer : {"</think>", "</think}"}) {
+    for (const char* answer : {"42", "<tool>", "<think>"}) {
+      const std::string wanted = answer;
+      const Output output =
+          in_every_way(spelling_its_markers("<think>" + kThought + closer), held_to(wanted));
+      CHECK(output.raw_text == "<think>" + kThought + "</think>" + wanted + "$");
+      CHECK(output.reasoning == kThought);
+      CHECK(output.text == wanted);
+    }
+  }
+}
+
+TEST_CASE("what only begins like the opener is the answer's start, if the constraint allows it") {
+  CHECK(in_every_way(spelling_its_markers("<tool>"), held_to("<tool>")).text == "<tool>");
+  CHECK(in_every_way(spelling_its_markers("<tx"), held_to("<tool>")).text == "<tool>");
+  for (const char* text : {"\n42", "\xC3\xA9", "</think>"})
+    CHECK(Thinker(spelling_its_markers(text)).request(held_to("42")).text == "42");
+  const Output strayed = in_every_way(spelling_its_markers("<table>"), held_to("42"));
+  CHECK(strayed.raw_text == "<t42$");
+  CHECK(strayed.text == "42");
+  CHECK(Thinker(spelling_its_markers("<thy")).request(held_to("<t>")).text == "<t>");
+}
+
+TEST_CASE("an answer that keeps to its constraint may repeat itself") {
+  RunOptions options = held_to(repeated("ab", 60));
+  options.governors = {LoopGovernor{.ngram = 4, .window = 32}};
+  CHECK(Thinker({"", "?"}).request(options).finish_reason == FinishReason::kEos);
+}
+
 TEST_CASE("markers within a constrained answer are text, until text is given") {
   const Script script{kThought + "]"};
   const Output output = in_every_way(script, held_to("a[b]c"));

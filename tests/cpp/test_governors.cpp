@@ -40,9 +40,10 @@ void check_left_alone(Script script, const Governor& governor) {
 
 TEST_CASE("cycles and a frame with a changing phrase close as loops") {
   for (const int period : {1, 7, 300}) {
-    const std::string text = "0123456789" + repeated(letters(period), 1500 / period);
+    const std::string text = repeated(letters(period), 1500 / period);
     // After one period and one sequence, every position repeats.
-    const int tokens = 10 + period + 15 + 512;
+    const int tokens = period + 15 + 512;
+    CHECK(find_loop({}, ids_of("0123456789" + text)).value_or(9999) < 10U + tokens + 256);
     check_lands(in_every_way({text}, governed({LoopGovernor{}})), tokens, ThinkingEnd::kLoop,
                 GovernorKind::kLoop);
     CHECK(find_loop({}, ids_of(text)) == tokens - 1);
@@ -64,6 +65,24 @@ TEST_CASE("counting, a zero matrix and a formula stated twice are not loops") {
   for (const std::string& text : {counting, repeated(repeated("0 & ", 9) + "0 \\\\\n", 10),
                                   formula + " and again " + formula})
     check_left_alone({text}, LoopGovernor{});
+}
+
+TEST_CASE("data that is meant to repeat is not a loop, until it has gone on for eight windows") {
+  for (const std::string separator : {" ", ", ", " & ", ""}) {
+    for (const int columns : {10, 30, 64}) {
+      std::string grid;
+      for (int row = 0; grid.size() < 3000; ++row) {
+        for (int column = 0; column < columns; ++column)
+          grid += (row % 7 == 3 && column % 4 == 1 ? "5" : "0") + separator;
+        grid += "\n";
+      }
+      INFO(columns, " columns with '", separator, "'");
+      CHECK(!find_loop({}, ids_of(letters(200, 1) + grid + letters(600, 2))));
+    }
+  }
+  const std::string row = "0 0 0 5 0 0 0 0 5 0\n";
+  CHECK(find_loop({}, ids_of(repeated(row, 500))).value_or(0) / 1024 == 8);
+  check_left_alone({repeated(row, 90)}, LoopGovernor{});
 }
 
 TEST_CASE("a loop outside thinking stops the run, and an answer may repeat its thought") {

@@ -3,6 +3,7 @@
 //
 // It runs seeds from REASONING_CORE_SOAK_SEED for REASONING_CORE_SOAK_SECONDS. A seed fixes the
 // settings and what each thread draws, though not how the threads interleave.
+#include <cstring>
 #include <future>
 #include <sstream>
 
@@ -48,8 +49,12 @@ RunOptions random_options(std::mt19937& random, int hidden_size) {
   for (Token token = 0; token < kLikelyTokens; ++token)
     options.sampling.logit_bias.emplace_back(token, 20);
   if (below(random, 4) == 0) options.stop = {"\2\3\2"};
-  options.thinking.open = Tokens{};
-  options.thinking.close = Tokens{kCloser};
+  if (below(random, 3) == 0) {
+    options.thinking.open = Tokens{};
+    options.thinking.close = Tokens{kCloser};
+  }
+  if (below(random, 2) == 0)
+    options.thinking.wrap_up = random_tokens(random, below(random, 12), kLikelyTokens);
   if (below(random, 3) == 0) options.thinking.budget = below(random, 200);
   if (const auto governor = random_governor(random, hidden_size)) options.governors = {*governor};
   return options;
@@ -70,7 +75,7 @@ std::string summary_of(const Node& last) {
 }
 
 struct Totals {
-  std::atomic<std::int64_t> branches = 0, governed = 0, cancelled = 0;
+  std::atomic<std::int64_t> branches = 0, governed = 0, wrapped_up = 0, cancelled = 0;
   Stats engines;
 };
 
@@ -104,7 +109,7 @@ class User {
   };
 
   void open() {
-    const Tokens prompt = joined(some_tokens(70), some(60));
+    const Tokens prompt = joined(joined(some_tokens(70), some(60)), ids_of("<think>"));
     const std::string cache_namespace = below(random_, 4) == 0 ? "other" : "";
     nodes_.push_back({engine_->open_tree(prompt, cache_namespace).node(),
                       plain_.open_tree(prompt, cache_namespace).node()});
@@ -130,7 +135,7 @@ class User {
     const int count = count_of(nodes_);
     for (int i = std::max(below(random_, count), below(random_, count));; --i) {
       const int length = count_of(nodes_[i].ours.path_tokens());
-      if (!nodes_[i].ours.pruned() && length + kLongestStep + 8 < kLongestPages * kPageTokens)
+      if (!nodes_[i].ours.pruned() && length + kLongestStep + 16 < kLongestPages * kPageTokens)
         return nodes_[i];
     }
   }
@@ -184,6 +189,7 @@ class User {
     const Output output = ours.output();
     ++totals_->branches;
     totals_->governed += output.governor ? 1 : 0;
+    totals_->wrapped_up += output.forced_indices.size() > std::strlen("</think>") ? 1 : 0;
     if (output.finish_reason != FinishReason::kCancelled && !ours.pruned()) {
       INFO("ours: ", summary_of(ours), "plain: ", summary_of(plain));
       check_same(output, plain.output());
@@ -266,10 +272,12 @@ TEST_CASE("everything at once changes no bit") {
   }
   const Stats& sum = totals.engines;
   MESSAGE((seed - first), " seeds, ", totals.branches.load(), " branches, ", totals.governed.load(),
-          " governed, ", totals.cancelled.load(), " cut short");
-  CHECK(std::min({totals.governed.load(), totals.cancelled.load(), sum.suspensions,
-                  sum.tokens_recomputed, sum.host_hits, sum.disk_hits, sum.disk_errors,
-                  sum.remote_hits, sum.remote_errors, sum.draft_tokens_accepted}) > 0);
+          " governed, ", totals.wrapped_up.load(), " with a wrap-up, ", totals.cancelled.load(),
+          " cut short");
+  CHECK(std::min({totals.governed.load(), totals.wrapped_up.load(), totals.cancelled.load(),
+                  sum.suspensions, sum.tokens_recomputed, sum.host_hits, sum.disk_hits,
+                  sum.disk_errors, sum.remote_hits, sum.remote_errors, sum.draft_tokens_accepted}) >
+        0);
 }
 
 }  // namespace

@@ -1,86 +1,7 @@
-#include "fake_backend.h"
+#include "scripted.h"
 
 namespace reasoning_core::test {
 namespace {
-
-using Pieces = std::vector<std::string>;
-
-constexpr Token kEos = 256;
-constexpr Token kSpecial = 257;
-
-Pieces bytes_of(const std::string& text) {
-  Pieces pieces;
-  for (const char byte : text) pieces.emplace_back(1, byte);
-  return pieces;
-}
-
-Vocabulary with_pieces(const Pieces& pieces) {
-  Vocabulary vocabulary = byte_vocabulary();
-  vocabulary.pieces.push_back({"<eos>", TokenKind::kSpecial});
-  vocabulary.pieces.push_back({"<special>", TokenKind::kSpecial});
-  for (const std::string& piece : pieces) vocabulary.pieces.push_back({piece, TokenKind::kText});
-  vocabulary.eos = {kEos};
-  vocabulary.finish();
-  return vocabulary;
-}
-
-RunOptions stopping(const Pieces& stops, StopScope scope = StopScope::kAnswer) {
-  RunOptions options;
-  options.stop = stops;
-  options.stop_scope = scope;
-  return options;
-}
-
-bool is_valid_utf8(const std::string& text) {
-  std::string copy;
-  Utf8Stream().push(text, copy);
-  return copy == text;
-}
-
-// After `prompt` the model writes `pieces`, one a token, and then ends.
-struct Scripted : FakeEngine {
-  explicit Scripted(const Pieces& pieces, Tokens given = ids_of("?"))
-      : FakeEngine(64, {}, with_pieces(pieces)), prompt(std::move(given)) {
-    backend->script = [this, count = count_of(pieces)](int position) {
-      const int own = position - count_of(prompt);
-      return own < count ? kSpecial + 1 + own : kEos;
-    };
-  }
-
-  // Reads after every token, and checks that the pieces are valid and join to the result.
-  Output stream(const std::function<Run()>& begin) {
-    backend->pause();
-    const Run run = begin();
-    ReadPosition position;
-    Delta whole;
-    while (!whole.last) {
-      step();
-      const Delta delta = run.read(position);
-      CHECK(is_valid_utf8(delta.text));
-      CHECK(is_valid_utf8(delta.reasoning));
-      whole.text += delta.text;
-      whole.reasoning += delta.reasoning;
-      whole.text_with_reasoning += delta.text_with_reasoning;
-      whole.tokens = joined(whole.tokens, delta.tokens);
-      whole.logprobs.insert(whole.logprobs.end(), delta.logprobs.begin(), delta.logprobs.end());
-      whole.last = delta.last;
-    }
-    backend->resume();
-    Output output = run.output();
-    CHECK(whole.text == output.text);
-    CHECK(whole.text_with_reasoning == output.text_with_reasoning);
-    CHECK(whole.logprobs == output.logprobs);
-    CHECK(whole.reasoning == output.reasoning);
-    CHECK(whole.tokens == output.tokens);
-    return output;
-  }
-
-  Output stream(const RunOptions& options = {}) {
-    return stream([&] { return submit(engine, prompt, options); });
-  }
-
-  Tokens prompt;
-};
 
 TEST_CASE("a character split over tokens, forks and limits comes out whole") {
   const std::string text = "é数🙂";
@@ -144,13 +65,14 @@ TEST_CASE("the phase comes from the prompt") {
   CHECK(open.text == "b");
   CHECK(open.thinking_end == ThinkingEnd::kNatural);
   CHECK(open.usage.reasoning_tokens == 1);
-  const Output closed = Scripted({"a", "</think>", "b"}, ids_of("<think>\n\n</think>\n")).stream();
+  const Output closed = Scripted({"a</think>", "b"}, ids_of("<think>\n\n</think>\n")).stream();
   CHECK(closed.reasoning.empty());
-  CHECK(closed.text == "ab");
+  CHECK(closed.text == "a</think>b");
   CHECK(!closed.thinking_end);
   // A user who mentions the marker has not opened the model's thinking.
   CHECK(Scripted({"a"}, joined(ids_of("what is <think>?"), {kEos})).stream().text == "a");
-  CHECK(Scripted({"a"}, joined(ids_of("<think>"), {kSpecial})).stream().reasoning == "a");
+  CHECK(Scripted({"a"}, joined(ids_of("<think>"), {kSpecial})).stream(for_tokens(1)).reasoning ==
+        "a");
 }
 
 TEST_CASE("markers are found wherever the tokens split them") {
@@ -163,7 +85,6 @@ TEST_CASE("markers are found wherever the tokens split them") {
     CHECK(output.reasoning == "x<y");
     CHECK(output.text == "\nz<b>");
   }
-  CHECK(Scripted({"<think>a", "</thi"}).stream().reasoning == "a</thi");
   CHECK(Scripted({"<think>a", "</thi", "nk>"}).stream(for_tokens(2)).reasoning == "a</thi");
 }
 
@@ -200,7 +121,9 @@ TEST_CASE("how text falls into tokens changes nothing that is shown") {
       for (int i = 0; i < count; ++i) text += parts[below(random, choices)];
       return text;
     };
-    const std::string text = text_of(14, count_of(parts));
+    // A thought that is left open would land, and the script would be out of step after that.
+    const std::string text =
+        (seed % 3 == 0 ? "<think>" : "") + text_of(14, count_of(parts)) + "</think>.";
     const RunOptions options = stopping({text_of(2, 9), text_of(1, 9) + "a"},
                                         seed % 2 == 0 ? StopScope::kAll : StopScope::kAnswer);
     Pieces pieces;

@@ -31,7 +31,7 @@ TEST_CASE("a thought within its budget, and a model that does not think, are lef
   CHECK(in_every_way({"abcdefgh", "?"}, thinking({.budget = 2})).text == "abcdefgh");
 }
 
-TEST_CASE("the budget is cumulative, and no marker shows in the answer") {
+TEST_CASE("the budget is cumulative, and a marker just after a landing does not show") {
   const auto tokens_of = [](const std::string& text, const std::string& answer) {
     const Output output = in_every_way({.text = text, .replies = {}},
                                        thinking({.budget = 4, .lead_in = ids_of(":")}));
@@ -40,9 +40,9 @@ TEST_CASE("the budget is cumulative, and no marker shows in the answer") {
     CHECK(output.thinking_end == ThinkingEnd::kBudget);
     return spelling(output.tokens);
   };
-  CHECK(tokens_of("abcdefx[gyz", ":xyz") == "abcd]:x[]yz$");
-  CHECK(tokens_of("abcdefx]y", ":xy") == "abcd]:x]y$");
-  CHECK(tokens_of("abc]x[defyz", "x:yz") == "abc]x[d]:yz$");
+  CHECK(tokens_of("abcdef [gyz", ": yz") == "abcd]: []yz$");
+  CHECK(tokens_of("abcdef]y", ":y") == "abcd]:]y$");
+  CHECK(tokens_of("abcdefx[g]", ":x<think>g</think>") == "abcd]:x[g]$");
 }
 
 TEST_CASE("a model that only ever reopens its thinking is made to answer") {
@@ -184,7 +184,7 @@ TEST_CASE("a namespace's quota lands a run, and then refuses") {
   limit(thinker.engine);
   CHECK(!thinker.request(thinking({}, 40)).governor);
   thinker.engine.set_quota("", std::nullopt);
-  CHECK(thinker.request(thinking({})).tokens.size() == kEndless.size() + 1);
+  CHECK(thinker.request(thinking({})).reasoning == kEndless);
 }
 
 TEST_CASE("runs that draw on one quota all answer, and those that wait end without computing") {
@@ -258,6 +258,8 @@ TEST_CASE("wrong thinking options are refused") {
                                                      {.close = Tokens(65, 'x')},
                                                      {.close = Tokens{0xC3}},
                                                      {.lead_in = {kEnd}},
+                                                     {.wrap_up = Tokens{kEnd}},
+                                                     {.wrap_up = ids_of("so]")},
                                                      {.wait = {256}}}) {
     CHECK(error_of([&] { thinker.request(thinking(wrong)); }) == ErrorCode::kArgument);
   }

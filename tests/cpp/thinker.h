@@ -10,13 +10,17 @@ namespace reasoning_core::test {
 // Bytes stand for the markers, so that scripts are strings and the fake drafters can guess them.
 constexpr Token kOpener = '[', kCloser = ']', kEnd = '$';
 
-inline Vocabulary thinking_vocabulary() {
+// Its default wrap-up is `wrap_up`, and its template has `after_closer` after a thought.
+inline Vocabulary thinking_vocabulary(const std::string& wrap_up = "",
+                                      const std::string& after_closer = "") {
   Vocabulary vocabulary = byte_vocabulary();
   vocabulary.pieces[kOpener].bytes = "<think>";
   vocabulary.pieces[kCloser].bytes = "</think>";
   vocabulary.pieces[kEnd].kind = TokenKind::kSpecial;
   vocabulary.eos = {kEnd};
   vocabulary.finish();
+  vocabulary.wrap_up = ids_of(wrap_up);
+  vocabulary.after_closer = ids_of(after_closer);
   return vocabulary;
 }
 
@@ -35,6 +39,7 @@ struct Script {
   std::map<char, char> replies{{']', 'O'}, {'O', 'K'}, {'K', '$'}};
   std::function<Token(int own_position)> after_cue{};  // The cue is "=".
   std::function<float(int own_position)> entropy{};
+  Vocabulary vocabulary = thinking_vocabulary();
 
   void give_to(FakeBackend& backend) const {
     const int first = count_of(prompt);
@@ -67,7 +72,7 @@ struct Thinker : FakeEngine {
   Thinker(const Script& script, FakeBackend* made, FakeDrafting& drafting,
           const EngineOptions& options)
       : FakeEngine(made, nullptr, options, (script.give_to(*made), drafting.make(made)),
-                   thinking_vocabulary()),
+                   script.vocabulary),
         prompt(ids_of(script.prompt)) {}
 };
 
@@ -134,7 +139,7 @@ inline void check_under_drafts(const Script& script, const RunOptions& options, 
     Thinker drafted(script, drafting);
     if (prepare) prepare(drafted.engine);
     check_alike(drafted.request(options), plain);
-    if (plain.tokens.size() > plain.forced_indices.size() + (drafting.suffix ? 100 : 6))
+    if (plain.tokens.size() > plain.forced_indices.size() + (drafting.suffix ? 100 : 8))
       CHECK(drafted.engine.stats().draft_tokens_accepted > 0);
     CHECK(drafted.engine.stats().pages_live == 0);
     drafted.check_integrity();

@@ -98,7 +98,7 @@ void fuzz_saved_tree(Input input) {
       written("tree", sealed(input.substr(0, std::max<std::size_t>(input.size(), 8) - 8)));
   const SavedTree tree = read_saved_tree(path, vocabulary);
   const Trace origin;
-  for (const auto& [parent, pruned, trace] : tree.nodes) {
+  for (const auto& [id, parent, pruned, trace] : tree.nodes) {
     const Trace& above = parent < 0 ? origin : *tree.nodes[parent].trace;
     trace->output();
     trace->prefix(above, static_cast<int>(trace->tokens.size() / 2), vocabulary).output();
@@ -179,11 +179,12 @@ void fuzz_matchers(Input input) {
     for (int left = data.ConsumeIntegralInRange(1, 30); left > 0 && !decoder.stopped(); --left) {
       const std::string piece = data.ConsumeBool() ? text(5) : data.ConsumeRandomLengthString(5);
       decoder.would_close(piece);
-      decoder.push(piece, data.ConsumeIntegralInRange(0, 15) == 15);
-      decoder.match_stops(true);
+      decoder.push(piece, data.ConsumeIntegralInRange(0, 15) == 15,
+                   static_cast<TextDecoder::Source>(data.ConsumeIntegralInRange(0, 1)));
+      decoder.match_stops(stops);
       position = decoder.read(position, streamed);
     }
-    decoder.finish(true, true);
+    decoder.finish(stops, true);
     decoder.read(position, streamed);
     Delta whole;
     decoder.read(0, whole);

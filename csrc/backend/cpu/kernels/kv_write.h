@@ -15,13 +15,19 @@ RC_INLINE Floats load_head(const float* head, int dim, int head_dim) {
   return values;
 }
 
-// It saturates, so that a large value stays finite.
 struct ToHalves {
-  RC_INLINE Halves operator()(Floats values) const {
-    constexpr float kLargest = 65504;
-    return narrow(min(splat(kLargest), max(splat(-kLargest), values)));
-  }
+  RC_INLINE Halves operator()(Floats values) const { return narrow(values); }
 };
+
+RC_INLINE bool fits_halves(const float* head, int head_dim) {
+  constexpr float kLargest = 65504;
+  Ints beyond{};
+  for (int dim = 0; dim < head_dim; dim += kLanes) {
+    const Floats values = load_head(head, dim, head_dim);
+    beyond |= ~(max(values, -values) <= splat(kLargest));
+  }
+  return !any(beyond);
+}
 
 struct ToBytes {
   ToBytes(const float* head, int head_dim) {
@@ -63,8 +69,12 @@ RC_INLINE void store_kv(const HeadShape& shape, const float* key, const Round& r
 void write_kv(const HeadShape& shape, const float* key, const float* value, int offset,
               std::byte* head) {
   if (!shape.int8) {
-    store_kv(shape, key, ToHalves{}, value, ToHalves{}, offset,
-             reinterpret_cast<std::uint16_t*>(head));
+    auto* halves = reinterpret_cast<std::uint16_t*>(head);
+    store_kv(shape, key, ToHalves{}, value, ToHalves{}, offset, halves);
+    // A NaN in the value reaches exactly the queries that see this position, and fails their runs.
+    constexpr std::uint16_t kNotANumber = 0x7e00;
+    if (!fits_halves(key, shape.head_dim) || !fits_halves(value, shape.head_dim))
+      halves[(shape.head_dim + offset) * kPageTokens] = kNotANumber;
     return;
   }
   const ToBytes round_key(key, shape.head_dim);

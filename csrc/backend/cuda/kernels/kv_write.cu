@@ -89,9 +89,9 @@ struct Head {
 
 template <int kDim>
 RC_DEVICE void store_kv(Head<kDim> key, Head<kDim> value, bool int8, int offset, std::byte* page) {
-  // Values must be stored finite. So if anything is not, the key becomes NaN, which reaches exactly
-  // the queries that see this position.
-  const auto zero_or_nan = [](float x) { return x * 0; };
+  // Values must be stored finite. So if anything is beyond float16, the key becomes NaN, which
+  // reaches exactly the queries that see this position.
+  const auto zero_or_nan = [](float x) { return fabsf(x) <= kLargestHalf ? 0.0F : NAN; };
   const float poison = key.reduce(zero_or_nan, Sum{}) + value.reduce(zero_or_nan, Sum{});
   key.saturate();
   value.saturate();
