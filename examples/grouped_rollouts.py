@@ -17,7 +17,15 @@ with rc.Generator("HuggingFaceTB/SmolLM2-135M-Instruct") as gen:
     # Repeats of a prompt take successive indices, and so differ.
     rollouts = gen.generate_many(
         [prompt for prompt in prompts for _ in range(GROUP)],
+        # A model's config may ask for filters or a penalty. The log-probabilities are those of the
+        # plain distribution, so the samples have to come from it too.
         temperature=1,
+        top_k=0,
+        top_p=1,
+        min_p=0,
+        repetition_penalty=1,
+        presence_penalty=0,
+        frequency_penalty=0,
         max_tokens=32,
         thinking=rc.Thinking(budget=16),
         seed=0,

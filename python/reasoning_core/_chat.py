@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.ext
@@ -12,12 +12,25 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from . import _checks
+from . import _arranging, _checks
+from ._arranging import Chat
 from ._errors import ArgumentError, ModelError
 from ._files import read_text
+from ._quoting import Quoting
+from ._tokenizer import Tokenizer
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_CONTINUE_HERE = "\ue000continue here\ue000"
+_CONTINUE_HERE = f"{_arranging.MARK}here"
+_ANSWER_ENDS = f"{_arranging.MARK}end"
+_EARLIER_TURN = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER_ENDS}]
+
+
+class Rendered(NamedTuple):
+    """A template's output, still quoted."""
+
+    text: str
+    turn: str
+    """Its end, after the messages, which is the start of the model's own turn."""
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -94,7 +107,7 @@ def _find_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
         self._folder = folder
         self._sources = _find_templates(folder, config)
         self._compiled: dict[str, jinja2.Template] = {}
@@ -103,6 +116,8 @@ class ChatTemplate:
             for key, value in config.items()
             if key.endswith("_token") and isinstance(value, str)
         }
+        written = [*self._sources.values(), *self._special_tokens.values()]
+        self.quoting = Quoting(tokenizer, "".join(map(str, written)))
 
     def _template(self, tools: object) -> jinja2.Template:
         name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
@@ -127,48 +142,62 @@ class ChatTemplate:
                 ) from None
         return self._compiled[name]
 
-    def render(self, messages: Sequence[object], tools: object, arguments: object) -> str:
-        """A template is a stranger's code, so it gets plain copies and no object to call."""
+    def render(
+        self, messages: Sequence[object], tools: object, arguments: object, after_answer: bool
+    ) -> Rendered:
+        """With `after_answer`, only what follows an answer, which is never tokenised again."""
         if not messages:
             raise ArgumentError("the list of messages is empty")
+        variables = self._variables(tools, arguments)
+        chat = [self.quoting.quote(one, one["role"]) for one in map(_prepare_message, messages)]
+        continues = variables.pop("continue_final_message", False)
+        variables.setdefault("add_generation_prompt", not continues)
+
+        def write(chat: Chat) -> str:
+            return (
+                self._write_after_answer(variables, chat)
+                if after_answer
+                else self._run(variables, chat)
+            )
+
+        if continues:
+            content = _checks.text("the message to continue", chat[-1].get("content"))
+            chat[-1]["content"] = content + _CONTINUE_HERE
+        chat, marked = _arranging.arrange(chat, write)
+        text = write(chat)
+        if continues:
+            text, found, _ = text.rpartition(_CONTINUE_HERE)
+            marked = marked.rpartition(_CONTINUE_HERE)[0]
+            if not found:
+                raise ArgumentError(
+                    "the chat template leaves out the message that is to be continued"
+                )
+        return Rendered(text, _arranging.after_messages(marked))
+
+    def _variables(self, tools: object, arguments: object) -> dict[str, Any]:
+        """A template is a stranger's code, so it gets plain copies and no object to call."""
         if not isinstance(arguments, Mapping):
             _checks.wrong_type("chat_template_kwargs", "a dict", arguments)
         if tools is not None:
             tools = _checks.plain("tools", _checks.items("tools", tools, "a list of JSON schemas"))
-        variables = {**self._special_tokens, "tools": tools, "documents": None}
-        variables |= _checks.plain("chat_template_kwargs", arguments)
-        variables["messages"] = chat = [_prepare_message(message) for message in messages]
-        continues = variables.pop("continue_final_message", False)
-        variables.setdefault("add_generation_prompt", not continues)
-        if not continues:
-            return self._run(variables)
-        chat[-1]["content"] = _checks.text("the message to continue", chat[-1].get("content"))
-        chat[-1]["content"] += _CONTINUE_HERE
-        text, found, _ = self._run(variables).rpartition(_CONTINUE_HERE)
-        if not found:
-            raise ArgumentError("the chat template leaves out the message that is to be continued")
-        return text
+        variables = {**self._special_tokens, "tools": self.quoting.quote(tools), "documents": None}
+        for name, value in _checks.plain("chat_template_kwargs", arguments).items():
+            is_token = str(name).endswith("_token")
+            variables[name] = value if is_token else self.quoting.quote(value, "system")
+        return variables
 
-    def render_after_answer(
-        self, messages: Sequence[object], tools: object, arguments: object
-    ) -> str:
-        """Only what follows the answer, since the history before it is never tokenised again."""
-        before = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": _CONTINUE_HERE},
-        ]
-        _, found, text = self.render([*before, *messages], tools, arguments).partition(
-            _CONTINUE_HERE
-        )
+    def _write_after_answer(self, variables: dict[str, Any], chat: Chat) -> str:
+        _, found, text = self._run(variables, _EARLIER_TURN + chat).partition(_ANSWER_ENDS)
         if not found:
             raise ArgumentError(
                 "the chat template leaves out earlier answers. Append text instead."
             )
         return text
 
-    def _run(self, variables: dict[str, Any]) -> str:
+    def _run(self, variables: dict[str, Any], chat: Chat) -> str:
         template = self._template(variables["tools"])
         try:
-            return template.render(variables)
+            return template.render(variables | {"messages": chat})
         except Exception as error:  # A template can raise whatever an expression can.
-            raise ArgumentError(f"the chat template refused these messages: {error}") from error
+            cause = self.quoting.unquote(str(error))
+            raise ArgumentError(f"the chat template refused these messages: {cause}") from error

@@ -13,7 +13,7 @@ from typing import Any, Literal, Never, Self, Unpack
 from . import _checks, _core, _hub, _options, _remote, _waiting
 from ._errors import ArgumentTypeError
 from ._governors import LoadPolicy
-from ._model import Messages, Model, Tokens
+from ._model import Messages, Model, Tokens, history_of
 from ._options import Options
 from ._results import Completion, Info, Stats, completion_from
 from ._run import Run
@@ -226,8 +226,9 @@ class Generator:
         first_index = _options.index(options)
         repeats: Counter[tuple[int, ...]] = Counter()
         indexed = []
-        for prompt in map(tuple, prompts):
-            indexed.append((prompt, first_index + repeats[prompt]))
+        for ids in prompts:
+            prompt = tuple(ids)
+            indexed.append((prompt, first_index + repeats[prompt], history_of(ids)))
             repeats[prompt] += 1
         converted = _options.for_core(self._model, options, stop_scope="answer")
         handles = self._model.engine.generate(indexed, converted, _options.namespace(options))

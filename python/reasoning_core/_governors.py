@@ -42,13 +42,18 @@ class Thinking:
     """Limits on the thinking tokens of a turn, counted along the path and without markers.
 
     Args:
-        budget: After exactly this many, the closing marker is fed and the answer follows.
+        budget: After exactly this many, the thought lands: the wrap-up and the closing marker are
+            fed, and the answer follows.
         minimum: Before this many, a token that would end the thinking is replaced by `wait`.
         answer_tokens: Thinking lands in time to leave this many of `max_tokens`. By default, a
-            request whose budget does not fit keeps a quarter of its tokens, up to 1,024.
+            request whose budget does not fit keeps a quarter of its tokens, up to 1,024, and so
+            does every path of a search. With 0, `max_tokens` simply cuts a thought off.
         open: With `close`, the markers. By default they are the parent's, and at a root the
             model's. With "", every turn starts in thinking.
         lead_in: Fed after the marker when thinking is cut short, such as "Final answer:".
+        wrap_up: Fed before the marker, since a model that is cut off without warning goes on
+            thinking aloud. By default it is a sentence of ours, unless `open` or `close` is given.
+            With "", or a budget of 0, none is fed.
     """
 
     budget: int | None = None
@@ -59,11 +64,13 @@ class Thinking:
     close: Tokens | None = None
     lead_in: Tokens = ""
     wait: Tokens = "Wait"
+    wrap_up: Tokens | None = None
 
     def __post_init__(self) -> None:
         count = _checks.count
         _settle(self, budget=count, minimum=count, answer_tokens=count)
         _settle(self, open=_tokens, close=_tokens, lead_in=_tokens, wait=_tokens)
+        _settle(self, wrap_up=_tokens)
 
     def _for_core(self, model: Model) -> _core.Thinking:
         ids = model.continuation_ids
@@ -75,6 +82,7 @@ class Thinking:
             _checks.optional(ids, "close", self.close),
             ids("lead_in", self.lead_in),
             ids("wait", self.wait),
+            _checks.optional(ids, "wrap_up", self.wrap_up),
         )
 
 
@@ -83,7 +91,7 @@ class LoopGovernor:
     """Fires when a thought has stopped saying anything new. Outside thinking it stops the run.
 
     That is when `threshold` of the last `window` positions end a sequence of `ngram` tokens that
-    the thought has had before.
+    the thought has had before. Data, such as a grid, has to repeat itself for eight windows first.
     """
 
     ngram: int = 16

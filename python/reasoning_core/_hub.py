@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from . import _checks, _core
-from ._errors import ArgumentError, Error, ModelNotFoundError
+from ._errors import ArgumentError, Error, ModelError, ModelNotFoundError
 from ._files import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -107,6 +107,11 @@ def _download(hub_id: str) -> Path:
             f"{hub_id} does not have config.json and safetensors weights. GGUF and PyTorch .bin "
             "files are not read: use the repository that it was converted from. For an EAGLE-3 "
             "head, download it and convert it with safetensors.torch.save_file."
+        )
+    if adapter := available & {"adapter_config.json", "adapter_model.safetensors"}:
+        raise ModelError(
+            f"{hub_id} has an adapter ({min(adapter)}), which is not read. Merge it into its "
+            "model, and give that folder."
         )
     config = Path(hf_hub_download(hub_id, "config.json"))
     _core.check_config(os.fsencode(config))  # Before gigabytes are fetched for nothing.

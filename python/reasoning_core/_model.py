@@ -22,6 +22,19 @@ Tokens = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
+class ChatIds(list[int]):
+    """A templated chat's ids. The first `history` are its messages, where a marker is only text.
+
+    They keep that when they are passed back as a prompt, which the ids alone could not always tell.
+    """
+
+    history = 0
+
+
+def history_of(ids: object) -> int:
+    return min(ids.history, len(ids)) if isinstance(ids, ChatIds) else 0
+
+
 def _close(engine: _core.Engine) -> None:
     """The garbage collector may run on a thread that the engine would wait for."""
     if _core.is_in_store_call():
@@ -44,7 +57,7 @@ class Model:
     def _chat_template(self) -> ChatTemplate:
         from ._chat import ChatTemplate
 
-        return ChatTemplate(self._folder, self._config)
+        return ChatTemplate(self._folder, self._config, self.tokenizer)
 
     @cached_property
     def _compile(self) -> Callable[[str, str], _core.Constraint]:
@@ -67,6 +80,7 @@ class Model:
 
     def prompt_ids(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         """Text and ids are taken as given. Only a list of messages is templated."""
+        given = prompt
         if not isinstance(prompt, str):
             prompt = _checks.items("the prompt", prompt, "text, token ids or a list of messages")
             if prompt and isinstance(prompt[0], Mapping):
@@ -83,21 +97,33 @@ class Model:
                 )
         if isinstance(prompt, str):
             return self.tokenizer.encode_prompt(_checks.text("the prompt", prompt))
-        return _checks.token_ids("the prompt", prompt)
+        ids = ChatIds(_checks.token_ids("the prompt", prompt))
+        ids.history = history_of(given)
+        return ids
 
-    def chat_ids(self, messages: Sequence[object], options: Mapping[str, Any]) -> list[int]:
+    def chat_ids(
+        self, messages: Sequence[object], options: Mapping[str, Any], after_answer: bool = False
+    ) -> ChatIds:
+        template, tokenizer = self._chat_template, self.tokenizer
         arguments = options.get("chat_template_kwargs", {})
-        text = self._chat_template.render(messages, options.get("tools"), arguments)
-        return self.tokenizer.encode_rendered(_checks.text("a message", text))
+        text, turn = template.render(messages, options.get("tools"), arguments, after_answer)
+        encode = tokenizer.encode_continuation if after_answer else tokenizer.encode_rendered
+        ids = ChatIds(template.quoting.encode(_checks.text("a message", text), encode))
+        ids.history, turn_bytes = len(ids), len(template.quoting.unquote(turn).encode())
+        while ids.history > 0 and turn_bytes > 0:
+            ids.history -= 1
+            turn_bytes -= len(self.engine.token_bytes(ids[ids.history]))
+        return ids
 
     def next_turn_ids(
         self, messages: Sequence[object], options: Mapping[str, Any], eos: Sequence[int]
-    ) -> list[int]:
+    ) -> ChatIds:
         """What the template puts after an answer, without the `eos` that the answer ended with."""
-        arguments = options.get("chat_template_kwargs", {})
-        text = self._chat_template.render_after_answer(messages, options.get("tools"), arguments)
-        ids = self.tokenizer.encode_continuation(_checks.text("a message", text))
-        return ids[ids.index(eos[0]) + 1 :] if eos and eos[0] in ids[:2] else ids
+        ids = self.chat_ids(messages, options, after_answer=True)
+        written = ids.index(eos[0]) + 1 if eos and eos[0] in ids[:2] else 0
+        del ids[:written]
+        ids.history = max(0, ids.history - written)
+        return ids
 
     def continuation_ids(self, name: str, tokens: object) -> list[int]:
         if isinstance(tokens, str):

@@ -53,6 +53,9 @@ class Options(RunOptions, total=False):
     tools: Sequence[Mapping[str, Any]] | None
 
 
+_SAVED = RunOptions.__optional_keys__ | {"chat_template_kwargs", "tools"}
+
+
 def _stops(name: str, value: object) -> list[str]:
     if isinstance(value, str):
         value = [value]
@@ -163,15 +166,16 @@ def check(model: Model, options: Mapping[str, Any]) -> None:
 
 
 def to_json(options: Mapping[str, Any]) -> bytes:
-    """Those that are a run's, which have passed `check`."""
+    """A tree's, which have passed `check`. The core keeps its namespace."""
     converters = _SAMPLING_FIELDS | _RUN_FIELDS | {"seed": _whole, "index": _whole}
     converters["thinking"] = lambda _, thinking: dataclasses.asdict(thinking)
     converters["governors"] = lambda _, governors: list(map(_governor_to_json, governors))
-    converters["json_schema"] = _checks.plain
+    converters |= dict.fromkeys(("json_schema", "chat_template_kwargs"), _checks.plain)
+    converters["tools"] = lambda name, tools: _checks.plain(name, list(tools))
     plain = {
         name: converters.get(name, _checks.text)(name, value)
         for name, value in options.items()
-        if name in RunOptions.__optional_keys__
+        if name in _SAVED
     }
     return json.dumps({"options": plain}).encode()
 
@@ -188,7 +192,7 @@ def from_json(note: bytes) -> dict[str, Any]:
             options["governors"] = [_governor_from_json(*one) for one in options["governors"]]
     except (ValueError, TypeError, KeyError, RecursionError):
         return {}
-    return given(options, RunOptions.__optional_keys__)
+    return given(options, _SAVED)
 
 
 def _whole(name: str, value: object) -> int:

@@ -47,7 +47,7 @@ class Completion:
     confidences: list[float] = field(repr=False)
     """The same, for minus the mean of the 20 largest log-probabilities."""
     forced_indices: list[int] = field(repr=False)
-    """Of the tokens that were fed in place of sampling: a closing marker, a lead-in or a "Wait"."""
+    """Of the tokens that were fed in place of sampling: those of a landing, or a "Wait"."""
     seed: int | None
     finish_reason: FinishReason | None
     """None if no run ended here, as for a snapshot or a prompt."""

@@ -26,6 +26,12 @@ class Tokenizer(Protocol):
     def encode_continuation(self, text: str) -> list[int]:
         """Text in the middle of a path, with no token or space put before it."""
 
+    def encode_plain(self, text: str) -> list[int]:
+        """The same, with added tokens spelt out as ordinary text."""
+
+    def added_tokens(self) -> dict[str, bool]:
+        """Whether each is special."""
+
 
 def load(folder: Path, config: dict[str, Any]) -> Tokenizer:
     if (folder / "tokenizer.json").exists():
@@ -85,8 +91,8 @@ class _JsonTokenizer:
             raise ModelError(f"cannot load {self._path}: {error}") from None
         return lambda text, special: list(tokenizer.encode(text, add_special_tokens=special).ids)
 
-    @cached_property
-    def _encode_without_space(self) -> _Encode:
+    def _settings_without_space(self) -> tuple[dict[str, Any], bool]:
+        """And whether that changed them."""
         settings = json.loads(self._source)
         normalizers = [settings["normalizer"]] if settings.get("normalizer") else []
         changes = [
@@ -94,7 +100,17 @@ class _JsonTokenizer:
             _drop_leading_space(settings.get("pre_tokenizer") or {}),
         ]
         settings["normalizer"] = normalizers[0] if normalizers else None
-        return self._compile(json.dumps(settings)) if any(changes) else self._encode
+        return settings, any(changes)
+
+    @cached_property
+    def _encode_without_space(self) -> _Encode:
+        settings, changed = self._settings_without_space()
+        return self._compile(json.dumps(settings)) if changed else self._encode
+
+    @cached_property
+    def _encode_without_added(self) -> _Encode:
+        settings, _ = self._settings_without_space()
+        return self._compile(json.dumps(settings | {"added_tokens": [], "post_processor": None}))
 
     def encode_prompt(self, text: str) -> list[int]:
         return _with_one_bos(self._encode(text, True), self._bos, self._adds_bos)
@@ -104,6 +120,13 @@ class _JsonTokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         return self._encode_without_space(text, False)
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self._encode_without_added(text, False)
+
+    def added_tokens(self) -> dict[str, bool]:
+        listed = json.loads(self._source).get("added_tokens") or []
+        return {token["content"]: bool(token.get("special")) for token in listed}
 
 
 class _SentencePieceTokenizer:
@@ -119,6 +142,8 @@ class _SentencePieceTokenizer:
             raise ModelError(f"cannot load {path}: {error}") from None
         self._legacy = config.get("legacy") is True
         self._added = self._find_added_tokens(folder, config)
+        listed = config.get("added_tokens_decoder", {}).values()
+        self._ordinary = {entry["content"] for entry in listed if not entry.get("special")}
         names = sorted(filter(None, self._added), key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
         own_bos = self._first.bos_id() if self._first.bos_id() >= 0 else None
@@ -156,3 +181,9 @@ class _SentencePieceTokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         return self._encode(text, False)
+
+    def encode_plain(self, text: str) -> list[int]:
+        return list(self._later.encode(text))
+
+    def added_tokens(self) -> dict[str, bool]:
+        return {token: token not in self._ordinary for token in self._added}

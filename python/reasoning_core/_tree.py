@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _checks, _core, _describe, _options, _view, _waiting
 from ._errors import ArgumentError, StorageNotFoundError
-from ._model import Messages, Model, Tokens
+from ._model import Messages, Model, Tokens, history_of
 from ._options import RunOptions
 from ._results import Completion, FinishReason, GovernorName, ThinkingEnd, Usage, completion_from
 from ._run import Run
@@ -39,23 +39,31 @@ class _Family:
             return self._nodes.setdefault(handle.id(), Node(self, handle))
 
     def start(
-        self, nodes: Sequence[Node], count: int, options: Mapping[str, Any]
+        self,
+        nodes: Sequence[Node],
+        count: int,
+        options: Mapping[str, Any],
+        step: _core.PathStep | None = None,
     ) -> list[_core.Run]:
         merged = {**self.defaults, **_options.given(options, RunOptions.__optional_keys__)}
+        converted = _options.for_core(self.model, merged, stop_scope="all")
+        converted.step = step
         return self.model.engine.expand(
             [node._handle for node in nodes],
             _checks.integer("the number of children", count),
-            _options.for_core(self.model, merged, stop_scope="all"),
+            converted,
             _options.index(merged),
         )
 
     def expand(
         self, nodes: Sequence[Node], count: int, options: Mapping[str, Any]
     ) -> list[list[Node]]:
-        runs = self.start(nodes, count, options)
-        _waiting.wait(runs)
-        children = [self.node(run.node()) for run in runs]
+        children = self.finish(self.start(nodes, count, options))
         return [children[first : first + count] for first in range(0, len(children), count)]
+
+    def finish(self, runs: Sequence[_core.Run]) -> list[Node]:
+        _waiting.wait(runs)
+        return [self.node(run.node()) for run in runs]
 
 
 def _array_from(query: _core.Run) -> NDArray[numpy.float32]:
@@ -93,10 +101,10 @@ class Node:
             tokens = _checks.items("what is appended", tokens, "text, token ids or messages")
         if tokens and isinstance(tokens[0], Mapping):
             eos = self.token_ids[-1:] if self.finish_reason == "eos" else []
-            ids = family.model.next_turn_ids(tokens, family.defaults, eos)
+            ids: list[int] = family.model.next_turn_ids(tokens, family.defaults, eos)
         else:
             ids = family.model.continuation_ids("what is appended", tokens)
-        return self._family.node(_waiting.finished(self._handle.append(ids)).node())
+        return family.finish([self._handle.append(ids, history_of(ids))])[0]
 
     def at(self, count: int) -> Node:
         """Backtracks: a new sibling with the first `count` of this node's own tokens."""
@@ -262,7 +270,10 @@ class Tree:
     def expand(
         self, nodes: Iterable[Node], n: int = 1, **options: Unpack[RunOptions]
     ) -> list[list[Node]]:
-        """Samples `n` children of each node, in one batch, and waits for them."""
+        """Samples `n` children of each node, in one batch, and waits for them.
+
+        A node that is listed again takes the next indices, and so gets other children.
+        """
         parents = _checks.items("nodes", nodes, "a list of nodes")
         return self._family.expand(list(map(self._own, parents)), n, options)
 
@@ -327,7 +338,7 @@ class Tree:
 def open_tree(model: Model, prompt: Sequence[int], defaults: Mapping[str, Any]) -> Tree:
     family = _Family(model, defaults)
     namespace, priority = _options.namespace(defaults), defaults.get("priority", 0)
-    prefill = model.engine.open_tree(prompt, namespace, priority)
+    prefill = model.engine.open_tree(prompt, namespace, priority, history_of(prompt))
     return Tree(family.node(_waiting.finished(prefill).node()))
 
 

@@ -9,7 +9,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REASONER = "HuggingFaceTB/SmolLM3-3B"
 SPECIAL = ["<unk>", "<s>", "</s>", "<|a|>", "<|b|>"]
+WRAP_UP = "\n\nI have to stop thinking here, so I will give my answer now, briefly.\n"
 BOS, EOS = 1, 2
 TOKENIZER_SIZE = len(SPECIAL) + 256
 TEMPLATE = (

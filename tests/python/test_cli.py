@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from checkpoints import SMOLLM, save_reciter
+from checkpoints import SMOLLM, WRAP_UP, save_reciter
 
 COMMAND = [sys.executable, "-m", "reasoning_core"]
 
@@ -48,7 +48,7 @@ def test_generate(reciter):
 
 def test_generate_takes_a_budget_and_governors(reciter):
     done = cli("generate", reciter, "?", "--thinking-budget", 1, "--governor", "loop:window=64")
-    assert "so" not in done.stderr
+    assert done.stderr.startswith("hm\n\n" + WRAP_UP)
     assert "governor budget" in done.stderr
 
 
@@ -84,6 +84,7 @@ def test_search_shows_its_tree_as_it_grows():
     shown = on_terminal(*COMMAND, *arguments)
     growing, answer = shown.rsplit("Answer", 1)
     assert growing.count("prompt") > 2
+    assert re.search(r"tokens/s: answering, at token \d+ of at most 60", growing)
     assert all(mark in growing for mark in "…✗★")
     assert re.search(r"\d+ tokens/s.*saved [1-9]", answer, re.DOTALL)
     first, second = (cli(*arguments).stdout.split(" tokens in ")[0] for _ in range(2))
@@ -94,7 +95,7 @@ def test_search_gives_the_answer_as_text(reciter):
     shown = cli("search", reciter, "question").stdout
     assert "\nAnswer\n[red]one\ufffd[2J\n\ntwo\n\n" in shown
     assert "\x1b" not in shown
-    shown = cli("search", reciter, "question", "--max-tokens", 2).stdout
+    shown = cli("search", reciter, "question", "--max-tokens", 2, "--answer-tokens", 0).stdout
     assert "\nAnswer\n(none: the model was still thinking" in shown
 
 

@@ -269,19 +269,35 @@ def test_prompts_come_as_text_messages_or_fields(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.csv", 'id,Prompt\n1,"a, b"\n2,c\n'),
+        ("p.tsv", "question\tanswer\na, b\t1\nc\t2\n"),
+        ("p.ndjson", '{"prompt": "a, b"}\n{"prompt": "c"}\n'),
+        ("p.txt", '{"question": "a, b"}\n{"question": "c"}\n'),
+        ("p.json", '["a, b", {"instruction": "c", "input": ""}]'),
+        ("p.txt", "a, b\nc"),
+    ],
+)
+def test_prompts_are_read_as_eval_reads_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [chat[0]["content"] for chat in read_prompts(tmp_path / name)] == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("p.jsonl", b'"a"\n{', "line 2 is not JSON"),
-        ("p.jsonl", b"[" * 100_000, "line 1 is not JSON"),
-        ("p.jsonl", b'{"question": "a"}', "--field one of: question"),
-        ("p.jsonl", b"[]", "a string or a list of messages"),
+        ("p.jsonl", b'"a"\n{', "line 2 is not valid JSON"),
+        ("p.jsonl", b"[" * 100_000, "nests too deeply"),
+        ("p.jsonl", b'{"text": "a"}', "--field one of: text"),
+        ("p.jsonl", b"[1]", "a string or a list of messages"),
         ("p.txt", b"\n \n", "no prompts"),
         ("p.txt", "é".encode("cp1252"), "not UTF-8"),
-        ("p.json", b"[]", "one prompt a line"),
+        ("p.json", b"[]", "no prompts"),
     ],
     ids=range(7),
 )
 def test_bad_prompts_are_refused(tmp_path, name, contents, message):
     (tmp_path / name).write_bytes(contents)
     with pytest.raises(rc.ArgumentError, match=message):
-        read_prompts(tmp_path / name, "prompt")
+        read_prompts(tmp_path / name)

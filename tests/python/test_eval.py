@@ -15,7 +15,8 @@ from test_search import MAZE
 import reasoning_core as rc
 from reasoning_core import search
 from reasoning_core._eval.journal import Outcome
-from reasoning_core._eval.problems import Layout, read_problems
+from reasoning_core._eval.layout import Layout
+from reasoning_core._eval.problems import read_problems
 from reasoning_core._eval.summary import summarise
 from reasoning_core._train.value_head import Example, auroc
 
@@ -94,7 +95,13 @@ def test_fields_are_joined_or_named(tmp_path):
         ("a.csv", b"question,answer\nOne, two?,3\n", "line 2 has more cells"),
         ("a.csv", b"question,answer\nOne?\n", "line 2: the answer must be"),
         ("a.csv", b"question;answer\nOne?;1.250\n", "thousands or decimals"),
-        ("a.json", b'[{"question": "a", "choices": ["x"], "answer": 0}]', "has choices"),
+        ("a.json", b'[{"question": "a", "choices": ["x"], "answer": 0}]', "2 to 26 texts"),
+        ("a.json", b'[{"question": "a", "choices": ["x", "y"], "answer": "C"}]', "none of its"),
+        ("a.json", b'[{"question": "a", "choices": ["1", "0"], "answer": 0}]', "Give letters"),
+        ("a.csv", b'question,answer\nA,1\n"One?,2\n"Two?",3\n', "line 3 opens a quote"),
+        ("a.csv", b'question,answer\n"One?,2\nTwo?,3\n', "line 2 opens a quote"),
+        ("a.csv", b'question,answer\nOne?,"2\nTwo?,3\n', "line 2 opens a quote"),
+        ("a.tsv", b'question\tanswer\n"One?\t2\nSay "two"\t3\n', "line 2 opens a quote"),
         ("a.csv", b"question,answer\nOne?,#DIV/0!\n", "not clear"),
         ("a.csv", b"question,answer\nOne?,(7)\n", "not clear"),
         ("a.csv", b"One?,1\n", "its header lacks"),
@@ -105,6 +112,43 @@ def test_a_bad_file_is_refused_with_its_place(tmp_path, name, data, cause):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(rc.ArgumentError, match=cause):
         read_problems(tmp_path / name, Layout())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "question,A,B,C,D,answer\nWhich?,red,blue sky,tan,,B\n"),
+        ("a.csv", "Question;Option A;Option B;Option C;Answer\nWhich?;red;blue sky;tan;blue sky\n"),
+        ("a.csv", "question,choices,answer\nWhich?,['red' 'blue sky' 'tan'],1\n"),
+        *(
+            ("a.jsonl", json.dumps({"question": "Which?", **more}))
+            for more in [
+                {"choices": ["red", "blue sky", "tan"], "answer": 1},
+                {"options": ["A) red", "B) blue sky", "C) tan"], "answer": "(b)"},
+                {"options": {"a": "red", "b": "blue sky", "c": "tan"}, "answer": "b"},
+                {
+                    "choices": {"label": [*"123"], "text": ["red", "blue sky", "tan"]},
+                    "answerKey": 2,
+                },
+            ]
+        ),
+    ],
+)
+def test_the_choices_are_in_the_prompt(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    (problem,) = read_problems(tmp_path / name, Layout())
+    assert problem.messages[0]["content"].startswith("Which?\n\nA. red\nB. blue sky\nC. tan\n\n")
+    assert problem.answer == "B"
+    answers = ["B", r"\text{(B)}", "Blue sky", "A", "red", None]
+    assert list(map(problem.accepts, answers)) == [True] * 3 + [False] * 3
+
+
+def test_an_instruction_and_a_system_message_are_in_the_prompt(tmp_path):
+    (path := tmp_path / "a.csv").write_text(
+        "system,instruction,input,output\nBe brief.,Add.,1 and 2,3\n,Name two.,,2\n"
+    )
+    contents = [[one["content"] for one in row.messages] for row in read_problems(path, Layout())]
+    assert contents == [["Be brief.", "Add.\n\n1 and 2"], ["Name two."]]
 
 
 def test_a_problem_keeps_neither_its_solution_nor_less_than_its_answer(tmp_path):
@@ -156,14 +200,53 @@ def test_eval_compares_resumes_and_plots(maze_folder, problems, tmp_path):
         assert (out / "sample.jsonl").read_text() == foreign
 
 
-def test_results_of_format_1_open_whole(problems, tmp_path):
-    shutil.copy(FIXTURES / "eval_1.jsonl", tmp_path / "sample.jsonl")
+def test_a_repeated_problem_gets_fresh_samples_and_counts_once(maze_folder, tmp_path):
+    (path := tmp_path / "a.csv").write_text("question,answer\n" + "Which?,42\n" * 32)
+    command = ["eval", maze_folder, path, "--temperature", 1, "--out"]
+    done = cli(*command, tmp_path / "listed")
+    rows = outcomes(tmp_path / "listed/sample.jsonl")
+    right = sum(row["correct"] for row in rows.values())
+    assert (len(rows), 0 < right < 32) == (32, True)
+    lowest, highest = re.search(r"sample +1 +\S+ \((\S+)% to (\S+)%", done.stdout).groups()
+    assert float(highest) - float(lowest) > 70
+    assert re.search(rf"sample +32 +{right / 32:.1%} +100.0% +32 +0 +0", done.stdout)
+    cli(*command, tmp_path / "sampled", "--limit", 1, "--samples", 32)
+    assert outcomes(tmp_path / "sampled/sample.jsonl") == rows
+
+
+def test_eval_records_its_grader_and_how_each_path_ended(maze_folder, problems, tmp_path):
+    command = ["eval", maze_folder, problems, "--limit", 1, "--max-tokens", 3, "--out", tmp_path]
+    done = cli(*command, "--strategy", "best-of-n", "--temperature", 9)
+    header, row = map(json.loads, (tmp_path / "best-of-n.jsonl").read_text().splitlines())
+    assert "math-verify 0.9" in header["grader"]
+    cut = [path["finish_reason"] == "length" for path in row["paths"]]
+    assert (cut, any(cut)) == ([path["cut"] for path in row["paths"]], True)
+    assert re.search(rf"best-of-n +8 .* 8 +0 +{sum(cut)}", done.stdout)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_results_of_each_format_open_whole(problems, tmp_path, version):
+    fixture = FIXTURES / f"eval_{version}.jsonl"
+    shutil.copy(fixture, tmp_path / "sample.jsonl")
     done = cli("eval", "no-model-is-needed", problems, "--out", tmp_path, "--limit", 4)
     assert re.search(r"sample +4 +50.0%", done.stdout), done.stderr
+    assert (tmp_path / "sample.jsonl").read_text() == fixture.read_text()
+
+
+def test_results_of_format_1_are_graded_again_and_resumed(maze_folder, problems, tmp_path):
+    old = (FIXTURES / "eval_1.jsonl").read_text().replace("no-model-is-needed", str(maze_folder))
+    (path := tmp_path / "sample.jsonl").write_text(old.replace('"50"', r'"42^\\circ"'))
+    before = outcomes(path)
+    done = cli("eval", maze_folder, problems, "--out", tmp_path, "--limit", 6)
+    assert "4 results of sample are from a release" in done.stderr
+    after = outcomes(path)
+    assert (len(after), json.loads(path.read_text().partition("\n")[0])["version"]) == (6, 2)
+    for key, row in before.items():
+        assert after[key].items() >= (row | {"correct": row["answer"] is not None}).items()
 
 
 def test_wilson_s_interval():
-    rows = [Outcome("", "", "", index < 20, 100, 0, 0.5, "") for index in range(100)]
+    rows = [[Outcome("", "", "", index < 20, 100, 0, 0.5, "")] for index in range(100)]
     summary = summarise("", rows)
     assert (summary.lowest, summary.highest) == pytest.approx((0.1334, 0.2888), abs=1e-4)
 

@@ -105,6 +105,18 @@ def test_each_governor_reaches_the_core(looper):
     assert (pruned.finish_reason, pruned.governor) == ("pruned", "loop")
 
 
+@pytest.mark.parametrize("form", ["spaces", "json", "latex"])
+def test_a_grid_with_repeated_rows_is_no_loop(smollm, form):
+    rows = [[5 * (row % 9 == 4 and column > 20) for column in range(30)] for row in range(30)]
+    text = {
+        "spaces": "\n".join(" ".join(map(str, row)) for row in rows),
+        "json": json.dumps(rows),
+        "latex": " \\\\\n".join(" & ".join(map(str, row)) for row in rows),
+    }[form]
+    assert rc.LoopGovernor().scan(smollm.tokenize(text)) is None
+    assert rc.LoopGovernor().scan(smollm.tokenize(text + " Wait, no, wait, no." * 200))
+
+
 def test_land_and_quotas(looper):
     run = looper.stream("<think>")
     next(run)

@@ -7,7 +7,7 @@ import sys
 
 import jsonschema
 import pytest
-from checkpoints import EOS, TOKENIZER_SIZE, edit_json, random_model, save
+from checkpoints import EOS, TOKENIZER_SIZE, WRAP_UP, edit_json, random_model, save
 
 import reasoning_core as rc
 
@@ -37,7 +37,7 @@ def test_a_random_model_keeps_to_a_schema(tmp_path, eos):
 
 def test_a_grammar_binds_only_the_answer(thinker_folder):
     with rc.Generator(thinker_folder) as gen:
-        for budget, reasoning in ((None, "so b c d"), (2, "so b")):
+        for budget, reasoning in ((None, "so b c d"), (2, "so b" + WRAP_UP)):
             options = {"grammar": "start: /[0-9]{3}/", "thinking": rc.Thinking(budget=budget)}
             answer = gen.generate("?", **options)
             assert answer.reasoning == reasoning

@@ -168,3 +168,19 @@ def test_an_unsupported_model_is_refused_before_its_weights_come(folder, tmp_pat
     with pytest.raises(rc.ModelError, match="mamba"):
         rc.Generator("owner/model")
     assert hub.fetched == ["config.json"]
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_beside_the_weights_is_refused_by_name(folder, name):
+    (folder / name).write_text("{}")
+    with pytest.raises(rc.ModelError, match=f"{name} belongs to an adapter"):
+        rc.Generator(folder)
+
+
+def test_values_beyond_float16_fail_the_run_and_say_so(tmp_path):
+    model = random_model()
+    model.model.layers[0].self_attn.v_proj.weight.data *= 1e6
+    gen = rc.Generator(save(model, tmp_path))
+    for run in (lambda: gen.generate("abc"), lambda: list(gen.stream("abc"))):
+        with pytest.raises(rc.EngineError, match="range of float16"):
+            run()

@@ -1,11 +1,15 @@
 """The layout's rules, the types that users see, and the code in the docs."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from checkpoints import edit_json
+
+import reasoning_core as rc
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
@@ -63,6 +67,22 @@ def test_the_examples_run(example):
     done = subprocess.run([sys.executable, example], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.strip()
+
+
+def test_the_rollouts_come_from_the_distribution_that_their_log_probabilities_are_of(
+    folder, monkeypatch
+):
+    filters = {"top_k": 2, "top_p": 0.5, "min_p": 0.3, "repetition_penalty": 2, "do_sample": True}
+    load = rc.Generator
+    monkeypatch.setattr(rc, "Generator", lambda _name: load(folder))
+
+    def rollouts():
+        made = runpy.run_path(ROOT / "examples/grouped_rollouts.py")["rollouts"]
+        return [rollout.token_ids for rollout in made]
+
+    plain = rollouts()
+    edit_json(folder / "generation_config.json", **filters)
+    assert rollouts() == plain
 
 
 @pytest.mark.usefixtures("smollm")

@@ -1,6 +1,7 @@
 """The tree's view in headless Chromium: live, saved and in a notebook."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -82,6 +83,7 @@ def test_a_person_searches_reads_forks_and_prunes(browser, talker):
         eventually(lambda: find(browser, ".node.best") and "nswer" in text_of(browser, "#status"))
         assert text_of(browser, "#path").count(ATTACK) == 2
         assert "budget" in text_of(browser, ".node .governor")
+        assert re.search(r"[1-9] landed and 0 cut off", text_of(browser, "#status"))
         assert "device" in text_of(browser, "#memory")
         cards = find(browser, ".node")
         assert len({card.value_of_css_property("border-left-color") for card in cards}) > 2

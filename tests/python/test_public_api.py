@@ -1,4 +1,4 @@
-"""What was released stays. Run this file to print today's list."""
+"""The public surface changes only on purpose. Run this file to print today's list."""
 
 import inspect
 import re
@@ -36,7 +36,11 @@ def members_of(name, kind):
         rc.Stats,
         rc.Info,
     )
-    if "__init__" in vars(kind) and kind not in (*made_by_engine, rc.search.Result):
+    if "__init__" in vars(kind) and kind not in (
+        *made_by_engine,
+        rc.search.Result,
+        rc.search.Ending,
+    ):
         yield from arguments_of(name, kind.__init__)
     for member in {*vars(kind), *getattr(kind, "__annotations__", ())}:
         if member[0] != "_":
@@ -132,7 +136,7 @@ def surface(gen):
 
 def test_the_surface_is_the_listed_one(gen):
     listed = set((ROOT / "tests/fixtures/public_api.txt").read_text().splitlines())
-    assert listed - surface(gen) == set(), "these were released, and must stay"
+    assert listed - surface(gen) == set(), "these have changed: say how in CHANGELOG.md"
     assert surface(gen) - listed == set(), "list these, or make them private"
 
 

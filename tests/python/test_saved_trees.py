@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from checkpoints import SMOLLM, save_reciter
+from checkpoints import SMOLLM, TEMPLATE, edit_json, save_reciter
 
 import reasoning_core as rc
 
@@ -134,6 +134,37 @@ def test_a_tree_of_each_format_opens_whole(gen, version):
     assert bool(tree.root.expand()[0].entropies) == (version == 2)
 
 
+@pytest.mark.parametrize("name", ["tree_2_landed", "tree_3"])
+def test_a_stored_chat_that_landed_opens_whole(thinker_folder, name):
+    tree = rc.Generator(thinker_folder).load_tree(FIXTURES / f"{name}.bin")
+    stored = json.loads((FIXTURES / f"{name}.json").read_text())
+    for expected, node in zip(stored, json.loads(json.dumps(describe(tree))), strict=True):
+        assert within(expected, node)
+    assert tree.root.expand()[0].text == "OK"
+
+
+def test_ids_and_the_template_s_arguments_survive(folder, tmp_path):
+    template = TEMPLATE + "{{ tools | tojson }}"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    gen = rc.Generator(folder)
+    asked = [{"role": "user", "content": "?"}]
+    options = {
+        "chat_template_kwargs": {"think": True},
+        "tools": ({"name": "add"},),
+        "max_tokens": 2,
+    }
+    tree = gen.tree(asked, **options)
+    for _ in range(2):
+        (last,) = tree.root.expand()
+        last.score("a")
+    tree.save(tmp_path / "tree")
+    loaded = gen.load_tree(tmp_path / "tree")
+    ours, theirs = (one.nodes[-1].append(asked) for one in (tree, loaded))
+    assert ours.raw_text.endswith('<think>\n[{"name": "add"}]')
+    assert theirs.token_ids == ours.token_ids
+    assert [node.id for node in loaded.nodes] == [node.id for node in tree.nodes] == [1, 2, 4, 6]
+
+
 def test_a_failed_save_leaves_the_old_file(gen, tmp_path):
     tree = grow(gen)
     with pytest.raises(rc.StorageError, match="No such file"):
@@ -161,7 +192,7 @@ def test_a_bad_file_is_refused_with_its_cause(gen, tmp_path):
     cases = [
         (b"", "not a saved tree"),
         (b"{}", "not a saved tree"),
-        (whole[:8] + b"\3" + whole[9:], "format 3"),
+        (whole[:8] + b"\4" + whole[9:], "format 4"),
     ]
     cases += [(whole[:end], "damaged") for end in range(8, len(whole), 97)]
     cases += [

@@ -1,6 +1,5 @@
 import itertools
 import math
-import random
 import threading
 from types import SimpleNamespace
 
@@ -9,7 +8,6 @@ from checkpoints import save_chain
 
 import reasoning_core as rc
 from reasoning_core import search
-from reasoning_core.search import _answers
 
 # The likeliest first step leads to doubt, and to many wrong answers. The likeliest whole path, the
 # commonest answer and the most confident one all lie behind the second.
@@ -101,7 +99,7 @@ def test_an_early_vote_has_the_full_vote_s_winner_and_takes_no_sample_too_many()
             return [[i for i in samples if ballots[i] == ballot] for ballot in order]
 
         vote = search.Vote(len(ballots), early_stop=early_stop)
-        winner = vote(SimpleNamespace(sample=sample, group=group))
+        winner = vote(SimpleNamespace(sample=sample, group=group, is_cut=lambda _: False))
         return winner, len(taken)
 
     for ballots in itertools.product([None, "a", "b", "c"], repeat=5):
@@ -243,83 +241,3 @@ def test_mistakes_are_named(maze):
         with pytest.raises(rc.ArgumentError, match=cause):
             call()
     assert maze.stats().pages_live == 0
-
-
-@pytest.mark.parametrize(
-    ("text", "answer"),
-    [
-        (r"\boxed{1} or rather \boxed{\frac{1}{2}}, from 3", r"\frac{1}{2}"),
-        ("48 + 24 = 72\n#### 1,072", "1,072"),
-        ("The answer is: -$3.50, for 2 people.", "-$3.50"),
-        ("**Answer:** 7 - 3 = 4 apples", "4"),
-        (r"The final answer is $\sqrt{2}$.", r"\sqrt{2}"),
-        ("The answer is (B) 12", "B"),
-        ("The answer is Paris.", "Paris"),
-        ("She has 10-3 left, so 7.", "7"),
-        ("Take 1,2,3", "3"),
-        ("#### Step 2: double\nSo he has 14 apples.", "14"),
-        ("The answer is 12, since x = 3 and y = 4.", "12"),
-        ("The answer is:\n\\[\n42\n\\]", "42"),
-        ("The answer is $5 for a total of $10", "5"),
-        (r"Answer: $\$18$", r"\$18"),
-        ("The answer is 2x+1", "2x+1"),
-        (r"\boxed{42}. Let me recheck: 7*6 \boxed{", "42"),
-        (r"cut short at 5 \boxed{1", "1"),
-        ("Let me see.\nYes.", "Yes"),
-        (" \n", None),
-    ],
-)
-def test_answers_are_found(text, answer):
-    assert search.extract_answer(text) == answer
-
-
-@pytest.mark.parametrize("with_math_verify", [False, True])
-def test_answers_are_compared(with_math_verify, monkeypatch):
-    if not with_math_verify:
-        monkeypatch.setattr(_answers, "_has_math_verify", lambda: False)
-    for pair in [
-        ("51.0", "51"),
-        (r"\$1{,}000", "1000"),
-        (r"\frac{1}{2}", ".5"),
-        ("yes", r"\text{Yes}"),
-    ]:
-        assert search.same_answer(*pair)
-    for pair in [
-        ("1", "-1"),
-        ("1/0", "2/0"),
-        ("a", "b"),
-        (None, None),
-        ("9^{9^{9^9}}", "2"),
-        ("1 2", "12"),
-    ]:
-        assert not search.same_answer(*pair)
-    found = []
-    thread = threading.Thread(
-        target=lambda: found.append(search.same_answer(r"2\sqrt{2}", r"\sqrt{8}"))
-    )
-    thread.start()
-    thread.join()
-    assert found == [with_math_verify]
-
-
-def test_any_text_has_its_answer_found_without_an_error():
-    pieces = [
-        "\\boxed{",
-        "}",
-        "$",
-        "answer is",
-        "####",
-        "\n",
-        "1",
-        ",",
-        ".",
-        "/",
-        "0",
-        "-",
-        "9" * 5000,
-    ]
-    for seed in range(300):
-        text = "".join(random.Random(seed).choices(pieces, k=12))
-        answer = search.extract_answer(text)
-        assert search.same_answer(answer, answer) == (answer is not None)
-        assert not search.same_answer(answer, "123456")

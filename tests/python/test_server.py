@@ -7,7 +7,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from checkpoints import reference_logprobs, save_chain
+from checkpoints import WRAP_UP, reference_logprobs, save_chain
 from fastapi import FastAPI
 from serving import QUESTION, running, served
 
@@ -119,7 +119,7 @@ def test_reasoning_comes_apart_under_both_names(thinker):
 @pytest.mark.parametrize(
     ("controls", "reasoning"),
     [
-        ({"thinking_token_budget": 2}, "so b"),
+        ({"thinking_token_budget": 2}, "so b" + WRAP_UP),
         ({"thinking_token_budget": -1}, "so b c d"),
         ({"reasoning_effort": "none"}, None),
         ({"reasoning_effort": "high"}, "so b c d"),
@@ -135,7 +135,7 @@ def test_the_operator_s_budget_is_a_ceiling(thinker_folder):
     with rc.Generator(thinker_folder) as gen, served(gen, thinking=rc.Thinking(budget=2)) as client:
         for asked, reasoning in ((None, "so b"), (-1, "so b"), (3, "so b"), (1, "so")):
             choice = client.chat(extra={"thinking_token_budget": asked}).choices[0]
-            assert (choice.message.reasoning, choice.governor) == (reasoning, "budget")
+            assert (choice.message.reasoning, choice.governor) == (reasoning + WRAP_UP, "budget")
 
 
 @pytest.mark.parametrize("search", [None, "vote:n=2", "beam", "beam:step=K", "mcts:step=b"])

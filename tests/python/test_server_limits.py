@@ -11,6 +11,7 @@ from serving import QUESTION, command, eventually, served
 from test_cli import cli
 
 import reasoning_core as rc
+from reasoning_core._cli.keys import gather_keys
 from reasoning_core.server import Limits
 
 CHAT = "/v1/chat/completions"
@@ -183,7 +184,34 @@ def test_keys_come_from_a_file(tiny_folder, tmp_path, data):
         assert client.call("GET", "/v1/trees")[0] == 401
 
 
-@pytest.mark.parametrize("text", ["", "hush a b", "hush,a", '{"hush": 1}', "hush a\nhush b"])
+SECRET = "hush-9f8e7d6c5b4a39281706"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"key namespace\n{SECRET} a",
+        f"API_KEY Tenant\n{SECRET} a",
+        f"Keys\n{SECRET}",
+        f"team-a {SECRET}",
+        f"alice {SECRET}",
+        f"{SECRET} a\ntenant2 hush1",
+        f"acme-2024x sk-{SECRET}",
+        json.dumps({"research-team-alpha": SECRET}),
+    ],
+)
+def test_no_word_becomes_a_key_by_accident(tmp_path, text):
+    (tmp_path / "keys").write_text(text)
+    with pytest.raises(rc.ArgumentError, match=r"(line|entry) \d: this is a word") as refusal:
+        gather_keys([], tmp_path / "keys")
+    assert "hush" not in str(refusal.value)
+    (tmp_path / "keys").write_text(f"{SECRET} team-a\nsk-alice b")
+    assert gather_keys([], tmp_path / "keys") == {SECRET: "team-a", "sk-alice": "b"}
+
+
+@pytest.mark.parametrize(
+    "text", ["", "hush a b", "hush,a", '{"hush": 1}', f"{SECRET} a\n{SECRET} b", "key namespace"]
+)
 def test_a_wrong_file_of_keys_is_refused_without_quoting_one(tiny_folder, tmp_path, text):
     (tmp_path / "keys").write_text(text)
     done = cli("serve", tiny_folder, "--port=0", "--api-keys", tmp_path / "keys")

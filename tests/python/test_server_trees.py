@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from checkpoints import WRAP_UP
 from serving import QUESTION, eventually, served
 
 import reasoning_core as rc
@@ -52,7 +53,7 @@ def test_an_expansion_overrides_the_tree_s_defaults(thinker_folder):
         path = open_tree(client, thinking_token_budget=1, stop="K") + "/nodes/1/expand"
         asked = [{}, {"thinking_token_budget": 2}, {"reasoning_effort": "high", "stop": ""}]
         nodes = [client.ok("POST", path, body)["nodes"][0] for body in asked]
-        expected = [("so", "O"), ("so b", "O"), ("so b c", "OK")]
+        expected = [("so" + WRAP_UP, "O"), ("so b" + WRAP_UP, "O"), ("so b c" + WRAP_UP, "OK")]
         assert [(node["reasoning"], node["text"]) for node in nodes] == expected
         path = open_tree(client, response_format={"type": "json_object"}) + "/nodes/1/expand"
         assert client.call("POST", path, {"response_format": {"type": "text"}})[0] == 400

@@ -1,9 +1,12 @@
 import json
+import random
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from test_cli import cli
+
+from reasoning_core._simulate.inputs import draw_lengths
 
 CONFIG = Path(__file__).parents[2] / "bench/llama-3-70b.json"
 MACHINE = {
@@ -73,6 +76,7 @@ def test_a_trace_s_shared_blocks_are_computed_once(simulate, tmp_path):
         b'\xef\xbb\xbf"100";"0,5"\r\n;\r\n',
         "100\t1\r\n".encode("utf-16"),
         b"# Exported\n100.0\n",
+        b"length,count\n100,250\n",
     ],
 )
 def test_lengths_are_read_as_spreadsheets_save_them(simulate, tmp_path, contents):
@@ -95,6 +99,9 @@ def test_lengths_are_read_as_spreadsheets_save_them(simulate, tmp_path, contents
         ("--output-lengths", "5,nan\n", "line 1"),
         ("--output-lengths", "5,\n6,0.5\n", "line 2"),
         ("--output-lengths", "", "no length"),
+        ("--output-lengths", "1,024\n2,048\n", "line 1: the comma"),
+        ("--output-lengths", "tokens\n512\n12,500\n", "line 3: the comma"),
+        ("--output-lengths", "length,probability\n1,024,0.5\n", "line 2: the comma"),
         ("--trace", '{"timestamp": 0, "input_length": 0}', "line 1: input_length"),
         ("--trace", "[" * 100_000, "not valid JSON"),
     ],
@@ -152,3 +159,9 @@ def test_a_slow_fabric_is_given_up_for_computing(cluster, narrow):
     apart, sharing = results[5, "device+host"], results[5, "device+host+remote"]
     assert sharing["hit_rate"] < sharing["best_hit_rate"] / 4
     assert apart["first_token_p99"] < sharing["first_token_p99"] < apart["first_token_p99"] + 5
+
+
+def test_a_thousands_mark_is_read_where_it_is_clear(tmp_path):
+    (tmp_path / "quoted.csv").write_text('"1,024",1\n')
+    for source in ("1,024", "1,024-1,024", str(tmp_path / "quoted.csv")):
+        assert draw_lengths(source, 1, random.Random(0)) == [1024]

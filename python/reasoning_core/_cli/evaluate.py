@@ -7,7 +7,6 @@ import re
 import reprlib
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -18,9 +17,12 @@ from rich.table import Table
 from rich.text import Text
 
 from .. import CapacityError, Error, Generator, Options, search
+from .._eval.attempts import Attempt, attempts_at, graded_again
 from .._eval.journal import Journal, Outcome
-from .._eval.problems import Layout, Problem, read_problems
+from .._eval.layout import Layout
+from .._eval.problems import read_problems
 from .._eval.summary import Summary, draw, summarise
+from ..search._grading import grader_name
 from . import specs
 from .arguments import AnswerField, Instruction, Limit, Model, Problems, QuestionFields, Skip, TopP
 from .loading import Loading, with_loading_options
@@ -46,17 +48,19 @@ def evaluate(
     instruction: Instruction = "",
     skip: Skip = 0,
     limit: Limit = None,
+    samples: Annotated[int, typer.Option(min=1, max=100_000, help="Attempts at each problem.")] = 1,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most on one path.")] = 4096,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.7,
     top_p: TopP = None,
     seed: Annotated[int, typer.Option(help="Fixes the results.")] = 0,
     thinking_budget: specs.Budget = None,
+    answer_tokens: specs.AnswerTokens = None,
     governors: specs.Governors = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Problems searched at once.")] = 32,
 ) -> None:
     """Measure strategies on problems with known answers. Run it again to resume."""
     layout = Layout(question_fields or (), answer_field, instruction)
-    chosen = read_problems(problems, layout, skip, limit)
+    attempts = attempts_at(read_problems(problems, layout, skip, limit), samples)
     named = {spec: specs.strategy(spec) for spec in strategies or ["sample"]}
     sampling: Options = {
         "max_tokens": max_tokens,
@@ -64,13 +68,14 @@ def evaluate(
         "top_p": top_p,
         "seed": seed,
     }
-    options = specs.governing(thinking_budget, governors) | sampling
+    options = specs.governing(thinking_budget, governors, answer_tokens) | sampling
     settings = {
         "model": model,
         "weights": loading.weights,
         "kv_dtype": loading.kv_dtype,
         **sampling,
         "thinking_budget": thinking_budget,
+        "answer_tokens": answer_tokens,
         "governors": governors or [],
     }
     summaries = []
@@ -81,6 +86,7 @@ def evaluate(
                     out / _file_name(spec),
                     settings
                     | {"strategy": spec, "heads": specs.digests([spec, *(governors or ())])},
+                    grader_name(),
                 )
             )
             for spec in named
@@ -89,8 +95,12 @@ def evaluate(
         stages = stack.enter_context(Stages())
         for spec, journal in journals.items():
             solve = functools.partial(_solve, load, named[spec], concurrency, options)
-            _fill(journal, chosen, solve, functools.partial(stages, printable(spec)))
-            summaries.append(summarise(spec, [journal.outcomes[one.key] for one in chosen]))
+            _take_over(journal, attempts, spec)
+            _fill(journal, attempts, solve, functools.partial(stages, printable(spec)))
+            by_problem: dict[str, list[Outcome]] = {}
+            for attempt in attempts:
+                by_problem.setdefault(attempt.problem.key, []).append(journal.outcomes[attempt.key])
+            summaries.append(summarise(spec, list(by_problem.values())))
     _report(summaries, out)
 
 
@@ -107,65 +117,72 @@ def _solve(
     strategy: search.Strategy,
     concurrency: int,
     options: Options,
-    problems: Sequence[Problem],
+    attempts: Sequence[Attempt],
 ) -> Iterator[Outcome]:
-    if not problems:
+    if not attempts:
         return
     generator = load()
     generator.clear_cache()  # So that no strategy gains from the one before it.
-    messages = [problem.messages for problem in problems]
     too_long: list[Outcome] = []
 
     def on_error(index: int, error: Exception) -> None:
         if not isinstance(error, CapacityError):
             raise error
-        problem = problems[index]
-        start = reprlib.repr(problem.messages[-1].get("content"))
+        start = reprlib.repr(attempts[index].problem.messages[-1].get("content"))
         print(printable(f"warning: {start} counts as wrong: {error}"), file=sys.stderr)
-        too_long.append(
-            Outcome(problem.key, problem.answer, None, False, 0, 0, 0, f"error: {error}")
-        )
+        too_long.append(attempts[index].failure(error))
 
     last = time.perf_counter()
     for index, result in search.solve_as_completed(
-        generator, messages, strategy, concurrency=concurrency, on_error=on_error, **options
+        generator,
+        [attempt.problem.messages for attempt in attempts],
+        strategy,
+        concurrency=concurrency,
+        on_error=on_error,
+        seeds=[attempt.seed(options["seed"] or 0) for attempt in attempts],
+        **options,
     ):
-        problem, now = problems[index], time.perf_counter()
-        yield Outcome(
-            key=problem.key,
-            expected=problem.answer,
-            answer=result.answer,
-            correct=search.same_answer(problem.answer, result.answer),
-            tokens=result.tokens_generated,
-            tokens_pruned=result.tokens_pruned,
-            seconds=round(now - last, 4),
-            text=result.text,
-        )
+        now = time.perf_counter()
+        yield attempts[index].outcome(result, now - last)
         last = now
     yield from too_long
 
 
+def _take_over(journal: Journal, attempts: Sequence[Attempt], spec: str) -> None:
+    """One grader judges all that is reported together, whichever release recorded it."""
+    if journal.needs_grading:
+        by_key = {attempt.key: attempt for attempt in attempts}
+        journal.outcomes = {key: graded_again(one, by_key) for key, one in journal.outcomes.items()}
+    if old := sum(outcome.paths is None for outcome in journal.outcomes.values()):
+        note = (
+            f"note: {old:,} results of {spec} are from a release that cut long thoughts off and "
+            "recorded no paths. To take them afresh, give another --out."
+        )
+        print(printable(note), file=sys.stderr)
+
+
 def _fill(
     journal: Journal,
-    problems: Sequence[Problem],
-    solve: Callable[[Sequence[Problem]], Iterator[Outcome]],
+    attempts: Sequence[Attempt],
+    solve: Callable[[Sequence[Attempt]], Iterator[Outcome]],
     show: Callable[[int, int, str], None],
 ) -> None:
-    """Adds the outcomes that it lacks. A problem that is listed twice is solved once."""
-    copies = Counter(problem.key for problem in problems)
-    known = [journal.outcomes[one.key].correct for one in problems if one.key in journal.outcomes]
+    """Adds the outcomes that it lacks."""
+    known = [journal.outcomes[one.key].correct for one in attempts if one.key in journal.outcomes]
     done, right = len(known), sum(known)
-    show(done, len(problems), f"({right} right)")
-    left = {one.key: one for one in problems if one.key not in journal.outcomes}
-    for outcome in solve(list(left.values())):
+    show(done, len(attempts), f"({right} right)")
+    for outcome in solve([one for one in attempts if one.key not in journal.outcomes]):
         journal.add(outcome)
-        done += copies[outcome.key]
-        right += copies[outcome.key] * outcome.correct
-        show(done, len(problems), f"({right} right)")
+        done += 1
+        right += outcome.correct
+        show(done, len(attempts), f"({right} right)")
 
 
 def _report(summaries: Sequence[Summary], out: Path) -> None:
-    table = Table("strategy", "problems", "accuracy (95%)", "tokens each", "seconds each", box=None)
+    costs = ("tokens each", "seconds each")
+    table = Table("strategy", "problems", "accuracy (95%)", *costs, box=None)
+    by_path = Table("strategy", "k", "avg@k", "pass@k", "paths", "landed", "cut", box=None)
+    by_path.columns[0].overflow = "fold"
     table.columns[0].overflow = "fold"
     for one in summaries:
         table.add_row(
@@ -175,11 +192,14 @@ def _report(summaries: Sequence[Summary], out: Path) -> None:
             f"{one.tokens:,.0f} ± {one.tokens_margin:,.0f}",
             f"{one.seconds:.2f}",
         )
+        shares = (f"{share:.1%}" for share in (one.avg_at_k, one.pass_at_k))
+        counts = (f"{count:,}" for count in (one.paths, one.landed, one.cut))
+        by_path.add_row(Text(printable(one.name)), f"{one.k:,}", *shares, *counts)
     console = Console()
     console.width = console.width if console.is_terminal else 200
-    console.print(table)
+    console.print(table, "", by_path, "")
     try:
         (out / "plot.svg").write_text(draw(summaries), encoding="utf-8")
     except OSError as error:
         raise Error(f"cannot write {out / 'plot.svg'}: {error.strerror}") from None
-    print(printable(f"The answers and plot.svg are in {out}."))
+    print(printable(f"The answers and plot.svg are in {out}. The grader is {grader_name()}."))

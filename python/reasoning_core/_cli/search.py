@@ -1,19 +1,20 @@
 """`reasoning-core search`, which draws its tree as it grows."""
 
+import sys
 import time
 from collections.abc import Collection
 from typing import Annotated
 
 import typer
 from rich.console import Console, Group
-from rich.live import Live
 from rich.text import Text
 
-from .. import Node, _core
+from .. import Generator, Node, _core
 from ..search import Result, Search
 from . import specs
 from .arguments import Model, Prompt, Raw, Seed, System, TopP, read_prompt
 from .loading import Loading, with_loading_options
+from .progress import showing
 from .view import format_bytes, printable
 
 
@@ -22,9 +23,7 @@ def search(
     loading: Loading,
     model: Model,
     prompt: Prompt,
-    strategy: Annotated[
-        str, typer.Option(help=specs.STRATEGY_HELP)
-    ] = "beam:width=3,children=3,steps=6,step_tokens=48",
+    strategy: Annotated[str, typer.Option(help=specs.STRATEGY_HELP)] = "beam:width=2,children=2",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most on one path.")] = 1024,
     raw: Raw = False,
     system: System = None,
@@ -32,41 +31,75 @@ def search(
     top_p: TopP = None,
     seed: Seed = None,
     thinking_budget: specs.Budget = None,
+    answer_tokens: specs.AnswerTokens = None,
     governors: specs.Governors = None,
 ) -> None:
     """Search for one answer, and show the tree as it grows."""
     request = read_prompt(prompt, raw, system)
     chosen = specs.strategy(strategy)
-    options = specs.governing(thinking_budget, governors)
+    options = specs.governing(thinking_budget, governors, answer_tokens)
     options |= {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
     console = Console()
+    print(printable(f"Loading {model} …"), file=sys.stderr, flush=True)
     with loading.load(model) as generator:
-        start = time.perf_counter()
         problem = generator.tokenize(request) if isinstance(request, str) else request
-        state = Search(generator, problem, **options)
-        with Live(
-            console=console,
-            get_renderable=lambda: Group(*_tree_lines(state, console.width)[1 - console.height :]),
-            auto_refresh=console.is_terminal,
-            refresh_per_second=5,
-            transient=True,
-        ):
+        watch = _Watch(generator, max_tokens)
+        with showing(console, watch.status, lambda: watch.lines(console.width)):
+            watch.state = state = Search(generator, problem, **options)
             result = state.run(chosen)
-        seconds = time.perf_counter() - start
+        seconds = watch.seconds()
         stats = generator.stats()
     console.print(Group(*_tree_lines(state, console.width, set(result.path))))
     console.print(Text("★ the answer's path   ● kept   ✗ pruned   ∎ ended", "dim"))
     console.print(Text("\nAnswer", "bold"))
     console.print(Text(_answer(result)), soft_wrap=True)
+    if result.answer is not None:
+        console.print(
+            Text.assemble(("\nFinal answer: ", "bold"), _one_line(result.answer)), soft_wrap=True
+        )
     shared = format_bytes(result.tokens_shared * stats.page_bytes / stats.page_tokens)
     summary = (
         f"\n{result.tokens_generated:,} tokens in {seconds:.1f} s: "
         f"{result.tokens_generated / seconds:.0f} tokens/s (seed {result.seed}), "
         f"{result.tokens_pruned:,} of them pruned\n"
+        f"{len(result.endings):,} paths ended: {result.paths_landed:,} had their thought landed, "
+        f"and {result.paths_cut:,} were cut off\n"
         f"Sharing saved {result.tokens_shared:,} tokens of KV ({shared}), against storing each "
         "path apart"
     )
     console.print(Text(summary), soft_wrap=True)
+
+
+class _Watch:
+    """What a search has done so far. Other threads ask it while the search runs."""
+
+    def __init__(self, generator: Generator, max_tokens: int) -> None:
+        self._generator = generator
+        self._max_tokens = max_tokens
+        self._start = time.perf_counter()
+        self.state: Search | None = None
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
+    def lines(self, width: int) -> list[Text]:
+        return _tree_lines(self.state, width) if self.state else []
+
+    def status(self) -> str:
+        seconds, stats = self.seconds(), self._generator.stats()
+        reading = self.state is None
+        tokens = stats.tokens_computed if reading else stats.tokens_generated
+        stage = "reading the prompt" if self.state is None else self._stage(self.state)
+        return f"{seconds:.0f} s, {tokens:,} tokens, {tokens / seconds:.1f} tokens/s: {stage}"
+
+    def _stage(self, state: Search) -> str:
+        running = [(node, run.output()) for node in state.tree.nodes for run in node._handle.runs()]
+        if not running:
+            return "choosing"
+        longest = max(state.length(node) + len(output["token_ids"]) for node, output in running)
+        answering = any(output["text"].strip() for _, output in running)
+        doing = "answering" if answering else "thinking"
+        return f"{doing}, at token {longest:,} of at most {self._max_tokens:,}"
 
 
 def _answer(result: Result) -> str:
@@ -76,7 +109,7 @@ def _answer(result: Result) -> str:
     if best.finish_reason == "eos":
         return printable(result.text.strip())
     if not result.text.strip():
-        return "(none: the model was still thinking; raise --max-tokens or set --thinking-budget)"
+        return "(none: the model was still thinking; see --max-tokens and --answer-tokens)"
     looped = best.governor == "loop" and not best.thinking_end
     return printable(result.text.strip()) + (
         " … (it looped)" if looped else " … (cut short; see --max-tokens)"

@@ -1,24 +1,18 @@
 """`reasoning-core serve`."""
 
-import hashlib
-import json
 import os
-import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from .. import ArgumentError, Generator, ModelError, ValueHead, _checks
-from .._files import read_user_file
 from . import specs
 from .arguments import Model
+from .keys import KEY_VARIABLE, gather_keys
 from .loading import Loading, with_loading_options
 from .view import printable
-
-_KEY_VARIABLE = "REASONING_CORE_API_KEY"
 
 
 @with_loading_options
@@ -30,7 +24,7 @@ def serve(
     name: Annotated[str | None, Option(help="The model's, for clients. Default: MODEL.")] = None,
     api_key: Annotated[
         list[str] | None,
-        Option(help=f"Each has its own namespace. May be repeated, or set in {_KEY_VARIABLE}."),
+        Option(help=f"Each has its own namespace. May be repeated, or set in {KEY_VARIABLE}."),
     ] = None,
     api_keys: Annotated[
         Path | None, Option(help="A file with a key and its namespace on each line.")
@@ -65,7 +59,7 @@ def serve(
         raise ArgumentError("a prefill worker trusts its callers, so give it its own --api-key")
     if any(map(os.path.isfile, [*(api_key or ()), prefill_key or ""])):
         raise ArgumentError("a key names a file. Give the key itself, or use --api-keys.")
-    keys = _keys(api_key or [], api_keys)
+    keys = gather_keys(api_key or [], api_keys)
     limits = Limits(**dict(_limit(one, list(vars(Limits()))) for one in limit or ()))
     scorers = {"value-head": ValueHead(value_head)} if value_head else {}
     defaults = specs.governing(thinking_budget, governors)
@@ -109,38 +103,3 @@ def _limit(setting: str, known: list[str]) -> tuple[str, Any]:
         return name, float(text) if name.endswith("_seconds") else int(text)
     except ValueError:
         raise ArgumentError(f"expected such as {name}=16, got {setting!r}") from None
-
-
-def _keys(given: list[str], file: Path | None) -> dict[str, str] | None:
-    """A variable that is set but empty is an error, and not a server without keys."""
-    if not given and _KEY_VARIABLE in os.environ:
-        given = [os.environ[_KEY_VARIABLE].strip()]
-    keys: dict[str, str] = {}
-    for key, namespace in [*((key, "") for key in given), *(_read_keys(file) if file else ())]:
-        _checks.api_key("an API key", key)
-        namespace = namespace or f"key-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-        if keys.setdefault(key, namespace) != namespace:
-            raise ArgumentError(f"one key is in two namespaces: {keys[key]!r} and {namespace!r}")
-    if file and not keys:
-        raise ArgumentError(f"{file} has no keys")
-    return keys or None
-
-
-def _read_keys(file: Path) -> Iterator[tuple[str, str]]:
-    """No message quotes a key."""
-    text = read_user_file(file)
-    if text.lstrip().startswith(("{", "[")):
-        try:
-            pairs = json.loads(text, object_pairs_hook=tuple)
-        except (ValueError, RecursionError) as error:
-            raise ArgumentError(f"{file} is not valid JSON: {error}") from None
-        if not isinstance(pairs, tuple) or not all(isinstance(name, str) for _, name in pairs):
-            raise ArgumentError(f"{file} must be a JSON object from each key to its namespace")
-        yield from pairs
-        return
-    for number, line in enumerate(text.splitlines(), 1):
-        words = re.sub(r"(^|\s)#.*", "", line).split()
-        if len(words) > 2 or any(re.search(r"""[,;"']""", word) for word in words):
-            raise ArgumentError(f"{file}, line {number}: expected a key, a space and a namespace")
-        if words:
-            yield words[0], "".join(words[1:])

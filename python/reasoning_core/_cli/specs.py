@@ -15,6 +15,14 @@ STRATEGY_HELP = (
     f"beam:width=2,scorer=judge. A scorer is {', '.join(SCORERS)} or a value head's file."
 )
 Budget = Annotated[int | None, Option(min=0, help="The most thinking tokens.")]
+AnswerTokens = Annotated[
+    int | None,
+    Option(
+        min=0,
+        help="A thought lands in time to leave so many. 0 lets --max-tokens cut it off. "
+        "Default: a quarter, up to 1,024.",
+    ),
+]
 Governors = Annotated[
     list[str] | None,
     Option(
@@ -30,9 +38,12 @@ def strategy(spec: str) -> search.Strategy:
     return made
 
 
-def governing(budget: int | None, specs: Sequence[str] | None) -> Options:
+def governing(
+    budget: int | None, specs: Sequence[str] | None, answer_tokens: int | None = None
+) -> Options:
     governors: list[Governor] = [make("governor", *split(spec), GOVERNORS) for spec in specs or ()]
-    return {"thinking": None if budget is None else Thinking(budget), "governors": governors}
+    thinking = Thinking(budget, answer_tokens=answer_tokens)
+    return {"thinking": None if thinking == Thinking() else thinking, "governors": governors}
 
 
 def digests(specs: Sequence[str]) -> list[str]:

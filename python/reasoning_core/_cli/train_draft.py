@@ -22,10 +22,11 @@ def train_draft(
     loading: Loading,
     model: Model,
     prompts: Annotated[
-        Path, typer.Argument(metavar="PROMPTS", help="One a line: text, or .jsonl.")
+        Path,
+        typer.Argument(metavar="PROMPTS", help="JSON Lines, JSON, CSV, or text with one a line."),
     ],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the head.")],
-    field: Annotated[str, typer.Option(help="Where a JSON object has its prompt.")] = "prompt",
+    field: Annotated[str | None, typer.Option(help="Default: such as prompt or question.")] = None,
     tokens: Annotated[
         int, typer.Option(min=1, help="How much text to learn from, prompts included.")
     ] = 1_250_000,

@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from .. import ArgumentError, Error, _specs
-from .._eval.problems import Layout, read_problems
+from .._eval.layout import Layout
+from .._eval.problems import read_problems
 from .._value_head import FORMAT
 from . import specs
 from .arguments import AnswerField, Instruction, Limit, Model, Problems, QuestionFields, Skip

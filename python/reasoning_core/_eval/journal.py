@@ -1,25 +1,40 @@
-"""One strategy's results, as a file that grows by a line for each problem.
+"""One strategy's results, as a file that grows by a line for each attempt at a problem.
 
-Format 1 is JSON Lines: {"format": "reasoning_core eval", "version": 1, "settings": {...}}, and then
-an object with Outcome's fields for each problem, in the order they ended.
+Format 2 is JSON Lines: {"format": "reasoning_core eval", "version": 2, "grader": "...",
+"settings": {...}}, and then an object with Outcome's fields for each attempt, in the order they
+ended. Format 1 lacks "grader", the setting "answer_tokens", and the last two fields of an Outcome.
 """
 
 import dataclasses
 import fcntl
+import io
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from .._errors import ArgumentError, BusyError, StorageError
 
-_FORMAT = {"format": "reasoning_core eval", "version": 1}
+_FORMAT = "reasoning_core eval"
+_VERSION = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class PathOutcome:
+    """One of the paths that a strategy took to its end."""
+
+    answer: str | None
+    correct: bool
+    finish_reason: str | None
+    landed: bool
+    cut: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     key: str
-    """Of the question and its answer, so that the problems' order does not matter."""
+    """Of the question and its answer, so that order does not matter. Repeats add their number."""
     expected: str
     answer: str | None
     correct: bool
@@ -28,27 +43,38 @@ class Outcome:
     seconds: float
     """Since the outcome before it. Problems run together, so only the sum means anything."""
     text: str
+    finish_reason: str | None = None
+    """Of the path that the strategy chose."""
+    paths: list[PathOutcome] | None = None
+    """None in what format 1 recorded."""
+
+
+def _outcome_from(line: bytes) -> Outcome:
+    stored = dict(json.loads(line))
+    if stored.get("paths") is not None:
+        stored["paths"] = [PathOutcome(**path) for path in stored["paths"]]
+    return Outcome(**stored)
 
 
 class Journal:
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, Any], grader: str) -> None:
         self._path = path
+        self._header: dict[str, Any] = {"format": _FORMAT, "version": _VERSION, "grader": grader}
+        self._header["settings"] = json.loads(json.dumps(settings))
+        self._is_current = True  # Whether the file has that header.
         self.outcomes: dict[str, Outcome] = {}
+        self.needs_grading = False
+        """Whether another grader judged the outcomes that were there."""
+        self._file = self._open(path)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("a+b", buffering=0)
-        except OSError as error:
-            raise StorageError(f"cannot write {path}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._read(json.loads(json.dumps(settings)))
-        except BaseException as error:
+            self._read()
+        except BaseException:
             self._file.close()
-            if isinstance(error, BlockingIOError):
-                raise BusyError(f"another evaluation is writing {path}") from None
             raise
 
     def add(self, outcome: Outcome) -> None:
+        if not self._is_current:
+            self._rewrite()
         self._write(dataclasses.asdict(outcome))
         self.outcomes[outcome.key] = outcome
 
@@ -58,32 +84,66 @@ class Journal:
     def __exit__(self, *exception: object) -> None:
         self._file.close()
 
-    def _read(self, settings: dict[str, Any]) -> None:
+    @staticmethod
+    def _open(path: Path) -> io.FileIO:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = path.open("a+b", buffering=0)
+        except OSError as error:
+            raise StorageError(f"cannot write {path}: {error.strerror}") from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise BusyError(f"another evaluation is writing {path}") from None
+        return file
+
+    def _read(self) -> None:
         self._file.seek(0)
         *lines, torn = self._file.read().split(b"\n")
-        header = _FORMAT | {"settings": settings}
         try:
-            stored: Any = json.loads(lines[0]) if lines else header
-            is_ours = _FORMAT.items() <= stored.items()
-            if not is_ours or not (lines or json.dumps(_FORMAT).encode().startswith(torn[:30])):
+            stored: Any = json.loads(lines[0]) if lines else self._header
+            is_ours = stored["format"] == _FORMAT and stored["version"] in (1, _VERSION)
+            if not is_ours or not (lines or json.dumps(stored).encode().startswith(torn[:30])):
                 raise ValueError
-            outcomes = [Outcome(**json.loads(line)) for line in lines[1:] if line.strip()]
+            outcomes = [_outcome_from(line) for line in lines[1:] if line.strip()]
             was = dict(stored["settings"])
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise StorageError(
                 f"{self._path} is damaged, or is not this release's results. Give another --out."
             ) from None
-        changed = [name for name in settings | was if settings.get(name) != was.get(name)]
-        if changed and outcomes:
-            name = changed[0]
-            raise ArgumentError(
-                f"{self._path} has results for {name} {was.get(name)!r}, and now it is "
-                f"{settings.get(name)!r}. Give another --out, or delete that file."
-            )
+        if outcomes:
+            self._check_settings(was)
         self.outcomes = {outcome.key: outcome for outcome in outcomes}
         self._file.truncate(self._file.tell() - len(torn) if outcomes else 0)
-        if not outcomes:
-            self._write(header)
+        if outcomes:
+            self._is_current = stored == self._header
+            self.needs_grading = stored.get("grader") != self._header["grader"]
+        else:
+            self._write(self._header)
+
+    def _check_settings(self, was: dict[str, Any]) -> None:
+        settings = self._header["settings"]
+        for name in settings | was:
+            # Format 1 cut thoughts off, so it resumes with that setting and with the default.
+            is_format_1 = name == "answer_tokens" and name not in was and not settings[name]
+            if settings.get(name) != was.get(name) and not is_format_1:
+                raise ArgumentError(
+                    f"{self._path} has results for {name} {was.get(name)!r}, and now it is "
+                    f"{settings.get(name)!r}. Give another --out, or delete that file."
+                )
+
+    def _rewrite(self) -> None:
+        """In today's format. The old file stays until the new one is whole."""
+        new = self._path.with_suffix(".partial")
+        with self._file:
+            self._file = self._open(new)
+            self._file.truncate(0)
+            for value in (self._header, *map(dataclasses.asdict, self.outcomes.values())):
+                self._write(value)
+            os.fsync(self._file.fileno())
+            new.replace(self._path)
+        self._is_current = True
 
     def _write(self, value: object) -> None:
         line = json.dumps(value).encode() + b"\n"

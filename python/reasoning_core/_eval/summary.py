@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean, stdev
 
 from .. import _svg
 from .journal import Outcome
@@ -15,7 +15,10 @@ _WIDTH, _HEIGHT, _GAP, _TOP = 300, 200, 60, 30
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """Tokens and seconds are for one problem. Intervals are 95%; accuracy's is Wilson's."""
+    """Each distinct problem counts once, with the mean of its attempts.
+
+    Tokens and seconds are for one attempt. Intervals are 95%, and accuracy's is Wilson's.
+    """
 
     name: str
     problems: int
@@ -25,24 +28,49 @@ class Summary:
     tokens: float
     tokens_margin: float
     seconds: float
+    k: int
+    """The most paths that one problem had, over all its attempts."""
+    avg_at_k: float
+    """The share of a problem's paths that are right."""
+    pass_at_k: float
+    """The share of problems with a path that is right."""
+    paths: int
+    landed: int
+    cut: int
 
 
-def summarise(name: str, outcomes: Sequence[Outcome]) -> Summary:
-    count = len(outcomes)
-    share = sum(outcome.correct for outcome in outcomes) / count
+def _verdicts(attempts: Sequence[Outcome]) -> list[bool]:
+    """An attempt that records no paths counts as one."""
+    each = ([path.correct for path in one.paths or ()] or [one.correct] for one in attempts)
+    return [verdict for verdicts in each for verdict in verdicts]
+
+
+def summarise(name: str, problems: Sequence[Sequence[Outcome]]) -> Summary:
+    """`problems` has the attempts at each."""
+    count = len(problems)
+    outcomes = [outcome for attempts in problems for outcome in attempts]
+    paths = [path for outcome in outcomes for path in outcome.paths or ()]
+    verdicts = list(map(_verdicts, problems))
+    share = fmean(fmean(one.correct for one in attempts) for attempts in problems)
     pull = _Z**2 / count
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * (share * (1 - share) + pull / 4)) / (1 + pull)
-    tokens = [outcome.tokens for outcome in outcomes]
+    tokens = [fmean(one.tokens for one in attempts) for attempts in problems]
     return Summary(
         name=name,
         problems=count,
         accuracy=share,
         lowest=max(0, centre - margin),
         highest=min(1, centre + margin),
-        tokens=statistics.fmean(tokens),
-        tokens_margin=_Z * statistics.stdev(tokens) / math.sqrt(count) if count > 1 else 0,
-        seconds=statistics.fmean(outcome.seconds for outcome in outcomes),
+        tokens=fmean(tokens),
+        tokens_margin=_Z * stdev(tokens) / math.sqrt(count) if count > 1 else 0,
+        seconds=fmean(outcome.seconds for outcome in outcomes),
+        k=max(map(len, verdicts)),
+        avg_at_k=fmean(map(fmean, verdicts)),
+        pass_at_k=fmean(map(any, verdicts)),
+        paths=len(paths),
+        landed=sum(path.landed for path in paths),
+        cut=sum(path.cut for path in paths),
     )
 
 

@@ -18,6 +18,7 @@ from .._files import read_user_file
 
 MAX_TOKENS = 2**24
 MAX_REQUESTS = 1_000_000
+_WITH_THOUSANDS = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,9 +115,29 @@ def _tokens(name: str, value: object) -> int:
     return _checks.integer(name, value, range(1, MAX_TOKENS + 1))
 
 
+def _check_thousands(path: str, lines: list[str]) -> None:
+    """Split at its comma, 1,024 would be the length 1 with the weight 24."""
+    rows = [line.strip() for line in lines]
+    has_two_columns = any(re.match(r"\"?[A-Za-z][^,]*,\W*[A-Za-z]", row) for row in rows)
+    # A row such as 4096,120 or 64,0.5 shows that the comma does part two columns.
+    has_two_columns |= any(
+        re.fullmatch(r"\d+, *[^,]+", row) and not re.fullmatch(_WITH_THOUSANDS, row) for row in rows
+    )
+    pattern = rf"{_WITH_THOUSANDS},[^,]+" if has_two_columns else rf"{_WITH_THOUSANDS}(,[^,]*)?"
+    for number, row in enumerate(rows, 1):
+        if re.fullmatch(pattern, row):
+            raise ArgumentError(
+                f"{path}, line {number}: the comma in {reprlib.repr(row)} may mark thousands or "
+                "start another column. Write lengths without a thousands mark, and put the header "
+                "length,probability over two columns."
+            )
+
+
 def _histogram(path: str) -> tuple[list[int], list[float]]:
     lines = _read(path, "a length, LOW-HIGH, or a CSV file").splitlines()
     delimiter = next((mark for mark in "\t;" if any(mark in line for line in lines[:2])), ",")
+    if delimiter == ",":
+        _check_thousands(path, lines)
     lengths: list[int] = []
     weights: list[float] = []
     columns = 0
@@ -125,6 +146,9 @@ def _histogram(path: str) -> tuple[list[int], list[float]]:
         if not cells or cells[0][0] == "#" or (not lengths and cells[0][0].isalpha()):
             continue  # A blank line, a comment or the header.
         columns = columns or len(cells)
+        # Where semicolons part the columns, a comma is the decimal mark.
+        if delimiter != ";" and re.fullmatch(_WITH_THOUSANDS, cells[0]):
+            cells[0] = cells[0].replace(",", "")
         try:
             if len(cells) != columns or not re.fullmatch(r"[0-9]{1,12}([.,]0)?", cells[0]):
                 raise ValueError(f"got {reprlib.repr(row)}")
@@ -143,7 +167,8 @@ def _histogram(path: str) -> tuple[list[int], list[float]]:
 
 def draw_lengths(source: str, count: int, generator: random.Random) -> list[int]:
     """From "N", from "LOW-HIGH" evenly, or from a CSV file of lengths and their probabilities."""
-    if match := re.fullmatch(r"([0-9]{1,12})(?:-([0-9]{1,12}))?", source):
+    plain = re.sub(rf"\b{_WITH_THOUSANDS}\b", lambda number: number[0].replace(",", ""), source)
+    if match := re.fullmatch(r"([0-9]{1,12})(?:-([0-9]{1,12}))?", plain):
         low, high = sorted(_tokens("a length", int(end)) for end in match.groups(match[1]))
         return [generator.randint(low, high) for _ in range(count)]
     return generator.choices(*_histogram(source), k=count)

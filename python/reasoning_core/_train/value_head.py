@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import ArgumentError, Generator, Node, Options
 from .._eval.problems import Problem
-from ..search import Search, logprob, same_answer, solve_as_completed
+from ..search import Search, logprob, solve_as_completed
 
 Floats = NDArray[numpy.floating[Any]]
 _STEPS_IN_EXAMPLE = 8
@@ -72,7 +72,7 @@ def collect(
         examples[index] = [
             Example(
                 states.pop(node),
-                same_answer(problems[index].answer, answers.pop(node)),
+                problems[index].accepts(answers.pop(node)),
                 logprob(node),
             )
             for node in result.tree.root.children[:samples]

@@ -2,10 +2,10 @@
 
 // Settings to start from, and whether the strategy takes a scorer.
 const STRATEGIES = {
-  beam: ["width=3,children=3,steps=6,step_tokens=48", true],
-  rebase: ["width=3,children=3,steps=6,step_tokens=48", true],
-  dvts: ["width=3,children=3,steps=6,step_tokens=48", true],
-  mcts: ["rounds=4,batch=2,children=2,step_tokens=48", true],
+  beam: ["width=2,children=2", true],
+  rebase: ["width=2,children=2", true],
+  dvts: ["width=2,children=2", true],
+  mcts: ["rounds=4,batch=2,children=2", true],
   "best-of-n": ["n=8", true],
   vote: ["n=8", false],
   deepconf: ["n=16,warmup=4,batch=4,window=64", false],
@@ -50,10 +50,11 @@ function searchSpec() {
   return `${byId("strategy").value}:${settings.filter(Boolean).join(",")}`;
 }
 
-function sayOutcome({ status, answer, error }) {
-  if (status === "failed") say(error.message, true);
-  else if (status === "running") say("Searching…");
-  else say(answer === null ? "No answer was found" : `Answer: ${answer.slice(0, 200)}`);
+function sayOutcome({ status, answer, error, paths, paths_landed: landed, paths_cut: cut }) {
+  if (status === "failed") return say(error.message, true);
+  if (status === "running") return say("Searching…");
+  const found = answer === null ? "No answer was found" : `Answer: ${answer.slice(0, 200)}`;
+  say(`${found} · of ${paths} ${paths === 1 ? "path" : "paths"}, ${landed} landed and ${cut} cut off`);
 }
 
 // One loop at a time, which goes round again if anything was asked for meanwhile.
@@ -95,7 +96,7 @@ async function search(tree) {
     messages: [{ role: "user", content: problem }],
     search: searchSpec(),
     governors: byId("loops").checked ? ["loop"] : null,
-    ...numbers("max_tokens", "thinking_token_budget", "temperature", "seed"),
+    ...numbers("max_tokens", "thinking_token_budget", "answer_tokens", "temperature", "seed"),
   };
   tree.id = (await call("POST", "trees", request, { signal: tree.opening.signal })).id;
   Object.assign(view, { problem, chosenByUser: false, selected: null });
@@ -120,7 +121,9 @@ async function fork(tree, node, kept) {
   reporting(tree, () => follow(tree));
   try {
     const seed = Math.floor(Math.random() * 2 ** 48);
-    const options = { n: 2, seed, ...numbers("max_tokens", "temperature") };
+    const options = { n: 2, seed, ...numbers("max_tokens", "answer_tokens", "temperature") };
+    // A search lands its thoughts by itself, and a plain expansion has to be asked to.
+    options.answer_tokens ??= Math.min(Math.ceil((options.max_tokens ?? 4096) / 4), 1024);
     const made = await call("POST", `${nodes}/${await forkPoint(nodes, node, kept)}/expand`, options);
     if (tree === current && view.selected === node.id) {
       view.drawn.get(node.id)?.card.classList.remove("selected");

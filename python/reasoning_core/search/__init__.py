@@ -1,7 +1,9 @@
 """Search strategies. Each is a short module on the public tree API: copy one and change it."""
 
-from ._answers import extract_answer, same_answer
-from ._base import Result, Search, Strategy
+from ._answers import extract_answer
+from ._base import Search, Strategy
+from ._grading import same_answer
+from ._result import Ending, Result
 from ._scorers import Judge, Scorer, confidence, logprob
 from ._settings import check_counts, check_range
 from ._solving import solve, solve_as_completed, solve_many
@@ -20,6 +22,7 @@ __all__ = [
     "BestOfN",
     "Debate",
     "DeepConf",
+    "Ending",
     "Judge",
     "Result",
     "Scorer",

@@ -1,57 +1,84 @@
-"""Finds the final answer in a text, and compares answers."""
+"""Finds the final answer in a text."""
 
-import functools
-import importlib.util
-import logging
 import re
-import threading
-from fractions import Fraction
 
-_LONGEST_ANSWER = 500
+_LONGEST_LINE = 500
+_LONGEST_ENDING = 4000
+
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212]\$?)?(?<![\d.])(?:{_DIGITS})(?:/\d+)?")
-_ANNOUNCED = re.compile(r"answer\W{0,3}(?:is\b|:)[\s:*]*(?:(?:\\\[|\$\$)\s*)?(.*)", re.IGNORECASE)
-_LAST_LINE_MARK = re.compile(r"####(.*)")
-_CLAUSE_END = re.compile(r"[,;.]\s|\s(?:since|because|as|which|for)\s")
-_FORMULA = re.compile(r"\$((?:\\\$|[^$])*[^$\s\\])\$(?!\d)|\\\((.+?)\\\)")
-_ALGEBRA = re.compile(r"\\|\^|\d[a-z]\s*[-+]")
-_CHOICE = re.compile(r"\(?([A-J])(?:\)|[.*]*$)")
-# Powers and factorials that SymPy could take hours over. Its own time limit needs the main thread.
-_COSTLY = re.compile(
-    r"(\^|\*\*).*(\^|\*\*).*(\^|\*\*)|(\^|\*\*)[^\s+,-]*(\^|\*\*|\d{4})|\d{4}\D?!|!.*!|\\(?:sum|prod|int|lim)"
+_SIGN = r"(?:(?<![\w)])[-\u2212]\$?)?"
+_POWER = r"\^(?:\{[^{}]*\}|\(-?\d+\)|-?\d+)"
+_COMMAND = r"\\(?:[dt]?frac|sqrt|pi)(?![a-z])(?:\{(?:[^{}]|\{[^{}]*\})*\}|\d)*"
+# What may follow a number and still be a part of it.
+_SUFFIX = "|".join(
+    [
+        r" \d+/\d+",
+        r"/\d+",
+        r"(?::\d+)+",
+        r"[eE][-+]?\d+",
+        rf" ?(?:[x*\u00d7]|\\times|\\cdot) ?10{_POWER}",
+        _POWER,
+        r" (?:thousand|million|billion|trillion)\b",
+        rf"(?: ?{_COMMAND})+",
+    ]
 )
-_math_verify_lock = threading.Lock()  # Its parser keeps state.
+_SCALAR = rf"{_SIGN}(?:(?<![\d.])(?:{_DIGITS})(?:{_SUFFIX})?|(?:{_COMMAND})+)"
+_TUPLE = rf"[(\[] *{_SCALAR}(?:(?:, +|,(?!\d{{3}}\b)){_SCALAR})+ *[)\]]"
+_FORMULA = r"\$\$[^$]+\$\$|\$(?!\s)(?:\\\$|[^$\n])*[^$\s\\]\$(?!\d)|\\\(.+?\\\)|\\\[(?s:.+?)\\\]"
+_VALUE = re.compile(rf"(?P<formula>{_FORMULA})|{_TUPLE}|{_SCALAR}")
+_LIST = re.compile(rf"{_SCALAR}(?:(?:,|,? and|,? or) {_SCALAR})+")
+
+_BOX = re.compile(r"\\(?:boxed|fbox) *\{")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
+_ANNOUNCEMENT = re.compile(
+    r"answer\W{0,3}(?:is\b(?!\W*(?:not|correct|right|wrong)\b)|:)|final answer\W{0,3}$"
+    r"|correct (?:option|choice) is\b|####(?=.*\s*\Z)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_CHOICE = re.compile(
+    r"(?:(?i:option|choice) )?\(?([A-J])(?:\)|\**[.:,]?\**$|\**[.:,]\** |\*\*"
+    r"| (?:because|since|-) )"
+)
+_BOLD = re.compile(r"(?<![\w*])\*\*(?!Step)((?=\S)[^*\n]*?\d[^*\n]*)(?<![:\s])\*\*(?![:\w])")
+# A heading such as "Answer:" may stand over the whole working, which starts a list or leads to one.
+_WORKING = re.compile(r"1\. +\D|Step 1|[A-Za-z].*:\** *\n")
+_CLAUSE_END = re.compile(r"[,;.]\s|\s(?:since|because|as|which|for)\s")
+_ALGEBRA = re.compile(r"\\|\^|\d[a-z]\s*[-+]")
+_PROSE = re.compile(r"(?<![\\{])\b[A-Za-z]{3,} [a-z]{2,}\b")
+_SENTENCE_END = re.compile(r"\n|[.!](?:\s|(?<!\d\.)$)")
 
 
 def extract_answer(text: str) -> str | None:
-    """The last \\boxed{}; or what follows "the answer is" or "####"; or the last number or line."""
+    """The answer that the text states, or else its last number, formula or line.
+
+    An answer is stated in \\boxed{}, in <answer> tags, or after "the answer is" or "####".
+    """
+    if stated := stated_answer(text):
+        return stated
+    ending = text.strip()[-_LONGEST_ENDING:]
+    before, _, line = ending.rpartition("\n")
+    if conclusion := _conclusion(line, before):
+        return conclusion
+    return values[-1] if (values := _values(ending)) else line.strip(" .*") or None
+
+
+def stated_answer(text: str, *, is_cut: bool = False) -> str | None:
+    """In a text that `is_cut`, a sentence that is not complete states nothing."""
     if boxed := _last_boxed(text):
         return boxed
-    last_line = text.strip().rpartition("\n")[2]
-    announced = _ANNOUNCED.findall(text) + _LAST_LINE_MARK.findall(last_line)
-    if lines := [line.strip() for line in announced if line.strip()]:
-        return _announced_answer(lines[-1][:_LONGEST_ANSWER])
-    if numbers := _NUMBER.findall(text):
-        return str(numbers[-1])
-    return last_line.strip(" .*") or None
-
-
-def same_answer(first: str | None, second: str | None) -> bool:
-    """As text or as numbers, and otherwise through math-verify, if it is installed."""
-    if first is None or second is None:
-        return False
-    plain = _plain(first), _plain(second)
-    if plain[0].casefold() == plain[1].casefold():
-        return True
-    one, other = map(_number, plain)
-    if one is not None and other is not None:
-        return abs(one - other) * 10**6 < 1
-    return _has_math_verify() and _math_verify(first, second)
+    if tagged := [inner.strip() for inner in _TAGGED.findall(text) if inner.strip()]:
+        return stated_answer(tagged[-1]) or _answer_in(tagged[-1][:_LONGEST_LINE], "")
+    for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
+        rest = text[announcement.end() : announcement.end() + _LONGEST_LINE]
+        rest = re.sub(r"^(?:[\s:]|\*+(?![*\w$\\]))+", "", rest)
+        if rest and not _WORKING.match(rest) and (not is_cut or _SENTENCE_END.search(rest)):
+            return _answer_in(rest, text[: announcement.start()][-_LONGEST_ENDING:])
+    return None
 
 
 def _last_boxed(text: str) -> str | None:
     """Of those that are closed."""
-    for rest in reversed(text.split("\\boxed{")[1:]):
+    for rest in reversed(_BOX.split(text)[1:]):
         depth = 1
         for end, character in enumerate(rest):
             depth += (character == "{") - (character == "}")
@@ -60,49 +87,49 @@ def _last_boxed(text: str) -> str | None:
     return None
 
 
-def _announced_answer(line: str) -> str:
-    if choice := _CHOICE.match(line):
+def _answer_in(statement: str, before: str) -> str | None:
+    """`statement` follows an announcement, and its first line has the answer."""
+    line = statement.partition("\n")[0].strip()
+    if choice := _CHOICE.match(line.lstrip("*")):
         return choice[1]
-    if formula := _FORMULA.match(line):
-        return (formula[1] or formula[2]).strip()
-    clause = line.removesuffix("\\]").removesuffix("$$")
-    if not _ALGEBRA.search(clause):
-        for part in (_CLAUSE_END.split(clause)[0].rpartition("=")[2], clause):
-            if number := _NUMBER.search(part):
-                return number[0]
-    return clause.strip(" .*")
+    leading = _VALUE.match(statement.lstrip("*"))
+    if leading and leading["formula"]:
+        return _without_delimiters(leading[0])
+    if _LIST.fullmatch(listed := line.strip(" .*")):
+        return re.sub(",? (?:and|or) ", ", ", listed)
+    if leading and leading[0][0] in "([":
+        return leading[0]
+    if not leading and (conclusion := _conclusion(line, before)):
+        return conclusion
+    if _ALGEBRA.search(line) and not _PROSE.search(line):
+        return line.strip(" .*")
+    for part in (_CLAUSE_END.split(line)[0].rpartition("=")[2], line):
+        if values := _values(part):
+            return values[0]
+    return line.strip(" .*") or None
 
 
-def _plain(answer: str) -> str:
-    answer = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", answer)
-    answer = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", answer)
-    answer = re.sub(r"\\[!,; ]|\\left|\\right|\\?[$%€£]", "", answer)
-    answer = re.sub(r"(?<!\d)\s|\s(?!\d)|\s(?=\d{3}\b)", "", answer)  # "1 000", but not "1 2".
-    return answer.replace("{,}", ",").replace("\u2212", "-").rstrip(".")
-
-
-def _number(plain: str) -> Fraction | None:
-    if len(plain) > _LONGEST_ANSWER or not _NUMBER.fullmatch(plain):
+def _conclusion(line: str, before: str) -> str | None:
+    """Of a sentence with several numbers, the one in bold, or else the result worked out last."""
+    if "=" in line.rpartition(". ")[2] and not _BOLD.search(line):
         return None
-    top, _, bottom = plain.replace(",", "").partition("/")
-    return Fraction(top) / int(bottom or 1) if int(bottom or 1) else None
+    if bold := _BOLD.findall(line):
+        return next(iter(_values(bold[-1].rpartition("=")[2])), None)
+    working, _, sentence = f"{before}. {line}".rpartition(". ")
+    _, equals, rest = working.rpartition("=")
+    result = re.search(_SCALAR, rest.partition("\n")[0]) if equals else None
+    return result[0] if result and result[0] in _values(sentence) else None
 
 
-@functools.cache
-def _has_math_verify() -> bool:
-    return importlib.util.find_spec("math_verify") is not None
+def _values(text: str) -> list[str]:
+    """Its numbers and formulas. Only an equation's result counts, and a lone variable does not."""
+    found = (
+        _without_delimiters(value[0]).rpartition("=")[2].strip() if value["formula"] else value[0]
+        for value in _VALUE.finditer(text)
+    )
+    return [value for value in found if re.search(r"[\d\\]", value)]
 
 
-@functools.lru_cache(maxsize=4096)
-def _math_verify(first: str, second: str) -> bool:
-    if any(len(text) > _LONGEST_ANSWER or _COSTLY.search(text) for text in (first, second)):
-        return False
-    with _math_verify_lock:
-        import math_verify
-
-        logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns of the missing limit.
-        one, other = (
-            math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None)
-            for text in (first, second)
-        )
-        return bool(math_verify.verify(one, other, timeout_seconds=None))
+def _without_delimiters(formula: str) -> str:
+    width = 2 if formula.startswith(("$$", "\\(", "\\[")) else 1
+    return formula[width:-width].strip().rstrip(".,")

@@ -1,19 +1,21 @@
-"""What the strategies share: one problem's tree, and the result."""
+"""What the strategies share: one problem's tree, and the steps that grow it."""
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
+import itertools
 import math
-import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Unpack
+from typing import Any, NamedTuple, Protocol, Unpack
 
-from reasoning_core import ArgumentError, Generator, Node, Options, Thinking, Tree
+from reasoning_core import ArgumentError, Generator, Node, Options, Tree
 
-from .. import _checks
-from ._answers import extract_answer, same_answer
+from .. import _checks, _core
+from . import _paths
+from ._answers import extract_answer, stated_answer
+from ._grading import Groups
+from ._result import Ending, Result
 from ._scorers import Scorer
 
 # Text is a user's message. Token ids are taken as given.
@@ -26,31 +28,11 @@ class Strategy(Protocol):
         """Grows the search's tree, and returns the end of the best path."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Result:
-    answer: str | None
-    """The final answer in `text`, if it has one."""
-    text: str = dataclasses.field(repr=False)
-    """What the best path says after its thinking."""
-    path: list[Node] = dataclasses.field(repr=False)
-    """The best path, from the root down."""
-    tree: Tree = dataclasses.field(repr=False)
-    """It is closed, and can be read and saved."""
-    scores: Mapping[Node, float] = dataclasses.field(repr=False)
-    seed: int
-    tokens_generated: int
-    """In all branches and probes."""
-    tokens_shared: int
-    """What the paths would have held twice or more, had they been stored apart."""
-    tokens_pruned: int
-    """Those generated in branches that were pruned."""
+class _Turn(NamedTuple):
+    """Where a path's last turn began, and how many tokens it has had since."""
 
-    def save_html(self, path: str | os.PathLike[str]) -> None:
-        """The tree's page, with the search's scores and its best path."""
-        self.tree.save_html(path, self.scores, self.path[-1])
-
-    def _repr_html_(self) -> str:
-        return self.tree._repr_html_(self.scores, self.path[-1])
+    start: int
+    used: int
 
 
 class Search:
@@ -59,7 +41,8 @@ class Search:
     Every method waits for all the runs that it starts, and answers in the order asked. So no
     decision can depend on which run finishes first, and a seed fixes the result.
 
-    `max_tokens` is for each whole path. The other options are the tree's.
+    `max_tokens` is for each whole path, and a thought lands in time to leave room for its answer.
+    The other options are the tree's.
     """
 
     seed: int
@@ -87,17 +70,17 @@ class Search:
         self.root = self.tree.root
         self.is_chat = isinstance(problem[0], Mapping)
         self.options = options
-        self._max_tokens = options.get("max_tokens")
         self.scores = {}
-        room = gen.info().context_length - len(self.root.token_ids)
-        room = room if self._max_tokens is None else min(room, self._max_tokens)
-        self._thinking = _with_room_for_answer(gen, options.get("thinking"), room)
+        self._max_tokens = options.get("max_tokens")
+        self._context_length = gen.info().context_length
         stop = options.get("stop") or []
         self._stops = [stop] if isinstance(stop, str) else stop
         self._extract = extract
         self._answers: dict[Node, str | None] = {}
         self._scored_by: dict[Node, Scorer] = {}
-        self._unfinished = {self.root}
+        self._groups = Groups()
+        self._paused: set[Node] = set()  # Steps that their paths can go on from.
+        self._turns = {self.root: _Turn(len(self.root.token_ids), 0)}
         self._expansions = 0
 
     def run(self, strategy: Strategy) -> Result:
@@ -106,57 +89,110 @@ class Search:
             best = strategy(self)
         if not isinstance(best, Node):
             raise ArgumentError(f"a strategy must return a Node, got {best!r}")
-        path = [best]
-        while parent := path[-1].parent:
-            path.append(parent)
         sampled = [node for node in self.tree.nodes if node.finish_reason]
+        endings = self.endings()
         return Result(
             answer=self.answer(best),
             text=best.path_answer,
-            path=path[::-1],
+            path=list(_paths.upwards(best))[::-1],
             tree=self.tree,
             scores=self.scores,
+            endings=endings,
+            paths_landed=sum(ending.is_landed for ending in endings),
+            paths_cut=sum(ending.is_cut for ending in endings),
             seed=self.seed,
-            tokens_generated=sum(map(_cost, sampled)),
-            tokens_shared=_tokens_shared(self.tree.nodes),
-            tokens_pruned=sum(_cost(node) for node in sampled if node.pruned),
+            tokens_generated=sum(map(_paths.cost, sampled)),
+            tokens_shared=_paths.tokens_shared(self.tree.nodes),
+            tokens_pruned=sum(_paths.cost(node) for node in sampled if node.pruned),
         )
 
     def sample(self, count: int, first: int = 0, **options: Any) -> list[Node]:
         """Whole answers to the problem. Sample i is the same however they are batched."""
-        first += self.options.get("index") or 0
-        return self.root.expand(count, **{"index": first, "thinking": self._thinking, **options})
+        options = {"index": first + (self.options.get("index") or 0), **options}
+        step = _core.PathStep(_least(self._limit(self.root), options.get("max_tokens")), 0, "", 0)
+        family = self.root._family
+        return family.finish(family.start([self.root], count, options, step))
 
     def grow(
-        self, parents: Sequence[Node], step: str | None = None, step_tokens: int | None = None
+        self,
+        parents: Sequence[Node],
+        step: str | None = None,
+        step_tokens: int | None = None,
+        *,
+        min_step_tokens: int = 0,
     ) -> list[Node]:
         """A child for each of `parents`, in one batch. List a parent again for another child.
 
-        Each ends at the text `step`, after `step_tokens`, or where its path does.
+        Each ends at the text `step` once it has `min_step_tokens`, after `step_tokens`, or where
+        its path does.
         """
         if self.options.get("min_tokens"):
             raise ArgumentError("min_tokens needs a strategy that samples whole answers, not steps")
         parents = _nodes("parents", parents)
+        step = _checks.optional(_checks.text, "step", step) or ""
+        step_tokens = _checks.optional(_checks.count, "step_tokens", step_tokens)
+        least = _checks.count("min_step_tokens", min_step_tokens)
         self._expansions += 1
         digest = hashlib.sha256(f"{self.seed} {self._expansions}".encode()).digest()
-        seed = int.from_bytes(digest[:6])
-        stops: Any = {"stop": [*self._stops, step], "stop_scope": "all"} if step else {}
-        limits = [_least(step_tokens, self._tokens_left(parent)) for parent in parents]
-        runs = [
-            parent.start(seed=seed, index=index, max_tokens=limit, thinking=self._thinking, **stops)
-            for index, (parent, limit) in enumerate(zip(parents, limits, strict=True))
-        ]
-        children = [run.result() for run in runs]
+        options: dict[str, Any] = {"seed": int.from_bytes(digest[:6])}
+        options |= {"stop_scope": "all"} if step else {}
+        runs = []
+        for index, parent in enumerate(parents):
+            limit, left = self._limit(parent), self._tokens_left(parent)
+            options |= {"index": index, "max_tokens": _least(left, step_tokens)}
+            path_step = _core.PathStep(limit, limit - left, step, least)
+            runs += parent._family.start([parent], 1, options, path_step)
+        children = self.root._family.finish(runs)
         for parent, child in zip(parents, children, strict=True):
             at_step = step and self._only_pauses(parent, child, step)
             paused = {"stop": at_step, "length": len(child.token_ids) == step_tokens}
-            if paused.get(str(child.finish_reason)) and self._tokens_left(child) != 0:
-                self._unfinished.add(child)
+            if paused.get(str(child.finish_reason)):
+                self._paused.add(child)
         return children
 
+    def next_turn(self, node: Node, message: str) -> Node:
+        """Appends a user's message. The answer to it has `max_tokens` of its own."""
+        if self.is_chat:
+            return node.append([{"role": "user", "content": message}])
+        turn = node.append(f"\n\n{message}\n\n")
+        self._turns[turn] = _Turn(len(turn.path_ids), 0)
+        return turn
+
+    def length(self, node: Node) -> int:
+        """The tokens of its path that count towards `max_tokens`: all since its turn began."""
+        return self._turn(node).used
+
     def is_finished(self, node: Node) -> bool:
-        """False for the root, and for a step that `grow` can go on from."""
-        return node not in self._unfinished
+        """False for the root, and for a step, an append or a backtrack that can go on."""
+        if node is self.root:
+            return False
+        if node.finish_reason and node not in self._paused:
+            return True
+        return self._tokens_left(node) == 0
+
+    def is_cut(self, node: Node) -> bool:
+        """Whether its path has ended before the model had finished, as at `max_tokens`."""
+        if not self.is_finished(node) or node.finish_reason in ("eos", "pruned"):
+            return False
+        return node.finish_reason != "stop" or node in self._paused or _stopped_in_loop(node)
+
+    def endings(self) -> list[Ending]:
+        """One for each path that has gone on to its end, and that no later turn follows."""
+        nodes = self.tree.nodes
+        continued: set[Node | None] = set()
+        for node in reversed(nodes):
+            if node.finish_reason or node in continued:
+                continued.add(node.parent)
+        return [
+            Ending(
+                node=node,
+                answer=self.answer(node),
+                is_landed=_paths.was_landed(node),
+                is_cut=self.is_cut(node),
+            )
+            for node in nodes
+            if node.finish_reason and node not in continued and self.is_finished(node)
+        ]
 
     def score(self, nodes: Sequence[Node], scorer: Scorer) -> list[float]:
         """A node that a governor pruned scores -inf. `scores` keeps each node's latest."""
@@ -173,11 +209,16 @@ class Search:
         return [self.scores[node] for node in nodes]
 
     def best(self, nodes: Sequence[Node], scorer: Scorer) -> Node:
-        """The first with the highest score, of those that have an answer if any has."""
+        """The first with the highest score. Those with an answer come first, then finished ones."""
         if not (nodes := _nodes("nodes", nodes)):
             raise ArgumentError("best() needs at least one node")
         self.score([node for node in nodes if self._scored_by.get(node) != scorer], scorer)
-        return max(nodes, key=lambda node: (self.answer(node) is not None, self.scores[node]))
+
+        def rank(node: Node) -> tuple[bool, bool, float]:
+            is_whole = self.is_finished(node) and not self.is_cut(node)
+            return self.answer(node) is not None, is_whole, self.scores[node]
+
+        return max(nodes, key=rank)
 
     def drop(self, nodes: Sequence[Node]) -> None:
         """Prunes them, and the ancestors that then lead nowhere."""
@@ -189,27 +230,37 @@ class Search:
                 above = above.parent
 
     def answer(self, node: Node) -> str | None:
-        """None if a governor pruned the path, or if it is still thinking."""
+        """None if a governor pruned the path, or if it is still thinking.
+
+        A path that was cut off has only an answer that it stated, and not its last number.
+        """
         if node not in self._answers:
             text = "" if node.finish_reason == "pruned" else node.path_answer
-            self._answers[node] = self._extract(text) if text.strip() else None
+            if self._extract is extract_answer and self.is_cut(node):
+                self._answers[node] = stated_answer(text, is_cut=True)
+            else:
+                self._answers[node] = self._extract(text) if text.strip() else None
         return self._answers[node]
 
     def group(self, nodes: Sequence[Node]) -> list[list[Node]]:
-        """By equal answers, in the order that these first appear. No answer is in no group."""
-        groups: list[list[Node]] = []
-        for node in _nodes("nodes", nodes):
-            if (answer := self.answer(node)) is None:
-                continue
-            equal = (one for one in groups if same_answer(self.answer(one[0]), answer))
-            if found := next(equal, None):
-                found.append(node)
-            else:
-                groups.append([node])
-        return groups
+        """By equal answers, in the order that these first appear. No answer is in no group.
+
+        Paths that were cut off are left out, unless no other has an answer.
+        """
+        answered = [node for node in _nodes("nodes", nodes) if self.answer(node) is not None]
+        groups: dict[int, list[Node]] = {}
+        for node in [node for node in answered if not self.is_cut(node)] or answered:
+            groups.setdefault(self._groups.number_of(str(self.answer(node))), []).append(node)
+        return list(groups.values())
 
     def _only_pauses(self, parent: Node, child: Node, step: str) -> bool:
         """For a child that met a stop. The user's own end the path, wherever they apply."""
+
+        stop_tokens = self.options.get("stop_token_ids")
+        if _stopped_in_loop(child) or (
+            stop_tokens is not None and set(child.token_ids[-1:]) & set(stop_tokens)
+        ):
+            return False
 
         def met(stop: str) -> bool:
             return stop in parent.raw_text[-len(stop) :][1:] + child.raw_text
@@ -219,55 +270,33 @@ class Search:
         is_thinking = child.usage.reasoning_tokens > 0 and child.thinking_end is None
         return is_thinking and self.options.get("stop_scope") == "answer"
 
-    def _tokens_left(self, node: Node | None) -> int | None:
-        """Counted from the last given text, such as the prompt."""
-        if self._max_tokens is None:
-            return None
-        left = self._max_tokens
-        while node and node.seed is not None:
-            left -= node.usage.completion_tokens
-            node = node.parent
-        return max(left, 0)
+    def _turn(self, end: Node) -> _Turn:
+        unknown = list(
+            itertools.takewhile(lambda node: node not in self._turns, _paths.upwards(end))
+        )
+        for node in reversed(unknown):
+            if node.parent is None or node._handle.starts_turn():
+                self._turns[node] = _Turn(len(node.path_ids), 0)
+            else:
+                start, used = self._turns[node.parent]
+                self._turns[node] = _Turn(start, used + len(node.token_ids))
+        return self._turns[end]
+
+    def _limit(self, node: Node) -> int:
+        return _least(self._context_length - self._turn(node).start, self._max_tokens)
+
+    def _tokens_left(self, node: Node) -> int:
+        return max(0, self._limit(node) - self.length(node))
+
+
+def _stopped_in_loop(node: Node) -> bool:
+    """The loop governor stops an answer, where it would land a thought."""
+    return node.governor == "loop" and node.thinking_end != "loop"
 
 
 def _nodes(name: str, given: object) -> list[Node]:
     return _checks.instances(name, given, Node, "a list of nodes", "a Node")
 
 
-def _least(*limits: int | None) -> int | None:
-    return min((limit for limit in limits if limit is not None), default=None)
-
-
-def _cost(node: Node) -> int:
-    return node.usage.completion_tokens + node.usage.probe_tokens
-
-
-def _tokens_shared(nodes: Sequence[Node]) -> int:
-    """A path ends at each sampled node that has none below it."""
-    paths = dict.fromkeys(nodes, 0)
-    for node in reversed(nodes):
-        paths[node] = paths[node] or int(node.finish_reason is not None)
-        if node.parent:
-            paths[node.parent] += paths[node]
-    return sum(len(node.token_ids) * max(0, count - 1) for node, count in paths.items())
-
-
-def _with_room_for_answer(
-    gen: Generator, thinking: Thinking | None, max_tokens: int
-) -> Thinking | None:
-    """The core keeps room within one run's `max_tokens`. For a path of steps, a budget has to."""
-    if thinking is None:
-        return None
-    fed = "</think>" if thinking.close is None else thinking.close, thinking.lead_in
-    room = max_tokens - sum(
-        len(gen.tokenize(part, continuation=True) if isinstance(part, str) else part)
-        for part in fed
-    )
-    reserve = thinking.answer_tokens
-    if reserve is None and thinking.budget is not None and thinking.budget >= room:
-        reserve = min(max(max_tokens // 4, 1), 1024)
-    if not reserve:
-        return thinking
-    budget = max(0, _least(thinking.budget, room - reserve) or 0)
-    minimum = min(thinking.minimum, budget)
-    return dataclasses.replace(thinking, budget=budget, minimum=minimum, answer_tokens=None)
+def _least(limit: int, other: int | None) -> int:
+    return limit if other is None else min(limit, _checks.count("max_tokens", other))

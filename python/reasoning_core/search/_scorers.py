@@ -4,20 +4,16 @@
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from reasoning_core import CapacityError, Node
 
+from ._paths import upwards
+
 Scorer = Callable[[Node], float]
 _MOST_THREADS = 64
-
-
-def _upwards(node: Node | None) -> Iterator[Node]:
-    while node is not None:
-        yield node
-        node = node.parent
 
 
 def _mean(values: list[float]) -> float:
@@ -27,7 +23,7 @@ def _mean(values: list[float]) -> float:
 def logprob(node: Node) -> float:
     """The mean over the tokens that the model chose. It favours fluent text, right or wrong."""
     values = []
-    for step in _upwards(node):
+    for step in upwards(node):
         forced = set(step.forced_indices)
         values += [value for index, value in enumerate(step.logprobs) if index not in forced]
     return _mean(values)
@@ -35,7 +31,7 @@ def logprob(node: Node) -> float:
 
 def confidence(node: Node) -> float:
     """The mean of the path's `confidences`, which a Search always records."""
-    return _mean([value for step in _upwards(node) for value in step.confidences])
+    return _mean([value for step in upwards(node) for value in step.confidences])
 
 
 @dataclass(frozen=True)

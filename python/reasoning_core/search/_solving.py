@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from collections.abc import Generator as Iteration
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Unpack
@@ -10,7 +10,8 @@ from typing import Unpack
 from reasoning_core import ArgumentError, Generator, Options, StateError
 
 from ._answers import extract_answer
-from ._base import Extract, Problem, Result, Search, Strategy
+from ._base import Extract, Problem, Search, Strategy
+from ._result import Result
 from ._settings import check_counts
 
 
@@ -56,21 +57,28 @@ def solve_as_completed(
     concurrency: int = 32,
     extract: Extract = extract_answer,
     on_error: Callable[[int, Exception], object] | None = None,
+    seeds: Sequence[int] | None = None,
     **options: Unpack[Options],
 ) -> Iteration[tuple[int, Result], None, None]:
     """Each problem's index and result, as they come. Leaving early closes the open searches.
 
-    So does an error in one of them, unless `on_error` takes it, with the problem's index.
+    So does an error in one of them, unless `on_error` takes it, with the problem's index. `seeds`
+    has one for each problem, in place of `seed`.
     """
     _check_strategy(strategy)
     check_counts(concurrency=concurrency)
     if isinstance(problems, str):
         raise ArgumentError("problems must be a list. For one problem, call solve().")
+    if seeds is not None:
+        problems = list(problems)
+        if len(problems) != len(seeds):
+            raise ArgumentError(f"there are {len(seeds)} seeds for {len(problems)} problems")
     searching: set[Search] = set()
     abandoned = threading.Event()
 
-    def work(problem: Problem) -> Result:
-        search = Search(gen, problem, extract=extract, **options)
+    def work(index: int, problem: Problem) -> Result:
+        own = options if seeds is None else options | {"seed": seeds[index]}
+        search = Search(gen, problem, extract=extract, **own)
         searching.add(search)
         try:
             if abandoned.is_set():
@@ -86,7 +94,7 @@ def solve_as_completed(
     try:
         while True:
             for index, problem in itertools.islice(waiting, concurrency - len(running)):
-                running[threads.submit(work, problem)] = index
+                running[threads.submit(work, index, problem)] = index
             if not running:
                 return
             done, _ = wait(running, return_when=FIRST_COMPLETED)

@@ -1,11 +1,14 @@
 """Step-level beam search, with three ways to share out the next round's children."""
 
+import itertools
 import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from reasoning_core import ArgumentError, Node
 from reasoning_core.search import Scorer, Search, check_counts, check_range, logprob
+
+_STEP_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -17,23 +20,28 @@ class Beam:
         "rebase": all, with children in proportion to exp(score / `softness`) (arXiv 2408.00724).
         "dvts": the best step in each of `width` independent subtrees.
 
-    A step ends at the text `step` or after `step_tokens`. A path that finishes keeps its place in
-    the beam. Those that have not after `steps` rounds run to their end, and the best one wins.
+    A step ends at the text `step`, or after `step_tokens`. By default steps grow with the path, so
+    that a long thought is not judged after every short line: each has at least an eighth of the
+    tokens before it, up to 128, and at most 256.
+
+    A path that finishes keeps its place in the beam, and the best one wins. The rounds go on until
+    all have finished. With `steps`, the paths that are left after so many run to their end.
     """
 
     width: int = 4
     children: int = 4
     _: KW_ONLY
-    steps: int = 16
+    steps: int | None = None
     step: str = "\n\n"
-    step_tokens: int = 256
+    step_tokens: int | None = None
     allocation: Literal["top", "rebase", "dvts"] = "top"
     softness: float = 0.2
     scorer: Scorer = logprob
 
     def __post_init__(self) -> None:
         check_counts(width=self.width, children=self.children)
-        check_counts(steps=self.steps, step_tokens=self.step_tokens)
+        limits = {"steps": self.steps, "step_tokens": self.step_tokens}
+        check_counts(**{name: limit for name, limit in limits.items() if limit is not None})
         check_range("softness", self.softness, 1e-6, 1e6)
         if self.allocation not in ("top", "rebase", "dvts"):
             raise ArgumentError(f"allocation must be top, rebase or dvts, got {self.allocation!r}")
@@ -41,8 +49,8 @@ class Beam:
     def __call__(self, search: Search) -> Node:
         parents = [search.root] * (self.width * self.children)
         finished: list[Node] = []
-        for _ in range(self.steps):
-            grown = search.grow(parents, self.step, self.step_tokens)
+        for _ in itertools.islice(itertools.count(), self.steps):
+            grown = self._grow(search, parents)
             search.score(grown, self.scorer)
             counts = self._allocate(search, grown, len(finished))
             search.drop([node for node in grown if node not in counts])
@@ -53,15 +61,26 @@ class Beam:
                 break
         return search.best(finished + search.grow(going) or grown, self.scorer)
 
+    def _grow(self, search: Search, parents: list[Node]) -> list[Node]:
+        if self.step_tokens is not None:
+            return search.grow(parents, self.step, self.step_tokens)
+        least = min(min(map(search.length, parents)) // 8, _STEP_TOKENS // 2)
+        return search.grow(parents, self.step, _STEP_TOKENS, min_step_tokens=least)
+
     def _allocate(self, search: Search, grown: list[Node], finished: int) -> dict[Node, int]:
         """The steps that are kept, and how many children each gets."""
         score = search.scores.__getitem__
+
+        def rank(node: Node) -> tuple[bool, float]:
+            """A path that was cut off takes no place from one that finished or can go on."""
+            return not search.is_cut(node), score(node)
+
         if self.allocation == "dvts":
             subtrees = (grown[i : i + self.children] for i in range(0, len(grown), self.children))
-            bests = (max(subtree, key=score) for subtree in subtrees)
+            bests = (max(subtree, key=rank) for subtree in subtrees)
             return {node: self.children for node in bests if not node.pruned}
         distinct: dict[tuple[int, ...], Node] = {}
-        for node in sorted(grown, key=score, reverse=True):
+        for node in sorted(grown, key=rank, reverse=True):
             if not node.pruned:
                 distinct.setdefault(tuple(node.path_ids), node)
         ranked = list(distinct.values())

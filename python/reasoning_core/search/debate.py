@@ -41,7 +41,4 @@ class Debate:
     def _show_others(self, search: Search, agent: Node, agents: list[Node]) -> Node:
         others = [other.path_answer.strip() for other in agents if other is not agent]
         answers = "\n\n".join(f"Agent {i}: {text}" for i, text in enumerate(others, 1))
-        message = self.prompt.replace("{answers}", answers)
-        if search.is_chat:
-            return agent.append([{"role": "user", "content": message}])
-        return agent.append(f"\n\n{message}\n\n")
+        return search.next_turn(agent, self.prompt.replace("{answers}", answers))

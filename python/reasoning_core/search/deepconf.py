@@ -31,7 +31,10 @@ class DeepConf:
 
     def __call__(self, search: Search) -> Node:
         samples = search.sample(min(self.warmup, self.n))
-        ranked = sorted(search.score(samples, self._score), reverse=True)
+        search.score(samples, self._score)
+        # A path that runs on until it is cut off is often very confident, and must not set the bar.
+        whole = [one for one in samples if not search.is_cut(one)] or samples
+        ranked = sorted((search.scores[one] for one in whole), reverse=True)
         threshold = ranked[max(1, round(self.keep * len(ranked))) - 1]
         governor = ConfidenceGovernor(
             window=self.window, confidence_below=threshold, step="", action="prune"
@@ -40,14 +43,16 @@ class DeepConf:
         while True:
             groups = search.group([one for one in samples if search.scores[one] >= threshold])
             weights = [sum(search.scores[one] for one in group) for group in groups]
-            settled = groups and max(weights) >= self.consensus * sum(weights)
+            is_whole = groups and not search.is_cut(groups[0][0])
+            settled = is_whole and max(weights) >= self.consensus * sum(weights)
             if settled or len(samples) == self.n:
                 break
             count = min(self.batch, self.n - len(samples))
             more = search.sample(count, first=len(samples), governors=governors)
             search.score(more, self._score)
             samples += more
-        return search.best(groups[weights.index(max(weights))] if groups else samples, self._score)
+        winners = groups[weights.index(max(weights))] if is_whole else samples
+        return search.best(winners, self._score)
 
     def _score(self, node: Node) -> float:
         sums = [0.0, *itertools.accumulate(node.confidences)]

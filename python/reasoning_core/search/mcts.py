@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 
 from reasoning_core import Node
 from reasoning_core.search import Scorer, Search, check_counts, check_range, logprob
+
+_STEP_TOKENS = 256
+_MOST_STAGES = 8
 
 
 @dataclass(eq=False)
@@ -25,6 +29,11 @@ class _State:
             yield state
             state = state.parent
 
+    def close(self) -> None:
+        """Takes a leaf out of those that can be chosen."""
+        for state in self.upwards():
+            state.leaves -= 1
+
 
 @dataclass(frozen=True)
 class MCTS:
@@ -32,6 +41,10 @@ class MCTS:
 
     A step's value is the score of one rollout to its path's end or, without `rollouts`, its own
     score. The best finished path wins.
+
+    A step ends at the text `step`, or after `step_tokens`. By default the rounds are spread over
+    the whole thought, whose length the finished paths show. They fall into up to eight stages. A
+    step is then at least a stage long, and leaves that are more than a stage behind are given up.
     """
 
     rounds: int = 8
@@ -41,22 +54,29 @@ class MCTS:
     exploration: float = 1.0
     rollouts: bool = True
     step: str = "\n\n"
-    step_tokens: int = 256
+    step_tokens: int | None = None
     scorer: Scorer = logprob
 
     def __post_init__(self) -> None:
         check_counts(rounds=self.rounds, batch=self.batch)
-        check_counts(children=self.children, step_tokens=self.step_tokens)
+        check_counts(children=self.children)
+        if self.step_tokens is not None:
+            check_counts(step_tokens=self.step_tokens)
         check_range("exploration", self.exploration, 0, 1e6)
 
     def __call__(self, search: Search) -> Node:
         root = _State(search.root, None, leaves=1)
         finished: list[Node] = []
-        for _ in range(self.rounds):
+        if self.step_tokens is None and not self.rollouts:
+            finished += search.grow([search.root])  # Nothing else would show a path's length.
+        stages = min(self.rounds, _MOST_STAGES)
+        for done in range(self.rounds):
+            stage_tokens = self._stage_tokens(search, finished, stages)
+            _give_up_behind(search, root, (done * stages // self.rounds - 1) * stage_tokens)
             leaves = [
                 self._select(root, self.exploration) for _ in range(min(self.batch, root.leaves))
             ]
-            states = self._expand(search, leaves)
+            states = self._expand(search, leaves, stage_tokens)
             ends = self._ends(search, [state.node for state in states], self.rollouts)
             for state, value in zip(states, search.score(ends, self.scorer), strict=True):
                 for above in state.upwards():
@@ -64,9 +84,15 @@ class MCTS:
                     above.pending = 0
                     above.leaves += not search.is_finished(state.node)
             finished += filter(search.is_finished, ends)
-        if root.leaves and all(node.pruned for node in finished):
+        if root.leaves and (not self.rollouts or all(node.pruned for node in finished)):
             finished += self._ends(search, [self._select(root, 0).node], rollouts=True)
         return search.best(finished, self.scorer)
+
+    def _stage_tokens(self, search: Search, finished: list[Node], stages: int) -> int:
+        """The first stage has only short steps, since no path has finished before it."""
+        if self.step_tokens is not None or not finished:
+            return 0
+        return statistics.median_low(map(search.length, finished)) // max(stages - 1, 2)
 
     @staticmethod
     def _select(root: _State, exploration: float) -> _State:
@@ -84,15 +110,17 @@ class MCTS:
         leaf = root
         while leaf.children:
             leaf = max((child for child in leaf.children if child.leaves), key=bound)
+        leaf.close()
         for state in leaf.upwards():
-            state.leaves -= 1
             state.pending += 1
         return leaf
 
-    def _expand(self, search: Search, leaves: list[_State]) -> list[_State]:
+    def _expand(self, search: Search, leaves: list[_State], least: int) -> list[_State]:
         """Of equal steps, only the first is kept."""
         parents = [leaf for leaf in leaves for _ in range(self.children)]
-        steps = search.grow([leaf.node for leaf in parents], self.step, self.step_tokens)
+        most = self.step_tokens or least + _STEP_TOKENS
+        nodes = [leaf.node for leaf in parents]
+        steps = search.grow(nodes, self.step, most, min_step_tokens=least)
         for leaf, node in zip(parents, steps, strict=True):
             if any(node.token_ids == child.node.token_ids for child in leaf.children):
                 node.prune()
@@ -105,3 +133,15 @@ class MCTS:
         going = [node for node in nodes if rollouts and not search.is_finished(node)]
         ends = dict(zip(going, search.grow(going), strict=True))
         return [ends.get(node, node) for node in nodes]
+
+
+def _give_up_behind(search: Search, root: _State, tokens: int) -> None:
+    """Closes the leaves whose paths are shorter than `tokens`, except for the longest."""
+    states = [root]
+    for state in states:
+        states += (child for child in state.children if child.leaves)
+    lengths = {one: search.length(one.node) for one in states if one.leaves and not one.children}
+    least = min(tokens, max(lengths.values(), default=0))
+    for leaf, length in lengths.items():
+        if length < least:
+            leaf.close()

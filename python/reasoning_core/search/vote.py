@@ -24,7 +24,9 @@ class Vote:
         samples: list[Node] = []
         groups: list[list[Node]] = []
         while left := self.n - len(samples):
-            wave = _fewest_to_settle(list(map(len, groups)), left) if self.early_stop else left
+            # An answer from a path that was cut off yields to any that is finished later.
+            votes = [len(group) for group in groups if not search.is_cut(group[0])]
+            wave = _fewest_to_settle(votes, left) if self.early_stop else left
             if wave == 0:
                 break
             samples += search.sample(wave, first=len(samples))

@@ -64,6 +64,7 @@ class Generating(Sampling):
         None
     )
     thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None
+    answer_tokens: Annotated[int, Field(ge=0)] | None = None
     governors: list[Spec] | None = None
 
 

@@ -40,6 +40,9 @@ def options_of(
         options["governors"] = own + kept
     if (budget := _budget(body, template or {})) is not None:
         options["thinking"] = _with_budget(defaults.get("thinking") or rc.Thinking(), budget)
+    if body.answer_tokens is not None:
+        thinking = options.get("thinking") or rc.Thinking()
+        options["thinking"] = dataclasses.replace(thinking, answer_tokens=body.answer_tokens)
     if body.response_format and body.response_format.type != "text":
         options["json_schema"] = _schema(body.response_format)
     return options
@@ -113,6 +116,10 @@ def plan_of(spec: Spec, service: Service) -> Plan:
         return service.scorers[name]
 
     strategy = _specs.make("strategy", *_named("search", spec), _specs.STRATEGIES, scorer)
+    if isinstance(strategy, rc.search.Beam) and strategy.steps is None:
+        # Half of a tree's nodes are left for those who explore it afterwards.
+        steps = service.limits.tree_nodes // (2 * strategy.width * strategy.children) - 1
+        strategy = dataclasses.replace(strategy, steps=max(steps, 1))
     sequences, rounds = _size(strategy)
     if (nodes := sequences * rounds) > (most := service.limits.tree_nodes):
         raise invalid("search", f"this search could make {nodes} nodes, and the limit is {most}")
@@ -122,9 +129,9 @@ def plan_of(spec: Spec, service: Service) -> Plan:
 def _size(strategy: Any) -> tuple[int, int]:
     """Sequences at once, and how many nodes each of them may come to."""
     if isinstance(strategy, rc.search.Beam):
-        return strategy.width * strategy.children, strategy.steps + 1
+        return strategy.width * strategy.children, (strategy.steps or 0) + 1
     if isinstance(strategy, rc.search.MCTS):
-        return strategy.batch * strategy.children, 2 * strategy.rounds + 1
+        return strategy.batch * strategy.children, 2 * strategy.rounds + 2
     if isinstance(strategy, rc.search.Debate):
         return strategy.agents, 2 * strategy.rounds
     if isinstance(strategy, rc.search.DeepConf):

@@ -1,5 +1,6 @@
 """Searches, which run on threads and end when their tree is closed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import reasoning_core as rc
@@ -21,7 +22,15 @@ async def run_search(service: Service, search: rc.search.Search, plan: Plan) -> 
 
 def summary_of(found: rc.search.Result) -> dict[str, Any]:
     names = ("answer", "tokens_generated", "tokens_shared", "tokens_pruned")
-    return {name: getattr(found, name) for name in names}
+    return {name: getattr(found, name) for name in names} | path_counts(found.endings)
+
+
+def path_counts(endings: Sequence[rc.search.Ending]) -> dict[str, int]:
+    return {
+        "paths": len(endings),
+        "paths_landed": sum(ending.is_landed for ending in endings),
+        "paths_cut": sum(ending.is_cut for ending in endings),
+    }
 
 
 def completion_of(found: rc.search.Result) -> rc.Completion:

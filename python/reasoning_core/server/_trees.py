@@ -16,7 +16,7 @@ from ._errors import Refusal, invalid, refusal_for
 from ._exchange import all_or_none
 from ._messages import Template
 from ._options import Plan, options_of, plan_of, template_arguments
-from ._searching import open_search
+from ._searching import open_search, path_counts
 from ._service import Service
 
 _T = TypeVar("_T")
@@ -120,7 +120,8 @@ class RemoteTree:
     ) -> None:
         def work() -> tuple[rc.Node, Json]:
             best = plan.strategy(search)
-            return best, {"status": "done", "answer": search.answer(best), "text": best.path_answer}
+            outcome = {"status": "done", "answer": search.answer(best), "text": best.path_answer}
+            return best, outcome | path_counts(search.endings())
 
         with place:
             try:
@@ -147,6 +148,8 @@ class RemoteTree:
         inherited = {name: self._options.get(name) for name in ("seed", "governors")}
         if body.thinking_token_budget is not None or body.reasoning_effort:
             inherited["thinking"] = self._service.defaults.get("thinking")
+        elif body.answer_tokens is not None:
+            inherited["thinking"] = self._options.get("thinking")
         options = options_of(
             body, {name: one for name, one in inherited.items() if one is not None}
         )

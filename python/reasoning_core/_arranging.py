@@ -1,0 +1,90 @@
+"""Arranges a chat so that its template loses no message.
+
+Many templates read only one system message, and drop roles that they do not know. To see what one
+does, the chat is written once with a mark after each message's text.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from ._errors import ArgumentError
+
+Chat = list[dict[str, Any]]
+MARK = f"m{secrets.token_hex(12)}"
+_NUMBERED_MARK = re.compile(rf"{MARK}(\d+)m")
+
+
+class _Trial(NamedTuple):
+    text: str
+    is_whole: bool
+    lost: Collection[int]
+    """The places of the messages that the template dropped, or may have refused."""
+
+
+def arrange(chat: Chat, write: Callable[[Chat], str]) -> tuple[Chat, str]:
+    """The first arrangement that is written whole, or else `chat`; and its text with marks."""
+    as_given = _try(chat, write)
+    if as_given.is_whole:
+        return chat, as_given.text
+    merged = _with_one_system_message(chat)
+    for other in (merged, _as_the_user_s(merged, _try(merged, write).lost)):
+        if (trial := _try(other, write)).is_whole:
+            return other, trial.text
+    return chat, as_given.text
+
+
+def after_messages(marked: str) -> str:
+    return _NUMBERED_MARK.split(marked)[-1]
+
+
+def _try(chat: Chat, write: Callable[[Chat], str]) -> _Trial:
+    marked, needed = list(chat), set()
+    for place, message in enumerate(chat):
+        content, is_answer = message.get("content"), message["role"] == "assistant"
+        # Templates treat an empty answer differently, and drop earlier thinking on purpose.
+        if isinstance(content, str) and (content or not is_answer):
+            marked[place] = message | {"content": f"{content}{MARK}{place}m"}
+            needed |= set() if is_answer else {place}
+    try:
+        text = write(marked)
+    except ArgumentError:
+        return _Trial("", False, _instructions(chat))
+    lost = needed - set(map(int, _NUMBERED_MARK.findall(text)))
+    return _Trial(text, not lost, lost)
+
+
+def _instructions(chat: Chat) -> list[int]:
+    """The places of its system and developer messages."""
+    return [
+        place
+        for place, message in enumerate(chat)
+        if message["role"] in ("system", "developer") and isinstance(message["content"], str)
+    ]
+
+
+def _with_one_system_message(chat: Chat) -> Chat:
+    """All its instructions, in order, at its start."""
+    places = _instructions(chat)
+    if not places:
+        return chat
+    text = "\n\n".join(chat[place]["content"] for place in places)
+    rest = [message for place, message in enumerate(chat) if place not in places]
+    return [{"role": "system", "content": text}, *rest]
+
+
+def _as_the_user_s(chat: Chat, places: Collection[int]) -> Chat:
+    """The messages at `places` become the user's, and join one of the user's beside them."""
+    arranged: Chat = []
+    for place, message in enumerate(chat):
+        moved = {"role": "user", "content": message["content"]} if place in places else message
+        may_join = arranged and (place in places or place - 1 in places)
+        if may_join and all(map(_is_user_s_text, (arranged[-1], moved))):
+            moved = moved | {"content": f"{arranged.pop()['content']}\n\n{moved['content']}"}
+        arranged.append(moved)
+    return arranged
+
+
+def _is_user_s_text(message: dict[str, Any]) -> bool:
+    return message["role"] == "user" and isinstance(message["content"], str)

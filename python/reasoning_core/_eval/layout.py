@@ -1,0 +1,53 @@
+"""Which fields of a file hold the questions and the answers."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Sequence
+
+from .._errors import ArgumentError
+
+_QUESTIONS = ("question", "problem", "prompt", "input", "query", "messages")
+# These go before a question that was found by its name.
+_CONTEXTS = ("instruction", "body", "context", "passage")
+_ANSWERS = (
+    *("answer", "final_answer", "gold", "target", "label", "ground_truth", "solution"),
+    *("correct_answer", "answer_key", "answerkey", "answer_index", "output", "response"),
+)
+
+
+def field_name(key: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(key).strip().casefold())
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Fields that are not named are looked for under their usual names."""
+
+    question_fields: Sequence[str] = ()
+    answer_field: str | None = None
+    instruction: str = ""
+    needs_answer: bool = True
+
+    def questions(self, names: Collection[str]) -> list[str]:
+        if self.question_fields:
+            wanted = list(map(field_name, self.question_fields))
+            return wanted if set(wanted) <= set(names) else []
+        found = [name for name in _QUESTIONS if name in names][:1]
+        contexts = [name for name in _CONTEXTS if name in names]
+        return contexts + found if found or "instruction" in names else []
+
+    def answer(self, names: Collection[str]) -> str | None:
+        wanted = [field_name(self.answer_field)] if self.answer_field else _ANSWERS
+        return next((name for name in wanted if name in names), None)
+
+    def fits(self, names: Collection[str]) -> bool:
+        return bool(self.questions(names) and (self.answer(names) or not self.needs_answer))
+
+    def misfit(self, where: str, names: Sequence[str]) -> ArgumentError:
+        found = ", ".join(names[:12])
+        if not self.needs_answer:
+            return ArgumentError(f"{where} has no prompt. Give --field one of: {found}")
+        return ArgumentError(
+            f"{where} lacks a question or an answer. It has: {found}. "
+            "Name the fields with --question-field and --answer-field."
+        )

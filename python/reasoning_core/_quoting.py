@@ -1,0 +1,80 @@
+"""Keeps what messages say as text, so that nobody can forge a turn with a special token.
+
+Before the template runs, a random word is put into each control token that a message spells. The
+template then has the only whole ones. The word is taken out again as the text is tokenised.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ._tokenizer import Tokenizer
+
+_TAG = re.compile(r"<.+>|\[.+\]")
+# A model writes these within its own turn, and instructions show it how.
+_MODEL_S_OWN = re.compile("think|thought|tool", re.IGNORECASE)
+
+
+def _any_of(tokens: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+
+
+class Quoting:
+    """Control tokens are the special ones, and the added tags that `template` builds turns from.
+
+    The second kind matters since some models, such as DeepSeek-R1, do not mark theirs as special.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+        self._tokenizer = tokenizer
+        control = {
+            token
+            for token, is_special in tokenizer.added_tokens().items()
+            if len(token) > 1 and (is_special or (_TAG.fullmatch(token) and token in template))
+        }
+        self._control = re.compile(f"({_any_of(control)})")
+        self._start_of_any = re.compile(f"(?={_any_of(control)})(?s:.)")
+        others = (token for token in control if not _MODEL_S_OWN.search(token))
+        self._start_of_others = re.compile(f"(?={_any_of(others)})(?s:.)")
+        # Only letters and digits come through a template's tojson and repr unchanged.
+        self._word = f"q{secrets.token_hex(12)}"
+
+    def quote(self, value: Any, role: str = "user") -> Any:
+        """A copy of JSON's types. The system and the assistant keep the model's own tags."""
+        if isinstance(value, dict):
+            return {self.quote(key, role): self.quote(item, role) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.quote(item, role) for item in value]
+        if not isinstance(value, str):
+            return value
+        keeps_own = role in ("system", "developer", "assistant")
+        start = self._start_of_others if keeps_own else self._start_of_any
+        return start.sub(rf"\g<0>{self._word}", value)
+
+    def unquote(self, text: str) -> str:
+        return text.replace(self._word, "")
+
+    def encode(self, text: str, encode_start: Callable[[str], list[int]]) -> list[int]:
+        """A template's output. `encode_start` takes all of it unless something was quoted."""
+        if self._word not in text:
+            return encode_start(text)
+        ids: list[int] = []
+        encode, ordinary = encode_start, ""
+        for part in self._control.split(text):
+            if self._word not in part:
+                ordinary += part
+                continue
+            ids += encode(ordinary) + self._encode_as_text(self.unquote(part))
+            encode, ordinary = self._tokenizer.encode_continuation, ""
+        return ids + encode(ordinary)
+
+    def _encode_as_text(self, text: str) -> list[int]:
+        encode = self._tokenizer.encode_plain
+        ids = encode(text)
+        spelt = set(self._control.findall(text))
+        control = {one for token in spelt for one in self._tokenizer.encode_continuation(token)}
+        # A Unigram model has its special tokens among its ordinary pieces, and so still finds them.
+        return (
+            ids if control.isdisjoint(ids) else [one for letter in text for one in encode(letter)]
+        )

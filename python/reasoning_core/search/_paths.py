@@ -1,0 +1,32 @@
+"""What can be read off the paths of a search's tree."""
+
+from collections.abc import Iterator, Sequence
+
+from reasoning_core import Node
+
+
+def upwards(node: Node | None) -> Iterator[Node]:
+    """The node, and then its ancestors."""
+    while node is not None:
+        yield node
+        node = node.parent
+
+
+def was_landed(end: Node) -> bool:
+    """Whether the path's last thought was closed for the model, and not by it."""
+    closed = (node.thinking_end for node in upwards(end) if node.thinking_end)
+    return next(closed, "natural") != "natural"
+
+
+def cost(node: Node) -> int:
+    return node.usage.completion_tokens + node.usage.probe_tokens
+
+
+def tokens_shared(nodes: Sequence[Node]) -> int:
+    """A path ends at each sampled node that has none below it."""
+    paths = dict.fromkeys(nodes, 0)
+    for node in reversed(nodes):
+        paths[node] = paths[node] or int(node.finish_reason is not None)
+        if node.parent:
+            paths[node.parent] += paths[node]
+    return sum(len(node.token_ids) * max(0, count - 1) for node, count in paths.items())
