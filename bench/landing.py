@@ -2,13 +2,28 @@
 
 import argparse
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import reasoning_core as rc
 from reasoning_core import search
 from reasoning_core._eval.layout import Layout
-from reasoning_core._eval.problems import read_problems
+from reasoning_core._eval.problems import Problem, read_problems
 from reasoning_core._specs import unescape
+
+
+def report(wrap_up: str | None, problems: list[Problem], ends: list[rc.Node]) -> None:
+    ended = [end.finish_reason == "eos" for end in ends]
+    right = sum(
+        has_ended and problem.accepts(search.extract_answer(end.path_answer))
+        for has_ended, problem, end in zip(ended, problems, ends, strict=True)
+    )
+    tokens = statistics.fmean(len(end.token_ids) - len(end.forced_indices) for end in ends)
+    print(
+        f"wrap_up={wrap_up!r}: of {len(ends)}, {sum(ended)} ended and {right} ended right; "
+        f"{tokens:.0f} tokens an answer",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -24,26 +39,27 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     problems = read_problems(arguments.problems, Layout(), arguments.skip, arguments.limit)
-    with rc.Generator(arguments.model, weights="int8") as gen:
-        for wrap_up in arguments.wrap_up or [None, ""]:
-            outputs = gen.generate_many(
-                [problem.messages for problem in problems],
-                thinking=rc.Thinking(arguments.budget, wrap_up=wrap_up),
-                max_tokens=arguments.max_tokens,
-                seed=0,
-            )
-            ended = [one.finish_reason == "eos" for one in outputs]
-            right = sum(
-                has_ended and problem.accepts(search.extract_answer(one.text))
-                for has_ended, problem, one in zip(ended, problems, outputs, strict=True)
-            )
-            landed = sum(one.thinking_end == "budget" for one in outputs)
-            tokens = statistics.fmean(len(one.token_ids) for one in outputs)
-            print(
-                f"wrap_up={wrap_up!r}: of {len(outputs)}, {landed} landed, {sum(ended)} ended, "
-                f"{right} ended right; {tokens:.0f} tokens each",
-                flush=True,
-            )
+    wrap_ups = arguments.wrap_up or [None, ""]
+    with (
+        rc.Generator(arguments.model, weights="int8") as gen,
+        ThreadPoolExecutor(len(problems) * len(wrap_ups)) as threads,
+    ):
+
+        def think(problem: Problem) -> rc.Node:
+            """All wordings share it. Each path has the bits that a plain request would have."""
+            return gen.tree(problem.messages, seed=0).root.expand(max_tokens=arguments.budget)[0]
+
+        def answer(thought: rc.Node, wrap_up: str | None) -> rc.Node:
+            if thought.finish_reason == "eos":
+                return thought
+            thinking = rc.Thinking(arguments.budget, wrap_up=wrap_up)
+            left = arguments.max_tokens - arguments.budget
+            return thought.expand(thinking=thinking, max_tokens=left)[0]
+
+        thoughts = list(threads.map(think, problems))
+        answers = [threads.map(answer, thoughts, [one] * len(thoughts)) for one in wrap_ups]
+        for wrap_up, ends in zip(wrap_ups, answers, strict=True):
+            report(wrap_up, problems, list(ends))
 
 
 if __name__ == "__main__":

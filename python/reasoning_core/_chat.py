@@ -22,6 +22,7 @@ from ._tokenizer import Tokenizer
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CONTINUE_HERE = f"{_arranging.MARK}here"
 _ANSWER_ENDS = f"{_arranging.MARK}end"
+_WITHOUT_TOOLS = "this model's chat template would leave the tools out. Describe them in a message."
 _EARLIER_TURN = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER_ENDS}]
 
 
@@ -88,6 +89,14 @@ def _prepare_message(message: object) -> dict[str, Any]:
     return prepared
 
 
+def _check_tools_are_in(text: str, tools: Sequence[object]) -> None:
+    """By their names, where these are plain enough to be written as they are."""
+    functions = (tool.get("function", tool) for tool in tools if isinstance(tool, dict))
+    names = (str(function.get("name", "")) for function in functions if isinstance(function, dict))
+    if any(name.isascii() and name.isidentifier() and name not in text for name in names):
+        raise ArgumentError(_WITHOUT_TOOLS)
+
+
 def _find_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
@@ -130,9 +139,7 @@ class ChatTemplate:
                 "/v1/completions."
             )
         if tools and name == "default" and "tools" not in str(self._sources[name]):
-            raise ArgumentError(
-                "this model's chat template would leave the tools out. Describe them in a message."
-            )
+            raise ArgumentError(_WITHOUT_TOOLS)
         if name not in self._compiled:
             try:
                 self._compiled[name] = _environment().from_string(self._sources[name])
@@ -165,6 +172,8 @@ class ChatTemplate:
             chat[-1]["content"] = content + _CONTINUE_HERE
         chat, marked = _arranging.arrange(chat, write)
         text = write(chat)
+        if not after_answer and "tool_use" not in self._sources:
+            _check_tools_are_in(text, variables["tools"] or ())
         if continues:
             text, found, _ = text.rpartition(_CONTINUE_HERE)
             marked = marked.rpartition(_CONTINUE_HERE)[0]

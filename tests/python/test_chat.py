@@ -50,8 +50,6 @@ def render(folder, messages=USER, **options):
 @pytest.mark.parametrize("tools", [None, TOOLS])
 @pytest.mark.parametrize("arguments", [{}, {"enable_thinking": False}])
 def test_renders_as_transformers_does(folder, name, messages, tools, arguments):
-    if tools and "tools" not in TEMPLATES[name]:
-        pytest.skip("it is refused, where transformers drops the tools")
     (folder / "chat_template.jinja").write_text(TEMPLATES[name])
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     try:
@@ -62,7 +60,11 @@ def test_renders_as_transformers_does(folder, name, messages, tools, arguments):
         if name == "own":
             raise
         pytest.skip("transformers refuses these messages under it")
-    if messages[-1]["content"] not in expected.rpartition("Add.")[2]:
+    if tools and "z < " not in expected:
+        with pytest.raises(rc.ArgumentError, match="leave the tools out"):
+            render(folder, tools=tools)
+        return
+    if messages is CONVERSATION and messages[-1]["content"] not in expected.rpartition("Add.")[2]:
         pytest.skip("we keep the tool's message, which it drops")
     assert render(folder, messages, tools=tools, chat_template_kwargs=arguments) == expected
 
@@ -99,6 +101,13 @@ def test_template_errors(folder, template, error, message):
     with pytest.raises(error, match=message):
         gen.chat("hi")
     assert gen.generate("hi", max_tokens=1).token_ids
+
+
+@pytest.mark.parametrize("template", ["{{ messages }}", "{{ messages[0].tools }}"])
+def test_tools_that_the_template_would_drop_are_refused(folder, template):
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    with pytest.raises(rc.ArgumentError, match="leave the tools out"):
+        render(folder, tools=TOOLS)
 
 
 def test_only_a_message_list_is_templated(gen):

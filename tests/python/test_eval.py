@@ -101,6 +101,7 @@ def test_fields_are_joined_or_named(tmp_path):
         ("a.csv", b'question,answer\nA,1\n"One?,2\n"Two?",3\n', "line 3 opens a quote"),
         ("a.csv", b'question,answer\n"One?,2\nTwo?,3\n', "line 2 opens a quote"),
         ("a.csv", b'question,answer\nOne?,"2\nTwo?,3\n', "line 2 opens a quote"),
+        ("a.csv", b'question,answer\n"One?,2\nIs it 5",3\n', "line 2 opens a quote"),
         ("a.tsv", b'question\tanswer\n"One?\t2\nSay "two"\t3\n', "line 2 opens a quote"),
         ("a.csv", b"question,answer\nOne?,#DIV/0!\n", "not clear"),
         ("a.csv", b"question,answer\nOne?,(7)\n", "not clear"),
@@ -119,6 +120,8 @@ def test_a_bad_file_is_refused_with_its_place(tmp_path, name, data, cause):
     [
         ("a.csv", "question,A,B,C,D,answer\nWhich?,red,blue sky,tan,,B\n"),
         ("a.csv", "Question;Option A;Option B;Option C;Answer\nWhich?;red;blue sky;tan;blue sky\n"),
+        ("a.csv", "question,choice0,choice1,choice2,label\nWhich?,red,blue sky,tan,1\n"),
+        ("a.csv", "question,(A),(B),(C),answer\nWhich?,red,blue sky,tan,B\n"),
         ("a.csv", "question,choices,answer\nWhich?,['red' 'blue sky' 'tan'],1\n"),
         *(
             ("a.jsonl", json.dumps({"question": "Which?", **more}))
@@ -141,6 +144,13 @@ def test_the_choices_are_in_the_prompt(tmp_path, name, text):
     assert problem.answer == "B"
     answers = ["B", r"\text{(B)}", "Blue sky", "A", "red", None]
     assert list(map(problem.accepts, answers)) == [True] * 3 + [False] * 3
+
+
+def test_fields_that_only_look_like_choices_are_left_out(tmp_path):
+    (path := tmp_path / "a.csv").write_text("question,a,b,answer\n3+4?,3,4,7\n")
+    assert read_problems(path, Layout())[0].messages[0]["content"] == "3+4?"
+    path.write_text("question,options,answer\n1? A) 1 B) 2,A) 1 B) 2,A\n")
+    assert read_problems(path, Layout(["question"]))[0].answer == "A"
 
 
 def test_an_instruction_and_a_system_message_are_in_the_prompt(tmp_path):

@@ -82,6 +82,14 @@ def test_a_finished_path_beats_those_that_were_cut(rambler, strategy):
         assert result.answer == next((one for one in "79" if one in answers), None)
 
 
+@pytest.mark.parametrize("strategy", [search.Vote(2), *STEPWISE], ids=name)
+def test_a_stop_spares_the_thought_unless_asked_not_to(long_folder, strategy):
+    with rc.Generator(long_folder) as gen:
+        assert search.solve(gen, "?", strategy, stop="\n\n").answer == "42"
+        stopped = search.solve(gen, "?", strategy, stop="\n\n", stop_scope="all")
+    assert (stopped.answer, stopped.paths_cut) == (None, len(stopped.endings))
+
+
 def test_the_command_and_the_server_count_what_was_landed_or_cut(endless_folder):
     landed = cli("search", endless_folder, "?", "--strategy", "vote:n=3,early_stop=false").stdout
     assert re.search(r"Final answer: 42\n.*3 paths ended: 3 had.*and 0 were cut", landed, re.DOTALL)

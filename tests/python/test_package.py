@@ -26,7 +26,7 @@ LAYERS = [
     "c_api",
     "bindings",
 ]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_includes_point_one_way():

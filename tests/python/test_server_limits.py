@@ -195,6 +195,8 @@ SECRET = "hush-9f8e7d6c5b4a39281706"
         f"Keys\n{SECRET}",
         f"team-a {SECRET}",
         f"alice {SECRET}",
+        f"k8s {SECRET}",
+        f"client_secret client\n{SECRET} a",
         f"{SECRET} a\ntenant2 hush1",
         f"acme-2024x sk-{SECRET}",
         json.dumps({"research-team-alpha": SECRET}),
@@ -205,8 +207,8 @@ def test_no_word_becomes_a_key_by_accident(tmp_path, text):
     with pytest.raises(rc.ArgumentError, match=r"(line|entry) \d: this is a word") as refusal:
         gather_keys([], tmp_path / "keys")
     assert "hush" not in str(refusal.value)
-    (tmp_path / "keys").write_text(f"{SECRET} team-a\nsk-alice b")
-    assert gather_keys([], tmp_path / "keys") == {SECRET: "team-a", "sk-alice": "b"}
+    (tmp_path / "keys").write_text(f"{SECRET} team-a\nxKqPzRmWnBvTyLcD b")
+    assert gather_keys([], tmp_path / "keys") == {SECRET: "team-a", "xKqPzRmWnBvTyLcD": "b"}
 
 
 @pytest.mark.parametrize(

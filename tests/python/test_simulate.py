@@ -100,6 +100,7 @@ def test_lengths_are_read_as_spreadsheets_save_them(simulate, tmp_path, contents
         ("--output-lengths", "5,\n6,0.5\n", "line 2"),
         ("--output-lengths", "", "no length"),
         ("--output-lengths", "1,024\n2,048\n", "line 1: the comma"),
+        ("--output-lengths", "length,weight\n1,024\n", "line 2: the comma"),
         ("--output-lengths", "tokens\n512\n12,500\n", "line 3: the comma"),
         ("--output-lengths", "length,probability\n1,024,0.5\n", "line 2: the comma"),
         ("--trace", '{"timestamp": 0, "input_length": 0}', "line 1: input_length"),

@@ -13,6 +13,7 @@ from .._files import read_user_file
 KEY_VARIABLE = "REASONING_CORE_API_KEY"
 _KEY_WORDS = {"key", "keys", "apikey", "token", "secret", "password", "sk"}
 _HEADER_WORDS = _KEY_WORDS | {"api", "access", "auth", "bearer", "value"}
+_NAMESPACE_HEADERS = {"namespace", "name", "tenant", "owner", "client", "user", "customer"}
 _LONGEST_WORD = 19
 
 
@@ -52,7 +53,9 @@ def _read_keys(file: Path) -> Iterator[tuple[str, str]]:
 
 def _checked(where: str, key: str, namespace: str) -> tuple[str, str]:
     """A header, a title or a swapped column would make a key of a word that anyone can guess."""
-    if _is_guessable(key) or (namespace.startswith("sk-") and not key.startswith("sk-")):
+    is_header = namespace.lower() in _NAMESPACE_HEADERS and not re.search(r"\d|^sk-", key)
+    is_swapped = _looks_like_key(namespace) and not _looks_like_key(key)
+    if is_header or is_swapped or _is_guessable(key):
         raise ArgumentError(
             f"{where}: this is a word or a name, and not a key. Remove any header, and put each "
             "key before its namespace. To make a key, run: openssl rand -hex 24"
@@ -60,8 +63,17 @@ def _checked(where: str, key: str, namespace: str) -> tuple[str, str]:
     return key, namespace
 
 
+def _looks_like_key(text: str) -> bool:
+    """Whether it starts as many keys do, or has a long stretch of mixed characters."""
+    stretches = re.findall(r"[A-Za-z0-9]{12,}", text)
+    changes = r"(?=[a-z][A-Z]|[A-Za-z]\d|\d[A-Za-z])"
+    return text.startswith("sk-") or any(len(re.findall(changes, one)) >= 4 for one in stretches)
+
+
 def _is_guessable(key: str) -> bool:
     """Whether it is only words, perhaps numbered, such as "team-a", "tenant2" or "API_key"."""
+    if _looks_like_key(key):
+        return False
     parts = re.findall(r"[a-z0-9]+", key.lower())
     if set(parts) <= _HEADER_WORDS:
         return True

@@ -11,16 +11,21 @@ from .._errors import ArgumentError
 
 Choices = dict[str, str]  # From the file's own label to the text.
 LETTERS = string.ascii_uppercase
-_LISTS = ("choices", "options", "answer_choices")
-_COLUMN_PREFIXES = ("", "option_", "choice_", "option", "choice", "answer_")
+_LISTS = ("choices", "options", "answer_choices", "endings")
+_COLUMN_PREFIXES = ("", "option_", "choice_", "option", "choice", "answer_", "op", "ending")
+
+
+def list_field(row: Mapping[str, Any]) -> str | None:
+    return next((name for name in _LISTS if row.get(name)), None)
 
 
 def choices_of(where: str, row: Mapping[str, Any]) -> Choices:
     """Empty if it has none."""
-    if field := next((name for name in _LISTS if row.get(name)), None):
+    if field := list_field(row):
         return _listed(f"{where}: {field}", row[field])
+    row = {name.strip("()."): value for name, value in row.items()}
     for prefix in _COLUMN_PREFIXES:
-        for labels in (LETTERS, "123456789") if prefix else (LETTERS,):
+        for labels in (LETTERS, string.digits, string.digits[1:]) if prefix else (LETTERS,):
             found: Choices = {}
             for label in labels:
                 if (name := prefix + label.lower()) not in row:

@@ -27,12 +27,16 @@ class Layout:
     answer_field: str | None = None
     instruction: str = ""
     needs_answer: bool = True
+    has_choices: bool = True
+    """Whether to look for them."""
 
     def questions(self, names: Collection[str]) -> list[str]:
         if self.question_fields:
             wanted = list(map(field_name, self.question_fields))
             return wanted if set(wanted) <= set(names) else []
         found = [name for name in _QUESTIONS if name in names][:1]
+        if "input" in names and found != ["input"] and found != ["messages"]:
+            found.insert(0, "input")
         contexts = [name for name in _CONTEXTS if name in names]
         return contexts + found if found or "instruction" in names else []
 

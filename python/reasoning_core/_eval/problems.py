@@ -43,10 +43,15 @@ def read_problems(
 ) -> list[Problem]:
     text = read_user_file(path)
     try:
-        rows = read_rows(path, text, layout)
-        problems = _problems(
-            [(where, fields_of(where, row, layout)) for where, row in rows], layout
-        )
+        rows = [
+            (where, fields_of(where, row, layout)) for where, row in read_rows(path, text, layout)
+        ]
+        try:
+            problems = _problems(rows, layout)
+        except ArgumentError:
+            if _is_multiple_choice(rows, layout):
+                raise
+            problems = _problems(rows, dataclasses.replace(layout, has_choices=False))
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
     if len(problems) <= skip:
@@ -81,9 +86,20 @@ def messages_of(where: str, fields: dict[str, Any], layout: Layout) -> list[dict
 
 def _choices(where: str, fields: dict[str, Any], layout: Layout) -> choices.Choices:
     """A field that is named as a part of the question is no choice as well."""
+    if not layout.has_choices:
+        return {}
     used = layout.questions(fields)
     return choices.choices_of(
         where, {name: one for name, one in fields.items() if name not in used}
+    )
+
+
+def _is_multiple_choice(rows: list[tuple[str, dict[str, Any]]], layout: Layout) -> bool:
+    """For a file whose choices cannot be read. Columns such as a and b may be something else."""
+    return not layout.question_fields and any(
+        choices.list_field(fields)
+        or re.fullmatch(r"\W*[A-Za-z]\W*", str(fields[str(layout.answer(fields))]))
+        for _, fields in rows
     )
 
 

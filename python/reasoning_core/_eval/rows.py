@@ -87,7 +87,7 @@ def _table_rows(text: str, layout: Layout) -> Iterator[Row]:
             names = list(map(field_name, next(_reader([line], delimiter), [])))
             if not layout.fits(names):
                 continue
-            for where, row in _records(lines, number, delimiter):
+            for where, row in _records(lines, number, delimiter, len(names)):
                 if any(cell.strip() for cell in row) and list(map(field_name, row)) != names:
                     yield where, _table_row(where, names, row, layout, delimiter)
             return
@@ -99,7 +99,9 @@ def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=strict)
 
 
-def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+def _records(
+    lines: list[str], start: int, delimiter: str, columns: int
+) -> Iterator[tuple[str, list[str]]]:
     """Those after line `start`. One that spans lines must be well formed, or it may be several."""
     reader = _reader(lines[start:], delimiter)
     first = start
@@ -109,6 +111,14 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str
             if len(own) > 1 or any("\n" in cell for cell in row):
                 tidy = (re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line) for line in own)
                 list(_reader(tidy, delimiter, strict=True))
+                # A quote that ends a later line, such as a mark for inches, may have closed it.
+                ends_as_row = re.search(rf"[.?]{re.escape(delimiter)}[-\w.]+$", own[0])
+                if (
+                    ends_as_row
+                    and own[0].count('"') == 1
+                    and own[0].count(delimiter) >= columns - 1
+                ):
+                    raise csv.Error
             yield f"line {first + 1}", row
             first = start + reader.line_num
     except csv.Error:

@@ -125,7 +125,7 @@ def _check_thousands(path: str, lines: list[str]) -> None:
     )
     pattern = rf"{_WITH_THOUSANDS},[^,]+" if has_two_columns else rf"{_WITH_THOUSANDS}(,[^,]*)?"
     for number, row in enumerate(rows, 1):
-        if re.fullmatch(pattern, row):
+        if re.fullmatch(rf"{pattern}|\d{{1,3}},0\d\d", row):
             raise ArgumentError(
                 f"{path}, line {number}: the comma in {reprlib.repr(row)} may mark thousands or "
                 "start another column. Write lengths without a thousands mark, and put the header "

@@ -30,21 +30,32 @@ _LIST = re.compile(rf"{_SCALAR}(?:(?:,|,? and|,? or) {_SCALAR})+")
 
 _BOX = re.compile(r"\\(?:boxed|fbox) *\{")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
+# A remark about the answer, such as "I hope this answer is helpful", announces none.
 _ANNOUNCEMENT = re.compile(
-    r"answer\W{0,3}(?:is\b(?!\W*(?:not|correct|right|wrong)\b)|:)|final answer\W{0,3}$"
-    r"|correct (?:option|choice) is\b|####(?=.*\s*\Z)",
+    r"(?<!this )(?<!if the )answer\W{0,3}is\b"
+    r"(?!\W*(?:not|correct|right|wrong|helpful|clear|consistent|reasonable|based)\b)"
+    r"|answer\W{0,3}:|final answer\W{0,3}$|(?:correct|best|right) (?:option|choice) is\b"
+    r"|####(?=.*\s*\Z)",
     re.IGNORECASE | re.MULTILINE,
 )
+_LABELLED = re.compile(r"[*( ]*([A-J])(?:[.)]\** +\w|\)?[.*]*$)")  # Such as "B. Paris", or "B".
 _CHOICE = re.compile(
-    r"(?:(?i:option|choice) )?\(?([A-J])(?:\)|\**[.:,]?\**$|\**[.:,]\** |\*\*"
-    r"| (?:because|since|-) )"
+    r"(?i:(?:option|choice) \(?([a-j])\b|\(([a-j])\)(?:[.,* ]|$))|\(?([A-J])(?:\)|\**[.:,]?\**$"
+    r"|\**[.:,]\** |\*\*| (?:because|since|-) | \()"
 )
+_VERDICT = re.compile(r"(yes|no|true|false)\**[,.;!]|\"([^\"]+)\"", re.IGNORECASE)
 _BOLD = re.compile(r"(?<![\w*])\*\*(?!Step)((?=\S)[^*\n]*?\d[^*\n]*)(?<![:\s])\*\*(?![:\w])")
 # A heading such as "Answer:" may stand over the whole working, which starts a list or leads to one.
 _WORKING = re.compile(r"1\. +\D|Step 1|[A-Za-z].*:\** *\n")
 _CLAUSE_END = re.compile(r"[,;.]\s|\s(?:since|because|as|which|for)\s")
-_ALGEBRA = re.compile(r"\\|\^|\d[a-z]\s*[-+]")
-_PROSE = re.compile(r"(?<![\\{])\b[A-Za-z]{3,} [a-z]{2,}\b")
+_REASON = re.compile(r"[.;]\s|,?\s(?:since|because|as|which|where)\s")
+_NOT_WORDS = re.compile(r"\\text\w*\{[^{}]*\}|\\[a-zA-Z]+|sqrt|sin|cos|tan|log|ln|exp|pi|[xyz]+")
+# The numbers in "in 4 weeks" or "of the 3 books" are conditions, and not the result.
+_CONDITION = re.compile(
+    r"\b(?:in|for|after|over|per|during|on|of the|of all|within|across) "
+    r"(?:the |all )?\d[\d,.]* (?=[a-z])",
+    re.IGNORECASE,
+)
 _SENTENCE_END = re.compile(r"\n|[.!](?:\s|(?<!\d\.)$)")
 
 
@@ -56,16 +67,20 @@ def extract_answer(text: str) -> str | None:
     if stated := stated_answer(text):
         return stated
     ending = text.strip()[-_LONGEST_ENDING:]
+    if letter := _only_choice(text.strip()):
+        return letter
     before, _, line = ending.rpartition("\n")
     if conclusion := _conclusion(line, before):
         return conclusion
-    return values[-1] if (values := _values(ending)) else line.strip(" .*") or None
+    values = _values(_CONDITION.sub("", line)) or _values(ending)
+    return values[-1] if values else line.strip(" .*") or None
 
 
 def stated_answer(text: str, *, is_cut: bool = False) -> str | None:
     """In a text that `is_cut`, a sentence that is not complete states nothing."""
     if boxed := _last_boxed(text):
-        return boxed
+        choice = _LABELLED.match(re.sub(r"\\text\w*|[{}]|\\(?= )", "", boxed))
+        return choice[1] if choice else boxed
     if tagged := [inner.strip() for inner in _TAGGED.findall(text) if inner.strip()]:
         return stated_answer(tagged[-1]) or _answer_in(tagged[-1][:_LONGEST_LINE], "")
     for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
@@ -74,6 +89,15 @@ def stated_answer(text: str, *, is_cut: bool = False) -> str | None:
         if rest and not _WORKING.match(rest) and (not is_cut or _SENTENCE_END.search(rest)):
             return _answer_in(rest, text[: announcement.start()][-_LONGEST_ENDING:])
     return None
+
+
+def _only_choice(text: str) -> str | None:
+    """The letter that starts its first or last line, unless it lists several choices."""
+    lines = text.split("\n")
+    found = {place: one[1] for place, line in enumerate(lines) if (one := _LABELLED.match(line))}
+    if re.fullmatch(r"\W*[A-J]\W*", lines[-1]):
+        return found.get(len(lines) - 1)
+    return found.get(0) or found.get(len(lines) - 1) if len(found) == 1 else None
 
 
 def _last_boxed(text: str) -> str | None:
@@ -91,19 +115,21 @@ def _answer_in(statement: str, before: str) -> str | None:
     """`statement` follows an announcement, and its first line has the answer."""
     line = statement.partition("\n")[0].strip()
     if choice := _CHOICE.match(line.lstrip("*")):
-        return choice[1]
+        return "".join(filter(None, choice.groups())).upper()
+    if verdict := _VERDICT.match(line.lstrip("*")):
+        return verdict[1] or verdict[2]
     leading = _VALUE.match(statement.lstrip("*"))
     if leading and leading["formula"]:
         return _without_delimiters(leading[0])
     if _LIST.fullmatch(listed := line.strip(" .*")):
         return re.sub(",? (?:and|or) ", ", ", listed)
-    if leading and leading[0][0] in "([":
-        return leading[0]
+    clause = _REASON.split(line)[0].strip(" .*")
+    if clause and not re.search(r"[^\W\d_]{2}", _NOT_WORDS.sub(" ", clause)):
+        return clause if re.search("[a-z].*=", clause) else clause.rpartition("=")[2].strip()
     if not leading and (conclusion := _conclusion(line, before)):
         return conclusion
-    if _ALGEBRA.search(line) and not _PROSE.search(line):
-        return line.strip(" .*")
-    for part in (_CLAUSE_END.split(line)[0].rpartition("=")[2], line):
+    main = _CONDITION.sub("", line)
+    for part in (_CLAUSE_END.split(main)[0].rpartition("=")[2], main, line):
         if values := _values(part):
             return values[0]
     return line.strip(" .*") or None

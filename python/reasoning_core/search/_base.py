@@ -66,12 +66,15 @@ class Search:
             problem = [{"role": "user", "content": problem}]
         seed = options.get("seed")
         self.seed = secrets.randbits(53) if seed is None else seed
+        # As in a request, a stop spares the thought, in which it would leave no answer.
+        options["stop_scope"] = options.get("stop_scope") or "answer"
         self.tree = gen.tree(problem, **(options | {"seed": self.seed, "signals": True}))
         self.root = self.tree.root
         self.is_chat = isinstance(problem[0], Mapping)
         self.options = options
         self.scores = {}
         self._max_tokens = options.get("max_tokens")
+        self._token_bytes = gen.token_bytes
         self._context_length = gen.info().context_length
         stop = options.get("stop") or []
         self._stops = [stop] if isinstance(stop, str) else stop
@@ -174,7 +177,9 @@ class Search:
         """Whether its path has ended before the model had finished, as at `max_tokens`."""
         if not self.is_finished(node) or node.finish_reason in ("eos", "pruned"):
             return False
-        return node.finish_reason != "stop" or node in self._paused or _stopped_in_loop(node)
+        if node.finish_reason != "stop" or node in self._paused or _stopped_in_loop(node):
+            return True
+        return not node.path_answer.strip()  # A stop has ended it before its answer.
 
     def endings(self) -> list[Ending]:
         """One for each path that has gone on to its end, and that no later turn follows."""
@@ -255,15 +260,16 @@ class Search:
 
     def _only_pauses(self, parent: Node, child: Node, step: str) -> bool:
         """For a child that met a stop. The user's own end the path, wherever they apply."""
-
-        stop_tokens = self.options.get("stop_token_ids")
-        if _stopped_in_loop(child) or (
-            stop_tokens is not None and set(child.token_ids[-1:]) & set(stop_tokens)
-        ):
+        if _stopped_in_loop(child) or not child.token_ids:
             return False
+        last, stop_tokens = child.token_ids[-1], self.options.get("stop_token_ids")
+        if stop_tokens is not None and last in stop_tokens:
+            return False
+        text = (parent.raw_text + child.raw_text).encode()
 
         def met(stop: str) -> bool:
-            return stop in parent.raw_text[-len(stop) :][1:] + child.raw_text
+            """In the last token, since one that came earlier was passed over."""
+            return stop.encode() in text[1 - len(stop.encode()) - len(self._token_bytes(last)) :]
 
         if not any(map(met, self._stops)):
             return met(step)

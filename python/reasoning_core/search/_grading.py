@@ -9,40 +9,16 @@ from collections.abc import Hashable, Iterable
 from decimal import Decimal
 
 from . import _math_process
+from ._notation import as_latex, as_text, unit_of
 
 # Raise it when a change to finding or comparing answers can change a verdict.
 _RULES_VERSION = 2
 _LONGEST_ANSWER = 500
 _NUMBER = re.compile(r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)", re.ASCII)
-_WORDS = re.compile(r"[^\W\d_]+(?:[ '][^\W\d_]+)*")
-_WITH_UNIT = re.compile(r"[-\d.,:]+(?:\\?[ ,;])+(?:[a-z.]+ )*([a-z])[a-z./]*(?:\^\{?\d\}?)?")
+_WORDS = re.compile(r"[^\W\d_][^\W_]*(?:[ '][^\W\d_]+)*")  # H2O is one too.
 # Times, dates and the like, which math-verify would work out as sums or quotients.
 _LITERAL = re.compile(r"\d+(?::\d\d)+(?: [a-z.]+)?|\d+(?:[-/]\d+){2,}|\d+(?:[- ]\d+)+")
 _WITH_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
-_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-# Ways of writing a number that math-verify would misread, and the same in LaTeX.
-_NOTATIONS = [
-    (r"\u2212", "-"),
-    (r"\u00d7|(?<=\d) ?x ?(?=10\^)", r"\\times "),
-    (r"\\?[$\u20ac\u00a3]|(?<=\d)(?: |\\,|\{,\}|,\\!)(?=\d{3}\b(?!/))", ""),
-    (r"\^(?:\((-?\d+)\)|(-\d+|\d{2,}))", r"^{\1\2}"),
-    (r"(?<=\d)[eE]\+?(-?\d+)$", r"\\times 10^{\1}"),
-    (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
-    (r"\^\{?\\circ\}?|\u00b0", ""),
-    *(
-        (rf"(?<=\d)[\\ ]*(?:\\text\{{ *{name} *\}}|{name}\b)", rf"\\times 10^{{{power}}}")
-        for name, power in _SCALES.items()
-    ),
-    (r"\u03c0|(?<![\\a-zA-Z])pi\b", r"\\pi "),
-    (r"(?:\u221a|(?<![\\a-z])sqrt)(?:(\d+)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
-    (r"^(\d{1,2}):00\b", r"\1"),
-    # It knows only some units unless they are set as text, and takes some variables for units.
-    (
-        r"(?<=[\d}])(?:\\? +([A-Z]|[A-Za-z][A-Za-z'./ ]+)|([ckm][glm]))(?:\^\{?\d\}?)?$",
-        r"\\text{ \1\2}",
-    ),
-    (r"(?<=\d)([cdhlot]|ab|bc)$", r"{\1}"),
-]
 
 
 def grader_name() -> str:
@@ -57,7 +33,7 @@ def same_answer(first: str | None, second: str | None) -> bool:
         return True
     if max(len(first), len(second)) > _LONGEST_ANSWER:
         return first.split() == second.split()
-    one, other = _text(first), _text(second)
+    one, other = as_text(first), as_text(second)
     if one.replace(" ", "") == other.replace(" ", "") and not re.search(r"\d \d", f"{one}|{other}"):
         return True
     if _NUMBER.fullmatch(one) and _NUMBER.fullmatch(other):
@@ -71,7 +47,7 @@ def same_answer(first: str | None, second: str | None) -> bool:
         or all(map(_WITH_BASE.fullmatch, (one, other)))
     ):
         return _digits(one) == _digits(other)
-    latex = _latex(first), _latex(second)
+    latex = as_latex(first), as_latex(second)
     return all(map(_values, latex)) and _verify(*latex)
 
 
@@ -103,40 +79,25 @@ def _key(answer: str) -> Hashable:
     """Equal answers have equal keys. None is for an answer that may equal any other."""
     if len(answer) > _LONGEST_ANSWER:
         return "".join(answer.split())
-    text = _text(answer)
+    text = as_text(answer)
     if _NUMBER.fullmatch(text):
         return _leading_digits([abs(float(text.replace(",", "")))])
     if _LITERAL.fullmatch(text):
         return _digits(text)
-    values = not _WORDS.fullmatch(text) and _values(_latex(answer))
+    values = not _WORDS.fullmatch(text) and _values(as_latex(answer))
     if isinstance(values, list):
         return _leading_digits(values)
     return None if values else text.replace(" ", "")
 
 
 def _digits(text: str) -> tuple[str, ...]:
-    return tuple(number.lstrip("0") for number in re.findall(r"\d+", text))
+    """Its numbers, and the marks between them."""
+    return tuple(part.lstrip("0") for part in re.findall(r"\d+|[-:/]", text))
 
 
 def _leading_digits(values: Iterable[float]) -> frozenset[str]:
     """Without the exponent, since 50% is both 50 and 0.5."""
     return frozenset(f"{value:.4e}".partition("e")[0] for value in values)
-
-
-@functools.lru_cache(maxsize=4096)
-def _latex(answer: str) -> str:
-    answer = answer.strip().rstrip(".")
-    for pattern, replacement in _NOTATIONS:
-        answer = re.sub(pattern, replacement, answer)
-    return answer
-
-
-@functools.lru_cache(maxsize=4096)
-def _text(answer: str) -> str:
-    """Without its styling, its case, or the brackets around a choice's letter."""
-    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1 ", _latex(answer))
-    text = " ".join(text.casefold().split()).rstrip(".")
-    return re.sub(r"^\(? ?([a-z]) ?\)$", r"\1", text)
 
 
 def _same_number(one: Decimal, other: Decimal) -> bool:
@@ -146,14 +107,14 @@ def _same_number(one: Decimal, other: Decimal) -> bool:
 
 
 def _differ_in_words(one: str, other: str) -> bool:
-    """Whether they have anagrams, or units that do not even begin alike, such as m and cm."""
+    """Whether they have anagrams, or different units."""
     words = [set(re.findall(r"(?<![\\a-z])[a-z]{4,}", text)) for text in (one, other)]
     letters = [
         {"".join(sorted(word)) for word in own}
         for own in (words[0] - words[1], words[1] - words[0])
     ]
-    units = map(_WITH_UNIT.fullmatch, (one, other))
-    return bool(letters[0] & letters[1]) or len({unit[1] for unit in units if unit}) > 1
+    units = {unit_of(one), unit_of(other)} - {None}
+    return bool(letters[0] & letters[1]) or len(units) > 1
 
 
 @functools.lru_cache(maxsize=4096)
