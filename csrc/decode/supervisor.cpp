@@ -129,7 +129,9 @@ std::optional<Room> Supervisor::token_room(const Trace& trace, const Situation& 
   const int taken = count_of(trace.tokens);
   Room room{now.room, now.room + taken};
   if (step) {
-    room = {step->path_limit - step->path_used - taken, step->path_limit};
+    // The KV cache may hold less than the path's limit.
+    room.left = std::min(step->path_limit - step->path_used - taken, now.path_room);
+    room.whole = room.left + step->path_used + taken;
   } else if (!now.is_request && thinking_->answer_tokens.value_or(0) == 0) {
     return std::nullopt;
   }

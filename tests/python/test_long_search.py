@@ -90,6 +90,13 @@ def test_a_stop_spares_the_thought_unless_asked_not_to(long_folder, strategy):
     assert (stopped.answer, stopped.paths_cut) == (None, len(stopped.endings))
 
 
+def test_a_path_lands_before_it_outgrows_the_cache(endless_folder):
+    with rc.Generator(endless_folder, kv_cache="1MiB") as gen:
+        assert search.solve(gen, "?", search.Vote(1)).answer == "42"
+        plain = gen.chat("?")
+    assert plain.finish_reason == "capacity"
+
+
 def test_the_command_and_the_server_count_what_was_landed_or_cut(endless_folder):
     landed = cli("search", endless_folder, "?", "--strategy", "vote:n=3,early_stop=false").stdout
     assert re.search(r"Final answer: 42\n.*3 paths ended: 3 had.*and 0 were cut", landed, re.DOTALL)

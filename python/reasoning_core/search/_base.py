@@ -66,8 +66,6 @@ class Search:
             problem = [{"role": "user", "content": problem}]
         seed = options.get("seed")
         self.seed = secrets.randbits(53) if seed is None else seed
-        # As in a request, a stop spares the thought, in which it would leave no answer.
-        options["stop_scope"] = options.get("stop_scope") or "answer"
         self.tree = gen.tree(problem, **(options | {"seed": self.seed, "signals": True}))
         self.root = self.tree.root
         self.is_chat = isinstance(problem[0], Mapping)
@@ -78,6 +76,8 @@ class Search:
         self._context_length = gen.info().context_length
         stop = options.get("stop") or []
         self._stops = [stop] if isinstance(stop, str) else stop
+        # As in a request, a stop spares the thought, in which it would leave no answer.
+        self._stop_scope = options.get("stop_scope") or "answer"
         self._extract = extract
         self._answers: dict[Node, str | None] = {}
         self._scored_by: dict[Node, Scorer] = {}
@@ -111,7 +111,8 @@ class Search:
 
     def sample(self, count: int, first: int = 0, **options: Any) -> list[Node]:
         """Whole answers to the problem. Sample i is the same however they are batched."""
-        options = {"index": first + (self.options.get("index") or 0), **options}
+        first += self.options.get("index") or 0
+        options = {"index": first, "stop_scope": self._stop_scope, **options}
         step = _core.PathStep(_least(self._limit(self.root), options.get("max_tokens")), 0, "", 0)
         family = self.root._family
         return family.finish(family.start([self.root], count, options, step))
@@ -138,7 +139,7 @@ class Search:
         self._expansions += 1
         digest = hashlib.sha256(f"{self.seed} {self._expansions}".encode()).digest()
         options: dict[str, Any] = {"seed": int.from_bytes(digest[:6])}
-        options |= {"stop_scope": "all"} if step else {}
+        options["stop_scope"] = "all" if step else self._stop_scope
         runs = []
         for index, parent in enumerate(parents):
             limit, left = self._limit(parent), self._tokens_left(parent)
@@ -274,7 +275,7 @@ class Search:
         if not any(map(met, self._stops)):
             return met(step)
         is_thinking = child.usage.reasoning_tokens > 0 and child.thinking_end is None
-        return is_thinking and self.options.get("stop_scope") == "answer"
+        return is_thinking and self._stop_scope == "answer"
 
     def _turn(self, end: Node) -> _Turn:
         unknown = list(
