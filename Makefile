@@ -23,7 +23,7 @@ sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUI
 	test-python-local test-python-remote fuzz bench bench-core gpu-check clean
 
 demo: install
-	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT"
+	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT" --strategy beam:width=3,children=3,step_tokens=48
 
 # Two jobs at a time, since pip and most tests use one core. The longest starts first.
 test:

@@ -38,8 +38,8 @@ class RunRules {
   bool has_penalties() const;
   // A bit for each token that may come after the run's first `tokens`. Empty if all may.
   std::span<const std::uint32_t> allowed(int tokens) const;
-  // The same while the trace must answer: without those that would end the turn, and once it has
-  // reopened its thinking in place of answering, without those that would do so again.
+  // The same while the trace must answer: without those that would end the turn or begin another.
+  // Once it has reopened its thinking in place of answering, it cannot do that again either.
   std::vector<std::uint32_t> allowed_in_answer(const Trace& trace) const;
   bool may_stop(const Trace& trace) const;
   // The stop strings, and then the end of a step.

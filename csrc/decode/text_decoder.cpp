@@ -34,6 +34,7 @@ TextDecoder TextDecoder::fork() const {
   child.last_push_ = moved(last_push_);
   if (first_word_ != kNowhere) child.first_word_ = moved(first_word_);
   child.after_closer_ = after_closer_;
+  child.closed_itself_ = closed_itself_;
   child.utf8_ = utf8_;
   child.markers_ = markers_;
   child.thinking_ = thinking_;
@@ -42,7 +43,7 @@ TextDecoder TextDecoder::fork() const {
 
 void TextDecoder::use_markers(std::shared_ptr<const Markers> markers, bool thinking) {
   markers_ = std::move(markers);
-  if (std::exchange(thinking_, thinking) != thinking) first_word_ = kNowhere;
+  if (std::exchange(thinking_, thinking) != thinking) start_afresh();
 }
 
 void TextDecoder::watch_for(Stops stops, StopScope scope) {
@@ -92,23 +93,31 @@ void TextDecoder::match_markers(Source source, Pushed& pushed) {
   const bool opens_anywhere = source == Source::kGiven && !thinking_;
   if (source == Source::kLiteral) {
     marker_floor_ = text_.size();
-  } else if (ends_with_marker(markers.open, markers.open_is_token,
+  } else if ((opens_anywhere || !closed_itself_) &&
+             ends_with_marker(markers.open, markers.open_is_token,
                               opens_anywhere ? kNowhere : first_word_)) {
     hide_marker(markers.open);
-    first_word_ = kNowhere;
+    start_afresh();
     pushed.changed_phase = !std::exchange(thinking_, true) || pushed.changed_phase;
-  } else if (ends_with_marker(markers.close, markers.close_is_token,
-                              thinking_ ? kNowhere : first_word_)) {
+  } else if (ends_with_marker(markers.close, markers.close_is_token, latest_closer_start())) {
     const std::size_t start = text_.size() - markers.close.size();
     hide_marker(markers.close);
     after_closer_ = true;
-    // A model that has closed its own thought is answering from here on.
-    first_word_ = thinking_ && source == Source::kSampled ? start : kNowhere;
+    first_word_ = kNowhere;
+    // A model that has closed its own thought opens no other.
+    if (thinking_) closed_itself_ = source == Source::kSampled;
     if (!std::exchange(thinking_, false)) return;
     pushed.changed_phase = pushed.closed = true;
     pushed.marker_bytes = last_push_ - std::min(last_push_, start);
   }
 }
+
+void TextDecoder::start_afresh() {
+  first_word_ = kNowhere;
+  closed_itself_ = false;
+}
+
+std::size_t TextDecoder::latest_closer_start() const { return thinking_ ? kNowhere : first_word_; }
 
 bool TextDecoder::ends_with_marker(std::string_view marker, bool is_token,
                                    std::size_t latest_start) const {
@@ -133,12 +142,12 @@ std::size_t TextDecoder::partial_bytes(std::string_view marker, std::size_t late
 }
 
 std::size_t TextDecoder::partial_opener_bytes() const {
-  return markers_->open_is_token ? 0 : partial_bytes(markers_->open, first_word_);
+  return markers_->open_is_token || closed_itself_ ? 0 : partial_bytes(markers_->open, first_word_);
 }
 
 std::size_t TextDecoder::partial_closer_bytes() const {
   if (markers_->close_is_token) return 0;
-  return partial_bytes(markers_->close, thinking_ ? kNowhere : first_word_);
+  return partial_bytes(markers_->close, latest_closer_start());
 }
 
 std::size_t TextDecoder::partial_marker_bytes() const {
@@ -150,7 +159,7 @@ std::size_t TextDecoder::before_partial_marker() const {
 }
 
 bool TextDecoder::may_open() const {
-  return !thinking_ && !markers_->open.empty() &&
+  return !thinking_ && !closed_itself_ && !markers_->open.empty() &&
          (first_word_ == kNowhere || partial_opener_bytes() > 0);
 }
 
@@ -250,11 +259,11 @@ void TextDecoder::end_turn() { thinking_ = after_closer_ = false; }
 
 void TextDecoder::start_turn() {
   thinking_ = thinking_ || markers_->open.empty();
-  first_word_ = kNowhere;
+  start_afresh();
 }
 
 void TextDecoder::resume_turn() {
-  if (!thinking_ && text_.ends_with('\n')) first_word_ = kNowhere;
+  if (!thinking_ && text_.ends_with('\n')) start_afresh();
 }
 
 void TextDecoder::forget_for_stops() { stop_floor_ = scanned_ = text_.size(); }

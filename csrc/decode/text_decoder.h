@@ -25,8 +25,9 @@ constexpr std::string_view kWhiteSpace = " \t\r\n";
 // "settled" once nothing that follows could hide them, and only those are streamed.
 //
 // A marker counts only where the model can mean it. The closer counts within a thought. Both count
-// at a "start", where only white space has come since the turn began, a thought opened or a thought
-// was closed for the model. Given text may also open a thought anywhere. Elsewhere they are text.
+// at a "start", where only white space has come since the turn began or a thought opened or closed,
+// except that a model that has closed its own thought opens no other. Given text may also open a
+// thought anywhere. Elsewhere they are text.
 class TextDecoder {
  public:
   // What one token did.
@@ -104,6 +105,8 @@ class TextDecoder {
 
   void add_byte(char byte, bool special, Source source);
   void match_markers(Source source, Pushed& pushed);
+  void start_afresh();
+  std::size_t latest_closer_start() const;
   bool ends_with_marker(std::string_view marker, bool is_token, std::size_t latest_start) const;
   void hide_marker(std::string_view marker);
   std::size_t partial_bytes(std::string_view marker, std::size_t latest_start) const;
@@ -132,7 +135,8 @@ class TextDecoder {
   Stops stops_;
   StopScope scope_ = StopScope::kAll;
   bool thinking_ = false;
-  bool after_closer_ = false;  // Only white space has followed a closer.
+  bool after_closer_ = false;   // Only white space has followed a closer.
+  bool closed_itself_ = false;  // The model has closed its thought since the last start.
   bool finished_ = false;
 };
 

@@ -40,7 +40,8 @@ struct Thought {
   int stretch = 0;              // The tokens since the phase last changed, without given ones.
   std::optional<Cause> landed;  // Thinking that the model opens again is closed again.
   int landings = 0;
-  bool answered = false;  // The model has written more than white space since the last landing.
+  bool owes_answer = false;          // Only white space has followed its thought.
+  std::optional<Token> turn_opener;  // The special token that began this turn, if one did.
   std::shared_ptr<const Intervention> feed;
   int fed = 0;
 

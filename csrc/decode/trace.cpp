@@ -51,6 +51,10 @@ Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabul
     child.thought.marker_bytes = child.thought.marker_tokens = child.thought.undecided = 0;
     const auto pushed =
         child.add(token, is_history ? Source::kLiteral : Source::kGiven, vocabulary);
+    if (!is_history && !child.thought.turn_opener && !vocabulary.is_eos(token) &&
+        vocabulary.pieces[token].kind == TokenKind::kSpecial) {
+      child.thought.turn_opener = token;
+    }
     if (pushed.changed_phase) child.thought.stretch = 0;
     // Whoever opens thinking by hand wants more of it.
     if (pushed.changed_phase && child.text.thinking()) {
@@ -120,7 +124,6 @@ void Trace::intervene(Intervention intervention) {
   if (intervention.kind == Intervention::Kind::kLanding) {
     thought.landed = intervention.cause;
     ++thought.landings;
-    thought.answered = false;
     governor = intervention.cause.governor;
   }
   interventions.push_back(std::move(intervention));
@@ -137,7 +140,8 @@ TextDecoder::Pushed Trace::add(Token token, Source source, const Vocabulary& voc
   const auto pushed = text.push(vocabulary.bytes(token, path_length == 0),
                                 vocabulary.pieces[token].kind == TokenKind::kSpecial,
                                 thought.constrained ? Source::kLiteral : source);
-  thought.answered = thought.answered || pushed.is_answer;
+  if (pushed.closed && source != Source::kGiven) thought.owes_answer = true;
+  if (pushed.is_answer) thought.owes_answer = false;
   if (thought.constrained) ++*thought.constrained;
   tokens.push_back(token);
   path_hash = hash_step(path_hash, token);

@@ -33,8 +33,8 @@ struct Trace {
   void add_sampled(Token token, float logprob, const Vocabulary& vocabulary);
   // A fed token that is not part of the closing marker is no reason to stop.
   bool next_may_stop() const;
-  // It has landed and has said nothing since, so the model may not end its turn yet.
-  bool must_answer() const { return thought.landed && !thought.answered && !text.thinking(); }
+  // Its thought has closed and it has said nothing since, so the model may not end its turn yet.
+  bool must_answer() const { return thought.owes_answer && !text.thinking(); }
 
   Output output() const;
   Delta read(ReadPosition& position) const;

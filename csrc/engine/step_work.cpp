@@ -206,7 +206,7 @@ void StepWork::commit(StepResult& result, double seconds) {
 }
 
 // A sample, and then the drafts that guessed right, for as long as the run goes on. False if a
-// governor turned one down, or a constraint takes over.
+// governor turned one down, or the next token is one that cannot be drafted.
 bool StepWork::commit_path(int sample, StepResult& result) {
   Job& job = *sampled_[sample].job;
   for (; sample != kNoSample && !job.ended; sample = result.samples[sample].next) {
@@ -223,7 +223,7 @@ bool StepWork::commit_path(int sample, StepResult& result) {
     if (drawn.token == kNoToken) {
       forest_->fail_job(job, Error(ErrorCode::kInternal, kNoChoice));
     } else if (sampled_[sample].draws) {
-      if (!give_token(job, drawn, hidden) || job.is_constrained_now()) return false;
+      if (!give_token(job, drawn, hidden) || !may_draft(job)) return false;
     } else if (job.kind == JobKind::kSample) {
       forest_->accept_scored(job, drawn);
     } else if (job.kind == JobKind::kScore) {

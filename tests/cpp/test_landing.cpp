@@ -109,6 +109,14 @@ TEST_CASE("a turn that would end within its thought lands, and an answer follows
   CHECK(in_every_way(silent, thinking({.lead_in = ids_of("No")})).text == "No");
 }
 
+TEST_CASE("after its own closer too, a model neither ends its turn nor begins another unanswered") {
+  for (const char next : {'$', '@'}) {
+    Script script{.text = repeated("so ", 9) + "] " + next + "@", .prompt = "$@?[", .replies = {}};
+    script.vocabulary.pieces['@'].kind = TokenKind::kSpecial;
+    CHECK(in_every_way(script, thinking({})).raw_text.ends_with(next == '$' ? "> %@$" : "> A@$"));
+  }
+}
+
 TEST_CASE("the steps of a path land where a request with the path's limit would") {
   Thinker thinker(warned());
   for (const int limit : {12, 40, 100}) {

@@ -37,13 +37,14 @@ TEST_CASE("a marker that the model cannot mean is text") {
   check_reading({"split('", "</think>", "')"}, "", "split('</think>')");
   check_reading({"<think>", "a", "</think>", "f('", "<think>", "b", "</think>", "')"}, "a",
                 "f('<think>b</think>')");
-  check_reading({"<think>", "a", "</think>", "\n", "</think>"}, "a", "\n</think>");
+  check_reading({"<think>", "a", "</think>", "\n", "<think>", "b"}, "a", "\n<think>b");
   check_reading({"<think>", "on ", "<think>", " tags", "</think>", "b"}, "on <think> tags", "b");
 }
 
 TEST_CASE("a marker counts at the start of a turn and of a thought") {
   check_reading({" \n", "<think>", "\n", "<think>", "a", "</think>", "b"}, "\na", " \nb");
   check_reading({"\n", "</think>", "b"}, "", "\nb");
+  check_reading({"<think>", "a", "</think>", "\n", "</think>", "b"}, "a", "\nb");
   check_reading({"<", "b>"}, "", "<b>");
 }
 

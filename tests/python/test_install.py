@@ -27,6 +27,8 @@ def check_install(folder, smollm, *requirements):
     run(folder, "env/bin/pip", "install", *requirements)
     assert "torch" not in run(folder, "env/bin/pip", "list")
     assert "tokens/s" in run(folder, "env/bin/reasoning-core", *SEARCH)
+    grading = "from reasoning_core import search; print(search.same_answer('2/4', '0.5'))"
+    assert run(folder, "env/bin/python", "-c", grading) == "True\n"
     script = (
         f"import reasoning_core as rc; gen = rc.Generator({SMOLLM!r}); "
         f"print([gen.tokenize({TEXT!r}), gen.tokenize({TEXT!r}, continuation=True)])"

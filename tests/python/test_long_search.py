@@ -99,7 +99,9 @@ def test_a_path_lands_before_it_outgrows_the_cache(endless_folder):
 
 def test_the_command_and_the_server_count_what_was_landed_or_cut(endless_folder):
     landed = cli("search", endless_folder, "?", "--strategy", "vote:n=3,early_stop=false").stdout
-    assert re.search(r"Final answer: 42\n.*3 paths ended: 3 had.*and 0 were cut", landed, re.DOTALL)
+    assert re.search(
+        r"Final answer: 42 \(on 3 of 3.*3 paths ended: 3 had.*and 0 were cut", landed, re.DOTALL
+    )
     with rc.Generator(endless_folder) as gen, served(gen) as client:
         for more, counts in [({}, ("42", 2, 0)), ({"answer_tokens": 0}, (None, 0, 2))]:
             extra = {"search": "best-of-n:n=2", **more}

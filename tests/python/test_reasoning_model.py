@@ -70,6 +70,7 @@ def test_it_thinks_calls_a_tool_and_answers_from_the_result(client):
     (answered,) = client.chat(messages, tools=[STOCK], max_tokens=1000).choices
     assert answered.finish_reason == "stop"
     assert "731" in answered.message.content
+    assert "think>" not in answered.message.content
 
 
 @pytest.mark.parametrize("budget", [-1, 24])

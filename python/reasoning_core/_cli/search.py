@@ -10,7 +10,8 @@ from rich.console import Console, Group
 from rich.text import Text
 
 from .. import Generator, Node, _core
-from ..search import Result, Search
+from ..search import Result, Search, same_answer
+from ..search._answers import stated_answer
 from . import specs
 from .arguments import Model, Prompt, Raw, Seed, System, TopP, read_prompt
 from .loading import Loading, with_loading_options
@@ -23,7 +24,7 @@ def search(
     loading: Loading,
     model: Model,
     prompt: Prompt,
-    strategy: Annotated[str, typer.Option(help=specs.STRATEGY_HELP)] = "beam:width=2,children=2",
+    strategy: Annotated[str, typer.Option(help=specs.STRATEGY_HELP)] = "vote:n=5",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most on one path.")] = 1024,
     raw: Raw = False,
     system: System = None,
@@ -53,10 +54,8 @@ def search(
     console.print(Text("★ the answer's path   ● kept   ✗ pruned   ∎ ended", "dim"))
     console.print(Text("\nAnswer", "bold"))
     console.print(Text(_answer(result)), soft_wrap=True)
-    if result.answer is not None:
-        console.print(
-            Text.assemble(("\nFinal answer: ", "bold"), _one_line(result.answer)), soft_wrap=True
-        )
+    if final := _final_answer(result):
+        console.print(Text.assemble(("\nFinal answer: ", "bold"), final), soft_wrap=True)
     shared = format_bytes(result.tokens_shared * stats.page_bytes / stats.page_tokens)
     summary = (
         f"\n{result.tokens_generated:,} tokens in {seconds:.1f} s: "
@@ -114,6 +113,14 @@ def _answer(result: Result) -> str:
     return printable(result.text.strip()) + (
         " … (it looped)" if looped else " … (cut short; see --max-tokens)"
     )
+
+
+def _final_answer(result: Result) -> str | None:
+    """None for such as an essay, whose last number is neither stated as an answer nor agreed on."""
+    agreeing = sum(same_answer(result.answer, ending.answer) for ending in result.endings)
+    if result.answer is None or (agreeing < 2 and not stated_answer(result.text)):
+        return None
+    return f"{_one_line(result.answer)} (on {agreeing} of {len(result.endings)} paths)"
 
 
 def _one_line(text: str) -> str:
