@@ -29,10 +29,11 @@ def arrange(chat: Chat, write: Callable[[Chat], str]) -> tuple[Chat, str]:
     if as_given.is_whole:
         return chat, as_given.text
     merged = _with_one_system_message(chat)
-    for other in (merged, _as_the_user_s(merged, _try(merged, write).lost)):
-        if (trial := _try(other, write)).is_whole:
-            return other, trial.text
-    return chat, as_given.text
+    trial = _try(merged, write)
+    if not trial.is_whole:
+        merged = _as_the_user_s(merged, trial.lost)
+        trial = _try(merged, write)
+    return (merged, trial.text) if trial.is_whole else (chat, as_given.text)
 
 
 def after_messages(marked: str) -> str:

@@ -6,18 +6,14 @@ template then has the only whole ones. The word is taken out again as the text i
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from ._tokenizer import Tokenizer
+from ._tokenizer import Tokenizer, any_of
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 # A model writes these within its own turn, and instructions show it how.
 _MODEL_S_OWN = re.compile("think|thought|tool", re.IGNORECASE)
-
-
-def _any_of(tokens: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
 class Quoting:
@@ -33,10 +29,10 @@ class Quoting:
             for token, is_special in tokenizer.added_tokens().items()
             if len(token) > 1 and (is_special or (_TAG.fullmatch(token) and token in template))
         }
-        self._control = re.compile(f"({_any_of(control)})")
-        self._start_of_any = re.compile(f"(?={_any_of(control)})(?s:.)")
+        self._control = re.compile(f"({any_of(control)})")
+        self._start_of_any = re.compile(f"(?={any_of(control)})(?s:.)")
         others = (token for token in control if not _MODEL_S_OWN.search(token))
-        self._start_of_others = re.compile(f"(?={_any_of(others)})(?s:.)")
+        self._start_of_others = re.compile(f"(?={any_of(others)})(?s:.)")
         # Only letters and digits come through a template's tojson and repr unchanged.
         self._word = f"q{secrets.token_hex(12)}"
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,6 +37,11 @@ def load(folder: Path, config: dict[str, Any]) -> Tokenizer:
     if (folder / "tokenizer.json").exists():
         return _JsonTokenizer(folder / "tokenizer.json", config)
     return _SentencePieceTokenizer(folder, config)
+
+
+def any_of(tokens: Iterable[str]) -> str:
+    """A pattern for the longest of them that fits. Without tokens, it matches nothing."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
 def _with_one_bos(ids: list[int], bos: int | None, required: bool) -> list[int]:
@@ -92,7 +97,7 @@ class _JsonTokenizer:
         return lambda text, special: list(tokenizer.encode(text, add_special_tokens=special).ids)
 
     def _settings_without_space(self) -> tuple[dict[str, Any], bool]:
-        """And whether that changed them."""
+        """Its settings with no space put before a text, and whether they had put one there."""
         settings = json.loads(self._source)
         normalizers = [settings["normalizer"]] if settings.get("normalizer") else []
         changes = [
@@ -144,8 +149,7 @@ class _SentencePieceTokenizer:
         self._added = self._find_added_tokens(folder, config)
         listed = config.get("added_tokens_decoder", {}).values()
         self._ordinary = {entry["content"] for entry in listed if not entry.get("special")}
-        names = sorted(filter(None, self._added), key=len, reverse=True)
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self._splitter = re.compile(f"({any_of(filter(None, self._added))})")
         own_bos = self._first.bos_id() if self._first.bos_id() >= 0 else None
         self._bos = self._added.get(str(config.get("bos_token")), own_bos)
         self._adds_bos = config.get("add_bos_token") is not False

@@ -85,7 +85,7 @@ def messages_of(where: str, fields: dict[str, Any], layout: Layout) -> list[dict
 
 
 def _choices(where: str, fields: dict[str, Any], layout: Layout) -> choices.Choices:
-    """A field that is named as a part of the question is no choice as well."""
+    """Fields that the question already uses are not read again as choices."""
     if not layout.has_choices:
         return {}
     used = layout.questions(fields)
