@@ -61,6 +61,7 @@ add_library(reasoning_core STATIC
   decode/trace.cpp
   schedule/admission.cpp
   schedule/arrivals.cpp
+  schedule/run_queue.cpp
   schedule/scheduler.cpp
   schedule/step_builder.cpp
   schedule/tentative_rows.cpp
@@ -80,7 +81,9 @@ add_library(reasoning_core STATIC
   engine/engine.cpp
   engine/forest.cpp
   engine/governing.cpp
+  engine/latency_meter.cpp
   engine/load.cpp
+  engine/mask_threads.cpp
   engine/node.cpp
   engine/notifier.cpp
   engine/probe.cpp

@@ -1,4 +1,3 @@
-#include <tuple>
 #include <utility>
 
 #include "base/warn.h"
@@ -41,13 +40,16 @@ py::tuple load_tree(Engine& engine, const std::string& path) {
   return py::make_tuple(tree.root, py::bytes(tree.note));
 }
 
-std::vector<Run> generate(Engine& engine,
-                          std::vector<std::tuple<Tokens, std::uint64_t, int>> indexed,
+// Each run names its prompt by a place in `distinct`, so that a repeated one is converted once.
+std::vector<Run> generate(Engine& engine, const std::vector<std::pair<Tokens, int>>& distinct,
+                          const std::vector<std::pair<std::size_t, std::uint64_t>>& runs,
                           const RunOptions& options, const std::string& cache_namespace) {
   std::vector<Prompt> prompts;
-  prompts.reserve(indexed.size());
-  for (auto& [tokens, index, history] : indexed)
-    prompts.push_back({std::move(tokens), index, history});
+  prompts.reserve(runs.size());
+  for (const auto& [place, index] : runs) {
+    const auto& [tokens, history] = distinct.at(place);
+    prompts.push_back({tokens, index, history});
+  }
   return engine.generate(prompts, options, cache_namespace);
 }
 
@@ -77,11 +79,14 @@ void bind_engine(py::module_& module) {
       .def("set_quota", &Engine::set_quota, ReleasesGil())
       .def("quota", &Engine::quota)
       .def("default_options", &Engine::default_options)
-      .def("detokenize", [](Engine& self, const Tokens& tokens) { return self.detokenize(tokens); })
+      .def(
+          "detokenize", [](Engine& self, const Tokens& tokens) { return self.detokenize(tokens); },
+          ReleasesGil())
       .def("token_bytes",
            [](Engine& self, Token token) { return py::bytes(self.token_bytes(token)); })
       .def("info", [](Engine& self) { return to_dict(self.info()); })
       .def("stats", [](Engine& self) { return to_dict(self.stats()); })
+      .def("latencies", [](Engine& self) { return to_dict(self.latencies()); })
       .def("clear_cache", &Engine::clear_cache, ReleasesGil())
       .def("close", &Engine::close, ReleasesGil());
   module.def("is_in_store_call", &is_in_store_call);

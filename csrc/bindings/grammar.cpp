@@ -4,9 +4,14 @@
 #include <pthread.h>
 
 #include <array>
+#include <atomic>
+#include <ctime>
+#include <map>
 #include <mutex>
+#include <utility>
 
 #include "base/fail.h"
+#include "base/memory.h"
 #include "bindings/bindings.h"
 #include "engine/core.h"
 
@@ -98,53 +103,141 @@ Handle tokenizer_for(const Library& library, const Vocabulary& vocabulary) {
   return tokenizer;
 }
 
+// Estimates of the memory that one namespace's grammars take, in bytes.
+struct Account {
+  std::atomic<std::int64_t> compiled = 0;
+  std::atomic<std::int64_t> matchers = 0;
+};
+constexpr std::int64_t kMostCompiledBytes = 160 << 20;
+constexpr std::int64_t kMostMatcherBytes = 96 << 20;
+// A matcher remembers the states of its lexer, and does not tell how many it has. The patterns that
+// make the most add about this many bytes for each second that they work.
+constexpr double kMatcherBytesInSecond = 128e6;
+
 struct GrammarCompiler {
   GrammarCompiler(Engine& engine, const std::string& library_path)
       : library(library_path),
         tokenizer(tokenizer_for(library, core_of(engine).model().vocabulary)) {}
 
-  Library library;
-  Handle tokenizer;
-};
-
-class Grammar final : public Constraint {
- public:
-  Grammar(std::shared_ptr<const GrammarCompiler> compiler, void* matcher)
-      : compiler_(std::move(compiler)), matcher_(matcher, compiler_->library.free_matcher) {
-    check();
+  std::shared_ptr<Account> account_of(const std::string& name) {
+    const std::scoped_lock lock(mutex);
+    std::erase_if(accounts, [](const auto& entry) { return entry.second.use_count() == 1; });
+    std::shared_ptr<Account>& account = accounts[name];
+    if (!account) account = std::make_shared<Account>();
+    return account;
   }
 
+  Library library;
+  Handle tokenizer;
+  std::mutex mutex;
+  std::map<std::string, std::shared_ptr<Account>> accounts;
+};
+
+// After the cause, a message has the parser's state and the whole grammar.
+void check(const Library& library, void* matcher) {
+  constexpr std::size_t kLongest = 500;
+  const char* error = library.get_error(matcher);
+  if (!error) return;
+  const std::string_view message = error;
+  const std::size_t end = std::min({message.find("\n<state>"), message.find("\n   "), kLongest});
+  fail(ErrorCode::kArgument, message.substr(0, end));
+}
+
+// A grammar before any token. Its runs work on copies of its matcher.
+struct Compiled {
+  Compiled(std::shared_ptr<GrammarCompiler> by, const std::string& cache_namespace,
+           std::int64_t size)
+      : compiler(std::move(by)),
+        account(compiler->account_of(cache_namespace)),
+        bytes(size),
+        blank(nullptr, compiler->library.free_matcher) {
+    account->compiled += bytes;
+  }
+  Compiled(const Compiled&) = delete;
+  Compiled& operator=(const Compiled&) = delete;
+  ~Compiled() { account->compiled -= bytes; }
+
+  std::shared_ptr<GrammarCompiler> compiler;
+  std::shared_ptr<Account> account;
+  std::int64_t bytes;
+  Handle blank;
+  mutable std::mutex cloning;
+};
+
+double thread_seconds() {
+  timespec time{};
+  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+// The tokens are its state, and its matcher is a cache of them. So when a namespace's matchers take
+// too much memory, one can be dropped, and is made again for its next token.
+class Grammar final : public Constraint {
+ public:
+  explicit Grammar(std::shared_ptr<const Compiled> compiled)
+      : compiled_(std::move(compiled)), matcher_(nullptr, library().free_matcher) {}
+  Grammar(const Grammar&) = delete;
+  Grammar& operator=(const Grammar&) = delete;
+  ~Grammar() override { drop_matcher(); }
+
   std::unique_ptr<Constraint> clone() const override {
-    const std::scoped_lock lock(cloning_);
-    return std::make_unique<Grammar>(compiler_, compiler_->library.clone_matcher(matcher_.get()));
+    auto copy = std::make_unique<Grammar>(compiled_);
+    copy->tokens_ = tokens_;
+    copy->has_made_mask_ = has_made_mask_;
+    return copy;
   }
 
   void allowed(std::span<std::uint32_t> mask) override {
-    if (compiler_->library.compute_mask(matcher_.get(), mask.data(), mask.size_bytes()) == 0)
-      return;
-    check();
-    fail(ErrorCode::kArgument, "llguidance gave no mask");
+    void* current = matcher();
+    const double start = thread_seconds();
+    if (library().compute_mask(current, mask.data(), mask.size_bytes()) != 0) {
+      check(library(), current);
+      fail(ErrorCode::kArgument, "llguidance gave no mask");
+    }
+    charge(static_cast<std::int64_t>(kMatcherBytesInSecond * (thread_seconds() - start)));
+    // The first mask is made for runs that have yet to start, and they go on with copies.
+    const bool is_first = !std::exchange(has_made_mask_, true);
+    if (is_first || compiled_->account->matchers > kMostMatcherBytes) drop_matcher();
   }
 
   void accept(Token token) override {
-    if (compiler_->library.consume(matcher_.get(), token) != 0) check();
+    consume(matcher(), token);
+    tokens_.push_back(token);
   }
 
  private:
-  // After the cause, a message has the parser's state and the whole grammar.
-  void check() const {
-    const char* error = compiler_->library.get_error(matcher_.get());
-    if (!error) return;
-    const std::string_view message = error;
-    const std::size_t end = std::min({message.find("\n<state>"), message.find("\n   "), kLongest});
-    fail(ErrorCode::kArgument, message.substr(0, end));
+  const Library& library() const { return compiled_->compiler->library; }
+
+  void* matcher() {
+    if (matcher_) return matcher_.get();
+    {
+      const std::scoped_lock lock(compiled_->cloning);
+      matcher_.reset(library().clone_matcher(compiled_->blank.get()));
+    }
+    charge(compiled_->bytes);
+    for (const Token token : tokens_) consume(matcher_.get(), token);
+    return matcher_.get();
   }
 
-  static constexpr std::size_t kLongest = 500;
+  void consume(void* matcher, Token token) const {
+    if (library().consume(matcher, token) != 0) check(library(), matcher);
+  }
 
-  std::shared_ptr<const GrammarCompiler> compiler_;
+  void charge(std::int64_t bytes) {
+    bytes_ += bytes;
+    compiled_->account->matchers += bytes;
+  }
+
+  void drop_matcher() {
+    matcher_.reset();
+    charge(-bytes_);
+  }
+
+  std::shared_ptr<const Compiled> compiled_;
+  std::vector<Token> tokens_;
   Handle matcher_;
-  mutable std::mutex cloning_;
+  std::int64_t bytes_ = 0;
+  bool has_made_mask_ = false;
 };
 
 // llguidance recurses along chains of references, with no limit but the stack.
@@ -167,15 +260,24 @@ void run_with_stack(std::size_t bytes, std::function<void()> work) {
   ::pthread_join(thread, nullptr);
 }
 
+// `bytes` is the memory that the grammar took when it was compiled on trial.
 std::shared_ptr<Constraint> compile(const std::shared_ptr<GrammarCompiler>& compiler,
-                                    const std::string& lark) {
+                                    const std::string& lark, const std::string& cache_namespace,
+                                    std::int64_t bytes) {
+  const auto compiled = std::make_shared<Compiled>(compiler, cache_namespace, bytes);
+  if (compiled->account->compiled > kMostCompiledBytes) {
+    fail(ErrorCode::kBusy, "the schemas and grammars that one namespace has in use take at most ",
+         format_bytes(kMostCompiledBytes), ". Try again when some of its runs have finished.");
+  }
   MatcherSettings settings{};
   compiler->library.set_defaults(&settings, compiler->tokenizer.get());
   settings.buffer_log_level = settings.stderr_log_level = 0;
   void* matcher = nullptr;
   run_with_stack(kLeastStack + kStackForEachByte * lark.size(),
                  [&] { matcher = compiler->library.new_matcher(&settings, "lark", lark.c_str()); });
-  return std::make_shared<Grammar>(compiler, matcher);
+  compiled->blank.reset(matcher);
+  check(compiler->library, matcher);
+  return std::make_shared<Grammar>(compiled);
 }
 
 }  // namespace

@@ -64,13 +64,14 @@ void bind_run(py::class_<Run>& run) {
            })
       .def("read",
            [](const Run& self, ReadPosition& position) {
-             const Delta delta = self.read(position);
+             Delta delta = self.read(position);
              return py::make_tuple(delta.text, delta.reasoning, delta.tokens, delta.logprobs,
-                                   to_dicts(delta.top_logprobs), delta.text_with_reasoning,
+                                   Ranks{std::move(delta.top_logprobs)}, delta.text_with_reasoning,
                                    delta.last);
            })
       .def("output", [](const Run& self) { return to_dict(self.output()); })
       .def("id", &Run::id)
+      .def("tokens", &Run::tokens)
       .def("snapshot", &Run::snapshot, ReleasesGil())
       .def("land", &Run::land)
       .def("cancel", &Run::cancel)

@@ -2,22 +2,13 @@
 #include "bindings/values.h"
 
 #include <array>
+#include <utility>
 
 namespace reasoning_core::python {
 
 using py::literals::operator""_a;
 
-py::list to_dicts(const std::vector<std::vector<TokenLogprob>>& positions) {
-  py::list dicts;
-  for (const auto& ranked : positions) {
-    const py::dict entries;
-    for (const auto [token, logprob] : ranked) entries[py::int_(token)] = logprob;
-    dicts.append(entries);
-  }
-  return dicts;
-}
-
-py::dict to_dict(const Output& output) {
+py::dict to_dict(Output output) {
   constexpr std::array kFinishReasons{"eos", "stop", "length", "cancelled", "pruned", "capacity"};
   constexpr std::array kThinkingEnds{"natural", "budget", "loop", "converged", "requested", "load"};
   constexpr std::array kGovernors{"budget",     "loop",  "confidence", "answer_probe",
@@ -30,11 +21,11 @@ py::dict to_dict(const Output& output) {
       "text"_a = output.text, "reasoning"_a = output.reasoning,
       "text_with_reasoning"_a = output.text_with_reasoning, "raw_text"_a = output.raw_text,
       "token_ids"_a = output.tokens, "logprobs"_a = output.logprobs,
-      "top_logprobs"_a = to_dicts(output.top_logprobs),
-      "prompt_logprobs"_a = to_dicts(output.prompt_logprobs), "entropies"_a = output.entropies,
-      "confidences"_a = output.confidences, "forced_indices"_a = output.forced_indices,
-      "governor"_a = name(kGovernors, output.governor), "seed"_a = output.seed,
-      "finish_reason"_a = name(kFinishReasons, output.finish_reason),
+      "top_logprobs"_a = Ranks{std::move(output.top_logprobs)},
+      "prompt_logprobs"_a = Ranks{std::move(output.prompt_logprobs)},
+      "entropies"_a = output.entropies, "confidences"_a = output.confidences,
+      "forced_indices"_a = output.forced_indices, "governor"_a = name(kGovernors, output.governor),
+      "seed"_a = output.seed, "finish_reason"_a = name(kFinishReasons, output.finish_reason),
       "thinking_end"_a = name(kThinkingEnds, output.thinking_end),
       "usage"_a = py::dict(
           "prompt_tokens"_a = usage.prompt_tokens, "cached_tokens"_a = usage.cached_tokens,
@@ -65,6 +56,16 @@ py::dict to_dict(const Stats& stats) {
       "remote_errors"_a = stats.remote_errors);
 }
 
+py::dict to_dict(const Latencies& latencies) {
+  const auto fields = [](const Histogram& histogram) {
+    return py::dict("bounds"_a = Histogram::kBounds, "counts"_a = histogram.counts,
+                    "sum"_a = histogram.sum);
+  };
+  return py::dict("queue"_a = fields(latencies.queue), "prefill"_a = fields(latencies.prefill),
+                  "decode"_a = fields(latencies.decode),
+                  "between_tokens"_a = fields(latencies.between_tokens));
+}
+
 py::dict to_dict(const EngineInfo& info) {
   return py::dict("architecture"_a = info.architecture, "device"_a = info.device,
                   "arithmetic_id"_a = info.arithmetic_id, "threads"_a = info.threads,
@@ -76,6 +77,15 @@ py::dict to_dict(const EngineInfo& info) {
 }
 
 void bind_values(py::module_& module) {
+  py::class_<Ranks>(module, "Ranks")
+      .def("__len__", [](const Ranks& self) { return self.positions.size(); })
+      .def("at", [](const Ranks& self, std::size_t position) {
+        py::dict entries;
+        for (const auto [token, logprob] : self.positions.at(position))
+          entries[py::int_(token)] = logprob;
+        return entries;
+      });
+
   const auto is_int8 = [](Precision EngineOptions::* field) {
     return [=](const EngineOptions& options) { return options.*field == Precision::kInt8; };
   };
@@ -140,6 +150,8 @@ void bind_values(py::module_& module) {
             options.stop_scope = all ? StopScope::kAll : StopScope::kAnswer;
           })
       .def_readwrite("stop_token_ids", &RunOptions::stop_token_ids)
+      .def_readwrite("keep_stop", &RunOptions::keep_stop)
+      .def_readwrite("keep_special_tokens", &RunOptions::keep_special_tokens)
       .def_readwrite("top_logprobs", &RunOptions::top_logprobs)
       .def_readwrite("prompt_logprobs", &RunOptions::prompt_logprobs)
       .def("constrain",

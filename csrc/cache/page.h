@@ -28,6 +28,12 @@ class PageList;
 struct Page;
 struct Transfer;
 
+// The pages of one namespace, under all its salts. It lasts as long as any of them does.
+struct Tenant {
+  int roots = 0;
+  int pinned = 0;
+};
+
 struct PageLink {
   PageList* list = nullptr;
   Page* older = nullptr;
@@ -47,6 +53,7 @@ using Siblings = std::set<Page*, ByTokens>;
 // stretch of the page are not disturbed by those that write on.
 struct Page {
   Page* parent = nullptr;  // Full, or a namespace's root, which has index -1 and no tokens.
+  Tenant* tenant = nullptr;
   int index = -1;
   int count = 0;
   Siblings children;         // Owned.

@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/hash.h"
 #include "base/numeric.h"
+#include "base/tenant_name.h"
 
 namespace reasoning_core {
 namespace {
@@ -41,6 +42,8 @@ Cursor RadixTree::open(const std::string& cache_namespace) {
     const Digest digest = Sha256().add_list(cache_namespace).finish();
     std::memcpy(&root->hash_before, digest.data(), sizeof root->hash_before);
     namespaces_[root] = cache_namespace;
+    root->tenant = &tenants_[tenant_name(cache_namespace)];
+    ++root->tenant->roots;
   }
   return fork({root, 0});
 }
@@ -89,6 +92,7 @@ Page* RadixTree::page_after(Cursor cursor, Token token) {
   }
   std::unique_ptr<Page> fresh = new_page();
   fresh->parent = parent;
+  fresh->tenant = parent->tenant;
   fresh->index = parent->index + 1;
   fresh->count = offset + 1;
   fresh->tokens = tokens;
@@ -112,6 +116,7 @@ void RadixTree::advance(Cursor& cursor, Token token, bool pinned) {
 void RadixTree::pin(Cursor cursor) {
   for (Page* page = cursor.page; !page->is_root() && page->pins++ == 0; page = page->parent) {
     ++pinned_;
+    ++page->tenant->pinned;
     pool_.refile(page, true);  // So that pinned pages are listed from the root down.
   }
 }
@@ -119,6 +124,7 @@ void RadixTree::pin(Cursor cursor) {
 void RadixTree::unpin(Cursor cursor) {
   for (Page* page = cursor.page; !page->is_root() && --page->pins == 0; page = page->parent) {
     --pinned_;
+    --page->tenant->pinned;
     page->path_ready = false;
     pool_.refile(page);
   }
@@ -158,7 +164,9 @@ void RadixTree::evict(Page* page) {
 void RadixTree::erase(Page* page) {
   pool_.take_slot(page);
   if (page->is_root()) {
-    roots_.erase(namespaces_.extract(page).mapped());
+    const std::string name = std::move(namespaces_.extract(page).mapped());
+    roots_.erase(name);
+    if (--page->tenant->roots == 0) tenants_.erase(tenant_name(name));
   } else {
     page->parent->keepers += page->keepers;
     page->parent->children.erase(page->place);
@@ -274,6 +282,8 @@ void RadixTree::check_integrity(int slots_in_transit) const {
     cached += resident && page->holds == 0 ? 1 : 0;
   }
   require(pinned == pinned_ && cached == pool_.cached(), "the counts are right");
+  for (const auto& [name, tenant] : tenants_) pinned -= tenant.pinned;
+  require(pinned == 0, "the tenants' pins add up");
   const int unlisted = pool_.capacity() - count_of(slots) - pool_.device.free() - pool_.host.free();
   require(unlisted >= 0 && unlisted <= slots_in_transit, "no slot is lost");
 }

@@ -89,6 +89,7 @@ class RadixTree {
   PagePool pool_;
   std::map<std::string, Page*> roots_;
   std::map<const Page*, std::string> namespaces_;
+  std::map<std::string, Tenant> tenants_;
   std::vector<std::unique_ptr<Page>> spare_;  // Reused, to keep free() out of a prune.
   int pinned_ = 0;
 };

@@ -29,8 +29,12 @@ ConstrainedAnswer::ConstrainedAnswer(const RunRules& rules, const Trace& first,
                                      std::span<const Trace* const> path)
     : vocabulary_(&rules.vocabulary()), blank_(rules.options().constraint), shared_(blank_) {
   move_on(last_tokens(path, first.thought.constrained.value_or(0)));
+  make_mask();
   if (is_undecided(first)) {
-    for (const Token token : last_tokens(path, first.thought.undecided)) follow_undecided(token);
+    for (const Token token : last_tokens(path, first.thought.undecided)) {
+      follow_undecided(token);
+      if (needs_mask()) make_mask();
+    }
   }
   shared_ = std::exchange(own_, nullptr);
 }
@@ -96,11 +100,16 @@ void ConstrainedAnswer::restart() {
 }
 
 void ConstrainedAnswer::move_on(std::span<const Token> tokens) {
+  unseen_.assign(tokens.begin(), tokens.end());
+  mask_ = nullptr;
+}
+
+void ConstrainedAnswer::make_mask() {
   std::vector<std::uint32_t> mask(vocabulary_->mask.size());
   try {
     if (!own_) own_ = shared_->clone();
     if (!own_) fail(ErrorCode::kArgument, "clone() gave null");
-    for (const Token token : tokens) own_->accept(token);
+    for (const Token token : std::exchange(unseen_, {})) own_->accept(token);
     own_->allowed(mask);
   } catch (const std::exception& error) {
     fail(ErrorCode::kArgument,

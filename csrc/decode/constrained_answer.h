@@ -19,7 +19,8 @@ namespace reasoning_core {
 // the model had begun the opener, that is the answer's start where the constraint allows it, and is
 // else hidden.
 //
-// The next mask is always ready, so that describing a step cannot fail.
+// A mask can take long, so follow() only notes that one is needed, and make_mask() makes it without
+// the engine's mutex. Nothing else may be called in between.
 class ConstrainedAnswer {
  public:
   // For a run that starts as `first`, at the end of `path`. It needs no mutex.
@@ -34,9 +35,11 @@ class ConstrainedAnswer {
   bool allows(Token token) const;
   // Records in a trace that the constraint holds it from here on.
   Intervention takeover() const;
-  // The trace has just taken a token that was drawn while is_due() held. It throws kArgument if the
-  // constraint does.
+  // The trace has just taken a token that was drawn while is_due() held.
   void follow(const Trace& trace);
+  bool needs_mask() const { return !mask_; }
+  // Throws kArgument if the constraint does.
+  void make_mask();
 
  private:
   static bool is_undecided(const Trace& trace);
@@ -48,6 +51,7 @@ class ConstrainedAnswer {
   std::shared_ptr<const Constraint> blank_;  // Before any token.
   std::shared_ptr<const Constraint> shared_;
   std::shared_ptr<Constraint> own_;  // From its first token on.
+  std::vector<Token> unseen_;        // The tokens that the constraint has yet to be given.
   std::shared_ptr<const std::vector<std::uint32_t>> mask_;
   // While it is undecided, the constraint follows along in case the answer has begun.
   int followed_ = 0;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/tenant_name.h"
 
 namespace reasoning_core {
 
@@ -14,13 +15,13 @@ void Quota::set(std::optional<std::int64_t> tokens) {
 }
 
 std::shared_ptr<Quota> NamespaceQuotas::of(const std::string& name) {
-  std::shared_ptr<Quota>& quota = quotas_[name];
+  std::shared_ptr<Quota>& quota = quotas_[tenant_name(name)];
   if (!quota) quota = std::make_shared<Quota>();
   return quota;
 }
 
 void NamespaceQuotas::forget_if_unused(const std::string& name) {
-  const auto found = quotas_.find(name);
+  const auto found = quotas_.find(tenant_name(name));
   if (found != quotas_.end() && !found->second->left && found->second.use_count() == 1)
     quotas_.erase(found);
 }
@@ -31,13 +32,14 @@ void NamespaceQuotas::set(const std::string& name, std::optional<std::int64_t> t
 }
 
 std::optional<std::int64_t> NamespaceQuotas::left(const std::string& name) const {
-  const auto found = quotas_.find(name);
+  const auto found = quotas_.find(tenant_name(name));
   return found == quotas_.end() ? std::nullopt : found->second->left;
 }
 
 void NamespaceQuotas::check(const std::string& name) const {
   if (left(name) == 0)
-    fail(ErrorCode::kQuota, "the namespace \"", name, "\" has used up its quota of tokens");
+    fail(ErrorCode::kQuota, "the namespace \"", tenant_name(name),
+         "\" has used up its quota of tokens");
 }
 
 void Allowance::open(Quota& tree, Quota& space, int most_tokens,

@@ -1,6 +1,8 @@
 #include "decode/run_rules.h"
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
 #include <utility>
 #include <variant>
 
@@ -46,6 +48,16 @@ void check_wrap_up(const Thinking& thinking, const Markers& markers, const Vocab
        "\", which is fed after it");
 }
 
+std::shared_ptr<const RunOptions> stop_options_of(const RunOptions& options) {
+  auto kept = std::make_shared<RunOptions>();
+  kept->stop = options.stop;
+  kept->stop_scope = options.stop_scope;
+  kept->stop_token_ids = options.stop_token_ids;
+  kept->min_tokens = options.min_tokens;
+  kept->step = options.step;
+  return kept;
+}
+
 }  // namespace
 
 RunRules::RunRules(RunOptions options, const Vocabulary& vocabulary, const ModelSpec& spec)
@@ -62,7 +74,12 @@ RunRules::RunRules(RunOptions options, const Vocabulary& vocabulary, const Model
       head->layer = checked_layer(head->layer, spec);
   }
   options_.signals = options_.signals || find<ConfidenceGovernor>();
-  std::ranges::sort(options_.stop_token_ids);
+  std::vector<Token>& stop_ids = options_.stop_token_ids;
+  std::ranges::sort(stop_ids);
+  stop_ids = std::vector(stop_ids.begin(), std::ranges::unique(stop_ids).begin());
+  stop_options_ = stop_options_of(options_);
+  if (!options_.sampling.logit_bias.empty() && bans_all({}))
+    fail(ErrorCode::kArgument, "logit_bias bans every token");
   if (options_.min_tokens == 0) return;
   allowed_early_ = vocabulary.mask;
   const auto ban_early = [&](Token token) { ban(allowed_early_, token); };
@@ -75,6 +92,15 @@ bool RunRules::has_penalties() const {
   const SamplingOptions& sampling = options_.sampling;
   return sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
          sampling.frequency_penalty != 0;
+}
+
+bool RunRules::bans_all(std::span<const std::uint32_t> allowed) const {
+  std::vector<std::uint32_t> left = vocabulary_->mask;
+  std::ranges::transform(left, allowed, left.begin(), std::bit_and());
+  for (const auto& [token, bias] : options_.sampling.logit_bias) {
+    if (std::isinf(bias)) ban(left, token);
+  }
+  return std::ranges::all_of(left, std::logical_not());
 }
 
 bool RunRules::may_stop(const Trace& trace) const {
@@ -125,11 +151,15 @@ void RunRules::record(float entropy, std::vector<TokenLogprob> ranked, Trace& tr
 }
 
 std::optional<FinishReason> RunRules::accept(Token token, float logprob, Trace& trace) const {
-  if (trace.next_may_stop() && std::ranges::binary_search(options_.stop_token_ids, token))
-    trace.text.cut();
+  const bool is_end = !options_.ignore_eos && vocabulary_->is_eos(token);
+  const bool is_stop =
+      trace.next_may_stop() && std::ranges::binary_search(options_.stop_token_ids, token);
+  const bool hides_end = is_end && options_.keep_special_tokens;
+  if ((is_stop || hides_end) && !options_.keep_stop) trace.text.cut();
   trace.add_sampled(token, logprob, *vocabulary_);
   trace.text.match_stops(active_stops(trace));
-  if (!options_.ignore_eos && vocabulary_->is_eos(token)) return FinishReason::kEos;
+  if (is_stop) trace.text.cut();
+  if (is_end) return FinishReason::kEos;
   if (trace.text.stopped()) return FinishReason::kStop;
   return std::nullopt;
 }

@@ -35,7 +35,11 @@ class RunRules {
     }
     return nullptr;
   }
+  // Only the options that decide where its text stops. A node keeps these, and not the large rest.
+  const std::shared_ptr<const RunOptions>& stop_options() const { return stop_options_; }
   bool has_penalties() const;
+  // Whether the logit bias bans every token that `allowed`, a mask as below, lets through.
+  bool bans_all(std::span<const std::uint32_t> allowed) const;
   // A bit for each token that may come after the run's first `tokens`. Empty if all may.
   std::span<const std::uint32_t> allowed(int tokens) const;
   // The same while the trace must answer: without those that would end the turn or begin another.
@@ -53,6 +57,7 @@ class RunRules {
 
  private:
   RunOptions options_;
+  std::shared_ptr<const RunOptions> stop_options_;
   const Vocabulary* vocabulary_;
   std::shared_ptr<const Markers> markers_;
   std::vector<std::string> stops_;

@@ -224,7 +224,7 @@ Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens
                   is_whole_or_empty(trace.entropies) &&
                   trace.confidences.size() == trace.entropies.size());
   if (rules) {
-    trace.stopped_by = {rules, &rules->options()};
+    trace.stopped_by = rules->stop_options();
     trace.text.watch_for(rules->stops(), rules->options().stop_scope);
   }
   for (std::size_t i = 0; i < tokens.size(); ++i) {

@@ -51,6 +51,11 @@ void TextDecoder::watch_for(Stops stops, StopScope scope) {
   scope_ = scope;
 }
 
+void TextDecoder::keep(bool stop, bool special_tokens) {
+  keeps_stop_ = stop;
+  keeps_special_tokens_ = special_tokens;
+}
+
 TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, Source source) {
   const bool was_thinking = thinking_;
   Pushed pushed;
@@ -80,7 +85,7 @@ void TextDecoder::add_byte(char byte, bool special, Source source) {
   after_closer_ = after_closer_ && !is_word;
   text_ += byte;
   if (special) {
-    labels_.push_back(thinking_ ? Label::kHidden : Label::kSpecialInAnswer);
+    labels_.push_back(thinking_ ? Label::kSpecialInThought : Label::kSpecialInAnswer);
   } else if (thinking_) {
     labels_.push_back(Label::kReasoning);
   } else {
@@ -209,7 +214,8 @@ bool TextDecoder::stop_matches(std::string_view stop, std::size_t end) const {
   if (text_.compare(start, stop.size(), stop) != 0) return false;
   return scope_ == StopScope::kAll ||
          std::ranges::all_of(std::span(labels_).subspan(start, stop.size()), [](Label label) {
-           return label != Label::kReasoning && label != Label::kMarker && label != Label::kHidden;
+           return label != Label::kReasoning && label != Label::kSpecialInThought &&
+                  label != Label::kMarker && label != Label::kHidden;
          });
 }
 
@@ -231,7 +237,7 @@ void TextDecoder::match_stops(Stops active) {
     for (const std::string& stop : active) {
       const std::size_t start = scanned_ - stop.size();
       if (stop_matches(stop, scanned_) && !pass_space_after_closer(start, scanned_))
-        cut_ = std::min(cut_, start);
+        cut_ = std::min(cut_, keeps_stop_ ? scanned_ : start);
     }
     if (stopped()) stop_floor_ = scanned_;
   }
@@ -284,11 +290,14 @@ std::size_t TextDecoder::read(std::size_t position, Delta& into) const {
 
 void TextDecoder::copy(std::size_t from, std::size_t to, Delta& into) const {
   for (std::size_t at = from; at < to; ++at) {
-    const Label label = labels_[at];
+    Label label = labels_[at];
+    if (label == Label::kSpecialInAnswer)
+      label = keeps_special_tokens_ ? Label::kAnswer : Label::kHidden;
+    if (label == Label::kSpecialInThought)
+      label = keeps_special_tokens_ ? Label::kReasoning : Label::kHidden;
     if (label == Label::kAnswer || label == Label::kSpaceAfterCloser) into.text += text_[at];
     if (label == Label::kReasoning) into.reasoning += text_[at];
-    if (label != Label::kSpecialInAnswer && label != Label::kHidden)
-      into.text_with_reasoning += text_[at];
+    if (label != Label::kHidden) into.text_with_reasoning += text_[at];
   }
 }
 

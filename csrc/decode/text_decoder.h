@@ -53,6 +53,8 @@ class TextDecoder {
   void use_markers(std::shared_ptr<const Markers> markers, bool thinking);
   // `stops` must outlive the decoder's last push.
   void watch_for(Stops stops, StopScope scope);
+  // Shows what is otherwise left out of this node's text. Forks do not inherit it.
+  void keep(bool stop, bool special_tokens);
   Pushed push(std::string_view bytes, bool special, Source source);
   // Looks in what is new for those of the watched stops that are `active`. Others are passed over.
   void match_stops(Stops active);
@@ -96,6 +98,7 @@ class TextDecoder {
     kAnswer,
     kReasoning,
     kSpecialInAnswer,
+    kSpecialInThought,
     kSpaceAfterCloser,  // It is shown in the answer, but no stop lies wholly in it.
     kPassedStop,        // Such white space that matched a stop, which the answer must not hold.
     kMarker,
@@ -138,6 +141,8 @@ class TextDecoder {
   bool after_closer_ = false;   // Only white space has followed a closer.
   bool closed_itself_ = false;  // The model has closed its thought since the last start.
   bool finished_ = false;
+  bool keeps_stop_ = false;
+  bool keeps_special_tokens_ = false;
 };
 
 }  // namespace reasoning_core

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <limits>
 #include <tuple>
@@ -15,6 +16,9 @@ namespace reasoning_core {
 namespace {
 
 constexpr std::chrono::seconds kLongestFlush{30};
+// A step waits for masks for this share of the last step's time, or else for these seconds.
+constexpr double kShareOfStepForMasks = 0.125;
+constexpr double kLeastSecondsForMasks = 0.002;
 
 StepResult& run_unlocked(Backend& backend, const Step& step, std::unique_lock<std::mutex>& lock) {
   lock.unlock();
@@ -51,13 +55,14 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       cache_(backend_info_.pool_pages, backend_info_.host_pages),
       storage_(std::move(storage)),
       tiers_(cache_, *storage_),
-      forecast_(cache_, tiers_.capacity()),
+      forecast_(tiers_.capacity()),
       scheduler_(cache_, tiers_, forecast_,
                  {options.max_batch, options.prefill_chunk.value_or(backend_info_.prefill_chunk)}),
       speculator_(std::move(drafters), backend_info_.free_rows),
       forest_(cache_, speculator_.model_cache(), scheduler_, model_.spec.context_length,
               options.max_queue),
-      governing_(forest_, scheduler_, options.load_policy, model_.spec.context_length),
+      masks_(mutex_, forest_, [this] { wake(); }),
+      governing_(forest_, scheduler_, masks_, options.load_policy, model_.spec.context_length),
       step_work_(cache_, tiers_.remote(), scheduler_, forest_, governing_, speculator_,
                  model_.final_norm,
                  options.max_batch + options.prefill_chunk.value_or(backend_info_.prefill_chunk)) {
@@ -110,6 +115,7 @@ void EngineCore::close() {
     backend_->abandon();
     speculator_.abandon();
     thread_.join();
+    masks_.stop();
     storage_->close();
     backend_.reset();
     const std::scoped_lock held(mutex_);
@@ -185,7 +191,8 @@ void EngineCore::make_drafts(std::unique_lock<std::mutex>& lock) {
 }
 
 void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
-  // Drafting lets go of the mutex, so it cannot come between handing out slots and using them.
+  // These two let go of the mutex, so they cannot come between handing out slots and using them.
+  masks_.wait(lock, std::max(kLeastSecondsForMasks, kShareOfStepForMasks * last_step_seconds_));
   make_drafts(lock);
   const double start = speculator_.now();
   scheduler_.schedule();
@@ -194,11 +201,13 @@ void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
     woken_ = true;  // What it fills is to be written behind.
     const int prefill_rows = scheduler_.is_prefilling() ? count_of(step.rows) : 0;
     StepResult& result = run_unlocked(*backend_, step, lock);
-    tiers_.remote().note_prefill(prefill_rows, speculator_.now() - start);
-    step_work_.commit(result, speculator_.now() - start);
+    last_step_seconds_ = speculator_.now() - start;
+    tiers_.remote().note_prefill(prefill_rows, last_step_seconds_);
+    step_work_.commit(result, last_step_seconds_);
   }
-  // Otherwise nothing can happen until there is new work or a transfer ends.
-  if (step_work_.complete() || (!scheduler_.idle() && !tiers_.busy())) woken_ = true;
+  // Otherwise nothing can happen until there is new work, a transfer ends or a mask is ready.
+  if (step_work_.complete() || (!scheduler_.idle() && !tiers_.busy() && !masks_.busy()))
+    woken_ = true;
 }
 
 // The step's positions were counted as computed when it was built.

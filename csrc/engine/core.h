@@ -60,6 +60,7 @@ class EngineCore {
   draft::Speculator& speculator() { return speculator_; }
   int slots_held_by_drafts() const { return step_work_.slots_held(); }
   Stats stats() const;
+  const Latencies& latencies() const { return step_work_.latencies(); }
   bool is_at_rest() const { return !woken_ && scheduler_.idle() && !tiers_.busy(); }
 
  private:
@@ -84,6 +85,7 @@ class EngineCore {
   std::mutex mutex_;
   std::condition_variable work_;
   bool closed_ = false;
+  double last_step_seconds_ = 0;
   bool woken_ = false;  // There may be something new to do.
   RadixTree cache_;
   std::unique_ptr<Storage> storage_;
@@ -92,6 +94,7 @@ class EngineCore {
   Scheduler scheduler_;
   draft::Speculator speculator_;
   Forest forest_;
+  MaskThreads masks_;
   Governing governing_;
   StepWork step_work_;
 

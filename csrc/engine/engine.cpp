@@ -9,6 +9,7 @@
 #include "base/descriptor.h"
 #include "base/fail.h"
 #include "base/numeric.h"
+#include "base/tenant_name.h"
 #include "decode/checks.h"
 #include "decode/saved_tree.h"
 #include "engine/load.h"
@@ -25,11 +26,13 @@ void check_run_count(std::size_t runs) {
   }
 }
 
-void check_namespace(const std::string& name) {
-  if (name.size() > kMaxNamespaceBytes) {
+void check_namespace(const std::string& cache_namespace) {
+  const std::size_t name = tenant_name(cache_namespace).size();
+  if (name > kMaxNamespaceBytes)
     fail(ErrorCode::kArgument, "a namespace has at most ", kMaxNamespaceBytes, " bytes, got ",
-         name.size());
-  }
+         name);
+  if (cache_namespace.size() > name + 1 + kMaxNamespaceBytes)
+    fail(ErrorCode::kArgument, "cache_salt has at most ", kMaxNamespaceBytes, " bytes");
 }
 
 std::shared_ptr<const RunRules> rules_for(const EngineCore& core, const RunOptions& options) {
@@ -99,6 +102,10 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
   check_run_count(nodes.size() * count);
   if (options.prompt_logprobs)
     fail(ErrorCode::kArgument, "prompt_logprobs is for requests. In a tree, use score().");
+  if (options.keep_stop || options.keep_special_tokens) {
+    fail(ErrorCode::kArgument,
+         "keep_stop and keep_special_tokens are for requests. In a tree, read raw_text.");
+  }
   const auto rules = rules_for(*core_, options);
   std::vector<Run> runs;
   runs.reserve(nodes.size() * count);
@@ -138,17 +145,31 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
                                   const std::string& cache_namespace) {
   check_run_count(prompts.size());
   const auto rules = rules_for(*core_, options);
-  std::vector<Trace> traces;
+  std::vector<std::shared_ptr<const Trace>> traces;
   std::vector<Start> starts;
-  std::vector<std::shared_ptr<TreeOwner>> trees;
-  for (const Prompt& prompt : prompts) {
+  for (std::size_t i = 0; i < prompts.size(); ++i) {
+    const Prompt& prompt = prompts[i];
+    if (i > 0 && prompt.tokens == prompts[i - 1].tokens &&
+        prompt.history == prompts[i - 1].history) {
+      traces.push_back(traces.back());
+      starts.push_back(starts.back());
+      continue;
+    }
     const std::string what =
-        prompts.size() == 1 ? "the prompt" : "the prompt at index " + std::to_string(traces.size());
-    traces.push_back(read_prompt(*core_, prompt.tokens, prompt.history, cache_namespace, what));
-    starts.emplace_back(
-        traces.back(), [&] { return std::vector<const Trace*>{&traces.back()}; }, *rules);
-    trees.push_back(std::make_shared<TreeOwner>(core_));
-    trees.back()->state().closes_with_run = true;
+        prompts.size() == 1 ? "the prompt" : "the prompt at index " + std::to_string(i);
+    traces.push_back(std::make_shared<const Trace>(
+        read_prompt(*core_, prompt.tokens, prompt.history, cache_namespace, what)));
+    starts.emplace_back(*traces[i], [&] { return std::vector{traces[i].get()}; }, *rules);
+  }
+  // Entering a prompt takes time for each token, so the mutex is let go between prompts.
+  std::vector<std::shared_ptr<TreeOwner>> trees;
+  std::vector<NodeState*> roots;
+  for (const auto& trace : traces) {
+    TreeState& tree = trees.emplace_back(std::make_shared<TreeOwner>(core_))->state();
+    tree.closes_with_run = true;
+    const auto lock = core_->lock_for_work();
+    Forest& forest = core_->forest();
+    roots.push_back(&forest.add_node(forest.open(tree, cache_namespace), trace));
   }
   std::vector<Run> runs;
   const auto lock = core_->lock_for_work();
@@ -156,10 +177,8 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   forest.quotas().check(cache_namespace);
   forest.check_queue_room(prompts.size());
   for (std::size_t i = 0; i < prompts.size(); ++i) {
-    NodeState& origin = forest.open(trees[i]->state(), cache_namespace);
-    NodeState& root = forest.add_node(origin, std::move(traces[i]));
-    runs.push_back(
-        {trees[i], forest.start_sampling(root, std::move(starts[i]), rules, prompts[i].index)});
+    runs.push_back({trees[i], forest.start_sampling(*roots[i], std::move(starts[i]), rules,
+                                                    prompts[i].index)});
   }
   return runs;
 }
@@ -232,6 +251,11 @@ EngineInfo Engine::info() const {
 Stats Engine::stats() const {
   const auto lock = core_->lock();
   return core_->stats();
+}
+
+Latencies Engine::latencies() const {
+  const auto lock = core_->lock();
+  return core_->latencies();
 }
 
 void Engine::clear_cache() {

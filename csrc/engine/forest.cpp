@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "base/clock.h"
 #include "base/fail.h"
 #include "base/hash.h"
 #include "base/numeric.h"
@@ -28,16 +29,16 @@ void Forest::check_usable(const NodeState& node) {
   }
 }
 
+// The messages start with OpenAI's words, which clients look for in order to try a larger model.
 void Forest::check_fits(std::size_t tokens, const char* what) const {
-  if (std::cmp_greater(tokens, context_length_)) {
-    fail(ErrorCode::kCapacity, what, " has ", tokens, " tokens, but the model's context is ",
-         context_length_, ". Shorten it.");
-  }
-  const std::int64_t room = std::int64_t{cache_->pool().capacity()} * kPageTokens;
-  if (std::cmp_greater(tokens, room)) {
-    fail(ErrorCode::kCapacity, what, " has ", tokens, " tokens, but the whole KV cache holds ",
-         room, ". Raise kv_cache or host_cache, or shorten it.");
-  }
+  const int most = longest_path();
+  if (std::cmp_less_equal(tokens, most)) return;
+  const std::string start = concat("This model's maximum context length is ", most, " tokens");
+  if (most == context_length_)
+    fail(ErrorCode::kCapacity, start, ", but ", what, " has ", tokens, " tokens. Shorten it.");
+  fail(ErrorCode::kCapacity, start, " here: ", what, " has ", tokens,
+       " tokens, but the whole KV cache holds ", most,
+       ". Raise kv_cache or host_cache, or shorten it.");
 }
 
 void Forest::check_queue_room(std::size_t runs) const {
@@ -81,8 +82,11 @@ NodeState& Forest::new_node(NodeState& parent, std::uint64_t id,
 }
 
 NodeState& Forest::add_node(NodeState& parent, Trace trace) {
-  NodeState& node =
-      new_node(parent, ++parent.tree->last_id, std::make_shared<Trace>(std::move(trace)));
+  return add_node(parent, std::make_shared<const Trace>(std::move(trace)));
+}
+
+NodeState& Forest::add_node(NodeState& parent, std::shared_ptr<const Trace> trace) {
+  NodeState& node = new_node(parent, ++parent.tree->last_id, std::move(trace));
   attach(node);
   return node;
 }
@@ -152,7 +156,7 @@ std::shared_ptr<Job> Forest::new_job(JobKind kind, NodeState& parent, Trace trac
 
 void Forest::enqueue(Job& job, int priority) {
   job.priority = priority;
-  job.tenant = job.parent->tree->nodes.front().tip.cursor.page;  // The namespace's root.
+  job.times.last_event = seconds_now();
   scheduler_->add(&job);
 }
 
@@ -175,12 +179,13 @@ std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Start start,
                                             std::uint64_t index,
                                             std::optional<std::int64_t> share) {
   auto job = new_job(JobKind::kSample, parent, std::move(start.trace));
-  if (start.answer) job->answer = std::make_unique<ConstrainedAnswer>(std::move(*start.answer));
+  if (start.answer) job->answer = std::make_shared<ConstrainedAnswer>(std::move(*start.answer));
   job->rules = std::move(rules);
   const RunOptions& options = job->rules->options();
   job->noise_seed = hash_step(hash_step(0, options.seed), index);
   job->trace->seed = options.seed;
-  job->trace->stopped_by = {job->rules, &options};
+  job->trace->stopped_by = job->rules->stop_options();
+  job->trace->text.keep(options.keep_stop, options.keep_special_tokens);
   job->trace->text.watch_for(job->rules->stops(), options.stop_scope);
   const bool scores_prompt = options.prompt_logprobs && job->cursor.length > 0;
   const auto limit = limit_reached(*job);
@@ -192,6 +197,9 @@ std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Start start,
   if (!limit) cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
   const int longest = longest_path();
   job->most_tokens = std::min(options.max_tokens.value_or(longest), longest - job->cursor.length);
+  // Penalties count the path's tokens. The drafters read them too, but only once in each tree.
+  if (job->rules->has_penalties() || parent.tree->closes_with_run)
+    job->setup_tokens = job->cursor.length;
   job->allowance.open(parent.tree->quota, *parent.tree->namespace_quota, job->most_tokens, share);
   enqueue(*job, options.priority);
   return job;

@@ -44,6 +44,7 @@ class Forest {
   NodeState& open(TreeState& tree, const std::string& cache_namespace);
   // A node that holds its tokens at once. Their KV is computed when something needs it.
   NodeState& add_node(NodeState& parent, Trace trace);
+  NodeState& add_node(NodeState& parent, std::shared_ptr<const Trace> trace);
   NodeState& add_pruned_node(NodeState& parent, Trace trace);
   // Where the node's path ends in the cache, for as long as the node holds it.
   Cursor path_of(NodeState& node);

@@ -59,10 +59,11 @@ std::unique_ptr<Supervisor> supervisor_for(const Job& job) {
 
 }  // namespace
 
-Governing::Governing(Forest& forest, const Scheduler& scheduler,
+Governing::Governing(Forest& forest, const Scheduler& scheduler, MaskThreads& masks,
                      std::optional<LoadPolicy> load_policy, int context_length)
     : forest_(&forest),
       scheduler_(&scheduler),
+      masks_(&masks),
       load_policy_(load_policy),
       context_length_(context_length) {}
 
@@ -111,11 +112,8 @@ void Governing::accept(Job& job, SampleResult& drawn) {
     trace.intervene(job.answer->takeover());
   forest_->accept(job, drawn);
   if (!was_due || job.ended) return;
-  try {
-    job.answer->follow(trace);
-  } catch (const Error& error) {
-    forest_->fail_job(job, error);
-  }
+  job.answer->follow(trace);
+  if (job.answer->needs_mask()) masks_->request(job_of(&job));
 }
 
 bool Governing::admits(Job& job, Token drawn, std::span<const std::vector<float>> hidden) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/forest.h"
+#include "engine/mask_threads.h"
 
 namespace reasoning_core {
 
@@ -14,8 +15,8 @@ namespace reasoning_core {
 // draft or a fork can never carry a run past the token at which a governor fires.
 class Governing {
  public:
-  Governing(Forest& forest, const Scheduler& scheduler, std::optional<LoadPolicy> load_policy,
-            int context_length);
+  Governing(Forest& forest, const Scheduler& scheduler, MaskThreads& masks,
+            std::optional<LoadPolicy> load_policy, int context_length);
 
   // The sample that a job on a probe asks for.
   static Sample describe_probe(const Job& job);
@@ -35,6 +36,7 @@ class Governing {
 
   Forest* forest_;
   const Scheduler* scheduler_;
+  MaskThreads* masks_;
   std::optional<LoadPolicy> load_policy_;
   int context_length_;
 };

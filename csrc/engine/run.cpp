@@ -56,8 +56,14 @@ Delta Run::read(ReadPosition& position) const {
 
 std::uint64_t Run::id() const { return job_->id; }
 
-Output Run::output() const {
+std::size_t Run::tokens() const {
   const auto lock = tree_->core().lock();
+  return job_->trace->tokens.size();
+}
+
+Output Run::output() const {
+  auto lock = tree_->core().lock();
+  if (job_->ended) lock.unlock();
   return job_->trace->output();
 }
 

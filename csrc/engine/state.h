@@ -95,6 +95,12 @@ struct Job : Sequence {
     std::size_t tokens;
   };
 
+  struct Times {
+    double last_event = 0;  // When it was queued, was started, or last got a token.
+    double first_token = 0;
+    std::size_t tokens = 0;  // That it had then.
+  };
+
   bool has_passed(std::size_t tokens) const { return ended || trace->tokens.size() > tokens; }
 
   bool is_constrained_now() const { return answer && ConstrainedAnswer::is_due(*trace); }
@@ -125,13 +131,14 @@ struct Job : Sequence {
   std::unique_ptr<Supervisor> supervisor;  // Made at its first sample.
   Allowance allowance;
   bool landing_requested = false;
-  std::unique_ptr<ConstrainedAnswer> answer;
+  std::shared_ptr<ConstrainedAnswer> answer;
   std::vector<std::uint32_t> answer_mask;  // For the step in flight, if it is not the rules'.
   std::unique_ptr<Probe> probe;
   // The last probe's home. Its tokens stand in that page, so the run goes on in a copy, which it
   // cannot make unless the page is held.
   Cursor probed;
 
+  Times times;
   bool ended = false;
   NodeState* node = nullptr;
   std::vector<float> values;

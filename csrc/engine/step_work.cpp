@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/clock.h"
 #include "base/hash.h"
 #include "base/numeric.h"
 
@@ -61,10 +62,17 @@ bool may_draft(const Job& job) {
          !job.is_constrained_now();
 }
 
-constexpr const char* kNoChoice =
-    "no token can be chosen: either the options rule out every one, "
-    "or the logits are not finite. The weights may be damaged, or a key, a value or another "
-    "activation may have left the range of float16";
+// Why a sample gave no token.
+Error failure_of(const Job& job, const Sample& sample) {
+  if (sample.options && job.rules && job.rules->bans_all(sample.allowed)) {
+    return {ErrorCode::kArgument,
+            "no token can be chosen: logit_bias, min_tokens and any schema or grammar together "
+            "rule out every one"};
+  }
+  return {ErrorCode::kInternal,
+          "no token can be chosen, since the logits are not finite. The weights may be damaged, or "
+          "a key, a value or another activation may have left the range of float16"};
+}
 
 }  // namespace
 
@@ -86,6 +94,8 @@ void StepWork::draft(const draft::RunStep& run) {
 }
 
 void StepWork::describe() {
+  for (Sequence* sequence : scheduler_->newly_started())
+    meter_.note_start(*job_of(sequence), seconds_now());
   Step& step = scheduler_->step();
   for (const auto [sequence, row] : scheduler_->outputs()) {
     Sampled& sampled = sampled_.emplace_back(Sampled{job_of(sequence)});
@@ -195,9 +205,12 @@ void StepWork::commit(StepResult& result, double seconds) {
   for (int row = 0; row < count_of(feature_keys_); ++row)
     speculator_->features()->store(feature_keys_[row], result, row);
   const std::int64_t accepted_before = accepted_;
+  const double now = seconds_now();
   for (int sample = 0; sample < count_of(sampled_) && !sampled_[sample].rows; ++sample) {
+    Job& job = *sampled_[sample].job;
+    if (job.ended) continue;
     const bool advanced = commit_path(sample, result);
-    const Job& job = *sampled_[sample].job;
+    if (sampled_[sample].draws) meter_.note_step(job, now);
     if (advanced && job.branch && may_draft(job)) advanced_.push_back(job.branch);
   }
   if (base_rows_ == 0 || !speculator_->has_drafter()) return;
@@ -221,7 +234,7 @@ bool StepWork::commit_path(int sample, StepResult& result) {
     SampleResult& drawn = result.samples[sample];
     const auto hidden = hidden_states(sampled_[sample], result);
     if (drawn.token == kNoToken) {
-      forest_->fail_job(job, Error(ErrorCode::kInternal, kNoChoice));
+      forest_->fail_job(job, failure_of(job, scheduler_->step().samples[sample]));
     } else if (sampled_[sample].draws) {
       if (!give_token(job, drawn, hidden) || !may_draft(job)) return false;
     } else if (job.kind == JobKind::kSample) {

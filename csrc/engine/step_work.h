@@ -8,6 +8,7 @@
 #include "draft/speculator.h"
 #include "engine/forest.h"
 #include "engine/governing.h"
+#include "engine/latency_meter.h"
 #include "model/final_norm.h"
 #include "schedule/tentative_rows.h"
 
@@ -38,6 +39,7 @@ class StepWork {
   int slots_wanted() const { return slots_wanted_; }
   int slots_held() const;
   void report(Stats& stats) const;
+  const Latencies& latencies() const { return meter_.latencies(); }
 
  private:
   struct Sampled {
@@ -66,6 +68,7 @@ class StepWork {
   draft::Speculator* speculator_;
   const FinalNorm* final_norm_;
   int most_rows_;
+  LatencyMeter meter_;
 
   std::vector<Sampled> sampled_;  // [step.samples]
   std::vector<std::shared_ptr<Job>> completing_;

@@ -7,164 +7,94 @@
 namespace reasoning_core {
 namespace {
 
-// A forecast that refused changes little from step to step, unless a sequence ends.
-constexpr int kStepsBetweenForecasts = 16;
+// Beyond so many `setup_tokens`, a namespace's sequences give their first output in a later step.
+// That keeps the engine's mutex from being held for more than some milliseconds.
+constexpr int kSetupTokensInStep = 32'768;
 
 }  // namespace
 
 Scheduler::Scheduler(RadixTree& tree, Tiers& tiers, Admission& admission,
                      const SchedulerSettings& settings)
-    : tree_(&tree),
-      tiers_(&tiers),
-      admission_(&admission),
-      settings_(settings),
+    : tiers_(&tiers),
+      prefill_chunk_(settings.prefill_chunk),
+      queue_(tree, tiers, admission, settings.max_batch),
       builder_(tree, settings.lists_whole_paths) {}
 
-void Scheduler::add(Sequence* sequence) {
-  sequence->rank.second = added_++;
-  sequence->first_length = sequence->cursor.length;
-  arrivals_.add(sequence, steps_);
-}
-
-void Scheduler::remove(Sequence* sequence) {
-  if (sequence->first_length < 0) return;
-  if (sequence->running) {
-    stop(sequence);
-  } else if (sequence->started) {
-    suspended_.erase(sequence);
-  } else {
-    arrivals_.remove(sequence, steps_);
-  }
-  admission_->record_end(*sequence);
-  next_forecast_ = 0;
-}
-
 void Scheduler::schedule() {
-  while (tree_->pinned() > pin_limit()) suspend_last();
-  admit();
+  queue_.admit();
   ready_pages();
-
   builder_.begin();
   caught_up_.clear();
-  prefilling_.clear();
-  for (Sequence* sequence : ready_) {
-    const int rows = builder_.rows_needed(*sequence);
-    int own_row = 1;  // Decoding is outside the prefill budget.
-    if (rows > 1 || !serve(sequence, own_row)) prefilling_.emplace_back(rows, sequence);
-  }
+  add_decoding_rows();
   share_prefill_budget();
-  if (!step().rows.empty()) ++steps_;
-}
-
-// The device, and as much of the host as the best sequence needs in order to leave an eighth of the
-// device to the others, such as its siblings.
-int Scheduler::pin_limit() const {
-  const PagePool& pool = tree_->pool();
-  const int device = pool.device.capacity();
-  const int longest = running_.empty() ? 0 : pages_for((*running_.begin())->cursor.length);
-  return device + std::clamp(longest - (device - device / 8), 0, pool.host.capacity());
-}
-
-Sequence* Scheduler::next_to_run() const {
-  Sequence* fresh = arrivals_.next(running_by_tenant_, count_of(running_));
-  Sequence* resumed = suspended_.empty() ? nullptr : *suspended_.begin();
-  if (!fresh || !resumed) return fresh ? fresh : resumed;
-  // A tenant with nothing running goes ahead of others' suspended sequences, every other time.
-  const bool shut_out = fresh->tenant != resumed->tenant && fresh->priority >= resumed->priority &&
-                        !running_by_tenant_.contains(fresh->tenant);
-  return fresh->rank < resumed->rank || (shut_out && fresh_turn_) ? fresh : resumed;
-}
-
-// A page of room for each running sequence keeps a newcomer from being suspended at once.
-bool Scheduler::fits(const Sequence& sequence) const {
-  const int pages = tree_->pinned() + RadixTree::pages_to_pin(sequence.cursor) + count_of(running_);
-  return count_of(running_) < settings_.max_batch && pages <= pin_limit();
-}
-
-bool Scheduler::forecast_admits(const Sequence& sequence) {
-  if (steps_ < next_forecast_) return false;
-  if (admission_->admits(running_, sequence)) return true;
-  next_forecast_ = steps_ + kStepsBetweenForecasts;
-  return false;
-}
-
-// Suspends the sequences of lower priority that it outranks, as far as it needs their room.
-bool Scheduler::make_way_for(const Sequence& next) {
-  while (!running_.empty()) {
-    const Sequence& last = **running_.rbegin();
-    const bool outranks = next.rank < last.rank && next.priority > last.priority;
-    if (!outranks) return fits(next) && forecast_admits(next);
-    if (fits(next)) break;
-    suspend_last();
-  }
-  return true;
-}
-
-void Scheduler::admit() {
-  for (Sequence* next = next_to_run(); next && make_way_for(*next); next = next_to_run())
-    start(next);
-  // A newcomer that became the best may need less of the host than the last best did.
-  while (tree_->pinned() > pin_limit()) suspend_last();
-}
-
-void Scheduler::start(Sequence* sequence) {
-  fresh_turn_ = sequence->started || suspended_.empty();
-  if (std::exchange(sequence->started, true)) {
-    suspended_.erase(sequence);
-  } else {
-    arrivals_.remove(sequence, steps_);
-  }
-  sequence->place_among_running = running_.insert(running_.end(), sequence);
-  ++running_by_tenant_[sequence->tenant];
-  sequence->running = true;
-  tiers_->note_use(sequence->cursor);
-  tree_->pin(sequence->cursor);
-}
-
-void Scheduler::stop(Sequence* sequence) {
-  tree_->unpin(sequence->cursor);
-  sequence->running = false;
-  const auto tenant = running_by_tenant_.find(sequence->tenant);
-  if (--tenant->second == 0) running_by_tenant_.erase(tenant);
-  running_.erase(sequence->place_among_running);
-}
-
-// Its pages stay until their slots are needed, and then sink, the last first.
-void Scheduler::suspend_last() {
-  Sequence* last = *running_.rbegin();
-  stop(last);
-  suspended_.insert(last);
-  ++suspensions_;
+  if (!step().rows.empty()) queue_.count_step();
 }
 
 void Scheduler::ready_pages() {
-  const int prefill_pages = pages_for(settings_.prefill_chunk) + 1;
+  const int prefill_pages = pages_for(prefill_chunk_) + 1;
   tiers_->begin();
   ready_.clear();
-  for (Sequence* sequence : running_) {
-    if (tiers_->prepare(sequence->cursor, prefill_pages)) ready_.push_back(sequence);
+  parts_.clear();
+  for (TenantRuns& runs : queue_.tenants()) {
+    for (Sequence* sequence : runs.running) {
+      if (tiers_->prepare(sequence->cursor, prefill_pages) && !sequence->sits_out)
+        ready_.push_back(sequence);
+    }
+    parts_.push_back({&runs, ready_.size()});
   }
-  const Sequence* upcoming = next_to_run();
+  const Sequence* upcoming = queue_.upcoming();
   // About what the next few steps will take.
-  const int headroom = prefill_pages + count_of(running_) / 8;
+  const int headroom = prefill_pages + count_of(queue_.running()) / 8;
   tiers_->move(headroom, upcoming ? &upcoming->cursor : nullptr);
 }
 
-// Half goes to the best ranked, so that it cannot starve, and the rest to the shortest first, so
-// that a short prompt does not wait for a long one.
-void Scheduler::share_prefill_budget() {
-  if (prefilling_.empty()) return;
-  int first_share = ceil_div(settings_.prefill_chunk, 2);
-  int budget = settings_.prefill_chunk - first_share;
-  if (serve(prefilling_.front().second, first_share)) prefilling_.erase(prefilling_.begin());
-  budget += first_share;
-  std::ranges::sort(prefilling_, {},
-                    [](const auto& entry) { return std::pair(entry.first, entry.second->rank); });
-  for (const auto& [rows, sequence] : prefilling_) serve(sequence, budget);
+// Decoding is outside the prefill budget.
+void Scheduler::add_decoding_rows() {
+  std::size_t next = 0;
+  for (Part& part : parts_) {
+    for (; next < part.ready_end; ++next) {
+      Sequence* sequence = ready_[next];
+      const int rows = builder_.rows_needed(*sequence);
+      int own_row = 1;
+      if (rows > 1 || !serve(part, sequence, own_row)) part.prefilling.emplace_back(rows, sequence);
+    }
+  }
 }
 
-bool Scheduler::serve(Sequence* sequence, int& budget) {
+// The namespaces get equal parts, and then any of them may have what the others left. If there are
+// more of them than rows, those that have waited longest go first.
+void Scheduler::share_prefill_budget() {
+  std::erase_if(parts_, [](const Part& part) { return part.prefilling.empty(); });
+  std::ranges::stable_sort(parts_, {}, [](const Part& part) { return part.runs->last_prefill; });
+  int budget = prefill_chunk_;
+  int left = count_of(parts_);
+  for (Part& part : parts_) budget -= prefill(part, ceil_div(budget, left--));
+  if (parts_.size() < 2) return;
+  for (Part& part : parts_) budget -= prefill(part, budget);
+}
+
+// Half goes to the best ranked, so that it cannot starve, and the rest to the shortest first, so
+// that a short prompt does not wait for a long one. Returns the rows that it took.
+int Scheduler::prefill(Part& part, int budget) {
+  auto& waiting = part.prefilling;
+  if (waiting.empty() || budget == 0) return 0;
+  part.runs->last_prefill = queue_.steps();
+  int first_share = ceil_div(budget, 2);
+  int left = budget - first_share;
+  if (serve(part, waiting.front().second, first_share)) waiting.erase(waiting.begin());
+  left += first_share;
+  std::ranges::sort(waiting, {},
+                    [](const auto& entry) { return std::pair(entry.first, entry.second->rank); });
+  for (const auto& entry : std::exchange(waiting, {})) {
+    if (!serve(part, entry.second, left)) waiting.push_back(entry);
+  }
+  return budget - left;
+}
+
+bool Scheduler::serve(Part& part, Sequence* sequence, int& budget) {
+  if (sequence->setup_tokens > 0 && part.setup_tokens >= kSetupTokensInStep) return false;
   if (!builder_.add(*sequence, budget)) return false;
+  part.setup_tokens += std::exchange(sequence->setup_tokens, 0);
   caught_up_.push_back(sequence);
   return true;
 }
@@ -173,9 +103,9 @@ void Scheduler::report(Stats& stats) const {
   stats.tokens_computed = builder_.counts().tokens_computed;
   stats.tokens_recomputed = builder_.counts().tokens_recomputed;
   stats.pages_copied = builder_.counts().pages_copied;
-  stats.steps = steps_;
-  stats.suspensions = suspensions_;
-  stats.runs_running = count_of(running_);
+  stats.steps = queue_.steps();
+  stats.suspensions = queue_.suspensions();
+  stats.runs_running = count_of(queue_.running());
   stats.runs_waiting = waiting();
 }
 

@@ -12,9 +12,8 @@ namespace reasoning_core {
 
 constexpr int kNoOutput = std::numeric_limits<int>::max();
 
-using Tenant = const void*;  // Those who share fairly. It is only compared.
-using Rank =
-    std::pair<std::int64_t, std::uint64_t>;  // Lower goes first. The second is its arrival.
+// Lower goes first, among the sequences of one namespace. The second is its place in the arrivals.
+using Rank = std::pair<std::int64_t, std::uint64_t>;
 
 struct Sequence;
 struct ByRank {
@@ -29,12 +28,13 @@ struct Sequence {
   int next_output = kNoOutput;
   int most_tokens = 0;  // That it may grow by.
   int priority = 0;
-  Tenant tenant = nullptr;
+  // The engine reads so many tokens of its path, with the mutex held, when it first gives output.
+  int setup_tokens = 0;
+  bool sits_out = false;  // It keeps its place and its pages, but gets no row for now.
 
   // The scheduler's own.
   Rank rank;
   std::list<Sequence*>::iterator place_in_line;
-  Ranked::iterator place_among_running;
   int first_length = -1;  // Until it is added.
   bool started = false;
   bool running = false;  // Its path is pinned.

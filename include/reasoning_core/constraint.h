@@ -11,8 +11,9 @@ namespace reasoning_core {
 
 // Holds an answer to a language, such as a JSON schema's. The thinking before it is free.
 //
-// The engine calls these with its lock held, so they should be quick and must not call it. An
-// exception ends the one run, with kArgument.
+// The engine calls these on threads of its own, without its lock, and they must not call it. A run
+// sits out the steps for which its mask is not ready. An exception ends the one run, with
+// kArgument.
 class RC_PUBLIC Constraint {
  public:
   virtual ~Constraint() = default;

@@ -105,6 +105,8 @@ class RC_PUBLIC Run {
   Delta read(ReadPosition& position) const;
   // That of the node which it will give.
   std::uint64_t id() const;
+  // How many tokens it has so far.
+  std::size_t tokens() const;
   // The output so far.
   Output output() const;
   // A node with the tokens so far, beside the one that the run will give. The run goes on.
@@ -150,7 +152,9 @@ class RC_PUBLIC Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  // Cached KV is shared only between requests with an equal `cache_namespace`.
+  // Cached KV is shared only between requests with an equal `cache_namespace`, and the batch and
+  // the pool are shared fairly between namespaces. A namespace may end in a zero byte and a salt,
+  // which divides its cache but neither its share nor its quota.
   // The run's node is the root of a new tree. `priority` is for its prompt, appends and scores.
   // `history` is as in a Prompt.
   Run open_tree(std::span<const Token> prompt, const std::string& cache_namespace = {},
@@ -182,6 +186,7 @@ class RC_PUBLIC Engine {
   std::string token_bytes(Token token) const;
   EngineInfo info() const;
   Stats stats() const;
+  Latencies latencies() const;
   // Frees the pages in memory that no node or run holds, and makes the drafters forget past runs.
   void clear_cache();
   // Closes every tree, finishes writing to the caches, stops the threads and frees the model.

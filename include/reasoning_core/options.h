@@ -97,10 +97,15 @@ struct RunOptions {
   std::vector<std::string> stop;  // UTF-8; at most 64, of at most 256 bytes each.
   StopScope stop_scope = StopScope::kAnswer;
   std::vector<Token> stop_token_ids;
+  // These two are for generate() alone. They leave in the text the stop that ended the run, and the
+  // special tokens. An end-of-sequence token that ends the run needs both.
+  bool keep_stop = false;
+  bool keep_special_tokens = false;
   int top_logprobs = 0;  // At most 1,024.
   // For generate() alone: scores the prompt too, with this many of the likeliest at each position.
   std::optional<int> prompt_logprobs;
-  int priority = 0;      // Higher goes first. One level is worth 1,024 steps of waiting.
+  // Higher goes first within its namespace. One level is worth 1,024 steps of waiting.
+  int priority = 0;
   bool signals = false;  // Records entropies and confidences, as a ConfidenceGovernor also does.
   Thinking thinking;
   // The first to fire acts. At most 16, with one LoopGovernor and one AnswerProbe.

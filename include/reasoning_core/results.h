@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -108,6 +109,24 @@ struct Stats {
   std::int64_t remote_hits = 0;
   std::int64_t remote_bytes_written = 0;
   std::int64_t remote_errors = 0;  // Outages, and pages that were damaged or refused.
+};
+
+// Durations in seconds. counts[i] is of those up to kBounds[i] that exceed the bound before it, and
+// the last count is of those that exceed every bound.
+struct Histogram {
+  static constexpr std::array kBounds{0.001, 0.0025, 0.005, 0.01,  0.025,  0.05,   0.1,
+                                      0.25,  0.5,    1.0,   2.5,   5.0,    10.0,   25.0,
+                                      50.0,  100.0,  250.0, 500.0, 1000.0, 2500.0, 5000.0};
+  std::array<std::int64_t, kBounds.size() + 1> counts{};
+  double sum = 0;
+};
+
+// Of the runs that sample, since the engine was made.
+struct Latencies {
+  Histogram queue;           // Until a run first has a place in the batch.
+  Histogram prefill;         // From then until its first token.
+  Histogram decode;          // From then until its last, if it was not cancelled or pruned.
+  Histogram between_tokens;  // From one step that gives a run tokens to the next that does.
 };
 
 struct EngineInfo {

@@ -17,7 +17,7 @@ from ._errors import (
 from ._generator import Generator
 from ._governors import AnswerProbe, ConfidenceGovernor, LoadPolicy, LoopGovernor, Thinking
 from ._options import Governor, Options
-from ._results import Completion, Delta, Info, Stats, Usage
+from ._results import Completion, Delta, Histogram, Info, Latencies, Stats, Usage
 from ._run import Run
 from ._tree import Node, Tree
 from ._value_head import ValueHead
@@ -40,7 +40,9 @@ __all__ = [
     "Error",
     "Generator",
     "Governor",
+    "Histogram",
     "Info",
+    "Latencies",
     "LoadPolicy",
     "LoopGovernor",
     "MissingExtraError",

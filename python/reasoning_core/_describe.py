@@ -1,10 +1,17 @@
-"""A tree and the memory tiers in JSON's types, for the view and for remote programs."""
+"""A tree, its search and the memory tiers in JSON's types, for the view and for remote programs."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from . import _core
+
+
+class _Ending(Protocol):
+    @property
+    def is_landed(self) -> bool: ...
+    @property
+    def is_cut(self) -> bool: ...
 
 
 def _entry(branch: _core.Node | _core.Run, parent: _core.Node | None) -> dict[str, Any]:
@@ -34,6 +41,19 @@ def tree(root: _core.Node, scores: Mapping[int, float]) -> dict[str, Any]:
     return {
         "nodes": [entries[number] for number in sorted(entries)],
         "scored_by": "scorer" if scores else "logprob",
+    }
+
+
+def outcome(
+    answer: str | None, votes: Mapping[str, int], endings: Sequence[_Ending]
+) -> dict[str, Any]:
+    """Of a search."""
+    return {
+        "answer": answer,
+        "votes": [{"answer": one, "paths": paths} for one, paths in votes.items()],
+        "paths": len(endings),
+        "paths_landed": sum(ending.is_landed for ending in endings),
+        "paths_cut": sum(ending.is_cut for ending in endings),
     }
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 _BY_ADVICE = {
     "Use max_tokens.": "max_new_tokens max_length max_completion_tokens num_predict n_predict",
     "Use stop.": "stop_strings stop_sequences stop_words",
+    "Use keep_stop.": "include_stop_str_in_output no_stop_trim",
+    "Use keep_special_tokens.": "skip_special_tokens",
     "Use stop_token_ids.": "eos_token_id",
     "Use top_logprobs. Each token's own is always in logprobs.": "logprobs",
     "Sampling is the default, and temperature=0 is greedy.": "do_sample",

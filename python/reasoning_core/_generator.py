@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import os
 import sys
 import warnings
@@ -13,9 +14,9 @@ from typing import Any, Literal, Never, Self, Unpack
 from . import _checks, _core, _hub, _options, _remote, _waiting
 from ._errors import ArgumentTypeError
 from ._governors import LoadPolicy
-from ._model import Messages, Model, Tokens, history_of
+from ._model import Messages, Model, Tokens, history_of, refuse_template_options
 from ._options import Options
-from ._results import Completion, Info, Stats, completion_from
+from ._results import Completion, Histogram, Info, Latencies, Stats, completion_from
 from ._run import Run
 from ._tree import Tree, load_tree, open_tree
 
@@ -114,17 +115,34 @@ class Generator:
         text: str | Messages,
         *,
         continuation: bool = False,
+        add_special_tokens: bool = True,
+        limit: int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The ids that `generate` would use or, as a `continuation`, `append`."""
-        if _checks.flag("continuation", continuation):
-            return self._model.tokenizer.encode_continuation(_checks.text("a continuation", text))
-        if not isinstance(text, str):
-            text = _checks.items("text", text, "a string or a list of messages")
+        """The ids that `generate` would use or, as a `continuation`, `append`.
+
+        Args:
+            add_special_tokens: If false, plain text gets no beginning-of-sequence token.
+            limit: More tokens than this raise CapacityError, without being worked out in full.
+        """
+        model, most = self._model, _checks.optional(_checks.count, "limit", limit)
         options = _options.given({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
-        encode = self._model.prompt_ids if isinstance(text, str) else self._model.chat_ids
-        return encode(text, options)
+        if _checks.flag("continuation", continuation):
+            ids = model.tokenizer.encode_continuation(
+                model.checked_text("a continuation", text, most)
+            )
+        elif isinstance(text, str):
+            refuse_template_options(options)
+            adds = _checks.flag("add_special_tokens", add_special_tokens)
+            encode = model.tokenizer.encode_prompt if adds else model.tokenizer.encode_rendered
+            ids = encode(model.checked_text("the prompt", text, most))
+        else:
+            chat = _checks.items("text", text, "a string or a list of messages")
+            ids = model.chat_ids(chat, options, most)
+        if most is not None and len(ids) > most:
+            raise model.too_long("the prompt", len(ids), most)
+        return ids
 
     def token_bytes(self, token: int) -> bytes:
         """What one id stands for, which may be part of a character."""
@@ -144,20 +162,29 @@ class Generator:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         chat = _checks.items("messages", messages, "a string or a list of messages")
-        return self._start([self._model.chat_ids(chat, given)], given)[0].result()
+        ids = self._model.chat_ids(chat, given, self._model.context_length)
+        return self._start([ids], given)[0].result()
 
     def stream(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Run[Completion]:
         """Starts a request without waiting. Dropping the Run cancels it."""
         given = _options.given(options)
         return self._start([self._model.prompt_ids(prompt, given)], given)[0]
 
+    def stream_many(
+        self, prompts: Iterable[Tokens | Messages], **options: Unpack[Options]
+    ) -> list[Run[Completion]]:
+        """Starts all the prompts or none, as `generate_many` does, but does not wait."""
+        given = _options.given(options)
+        listed = _checks.items("prompts", prompts, "a list of prompts")
+        distinct = {id(prompt): prompt for prompt in listed}
+        ids = {key: self._model.prompt_ids(prompt, given) for key, prompt in distinct.items()}
+        return self._start([ids[id(prompt)] for prompt in listed], given)
+
     def generate_many(
         self, prompts: Iterable[Tokens | Messages], **options: Unpack[Options]
     ) -> list[Completion]:
         """Runs the prompts in shared batches. Repeats of a prompt take successive indices."""
-        given = _options.given(options)
-        listed = _checks.items("prompts", prompts, "a list of prompts")
-        runs = self._start([self._model.prompt_ids(prompt, given) for prompt in listed], given)
+        runs = self.stream_many(prompts, **options)
         _wait_with_progress([run._handle for run in runs])
         return [run.result() for run in runs]
 
@@ -171,6 +198,7 @@ class Generator:
         prompt: Tokens | Messages,
         *,
         namespace: str = "",
+        cache_salt: str | None = None,
         priority: int = 0,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -182,7 +210,7 @@ class Generator:
         options = _options.given({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
         run = self._model.engine.prefill(
             self._model.prompt_ids(prompt, options),
-            _checks.text("namespace", namespace),
+            _options.namespace(_options.given({"namespace": namespace, "cache_salt": cache_salt})),
             _checks.integer("priority", priority),
         )
         return int(array.array("f", _waiting.finished(run).value_bytes())[0])
@@ -205,6 +233,10 @@ class Generator:
     def stats(self) -> Stats:
         return Stats(**self._model.engine.stats())
 
+    def latencies(self) -> Latencies:
+        measured = self._model.engine.latencies()
+        return Latencies(**{stage: Histogram(**fields) for stage, fields in measured.items()})
+
     def info(self) -> Info:
         return Info(**self._model.engine.info())
 
@@ -223,20 +255,29 @@ class Generator:
         self.close()
 
     def _start(self, prompts: list[list[int]], options: Mapping[str, Any]) -> list[Run[Completion]]:
-        first_index = _options.index(options)
-        repeats: Counter[tuple[int, ...]] = Counter()
-        indexed = []
-        for ids in prompts:
-            prompt = tuple(ids)
-            indexed.append((prompt, first_index + repeats[prompt], history_of(ids)))
-            repeats[prompt] += 1
-        converted = _options.for_core(self._model, options, stop_scope="answer")
-        handles = self._model.engine.generate(indexed, converted, _options.namespace(options))
-        return [Run(handle, self._completion_so_far) for handle in handles]
+        first_index, is_lazy = _options.index(options), _options.is_lazy(options)
+        # Lists are told apart by identity first, so that a long one that repeats is read once.
+        distinct = {id(ids): ids for ids in prompts}
+        places = {key: place for place, key in enumerate(distinct)}
+        first_equal: dict[tuple[int, ...], int] = {}
+        equal = {key: first_equal.setdefault(tuple(ids), key) for key, ids in distinct.items()}
+        repeats: Counter[int] = Counter()
+        runs = []
+        for key in map(id, prompts):
+            runs.append((places[key], first_index + repeats[equal[key]]))
+            repeats[equal[key]] += 1
+        handles = self._model.engine.generate(
+            [(ids, history_of(ids)) for ids in distinct.values()],
+            runs,
+            _options.for_core(self._model, options, stop_scope="answer"),
+            _options.namespace(options),
+        )
+        so_far = functools.partial(self._completion_so_far, is_lazy)
+        return [Run(handle, so_far, is_lazy) for handle in handles]
 
     # A method, so that a Run keeps its Generator open.
-    def _completion_so_far(self, handle: _core.Run) -> Completion:
-        return completion_from(handle.output())
+    def _completion_so_far(self, is_lazy: bool, handle: _core.Run) -> Completion:
+        return completion_from(handle.output(), is_lazy)
 
 
 def _warn(message: str) -> None:

@@ -48,7 +48,11 @@ class Options(RunOptions, total=False):
     """The options of a request or a tree. None is the same as leaving one out."""
 
     namespace: str | None
+    cache_salt: str | None
     prompt_logprobs: int | None
+    keep_stop: bool | None
+    keep_special_tokens: bool | None
+    lazy_logprobs: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
 
@@ -105,6 +109,8 @@ _RUN_FIELDS: dict[str, _Converter] = {
     "ignore_eos": _checks.flag,
     "stop": _stops,
     "stop_token_ids": _checks.token_ids,
+    "keep_stop": _checks.flag,
+    "keep_special_tokens": _checks.flag,
     "top_logprobs": _checks.integer,
     "prompt_logprobs": _checks.integer,
     "priority": _checks.integer,
@@ -121,6 +127,8 @@ def given(
             continue
         if name == "prompt_logprobs":
             raise ArgumentTypeError("prompt_logprobs is for requests. In a tree, use score().")
+        if name in ("keep_stop", "keep_special_tokens"):
+            raise ArgumentTypeError(f"{name} is for requests. In a tree, read raw_text.")
         if name in Options.__optional_keys__:
             raise ArgumentTypeError(f"{name} belongs to the whole tree: pass it to tree()")
         raise unknown(name, known)
@@ -145,7 +153,7 @@ def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core
     governors = _governors("governors", options.get("governors", ()))
     converted.governors = [governor._for_core(model) for governor in governors]
     if (lark := _lark(options)) is not None:
-        converted.constrain(model.constraint(lark, namespace(options)))
+        converted.constrain(model.constraints.of(lark, namespace(options)))
     scope = _checks.choice("stop_scope", options.get("stop_scope", stop_scope), "answer", "all")
     converted.stop_in_thinking = scope == "all"
     converted.seed = _whole("seed", options.get("seed", converted.seed))
@@ -204,4 +212,11 @@ def index(options: Mapping[str, Any]) -> int:
 
 
 def namespace(options: Mapping[str, Any]) -> str:
-    return _checks.text("namespace", options.get("namespace", ""))
+    """As the core takes it, with any salt after a zero byte."""
+    name = _checks.text("namespace", options.get("namespace", ""))
+    salt = _checks.text("cache_salt", options.get("cache_salt", ""))
+    return f"{name}\0{salt}" if salt else name
+
+
+def is_lazy(options: Mapping[str, Any]) -> bool:
+    return _checks.flag("lazy_logprobs", options.get("lazy_logprobs", False))

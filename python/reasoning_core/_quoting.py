@@ -4,13 +4,15 @@ Before the template runs, a random word is put into each control token that a me
 template then has the only whole ones. The word is taken out again as the text is tokenised.
 """
 
+import itertools
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._tokenizer import Tokenizer, any_of
 
+_WINDOW = 2**13
 _TAG = re.compile(r"<.+>|\[.+\]")
 # A model writes these within its own turn, and instructions show it how.
 _MODEL_S_OWN = re.compile("think|thought|tool", re.IGNORECASE)
@@ -29,6 +31,7 @@ class Quoting:
             for token, is_special in tokenizer.added_tokens().items()
             if len(token) > 1 and (is_special or (_TAG.fullmatch(token) and token in template))
         }
+        self._longest = max(map(len, control), default=0)
         self._control = re.compile(f"({any_of(control)})")
         self._start_of_any = re.compile(f"(?={any_of(control)})(?s:.)")
         others = (token for token in control if not _MODEL_S_OWN.search(token))
@@ -46,7 +49,15 @@ class Quoting:
             return value
         keeps_own = role in ("system", "developer", "assistant")
         start = self._start_of_others if keeps_own else self._start_of_any
-        return start.sub(rf"\g<0>{self._word}", value)
+        cuts = [0, *self._after_first_characters(start, value), len(value)]
+        return self._word.join(value[first:last] for first, last in itertools.pairwise(cuts))
+
+    def _after_first_characters(self, start: re.Pattern[str], text: str) -> Iterator[int]:
+        """It searches window by window, since one search keeps the GIL until it has a match."""
+        for first in range(0, len(text), _WINDOW):
+            for match in start.finditer(text, first, first + _WINDOW + self._longest):
+                if match.start() < first + _WINDOW:
+                    yield match.end()
 
     def unquote(self, text: str) -> str:
         return text.replace(self._word, "")

@@ -1,7 +1,10 @@
 """What comes back from the engine."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast, overload
+
+from . import _core
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "pruned", "capacity"]
 ThinkingEnd = Literal["natural", "budget", "loop", "converged", "requested", "load"]
@@ -125,6 +128,30 @@ class Stats:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Histogram:
+    """Durations in seconds."""
+
+    bounds: list[float]
+    counts: list[int]
+    """Of those up to each bound that exceed the one before it, and last of those beyond all."""
+    sum: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Latencies:
+    """Of the runs that sample, since the Generator was made."""
+
+    queue: Histogram
+    """Until a run first has a place in the batch."""
+    prefill: Histogram
+    """From then until its first token."""
+    decode: Histogram
+    """From then until its last, if it was not cancelled or pruned."""
+    between_tokens: Histogram
+    """From one step that gives a run tokens to the next that does."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Info:
     """What a Generator loaded, and what it runs on."""
 
@@ -146,5 +173,36 @@ class Info:
     disk_cache_bytes: int
 
 
-def completion_from(output: dict[str, Any]) -> Completion:
+class _LazyRanks(Sequence[dict[int, float]]):
+    """It makes a position's dict each time that one is read."""
+
+    def __init__(self, ranks: _core.Ranks) -> None:
+        self._ranks = ranks
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    @overload
+    def __getitem__(self, place: int) -> dict[int, float]: ...
+    @overload
+    def __getitem__(self, place: slice) -> list[dict[int, float]]: ...
+    def __getitem__(self, place: int | slice) -> dict[int, float] | list[dict[int, float]]:
+        chosen = range(len(self))[place]
+        if isinstance(chosen, int):
+            return self._ranks.at(chosen)
+        return [self._ranks.at(position) for position in chosen]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self[:] == other[:]
+
+
+def ranks_from(ranks: _core.Ranks, is_lazy: bool) -> list[dict[int, float]]:
+    """With `is_lazy` it can be read like a list, but not changed."""
+    lazy = _LazyRanks(ranks)
+    return cast(list[dict[int, float]], lazy) if is_lazy else lazy[:]
+
+
+def completion_from(output: dict[str, Any], is_lazy: bool) -> Completion:
+    for name in ("top_logprobs", "prompt_logprobs"):
+        output[name] = ranks_from(output[name], is_lazy)
     return Completion(**{**output, "usage": Usage(**output["usage"])})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
 from . import _core, _waiting
-from ._results import Delta
+from ._results import Delta, ranks_from
 
 Result = TypeVar("Result")
 
@@ -19,7 +19,10 @@ class Run(Generic[Result]):
     a wait, by Ctrl-C or by cancelling the task, cancels the run.
     """
 
-    def __init__(self, handle: _core.Run, result_so_far: Callable[[_core.Run], Result]) -> None:
+    def __init__(
+        self, handle: _core.Run, result_so_far: Callable[[_core.Run], Result], is_lazy: bool
+    ) -> None:
+        self._is_lazy = is_lazy
         self._handle = handle
         self._result_so_far = result_so_far
         self._position = _core.ReadPosition()
@@ -28,6 +31,15 @@ class Run(Generic[Result]):
     @property
     def done(self) -> bool:
         return self._handle.wait(0)
+
+    @property
+    def tokens(self) -> int:
+        """How many it has so far."""
+        return self._handle.tokens()
+
+    async def ended(self) -> None:
+        """Waits for the end without making the result, which takes time for each token."""
+        await _waiting.wait_in_loop(self._handle)
 
     def result(self) -> Result:
         """Waits for the end. A run that was cut short returns what it has."""
@@ -50,8 +62,9 @@ class Run(Generic[Result]):
         text, reasoning, ids, logprobs, top, both, self._drained = self._handle.read(self._position)
         if not (both or ids):
             return None
+        ranks = ranks_from(top, self._is_lazy)
         return Delta(
-            text, reasoning, ids, logprobs=logprobs, top_logprobs=top, text_with_reasoning=both
+            text, reasoning, ids, logprobs=logprobs, top_logprobs=ranks, text_with_reasoning=both
         )
 
     def __iter__(self) -> Self:
@@ -75,5 +88,5 @@ class Run(Generic[Result]):
         raise StopAsyncIteration
 
     def __await__(self) -> Generator[Any, None, Result]:
-        yield from _waiting.wait_in_loop(self._handle).__await__()
+        yield from self.ended().__await__()
         return self.result()

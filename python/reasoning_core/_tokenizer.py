@@ -88,13 +88,14 @@ class _JsonTokenizer:
             tokenizer = tokenizers.Tokenizer.from_str(source)
             if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
                 tokenizer.padding = tokenizer.truncation = None
-                tokenizer = tokenizer.compile()
+                encode = tokenizer.compile().encode_batch
             else:
                 tokenizer.no_padding()
                 tokenizer.no_truncation()
+                encode = tokenizer.encode_batch_fast  # Unlike encode(), it lets go of the GIL.
         except Exception as error:  # The library raises nothing more specific.
             raise ModelError(f"cannot load {self._path}: {error}") from None
-        return lambda text, special: list(tokenizer.encode(text, add_special_tokens=special).ids)
+        return lambda text, special: list(encode([text], add_special_tokens=special)[0].ids)
 
     def _settings_without_space(self) -> tuple[dict[str, Any], bool]:
         """Its settings with no space put before a text, and whether they had put one there."""

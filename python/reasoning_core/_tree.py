@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
 
+_PACKED = {"token_ids": "i", "logprobs": "f", "entropies": "f", "confidences": "f"}
+
 
 class _Family:
     """What the nodes of one tree share. It owns none of them, so a dropped tree closes at once."""
@@ -29,6 +31,7 @@ class _Family:
     def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
         self.model = model
         self.defaults = defaults
+        self.is_lazy = _options.is_lazy(defaults)
         _options.check(model, defaults)
         self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
@@ -88,8 +91,15 @@ class Node:
 
     def start(self, **options: Unpack[RunOptions]) -> Run[Node]:
         """Starts sampling one child, without waiting."""
+        return self.start_many(1, **options)[0]
+
+    def start_many(self, n: int, **options: Unpack[RunOptions]) -> list[Run[Node]]:
+        """Starts `n` children or none, as `expand` does, but does not wait."""
         family = self._family
-        return Run(family.start([self], 1, options)[0], lambda run: family.node(run.snapshot()))
+        return [
+            Run(handle, lambda run: family.node(run.snapshot()), family.is_lazy)
+            for handle in family.start([self], n, options)
+        ]
 
     def append(self, tokens: Tokens | Messages) -> Node:
         """A child with this text or these ids, such as a tool's output. Waits for its prefill.
@@ -180,7 +190,11 @@ class Node:
 
     @cached_property
     def _output(self) -> Completion:
-        return completion_from(self._handle.output())
+        """Its numbers stay packed, since a tree may keep millions of them."""
+        output = self._handle.output()
+        for name, code in _PACKED.items():
+            output[name] = array.array(code, output[name])
+        return completion_from(output, is_lazy=True)
 
     @property
     def text(self) -> str:
@@ -209,7 +223,8 @@ class Node:
 
     @property
     def top_logprobs(self) -> list[dict[int, float]]:
-        return [dict(ranked) for ranked in self._output.top_logprobs]
+        ranks = self._output.top_logprobs
+        return ranks if self._family.is_lazy else ranks[:]
 
     @property
     def entropies(self) -> list[float]:

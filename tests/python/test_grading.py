@@ -172,10 +172,12 @@ def test_what_would_take_for_ever_is_given_up_on_any_thread():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_forked_child_has_a_worker_of_its_own():
     assert search.same_answer("2/4", "3/6")
-    worker = _math_process._worker._process
+    worker = _math_process._workers._idle[-1]._process
     if (child := os.fork()) == 0:
         is_right = search.same_answer("3/9", "4/12")
-        os._exit(0 if is_right and _math_process._worker._process.pid != worker.pid else 1)
+        os._exit(
+            0 if is_right and _math_process._workers._idle[-1]._process.pid != worker.pid else 1
+        )
     assert os.waitpid(child, 0)[1] == 0
     assert search.same_answer("5/10", "6/12")
 

@@ -150,7 +150,8 @@ def test_sigterm_lets_requests_finish(tiny_folder):
         endings = [chunk.choices[0].finish_reason for chunk in stream]
         assert list(filter(None, endings)) == ["length"] * 4
         assert client.process.wait() == 0
-        assert client.process.stderr.read() == ""
+        (logged,) = client.process.stderr.readlines()
+        assert f"POST {CHAT} 200" in logged
 
 
 def test_a_request_that_outlasts_the_drain_is_told(tiny_folder):

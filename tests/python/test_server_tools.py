@@ -30,6 +30,7 @@ TEMPLATES = {
 {{ c.function | tojson }}
 </tool_call>{% endfor %}{% endfor %}""",
     "bare": """{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}
+{% if m.tool_calls | length > 1 %}{{ raise_exception("One call at a time!") }}{% endif %}
 {% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "parameters": \
 {{ c.function.arguments | tojson }}}{% endfor %}{% endfor %}""",
 }
@@ -64,8 +65,10 @@ def test_a_call_goes_out_and_its_result_comes_back(tmp_path, template, monkeypat
             streamed = s.get_final_completion().choices[0]
         assert (calls_of(streamed.message), streamed.finish_reason) == ([OSLO], "tool_calls")
 
-        prompts, start = [], gen.stream
-        monkeypatch.setattr(gen, "stream", lambda ids, **o: prompts.append(ids) or start(ids, **o))
+        prompts, start = [], gen.stream_many
+        monkeypatch.setattr(
+            gen, "stream_many", lambda ids, **o: prompts.extend(ids) or start(ids, **o)
+        )
         result = {
             "role": "tool",
             "tool_call_id": choice.message.tool_calls[0].id,
@@ -93,6 +96,57 @@ def test_a_required_call_is_valid_even_from_a_random_model(folder, template):
                 jsonschema.validate(arguments, schemas[name])
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("strict", [False, True])
+def test_two_calls_in_one_turn_go_out_and_come_back(tmp_path, template, strict):
+    dialect = _tools.BARE if template == "bare" else _tools.TAGGED
+    both = [OSLO, ("flip", {"twice": True})]
+    pieces = [dialect.write(*both[0]), dialect.between_calls + dialect.write(*both[1])]
+    tools = [one | {"function": one["function"] | {"strict": strict}} for one in TOOLS]
+    folder = with_template(save_reciter(tmp_path, pieces), template)
+    with rc.Generator(folder) as gen, served(gen) as client:
+        message = client.chat(tools=tools).choices[0].message
+        assert calls_of(message) == both
+        results = [
+            {"role": "tool", "tool_call_id": call.id, "content": f"result {number}"}
+            for number, call in enumerate(message.tool_calls)
+        ]
+        again = client.chat([*QUESTION, message, *results], {"return_token_ids": True}, tools=tools)
+        shown = gen.detokenize(again.prompt_token_ids)
+        places = [shown.index(text) for text in ('"Oslo"}', "true}", "result 0", "result 1")]
+        assert places == sorted(places)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_only_allowed_tools_are_called_though_all_are_shown(tmp_path, template):
+    dialect = _tools.BARE if template == "bare" else _tools.TAGGED
+    folder = with_template(save_reciter(tmp_path, [dialect.write(*OSLO)]), template)
+    with rc.Generator(folder) as gen, served(gen) as client:
+
+        def ask(mode, *names):
+            listed = [{"type": "function", "function": {"name": name}} for name in names]
+            wanted = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": listed}}
+            options = {"tool_choice": wanted, "parallel_tool_calls": mode == "auto", "seed": 1}
+            reply = client.chat(
+                extra={"return_token_ids": True}, tools=TOOLS, max_tokens=200, **options
+            )
+            assert '"weather"' in gen.detokenize(reply.prompt_token_ids)
+            return {name for name, _ in calls_of(reply.choices[0].message)}
+
+        assert ask("auto", "weather") == {"weather"}
+        assert ask("required", "flip") == {"flip"}
+        assert ask("auto", "flip") <= {"flip"}
+        assert ask("auto") == set()
+
+
+def test_an_answer_is_a_call_or_else_has_the_format(folder):
+    with rc.Generator(with_template(folder, "tagged")) as gen, served(gen) as client:
+        extra = {"structured_outputs": {"choice": ["yes", "No"]}}
+        choices = client.chat(extra=extra, tools=TOOLS, n=32, seed=1, max_tokens=400).choices
+    contents = {one.message.content for one in choices if one.finish_reason != "length"}
+    assert {"yes", None} <= contents <= {"yes", "No", None}
+
+
 def read(dialect, pieces):
     reader = _tools.CallReader(dialect, [_bodies.Tool.model_validate(one) for one in TOOLS])
     content = "".join(map(reader.read, pieces)) + reader.read("", last=True)
@@ -101,6 +155,7 @@ def read(dialect, pieces):
 
 
 CALL = _tools.TAGGED.write(*OSLO)
+BARE_CALL = _tools.BARE.write(*OSLO)
 TRICKY = ("weather", {"city": '\\"</tool_call>'})
 UNKNOWN = _tools.TAGGED.write("launch", {})
 
@@ -116,6 +171,15 @@ UNKNOWN = _tools.TAGGED.write("launch", {})
         (_tools.TAGGED, CALL[:30], None, []),
         *[(_tools.TAGGED, CALL[:-cut], "", [OSLO]) for cut in range(1, 14)],
         (_tools.BARE, _tools.BARE.write(*OSLO), "", [OSLO]),
+        *[(_tools.BARE, gap.join([BARE_CALL] * 2), "", [OSLO] * 2) for gap in ("; ", ";", "\n")],
+        (
+            _tools.BARE,
+            _tools.BARE.write("weather", {"city": "}; {"}) + ";",
+            "",
+            [("weather", {"city": "}; {"})],
+        ),
+        (_tools.BARE, f'{BARE_CALL}; {{"name": "Ann"}}', None, []),
+        (_tools.BARE, f"{BARE_CALL}; and so on", None, []),
         (_tools.BARE, '{"name": "Ann"}', None, []),
         (_tools.BARE, "So " + _tools.BARE.write(*OSLO), None, []),
     ],

@@ -113,8 +113,16 @@ def test_a_tree_can_be_grown_by_a_strategy(gen):
 def test_the_server_uses_only_the_public_api(path):
     """And helpers that know nothing of an engine."""
     source = path.read_text()
-    assert set(re.findall(r"\brc\.(\w+)", source)) <= set(rc.__all__)
+    assert set(re.findall(r"\brc\.(\w+)", source)) <= {*rc.__all__, "__version__"}
     assert not re.findall(r"(?<!self)(?<=[\w)\]])\._[a-z]\w*", source)
     imported = re.findall(r"^from \.\.(\w*) import (.*)", source, re.MULTILINE)
     modules = {name for module, names in imported for name in (module or names).split(", ")}
-    assert modules <= {"_checks", "_errors", "_grammar", "_specs", "_view", *rc.__all__}
+    assert modules <= {
+        "_checks",
+        "_describe",
+        "_errors",
+        "_grammar",
+        "_specs",
+        "_view",
+        *rc.__all__,
+    }

@@ -34,6 +34,19 @@ def serve(
         Option(help="Such as n=16, queue=256 or body_bytes=1MiB. May be repeated."),
     ] = None,
     value_head: Annotated[Path | None, Option(help="Offers it as the scorer value-head.")] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(
+            help="A site whose pages may call it, such as https://example.com. May be repeated."
+        ),
+    ] = None,
+    worker_name: Annotated[
+        str | None, Option(help="It goes into the ids of trees. By default it is drawn anew.")
+    ] = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        Option(help="info has each request, and warning only those that fail."),
+    ] = "info",
     drain_seconds: Annotated[int, Option(min=0, help="What requests get after SIGTERM.")] = 300,
     role: Annotated[
         Literal["both", "prefill", "decode"], Option(help="The last two need --remote-cache.")
@@ -49,7 +62,9 @@ def serve(
     governors: specs.Governors = None,
 ) -> None:
     """Serve a model to OpenAI's clients, with remote trees and a page that shows searches."""
-    from ..server import Limits, _running, create_app, create_prefill_app
+    from ..server import Limits, _logging, _running, create_app, create_prefill_app
+    from ..server._app import checked_origins
+    from ..server._trees import checked_worker_name
 
     if role != "both" and not loading.remote_cache:
         raise ArgumentError(f"--role {role} needs --remote-cache, through which the pages go")
@@ -63,16 +78,19 @@ def serve(
     limits = Limits(**dict(_limit(one, list(vars(Limits()))) for one in limit or ()))
     scorers = {"value-head": ValueHead(value_head)} if value_head else {}
     defaults = specs.governing(thinking_budget, governors)
+    origins, worker = checked_origins(cors_origin or ()), checked_worker_name(worker_name)
+    _logging.configure(log_level)
     with _running.bind(host, port) as bound, loading.load(model) as gen:
         common: Any = {"model": name or model, "limits": limits}
         if role == "prefill":
-            app: Any = create_prefill_app(gen, api_keys=list(keys) if keys else None, **common)
+            app = create_prefill_app(gen, api_keys=list(keys) if keys else None, **common)
         else:
             common |= {"prefill_workers": prefill or (), "prefill_key": prefill_key, **defaults}
+            common |= {"cors_origins": origins, "worker_name": worker}
             app = create_app(gen, api_keys=keys, scorers=scorers, **common)
         address, port = bound.getsockname()[:2]
         if keys is None and _running.is_loopback(address):
-            app = _running.for_local_names(app)
+            _running.allow_only_local_names(app)
         elif keys is None:
             print(
                 "warning: anyone who can reach this port can use it; see --api-key", file=sys.stderr
@@ -82,7 +100,7 @@ def serve(
         _running.listen(bound)
         shown = f"[{address}]" if ":" in address else address
         print(f"Serving {name or model} at http://{shown}:{port}", file=sys.stderr, flush=True)
-        _running.run(app, gen, bound, drain_seconds)
+        _running.run(app, gen, bound, limits, drain_seconds)
 
 
 def _warn_if_it_cannot_chat(gen: Generator) -> None:

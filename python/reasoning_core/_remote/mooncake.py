@@ -91,6 +91,16 @@ def _checked(statuses: list[int]) -> list[int]:
     return statuses
 
 
+def _without_wrong_sizes(
+    client: Any, keys: list[str], sizes: list[list[int]], read: list[int]
+) -> list[int]:
+    """A value that is too short fails in the same way as a holder that has died, but is a miss."""
+    return [
+        0 if got == _TRANSFER_FAILED and _checked([client.get_size(key)]) != [sum(size)] else got
+        for key, size, got in zip(keys, sizes, read, strict=True)
+    ]
+
+
 class MooncakeStore(Store):
     def __init__(self, address: Address) -> None:
         super().__init__(address, _USUAL_PORT)
@@ -152,15 +162,19 @@ class MooncakeStore(Store):
 
     def get(self, keys: list[str], values: list[Value]) -> list[bool]:
         sizes = _parts(values, 1)
-        with self._reading, self._client() as client:
-            read = client.batch_get_into_multi_buffers(keys, _parts(values, 0), sizes)
-            for i, key in enumerate(keys):
-                # A value that is too short fails in the same way as a holder that has died.
-                if read[i] == _TRANSFER_FAILED and _checked([client.get_size(key)]) != [
-                    sum(sizes[i])
-                ]:
-                    read[i] = 0
-        return [got == sum(size) for got, size in zip(_checked(read), sizes, strict=True)]
+        read: list[int] = []
+        with self._reading:
+            try:
+                with self._client() as client:
+                    read = client.batch_get_into_multi_buffers(keys, _parts(values, 0), sizes)
+                    statuses = _without_wrong_sizes(client, keys, sizes, read)
+            finally:
+                # Over RDMA, a read whose submission failed half way returns while the rest of it is
+                # still being written. Only closing ends that, and the slots are ours until we
+                # return. Over TCP, a failure is reported only once its socket is closed.
+                if self._protocol == "rdma" and _TRANSFER_FAILED in read:
+                    self.close()
+        return [got == sum(size) for got, size in zip(_checked(statuses), sizes, strict=True)]
 
     def put(self, keys: list[str], values: list[Value]) -> list[bool]:
         with self._writing, self._client() as client:

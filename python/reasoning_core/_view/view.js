@@ -4,6 +4,7 @@
 const CARD = { width: 168, height: 52, across: 200, down: 60, margin: 16 };
 const MOST_NODES = 5000;
 const SNIPPET = 56;
+const MOST_VOTES_SHOWN = 8;
 
 const byId = (id) => document.getElementById(id);
 const pageData = JSON.parse(byId("data").textContent);
@@ -115,6 +116,7 @@ function drawNode(node, places, isBest) {
     part.classList.toggle("running", node.running);
     part.classList.toggle("best", isBest);
   }
+  card.classList.toggle("selected", node.id === view.selected);
   const mark = node.id === view.tree.best ? "★ " : node.finish_reason === "eos" ? "■ " : "";
   const kind = node.parent === null ? "prompt · " : node.sampled ? mark : "given · ";
   card.querySelector(".size").textContent = `${kind}${node.tokens}${node.governor ? "" : " tokens"}`;
@@ -129,7 +131,7 @@ function drawNode(node, places, isBest) {
 
 function drawTree(nodes) {
   const places = layOut(nodes);
-  const best = new Set(pathTo(view.tree.best).map((node) => node.id));
+  const best = new Set(pathTo(view.tree?.best).map((node) => node.id));
   for (const [id, { card, link }] of view.drawn) {
     if (places.has(id)) continue;
     card.remove();
@@ -206,11 +208,46 @@ function factsOf(node) {
   ].filter(Boolean);
 }
 
+// The least change to an offset that brings a stretch of the canvas into a window of this size.
+function offsetToShow(offset, size, start, length) {
+  return Math.min(Math.max(offset, start + length + CARD.margin - size), start - CARD.margin);
+}
+
 // Not scrollIntoView, which would also move the notebook that the page is in.
 function reveal(card) {
+  if (!card) return;
   const scroller = byId("scroller");
-  const least = (parseFloat(card?.style.left) || 0) + CARD.width + CARD.margin - scroller.clientWidth;
-  scroller.scrollLeft = Math.max(scroller.scrollLeft, least);
+  const [x, y] = [parseFloat(card.style.left), parseFloat(card.style.top)];
+  scroller.scrollLeft = offsetToShow(scroller.scrollLeft, scroller.clientWidth, x, CARD.width);
+  scroller.scrollTop = offsetToShow(scroller.scrollTop, scroller.clientHeight, y, CARD.height);
+}
+
+function outcomeText({ status, answer, paths, paths_landed: landed, paths_cut: cut }) {
+  if (status === "running") return "Searching…";
+  if (status === "failed") return "The search failed";
+  const counts = `of ${paths} ${paths === 1 ? "path" : "paths"}, ${landed} landed and ${cut} cut off`;
+  const shown = answer?.slice(0, 200);
+  if (status === "done") return `${shown ? `Answer: ${shown}` : "No answer was found"} · ${counts}`;
+  return shown ? `Stopped · answer so far: ${shown} · ${counts}` : "Stopped before any answer";
+}
+
+function tallyOf(votes) {
+  if (votes.reduce((sum, vote) => sum + vote.paths, 0) < 2) return [];
+  const shown = votes.slice(0, MOST_VOTES_SHOWN).map(
+    ({ answer, paths }) => `${answer.slice(0, SNIPPET)}: ${paths} ${paths === 1 ? "vote" : "votes"}`,
+  );
+  if (votes.length > shown.length) shown.push(`and ${votes.length - shown.length} more`);
+  return shown;
+}
+
+// It is redrawn only when it changes, since a screen reader announces each change.
+function say(text, tally = []) {
+  const signature = JSON.stringify([text, tally]);
+  if (signature === view.said) return;
+  view.said = signature;
+  byId("outcome").hidden = !text;
+  byId("status").textContent = text;
+  byId("tally").replaceChildren(...tally.map((line) => element("li", "", line)));
 }
 
 function select(id) {
@@ -221,7 +258,7 @@ function select(id) {
   view.selected = id;
   view.drawn.get(id)?.card.classList.add("selected");
   // Redrawing what has not changed would undo the reader's selection of text.
-  const signature = JSON.stringify(node ?? null);
+  const signature = JSON.stringify([node ?? null, id === view.tree.best]);
   if (node && (moved || signature !== view.signature)) {
     const name = node.parent === null ? "Prompt" : `Branch ${id}`;
     byId("title").textContent = id === view.tree.best ? `★ ${name}, the best` : name;
@@ -236,6 +273,13 @@ function select(id) {
   view.signature = signature;
 }
 
+// Another tree's nodes have the same ids, so nothing that was drawn may be kept for it.
+function clearView() {
+  drawTree([]);
+  Object.assign(view, { selected: null, chosenByUser: false, signature: null });
+  byId("scroller").scrollTo(0, 0);
+}
+
 function show(tree) {
   const nodes = withoutScratch(tree.nodes);
   view.tree = tree;
@@ -244,6 +288,7 @@ function show(tree) {
   scores.sort((a, b) => a - b);
   view.range = [scores[0] ?? 0, scores.at(-1) ?? 0];
   byId("empty").hidden = true;
+  if (tree.search) say(outcomeText(tree.search), tallyOf(tree.search.votes ?? []));
   drawTree(nodes.slice(0, MOST_NODES));
   drawFooter(nodes, scores.length > 0);
   select(view.chosenByUser ? view.selected : (tree.best ?? nodes[0]?.id));

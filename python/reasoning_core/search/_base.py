@@ -9,10 +9,11 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Unpack
 
-from reasoning_core import ArgumentError, Generator, Node, Options, Tree
+from reasoning_core import ArgumentError, Generator, Node, Options, StateError, Tree
 
 from .. import _checks, _core
-from . import _paths
+from .._model import history_of
+from . import _math_process, _paths
 from ._answers import extract_answer, stated_answer
 from ._grading import Groups
 from ._result import Ending, Result
@@ -51,6 +52,8 @@ class Search:
     is_chat: bool
     options: Options
     scores: dict[Node, float]
+    scorer: Scorer | None
+    """The one that was used last."""
 
     def __init__(
         self,
@@ -68,9 +71,10 @@ class Search:
         self.seed = secrets.randbits(53) if seed is None else seed
         self.tree = gen.tree(problem, **(options | {"seed": self.seed, "signals": True}))
         self.root = self.tree.root
-        self.is_chat = isinstance(problem[0], Mapping)
+        self.is_chat = isinstance(problem[0], Mapping) or history_of(problem) > 0
         self.options = options
         self.scores = {}
+        self.scorer = None
         self._max_tokens = options.get("max_tokens")
         self._token_bytes = gen.token_bytes
         self._context_length = gen.info().context_length
@@ -85,6 +89,10 @@ class Search:
         self._paused: set[Node] = set()  # Steps that their paths can go on from.
         self._turns = {self.root: _Turn(len(self.root.token_ids), 0)}
         self._expansions = 0
+        self._tallied: list[list[Node]] = []
+        self._excluded: set[Node] = set()
+        self._is_stopped = False
+        self._runs: list[_core.Run] = []  # Those that it is waiting for.
 
     def run(self, strategy: Strategy) -> Result:
         """Closes the tree, whatever happens."""
@@ -100,6 +108,7 @@ class Search:
             path=list(_paths.upwards(best))[::-1],
             tree=self.tree,
             scores=self.scores,
+            votes=self.votes(),
             endings=endings,
             paths_landed=sum(ending.is_landed for ending in endings),
             paths_cut=sum(ending.is_cut for ending in endings),
@@ -109,13 +118,23 @@ class Search:
             tokens_pruned=sum(_paths.cost(node) for node in sampled if node.pruned),
         )
 
+    def exclude(self, node: Node) -> None:
+        """Prunes a branch from any thread. The search goes on, and nothing below it can win."""
+        self._excluded.add(node)
+        node.prune()
+
+    def stop(self) -> None:
+        """Cancels its runs from any thread. The strategy gets StateError, and the tree stays."""
+        self._is_stopped = True
+        for run in self._runs:
+            run.cancel()
+
     def sample(self, count: int, first: int = 0, **options: Any) -> list[Node]:
         """Whole answers to the problem. Sample i is the same however they are batched."""
         first += self.options.get("index") or 0
         options = {"index": first, "stop_scope": self._stop_scope, **options}
         step = _core.PathStep(_least(self._limit(self.root), options.get("max_tokens")), 0, "", 0)
-        family = self.root._family
-        return family.finish(family.start([self.root], count, options, step))
+        return self._finish(self._start(self.root, count, options, step))
 
     def grow(
         self,
@@ -128,7 +147,7 @@ class Search:
         """A child for each of `parents`, in one batch. List a parent again for another child.
 
         Each ends at the text `step` once it has `min_step_tokens`, after `step_tokens`, or where
-        its path does.
+        its path does. A parent that was excluded stands for its own children.
         """
         if self.options.get("min_tokens"):
             raise ArgumentError("min_tokens needs a strategy that samples whole answers, not steps")
@@ -140,14 +159,16 @@ class Search:
         digest = hashlib.sha256(f"{self.seed} {self._expansions}".encode()).digest()
         options: dict[str, Any] = {"seed": int.from_bytes(digest[:6])}
         options["stop_scope"] = "all" if step else self._stop_scope
-        runs = []
+        runs: list[_core.Run | Node] = []
         for index, parent in enumerate(parents):
             limit, left = self._limit(parent), self._tokens_left(parent)
             options |= {"index": index, "max_tokens": _least(left, step_tokens)}
             path_step = _core.PathStep(limit, limit - left, step, least)
-            runs += parent._family.start([parent], 1, options, path_step)
-        children = self.root._family.finish(runs)
+            runs += self._start(parent, 1, options, path_step)
+        children = self._finish(runs)
         for parent, child in zip(parents, children, strict=True):
+            if child is parent:
+                continue
             at_step = step and self._only_pauses(parent, child, step)
             paused = {"stop": at_step, "length": len(child.token_ids) == step_tokens}
             if paused.get(str(child.finish_reason)):
@@ -156,9 +177,14 @@ class Search:
 
     def next_turn(self, node: Node, message: str) -> Node:
         """Appends a user's message. The answer to it has `max_tokens` of its own."""
-        if self.is_chat:
-            return node.append([{"role": "user", "content": message}])
-        turn = node.append(f"\n\n{message}\n\n")
+        try:
+            if self.is_chat:
+                return node.append([{"role": "user", "content": message}])
+            turn = node.append(f"\n\n{message}\n\n")
+        except StateError:
+            if self._is_excluded(node):
+                return node
+            raise
         self._turns[turn] = _Turn(len(turn.path_ids), 0)
         return turn
 
@@ -168,6 +194,8 @@ class Search:
 
     def is_finished(self, node: Node) -> bool:
         """False for the root, and for a step, an append or a backtrack that can go on."""
+        if self._is_excluded(node):
+            return True
         if node is self.root:
             return False
         if node.finish_reason and node not in self._paused:
@@ -177,6 +205,8 @@ class Search:
     def is_cut(self, node: Node) -> bool:
         """Whether its path has ended before the model had finished, as at `max_tokens`."""
         if not self.is_finished(node) or node.finish_reason in ("eos", "pruned"):
+            return False
+        if self._is_excluded(node):
             return False
         if node.finish_reason != "stop" or node in self._paused or _stopped_in_loop(node):
             return True
@@ -197,15 +227,18 @@ class Search:
                 is_cut=self.is_cut(node),
             )
             for node in nodes
-            if node.finish_reason and node not in continued and self.is_finished(node)
+            if node.finish_reason not in (None, "cancelled")
+            and node not in continued
+            and self.is_finished(node)
+            and not self._is_excluded(node)
         ]
 
     def score(self, nodes: Sequence[Node], scorer: Scorer) -> list[float]:
         """A node that a governor pruned scores -inf. `scores` keeps each node's latest."""
         _checks.scorer(scorer)
         nodes = _nodes("nodes", nodes)
-        usable = [node for node in nodes if not node.pruned]
-        values = scorer.many(usable) if hasattr(scorer, "many") else list(map(scorer, usable))
+        self.scorer = scorer
+        usable, values = _scores_of_unpruned(nodes, scorer)
         self.scores |= dict.fromkeys(nodes, -math.inf)
         self._scored_by |= dict.fromkeys(nodes, scorer)
         for node, value in zip(usable, values, strict=True):
@@ -220,9 +253,10 @@ class Search:
             raise ArgumentError("best() needs at least one node")
         self.score([node for node in nodes if self._scored_by.get(node) != scorer], scorer)
 
-        def rank(node: Node) -> tuple[bool, bool, float]:
+        def rank(node: Node) -> tuple[bool, bool, bool, float]:
             is_whole = self.is_finished(node) and not self.is_cut(node)
-            return self.answer(node) is not None, is_whole, self.scores[node]
+            has_answer = self.answer(node) is not None
+            return not self._is_excluded(node), has_answer, is_whole, self.scores[node]
 
         return max(nodes, key=rank)
 
@@ -236,10 +270,12 @@ class Search:
                 above = above.parent
 
     def answer(self, node: Node) -> str | None:
-        """None if a governor pruned the path, or if it is still thinking.
+        """None if a governor pruned the path, if it was excluded, or if it is still thinking.
 
         A path that was cut off has only an answer that it stated, and not its last number.
         """
+        if self._is_excluded(node):
+            return None
         if node not in self._answers:
             text = "" if node.finish_reason == "pruned" else node.path_answer
             if self._extract is extract_answer and self.is_cut(node):
@@ -253,11 +289,46 @@ class Search:
 
         Paths that were cut off are left out, unless no other has an answer.
         """
-        answered = [node for node in _nodes("nodes", nodes) if self.answer(node) is not None]
+        nodes = _nodes("nodes", nodes)
+        answers = {node: self.answer(node) for node in nodes}
+        answered = [node for node in nodes if answers[node] is not None]
         groups: dict[int, list[Node]] = {}
-        for node in [node for node in answered if not self.is_cut(node)] or answered:
-            groups.setdefault(self._groups.number_of(str(self.answer(node))), []).append(node)
-        return list(groups.values())
+        with _math_process.asking_for(self.options.get("namespace") or ""):
+            for node in [node for node in answered if not self.is_cut(node)] or answered:
+                groups.setdefault(self._groups.number_of(str(answers[node])), []).append(node)
+        self._tallied = list(groups.values())
+        return [list(group) for group in self._tallied]
+
+    def votes(self) -> dict[str, int]:
+        """How many paths had each answer in the last `group()`, the commonest first."""
+        answers = ([*filter(None, map(self.answer, group))] for group in self._tallied)
+        return {own[0]: len(own) for own in sorted(answers, key=len, reverse=True) if own}
+
+    def _is_excluded(self, node: Node) -> bool:
+        return bool(self._excluded) and any(one in self._excluded for one in _paths.upwards(node))
+
+    def _start(
+        self, parent: Node, count: int, options: Mapping[str, Any], step: _core.PathStep
+    ) -> Sequence[_core.Run | Node]:
+        try:
+            return parent._family.start([parent], count, options, step)
+        except StateError:
+            if self._is_excluded(parent):
+                return [parent] * count
+            raise
+
+    def _finish(self, started: Sequence[_core.Run | Node]) -> list[Node]:
+        # The runs are listed before the flag is read, so a stop() at any moment finds one of them.
+        self._runs = runs = [one for one in started if isinstance(one, _core.Run)]
+        if self._is_stopped:
+            self.stop()
+        try:
+            children = iter(self.root._family.finish(runs))
+        finally:
+            self._runs = []
+        if self._is_stopped:
+            raise StateError("the search was stopped")
+        return [one if isinstance(one, Node) else next(children) for one in started]
 
     def _only_pauses(self, parent: Node, child: Node, step: str) -> bool:
         """For a child that met a stop. The user's own end the path, wherever they apply."""
@@ -294,6 +365,18 @@ class Search:
 
     def _tokens_left(self, node: Node) -> int:
         return max(0, self._limit(node) - self.length(node))
+
+
+def _scores_of_unpruned(nodes: list[Node], scorer: Scorer) -> tuple[list[Node], list[float]]:
+    """Another thread may prune a node while it is being scored. The rest are then scored again."""
+    while True:
+        usable = [node for node in nodes if not node.pruned]
+        try:
+            many = getattr(scorer, "many", None)
+            return usable, many(usable) if many else list(map(scorer, usable))
+        except StateError:
+            if not any(node.pruned for node in usable):
+                raise
 
 
 def _stopped_in_loop(node: Node) -> bool:

@@ -1,40 +1,42 @@
-"""Asks the process that runs math-verify, and starts another when its time limit has ended it."""
+"""Asks a process that runs math-verify, and starts another when its time limit has ended it.
+
+A namespace asks one question at a time, and waits for no other namespace's.
+"""
 
 import atexit
 import contextlib
+import contextvars
 import json
 import os
 import subprocess
 import sys
 import threading
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .._errors import Error
 
+_MOST_IDLE = 2
+_namespace = contextvars.ContextVar("namespace", default="")
+
 
 class _Worker:
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        """A child of os.fork() must not share its parent's pipes."""
-        self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, *answers: str) -> Any:
-        """None if it ran out of time or memory."""
-        with self._lock:
-            try:
-                if self._process is None or self._process.poll() is not None:
-                    self._start()
-                reply = self._exchange(json.dumps(answers).encode() + b"\n")
-            except BaseException:  # After Ctrl-C, its reply would be taken for the next one's.
-                self.stop()
-                raise
-            if not reply:
-                self.stop()
-            return json.loads(reply or "null")
+        try:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            reply = self._exchange(json.dumps(answers).encode() + b"\n")
+        except BaseException:  # After Ctrl-C, its reply would be taken for the next one's.
+            self.stop()
+            raise
+        if not reply:
+            self.stop()
+        return json.loads(reply or "null")
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -71,7 +73,47 @@ class _Worker:
         return process.stdout.readline()
 
 
-_worker = _Worker()
-ask = _worker.ask
-atexit.register(_worker.stop)
-os.register_at_fork(after_in_child=_worker.forget)
+class _Workers:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """A child of os.fork() must not share its parent's pipes."""
+        self._lock = threading.Lock()
+        self._idle: list[_Worker] = []
+        self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
+
+    def ask(self, *answers: str) -> Any:
+        """None if it ran out of time or memory."""
+        with self._lock:
+            turn = self._turns.setdefault(_namespace.get(), threading.Semaphore())
+        with turn:
+            with self._lock:
+                worker = self._idle.pop() if self._idle else _Worker()
+            reply = worker.ask(*answers)
+            if reply is not None:
+                with self._lock:
+                    self._idle.append(worker)
+        self.stop_idle(keep=_MOST_IDLE)
+        return reply
+
+    def stop_idle(self, keep: int = 0) -> None:
+        with self._lock:
+            spare, self._idle = self._idle[keep:], self._idle[:keep]
+        for worker in spare:
+            worker.stop()
+
+
+@contextlib.contextmanager
+def asking_for(namespace: str) -> Iterator[None]:
+    token = _namespace.set(namespace)
+    try:
+        yield
+    finally:
+        _namespace.reset(token)
+
+
+_workers = _Workers()
+ask = _workers.ask
+atexit.register(_workers.stop_idle)
+os.register_at_fork(after_in_child=_workers.forget)

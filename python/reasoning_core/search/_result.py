@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 from reasoning_core import Node, Tree
 
+from .. import _checks, _describe, _view
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ending:
@@ -30,6 +32,8 @@ class Result:
     tree: Tree = dataclasses.field(repr=False)
     """It is closed, and can be read and saved."""
     scores: Mapping[Node, float] = dataclasses.field(repr=False)
+    votes: Mapping[str, int] = dataclasses.field(repr=False)
+    """If the strategy counted answers, how many paths had each, the commonest first."""
     endings: list[Ending] = dataclasses.field(repr=False)
     """One for each path that went on to its end."""
     paths_landed: int
@@ -45,8 +49,12 @@ class Result:
     """Those generated in branches that were pruned."""
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """The tree's page, with the search's scores and its best path."""
-        self.tree.save_html(path, self.scores, self.path[-1])
+        """The tree's page, with the search's answer, its scores and its best path."""
+        _view.save(_checks.path("path", path), self._as_drawn())
 
     def _repr_html_(self) -> str:
-        return self.tree._repr_html_(self.scores, self.path[-1])
+        return _view.frame(self._as_drawn())
+
+    def _as_drawn(self) -> dict[str, object]:
+        outcome = {"status": "done", **_describe.outcome(self.answer, self.votes, self.endings)}
+        return self.tree.describe(self.scores, self.path[-1]) | {"search": outcome}

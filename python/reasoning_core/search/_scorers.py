@@ -47,12 +47,11 @@ class Judge:
 
     def many(self, nodes: Sequence[Node]) -> list[float]:
         """On threads, so that the questions share batches."""
-        # The question belongs in the same turn, before its end.
-        asked = [
-            node.at(len(node.token_ids) - 1) if node.finish_reason == "eos" else node
-            for node in nodes
-        ]
+        asked: list[Node] = []
         try:
+            for node in nodes:  # The question belongs in the same turn, before its end.
+                is_end = node.finish_reason == "eos"
+                asked.append(node.at(len(node.token_ids) - 1) if is_end else node)
             with ThreadPoolExecutor(_MOST_THREADS) as threads:
                 yes, no = (
                     [threads.submit(node.score, self.prompt + word) for node in asked]

@@ -79,14 +79,15 @@ class MCTS:
             states = self._expand(search, leaves, stage_tokens)
             ends = self._ends(search, [state.node for state in states], self.rollouts)
             for state, value in zip(states, search.score(ends, self.scorer), strict=True):
+                goes_on = not search.is_finished(state.node)
                 for above in state.upwards():
                     above.values.append(value)
                     above.pending = 0
-                    above.leaves += not search.is_finished(state.node)
+                    above.leaves += goes_on
             finished += filter(search.is_finished, ends)
         if root.leaves and (not self.rollouts or all(node.pruned for node in finished)):
             finished += self._ends(search, [self._select(root, 0).node], rollouts=True)
-        return search.best(finished, self.scorer)
+        return search.best(finished or [search.root], self.scorer)
 
     def _stage_tokens(self, search: Search, finished: list[Node], stages: int) -> int:
         """The first stage has only short steps, since no path has finished before it."""
@@ -136,12 +137,15 @@ class MCTS:
 
 
 def _give_up_behind(search: Search, root: _State, tokens: int) -> None:
-    """Closes the leaves whose paths are shorter than `tokens`, except for the longest."""
+    """Closes the leaves whose paths are shorter than `tokens`, except for the longest.
+
+    It also closes those that have been pruned from outside.
+    """
     states = [root]
     for state in states:
         states += (child for child in state.children if child.leaves)
     lengths = {one: search.length(one.node) for one in states if one.leaves and not one.children}
     least = min(tokens, max(lengths.values(), default=0))
     for leaf, length in lengths.items():
-        if length < least:
+        if length < least or leaf.node.pruned:
             leaf.close()

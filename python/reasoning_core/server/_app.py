@@ -1,30 +1,39 @@
 """The routes."""
 
 import functools
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Unpack
 
-import prometheus_client
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.exceptions import HTTPException
 
 import reasoning_core as rc
 
 from .. import _checks, _specs, _view
-from . import _bodies
-from ._completions import Answering, prepare_chat, prepare_text
-from ._errors import Refusal, refusal_for
-from ._exchange import Channel, Exchange, json_response
+from . import _bodies, _tokenizing
+from ._completions import Answering
+from ._encoding import LazyArray
+from ._errors import Refusal
+from ._exchange import Channel, Exchange
 from ._handover import HEARTBEAT_SECONDS, Handover
 from ._limits import Limits
 from ._messages import Template
+from ._monitoring import add_monitoring
 from ._prefilling import prefill
-from ._service import Service
-from ._trees import RemoteTree, Trees, node_json
+from ._remote_tree import RemoteTree
+from ._requests import Translator
+from ._service import Caller, Service
+from ._trees import Trees, checked_worker_name
+from ._visits import Visits, visit_of
 
-_SET_BY_REQUESTS = {"namespace", "index", "tools", "grammar", "prompt_logprobs", "top_logprobs"}
+_SET_BY_REQUESTS = {
+    *("namespace", "cache_salt", "index", "tools", "grammar", "keep_stop", "keep_special_tokens"),
+    *("prompt_logprobs", "top_logprobs", "lazy_logprobs"),
+}
 _NODE_ACTIONS: dict[str, tuple[type[_bodies.Body], Callable[..., Awaitable[object]]]] = {
     "expand": (_bodies.Expand, RemoteTree.expand),
     "append": (_bodies.Append, RemoteTree.append),
@@ -41,6 +50,8 @@ def create_app(
     api_keys: Mapping[str, str] | None = None,
     limits: Limits | None = None,
     scorers: Mapping[str, rc.search.Scorer] | None = None,
+    cors_origins: Sequence[str] = (),
+    worker_name: str | None = None,
     prefill_workers: Sequence[str] = (),
     prefill_key: str | None = None,
     **defaults: Unpack[rc.Options],
@@ -51,6 +62,8 @@ def create_app(
         model: The name that clients ask for.
         api_keys: Each key's namespace. Without any, all callers share the namespace "".
         scorers: More that a search may name, such as an `rc.ValueHead`.
+        cors_origins: The sites whose pages may call it, such as "https://example.com", or "*".
+        worker_name: It goes into the ids of trees, so that a request that went astray says so.
         prefill_workers: The URLs of servers that put long prompts in `gen`'s remote cache.
         prefill_key: Their API key.
         defaults: For what a request leaves out. A thinking budget here is also a ceiling.
@@ -69,9 +82,10 @@ def create_app(
     handover = Handover(gen, prefill_workers, prefill_key, limits) if prefill_workers else None
     service = Service(gen, model, api_keys, limits, scorers or {}, defaults, handover)
     template = Template(gen)
-    app = _monitored_app(service)
-    _add_completions(app, service, template)
-    _add_trees(app, service, Trees(service, template))
+    app = _monitored_app(service, checked_origins(cors_origins))
+    _add_completions(app, service, Translator(service, template))
+    _add_tokenizer(app, service, template)
+    _add_trees(app, service, Trees(service, template, checked_worker_name(worker_name)))
     _add_page(app, service)
     return app
 
@@ -96,9 +110,9 @@ def create_prefill_app(
 
     @app.post("/v1/prefill")
     async def take_prompt(request: Request) -> Response:
-        service.namespace(request)
-        work = functools.partial(prefill, service, await service.read(request, _bodies.Prefill))
-        return Exchange(work, service.limits.stall_seconds, HEARTBEAT_SECONDS)
+        caller = service.caller(request)
+        work = functools.partial(prefill, caller, await caller.read(_bodies.Prefill))
+        return Exchange(caller, work, streams=True, keep_alive_seconds=HEARTBEAT_SECONDS)
 
     @app.post("/v1/{_route:path}")
     async def redirect(_route: str) -> Response:
@@ -112,92 +126,158 @@ def _check(gen: object) -> None:
         raise rc.ArgumentError(f"gen must be an rc.Generator, got {gen!r}")
 
 
-def _monitored_app(service: Service) -> FastAPI:
+def checked_origins(origins: Sequence[str]) -> list[str]:
+    """A browser sends its origin in lower case and with no path, so no other form would match."""
+    listed = _checks.items("cors_origins", origins, "a list of origins")
+    plain = [_checks.text("each origin", origin).lower().removesuffix("/") for origin in listed]
+    for origin in plain:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,]+", origin):
+            raise rc.ArgumentError(
+                f"each of cors_origins must be such as https://example.com, or *, got {origin!r}"
+            )
+    return plain
+
+
+def _monitored_app(service: Service, cors_origins: Sequence[str] = ()) -> FastAPI:
     app = FastAPI(openapi_url=None)  # Its pages of docs would load from a CDN.
-    for kind in (Refusal, rc.Error, HTTPException, Exception):
+    for kind in (Refusal, rc.Error, HTTPException):
         app.add_exception_handler(kind, _refuse)
+    if cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    app.add_middleware(Visits, metrics=service.metrics)
+    app.state.metrics = service.metrics
     _add_models(app, service)
-    _add_monitoring(app, service)
+    add_monitoring(app, service)
     return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    visit = visit_of(request.scope)
     if not isinstance(error, HTTPException):
-        return refusal_for(error).response()
-    message = f"{error.detail}: {request.method} {request.url.path}"
+        return visit.refuse(error).response()
+    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
     if error.status_code == 404:
         paths = sorted({route.path for route in request.app.routes if "{" not in route.path})
         message += f". The routes are {', '.join(paths)}."
-    response = Refusal(error.status_code, message).response()
+    response = visit.refuse(Refusal(error.status_code, message)).response()
     response.headers.update(error.headers or {})
     return response
 
 
-def _add_completions(app: FastAPI, service: Service, template: Template) -> None:
+def _add_completions(app: FastAPI, service: Service, translator: Translator) -> None:
+    def answer(caller: Caller, body: _bodies.Chat | _bodies.Text) -> Response:
+        return Exchange(caller, Answering(caller, body, translator), streams=body.stream)
+
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        namespace = service.namespace(request)
-        body = await service.read(request, _bodies.Chat)
-        work = Answering(service, namespace, body, lambda: prepare_chat(service, template, body))
-        return Exchange(work, service.limits.stall_seconds)
+        caller = service.caller(request)
+        return answer(caller, await caller.read(_bodies.Chat))
 
     @app.post("/v1/completions")
     async def text(request: Request) -> Response:
-        namespace = service.namespace(request)
-        body = await service.read(request, _bodies.Text)
-        work = Answering(service, namespace, body, lambda: prepare_text(service, body))
-        return Exchange(work, service.limits.stall_seconds)
+        caller = service.caller(request)
+        return answer(caller, await caller.read(_bodies.Text))
+
+
+def _add_tokenizer(app: FastAPI, service: Service, template: Template) -> None:
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        caller = service.caller(request)
+        body = await caller.read(_bodies.Tokenize)
+        return Exchange(caller, lambda _: _tokenizing.tokenize(caller, body, template))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        caller = service.caller(request)
+        body = await caller.read(_bodies.Detokenize)
+        return Exchange(caller, lambda _: _tokenizing.detokenize(caller, body))
 
 
 def _add_trees(app: FastAPI, service: Service, trees: Trees) -> None:
     def using(
-        namespace: str, tree_id: str, act: Callable[[RemoteTree], Awaitable[object]]
+        caller: Caller, tree_id: str, act: Callable[[RemoteTree], Awaitable[object]]
     ) -> Response:
         async def work(_channel: Channel) -> object:
-            tree = trees.find(namespace, tree_id)
+            tree = trees.find(caller, tree_id)
             with tree.in_use():
                 return await act(tree)
 
-        return Exchange(work, service.limits.stall_seconds)
+        return Exchange(caller, work)
 
     @app.post("/v1/trees")
     async def open_tree(request: Request) -> Response:
-        namespace = service.namespace(request)
-        body = await service.read(request, _bodies.NewTree)
+        caller = service.caller(request)
+        body = await caller.read(_bodies.NewTree)
 
         async def work(_channel: Channel) -> object:
-            return (await trees.open(namespace, body)).summary()
+            return (await trees.open(caller, body)).summary()
 
-        return Exchange(work, service.limits.stall_seconds)
+        return Exchange(caller, work)
 
     @app.get("/v1/trees")
     async def list_trees(request: Request) -> Response:
-        own = trees.of(service.namespace(request))
-        return json_response({"object": "list", "data": [tree.summary() for tree in own]})
+        caller = service.caller(request)
+
+        async def work(_channel: Channel) -> object:
+            summaries = [tree.summary() for tree in trees.of(caller)]
+            return {"object": "list", "data": LazyArray(summaries, 1)}
+
+        return Exchange(caller, work)
 
     @app.get("/v1/trees/{tree_id}")
     async def read_tree(request: Request, tree_id: str) -> Response:
-        return using(service.namespace(request), tree_id, RemoteTree.describe)
+        caller = service.caller(request)
+        caller.visit.is_routine = True
+        return using(caller, tree_id, lambda tree: tree.describe(caller))
 
     @app.delete("/v1/trees/{tree_id}")
     async def delete_tree(request: Request, tree_id: str) -> Response:
-        trees.find(service.namespace(request), tree_id).close()
-        return json_response({"id": tree_id, "object": "tree", "deleted": True})
+        trees.find(service.caller(request), tree_id).close()
+        return JSONResponse({"id": tree_id, "object": "tree", "deleted": True})
 
-    @app.get("/v1/trees/{tree_id}/nodes/{node}")
-    async def read_node(request: Request, tree_id: str, node: str) -> Response:
-        tree = trees.find(service.namespace(request), tree_id)
+    @app.post("/v1/trees/{tree_id}/stop")
+    async def stop_tree(request: Request, tree_id: str) -> Response:
+        caller = service.caller(request)
+        await caller.read(_bodies.Body)
+        return using(caller, tree_id, RemoteTree.stop)
+
+    @app.post("/v1/trees/{tree_id}/keep")
+    async def keep_tree(request: Request, tree_id: str) -> Response:
+        caller = service.caller(request)
+        caller.visit.is_routine = True
+        body = await caller.read(_bodies.Keep)
+        tree = trees.find(caller, tree_id)
         with tree.in_use():
-            return json_response(node_json(tree.node(node)))
+            tree.seconds = trees.checked_seconds(body.expires_in or tree.seconds)
+        return JSONResponse({"id": tree_id, "object": "tree", "expires_in": tree.seconds})
 
-    @app.post("/v1/trees/{tree_id}/nodes/{node}/{action}")
-    async def use_node(request: Request, tree_id: str, node: str, action: str) -> Response:
-        namespace = service.namespace(request)
+    @app.get("/v1/trees/{tree_id}/nodes/{number}")
+    async def read_node(request: Request, tree_id: str, number: str) -> Response:
+        caller = service.caller(request)
+
+        async def act(tree: RemoteTree) -> object:
+            return await tree.read(caller, await tree.node(caller, number))
+
+        return using(caller, tree_id, act)
+
+    @app.post("/v1/trees/{tree_id}/nodes/{number}/{action}")
+    async def use_node(request: Request, tree_id: str, number: str, action: str) -> Response:
+        caller = service.caller(request)
         if action not in _NODE_ACTIONS:
             raise Refusal(404, str(_specs.unknown("action", action[:100], list(_NODE_ACTIONS))))
-        kind, act = _NODE_ACTIONS[action]
-        body = await service.read(request, kind)
-        return using(namespace, tree_id, lambda tree: act(tree, tree.node(node), body))
+        kind, method = _NODE_ACTIONS[action]
+        body = await caller.read(kind)
+
+        async def act(tree: RemoteTree) -> object:
+            return await method(tree, caller, await tree.node(caller, number), body)
+
+        return using(caller, tree_id, act)
 
 
 def _add_models(app: FastAPI, service: Service) -> None:
@@ -206,39 +286,31 @@ def _add_models(app: FastAPI, service: Service) -> None:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "reasoning_core",
-        "max_model_len": service.gen.info().context_length,
+        "max_model_len": service.context_length,
     }
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        service.namespace(request)
-        return json_response({"object": "list", "data": [card]})
+        service.caller(request)
+        return JSONResponse({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{model:path}")
     async def one_model(request: Request, model: str) -> Response:
-        service.namespace(request)
+        service.caller(request)
         service.check_model(model)
-        return json_response(card)
+        return JSONResponse(card)
 
 
 def _add_page(app: FastAPI, service: Service) -> None:
     """It needs no key, and asks for one."""
-    page = _view.live_page({"needs_key": service.needs_key, "scorers": list(service.scorers)})
+    page = _view.live_page(
+        {
+            "needs_key": service.needs_key,
+            "scorers": list(service.scorers),
+            "tree_seconds": service.limits.tree_seconds,
+        }
+    )
 
     @app.get("/")
     async def home() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": "frame-ancestors 'self'"})
-
-
-def _add_monitoring(app: FastAPI, service: Service) -> None:
-    """These need no key."""
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        service.gen.generate_many([])  # It raises once the engine is closed.
-        return json_response({"status": "ok"})
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        text = prometheus_client.generate_latest(service.metrics.registry)
-        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -1,19 +1,20 @@
-"""What a request may hold. A field that is not listed is refused, and null leaves one out."""
+"""What a request may hold. Null leaves a field out, and `_fields.py` judges those not listed."""
 
-import asyncio
-import difflib
-import json
-from typing import Annotated, Any, Literal, NoReturn, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from starlette.requests import ClientDisconnect
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from ._errors import Refusal, invalid
-from ._limits import Limits
+from ._errors import invalid
 
+_T = TypeVar("_T")
+MOST_KEYS = 256
+_MOST_MESSAGES = 2**14
+
+# Otherwise a long list of wrong items would give as many errors, each larger than its item.
+Items = Annotated[list[_T], Field(fail_fast=True)]
 Spec = str | dict[str, Any]  # "beam:width=2", or {"type": "beam", "width": 2}
 Top = Annotated[int, Field(ge=0, le=20)]
+Salt = Annotated[str, Field(max_length=1024)]
 
 
 class Body(BaseModel):
@@ -24,7 +25,15 @@ class Body(BaseModel):
     def _without_nulls(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
+        if len(given) > MOST_KEYS:
+            raise ValueError(f"it has more than {MOST_KEYS} keys")
         return {key: value for key, value in given.items() if value is not None}
+
+
+class Open(Body):
+    """Clients keep notes of their own in these, and send back what other servers put there."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
 class Schema(Body):
@@ -37,6 +46,17 @@ class Schema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
+
+
+class StructuredOutputs(Body):
+    schema_: str | dict[str, Any] | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+    disable_any_whitespace: Literal[False] = False
+    disable_additional_properties: Literal[False] = False
+    disable_fallback: bool = False
 
 
 class Sampling(Body):
@@ -52,123 +72,170 @@ class Sampling(Body):
     max_tokens: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Annotated[Items[str], Field(max_length=64)] | None = None
+    stop_token_ids: Annotated[Items[int], Field(max_length=1024)] | None = None
 
 
 class Generating(Sampling):
+    max_completion_tokens: int | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    response_format: ResponseFormat | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    logit_bias: dict[str, Any] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
     thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None
     answer_tokens: Annotated[int, Field(ge=0)] | None = None
-    governors: list[Spec] | None = None
+    governors: Annotated[Items[Spec], Field(max_length=16)] | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    # These are its parts, as SGLang and earlier releases of vLLM name them.
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-    include_obfuscation: bool = False  # Padding, which changes no result.
+class Prompting(Generating):
+    """A request that brings a prompt."""
 
-
-class Completing(Generating):
     model: str | None = None
+    search: Spec | None = None
+    cache_salt: Salt | None = None
+    extra_key: Salt | None = None  # SGLang's second salt.
+
+
+class StreamOptions(Open):
+    include_usage: bool = False
+
+
+class Completing(Prompting):
     n: Annotated[int, Field(ge=1)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    search: Spec | None = None
-    # These change no result.
-    user: Any = None
-    metadata: Any = None
-    store: Any = None
-    service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_retention: Any = None
-    prediction: Any = None
+    request_id: str | None = None
+    prompt_logprobs: Top | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False  # SGLang's name for the same.
+    skip_special_tokens: bool = True
 
 
-class Part(Body):
+class Part(Open):
     type: Literal["text"]
     text: str
-    cache_control: Any = None
 
 
-class Called(Body):
-    model_config = ConfigDict(extra="ignore")
-
+class Called(Open):
     name: str
     arguments: str
 
 
-class Call(Body):
-    model_config = ConfigDict(extra="ignore")
-
+class Call(Open):
     id: str = ""
     type: Literal["function"] = "function"
     function: Called
 
 
-class Message(Body):
+class Message(Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] | str = ""
+    content: Items[Part] | str = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] = []
+    tool_calls: Items[Call] = []
     tool_call_id: str | None = None
-    # A client that sends an answer back may leave these in it.
-    annotations: Any = None
-    parsed: Any = None
-    refusal: Any = None
 
 
-class Function(Body):
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=_MOST_MESSAGES)]
+
+
+class Function(Open):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(Body):
+class Tool(Open):
     type: Literal["function"]
     function: Function
 
 
-class Chat(Completing):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: int | None = None
+Tools = Annotated[Items[Tool], Field(max_length=128)]
+
+
+class Allowed(Open):
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+
+class AllowedTools(Open):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
+class Templated(Body):
+    """What goes to the chat template beside the messages."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class Chat(Completing, Templated):
+    messages: Messages
     logprobs: bool = False
     top_logprobs: Top | None = None
-    tools: Annotated[list[Tool], Field(max_length=128)] = []
-    tool_choice: Tool | Literal["none", "auto", "required"] | None = None
+    tools: Tools = []
+    tool_choice: Tool | AllowedTools | Literal["none", "auto", "required"] | None = None
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
-    modalities: list[Literal["text"]] = []
+    include_reasoning: bool = True
+    modalities: Items[Literal["text"]] = []
 
 
 class Text(Completing):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: Top | None = None
     best_of: int | None = None
 
 
-class NewTree(Generating):
+class Tokenize(Templated):
     model: str | None = None
-    prompt: str | list[int] | None = None
-    messages: Annotated[list[Message], Field(min_length=1)] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    search: Spec | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    tools: Tools = []
+    reasoning_effort: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class Detokenize(Body):
+    model: str | None = None
+    tokens: Items[int]
+
+
+class NewTree(Prompting, Templated):
+    prompt: str | Items[int] | None = None
+    messages: Messages | None = None
     quota: Annotated[int, Field(ge=1)] | None = None
     expires_in: Annotated[float, Field(gt=0)] | None = None
 
 
+class Keep(Body):
+    expires_in: Annotated[float, Field(gt=0)] | None = None
+
+
 class Prefill(Body):
-    prompt: list[int]
+    prompt: Items[int]
     namespace: str = ""
+    cache_salt: str | None = None
     arithmetic_id: str | None = None
 
 
@@ -180,18 +247,15 @@ class Expand(Generating):
 
 class Score(Body):
     text: str | None = None
-    token_ids: list[int] | None = None
+    token_ids: Items[int] | None = None
 
 
 class Append(Score):
-    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    messages: Messages | None = None
 
 
 class At(Body):
     count: int
-
-
-_Kind = TypeVar("_Kind", bound=Body)
 
 
 def one_of(body: Body, *names: str) -> Any:
@@ -199,80 +263,3 @@ def one_of(body: Body, *names: str) -> Any:
     if len(given) != 1:
         raise invalid(names[0], f"give exactly one of {' and '.join(names)}")
     return given[0]
-
-
-async def receive(request: Request, limits: Limits) -> bytes:
-    """Only JSON's type is taken, so that another site's page cannot post without asking first."""
-    too_large = Refusal(413, f"a body has at most {limits.body_bytes:,} bytes")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared[:20]) > limits.body_bytes:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(limits.stall_seconds) as deadline:
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limits.body_bytes:
-                    raise too_large
-                deadline.reschedule(asyncio.get_running_loop().time() + limits.stall_seconds)
-    except (TimeoutError, ClientDisconnect):
-        raise Refusal(408, "the body stopped before its end") from None
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if data and kind != "application/json":
-        raise Refusal(415, "send the body with the header Content-Type: application/json")
-    return bytes(data)
-
-
-def parse(data: bytes, kind: type[_Kind], limits: Limits) -> _Kind:
-    too_deep = Refusal(400, f"a body nests at most {limits.nesting} levels deep")
-    try:
-        value = json.loads(data or b"{}", parse_constant=_refuse_constant)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise Refusal(400, "the body must be a JSON object")
-    if _nests_deeper(value, limits.nesting):
-        raise too_deep
-    try:
-        return kind.model_validate(value)
-    except ValidationError as error:
-        raise _first_fault(error, kind) from None
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")
-
-
-def _nests_deeper(value: object, most: int) -> bool:
-    level: list[Any] = [value]
-    for _ in range(most):
-        inside = (outer.values() if type(outer) is dict else outer for outer in level)
-        level = [item for items in inside for item in items if type(item) in (dict, list)]
-        if not level:
-            return False
-    return True
-
-
-def _first_fault(error: ValidationError, kind: type[Body]) -> Refusal:
-    """Of a union's faults, the one that got furthest into the value."""
-    faults = error.errors(include_url=False, include_input=False)
-    field = faults[0]["loc"][:1]
-    fault = max((one for one in faults if one["loc"][:1] == field), key=lambda one: len(one["loc"]))
-    steps = _steps(fault["loc"])
-    param = ".".join(steps)
-    if fault["type"] != "extra_forbidden":
-        wanted = dict.fromkeys(one["msg"] for one in faults if _steps(one["loc"]) == steps)
-        return invalid(
-            param, f"{param}: " + " or ".join(wanted).replace("or Input should be", "or")
-        )
-    message = f"{param} is not supported."
-    if close := difflib.get_close_matches(param[:100], kind.model_fields, n=1, cutoff=0.8):
-        message += f" Did you mean {close[0]}?"
-    return Refusal(400, message, param=param, code="unsupported_parameter")
-
-
-def _steps(location: tuple[int | str, ...]) -> list[str]:
-    """Without those that only name a member of a union."""
-    return [step for step in map(str, location) if "[" not in step and step not in ("str", "Tool")]

@@ -1,246 +1,245 @@
-"""/v1/chat/completions and /v1/completions."""
+"""/v1/chat/completions and /v1/completions: one request, from its arrival to its last chunk."""
 
 import asyncio
 import dataclasses
-import secrets
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import reasoning_core as rc
 
-from . import _tools
-from ._bodies import Chat, Completing, Text
-from ._choices import ChatChoice, Choice, Json, TextChoice
-from ._errors import invalid
+from ._bodies import Chat, Text
+from ._choices import Choice, Json, Piece, about_prompt
+from ._encoding import ENTRIES_IN_PLACE, array
 from ._exchange import Channel, all_or_none
-from ._messages import Plain, Template
-from ._metrics import Stopwatch
-from ._options import Plan, options_of, plan_of, template_arguments
-from ._searching import completion_of, open_search, run_search, summary_of
-from ._service import Service
+from ._logprobs import Prompt
+from ._options import Plan, plan_of
+from ._requests import Prepared, Translator, check_search, prompts_of
+from ._searching import MeteredSearch, completion_of, summary_of
+from ._service import Caller
+from ._tenants import bytes_of_tokens
 
-_TEXT_MAX_TOKENS = 16  # OpenAI's default.
-_TOKENS_NAMED_IN_PLACE = 16
-_Piece = TypeVar("_Piece", rc.Delta, rc.Completion)
-
-
-@dataclasses.dataclass(frozen=True)
-class Prepared:
-    """A request in the library's terms."""
-
-    prompts: Sequence[list[int] | list[Plain]]
-    options: dict[str, Any]
-    choice_for: Callable[[int], Choice]
-    """By the prompt's index."""
+_T = TypeVar("_T")
+# Making a result, or copying text, is so many times quicker for a token than writing an entry is.
+_TOKENS_IN_ENTRY = 16
+_BYTES_IN_ENTRY = 96
 
 
-def prepare_chat(service: Service, template: Template, chat: Chat) -> Prepared:
-    arguments = template_arguments(chat, chat.chat_template_kwargs, service.defaults)
-    options = options_of(chat, service.defaults, arguments)
-    if chat.max_completion_tokens is not None:
-        options["max_tokens"] = chat.max_completion_tokens
-    if chat.top_logprobs and not chat.logprobs:
-        raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
-    may_call = _tools.may_call(chat)
-    messages, tools = template.prepare(chat.messages, chat.tools if may_call else ())
-    options |= {
-        "stop_scope": "answer",
-        "top_logprobs": chat.top_logprobs,
-        "tools": tools,
-        "chat_template_kwargs": arguments,
-    }
-    if may_call:
-        options["grammar"] = _tools.grammar(
-            chat, template.dialect, options.pop("json_schema", None)
-        )
+@dataclasses.dataclass
+class _Sequence:
+    """It lets go of its run at the end, and keeps only what its reply needs."""
 
-    def choice_for(_prompt: int) -> Choice:
-        reader = _tools.CallReader(template.dialect, chat.tools) if may_call else None
-        return ChatChoice(service.gen, chat.logprobs, reader)
-
-    if chat.search is not None:  # A strategy may add turns, so it needs the messages.
-        return Prepared([messages], options, choice_for)
-    to_template = {name: options.pop(name) for name in ("tools", "chat_template_kwargs")}
-    return Prepared([service.gen.tokenize(messages, **to_template)], options, choice_for)
-
-
-def prompts_of(text: Text) -> list[Any]:
-    if not text.prompt:
-        raise invalid("prompt", "the prompt is empty")
-    is_one = isinstance(text.prompt, str) or isinstance(text.prompt[0], int)
-    return [text.prompt] if is_one else list(text.prompt)
-
-
-def prepare_text(service: Service, text: Text) -> Prepared:
-    gen = service.gen
-    if text.best_of not in (None, text.n):
-        raise invalid("best_of", 'best_of is not supported. Use "search": "best-of-n:n=8".')
-    options = options_of(text, {"max_tokens": _TEXT_MAX_TOKENS, **service.defaults})
-    options.pop("chat_template_kwargs", None)
-    options |= {"stop_scope": "all", "top_logprobs": text.logprobs}
-    options["prompt_logprobs"] = text.logprobs if text.echo else None
-    given = prompts_of(text)
-    prompts = [gen.tokenize(one) if isinstance(one, str) else one for one in given]
-
-    def choice_for(index: int) -> Choice:
-        echo = None
-        if text.echo:
-            one = given[index]
-            echo = one if isinstance(one, str) else gen.detokenize(one), prompts[index]
-        return TextChoice(gen, text.logprobs is not None, echo)
-
-    return Prepared(prompts, options, choice_for)
+    run: rc.Run[rc.Completion] | None
+    choice: Choice
+    usage: rc.Usage | None = None
+    reply: Json | None = None
+    reply_bytes: int = 0
 
 
 class Answering:
-    """One request, from its arrival to its last chunk."""
-
-    def __init__(
-        self, service: Service, namespace: str, body: Chat | Text, prepare: Callable[[], Prepared]
-    ) -> None:
-        service.check_model(body.model)
-        self._service = service
-        self._namespace = namespace
+    def __init__(self, caller: Caller, body: Chat | Text, translator: Translator) -> None:
+        caller.service.check_model(body.model)
+        caller.visit.offer_id(body.request_id)
+        self._caller = caller
+        self._service = caller.service
         self._body = body
-        self._translate = prepare
-        self._arrival = time.monotonic()
-        self._prompts = 1 if isinstance(body, Chat) else len(prompts_of(body))
-        self._wants_logprobs = body.logprobs is not None and body.logprobs is not False
+        self._translator = translator
         self._turn = asyncio.Lock()
-        self._envelope = _envelope(body, service.model)
+        self._envelope = _envelope(body, caller.service.model, caller.visit.id)
+        self._in_first_chunk: Json = {}
 
     async def __call__(self, channel: Channel) -> Json:
-        body = self._body
-        if body.search is None:
-            with self._service.place_in_queue(self._namespace, self._prompts * body.n):
-                answer = await self._sample(channel)
-        else:
-            if self._prompts * body.n > 1 or self._wants_logprobs:
-                raise invalid("search", "a search takes one prompt, with n of 1 and no logprobs")
-            plan = plan_of(body.search, self._service)
-            with self._service.place_in_queue(self._namespace, plan.sequences, "search"):
+        body, tenant = self._body, self._caller.tenant
+        if plan := plan_of(body, self._service):
+            check_search(body)
+            with tenant.place_in_queue(plan.sequences, "search"):
                 answer = await self._search(channel, plan)
+        else:
+            with tenant.place_in_queue(len(prompts_of(body)) * body.n) as end_one:
+                answer = await self._sample(channel, end_one)
         if body.stream and body.stream_options.include_usage:
             await channel.event(self._envelope | {"choices": [], "usage": answer["usage"]})
-        return self._envelope | answer
+        return self._envelope | answer | self._in_first_chunk
 
     async def _prepare(self) -> Prepared:
-        service = self._service
-        prepared = await service.in_thread(self._translate)
-        prepared.options["namespace"] = self._namespace
+        caller = self._caller
+        prepared = await caller.prepare(
+            lambda: self._translator.prepare(self._body, caller.tenant.namespace)
+        )
+        tokens = sum(len(prompt.ids) for prompt in prepared.prompts)
+        caller.lease.take(bytes_of_tokens(tokens, prepared.scored_top))
         self._envelope["seed"] = prepared.options["seed"]
-        await all_or_none(service.hand_over(one, prepared.options) for one in prepared.prompts)
+        if prepared.scored_top is None:  # A prompt that is scored has to be computed here.
+            await all_or_none(
+                caller.hand_over(one.ids, prepared.options) for one in prepared.prompts
+            )
         return prepared
 
-    def _start(self, prepared: Prepared) -> list[tuple[rc.Run[rc.Completion], Choice]]:
-        options = prepared.options
-        started = []
-        try:
-            for place, prompt in enumerate(prepared.prompts):
-                for index in range(self._body.n):
-                    choice = prepared.choice_for(place)
-                    started.append(
-                        (self._service.gen.stream(prompt, index=index, **options), choice)
-                    )
-        except BaseException:
-            _cancel(started)
-            raise
-        return started
-
-    async def _sample(self, channel: Channel) -> Json:
+    async def _sample(self, channel: Channel, end_one: Callable[[], None]) -> Json:
         prepared = await self._prepare()
-        started = await self._service.in_thread(lambda: self._start(prepared), undo=_cancel)
+        scoring, sampling = await self._caller.prepare(
+            lambda: self._start(prepared), undo=lambda runs: _cancel(*runs[0], *runs[1])
+        )
+        sequences: list[_Sequence] = []
         try:
             if self._body.stream:
                 await channel.start_stream()
-            ended = await all_or_none(
-                self._follow(channel, index, *one) for index, one in enumerate(started)
+            scored = await self._score(prepared, scoring)
+            if isinstance(self._body, Chat):
+                self._in_first_chunk = about_prompt(prepared.wanted, prepared.prompts[0])
+            for index, run in enumerate(sampling):
+                prompt = prepared.prompts[index // self._body.n]
+                sequences.append(_Sequence(run, prepared.choice_for(prompt)))
+            sampling.clear()
+            followed = (self._follow(channel, *one, end_one) for one in enumerate(sequences))
+            top = prepared.options["top_logprobs"]
+            await self._caller.lease.follow(
+                all_or_none(followed), lambda: sum(_bytes_of(one, top) for one in sequences)
             )
         finally:
-            _cancel(started)
-        usages = [result.usage for result, _ in ended]
-        return {"choices": [choice for _, choice in ended], "usage": self._usage(usages)}
+            unfinished = [one.run for one in sequences if one.run] or sampling
+            self._service.metrics.count_aborted(len(unfinished))
+            _cancel(*scoring, *unfinished)
+        usages = [one.usage for one in sequences if one.usage]
+        entries = max(one.reply_bytes for one in sequences) // _BYTES_IN_ENTRY
+        replies = [one.reply for one in sequences]
+        return {
+            "choices": array(replies, len(replies), entries),
+            "usage": self._usage(usages, scored),
+        }
+
+    def _start(
+        self, prepared: Prepared
+    ) -> tuple[list[rc.Run[rc.Completion]], list[rc.Run[rc.Completion]]]:
+        """The runs that score the prompts, and those that sample. They share the prompts' rows."""
+        gen, options = self._service.gen, prepared.options
+        ids = [prompt.ids for prompt in prepared.prompts]
+        scoring = []
+        if prepared.scored_top is not None:
+            shared = ("namespace", "cache_salt", "priority", "lazy_logprobs")
+            own: Any = {name: options.get(name) for name in shared}
+            scoring = gen.stream_many(ids, max_tokens=0, prompt_logprobs=prepared.scored_top, **own)
+        try:
+            repeated = [one for one in ids for _ in range(self._body.n)]
+            return scoring, gen.stream_many(repeated, **options)
+        except BaseException:
+            _cancel(*scoring)
+            raise
+
+    async def _score(self, prepared: Prepared, runs: list[rc.Run[rc.Completion]]) -> list[rc.Usage]:
+        def take(prompt: Prompt, run: rc.Run[rc.Completion]) -> rc.Usage:
+            result = run.result()
+            if result.finish_reason == "cancelled":
+                raise rc.StateError("the server is shutting down")
+            prompt.top = self._body.prompt_logprobs or 0
+            prompt.ranks_known = prepared.scored_top or 0
+            prompt.take_scores(
+                result.prompt_logprobs, prepared.wanted.names, prepared.wanted.logprobs
+            )
+            return result.usage
+
+        usages = []
+        for prompt, run in zip(prepared.prompts, runs, strict=False):
+            await run.ended()
+            usages.append(await self._caller.compute(functools.partial(take, prompt, run)))
+        return usages
 
     async def _follow(
-        self, channel: Channel, index: int, run: rc.Run[rc.Completion], choice: Choice
-    ) -> tuple[rc.Completion, Json]:
-        stopwatch = Stopwatch(self._service.metrics, self._arrival)
+        self, channel: Channel, index: int, sequence: _Sequence, end_one: Callable[[], None]
+    ) -> None:
+        run, choice, metrics = sequence.run, sequence.choice, self._service.metrics
+        assert run is not None
         delta = await anext(run, None)
-        stopwatch.add(len(delta.token_ids) if delta else 0)
-        ended = asyncio.ensure_future(run)
+        if delta:
+            metrics.first_token.observe(time.monotonic() - self._caller.visit.arrival)
+        if self._body.stream:
+            await self._stream(channel, index, run, choice, delta)
+        await run.ended()
+        result = await self._work(run.tokens // _TOKENS_IN_ENTRY, run.result)
+        sequence.reply = await self._end(channel, index, choice, result)
+        sequence.run, sequence.usage = None, result.usage
+        if not self._body.stream:
+            sequence.reply_bytes = _reply_bytes(sequence.reply, result)
+        end_one()
+
+    async def _stream(
+        self,
+        channel: Channel,
+        index: int,
+        run: rc.Run[rc.Completion],
+        choice: Choice,
+        delta: rc.Delta | None,
+    ) -> None:
+        ended = asyncio.ensure_future(run.ended())
         try:
-            if self._body.stream:
-                await self._stream(channel, index, choice.opening, run.snapshot())
-            while delta and self._body.stream:
-                await self._stream(channel, index, choice.piece, delta)
+            await self._send(channel, index, choice.opening())
+            while delta:
+                # One choice at a time, so that nothing is built for a client that does not read.
+                async with self._turn:
+                    await self._send(channel, index, await self._write(choice, choice.piece, delta))
                 await asyncio.wait([ended], timeout=self._service.seconds_to_next_event())
                 delta = await anext(run, None)
-                stopwatch.add(len(delta.token_ids) if delta else 0)
-            result = await ended
         finally:
             ended.cancel()
-        stopwatch.stop(len(result.token_ids))
-        return result, await self._end(channel, index, choice, result)
 
     async def _search(self, channel: Channel, plan: Plan) -> Json:
-        service = self._service
+        caller = self._caller
         prepared = await self._prepare()
-        choice = prepared.choice_for(0)
-        search = await open_search(service, prepared.prompts[0], prepared.options)
+        choice = prepared.choice_for(prepared.prompts[0])
+        search = await MeteredSearch.open(caller, prepared.prompts[0].ids, prepared.options, plan)
         with search.tree:
             if self._body.stream:
                 await channel.start_stream()
-            found = await run_search(service, search, plan)
-        result = await service.in_thread(lambda: completion_of(found))
-        service.metrics.whole.observe(time.monotonic() - self._arrival)
+                await self._send(channel, 0, choice.opening())
+            try:
+                found = await search.run(caller.lease, lambda state: state.run(plan.strategy))
+            except BaseException:
+                self._service.metrics.count_aborted(1)
+                raise
+        result = await caller.compute(lambda: completion_of(found))
         self._envelope["search"] = summary_of(found)
         if self._body.stream:
-            await self._send(channel, 0, choice.opening(result))
-            await self._send(channel, 0, choice.piece(result))
+            await self._send(channel, 0, await self._write(choice, choice.piece, result))
         ended = await self._end(channel, 0, choice, result)
-        return {"choices": [ended], "usage": self._usage([result.usage])}
+        return {"choices": [ended], "usage": self._usage([result.usage], [])}
 
     async def _end(
         self, channel: Channel, index: int, choice: Choice, result: rc.Completion
     ) -> Json:
+        write = choice.closing if self._body.stream else choice.whole
+        ending: Json = await self._write(choice, write, result)
         if self._body.stream:
-            ending = choice.closing(result)
             await self._send(channel, index, ending)
-        else:
-            ending = await self._build(choice.whole, result)
-        self._service.metrics.count_end(ending["finish_reason"], result.governor)
+        seconds = time.monotonic() - self._caller.visit.arrival
+        self._service.metrics.count_end(ending["finish_reason"], result, seconds)
         return {"index": index, **ending}
 
-    async def _build(self, make: Callable[[_Piece], Any], piece: _Piece) -> Any:
-        """Naming every token of a long text would hold up the other requests."""
-        tokens = len(piece.token_ids) + len(getattr(piece, "prompt_logprobs", ()))
-        if self._wants_logprobs and tokens > _TOKENS_NAMED_IN_PLACE:
-            return await self._service.in_thread(lambda: make(piece))
-        return make(piece)
+    async def _write(self, choice: Choice, write: Callable[[Any], _T], piece: Piece) -> _T:
+        return await self._work(choice.entries(piece), lambda: write(piece))
 
-    async def _stream(
-        self, channel: Channel, index: int, make: Callable[[_Piece], Any], piece: _Piece
-    ) -> None:
-        """One choice at a time, so that nothing is built for a client that does not read."""
-        async with self._turn:
-            await self._send(channel, index, await self._build(make, piece))
+    async def _work(self, entries: int, work: Callable[[], _T]) -> _T:
+        """A little is done in place, since a thread would cost more than the work."""
+        return work() if entries <= ENTRIES_IN_PLACE else await self._caller.compute(work)
 
     async def _send(self, channel: Channel, index: int, chunk: Json | None) -> None:
         if chunk:
-            await channel.event(self._envelope | {"choices": [{"index": index, **chunk}]})
+            first, self._in_first_chunk = self._in_first_chunk, {}
+            await channel.event(self._envelope | {"choices": [{"index": index, **chunk}]} | first)
 
-    def _usage(self, usages: list[rc.Usage]) -> Json:
-        """A prompt counts once, however many choices it has. One of them computed it."""
+    def _usage(self, usages: list[rc.Usage], scored: list[rc.Usage]) -> Json:
+        """A prompt counts once, however many choices it has. One of its runs computed it."""
         n = self._body.n
-        by_prompt = [
+        by_prompt = scored or [
             min(usages[first : first + n], key=lambda usage: usage.cached_tokens)
             for first in range(0, len(usages), n)
         ]
         for usage in by_prompt:
             self._service.metrics.count_prompt(usage)
+        self._service.metrics.longest_output.observe(max(one.completion_tokens for one in usages))
         prompt = sum(usage.prompt_tokens for usage in by_prompt)
         completion = sum(usage.completion_tokens for usage in usages)
+        self._caller.visit.tokens = prompt, completion
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -252,17 +251,31 @@ class Answering:
         }
 
 
-def _envelope(body: Completing, model: str) -> Json:
+def _envelope(body: Chat | Text, model: str, request_id: str) -> Json:
     is_chat = isinstance(body, Chat)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return {
-        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{request_id}",
         "object": kind if is_chat else "text_completion",
         "created": int(time.time()),
         "model": model,
+        **({"usage": None} if body.stream and body.stream_options.include_usage else {}),
     }
 
 
-def _cancel(started: list[tuple[rc.Run[rc.Completion], Choice]]) -> None:
-    for run, _ in started:
+def _bytes_of(sequence: _Sequence, top_logprobs: int | None) -> int:
+    run = sequence.run
+    return bytes_of_tokens(run.tokens, top_logprobs) if run else sequence.reply_bytes
+
+
+def _reply_bytes(reply: Json, result: rc.Completion) -> int:
+    text = len(reply.get("text") or result.text_with_reasoning)
+    if not (reply.get("logprobs") or reply.get("token_ids")):
+        return text
+    top = len(result.top_logprobs[0]) if result.top_logprobs else 0
+    return text + bytes_of_tokens(len(result.token_ids), top)
+
+
+def _cancel(*runs: rc.Run[rc.Completion]) -> None:
+    for run in runs:
         run.cancel()

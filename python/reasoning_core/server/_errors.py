@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+import traceback
 from typing import Any
 
 from fastapi import Response
@@ -41,6 +43,11 @@ class Refusal(Exception):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
+    def for_log(self) -> str:
+        """Its message is left out, since that may quote the request."""
+        fields = {"error": self.code or self.body()["error"]["type"], "param": self.param}
+        return " ".join(f"{name}={loggable(text)}" for name, text in fields.items() if text)
+
     def response(self) -> Response:
         headers = _HEADERS.get(self.status)
         if self.code == "insufficient_quota":
@@ -48,15 +55,29 @@ class Refusal(Exception):
         return Response(json.dumps(self.body()), self.status, headers, "application/json")
 
 
+def loggable(name: str) -> str:
+    """The name of a field or a route that a client chose, unless it may be text or a secret."""
+    is_name = re.fullmatch(r"[\w./:-]{1,128}", name, re.ASCII) and not re.search(r"\bsk-", name)
+    return name if is_name else "?"
+
+
 def invalid(param: str, message: str) -> Refusal:
     return Refusal(400, message, param=param)
 
 
-def refusal_for(error: Exception) -> Refusal:
+def refusal_for(error: Exception, request_id: str) -> Refusal:
     if isinstance(error, Refusal):
         return error
     for kind, status, code in _LIBRARY_ERRORS:
         if isinstance(error, kind):
             return Refusal(status, str(error), code=code)
-    logging.getLogger(__package__).error("a request failed", exc_info=error)
-    return Refusal(500, str(error) if isinstance(error, rc.Error) else "the server's log says why")
+    # The library's own messages quote nothing of a request here, but those of others may.
+    is_ours = isinstance(error, rc.Error)
+    logging.getLogger(__package__).error(
+        "request %s failed with %s%s\n%s",
+        request_id,
+        type(error).__name__,
+        f": {error}" if is_ours else "",
+        "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+    )
+    return Refusal(500, str(error) if is_ours else f"the server's log says why, under {request_id}")

@@ -2,24 +2,25 @@
 
 import asyncio
 import contextlib
-import json
+import functools
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from ._errors import refusal_for
+from . import _encoding
+from ._service import Caller
 
 _T = TypeVar("_T")
-_KEEP_ALIVE_SECONDS = 15  # Proxies drop a stream that is silent for a minute or so.
+_KEEP_ALIVE_SECONDS = 5  # Proxies drop a stream that is silent, some after only ten seconds.
 _PIECE_BYTES = 2**16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
 class _ClientLost(Exception):
@@ -27,36 +28,59 @@ class _ClientLost(Exception):
 
 
 class Channel:
-    def __init__(self, send: Send, stall_seconds: float) -> None:
+    def __init__(self, send: Send, caller: Caller) -> None:
         self._send = send
-        self._stall_seconds = stall_seconds
+        self._caller = caller
         self._writing = asyncio.Lock()
         self.started = False
         self.streaming = False
 
     async def start_stream(self) -> None:
-        await self._start(200, _STREAM_HEADERS)
-        self.streaming = True
+        """It is harmless once the stream has started."""
+        async with self._writing:
+            if not self.started:
+                self.streaming = True
+                await self._start(200, _STREAM_HEADERS)
 
     async def event(self, data: object) -> None:
-        await self.write(f"data: {_encode(data)}\n\n".encode())
-
-    async def write(self, data: bytes, more: bool = True) -> None:
-        """In pieces, so that a slow reader is not taken for one that has stalled."""
+        text, parts = _encoding.outline(data)
         async with self._writing:
-            for start in range(0, len(data) or 1, _PIECE_BYTES):
-                end = start + _PIECE_BYTES
-                body = {"body": data[start:end], "more_body": more or end < len(data)}
-                await self._deliver({"type": "http.response.body", **body})
+            await self._write_json(f"data: {text}\n\n", parts)
 
-    async def finish(self, last: Response | None) -> None:
-        """`last` is the whole answer or, in a stream, an error."""
+    async def comment(self) -> None:
+        if not self._writing.locked():
+            async with self._writing:
+                await self._write(b": working\n\n")
+
+    async def reply(self, data: object) -> None:
+        text, parts = _encoding.outline(data)
+        length = [] if parts else [(b"content-length", b"%d" % len(text))]  # The text is ASCII.
+        await self._start(200, _JSON_HEADERS + length)
+        await self._write_json(text, parts, more=False)
+
+    async def finish(self, error: Response | None) -> None:
+        """Ends a stream, or sends an error in place of a reply."""
         if self.streaming:
-            error = b"" if last is None else b"data: %b\n\n" % bytes(last.body)
-            await self.write(error + b"data: [DONE]\n\n", more=False)
-        elif last is not None:
-            await self._start(last.status_code, last.raw_headers)
-            await self.write(bytes(last.body), more=False)
+            event = b"" if error is None else b"data: %b\n\n" % bytes(error.body)
+            await self._write(event + b"data: [DONE]\n\n", more=False)
+        elif error is not None and not self.started:
+            await self._start(error.status_code, error.raw_headers)
+            await self._write(bytes(error.body), more=False)
+
+    async def _write_json(self, text: str, parts: list[_encoding.Lazy], more: bool = True) -> None:
+        if parts:
+            pieces = _encoding.pieces(text, parts)
+            next_block = functools.partial(_encoding.next_block, pieces, _PIECE_BYTES)
+            while block := await self._caller.compute(next_block):
+                await self._write(block)
+        await self._write(b"" if parts else text.encode(), more)
+
+    async def _write(self, data: bytes, more: bool = True) -> None:
+        """In pieces, so that a slow reader is not taken for one that has stalled."""
+        for start in range(0, len(data) or 1, _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            body = {"body": data[start:end], "more_body": more or end < len(data)}
+            await self._deliver({"type": "http.response.body", **body})
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.started = True
@@ -64,54 +88,64 @@ class Channel:
 
     async def _deliver(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(self._stall_seconds):
+            async with asyncio.timeout(self._caller.service.limits.stall_seconds):
                 await self._send(message)
         except OSError as error:  # A time-out is one too.
+            is_stall = isinstance(error, TimeoutError)
+            self._caller.visit.abort = "stalled" if is_stall else "disconnected"
             raise _ClientLost from error
 
 
-def json_response(data: object) -> Response:
-    return Response(_encode(data), media_type="application/json")
-
-
 class Exchange(Response):
-    """Does `work`, which gives JSON or else streams, and cancels it if the client is lost."""
+    """Does `work`, which gives JSON or else streams, and cancels it if the client is lost.
+
+    If it `streams`, the stream starts at the first keep-alive even if the work is not ready for it.
+    """
 
     def __init__(
         self,
+        caller: Caller,
         work: Callable[[Channel], Awaitable[Any]],
-        stall_seconds: float,
-        keep_alive_seconds: float = _KEEP_ALIVE_SECONDS,
+        *,
+        streams: bool = False,
+        keep_alive_seconds: float | None = None,
     ) -> None:
         super().__init__()
-        self._keep_alive_seconds = keep_alive_seconds
+        self._caller = caller
         self._work = work
-        self._stall_seconds = stall_seconds
+        self._streams = streams
+        self._keep_alive_seconds = keep_alive_seconds or _KEEP_ALIVE_SECONDS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        channel = Channel(send, self._stall_seconds)
+        channel = Channel(send, self._caller)
         working = asyncio.ensure_future(self._answer(channel))
         watching = asyncio.ensure_future(_disconnection(receive))
         with contextlib.suppress(_ClientLost):
             try:
                 while not await _any_done(self._keep_alive_seconds, working, watching):
-                    if channel.streaming:
-                        await channel.write(b": working\n\n")
+                    if self._streams:
+                        await channel.start_stream()
+                        await channel.comment()
             finally:
                 await _cancel([working, watching])
             if not working.cancelled():
                 await channel.finish(working.result())
-            elif not channel.started:
-                await channel.finish(Response(status_code=499))  # For logs and middleware.
+                return
+            self._caller.visit.abort = "disconnected"
+            if not channel.started:
+                await channel.finish(Response(status_code=499))  # For the host's own middleware.
 
     async def _answer(self, channel: Channel) -> Response | None:
+        """Gives the error, if there is one."""
         try:
             data = await self._work(channel)
-            return None if channel.streaming else json_response(data)
+            if not self._streams:
+                await channel.reply(data)
         except _ClientLost:
             raise
         except Exception as error:
-            return refusal_for(error).response()
+            return self._caller.visit.refuse(error).response()
+        return None
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -39,6 +39,7 @@ class _Worker:
 @dataclasses.dataclass(frozen=True)
 class Prompt:
     namespace: str
+    salt: str | None
     ids: Sequence[int]
     prefixes: list[bytes]
 
@@ -53,8 +54,8 @@ def _url_of(given: str) -> httpx2.URL:
     return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1") + "/v1/prefill")
 
 
-def _prefixes(namespace: str, ids: Sequence[int]) -> Iterator[bytes]:
-    digest = hashlib.sha256(ascii(namespace).encode())
+def _prefixes(cache: object, ids: Sequence[int]) -> Iterator[bytes]:
+    digest = hashlib.sha256(ascii(cache).encode())
     for end in range(_BLOCK_TOKENS, len(ids) + 1, _BLOCK_TOKENS):
         digest.update(array.array("i", ids[end - _BLOCK_TOKENS : end]))
         yield digest.digest()
@@ -78,11 +79,13 @@ class Handover:
         self._hits = 0
         self._unread: list[float] = []  # When handovers ended, since a page was last read.
 
-    def prepare(self, namespace: str, ids: Sequence[int]) -> Prompt | None:
+    def prepare(self, namespace: str, salt: str | None, ids: Sequence[int]) -> Prompt | None:
         """For any thread, since it reads every token. None if the engine will refuse them."""
         info = self._gen.info()
         fits = len(ids) <= info.context_length and all(0 <= i < info.vocab_size for i in ids)
-        return Prompt(namespace, ids, list(_prefixes(namespace, ids))) if fits else None
+        return (
+            Prompt(namespace, salt, ids, list(_prefixes([namespace, salt], ids))) if fits else None
+        )
 
     async def prefill(self, prompt: Prompt) -> bool | None:
         """Whether a worker took it, or None if none was asked."""
@@ -93,7 +96,12 @@ class Handover:
             return None
         worker = min(awake, key=lambda worker: worker.prompts)
         own_id = self._gen.info().arithmetic_id
-        body = {"prompt": prompt.ids, "namespace": prompt.namespace, "arithmetic_id": own_id}
+        body = {
+            "prompt": prompt.ids,
+            "namespace": prompt.namespace,
+            "cache_salt": prompt.salt,
+            "arithmetic_id": own_id,
+        }
         worker.prompts += 1
         try:
             async with asyncio.timeout(self._limits.prefill_seconds):

@@ -12,10 +12,19 @@ class Limits:
     """Beyond it, 413."""
     nesting: int = 32
     """Levels of arrays and objects in a body. Beyond it, 400."""
+    body_items: int = 500_000
+    """Strings, arrays and objects in a body. Beyond it, 400."""
     n: int = 128
     """Sequences that one request runs at once. Beyond it, 400."""
     queue: int = 1024
     """Sequences of one namespace, running or waiting. Beyond it, 429."""
+    tenant_bytes: int = 512 * 2**20
+    """Estimated memory of a namespace's requests and trees, without their KV.
+
+    New work gets 429 from three quarters of it on, and work that is growing gets it at the limit.
+    """
+    prompt_logprobs: int = 2**22
+    """Log-probabilities of prompts' tokens in one reply. Beyond it, 400."""
     trees: int = 64
     """Open trees of one namespace. Beyond it, 429."""
     tree_nodes: int = 10_000
@@ -26,6 +35,14 @@ class Limits:
     """A tree that is not used for so long closes."""
     stall_seconds: float = 30
     """A client that takes nothing, or sends nothing of its body, for so long is dropped."""
+    header_bytes: int = 2**15
+    """Of a request's line and headers. Beyond it, 431. It and the next two are the command's."""
+    header_seconds: float = 10
+    """A connection that takes longer to send them is dropped."""
+    connections: int = 8192
+    """Beyond it, the one that has been idle for longest is dropped."""
+    health_seconds: float = 60
+    """/health fails once the engine has had work, and made no progress, for so long."""
     prefill_tokens: int = 512
     """A prompt with so many new tokens goes to a prefill worker, if there are any."""
     prefill_seconds: float = 120

@@ -8,12 +8,14 @@ from typing import Any
 import reasoning_core as rc
 
 from ._bodies import Call, Message, Tool
+from ._errors import invalid
 from ._tools import BARE, TAGGED, Dialect
 
 _INSTRUCTION = (
     "You can call these functions, given one a line as JSON:\n{tools}\n\n"
     "To call one, write:\n{example}"
 )
+_MOST_BRACKETS = 2**18
 _PROBE = "probe_7q"
 _QUESTION = {"role": "user", "content": "?"}
 
@@ -37,6 +39,7 @@ class Template:
         self, messages: Sequence[Message], tools: Sequence[Tool] = ()
     ) -> tuple[list[Plain], list[Plain] | None]:
         """The messages and the tools to pass on."""
+        _check_arguments(messages)
         plain = list(map(self._plain, messages))
         schemas = [
             tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools
@@ -61,11 +64,11 @@ class Template:
             include={"name", "reasoning_content", "reasoning", "tool_call_id"}
         )
         calls = list(map(_plain_call, message.tool_calls))
-        if calls and self._writes_history:
+        if calls and self._writes_history and (len(calls) == 1 or self._writes_several_calls):
             plain["tool_calls"] = calls
         elif calls:
             written = [self.dialect.write(**call["function"]) for call in calls]
-            text = "\n".join(filter(None, [text, *written]))
+            text = "\n".join(filter(None, [text, self.dialect.between_calls.join(written)]))
         return plain | {"role": role, "content": text}
 
     @cached_property
@@ -83,15 +86,29 @@ class Template:
         return self._own_dialect is not None and all(text in self._history for text in shown)
 
     @cached_property
+    def _writes_several_calls(self) -> bool:
+        """Llama 3.1's template refuses a turn with more than one, and others keep the first."""
+        return self.dialect.write(_PROBE, {"x": 2}) in self._render_calls(2)
+
+    @cached_property
     def _history(self) -> str:
-        call = {
-            "id": "a" * 9,
-            "type": "function",
-            "function": {"name": _PROBE, "arguments": {"x": 1}},
-        }
-        asked = {"role": "assistant", "content": "", "tool_calls": [call]}
-        answered = {"role": "tool", "content": f"{_PROBE}_result", "tool_call_id": call["id"]}
-        return self._render([_QUESTION, asked, answered])
+        return self._render_calls(1)
+
+    def _render_calls(self, count: int) -> str:
+        calls = [
+            {
+                "id": str(number) * 9,
+                "type": "function",
+                "function": {"name": _PROBE, "arguments": {"x": number}},
+            }
+            for number in range(1, count + 1)
+        ]
+        asked = {"role": "assistant", "content": "", "tool_calls": calls}
+        answers = [
+            {"role": "tool", "content": f"{_PROBE}_result", "tool_call_id": call["id"]}
+            for call in calls
+        ]
+        return self._render([_QUESTION, asked, *answers])
 
     def _render(self, messages: list[Plain]) -> str:
         parameters = {
@@ -104,6 +121,14 @@ class Template:
         except rc.ArgumentError:
             return ""
         return self._gen.detokenize(ids)
+
+
+def _check_arguments(messages: Sequence[Message]) -> None:
+    """They are JSON within a string, which the limits on a body have not looked into."""
+    texts = [call.function.arguments for message in messages for call in message.tool_calls]
+    if sum(text.count("[") + text.count("{") for text in texts) > _MOST_BRACKETS:
+        message = f"the arguments of all tool calls have at most {_MOST_BRACKETS:,} brackets"
+        raise invalid("messages", message)
 
 
 def _plain_call(call: Call) -> Plain:

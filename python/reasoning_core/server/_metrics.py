@@ -1,16 +1,19 @@
 """Prometheus metrics. Those that vLLM has too keep its names, so that its dashboards work."""
 
-import time
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 import reasoning_core as rc
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
+_TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 _COUNTERS = {
+    "vllm:spec_decode_num_draft_tokens": ("draft_tokens_proposed", "Guesses verified."),
+    "vllm:spec_decode_num_accepted_tokens": ("draft_tokens_accepted", "Guesses that were right."),
     "vllm:generation_tokens": ("tokens_generated", "Tokens generated."),
     "vllm:num_preemptions": ("suspensions", "Runs suspended."),
     "reasoning_core:tokens_recomputed": ("tokens_recomputed", "Tokens whose KV was lost."),
@@ -31,6 +34,15 @@ _GAUGES = {
     "reasoning_core:disk_bytes": ("disk_bytes", "KV in the disk cache."),
     "reasoning_core:remote_available": ("remote_available", "1 while the remote cache is in use."),
 }
+_LATENCIES = {
+    "vllm:request_queue_time_seconds": ("queue", "Until a sequence has a place in the batch."),
+    "vllm:request_prefill_time_seconds": ("prefill", "From then until its first token."),
+    "vllm:request_decode_time_seconds": ("decode", "From its first token until its last."),
+    "vllm:inter_token_latency_seconds": (
+        "between_tokens",
+        "Between the steps that give it tokens.",
+    ),
+}
 
 
 class _EngineCollector(Collector):
@@ -50,6 +62,14 @@ class _EngineCollector(Collector):
         )
         usage.add_metric([self._model], stats.device_bytes_live / self._gen.info().kv_cache_bytes)
         yield usage
+        latencies = self._gen.latencies()
+        for name, (stage, meaning) in _LATENCIES.items():
+            measured: rc.Histogram = getattr(latencies, stage)
+            bounds = [*map(str, measured.bounds), "+Inf"]
+            buckets = list(zip(bounds, itertools.accumulate(measured.counts), strict=True))
+            histogram = HistogramMetricFamily(name, meaning, labels=["model_name"])
+            histogram.add_metric([self._model], buckets, measured.sum)
+            yield histogram
 
 
 class Metrics:
@@ -63,8 +83,8 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, ["model_name", *labels], registry=registry)
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            made = Histogram(name, meaning, ["model_name"], registry=registry, buckets=_SECONDS)
+        def histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+            made = Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets)
             return made.labels(model)
 
         self._prompt_counters = [
@@ -75,9 +95,17 @@ class Metrics:
         self._ends = counter("vllm:request_success", "Sequences answered.", "finished_reason")
         self._governed = counter("reasoning_core:governed", "Sequences cut short.", "governor")
         self._handovers = counter("reasoning_core:handovers", "Prompts sent away.", "outcome")
-        self.first_token = seconds("vllm:time_to_first_token_seconds", "From a request's arrival.")
-        self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between tokens.")
-        self.whole = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self._replies = counter("reasoning_core:replies", "Requests that are over.", "status")
+        self._aborts = counter("reasoning_core:aborts", "Replies that were given up.", "cause")
+        for cause in ("disconnected", "stalled"):
+            self._aborts.labels(model, cause)
+        self.first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.", _SECONDS)
+        self._whole = histogram("vllm:e2e_request_latency_seconds", "From arrival on.", _SECONDS)
+        self._prompts = histogram("vllm:request_prompt_tokens", "Of each sequence.", _TOKENS)
+        self._outputs = histogram("vllm:request_generation_tokens", "Of each sequence.", _TOKENS)
+        self.longest_output = histogram(
+            "vllm:request_max_num_generation_tokens", "Of each request's longest.", _TOKENS
+        )
 
     def count_prompt(self, usage: rc.Usage) -> None:
         for counter in self._prompt_counters:
@@ -87,32 +115,20 @@ class Metrics:
     def count_handover(self, succeeded: bool) -> None:
         self._handovers.labels(self._model, "published" if succeeded else "failed").inc()
 
-    def count_end(self, reason: str, governor: str | None) -> None:
+    def count_end(self, reason: str, result: rc.Completion, seconds: float) -> None:
         self._ends.labels(self._model, reason).inc()
-        if governor:
-            self._governed.labels(self._model, governor).inc()
+        self._whole.observe(seconds)
+        self._prompts.observe(result.usage.prompt_tokens)
+        self._outputs.observe(result.usage.completion_tokens)
+        if result.governor:
+            self._governed.labels(self._model, result.governor).inc()
 
+    def count_aborted(self, sequences: int) -> None:
+        if sequences:
+            self._ends.labels(self._model, "abort").inc(sequences)
 
-class Stopwatch:
-    """For one sequence."""
+    def count_reply(self, status: int) -> None:
+        self._replies.labels(self._model, str(status)).inc()
 
-    def __init__(self, metrics: Metrics, arrival: float) -> None:
-        self._metrics = metrics
-        self._arrival = self._last = arrival
-        self._tokens = 0
-
-    def add(self, tokens: int) -> None:
-        """Tokens that come together share the time since those before them."""
-        if tokens == 0:
-            return
-        now = time.monotonic()
-        if self._tokens == 0:
-            self._metrics.first_token.observe(now - self._arrival)
-        else:
-            self._metrics.between_tokens.observe((now - self._last) / tokens)
-        self._last = now
-        self._tokens += tokens
-
-    def stop(self, all_tokens: int) -> None:
-        self.add(all_tokens - self._tokens)
-        self._metrics.whole.observe(time.monotonic() - self._arrival)
+    def count_abort(self, cause: str) -> None:
+        self._aborts.labels(self._model, cause).inc()

@@ -1,6 +1,8 @@
 """From the fields of a request to the library's options and strategies."""
 
 import dataclasses
+import hashlib
+import math
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +10,16 @@ from typing import Any
 import reasoning_core as rc
 
 from .. import _specs
-from ._bodies import Generating, ResponseFormat, Sampling, Spec
+from ._bodies import Generating, Prompting, Sampling, Spec, Templated
 from ._errors import invalid
+from ._formats import grammar_of
 from ._service import Service
 
 _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}  # Higher efforts have none.
+_HIGHEST_PRIORITY = 2**31 - 1
+# A search passes its options on for each step of each path, on a thread that is not limited.
+_MOST_BIASES_IN_SEARCH = 4096
+_LONGEST_SETTING = 2**14
 # A value head is a file, which only the operator may name.
 _GOVERNORS = {name: kind for name, kind in _specs.GOVERNORS.items() if kind[0] is not rc.ValueHead}
 
@@ -23,6 +30,10 @@ def options_of(
     """Over `defaults`. It has a seed, so that all the request's runs share one."""
     options = {"seed": secrets.randbits(53), **defaults}
     options |= body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+    if body.max_completion_tokens is not None:
+        options["max_tokens"] = body.max_completion_tokens
+    if body.priority is not None:  # As in vLLM, the lower goes first.
+        options["priority"] = max(-_HIGHEST_PRIORITY, min(-body.priority, _HIGHEST_PRIORITY))
     if body.seed is not None:
         options["seed"] = body.seed % 2**64
     if body.top_k == -1:
@@ -43,20 +54,41 @@ def options_of(
     if body.answer_tokens is not None:
         thinking = options.get("thinking") or rc.Thinking()
         options["thinking"] = dataclasses.replace(thinking, answer_tokens=body.answer_tokens)
-    if body.response_format and body.response_format.type != "text":
-        options["json_schema"] = _schema(body.response_format)
+    if (grammar := grammar_of(body)) is not None:
+        options["grammar"] = grammar
     return options
 
 
+def cache_options(body: Prompting, namespace: str) -> dict[str, Any]:
+    """A salt can only divide the caller's own namespace."""
+    salt = body.cache_salt
+    if body.extra_key or len((salt or "").encode(errors="replace")) > 1024:
+        salt = hashlib.sha256(ascii([salt, body.extra_key]).encode()).hexdigest()
+    return {"namespace": namespace, "cache_salt": salt}
+
+
 def template_arguments(
-    body: Generating, given: Mapping[str, Any], defaults: Mapping[str, Any]
+    body: Templated, effort: str | None, defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     arguments = dict(defaults.get("chat_template_kwargs", {}))
-    if body.reasoning_effort:
-        arguments["enable_thinking"] = body.reasoning_effort != "none"
-    if taken := given.keys() & {"messages", "tools"}:
+    if effort:
+        arguments["enable_thinking"] = effort != "none"
+    if body.continue_final_message and body.add_generation_prompt:
+        message = "continue_final_message and add_generation_prompt cannot both be true"
+        raise invalid("continue_final_message", message)
+    if body.continue_final_message:
+        arguments["continue_final_message"] = True
+    if body.add_generation_prompt is False:
+        arguments["add_generation_prompt"] = False
+    if taken := body.chat_template_kwargs.keys() & {"messages", "tools"}:
         raise invalid("chat_template_kwargs", f"{taken.pop()} belongs in the body itself")
-    return arguments | dict(given)
+    return arguments | body.chat_template_kwargs
+
+
+def for_later_turns(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The template's arguments, without those that say how the first prompt ends."""
+    ending = ("continue_final_message", "add_generation_prompt")
+    return {name: value for name, value in arguments.items() if name not in ending}
 
 
 def _budget(body: Generating, template: Mapping[str, Any]) -> int | None:
@@ -75,22 +107,21 @@ def _with_budget(usual: rc.Thinking, budget: int) -> rc.Thinking:
     return dataclasses.replace(usual, budget=min(limits, default=None), minimum=minimum)
 
 
-def _logit_bias(given: Mapping[str, float]) -> dict[int, float]:
+def _logit_bias(given: Mapping[str, Any]) -> dict[int, float]:
+    """As with OpenAI, the lowest bias bans its token."""
+    if not all(type(bias) in (int, float) and -100 <= bias <= 100 for bias in given.values()):
+        raise invalid("logit_bias", "each logit_bias must be a number from -100 to 100")
     try:
-        return {int(token): bias for token, bias in given.items()}
+        return {int(token): -math.inf if bias == -100 else bias for token, bias in given.items()}
     except ValueError:
         raise invalid("logit_bias", "the keys of logit_bias must be token ids") from None
 
 
-def _schema(wanted: ResponseFormat) -> dict[str, Any]:
-    if wanted.type == "json_object":
-        return {"type": "object"}
-    if wanted.json_schema is None:
-        raise invalid("response_format", "the type json_schema needs the field json_schema")
-    return wanted.json_schema.value
-
-
 def _named(param: str, spec: Spec) -> tuple[str, Mapping[str, object]]:
+    settings = {"": spec} if isinstance(spec, str) else spec
+    texts = [one for one in (*settings, *settings.values()) if isinstance(one, str)]
+    if len(settings) > 64 or max(map(len, texts), default=0) > _LONGEST_SETTING:
+        raise invalid(param, f"{param} has at most 64 settings, of {_LONGEST_SETTING} characters")
     if isinstance(spec, str):
         return _specs.split(spec)
     settings = {key: value for key, value in spec.items() if value is not None}
@@ -109,17 +140,24 @@ class Plan:
     """The most that it makes."""
 
 
-def plan_of(spec: Spec, service: Service) -> Plan:
+def plan_of(body: Prompting, service: Service) -> Plan | None:
+    if body.search is None:
+        return None
+    if len(body.logit_bias or ()) > _MOST_BIASES_IN_SEARCH:
+        raise invalid("logit_bias", f"a search takes at most {_MOST_BIASES_IN_SEARCH} biases")
+
     def scorer(name: str) -> rc.search.Scorer:
         if name not in service.scorers:
             raise _specs.unknown("scorer", name, list(service.scorers))
         return service.scorers[name]
 
-    strategy = _specs.make("strategy", *_named("search", spec), _specs.STRATEGIES, scorer)
+    strategy = _specs.make("strategy", *_named("search", body.search), _specs.STRATEGIES, scorer)
     if isinstance(strategy, rc.search.Beam) and strategy.steps is None:
         # Half of a tree's nodes are left for those who explore it afterwards.
         steps = service.limits.tree_nodes // (2 * strategy.width * strategy.children) - 1
         strategy = dataclasses.replace(strategy, steps=max(steps, 1))
+    if isinstance(strategy, rc.search.Debate) and strategy.prompt.count("{answers}") > 1:
+        raise invalid("search", "a debate's prompt may show {answers} only once")
     sequences, rounds = _size(strategy)
     if (nodes := sequences * rounds) > (most := service.limits.tree_nodes):
         raise invalid("search", f"this search could make {nodes} nodes, and the limit is {most}")

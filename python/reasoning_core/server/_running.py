@@ -1,20 +1,32 @@
 """Runs the app under uvicorn, for the command line."""
 
 import asyncio
+import dataclasses
+import gc
 import ipaddress
+import resource
 import signal
 import socket
+import sys
 from collections.abc import Callable
 
 import uvicorn
+from fastapi import FastAPI
+from starlette.middleware import Middleware
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import reasoning_core as rc
 
+from ._connections import KEEP_ALIVE_SECONDS, guarded_protocol
 from ._errors import Refusal
+from ._limits import Limits
+from ._visits import visit_of
 
 _SECONDS_FOR_LAST_WORDS = 5
+# The event loop waits so long for the GIL after each system call, while another thread is busy.
+_SWITCH_SECONDS = 0.001
+_FILES_BESIDE_CONNECTIONS = 256
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -33,7 +45,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 def listen(bound: socket.socket) -> None:
     try:
-        bound.listen()
+        bound.listen(socket.SOMAXCONN)
     except OSError as error:
         raise rc.ArgumentError(f"the port was taken while the model loaded: {error}") from None
 
@@ -45,16 +57,20 @@ def is_loopback(host: str | None) -> bool:
         return (host or "").rpartition(".")[2] == "localhost"
 
 
-def for_local_names(app: ASGIApp) -> ASGIApp:
+def allow_only_local_names(app: FastAPI) -> None:
     """Otherwise any web page could point a name of its own at loopback, and use the server."""
+    app.user_middleware.append(Middleware(_for_local_names))  # Innermost, so that it is logged.
 
+
+def _for_local_names(app: ASGIApp) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             is_local = is_loopback(HTTPConnection(scope).url.hostname)
         except ValueError:
             is_local = False
         message = "without an API key, this server answers only as localhost. Give it --api-key."
-        await (app if is_local else Refusal(403, message).response())(scope, receive, send)
+        answer = app if is_local else visit_of(scope).refuse(Refusal(403, message)).response()
+        await answer(scope, receive, send)
 
     return guarded
 
@@ -73,16 +89,30 @@ class _DrainingServer(uvicorn.Server):
         deadline.cancel()
 
 
-def run(app: ASGIApp, gen: rc.Generator, bound: socket.socket, drain_seconds: int) -> None:
+def _with_room_for_connections(limits: Limits) -> Limits:
+    """The usual limit of 1,024 open files would let idle connections lock everyone else out."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    most = max(hard - _FILES_BESIDE_CONNECTIONS, hard // 2)
+    return dataclasses.replace(limits, connections=min(limits.connections, most))
+
+
+def run(
+    app: FastAPI, gen: rc.Generator, bound: socket.socket, limits: Limits, drain_seconds: int
+) -> None:
     """Until SIGTERM or Ctrl-C. Requests then have `drain_seconds` to finish, and get 503 after."""
     config = uvicorn.Config(
         app,
+        http=guarded_protocol(_with_room_for_connections(limits), app.state.metrics),
         lifespan="off",
         ws="none",
-        log_level="warning",
-        timeout_keep_alive=75,  # Longer than clients and proxies keep an idle connection.
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=drain_seconds + _SECONDS_FOR_LAST_WORDS,
     )
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # A full collection keeps the GIL, and need not go through what was imported.
     server = _DrainingServer(config, drain_seconds, gen.close)
     # uvicorn raises the signal again at its end, which would end us before the disk is written.
     for number in (signal.SIGTERM, signal.SIGINT):

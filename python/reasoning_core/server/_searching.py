@@ -1,36 +1,65 @@
-"""Searches, which run on threads and end when their tree is closed."""
+"""Searches, which run on threads, within their tenant's memory."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
 
 import reasoning_core as rc
 
+from .. import _describe
 from ._options import Plan
-from ._service import Service
+from ._service import Caller, Service
+from ._tenants import Lease, bytes_of_tokens
+
+_T = TypeVar("_T")
+_BYTES_FOR_NODE = 4096
+_BYTES_FOR_THREAD = 2**18
+# So large a quota changes nothing, and what is left of it tells how many tokens there have been.
+_ENDLESS = 2**60
 
 
-async def open_search(service: Service, problem: Any, options: dict[str, Any]) -> rc.search.Search:
-    return await service.in_thread(
-        lambda: rc.search.Search(service.gen, problem, **options),
-        undo=lambda search: search.tree.close(),
-    )
+def bytes_of_node(options: Mapping[str, Any]) -> int:
+    """Without its tokens. A node keeps the stops that it was sampled under."""
+    stop = options.get("stop") or ""
+    stops = len(stop) if isinstance(stop, str) else sum(map(len, stop))
+    return _BYTES_FOR_NODE + 8 * stops + 4 * len(options.get("stop_token_ids") or ())
 
 
-async def run_search(service: Service, search: rc.search.Search, plan: Plan) -> rc.search.Result:
-    return await service.in_thread(lambda: search.run(plan.strategy), stop=search.tree.close)
+class MeteredSearch:
+    def __init__(self, service: Service, state: rc.search.Search, plan: Plan) -> None:
+        self._service = service
+        self._plan = plan
+        self.state = state
+        self.tree = state.tree
+
+    @classmethod
+    async def open(cls, caller: Caller, ids: list[int], options: Any, plan: Plan) -> Self:
+        service = caller.service
+        state = await service.in_thread(
+            lambda: rc.search.Search(service.gen, ids, **options),
+            undo=lambda search: search.tree.close(),
+        )
+        state.tree.set_quota(_ENDLESS)
+        return cls(service, state, plan)
+
+    async def run(self, lease: Lease, work: Callable[[rc.search.Search], _T]) -> _T:
+        """It stops the search if the task is cancelled, or the tenant's memory runs out."""
+        node_bytes = bytes_of_node(self.state.options)
+        quota = self.tree.quota() or 0
+
+        def measure() -> int:
+            tokens = quota - (self.tree.quota() or 0)
+            return bytes_of_tokens(tokens) + node_bytes * min(tokens, self._plan.nodes)
+
+        biases = len(self.state.options.get("logit_bias") or ())
+        lease.take(_BYTES_FOR_THREAD + self._plan.sequences * (node_bytes + 8 * biases))
+        searching = self._service.in_thread(lambda: work(self.state), stop=self.state.stop)
+        return await lease.follow(searching, measure)
 
 
 def summary_of(found: rc.search.Result) -> dict[str, Any]:
-    names = ("answer", "tokens_generated", "tokens_shared", "tokens_pruned")
-    return {name: getattr(found, name) for name in names} | path_counts(found.endings)
-
-
-def path_counts(endings: Sequence[rc.search.Ending]) -> dict[str, int]:
-    return {
-        "paths": len(endings),
-        "paths_landed": sum(ending.is_landed for ending in endings),
-        "paths_cut": sum(ending.is_cut for ending in endings),
-    }
+    counts = ("tokens_generated", "tokens_shared", "tokens_pruned")
+    outcome = _describe.outcome(found.answer, found.votes, found.endings)
+    return outcome | {name: getattr(found, name) for name in counts}
 
 
 def completion_of(found: rc.search.Result) -> rc.Completion:

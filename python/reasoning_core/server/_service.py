@@ -1,11 +1,10 @@
-"""What the routes share: the model, the tenants, and the room that each has."""
+"""What the routes share, and what each request may do with it."""
 
 import asyncio
 import contextlib
 import hashlib
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -13,19 +12,22 @@ from fastapi import Request
 
 import reasoning_core as rc
 
-from .. import _checks
+from .. import _checks, _grammar
 from .._specs import SCORERS
-from . import _bodies
-from ._errors import Refusal, invalid
+from . import _receiving
+from ._errors import Refusal
+from ._fields import FieldRule
 from ._handover import Handover, Prompt
 from ._limits import Limits
 from ._metrics import Metrics
+from ._receiving import Kind
+from ._tenants import Lease, Tenants
+from ._visits import visit_of
 
 _T = TypeVar("_T")
-_Kind = TypeVar("_Kind", bound=_bodies.Body)
-# Threads are made as they are needed, and each that waits for the engine has a place in a queue.
-_MOST_THREADS = 4096
-_BYTES_PARSED_IN_PLACE = 2**14
+# Threads are made as they are needed. The limits on each tenant bound them, and not this.
+_MOST_THREADS = 2**20
+_LARGE_BODY_BYTES = 2**18
 _EVENTS_IN_SECOND = 200
 _LONGEST_PAUSE = 0.1
 
@@ -51,12 +53,16 @@ class Service:
         self.gen = gen
         self.model = model
         self.limits = limits
+        self.context_length = gen.info().context_length
         self.scorers = {**SCORERS, **scorers}
         self.defaults = {name: value for name, value in defaults.items() if value is not None}
+        if "json_schema" in self.defaults:  # So that a request's own grammar takes its place.
+            self.defaults["grammar"] = _grammar.from_schema(self.defaults.pop("json_schema"))
         self.metrics = Metrics(gen, model)
-        self._handover = handover
+        self.tenants = Tenants(limits)
+        self.field_rule = FieldRule()
+        self.handover = handover
         self._namespaces = None if api_keys is None else self._by_digest(api_keys)
-        self._in_flight: Counter[str] = Counter()
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "reasoning-core-server")
 
     def _by_digest(self, api_keys: Mapping[str, str]) -> dict[bytes, str]:
@@ -64,7 +70,11 @@ class Service:
             raise rc.ArgumentError("api_keys must map at least one key to its namespace")
         for key, namespace in api_keys.items():
             _checks.api_key("an API key", key)
-            if not isinstance(namespace, str) or len(namespace.encode()) > 1024:
+            if (
+                not isinstance(namespace, str)
+                or len(namespace.encode()) > 1024
+                or "\0" in namespace
+            ):
                 raise rc.ArgumentError("a key's namespace must be text of at most 1,024 bytes")
         return {_digest(key): namespace for key, namespace in api_keys.items()}
 
@@ -72,68 +82,27 @@ class Service:
     def needs_key(self) -> bool:
         return self._namespaces is not None
 
-    def namespace(self, request: Request) -> str:
-        """The caller's. Every route under /v1 starts here."""
+    def caller(self, request: Request) -> "Caller":
+        """Every route that needs a key starts here."""
         if self._namespaces is None:
-            return ""
+            return Caller(self, request, "")
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         found = self._namespaces.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
         if found is None:
             message = "send a valid API key in the header Authorization: Bearer KEY"
             raise Refusal(401, message, code="invalid_api_key")
-        return found
-
-    async def read(self, request: Request, kind: type[_Kind]) -> _Kind:
-        data = await _bodies.receive(request, self.limits)
-        if len(data) <= _BYTES_PARSED_IN_PLACE:
-            return _bodies.parse(data, kind, self.limits)
-        return await self.in_thread(lambda: _bodies.parse(data, kind, self.limits))
+        return Caller(self, request, found)
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, self.model):
-            message = f"this server has only the model {self.model!r}, not {model!r}"
+            message = f"this server has only the model {self.model!r}, not {str(model)[:200]!r}"
             raise Refusal(404, message, param="model", code="model_not_found")
-
-    @contextlib.contextmanager
-    def place_in_queue(self, namespace: str, sequences: int, param: str = "n") -> Iterator[None]:
-        most = min(self.limits.n, self.limits.queue)
-        if sequences > most:
-            raise invalid(
-                param, f"a request runs at most {most} sequences at once, not {sequences}"
-            )
-        if self._in_flight[namespace] + sequences > self.limits.queue:
-            message = f"at most {self.limits.queue} sequences can run or wait. Try again shortly."
-            raise Refusal(429, message, code="queue_full")
-        self._in_flight[namespace] += sequences
-        try:
-            yield
-        finally:
-            self._in_flight[namespace] -= sequences
-
-    async def hand_over(self, prompt: Any, options: Mapping[str, Any]) -> None:
-        """Has a prefill worker compute these ids or messages, if that is worth it."""
-        if self._handover is None or options.get("prompt_logprobs") is not None:
-            return
-        handover = self._handover
-
-        def prepare() -> Prompt | None:
-            self.gen.generate_many([], **options)  # It checks them.
-            to_template: Any = {
-                name: options.get(name) for name in ("tools", "chat_template_kwargs")
-            }
-            is_chat = prompt and isinstance(prompt[0], Mapping)
-            ids = self.gen.tokenize(prompt, **to_template) if is_chat else prompt
-            return handover.prepare(options["namespace"], ids)
-
-        prepared = await self.in_thread(prepare)
-        if prepared and (succeeded := await handover.prefill(prepared)) is not None:
-            self.metrics.count_handover(succeeded)
 
     def seconds_to_next_event(self) -> float:
         """An event costs the same for one token as for several, and each waking of this thread
         holds up the model's. So under load, all streams send together, and less often.
         """
-        period = min(self._in_flight.total() / _EVENTS_IN_SECOND, _LONGEST_PAUSE)
+        period = min(max(self.tenants.sequences, 1) / _EVENTS_IN_SECOND, _LONGEST_PAUSE)
         return period - time.monotonic() % period
 
     async def in_thread(
@@ -142,9 +111,10 @@ class Service:
         undo: Callable[[_T], Any] | None = None,
         stop: Callable[[], Any] | None = None,
     ) -> _T:
-        """If the task is cancelled, it calls `stop`, waits for the work, and calls `undo` on it.
+        """For work that mostly waits for the engine, and has a place in its tenant's queue.
 
-        So work never outlasts its place in the queue.
+        If the task is cancelled, it calls `stop`, waits for the work, and calls `undo` on it. So
+        work never outlasts its place.
         """
         future = asyncio.get_running_loop().run_in_executor(self._threads, work)
         try:
@@ -157,3 +127,56 @@ class Service:
                 if undo:
                     undo(result)
             raise
+
+
+class Caller:
+    """One request of a known tenant. Its lease ends when its reply has been sent."""
+
+    def __init__(self, service: Service, request: Request, namespace: str) -> None:
+        self.service = service
+        self.tenant = service.tenants.named(namespace)
+        self.visit = visit_of(request.scope)
+        self.visit.namespace = namespace
+        self.lease = self.visit.cleanup.enter_context(Lease(self.tenant))
+        self.has_large_body = False
+        self._request = request
+
+    async def read(self, kind: type[Kind]) -> Kind:
+        service = self.service
+        data = await _receiving.receive(self._request, service.limits, self.lease)
+        self.has_large_body = len(data) > _LARGE_BODY_BYTES
+
+        def parse() -> tuple[Kind, int]:
+            return _receiving.parse(data, kind, service.limits, service.field_rule)
+
+        if len(data) <= _receiving.SMALL_BYTES:
+            return parse()[0]
+        body, values_bytes = await self.prepare(parse)
+        self.lease.take(values_bytes)
+        return body
+
+    async def prepare(self, work: Callable[[], _T], undo: Callable[[_T], Any] | None = None) -> _T:
+        """For work that grows with the body. Large ones take turns, and let small ones pass."""
+        if not self.has_large_body:
+            return await self.compute(work, undo)
+        async with self.tenant.large_jobs:
+            return await self.service.in_thread(work, undo)
+
+    async def compute(self, work: Callable[[], _T], undo: Callable[[_T], Any] | None = None) -> _T:
+        """For other work that keeps a processor busy, such as writing a reply."""
+        async with self.tenant.small_jobs:
+            return await self.service.in_thread(work, undo)
+
+    async def hand_over(self, ids: list[int], options: Mapping[str, Any]) -> None:
+        """Has a prefill worker compute these ids, if that is worth it."""
+        service = self.service
+        if (handover := service.handover) is None:
+            return
+
+        def check() -> Prompt | None:
+            service.gen.generate_many([], **options)  # It checks them.
+            return handover.prepare(options["namespace"], options.get("cache_salt"), ids)
+
+        prompt = await self.prepare(check)
+        if prompt and (succeeded := await handover.prefill(prompt)) is not None:
+            service.metrics.count_handover(succeeded)

@@ -2,48 +2,63 @@
 
 import dataclasses
 import json
+import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._grammar import SPACE, json_rule
-from ._bodies import Chat, Function, Tool
+from ._bodies import AllowedTools, Chat, Tool
 from ._errors import invalid
 
+_BETWEEN_CALLS = re.compile(r"[\s;]+")
 _ANY_OBJECT = {"type": "object"}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """A call is a JSON object between two tags or, if they are empty, the whole answer."""
+    """A call is a JSON object between two tags. If they are empty, calls are the whole answer."""
 
     open: str
     close: str
     arguments: str
+    between_calls: str
 
     def write(self, name: str, arguments: object) -> str:
         call = json.dumps({"name": name, self.arguments: arguments}, ensure_ascii=False)
         return f"{self.open}\n{call}\n{self.close}".strip()
 
 
-TAGGED = Dialect("<tool_call>", "</tool_call>", "arguments")  # Qwen, SmolLM3 and Hermes.
-BARE = Dialect("", "", "parameters")  # Llama 3.1 and later.
+TAGGED = Dialect("<tool_call>", "</tool_call>", "arguments", "\n")  # Qwen, SmolLM3 and Hermes.
+BARE = Dialect("", "", "parameters", "; ")  # Llama 3.1 and later.
 
 
-def _callable(chat: Chat) -> list[Function]:
-    functions = [tool.function for tool in chat.tools]
-    if not isinstance(chat.tool_choice, Tool):
-        return functions
-    name = chat.tool_choice.function.name
-    chosen = [function for function in functions if function.name == name]
-    if not chosen:
-        raise invalid("tool_choice", f"tool_choice names {name}, which is not among the tools")
-    return chosen
+def callable_tools(chat: Chat) -> list[Tool]:
+    """Those that the model may call."""
+    _check_tools(chat)
+    choice = chat.tool_choice
+    tools = {tool.function.name: tool for tool in chat.tools}
+    if not isinstance(choice, Tool | AllowedTools):
+        return [] if choice == "none" else list(tools.values())
+    chosen = [choice] if isinstance(choice, Tool) else choice.allowed_tools.tools
+    names = dict.fromkeys(tool.function.name for tool in chosen)
+    if unknown := names.keys() - tools.keys():
+        message = f"tool_choice names {unknown.pop()}, which is not among the tools"
+        raise invalid("tool_choice", message)
+    if not names and _is_call_required(chat):
+        raise invalid("tool_choice", "tool_choice requires a call, but allows no tool")
+    return [tools[name] for name in names]
 
 
-def may_call(chat: Chat) -> bool:
-    if not chat.tools and chat.tool_choice not in (None, "none", "auto"):
+def _is_call_required(chat: Chat) -> bool:
+    if isinstance(chat.tool_choice, AllowedTools):
+        return chat.tool_choice.allowed_tools.mode == "required"
+    return chat.tool_choice not in (None, "none", "auto")
+
+
+def _check_tools(chat: Chat) -> None:
+    if not chat.tools and _is_call_required(chat):
         raise invalid("tool_choice", "this tool_choice needs tools")
     if len({tool.function.name for tool in chat.tools}) < len(chat.tools):
         raise invalid("tools", "two tools have the same name")
@@ -51,32 +66,37 @@ def may_call(chat: Chat) -> bool:
         (tool.function.parameters or {}).get("type", "object") != "object" for tool in chat.tools
     ):
         raise invalid("tools", 'the parameters of a tool must have the type "object"')
-    return bool(chat.tools) and chat.tool_choice != "none"
 
 
-def grammar(chat: Chat, dialect: Dialect, schema: Mapping[str, Any] | None) -> str | None:
-    """For an answer that is calls, or else `schema` or text. None if the model is left free."""
-    functions = _callable(chat)
-    optional = chat.tool_choice in (None, "auto")
+def grammar(chat: Chat, dialect: Dialect, otherwise: str | None) -> str | None:
+    """For an answer that is calls, or else the grammar `otherwise` or text.
+
+    It is None if the model is left free.
+    """
+    functions = [tool.function for tool in callable_tools(chat)]
+    optional = not _is_call_required(chat)
     promised = any(function.strict for function in functions) or not chat.parallel_tool_calls
-    if optional and schema is None and not promised:
+    if optional and otherwise is None and not promised and len(functions) == len(chat.tools):
         return None
-    several = chat.parallel_tool_calls and dialect.open and not isinstance(chat.tool_choice, Tool)
+    several = chat.parallel_tool_calls and not isinstance(chat.tool_choice, Tool)
     opening, closing = (
         f"{json.dumps(tag)} " if tag else "" for tag in (dialect.open, dialect.close)
     )
     rest = f"{SPACE} call" + (f" {SPACE} {closing}" if closing else "")
-    calls = rest + (f"({SPACE} {opening}{rest})*" if several else "")
+    again = f"{SPACE} {opening}" if opening else '";" '
+    calls = rest + (f" ({again}{rest})*" if several else "")
     rules = [f"call: {' | '.join(f'call_{i}' for i in range(len(functions)))}"]
     for i, function in enumerate(functions):
         head = f'{{"name": "{function.name}", "{dialect.arguments}": '
         parameters = _ANY_OBJECT | (function.parameters or _NO_PARAMETERS)
         rules.append(f'call_{i}: {json.dumps(head)} arguments_{i} "}}"')
-        rules.append(f"arguments_{i}: {json_rule(parameters, lenient=not function.strict)}")
+        name = f"the parameters of {function.name}"
+        rule = json_rule(parameters, lenient=not function.strict, name=name)
+        rules.append(f"arguments_{i}: {rule}")
     start = f"{SPACE} {opening}{calls}" if opening else calls
-    if optional and schema is not None:
-        start += f" | {SPACE} value"
-        rules.append(f"value: {json_rule(schema)}")
+    if optional and otherwise is not None:
+        start += " | otherwise"
+        rules.append(f"otherwise: %lark {{\n{otherwise}\n}}")
     elif optional and opening:
         start = f"TEXT | lead {calls}"
         rules += ["TEXT: /(?s:.*)/", f"lead[lazy]: TEXT {opening}"]
@@ -92,6 +112,20 @@ def _without_tag(text: str, tag: str) -> str:
     return before if start and tag.startswith(start + rest) else text
 
 
+def _objects_in(text: str) -> list[str]:
+    """The JSON values that make up `text`, with semicolons or white space between, or else none."""
+    found, start = [], len(text) - len(text.lstrip())
+    while start < len(text):
+        try:
+            _, end = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            return []
+        found.append(text[start:end])
+        gap = _BETWEEN_CALLS.match(text, end)
+        start = gap.end() if gap else end
+    return found
+
+
 class CallReader:
     """Splits an answer, as it comes, into content and calls. What is not a call stays content."""
 
@@ -101,6 +135,11 @@ class CallReader:
         self._held = ""
         self._has_content = False
         self.calls: list[dict[str, Any]] = []
+
+    @property
+    def unread(self) -> int:
+        """The characters that are held back, which each read goes through again."""
+        return len(self._held)
 
     def read(self, text: str, last: bool = False) -> str:
         """Gives the content that is now certain, and adds to `calls`."""
@@ -114,7 +153,11 @@ class CallReader:
         if may_be_call and not last:
             return ""
         held, self._held = self._held, ""
-        return "" if may_be_call and self._take_call(held) else held
+        calls = list(map(self._call_in, _objects_in(held))) if may_be_call else []
+        if not calls or None in calls:
+            return held
+        self.calls += filter(None, calls)
+        return ""
 
     def _read_tagged(self, new: str, last: bool) -> str:
         opening, closing = self._dialect.open, self._dialect.close
@@ -126,7 +169,9 @@ class CallReader:
             if end is None:
                 break
             inside = _without_tag(self._held[start + len(opening) : end], closing)
-            content += self._held[:start].rstrip() if self._take_call(inside) else self._held[:end]
+            if call := self._call_in(inside):
+                self.calls.append(call)
+            content += self._held[:start].rstrip() if call else self._held[:end]
             self._held = self._held[end:]
         # White space around calls is no content, so it waits for what follows.
         certain = self._held[
@@ -153,7 +198,7 @@ class CallReader:
         is_partial = start >= 0 and self._dialect.open.startswith(self._held[start:])
         return start if is_partial else len(self._held)
 
-    def _take_call(self, text: str) -> bool:
+    def _call_in(self, text: str) -> dict[str, Any] | None:
         try:
             call = json.loads(text)
             name = call["name"]
@@ -161,12 +206,9 @@ class CallReader:
             if isinstance(arguments, str):
                 arguments = json.loads(arguments)
             if name not in self._names or not isinstance(arguments, dict):
-                return False
+                return None
             written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         except (ValueError, TypeError, KeyError, RecursionError):
-            return False
+            return None
         function = {"name": name, "arguments": written}
-        self.calls.append(
-            {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-        )
-        return True
+        return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}

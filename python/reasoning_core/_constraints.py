@@ -1,0 +1,82 @@
+"""Compiles grammars for one engine, within limits of time and memory, and keeps the recent ones."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from pathlib import Path
+
+from . import _core
+from ._errors import ArgumentError, Error, missing_extra
+
+_MOST_TEXT_BYTES = 2**18
+_TRIAL_SECONDS = 1
+_TRIAL_BYTES = 2**27
+_LEAST_BYTES = 2**15
+_MOST_BYTES = 2**25
+_CACHE_BYTES = 2**26
+_LONGEST_REASON = 500
+
+
+class Constraints:
+    def __init__(self, engine: _core.Engine) -> None:
+        try:
+            from llguidance import _lib
+        except ModuleNotFoundError as error:
+            raise missing_extra("a schema or a grammar", "grammar", error) from None
+        self._library = str(_lib.__file__)
+        self._compiler = _core.GrammarCompiler(engine, os.fsencode(self._library))
+        self._lock = threading.Lock()
+        # By namespace, so that timing tells one nothing about another's schemas.
+        self._recent: OrderedDict[tuple[str, str], tuple[_core.Constraint, int]] = OrderedDict()
+        self._bytes = 0
+
+    def of(self, lark: str, namespace: str) -> _core.Constraint:
+        if len(lark.encode()) > _MOST_TEXT_BYTES or "\0" in lark:
+            raise ArgumentError("a schema or a grammar has at most 256 KiB, and no zero byte")
+        key = namespace, lark
+        with self._lock:
+            if key in self._recent:
+                self._recent.move_to_end(key)
+                return self._recent[key][0]
+        try:
+            fitted, size = self._try(lark)
+            constraint = self._compiler.compile(fitted, namespace.partition("\0")[0], size)
+        except ArgumentError as error:
+            reason = str(error)[:_LONGEST_REASON]
+            raise ArgumentError(f"cannot enforce this schema or grammar: {reason}") from None
+        self._keep(key, constraint, size + len(lark))
+        return constraint
+
+    def _try(self, lark: str) -> tuple[str, int]:
+        """The grammar that is to be compiled here, and about the bytes that it will take."""
+        script = Path(__file__).with_name("_grammar_trial.py")
+        command = [sys.executable, "-I", "-S", script, self._library, _TRIAL_SECONDS, _TRIAL_BYTES]
+        done = subprocess.run(list(map(str, command)), input=lark.encode(), capture_output=True)
+        if done.returncode == -signal.SIGPROF:
+            raise ArgumentError(
+                f"it takes more than {_TRIAL_SECONDS} s to compile. Simplify its patterns."
+            )
+        too_large = ArgumentError(f"it takes more than {_MOST_BYTES >> 20} MiB once it is compiled")
+        if done.returncode < 0 or b"MemoryError" in done.stderr:
+            raise too_large
+        if not done.stdout:
+            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise Error(f"a grammar cannot be tried in a process of its own: {cause}")
+        verdict = json.loads(done.stdout)
+        if "error" in verdict:
+            raise ArgumentError(verdict["error"])
+        if verdict["bytes"] > _MOST_BYTES:
+            raise too_large
+        return verdict["grammar"], max(verdict["bytes"], _LEAST_BYTES)
+
+    def _keep(self, key: tuple[str, str], constraint: _core.Constraint, size: int) -> None:
+        with self._lock:
+            if key not in self._recent:
+                self._recent[key] = constraint, size
+                self._bytes += size
+            while self._bytes > _CACHE_BYTES:
+                self._bytes -= self._recent.popitem(last=False)[1][1]

@@ -1,0 +1,149 @@
+"""Limits on a connection before it has shown a key: its headers, its silence, and their number."""
+
+import asyncio
+import functools
+from collections import OrderedDict
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ._errors import Refusal
+from ._limits import Limits
+from ._metrics import Metrics
+from ._visits import access_log
+
+KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection.
+_MOST_HEADERS = 256
+_MOST_PIPELINED = 16
+
+
+def guarded_protocol(limits: Limits, metrics: Metrics) -> Any:
+    """For the `http` setting of one uvicorn server."""
+    return functools.partial(_Guarded, limits, metrics, OrderedDict())
+
+
+class _Guarded(HttpToolsProtocol):
+    """uvicorn's own protocol sets none of these limits."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        metrics: Metrics,
+        idle: OrderedDict["_Guarded", None],
+        **arguments: Any,
+    ) -> None:
+        super().__init__(**arguments)
+        self._limits = limits
+        self._metrics = metrics
+        self._idle = idle  # The server's connections with no request under way, oldest first.
+        self._head_bytes = 0  # Since the last byte that belonged to a body.
+        self._is_between_requests = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._app, self.app = self.app, self._answer
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._wait(self._limits.header_seconds)
+        if len(self.connections) > self._limits.connections:
+            next(iter(self._idle)).drop("too_many_connections")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_between_requests:
+            self._is_between_requests = False
+            self._wait(self._limits.header_seconds)
+        # The parser never gets more than the limit has room for, since it would keep it all.
+        rest = memoryview(data)
+        while rest and not self.transport.is_closing():
+            if (room := self._limits.header_bytes - self._head_bytes) <= 0:
+                self._refuse_headers()
+                return
+            self._head_bytes += min(room, len(rest))
+            super().data_received(bytes(rest[:room]))
+            rest = rest[room:]
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) < _MOST_HEADERS:
+            super().on_header(name, value)
+        elif not self.transport.is_closing():
+            self._refuse_headers()
+
+    def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            self.drop("too_many_pipelined")
+        if self.transport.is_closing():
+            raise ConnectionAbortedError  # It ends the parsing.
+        self._head_bytes = 0
+        self._stop_waiting()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if self.cycle.response_complete:  # It was refused before all its body had come.
+            self._rest()
+
+    def on_response_complete(self) -> None:
+        has_next = bool(self.pipeline)
+        super().on_response_complete()
+        if not has_next:
+            self._rest()
+
+    def send_400_response(self, msg: str) -> None:
+        if not self.transport.is_closing():
+            self._metrics.count_reply(400)
+            super().send_400_response(msg)
+
+    async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
+        cycle = send.__self__
+        await self._app(scope, receive, send)
+        # A close would wait for ever to send what a stalled client has not read.
+        if not cycle.response_complete:
+            cycle.disconnected = True
+            self.transport.abort()
+
+    def _rest(self) -> None:
+        """uvicorn closes it a second sooner, unless the client does not even read."""
+        self._is_between_requests = True
+        self._wait(KEEP_ALIVE_SECONDS + 1)
+
+    def _wait(self, seconds: float) -> None:
+        self._stop_waiting()
+        if self in self.connections:
+            self._idle[self] = None
+            self._timer = self.loop.call_later(seconds, self.drop, "silent")
+
+    def _stop_waiting(self) -> None:
+        self._idle.pop(self, None)
+        if self._timer:
+            self._timer.cancel()
+
+    def drop(self, cause: str) -> None:
+        self._stop_waiting()
+        if not self.transport.is_closing():
+            self._metrics.count_abort(cause)
+            access_log.info("%s dropped: %s", self._peer, cause)
+        self.transport.abort()
+
+    def _refuse_headers(self) -> None:
+        message = (
+            f"a request has at most {_MOST_HEADERS} headers, of {self._limits.header_bytes:,} bytes"
+        )
+        body = bytes(Refusal(431, message).response().body)
+        self._metrics.count_reply(431)
+        access_log.warning("%s - - 431 error=headers_too_large", self._peer)
+        self.transport.write(
+            b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+            b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        self.transport.close()
+
+    @property
+    def _peer(self) -> str:
+        return self.client[0] if self.client else "-"

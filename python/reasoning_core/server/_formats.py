@@ -1,0 +1,89 @@
+"""The ways in which a request says what form its answer must have, each as a grammar."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from llguidance import gbnf_to_lark
+
+from .._grammar import from_schema
+from ._bodies import Generating, ResponseFormat, StructuredOutputs
+from ._errors import invalid
+
+_ANY_OBJECT = {"type": "object"}
+_LONGEST_GRAMMAR = 2**18
+_LONGEST_GBNF = 2**16
+
+
+def grammar_of(body: Generating) -> str | None:
+    """In llguidance's dialect of Lark, or None if the request leaves its answer free."""
+    parts = body.structured_outputs or StructuredOutputs()
+    is_text = body.response_format is None or body.response_format.type == "text"
+    ways: list[tuple[str, Any, Callable[[Any], str]]] = [
+        ("response_format", None if is_text else body.response_format, _from_response_format),
+        ("structured_outputs.json", parts.schema_, _from_json),
+        ("structured_outputs.json_object", _ANY_OBJECT if parts.json_object else None, _from_json),
+        ("structured_outputs.regex", parts.regex, _from_regex),
+        ("structured_outputs.choice", parts.choice, _from_choice),
+        ("structured_outputs.grammar", parts.grammar, _from_grammar),
+        ("json_schema", body.json_schema, _from_json),
+        ("regex", body.regex, _from_regex),
+        ("ebnf", body.ebnf, _from_grammar),
+        ("guided_json", body.guided_json, _from_json),
+        ("guided_regex", body.guided_regex, _from_regex),
+        ("guided_choice", body.guided_choice, _from_choice),
+        ("guided_grammar", body.guided_grammar, _from_grammar),
+    ]
+    given = [way for way in ways if way[1] is not None]
+    if not given:
+        return None
+    param, value, convert = given[-1]
+    if len(given) > 1:
+        raise invalid(param, f"give either {given[0][0]} or {param}, not both")
+    if isinstance(value, str) and len(value) > _LONGEST_GRAMMAR:
+        raise invalid(param, f"{param} has at most 256 KiB")
+    try:
+        return convert(value)
+    except (ValueError, RecursionError) as error:
+        raise invalid(param, f"{param}: {error}") from None
+
+
+def _from_response_format(wanted: ResponseFormat) -> str:
+    if wanted.type == "json_object":
+        return from_schema(_ANY_OBJECT)
+    if wanted.json_schema is None:
+        raise ValueError("the type json_schema needs the field json_schema")
+    return from_schema(wanted.json_schema.value, lenient=not wanted.json_schema.strict)
+
+
+def _from_json(schema: str | dict[str, Any]) -> str:
+    return from_schema(json.loads(schema) if isinstance(schema, str) else schema)
+
+
+def _from_regex(pattern: str) -> str:
+    """What would end Lark's literal is escaped. What is escaped already is passed over."""
+    if not pattern:
+        raise ValueError("it is empty")
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+    inside = re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern)
+    return f"start: /{inside}/"
+
+
+def _from_choice(choices: list[str]) -> str:
+    if not choices:
+        raise ValueError("it is empty")
+    literals = [json.dumps(one, ensure_ascii=False) for one in choices]
+    return f"start: CHOICE\nCHOICE: {' | '.join(literals)}"
+
+
+def _from_grammar(text: str) -> str:
+    """It is Lark already, or llama.cpp's GBNF."""
+    if gbnf_to_lark.is_lark_syntax(text):
+        return text
+    if len(text) > _LONGEST_GBNF:
+        raise ValueError("a grammar in GBNF has at most 64 KiB")
+    try:
+        return gbnf_to_lark.gbnf_to_lark(text)
+    except Exception as error:  # The library raises nothing more specific.
+        raise ValueError(f"it is neither Lark nor GBNF: {error}") from None

@@ -1,0 +1,128 @@
+"""From a request's bytes to its body, within limits of size, time and memory."""
+
+import asyncio
+import json
+import re
+from typing import Any, NoReturn, TypeVar
+
+from fastapi import Request
+from pydantic import ValidationError
+from starlette.requests import ClientDisconnect
+
+from ._bodies import Body
+from ._errors import Refusal, invalid
+from ._fields import FieldRule
+from ._limits import Limits
+from ._tenants import Lease
+
+Kind = TypeVar("Kind", bound=Body)
+SMALL_BYTES = 2**13
+"""A body of this size is parsed on the event loop, and is taken even when memory is short."""
+
+# The closing quote is optional, or else each quote of an unclosed string would start a new search.
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.){0,4096}+("?)|[\[\]{}]', re.DOTALL)
+_REST_OF_STRING = re.compile(r'(?:[^"\\]++|\\.){0,4096}+("?)', re.DOTALL)
+# Estimates of what Python takes for each of these, once it is parsed and checked.
+_BYTES_FOR_BYTE, _BYTES_FOR_ITEM, _BYTES_FOR_COMMA = 4, 192, 32
+_BYTES_FOR_REQUEST = 2**17  # For its buffers and tasks.
+
+
+async def receive(request: Request, limits: Limits, lease: Lease) -> bytearray:
+    """Only JSON's type is taken, so that another site's page cannot post without asking first."""
+    too_large = Refusal(413, f"a body has at most {limits.body_bytes:,} bytes")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared[:20]) > limits.body_bytes:
+        raise too_large
+    if declared.strip("0") or "transfer-encoding" in request.headers:
+        lease.take(_BYTES_FOR_REQUEST, is_new_work=False)
+    data = bytearray()
+    try:
+        async with asyncio.timeout(limits.stall_seconds) as deadline:
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limits.body_bytes:
+                    raise too_large
+                if len(data) > SMALL_BYTES:
+                    lease.take(_BYTES_FOR_BYTE * len(chunk))
+                deadline.reschedule(asyncio.get_running_loop().time() + limits.stall_seconds)
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(408, "the body stopped before its end") from None
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if data and kind != "application/json":
+        raise Refusal(415, "send the body with the header Content-Type: application/json")
+    return data
+
+
+def parse(data: bytearray, kind: type[Kind], limits: Limits, rule: FieldRule) -> tuple[Kind, int]:
+    """The body, and about the bytes that its values take beyond their text."""
+    try:
+        text = data.decode("utf-8-sig") or "{}"
+        items = _count_items(text, limits)
+        # The parser keeps the GIL except while it calls Python, so it is given functions to call.
+        value = json.loads(
+            text,
+            parse_int=lambda digits: int(digits),
+            parse_float=lambda digits: float(digits),
+            object_hook=lambda fields: fields,
+            parse_constant=_refuse_constant,
+        )
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise Refusal(400, "the body must be a JSON object")
+    try:
+        body = kind.model_validate(rule.own_fields(value, kind))
+    except ValidationError as error:
+        raise _first_fault(error) from None
+    return body, _BYTES_FOR_ITEM * items + _BYTES_FOR_COMMA * text.count(",")
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+def _count_items(text: str, limits: Limits) -> int:
+    """Its strings, arrays and objects, which are refused before any of them is made."""
+    items = depth = end = 0
+    while found := _STRING_OR_BRACKET.search(text, end):
+        first, end = text[found.start()], found.end()
+        depth += (first in "[{") - (first in "]}")
+        items += first not in "]}"
+        if depth < 0:
+            break  # The parser will say what is wrong.
+        if depth > limits.nesting:
+            raise Refusal(400, f"a body nests at most {limits.nesting} levels deep")
+        if items > limits.body_items:
+            message = f"a body has at most {limits.body_items:,} strings, arrays and objects"
+            raise Refusal(400, message)
+        if first == '"' and not found[1]:
+            end = _end_of_string(text, end)
+    return items
+
+
+def _end_of_string(text: str, end: int) -> int:
+    """One with many escapes is read in stretches, between which the GIL can change hands."""
+    while (rest := _REST_OF_STRING.match(text, end)) and rest.end() > end:
+        end = rest.end()
+        if rest[1]:
+            break
+    return end
+
+
+def _first_fault(error: ValidationError) -> Refusal:
+    """Of a union's faults, the one that got furthest into the value."""
+    faults = error.errors(include_url=False, include_input=False)
+    field = faults[0]["loc"][:1]
+    fault = max((one for one in faults if one["loc"][:1] == field), key=lambda one: len(one["loc"]))
+    steps = _steps(fault["loc"])
+    param = ".".join(steps)
+    if fault["type"] == "extra_forbidden":
+        return Refusal(400, f"{param} is not supported.", param=param, code="unsupported_parameter")
+    wanted = dict.fromkeys(one["msg"] for one in faults if _steps(one["loc"]) == steps)
+    return invalid(param, f"{param}: " + " or ".join(wanted).replace("or Input should be", "or"))
+
+
+def _steps(location: tuple[Any, ...]) -> list[str]:
+    """Without those that only name a member of a union."""
+    steps = map(str, location)
+    return [step for step in steps if "[" not in step and step != "str" and not step[:1].isupper()]

@@ -1,0 +1,51 @@
+"""/tokenize and /detokenize, as vLLM has them."""
+
+from ._bodies import Detokenize, Tokenize, one_of
+from ._choices import Json
+from ._encoding import LazyText, array
+from ._errors import invalid
+from ._logprobs import Vocabulary
+from ._messages import Template
+from ._options import template_arguments
+from ._service import Caller
+
+# Clients count a text in order to shorten it, so it may be longer than the context.
+_MOST_TOKENS = 2**19
+_BYTES_FOR_TOKEN = 48
+
+
+async def tokenize(caller: Caller, body: Tokenize, template: Template) -> Json:
+    service, gen = caller.service, caller.service.gen
+    service.check_model(body.model)
+    given, most = one_of(body, "prompt", "messages"), max(_MOST_TOKENS, service.context_length)
+
+    def work() -> list[int]:
+        if isinstance(given, str):
+            adds = body.add_special_tokens is not False
+            return gen.tokenize(given, add_special_tokens=adds, limit=most)
+        if body.add_special_tokens:
+            raise invalid("add_special_tokens", "a chat has only its template's special tokens")
+        messages, tools = template.prepare(given, body.tools)
+        arguments = template_arguments(body, body.reasoning_effort, service.defaults)
+        return gen.tokenize(messages, tools=tools, chat_template_kwargs=arguments, limit=most)
+
+    ids = await caller.prepare(work)
+    caller.lease.take(_BYTES_FOR_TOKEN * len(ids))
+    piece = Vocabulary(gen).piece
+    names = array((piece(token)[0] for token in ids), len(ids)) if body.return_token_strs else None
+    return {
+        "count": len(ids),
+        "max_model_len": service.context_length,
+        "tokens": array(ids, len(ids)),
+        "token_strs": names,
+    }
+
+
+async def detokenize(caller: Caller, body: Detokenize) -> Json:
+    service = caller.service
+    service.check_model(body.model)
+    if len(body.tokens) > (most := max(_MOST_TOKENS, service.context_length)):
+        raise invalid("tokens", f"at most {most} tokens can be turned into text at once")
+    text = await caller.prepare(lambda: service.gen.detokenize(body.tokens))
+    caller.lease.take(4 * len(text))
+    return {"prompt": LazyText(text)}

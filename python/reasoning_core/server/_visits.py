@@ -1,0 +1,117 @@
+"""Gives each request an id, and counts and logs it once it is over."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import re
+import secrets
+import time
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ._errors import Refusal, loggable, refusal_for
+from ._metrics import Metrics
+
+access_log = logging.getLogger(f"{__package__}.access")
+_IN_SCOPE = "reasoning_core.visit"
+_CLIENT_LOST = 499  # As nginx has it.
+
+
+@dataclasses.dataclass
+class Visit:
+    """What is known of one request. It never holds a prompt or a key."""
+
+    id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(12))
+    has_own_id: bool = False
+    arrival: float = dataclasses.field(default_factory=time.monotonic)
+    namespace: str | None = None
+    status: int | None = None
+    refusal: Refusal | None = None
+    """In a stream, it comes after the status 200."""
+    abort: str | None = None
+    """Why the reply was given up: "disconnected" or "stalled"."""
+    tokens: tuple[int, int] | None = None
+    """Of the prompt and of the completion."""
+    is_routine: bool = False
+    """Probes and polls come so often that they are logged only when they fail."""
+    cleanup: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+
+    def offer_id(self, given: str | None) -> None:
+        """The first that is safe in a header and in a log is taken."""
+        if given and not self.has_own_id and re.fullmatch(r"[!#-\[\]-~]{1,128}", given):
+            self.id, self.has_own_id = given, True
+
+    def refuse(self, error: Exception) -> Refusal:
+        refusal = refusal_for(error, self.id)
+        # A copy, since the error's traceback would keep all that the request has in memory.
+        self.refusal = Refusal(refusal.status, str(refusal), param=refusal.param, code=refusal.code)
+        return self.refusal
+
+
+def visit_of(scope: Scope) -> Visit:
+    visit: Visit = scope[_IN_SCOPE]
+    return visit
+
+
+class Visits:
+    """The outermost middleware."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        visit = scope[_IN_SCOPE] = Visit()
+        visit.offer_id(Headers(scope=scope).get("x-request-id"))
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                visit.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            refusal = visit.refuse(error)
+            if visit.status is None:
+                await refusal.response()(scope, receive, send_with_id)
+        finally:
+            visit.cleanup.close()
+            self._record(scope, visit)
+
+    def _record(self, scope: Scope, visit: Visit) -> None:
+        status = visit.refusal.status if visit.refusal else visit.status or _CLIENT_LOST
+        if visit.abort:
+            status = _CLIENT_LOST
+            self._metrics.count_abort(visit.abort)
+        self._metrics.count_reply(status)
+        level = _level_of(status, visit.is_routine)
+        if access_log.isEnabledFor(level):
+            access_log.log(level, "%s", _line(scope, visit, status))
+
+
+def _level_of(status: int, is_routine: bool) -> int:
+    if status >= 400:
+        return logging.ERROR if status >= 500 else logging.WARNING
+    return logging.DEBUG if is_routine else logging.INFO
+
+
+def _line(scope: Scope, visit: Visit, status: int) -> str:
+    """The query is left out, since some clients put their key there."""
+    seconds = time.monotonic() - visit.arrival
+    words = [
+        loggable(str((scope.get("client") or ["-"])[0])),
+        f"{loggable(scope['method'])} {loggable(scope['path'])} {status} {seconds:.3f}s",
+        f"id={visit.id}",
+        visit.namespace and f"namespace={json.dumps(visit.namespace)}",
+        visit.tokens and "prompt_tokens={} completion_tokens={}".format(*visit.tokens),
+        visit.refusal.for_log() if visit.refusal else None,
+        visit.abort and f"abort={visit.abort}",
+    ]
+    return " ".join(filter(None, words))
