@@ -12,7 +12,7 @@ add_executable(core_tests
   test_constraint.cpp
   test_cpu_backend.cpp
   test_disk.cpp
-  test_governors.cpp
+  test_fairness.cpp test_governors.cpp
   test_landing.cpp
   test_markers.cpp
   test_remote.cpp

@@ -2,6 +2,7 @@ import os
 import shutil
 
 import checkpoints
+import pages
 import pytest
 import transformers
 from hypothesis import settings
@@ -37,6 +38,25 @@ def folder(tiny_folder, tmp_path):
 def gen(tiny_folder):
     with rc.Generator(tiny_folder) as generator:
         yield generator
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromedriver"):
+        pytest.skip("chromium and chromedriver are not installed")
+    with pages.chromium() as driver:
+        yield driver
+
+
+@pytest.fixture
+def page(browser):
+    """A new tab, which has nothing of the last test's storage, screen or log."""
+    first = browser.current_window_handle
+    browser.switch_to.new_window("tab")
+    browser.get_log("browser")
+    yield browser
+    browser.close()
+    browser.switch_to.window(first)
 
 
 @pytest.fixture(scope="session")

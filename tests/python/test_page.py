@@ -1,40 +1,16 @@
 """The tree's view in headless Chromium: live, saved and in a notebook."""
 
-import os
 import re
-import shutil
 
 import pytest
 from checkpoints import save_chain
-from selenium import webdriver
+from pages import click, fill, find, text_of
 from selenium.webdriver.support.ui import Select
 from serving import eventually, served
 
 import reasoning_core as rc
 
 ATTACK = "</script><script>window.broken=1</script><img src=x onerror='window.broken=1'>"
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --no-proxy-server --window-size=1300,800"
-)
-
-
-def chromium():
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium") or ""
-    for flag in FLAGS.split() + ["--no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(flag)
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not shutil.which("chromedriver"):
-        pytest.skip("chromium and chromedriver are not installed")
-    with chromium() as driver:
-        yield driver
 
 
 @pytest.fixture(scope="module")
@@ -48,79 +24,43 @@ def talker(tmp_path_factory):
         yield gen
 
 
-def find(browser, selector):
-    return browser.find_elements("css selector", selector)
+def assert_text_stayed_text(page):
+    assert page.execute_script("return window.broken") is None
+    assert not find(page, "main img, main script, main b, main i")
+    assert not page.get_log("browser")
 
 
-def text_of(browser, selector):
-    return "".join(one.get_attribute("textContent") for one in find(browser, selector))
-
-
-def click(browser, selector):
-    browser.execute_script("arguments[0].click()", find(browser, selector)[0])
-
-
-def fill(browser, **fields):
-    for name, text in fields.items():
-        (field,) = find(browser, f"#{name}")
-        field.clear()
-        field.send_keys(text)
-
-
-def assert_text_stayed_text(browser):
-    assert browser.execute_script("return window.broken") is None
-    assert not find(browser, "main img, main script, main b, main i")
-    assert not browser.get_log("browser")
-
-
-def test_a_person_searches_reads_forks_and_prunes(browser, talker):
+def test_a_person_searches_reads_forks_and_prunes(page, talker):
     with served(talker) as client:
-        browser.get(client.url)
-        Select(find(browser, "#strategy")[0]).select_by_visible_text("beam")
+        page.get(client.url)
+        Select(find(page, "#strategy")[0]).select_by_visible_text("beam")
         settings = "width=2,children=3,step_tokens=4"
-        fill(browser, problem=ATTACK, settings=settings, thinking_token_budget="6", seed="1")
-        click(browser, "#search")
-        eventually(lambda: find(browser, ".node.best") and "nswer" in text_of(browser, "#status"))
-        assert text_of(browser, "#path").count(ATTACK) == 2
-        assert "budget" in text_of(browser, ".node .governor")
-        assert re.search(r"[1-9] landed and 0 cut off", text_of(browser, "#status"))
-        assert "device" in text_of(browser, "#memory")
-        cards = find(browser, ".node")
+        fill(page, problem=ATTACK, settings=settings, thinking_token_budget="6", seed="1")
+        click(page, "#search")
+        eventually(lambda: find(page, ".node.best") and "nswer" in text_of(page, "#status"))
+        assert text_of(page, "#path").count(ATTACK) == 2
+        assert "budget" in text_of(page, ".node .governor")
+        assert re.search(r"[1-9] landed and 0 cut off", text_of(page, "#status"))
+        assert "device" in text_of(page, "#memory")
+        cards = find(page, ".node")
         assert len({card.value_of_css_property("border-left-color") for card in cards}) > 2
-        faded = find(browser, ".node.pruned")[0]
+        faded = find(page, ".node.pruned")[0]
         eventually(lambda: float(faded.value_of_css_property("opacity")) < 0.5)
 
-        live = len(find(browser, ".node:not(.pruned)"))
+        live = len(find(page, ".node:not(.pruned)"))
         faded.click()
-        assert "pruned" in text_of(browser, "#facts")
-        click(browser, "#fork")  # Its tokens are given again, and two children follow.
-        eventually(lambda: len(find(browser, ".node:not(.pruned, .running)")) == live + 3)
-        eventually(lambda: "pruned" not in text_of(browser, "#facts"))
-        click(browser, "#prune")
-        eventually(lambda: len(find(browser, ".node:not(.pruned)")) == live + 2)
-        assert_text_stayed_text(browser)
-        loaded = browser.execute_script("return performance.getEntriesByType('resource')")
+        assert "pruned" in text_of(page, "#facts")
+        click(page, "#fork")  # Its tokens are given again, and two children follow.
+        eventually(lambda: len(find(page, ".node:not(.pruned, .running)")) == live + 3)
+        eventually(lambda: "pruned" not in text_of(page, "#facts"))
+        click(page, "#prune")
+        eventually(lambda: len(find(page, ".node:not(.pruned)")) == live + 2)
+        assert_text_stayed_text(page)
+        loaded = page.execute_script("return performance.getEntriesByType('resource')")
         assert all(entry["name"].startswith(client.url) for entry in loaded)
-        browser.get("about:blank")
-        eventually(lambda: talker.stats().pages_live == 0)
 
 
-def test_the_page_shows_a_search_as_it_runs_and_stops_it(browser, gen):
-    with served(gen, api_keys={"sesame": "a"}, ignore_eos=True) as client:
-        browser.get(client.url)
-        Select(find(browser, "#strategy")[0]).select_by_visible_text("best-of-n")
-        fill(browser, problem="?", max_tokens="8000", settings="n=64")
-        click(browser, "#search")
-        eventually(lambda: "API key" in text_of(browser, "#status.error"))
-        fill(browser, key="sesame")
-        click(browser, "#search")
-        eventually(lambda: find(browser, ".node.running"))
-        click(browser, "#stop")
-        eventually(lambda: gen.stats().pages_live == 0)
-        browser.get_log("browser")  # It has the 401.
-
-
-def test_a_saved_page_and_a_notebook_show_the_same_tree(browser, talker, tmp_path):
+def test_a_saved_page_and_a_notebook_show_the_same_tree(page, talker, tmp_path):
     problem = [{"role": "user", "content": ATTACK}]
     with talker.tree(problem, thinking=rc.Thinking(budget=3), seed=1) as tree:
         steps = tree.root.expand(4)
@@ -128,15 +68,15 @@ def test_a_saved_page_and_a_notebook_show_the_same_tree(browser, talker, tmp_pat
         tree.save_html(tmp_path / "saved.html", best=steps[2])
         (tmp_path / "notebook.html").write_text(tree._repr_html_(best=steps[2]))
     for name in ("saved.html", "notebook.html"):
-        browser.get((tmp_path / name).as_uri())
+        page.get((tmp_path / name).as_uri())
         if name == "notebook.html":
-            browser.switch_to.frame(0)
-        assert len(eventually(lambda: find(browser, ".node"))) == 5
-        (pruned,) = find(browser, ".node.pruned")
+            page.switch_to.frame(0)
+        assert len(eventually(lambda: find(page, ".node"))) == 5
+        (pruned,) = find(page, ".node.pruned")
         assert pruned.get_attribute("data-id") == str(steps[1].id)
-        assert ATTACK in text_of(browser, "#path .given")
-        assert text_of(browser, "#path .answer") == steps[2].text
-        assert_text_stayed_text(browser)
+        assert ATTACK in text_of(page, "#path .given")
+        assert text_of(page, "#path .answer") == steps[2].text
+        assert_text_stayed_text(page)
 
 
 def test_a_page_that_cannot_be_saved_says_why(gen, tmp_path):

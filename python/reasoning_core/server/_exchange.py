@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -45,7 +45,8 @@ class Channel:
     async def event(self, data: object) -> None:
         text, parts = _encoding.outline(data)
         async with self._writing:
-            await self._write_json(f"data: {text}\n\n", parts)
+            async for block, _ in self._blocks(f"data: {text}\n\n", parts):
+                await self._write(block)
 
     async def comment(self) -> None:
         if not self._writing.locked():
@@ -53,10 +54,11 @@ class Channel:
                 await self._write(b": working\n\n")
 
     async def reply(self, data: object) -> None:
-        text, parts = _encoding.outline(data)
-        length = [] if parts else [(b"content-length", b"%d" % len(text))]  # The text is ASCII.
-        await self._start(200, _JSON_HEADERS + length)
-        await self._write_json(text, parts, more=False)
+        async for block, is_last in self._blocks(*_encoding.outline(data)):
+            if not self.started:
+                length = [(b"content-length", b"%d" % len(block))] if is_last else []
+                await self._start(200, _JSON_HEADERS + length)
+            await self._write(block, more=not is_last)
 
     async def finish(self, error: Response | None) -> None:
         """Ends a stream, or sends an error in place of a reply."""
@@ -67,13 +69,18 @@ class Channel:
             await self._start(error.status_code, error.raw_headers)
             await self._write(bytes(error.body), more=False)
 
-    async def _write_json(self, text: str, parts: list[_encoding.Lazy], more: bool = True) -> None:
-        if parts:
-            pieces = _encoding.pieces(text, parts)
-            next_block = functools.partial(_encoding.next_block, pieces, _PIECE_BYTES)
-            while block := await self._caller.compute(next_block):
-                await self._write(block)
-        await self._write(b"" if parts else text.encode(), more)
+    async def _blocks(
+        self, text: str, parts: list[_encoding.Lazy]
+    ) -> AsyncIterator[tuple[bytes, bool]]:
+        """Each comes with whether it is the last, and is made once the one before it is sent."""
+        if not parts:
+            yield text.encode(), True
+            return
+        pieces = _encoding.pieces(text, parts)
+        next_block = functools.partial(_encoding.next_block, pieces, _PIECE_BYTES)
+        while len(block := await self._caller.compute(next_block)) >= _PIECE_BYTES:
+            yield block, False
+        yield block, True
 
     async def _write(self, data: bytes, more: bool = True) -> None:
         """In pieces, so that a slow reader is not taken for one that has stalled."""
