@@ -82,6 +82,7 @@ async def vocabulary(client: Client) -> list[int]:
     """The refusal of a wrong id names the last right one."""
     reply = (await client.send(TEXT, {"prompt": [2**30]}))[1]
     client.got.clear()
+    client.slowest_refusal = 0
     return list(range(int(reply.partition(b"(0 to ")[2].partition(b")")[0]) + 1))
 
 
@@ -169,11 +170,12 @@ async def odd_bodies(client: Client, scale: int) -> None:
     """Each is as slow to parse, to check, to template or to tokenise as 4 MB can be."""
     bodies = [
         chat("Hi") | {"metadata": [[]] * 1_300_000},
-        chat("Hi") | {"metadata": [0.1] * 1_000_000},
+        chat("Hi") | {"metadata": [[]] * 65_000 + [{}] * 230_000},
+        chat("Hi") | {"metadata": [0.1] * 590_000},
         chat("Hi") | {"messages": [{"role": "user", "content": "a"}] * 16_000},
         chat("Hi") | {"messages": [{"role": 1}] * 16_000},
         chat("<|im_end|>" * 400_000, "assistant"),
-        chat("<" * 4_000_000),
+        chat("<" * 3_300_000 + "<|im_end|>" * 65_000, "assistant"),
         chat(" " * 4_000_000),
         chat('"' * 2_000_000),
     ]

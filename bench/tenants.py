@@ -89,11 +89,16 @@ class Bystander:
         self._asked = 0
         self.worst = Worst()
 
-    async def metric(self, name: str) -> float:
-        text = (await self._client.send("/metrics"))[1].decode()
-        values = dict(re.findall(r"^(\S+){.*} (\S+)$", text, re.MULTILINE))
-        self._page_bytes = max(self._page_bytes, float(values["reasoning_core:device_bytes"]))
-        return float(values[name])
+    async def load(self) -> dict[str, float]:
+        load: dict[str, float] = json.loads((await self._client.send("/v1/loads"))[1])["loads"][0]
+        return load
+
+    async def count_pages(self) -> None:
+        while True:
+            text = (await self._client.send("/metrics"))[1].decode()
+            (held,) = re.findall(r"^reasoning_core:device_bytes{.*} (\S+)$", text, re.MULTILINE)
+            self._page_bytes = max(self._page_bytes, float(held))
+            await asyncio.sleep(0.5)
 
     async def stream(self) -> None:
         while True:
@@ -106,11 +111,11 @@ class Bystander:
         while True:
             self._asked += 1
             messages = [{"role": "user", "content": f"{self._asked} is how much more than 1?"}]
-            before = await self.metric("reasoning_core:steps_total")
+            before = (await self.load())["steps"]
             body = {"messages": messages, "max_tokens": 1}
             status, reply = await self._client.send("/v1/chat/completions", body)
             assert status == 200, reply
-            steps = await self.metric("reasoning_core:steps_total") - before
+            steps = (await self.load())["steps"] - before
             self.worst.steps = max(self.worst.steps, steps)
             self.worst.first_tokens += 1
             await asyncio.sleep(0.2)
@@ -125,7 +130,7 @@ class Bystander:
             await asyncio.sleep(0.05)
 
     async def until_alone(self) -> None:
-        while await self.metric("vllm:num_requests_running") > 2:
+        while (await self.load())["num_running_reqs"] > 2:
             await asyncio.sleep(0.1)
         await asyncio.sleep(1)
 
@@ -136,7 +141,12 @@ async def measure(port: int, bystander: Bystander, names: list[str], scales: lis
     # The hostile tenant has a process of its own, so that its work does not delay the probes.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as hostile:
         async with asyncio.TaskGroup() as group:
-            works = (bystander.stream, bystander.ask_for_first_tokens, bystander.probe)
+            works = (
+                bystander.stream,
+                bystander.ask_for_first_tokens,
+                bystander.probe,
+                bystander.count_pages,
+            )
             tasks = [group.create_task(work()) for work in works]
             await loop.run_in_executor(hostile, time.sleep, 2)
             print("input | size | steps | health, s | MB | first tokens | what the sender got")

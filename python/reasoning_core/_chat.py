@@ -1,7 +1,7 @@
 """Chat templates, rendered as transformers renders them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -155,8 +155,9 @@ class ChatTemplate:
         """With `after_answer`, only what follows an answer, which is never tokenised again."""
         if not messages:
             raise ArgumentError("the list of messages is empty")
-        variables = self._variables(tools, arguments)
-        chat = [self.quoting.quote(one, one["role"]) for one in map(_prepare_message, messages)]
+        quote = self.quoting.quoter()
+        variables = self._variables(tools, arguments, quote)
+        chat = [quote(one, one["role"]) for one in map(_prepare_message, messages)]
         continues = variables.pop("continue_final_message", False)
         variables.setdefault("add_generation_prompt", not continues)
 
@@ -183,16 +184,18 @@ class ChatTemplate:
                 )
         return Rendered(text, _arranging.after_messages(marked))
 
-    def _variables(self, tools: object, arguments: object) -> dict[str, Any]:
+    def _variables(
+        self, tools: object, arguments: object, quote: Callable[[Any, str], Any]
+    ) -> dict[str, Any]:
         """A template is a stranger's code, so it gets plain copies and no object to call."""
         if not isinstance(arguments, Mapping):
             _checks.wrong_type("chat_template_kwargs", "a dict", arguments)
         if tools is not None:
             tools = _checks.plain("tools", _checks.items("tools", tools, "a list of JSON schemas"))
-        variables = {**self._special_tokens, "tools": self.quoting.quote(tools), "documents": None}
+        variables = {**self._special_tokens, "tools": quote(tools, "user"), "documents": None}
         for name, value in _checks.plain("chat_template_kwargs", arguments).items():
             is_token = str(name).endswith("_token")
-            variables[name] = value if is_token else self.quoting.quote(value, "system")
+            variables[name] = value if is_token else quote(value, "system")
         return variables
 
     def _write_after_answer(self, variables: dict[str, Any], chat: Chat) -> str:

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from pathlib import Path
 
 from . import _core
 from ._errors import ArgumentError, Error, missing_extra
 
+_Key = tuple[str, str]  # A namespace with its salt, and a grammar.
 _MOST_TEXT_BYTES = 2**18
 _TRIAL_SECONDS = 1
 _TRIAL_BYTES = 2**27
@@ -30,26 +32,45 @@ class Constraints:
         self._library = str(_lib.__file__)
         self._compiler = _core.GrammarCompiler(engine, os.fsencode(self._library))
         self._lock = threading.Lock()
-        # By namespace, so that timing tells one nothing about another's schemas.
-        self._recent: OrderedDict[tuple[str, str], tuple[_core.Constraint, int]] = OrderedDict()
+        # By namespace, so that timing tells one nothing about another's schemas. A refusal is kept
+        # too, as its reason, since clients try again.
+        self._recent: OrderedDict[_Key, tuple[_core.Constraint | str, int]] = OrderedDict()
         self._bytes = 0
+        self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
 
     def of(self, lark: str, namespace: str) -> _core.Constraint:
         if len(lark.encode()) > _MOST_TEXT_BYTES or "\0" in lark:
             raise ArgumentError("a schema or a grammar has at most 256 KiB, and no zero byte")
-        key = namespace, lark
+        key, tenant = (namespace, lark), namespace.partition("\0")[0]
+        if (found := self._find(key)) is None:
+            with self._lock:
+                turn = self._turns.setdefault(tenant, threading.Semaphore())
+            with turn:  # A namespace keeps at most one processor busy with this.
+                found = self._find(key) or self._compile(key, tenant)
+        if isinstance(found, str):
+            raise ArgumentError(f"cannot enforce this schema or grammar: {found}")
+        return found
+
+    def _find(self, key: _Key) -> _core.Constraint | str | None:
         with self._lock:
-            if key in self._recent:
-                self._recent.move_to_end(key)
-                return self._recent[key][0]
+            if key not in self._recent:
+                return None
+            self._recent.move_to_end(key)
+            return self._recent[key][0]
+
+    def _compile(self, key: _Key, tenant: str) -> _core.Constraint | str:
+        _, lark = key
         try:
             fitted, size = self._try(lark)
-            constraint = self._compiler.compile(fitted, namespace.partition("\0")[0], size)
+            made: _core.Constraint | str = self._compiler.compile(fitted, tenant, size)
         except ArgumentError as error:
-            reason = str(error)[:_LONGEST_REASON]
-            raise ArgumentError(f"cannot enforce this schema or grammar: {reason}") from None
-        self._keep(key, constraint, size + len(lark))
-        return constraint
+            made, size = str(error)[:_LONGEST_REASON], _LEAST_BYTES
+        with self._lock:
+            self._recent[key] = made, size + len(lark)
+            self._bytes += size + len(lark)
+            while self._bytes > _CACHE_BYTES:
+                self._bytes -= self._recent.popitem(last=False)[1][1]
+        return made
 
     def _try(self, lark: str) -> tuple[str, int]:
         """The grammar that is to be compiled here, and about the bytes that it will take."""
@@ -61,10 +82,12 @@ class Constraints:
                 f"it takes more than {_TRIAL_SECONDS} s to compile. Simplify its patterns."
             )
         too_large = ArgumentError(f"it takes more than {_MOST_BYTES >> 20} MiB once it is compiled")
-        if done.returncode < 0 or b"MemoryError" in done.stderr:
+        if done.returncode in (-signal.SIGABRT, -signal.SIGSEGV) or b"MemoryError" in done.stderr:
             raise too_large
         if not done.stdout:
-            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            cause = (
+                done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or done.returncode
+            )
             raise Error(f"a grammar cannot be tried in a process of its own: {cause}")
         verdict = json.loads(done.stdout)
         if "error" in verdict:
@@ -72,11 +95,3 @@ class Constraints:
         if verdict["bytes"] > _MOST_BYTES:
             raise too_large
         return verdict["grammar"], max(verdict["bytes"], _LEAST_BYTES)
-
-    def _keep(self, key: tuple[str, str], constraint: _core.Constraint, size: int) -> None:
-        with self._lock:
-            if key not in self._recent:
-                self._recent[key] = constraint, size
-                self._bytes += size
-            while self._bytes > _CACHE_BYTES:
-                self._bytes -= self._recent.popitem(last=False)[1][1]

@@ -130,6 +130,13 @@ class Model:
     ) -> ChatIds:
         template, tokenizer = self._chat_template, self.tokenizer
         arguments = options.get("chat_template_kwargs", {})
+        # A template copies its text many times. It may drop an answer's thinking, but nothing else.
+        for message in messages:
+            fields = message if isinstance(message, Mapping) else {}
+            if fields.get("role") != "assistant" and isinstance(
+                content := fields.get("content"), str
+            ):
+                self.checked_text("a message", content, most)
         text, turn = template.render(messages, options.get("tools"), arguments, after_answer)
         encode = tokenizer.encode_continuation if after_answer else tokenizer.encode_rendered
         self.checked_text("the chat", template.quoting.unquote(text), most)

@@ -10,9 +10,11 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ._errors import ArgumentError
 from ._tokenizer import Tokenizer, any_of
 
 _WINDOW = 2**13
+_MOST_QUOTED = 2**16  # Each makes the text longer by the whole word.
 _TAG = re.compile(r"<.+>|\[.+\]")
 # A model writes these within its own turn, and instructions show it how.
 _MODEL_S_OWN = re.compile("think|thought|tool", re.IGNORECASE)
@@ -39,18 +41,30 @@ class Quoting:
         # Only letters and digits come through a template's tojson and repr unchanged.
         self._word = f"q{secrets.token_hex(12)}"
 
-    def quote(self, value: Any, role: str = "user") -> Any:
-        """A copy of JSON's types. The system and the assistant keep the model's own tags."""
-        if isinstance(value, dict):
-            return {self.quote(key, role): self.quote(item, role) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.quote(item, role) for item in value]
-        if not isinstance(value, str):
-            return value
-        keeps_own = role in ("system", "developer", "assistant")
-        start = self._start_of_others if keeps_own else self._start_of_any
-        cuts = [0, *self._after_first_characters(start, value), len(value)]
-        return self._word.join(value[first:last] for first, last in itertools.pairwise(cuts))
+    def quoter(self) -> Callable[[Any, str], Any]:
+        """Gives a function from a value in JSON's types, and its role, to a quoted copy.
+
+        It is for one chat, since it counts the tokens that it quotes.
+        """
+        count = 0
+
+        def quote(value: Any, role: str) -> Any:
+            nonlocal count
+            if isinstance(value, dict):
+                return {quote(key, role): quote(item, role) for key, item in value.items()}
+            if isinstance(value, list):
+                return [quote(item, role) for item in value]
+            if not isinstance(value, str):
+                return value
+            # The system and the assistant keep the model's own tags.
+            keeps_own = role in ("system", "developer", "assistant")
+            start = self._start_of_others if keeps_own else self._start_of_any
+            cuts = [0, *self._after_first_characters(start, value), len(value)]
+            if (count := count + len(cuts) - 2) > _MOST_QUOTED:
+                raise ArgumentError(f"a chat may spell out at most {_MOST_QUOTED:,} special tokens")
+            return self._word.join(value[first:last] for first, last in itertools.pairwise(cuts))
+
+        return quote
 
     def _after_first_characters(self, start: re.Pattern[str], text: str) -> Iterator[int]:
         """It searches window by window, since one search keeps the GIL until it has a match."""

@@ -1,21 +1,16 @@
 """Other people's routers, on loopback."""
 
 import contextlib
-import socket
 import subprocess
 
 from serving import Client, eventually
+from stores import free_port
 
 PROGRAMS = {
     "smg": ["smg", "launch"],
     "vllm-router": ["vllm-router"],
     "sglang-router": ["python", "-m", "sglang_router.launch_router"],
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from serving import eventually
 from reasoning_core import _remote
 
 # Mooncake listens on every interface, so it runs only where there is no other than loopback.
+ISOLATE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 IS_ISOLATED = [name for _, name in socket.if_nameindex()] == ["lo"]
 HOLDER = """
 import signal, sys

@@ -265,3 +265,25 @@ def test_sizes(tiny_folder, size, expected):
 def test_bad_settings(tiny_folder, setting):
     with pytest.raises(rc.Error, match=next(iter(setting))):
         rc.Generator(tiny_folder, **setting)
+
+
+def test_lazy_logprobs_read_as_the_lists_do(gen):
+    options = {"max_tokens": 9, "seed": 1, "top_logprobs": 3, "prompt_logprobs": 2}
+    plain = gen.generate("abc", **options)
+    (run,) = gen.stream_many(["abc"], lazy_logprobs=True, **options)
+    lazy = run.result()
+    assert type(plain.top_logprobs) is list is not type(lazy.top_logprobs)
+    assert (lazy.top_logprobs, lazy.prompt_logprobs) == (plain.top_logprobs, plain.prompt_logprobs)
+    assert lazy.top_logprobs[-1] == plain.top_logprobs[-1]
+    assert lazy.top_logprobs[2:5] == plain.top_logprobs[2:5]
+    assert run.tokens == 9
+
+
+def test_a_tree_keeps_its_salt_when_it_is_saved(gen, tmp_path):
+    with gen.tree("x" * 100, cache_salt="s") as tree:
+        tree.save(tmp_path / "tree")
+    gen.clear_cache()
+    with gen.load_tree(tmp_path / "tree") as tree:
+        tree.root.expand(max_tokens=1)
+    usages = [gen.generate("x" * 100, max_tokens=1, cache_salt=one).usage for one in ("", "s")]
+    assert [usage.cached_tokens > 0 for usage in usages] == [False, True]

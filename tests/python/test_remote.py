@@ -12,11 +12,12 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import valkey
 from serving import command, eventually
-from stores import IS_ISOLATED, Mooncake, Valkey, free_port
+from stores import IS_ISOLATED, ISOLATE, Mooncake, Valkey, free_port
 
 import reasoning_core as rc
 from reasoning_core import _core, _remote
@@ -103,11 +104,10 @@ def warnings_in(capfd):
 
 @pytest.mark.skipif(IS_ISOLATED, reason="Mooncake's tests run here already")
 def test_in_a_network_with_only_loopback():
-    isolate = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    if subprocess.run([*isolate, "true"]).returncode != 0:
+    if subprocess.run([*ISOLATE, "true"]).returncode != 0:
         pytest.skip("Mooncake was not tested, since no network namespace can be made")
     tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "Mooncake", __file__]
-    done = subprocess.run([*isolate, *tests], capture_output=True, text=True)
+    done = subprocess.run([*ISOLATE, *tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
 
@@ -420,3 +420,23 @@ def test_without_a_store_prefill_fills_the_local_cache(gen):
     assert gen.prefill(prompt_of(100)) == 0
     assert gen.stats().pages_live == 0
     assert gen.generate(prompt_of(100), max_tokens=1).usage.cached_tokens == 100
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "rdma"])
+@pytest.mark.parametrize(("status", "size"), [(8, 8), (-704, -704), (-800, 8), (-800, -704)])
+def test_a_failed_rdma_read_keeps_its_slot_until_the_client_is_closed(
+    monkeypatch, protocol, status, size
+):
+    """The client is a stand-in, since no machine here has RDMA."""
+    closed = []
+    client = SimpleNamespace(
+        batch_get_into_multi_buffers=lambda *_: [status],
+        get_size=lambda _: size,
+        close=lambda: closed.append(True),
+    )
+    monkeypatch.setattr("reasoning_core._remote.mooncake._import_client", lambda _: None)
+    monkeypatch.setattr(MooncakeStore, "_connect", lambda _: client)
+    store = _remote.open_store(f"mooncake://127.0.0.1?protocol={protocol}")
+    with contextlib.suppress(ConnectionError):
+        assert store.get(["key"], [((0, 4), (4, 4))]) == [status == 8]
+    assert bool(closed) == (protocol == "rdma" and status == -800)

@@ -1,14 +1,17 @@
 """Two workers behind other people's routers, as docs/cluster.md sets them up."""
 
 import contextlib
+import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from routers import router
-from serving import QUESTION, command, eventually
+from serving import QUESTION, Client, command, eventually
+from stores import IS_ISOLATED, ISOLATE
 
 pytestmark = pytest.mark.slow
 
@@ -94,26 +97,62 @@ def test_smg_sends_requests_past_a_worker_with_a_wide_search(environment, worker
             eventually(all_go_past)
 
 
-def test_vllm_router_keeps_a_tree_on_its_worker(environment, workers):
+def check_that_trees_stay(client):
+    def call(session, method, path, body=None):
+        return client.call(method, f"/v1/trees{path}", body, {"X-Session-Id": f"s{session}"})
+
+    trees = [call(session, "POST", "", {"prompt": "a"})[1]["id"] for session in range(24)]
+    first, second = dict(
+        zip((tree.split("-")[1] for tree in trees), range(24), strict=True)
+    ).values()
+    status, astray = call(first, "GET", f"/{trees[second]}")
+    assert (status, astray["error"]["code"]) == (404, "wrong_worker")
+    for session, tree in enumerate(trees):
+        assert call(session, "POST", f"/{tree}/nodes/1/expand", {"max_tokens": 3})[0] == 200
+        assert call(session, "POST", f"/{tree}/nodes/2/prune", {})[0] == 200
+        assert len(call(session, "GET", f"/{tree}")[1]["nodes"]) == 2
+    return trees
+
+
+def test_vllm_router_keeps_a_tree_on_its_worker_but_under_its_own_key(environment, workers):
     urls, settings = [one.url for one in workers], ["--policy", "consistent_hash"]
-    with router(environment, "vllm-router", urls, *settings, key=ANN) as client:
+    with router(environment, "vllm-router", urls, *settings, "--api-key", ROUTER, key=ANN) as ann:
+        trees = check_that_trees_stay(ann)
+    listed = [one.with_key(ROUTER).ok("GET", "/v1/trees")["data"] for one in workers]
+    assert sum(map(len, listed)) == len(trees)
 
-        def call(session, method, path, body=None):
-            return client.call(method, f"/v1/trees{path}", body, {"X-Session-Id": f"s{session}"})
 
-        trees = [call(session, "POST", "", {"prompt": "a"})[1]["id"] for session in range(24)]
-        homes = [tree.split("-")[1] for tree in trees]
-        assert set(homes) == {"one", "two"}
-        astray = call(homes.index("two"), "GET", f"/{trees[homes.index('one')]}")
-        assert (astray[0], astray[1]["error"]["code"]) == (404, "wrong_worker")
-        assert (
-            client.with_key(BOB).call("GET", f"/v1/trees/{trees[0]}", None, {"X-Session-Id": "s0"})[
-                0
-            ]
-            == 404
-        )
-        for session, tree in enumerate(trees):
-            assert call(session, "POST", f"/{tree}/nodes/1/expand", {"max_tokens": 3})[0] == 200
-            assert call(session, "POST", f"/{tree}/nodes/2/prune", {})[0] == 200
-            assert len(call(session, "GET", f"/{tree}")[1]["nodes"]) == 2
-            assert call(session, "DELETE", f"/{tree}")[0] == 200
+def test_ray_serve_keeps_a_tree_on_its_worker_and_tenants_apart(tiny_folder, tmp_path):
+    """Ray listens on every interface, so the test runs again in a network with only loopback."""
+    if not IS_ISOLATED:
+        packages = os.getenv("REASONING_CORE_RAY") or tmp_path / "ray"
+        if not Path(packages).exists():
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", packages]
+            subprocess.run([*install, "ray[serve]"], check=True)
+        again = [sys.executable, "-m", "pytest", "-q", "-m", "slow", "-k", "ray_serve", __file__]
+        quiet = {"PYTHONPATH": str(packages), "RAY_USAGE_STATS_ENABLED": "0"}
+        subprocess.run([*ISOLATE, *again], env=os.environ | quiet, check=True)
+        return
+    (tmp_path / "keys.json").write_text(json.dumps({ANN: "ann", BOB: "bob"}))
+    example = Path(__file__).parents[2] / "examples/ray/serve.py"
+    with subprocess.Popen([sys.executable, example, tiny_folder, tmp_path / "keys.json"]) as ray:
+        try:
+            ann = Client(8000, ANN)
+
+            def serves():
+                assert ray.poll() is None
+                with contextlib.suppress(ConnectionError):
+                    asked = (ann.call("GET", "/v1/trees/tree-x-" + "0" * 24) for _ in range(20))
+                    return (
+                        len({str(reply) for status, reply in asked if "worker" in str(reply)}) == 2
+                    )
+
+            eventually(serves)
+            tree = check_that_trees_stay(ann)[0]
+            as_bob = ann.with_key(BOB).call(
+                "GET", f"/v1/trees/{tree}", None, {"X-Session-Id": "s0"}
+            )
+            assert as_bob[1]["error"]["code"] == "tree_not_found"
+            assert list(ann.chat(max_tokens=4, stream=True))
+        finally:
+            ray.send_signal(signal.SIGINT)

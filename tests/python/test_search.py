@@ -1,5 +1,6 @@
 import itertools
 import math
+import random
 import threading
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import pytest
 from checkpoints import save_chain
 
 import reasoning_core as rc
-from reasoning_core import search
+from reasoning_core import _waiting, search
 
 # The likeliest first step leads to doubt, and to many wrong answers. The likeliest whole path, the
 # commonest answer and the most confident one all lie behind the second.
@@ -241,3 +242,34 @@ def test_mistakes_are_named(maze):
         with pytest.raises(rc.ArgumentError, match=cause):
             call()
     assert maze.stats().pages_live == 0
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, search.Beam(scorer=search.Judge())], ids=repr)
+def test_a_search_goes_on_whatever_is_excluded_and_when(maze_folder, strategy, monkeypatch):
+    """A branch goes after each call that waits, as if a person had pruned it meanwhile."""
+    wait = _waiting.wait
+    with rc.Generator(maze_folder) as gen:
+        for seed in range(12):
+            state, chance, excluded = search.Search(gen, "?", seed=seed), random.Random(seed), []
+
+            def wait_and_exclude(runs, state=state, chance=chance, excluded=excluded, seed=seed):
+                wait(runs)
+                nodes = [one for one in state.tree.nodes[seed > 0 :] if not one.pruned]
+                if nodes and chance.random() < 0.7:
+                    excluded.append(chance.choice(nodes))
+                    state.exclude(excluded[-1])
+
+            with monkeypatch.context() as patch:
+                patch.setattr(_waiting, "wait", wait_and_exclude)
+                found = state.run(strategy)
+            assert found.answer is None or not set(found.path) & set(excluded)
+            assert not {ending.node for ending in found.endings} & set(excluded)
+
+
+def test_a_search_that_is_stopped_leaves_its_tree_open(gen):
+    state = search.Search(gen, "?", ignore_eos=True)
+    threading.Timer(0.05, state.stop).start()
+    with pytest.raises(rc.StateError, match="stopped"):
+        search.BestOfN(64)(state)
+    assert {node.finish_reason for node in state.root.children} == {"cancelled"}
+    assert state.root.children[0].expand(max_tokens=1)

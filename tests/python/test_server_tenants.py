@@ -109,9 +109,10 @@ def test_a_tenant_s_slow_work_takes_only_a_few_threads(gen, monkeypatch):
     ("body", "said"),
     [
         ({"prompt": "a", "metadata": [[]] * 1001}, "1,000 strings, arrays"),
+        ({"prompt": [1] * 2002}, "2,000 values"),
         ({"prompt": "a", "stop_token_ids": [1] * 1025}, "at most 1024"),
-        ({"prompt": [0.5] * 100_000}, "prompt.0"),
-        ({"prompt": "a", **{f"k{i}": 0 for i in range(300)}}, "256 fields"),
+        ({"prompt": [0.5] * 1500}, "prompt.0"),
+        ({"prompt": "a", **{f"k{i}": 0 for i in range(33)}}, "32 fields"),
         ({"prompt": "a" * 8000, "echo": True, "logprobs": 20, "n": 32}, "4,194,304 log-prob"),
         ({"prompt": "a", "search": "debate:prompt={answers}{answers}"}, "only once"),
         ({"prompt": "a", "logit_bias": dict.fromkeys(range(TOKENIZER_SIZE), -100)}, "bans every"),
@@ -136,14 +137,14 @@ JSON = st.recursive(
 )
 
 
-@given(JSON, st.sampled_from([0, 4095, 9000]))
+@given(JSON, st.sampled_from([0, 8191, 8192, 20_000]))
 def test_items_are_counted_without_parsing(value, escapes):
     def items(one):
         inside = [*one, *one.values()] if isinstance(one, dict) else one
         return 1 + sum(map(items, inside)) if isinstance(inside, list) else isinstance(one, str)
 
     whole = ['"' * escapes + "[", value]
-    assert _receiving._count_items(json.dumps(whole), Limits()) == items(whole)
+    assert _receiving._count_items(json.dumps(whole), Limits())[0] == items(whole)
 
 
 @given(JSON, st.integers(1, 3))

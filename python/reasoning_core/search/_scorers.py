@@ -3,17 +3,17 @@
 `rc.ValueHead` is one too. A scorer with a method `many(nodes)` is given a search's nodes together.
 """
 
+import array
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from reasoning_core import CapacityError, Node
 
+from .. import _core, _waiting
 from ._paths import upwards
 
 Scorer = Callable[[Node], float]
-_MOST_THREADS = 64
 
 
 def _mean(values: list[float]) -> float:
@@ -46,26 +46,31 @@ class Judge:
         return self.many([node])[0]
 
     def many(self, nodes: Sequence[Node]) -> list[float]:
-        """On threads, so that the questions share batches."""
+        """The questions all start before any is awaited, so that they share batches."""
         asked: list[Node] = []
         try:
             for node in nodes:  # The question belongs in the same turn, before its end.
                 is_end = node.finish_reason == "eos"
                 asked.append(node.at(len(node.token_ids) - 1) if is_end else node)
-            with ThreadPoolExecutor(_MOST_THREADS) as threads:
-                yes, no = (
-                    [threads.submit(node.score, self.prompt + word) for node in asked]
-                    for word in (self.yes, self.no)
-                )
-                return list(map(_chance, yes, no))
+            questions = [self._ask(node) for node in asked]
+            _waiting.wait([run for runs in questions for run in runs])
+            return list(map(_chance, questions))
         finally:
             for node in set(asked) - set(nodes):
                 node.prune()
 
+    def _ask(self, node: Node) -> list[_core.Run]:
+        """The runs that score yes and no, or none if the path has filled the context."""
+        ids_of = node._family.model.continuation_ids
+        try:
+            words = [ids_of("the judge's prompt", self.prompt + one) for one in (self.yes, self.no)]
+            return [node._handle.score(ids) for ids in words]
+        except CapacityError:
+            return []
 
-def _chance(yes: Future[list[float]], no: Future[list[float]]) -> float:
-    try:
-        margin = math.fsum(yes.result()) - math.fsum(no.result())
-    except CapacityError:  # The path has filled the context.
+
+def _chance(runs: list[_core.Run]) -> float:
+    if not runs:
         return 0.0
-    return (1 + math.tanh(margin / 2)) / 2
+    yes, no = (math.fsum(array.array("f", run.value_bytes())) for run in runs)
+    return (1 + math.tanh((yes - no) / 2)) / 2

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from ._errors import invalid
 
 _T = TypeVar("_T")
-MOST_KEYS = 256
+_MOST_KEYS = 256
 _MOST_MESSAGES = 2**14
 
 # Otherwise a long list of wrong items would give as many errors, each larger than its item.
@@ -25,8 +25,8 @@ class Body(BaseModel):
     def _without_nulls(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        if len(given) > MOST_KEYS:
-            raise ValueError(f"it has more than {MOST_KEYS} keys")
+        if len(given) > _MOST_KEYS:
+            raise ValueError(f"it has more than {_MOST_KEYS} keys")
         return {key: value for key, value in given.items() if value is not None}
 
 

@@ -54,7 +54,8 @@ class Answering:
         if plan := plan_of(body, self._service):
             check_search(body)
             with tenant.place_in_queue(plan.sequences, "search"):
-                answer = await self._search(channel, plan)
+                async with tenant.searches:
+                    answer = await self._search(channel, plan)
         else:
             with tenant.place_in_queue(len(prompts_of(body)) * body.n) as end_one:
                 answer = await self._sample(channel, end_one)

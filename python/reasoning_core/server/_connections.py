@@ -1,6 +1,7 @@
 """Limits on a connection before it has shown a key: its headers, its silence, and their number."""
 
 import asyncio
+import dataclasses
 import functools
 from collections import OrderedDict
 from typing import Any
@@ -13,29 +14,35 @@ from ._metrics import Metrics
 from ._visits import access_log
 
 KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection.
+_SECONDS_BETWEEN_DISCARDS = 0.001
 _MOST_HEADERS = 256
 _MOST_PIPELINED = 16
 
 
+@dataclasses.dataclass
+class _Shared:
+    """Between the connections of one server."""
+
+    limits: Limits
+    metrics: Metrics
+    idle: OrderedDict["_Guarded", None] = dataclasses.field(default_factory=OrderedDict)
+    """Those with no request under way, oldest first."""
+    discarding: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+
+
 def guarded_protocol(limits: Limits, metrics: Metrics) -> Any:
     """For the `http` setting of one uvicorn server."""
-    return functools.partial(_Guarded, limits, metrics, OrderedDict())
+    return functools.partial(_Guarded, _Shared(limits, metrics))
 
 
 class _Guarded(HttpToolsProtocol):
     """uvicorn's own protocol sets none of these limits."""
 
-    def __init__(
-        self,
-        limits: Limits,
-        metrics: Metrics,
-        idle: OrderedDict["_Guarded", None],
-        **arguments: Any,
-    ) -> None:
+    def __init__(self, shared: _Shared, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._limits = limits
-        self._metrics = metrics
-        self._idle = idle  # The server's connections with no request under way, oldest first.
+        self._limits, self._metrics, self._idle = shared.limits, shared.metrics, shared.idle
+        self._discarding = shared.discarding
+        self._resuming: asyncio.Task[None] | None = None
         self._head_bytes = 0  # Since the last byte that belonged to a body.
         self._is_between_requests = False
         self._timer: asyncio.TimerHandle | None = None
@@ -83,6 +90,19 @@ class _Guarded(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+        if self.cycle.response_complete and not self.flow.read_paused:
+            self.flow.pause_reading()
+            self._resuming = self.loop.create_task(self._resume_in_turn())
+
+    async def _resume_in_turn(self) -> None:
+        """The rest of a refused body is read, since many clients hear no reply until it is sent.
+
+        All such bodies together take only a little of the loop's time.
+        """
+        async with self._discarding:
+            await asyncio.sleep(_SECONDS_BETWEEN_DISCARDS)
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def on_message_complete(self) -> None:
         super().on_message_complete()

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ._bodies import MOST_KEYS, Body, Chat, Text
+from ._bodies import Body, Chat, Text
 from ._errors import Refusal, loggable
 
 # Any value of these changes no result here.
@@ -56,6 +56,7 @@ _SYNONYMS = {
     "enable_thinking": "chat_template_kwargs.enable_thinking",
 }
 _LONGEST_NAME = 64
+_MOST_UNKNOWN = 32  # Each is compared with every real name.
 _MOST_LOGGED = 1024
 
 
@@ -66,9 +67,9 @@ class FieldRule:
         self._ignored: set[str] = set()
 
     def own_fields(self, given: Mapping[str, Any], kind: type[Body]) -> dict[str, Any]:
-        if len(given) > MOST_KEYS:
-            raise Refusal(400, f"a body has at most {MOST_KEYS} fields")
         own = kind.model_fields.keys()
+        if len(given.keys() - own - _HARMLESS - _NEUTRAL.keys()) > _MOST_UNKNOWN:
+            raise Refusal(400, f"a body has at most {_MOST_UNKNOWN} fields that no API has")
         for name, value in given.items():
             if value is not None and name not in own and name not in _HARMLESS:
                 self._check(name, value, own)

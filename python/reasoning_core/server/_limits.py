@@ -12,12 +12,14 @@ class Limits:
     """Beyond it, 413."""
     nesting: int = 32
     """Levels of arrays and objects in a body. Beyond it, 400."""
-    body_items: int = 500_000
-    """Strings, arrays and objects in a body. Beyond it, 400."""
+    body_items: int = 300_000
+    """Strings, arrays and objects in a body, and half of all its values. Beyond it, 400."""
     n: int = 128
     """Sequences that one request runs at once. Beyond it, 400."""
     queue: int = 1024
     """Sequences of one namespace, running or waiting. Beyond it, 429."""
+    searches: int = 128
+    """Completions of one namespace that search at once, each on a thread. The others wait."""
     tenant_bytes: int = 512 * 2**20
     """Estimated memory of a namespace's requests and trees, without their KV.
 

@@ -15,7 +15,7 @@ _INSTRUCTION = (
     "You can call these functions, given one a line as JSON:\n{tools}\n\n"
     "To call one, write:\n{example}"
 )
-_MOST_BRACKETS = 2**18
+_MOST_BRACKETS = 2**17
 _PROBE = "probe_7q"
 _QUESTION = {"role": "user", "content": "?"}
 

@@ -16,7 +16,6 @@ _COUNTERS = {
     "vllm:spec_decode_num_accepted_tokens": ("draft_tokens_accepted", "Guesses that were right."),
     "vllm:generation_tokens": ("tokens_generated", "Tokens generated."),
     "vllm:num_preemptions": ("suspensions", "Runs suspended."),
-    "reasoning_core:steps": ("steps", "Steps of the model."),
     "reasoning_core:tokens_recomputed": ("tokens_recomputed", "Tokens whose KV was lost."),
     "reasoning_core:draft_tokens_proposed": ("draft_tokens_proposed", "Guesses verified."),
     "reasoning_core:draft_tokens_accepted": ("draft_tokens_accepted", "Guesses that were right."),

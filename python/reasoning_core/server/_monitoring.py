@@ -69,7 +69,8 @@ def add_monitoring(app: FastAPI, service: Service) -> None:
     @app.get("/v1/loads")
     async def loads(request: Request) -> Response:
         now = datetime.datetime.now(datetime.UTC).isoformat()
-        load = _load_of(service, look(request)[0])
+        stats, _ = look(request)
+        load = _load_of(service, stats) | {"steps": stats.steps}
         return JSONResponse({"timestamp": now, "dp_rank_count": 1, "loads": [load]})
 
     @app.get("/version")

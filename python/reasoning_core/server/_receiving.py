@@ -13,22 +13,25 @@ from ._bodies import Body
 from ._errors import Refusal, invalid
 from ._fields import FieldRule
 from ._limits import Limits
-from ._tenants import Lease
+from ._tenants import Lease, Tenant
 
 Kind = TypeVar("Kind", bound=Body)
 SMALL_BYTES = 2**13
 """A body of this size is parsed on the event loop, and is taken even when memory is short."""
 
-# The closing quote is optional, or else each quote of an unclosed string would start a new search.
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.){0,4096}+("?)|[\[\]{}]', re.DOTALL)
-_REST_OF_STRING = re.compile(r'(?:[^"\\]++|\\.){0,4096}+("?)', re.DOTALL)
+# A search keeps the GIL, so none looks at more than this many characters.
+_WINDOW = 2**14
+_QUOTE_OR_BRACKET = re.compile(r'["\[\]{}]')
+_INSIDE_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_MOST_ARRAYS = 2**16  # The parser calls no function for these, and so keeps the GIL.
 # Estimates of what Python takes for each of these, once it is parsed and checked.
-_BYTES_FOR_BYTE, _BYTES_FOR_ITEM, _BYTES_FOR_COMMA = 4, 192, 32
+_BYTES_FOR_BYTE, _BYTES_FOR_ITEM, _BYTES_FOR_NUMBER = 4, 192, 32
 _BYTES_FOR_REQUEST = 2**17  # For its buffers and tasks.
 
 
-async def receive(request: Request, limits: Limits, lease: Lease) -> bytearray:
+async def receive(request: Request, tenant: Tenant, lease: Lease) -> bytearray:
     """Only JSON's type is taken, so that another site's page cannot post without asking first."""
+    limits = tenant.limits
     too_large = Refusal(413, f"a body has at most {limits.body_bytes:,} bytes")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:20]) > limits.body_bytes:
@@ -44,6 +47,7 @@ async def receive(request: Request, limits: Limits, lease: Lease) -> bytearray:
                     raise too_large
                 if len(data) > SMALL_BYTES:
                     lease.take(_BYTES_FOR_BYTE * len(chunk))
+                    await tenant.take_turn()
                 deadline.reschedule(asyncio.get_running_loop().time() + limits.stall_seconds)
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, "the body stopped before its end") from None
@@ -57,7 +61,7 @@ def parse(data: bytearray, kind: type[Kind], limits: Limits, rule: FieldRule) ->
     """The body, and about the bytes that its values take beyond their text."""
     try:
         text = data.decode("utf-8-sig") or "{}"
-        items = _count_items(text, limits)
+        items, commas = _count_items(text, limits)
         # The parser keeps the GIL except while it calls Python, so it is given functions to call.
         value = json.loads(
             text,
@@ -74,39 +78,45 @@ def parse(data: bytearray, kind: type[Kind], limits: Limits, rule: FieldRule) ->
         body = kind.model_validate(rule.own_fields(value, kind))
     except ValidationError as error:
         raise _first_fault(error) from None
-    return body, _BYTES_FOR_ITEM * items + _BYTES_FOR_COMMA * text.count(",")
+    return body, _BYTES_FOR_ITEM * items + _BYTES_FOR_NUMBER * commas
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
 
 
-def _count_items(text: str, limits: Limits) -> int:
-    """Its strings, arrays and objects, which are refused before any of them is made."""
-    items = depth = end = 0
-    while found := _STRING_OR_BRACKET.search(text, end):
-        first, end = text[found.start()], found.end()
-        depth += (first in "[{") - (first in "]}")
-        items += first not in "]}"
-        if depth < 0:
-            break  # The parser will say what is wrong.
+def _count_items(text: str, limits: Limits) -> tuple[int, int]:
+    """Its strings, arrays and objects, and the commas outside strings, which bound its numbers.
+
+    Too many are refused before any of them is made.
+    """
+    items = arrays = commas = depth = end = 0
+    while end < len(text) and depth >= 0:
+        found = _QUOTE_OR_BRACKET.search(text, end, end + _WINDOW)
+        start, end = end, found.end() if found else end + _WINDOW
+        commas += text.count(",", start, end)
+        mark = found[0] if found else " "
+        depth += (mark in "[{") - (mark in "]}")
+        items += mark in '"[{'
+        if (arrays := arrays + (mark == "[")) > _MOST_ARRAYS:
+            raise Refusal(400, f"a body has at most {_MOST_ARRAYS:,} arrays")
         if depth > limits.nesting:
             raise Refusal(400, f"a body nests at most {limits.nesting} levels deep")
-        if items > limits.body_items:
-            message = f"a body has at most {limits.body_items:,} strings, arrays and objects"
-            raise Refusal(400, message)
-        if first == '"' and not found[1]:
+        if items > limits.body_items or commas > 2 * limits.body_items:
+            raise Refusal(
+                400,
+                f"a body has at most {limits.body_items:,} strings, arrays and objects, and "
+                f"{2 * limits.body_items:,} values in all",
+            )
+        if mark == '"':
             end = _end_of_string(text, end)
-    return items
+    return items, commas
 
 
 def _end_of_string(text: str, end: int) -> int:
-    """One with many escapes is read in stretches, between which the GIL can change hands."""
-    while (rest := _REST_OF_STRING.match(text, end)) and rest.end() > end:
-        end = rest.end()
-        if rest[1]:
-            break
-    return end
+    while (inside := _INSIDE_STRING.match(text, end, end + _WINDOW)) and inside.end() > end:
+        end = inside.end()
+    return end + 1
 
 
 def _first_fault(error: ValidationError) -> Refusal:

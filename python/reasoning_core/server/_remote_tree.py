@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import reasoning_core as rc
 
@@ -21,6 +21,7 @@ from ._searching import MeteredSearch, bytes_of_node
 from ._service import Caller
 from ._tenants import Lease, bytes_of_tokens
 
+_T = TypeVar("_T")
 _COPIES_OF_TEXT = 6  # Two in the engine, and the four forms of it in Python.
 _DESCRIPTION_S_SHARE = 4  # A tree's description takes at most one part in so many of its memory.
 
@@ -233,7 +234,7 @@ class RemoteTree:
     async def _score_as_the_search_did(self, nodes: list[rc.Node]) -> None:
         search = self._search
         if search and (scorer := self._scorer or search.scorer):
-            await self._service.in_thread(lambda: search.score(nodes, scorer))
+            await self._call(lambda: search.score(nodes, scorer))
             await self._take_in(lambda: self._tree.nodes)  # A judge leaves nodes of its own.
 
     async def append(self, caller: Caller, node: rc.Node, body: Append) -> Json:
@@ -254,7 +255,7 @@ class RemoteTree:
     async def score(self, caller: Caller, node: rc.Node, body: Score) -> Json:
         with self.tenant.place_in_queue(1):
             ids = await self._ids_of(caller, one_of(body, "text", "token_ids"))
-            logprobs = await self._service.in_thread(lambda: node.score(ids))
+            logprobs = await self._call(lambda: node.score(ids))
         return {"logprobs": array(map(finite, logprobs), len(logprobs))}
 
     async def prune(self, caller: Caller, node: rc.Node, _body: object) -> Json:
@@ -283,29 +284,34 @@ class RemoteTree:
 
         with self.tenant.place_in_queue(1), self._room_for(1):
             try:
-                return await self._service.in_thread(work, undo=lambda _: made[0].prune())
+                return await self._call(work, undo=lambda _: made[0].prune())
             finally:
                 self._tokens_given += sum(len(node.token_ids) for node in made)
                 await self._take_in(lambda: made)
+
+    async def _call(self, work: Callable[[], _T], undo: Callable[[_T], Any] | None = None) -> _T:
+        async with self.tenant.tree_calls:
+            return await self._service.in_thread(work, undo)
 
     async def _take_in(
         self, listed: Callable[[], Iterable[rc.Node]], node_bytes: int | None = None
     ) -> None:
         """Counts the nodes that are new against the limits. Pruning one frees only its KV."""
+        usual = node_bytes or bytes_of_node(self._options)
 
         def weigh() -> list[tuple[rc.Node, int]]:
             new = (node for node in listed() if node.id not in self._nodes)
-            return [(node, _bytes_of_content(node)) for node in new]
+            return [(node, usual + _bytes_of_content(node)) for node in new]
 
-        def count(weighed: list[tuple[rc.Node, int]]) -> None:
-            usual = node_bytes or bytes_of_node(self._options)
+        async def count() -> None:
+            async with self.tenant.small_jobs:
+                weighed = await self._service.in_thread(weigh)
             for node, size in weighed:
                 if node.id not in self._nodes:
                     self._nodes[node.id] = node
-                    self._lease.add(usual + size)
+                    self._lease.add(size)
 
-        # They count even if the client leaves meanwhile.
-        count(await self._service.in_thread(weigh, undo=count))
+        await asyncio.shield(count())  # They count even if the client leaves meanwhile.
 
     @contextlib.contextmanager
     def _room_for(self, nodes: int) -> Iterator[None]:

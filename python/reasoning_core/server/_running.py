@@ -1,6 +1,7 @@
 """Runs the app under uvicorn, for the command line."""
 
 import asyncio
+import ctypes
 import dataclasses
 import gc
 import ipaddress
@@ -8,6 +9,8 @@ import resource
 import signal
 import socket
 import sys
+import threading
+import time
 from collections.abc import Callable
 
 import uvicorn
@@ -26,6 +29,8 @@ from ._visits import visit_of
 _SECONDS_FOR_LAST_WORDS = 5
 # The event loop waits so long for the GIL after each system call, while another thread is busy.
 _SWITCH_SECONDS = 0.001
+_STACK_BYTES = 2**21  # A quarter of the usual, since a tenant may have hundreds of threads.
+_SECONDS_BETWEEN_TRIMS = 1
 _FILES_BESIDE_CONNECTIONS = 256
 
 
@@ -97,6 +102,14 @@ def _with_room_for_connections(limits: Limits) -> Limits:
     return dataclasses.replace(limits, connections=min(limits.connections, most))
 
 
+def _give_back_free_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so one burst would add to the next."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        while True:
+            time.sleep(_SECONDS_BETWEEN_TRIMS)
+            trim(0)
+
+
 def run(
     app: FastAPI, gen: rc.Generator, bound: socket.socket, limits: Limits, drain_seconds: int
 ) -> None:
@@ -112,6 +125,8 @@ def run(
         timeout_graceful_shutdown=drain_seconds + _SECONDS_FOR_LAST_WORDS,
     )
     sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_give_back_free_memory, daemon=True).start()
     gc.freeze()  # A full collection keeps the GIL, and need not go through what was imported.
     server = _DrainingServer(config, drain_seconds, gen.close)
     # uvicorn raises the signal again at its end, which would end us before the disk is written.

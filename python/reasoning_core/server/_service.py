@@ -143,7 +143,8 @@ class Caller:
 
     async def read(self, kind: type[Kind]) -> Kind:
         service = self.service
-        data = await _receiving.receive(self._request, service.limits, self.lease)
+        data = await _receiving.receive(self._request, self.tenant, self.lease)
+        await self.tenant.take_turn()
         self.has_large_body = len(data) > _LARGE_BODY_BYTES
 
         def parse() -> tuple[Kind, int]:

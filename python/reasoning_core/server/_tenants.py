@@ -14,6 +14,7 @@ _T = TypeVar("_T")
 _SHARE_FOR_NEW_WORK = 0.75
 _SECONDS_BETWEEN_MEASURES = 0.25
 _SMALL_JOBS_AT_ONCE = 4
+_TREE_CALLS_AT_ONCE = 128
 
 
 def bytes_of_tokens(tokens: int, top_logprobs: int | None = None) -> int:
@@ -44,11 +45,20 @@ class Tenant:
         self.namespace = namespace
         self.limits = limits
         self.bytes = 0
+        self._entrance = asyncio.Lock()
         # Every busy thread takes turns with the event loop at the GIL, so a tenant gets only a few.
         self.small_jobs = asyncio.Semaphore(_SMALL_JOBS_AT_ONCE)
         self.large_jobs = asyncio.Semaphore(1)
+        # These threads mostly wait for the engine, but each has a stack.
+        self.searches = asyncio.Semaphore(limits.searches)
+        self.tree_calls = asyncio.Semaphore(_TREE_CALLS_AT_ONCE)
         self._everyone = everyone
         self._sequences = 0
+
+    async def take_turn(self) -> None:
+        """Its requests and uploads pass here one at a time, so the loop serves others between."""
+        async with self._entrance:
+            await asyncio.sleep(0)
 
     @contextlib.contextmanager
     def place_in_queue(self, sequences: int, param: str = "n") -> Iterator[Callable[[], None]]:

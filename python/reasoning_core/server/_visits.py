@@ -7,6 +7,7 @@ import logging
 import re
 import secrets
 import time
+import traceback
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -45,8 +46,13 @@ class Visit:
 
     def refuse(self, error: Exception) -> Refusal:
         refusal = refusal_for(error, self.id)
-        # A copy, since the error's traceback would keep all that the request has in memory.
         self.refusal = Refusal(refusal.status, str(refusal), param=refusal.param, code=refusal.code)
+        # An error and its frames refer to each other, and so would keep the whole request in memory
+        # until the next full collection.
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause.__traceback__, cause = None, cause.__context__
         return self.refusal
 
 
