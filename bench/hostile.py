@@ -27,7 +27,8 @@ class Client:
         """The status, and the end of the reply. A long one is left in its chunks."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode() if body else b""
         head = (
-            f"{method or ('POST' if data else 'GET')} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+            f"{method or ('POST' if data else 'GET')} {path} HTTP/1.1\r\n"
+            "Host: localhost\r\nConnection: close\r\n"
             f"Authorization: Bearer {self._key}\r\nContent-Type: application/json\r\n"
             f"Content-Length: {len(data)}\r\n\r\n"
         )

@@ -25,7 +25,9 @@ CHAT = "/v1/chat/completions"
 @contextlib.contextmanager
 def serving(model: str) -> Iterator[int]:
     command = [sys.executable, "-m", "reasoning_core", "serve", model, "--port=0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as server:
         assert server.stderr
         try:
             line = server.stderr.readline()
@@ -34,7 +36,8 @@ def serving(model: str) -> Iterator[int]:
             yield int(line.rpartition(":")[2])
         finally:
             server.terminate()
-            print(server.stderr.read(), end="", file=sys.stderr)
+            said = server.stderr.readlines()
+            sys.stderr.writelines(line for line in said if "abort=disconnected" not in line)
 
 
 async def fetch(port: int, path: str, body: object = None, most_bytes: float = 1e9) -> bytes:

@@ -104,7 +104,7 @@ class Bystander:
         while True:
             body = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "stream": True}
             status, reply = await self._client.send("/v1/completions", body)
-            assert status == 200 and b'"error"' not in reply, reply[-300:]
+            assert (status, b'"error"' in reply) == (200, False), reply[-300:]
 
     async def ask_for_first_tokens(self) -> None:
         """The steps are counted from before its request is sent until after its reply has come."""

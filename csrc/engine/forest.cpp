@@ -29,16 +29,15 @@ void Forest::check_usable(const NodeState& node) {
   }
 }
 
-// The messages start with OpenAI's words, which clients look for in order to try a larger model.
+// The messages have OpenAI's words, which clients look for in order to try a larger model.
 void Forest::check_fits(std::size_t tokens, const char* what) const {
   const int most = longest_path();
   if (std::cmp_less_equal(tokens, most)) return;
-  const std::string start = concat("This model's maximum context length is ", most, " tokens");
+  const std::string limit = concat("This model's maximum context length is ", most, " tokens");
   if (most == context_length_)
-    fail(ErrorCode::kCapacity, start, ", but ", what, " has ", tokens, " tokens. Shorten it.");
-  fail(ErrorCode::kCapacity, start, " here: ", what, " has ", tokens,
-       " tokens, but the whole KV cache holds ", most,
-       ". Raise kv_cache or host_cache, or shorten it.");
+    fail(ErrorCode::kCapacity, what, " has ", tokens, " tokens. ", limit, ", so shorten it.");
+  fail(ErrorCode::kCapacity, what, " has ", tokens, " tokens, but the whole KV cache holds ", most,
+       ". ", limit, " here, so shorten it, or raise kv_cache or host_cache.");
 }
 
 void Forest::check_queue_room(std::size_t runs) const {

@@ -96,7 +96,7 @@ class Model:
             "This model's maximum context length" if most == self.context_length else "The limit"
         )
         return CapacityError(
-            f"{limit} is {most} tokens, but {name} has {tokens} tokens. Shorten it."
+            f"{name} has {tokens} tokens. {limit} is {most} tokens, so shorten it."
         )
 
     def prompt_ids(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
@@ -111,7 +111,7 @@ class Model:
                     "the prompt is a list of strings. For several, use generate_many() or "
                     'search.solve_many(). A message is such as {"role": "user", "content": "Hi"}.'
                 )
-        # A chat's ids may come with them, for the turns that are appended later.
+        # A chat's ids may come with the template's options, for the turns that are appended later.
         if not history_of(given):
             refuse_template_options(options)
         if isinstance(prompt, str):

@@ -99,6 +99,7 @@ def command(folder, *arguments):
     words = ["serve", folder, "--port=0", "--name=default", "--threads=1", *arguments]
     with subprocess.Popen(
         [sys.executable, "-m", "reasoning_core", *map(str, words)],
+        stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
     ) as process:

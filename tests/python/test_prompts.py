@@ -104,9 +104,9 @@ def test_every_instruction_and_tool_is_in_the_prompt(folder, name, stream, monke
     roles = ["system", "developer", "user", "assistant", "system", "user"]
     messages = [{"role": role, "content": f"text {place}"} for place, role in enumerate(roles)]
     with rc.Generator(folder) as gen, served(gen) as client:
-        prompts, start = [], gen.stream
+        prompts, start = [], gen.stream_many
         monkeypatch.setattr(
-            gen, "stream", lambda ids, **more: prompts.append(ids) or start(ids, **more)
+            gen, "stream_many", lambda ids, **more: prompts.extend(ids) or start(ids, **more)
         )
         list(client.chat(messages, tools=TOOLS, max_tokens=1, stream=stream))
         on_server, in_library = map(gen.detokenize, (prompts[0], gen.tokenize(messages)))

@@ -10,7 +10,7 @@ import typer.main
 
 import reasoning_core as rc
 from reasoning_core import _cli, server
-from reasoning_core.server import _app, _bodies
+from reasoning_core.server import _app, _bodies, _fields
 
 ROOT = Path(__file__).parents[2]
 
@@ -84,6 +84,7 @@ def routes(gen):
     bodies |= {"trees": _bodies.NewTree, "prefill": _bodies.Prefill}
     for path, body in bodies.items():
         yield from (f"POST /v1/{path} {field}".strip() for field in ["", *body.model_fields])
+    yield from (f"any body may have {field}" for field in _fields._HARMLESS)
 
 
 def c_declarations():

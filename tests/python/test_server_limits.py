@@ -150,8 +150,7 @@ def test_sigterm_lets_requests_finish(tiny_folder):
         endings = [chunk.choices[0].finish_reason for chunk in stream]
         assert list(filter(None, endings)) == ["length"] * 4
         assert client.process.wait() == 0
-        (logged,) = client.process.stderr.readlines()
-        assert f"POST {CHAT} 200" in logged
+        assert client.process.stderr.read() == ""
 
 
 def test_a_request_that_outlasts_the_drain_is_told(tiny_folder):

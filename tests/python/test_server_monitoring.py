@@ -50,7 +50,7 @@ def test_the_log_has_every_refusal_and_no_prompt_or_key(tiny_folder, level):
         nobody.with_key("hush-wrong").call("GET", "/v1/models?key=hush-key")
         nobody.call("GET", "/hush%0Ahere")
         nobody.process.send_signal(signal.SIGTERM)
-        log = nobody.process.stderr.read()
+        log = nobody.process.stdout.read() + nobody.process.stderr.read()
     assert "hush" not in log
     assert re.findall(r"WARNING .* (4\d\d) ", log) == ["400"] * 3 + ["404", "400", "401", "404"]
     assert re.search(r"id=bad0 namespace=\S+ error=invalid_request_error param=temperature", log)

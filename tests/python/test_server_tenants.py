@@ -1,4 +1,4 @@
-"""What one tenant can make the server do and keep. bench/tenants.py has the times and the memory."""
+"""What one tenant can make the server do and keep. bench/tenants.py measures it."""
 
 import contextlib
 import json

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol, Unpack
 from reasoning_core import ArgumentError, Generator, Node, Options, StateError, Tree
 
 from .. import _checks, _core
-from .._model import history_of
 from . import _math_process, _paths
 from ._answers import extract_answer, stated_answer
 from ._grading import Groups
@@ -71,7 +70,9 @@ class Search:
         self.seed = secrets.randbits(53) if seed is None else seed
         self.tree = gen.tree(problem, **(options | {"seed": self.seed, "signals": True}))
         self.root = self.tree.root
-        self.is_chat = isinstance(problem[0], Mapping) or history_of(problem) > 0
+        # Ids can come with the template's arguments only if they are a chat's, from gen.tokenize().
+        has_template = options.get("chat_template_kwargs") is not None
+        self.is_chat = isinstance(problem[0], Mapping) or has_template
         self.options = options
         self.scores = {}
         self.scorer = None
@@ -97,9 +98,7 @@ class Search:
     def run(self, strategy: Strategy) -> Result:
         """Closes the tree, whatever happens."""
         with self.tree:
-            best = strategy(self)
-        if not isinstance(best, Node):
-            raise ArgumentError(f"a strategy must return a Node, got {best!r}")
+            best = self.find_best(strategy)
         sampled = [node for node in self.tree.nodes if node.finish_reason]
         endings = self.endings()
         return Result(
@@ -117,6 +116,16 @@ class Search:
             tokens_shared=_paths.tokens_shared(self.tree.nodes),
             tokens_pruned=sum(_paths.cost(node) for node in sampled if node.pruned),
         )
+
+    def find_best(self, strategy: Strategy) -> Node:
+        """Runs a strategy, and leaves the tree open. An excluded path yields to any other."""
+        best = strategy(self)
+        if not isinstance(best, Node):
+            raise ArgumentError(f"a strategy must return a Node, got {best!r}")
+        if not self._is_excluded(best):
+            return best
+        others = [ending.node for ending in self.endings()]
+        return max(self.group(others), key=len, default=others or [best])[0]
 
     def exclude(self, node: Node) -> None:
         """Prunes a branch from any thread. The search goes on, and nothing below it can win."""

@@ -36,9 +36,7 @@ class Debate:
             except CapacityError:
                 break
             agents = search.grow(turns)
-        return max(
-            search.group(agents), key=len, default=sorted(agents, key=lambda one: one.pruned)
-        )[0]
+        return max(search.group(agents), key=len, default=agents)[0]
 
     def _show_others(self, search: Search, agent: Node, agents: list[Node]) -> Node:
         others = [other.path_answer.strip() for other in agents if other is not agent]

@@ -31,7 +31,7 @@ class Vote:
                 break
             samples += search.sample(wave, first=len(samples))
             groups = search.group(samples)
-        return max(groups, key=len)[0] if groups else min(samples, key=lambda one: one.pruned)
+        return max(groups, key=len, default=samples)[0]
 
 
 def _fewest_to_settle(votes: list[int], left: int) -> int:

@@ -257,17 +257,17 @@ def _add_trees(app: FastAPI, service: Service, trees: Trees) -> None:
             tree.seconds = trees.checked_seconds(body.expires_in or tree.seconds)
         return JSONResponse({"id": tree_id, "object": "tree", "expires_in": tree.seconds})
 
-    @app.get("/v1/trees/{tree_id}/nodes/{number}")
-    async def read_node(request: Request, tree_id: str, number: str) -> Response:
+    @app.get("/v1/trees/{tree_id}/nodes/{node}")
+    async def read_node(request: Request, tree_id: str, node: str) -> Response:
         caller = service.caller(request)
 
         async def act(tree: RemoteTree) -> object:
-            return await tree.read(caller, await tree.node(caller, number))
+            return await tree.read(caller, await tree.node(caller, node))
 
         return using(caller, tree_id, act)
 
-    @app.post("/v1/trees/{tree_id}/nodes/{number}/{action}")
-    async def use_node(request: Request, tree_id: str, number: str, action: str) -> Response:
+    @app.post("/v1/trees/{tree_id}/nodes/{node}/{action}")
+    async def use_node(request: Request, tree_id: str, node: str, action: str) -> Response:
         caller = service.caller(request)
         if action not in _NODE_ACTIONS:
             raise Refusal(404, str(_specs.unknown("action", action[:100], list(_NODE_ACTIONS))))
@@ -275,7 +275,7 @@ def _add_trees(app: FastAPI, service: Service, trees: Trees) -> None:
         body = await caller.read(kind)
 
         async def act(tree: RemoteTree) -> object:
-            return await method(tree, caller, await tree.node(caller, number), body)
+            return await method(tree, caller, await tree.node(caller, node), body)
 
         return using(caller, tree_id, act)
 

@@ -1,4 +1,4 @@
-"""The command's log, on standard error."""
+"""The command's log. Warnings and errors go to standard error, and the rest to standard output."""
 
 import contextlib
 import logging
@@ -14,8 +14,10 @@ _SECONDS_TO_FLUSH = 1
 class _Unblocking(logging.Handler):
     """It writes on a thread, so that a log that nobody reads loses lines and stalls no request."""
 
-    def __init__(self) -> None:
+    def __init__(self, descriptor: int, levels: range) -> None:
         super().__init__()
+        self.addFilter(lambda record: record.levelno in levels)
+        self._descriptor = descriptor
         self._lines: queue.Queue[str] = queue.Queue(_MOST_WAITING)
         self._lost = 0
         threading.Thread(target=self._write, name="reasoning-core-log", daemon=True).start()
@@ -34,12 +36,12 @@ class _Unblocking(logging.Handler):
             time.sleep(0.01)
 
     def _write(self) -> None:
-        # Not through sys.stderr, whose lock the interpreter needs in order to exit.
+        # Not through sys.stdout or sys.stderr, whose locks the interpreter needs in order to exit.
         while True:
             data = self._lines.get().encode(errors="backslashreplace")
             with contextlib.suppress(OSError):
                 while data:
-                    data = data[os.write(2, data) :]
+                    data = data[os.write(self._descriptor, data) :]
             self._lines.task_done()
 
 
@@ -49,7 +51,10 @@ def configure(level: str) -> None:
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(name)s: %(message)s",
         level=max(number, logging.WARNING),
-        handlers=[_Unblocking()],
+        handlers=[
+            _Unblocking(1, range(logging.WARNING)),
+            _Unblocking(2, range(logging.WARNING, logging.CRITICAL + 1)),
+        ],
         force=True,
     )
     logging.getLogger("reasoning_core").setLevel(number)

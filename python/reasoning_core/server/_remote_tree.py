@@ -143,7 +143,7 @@ class RemoteTree:
     ) -> None:
         def work(state: rc.search.Search) -> tuple[rc.Node | None, Json]:
             try:
-                return _outcome("done", state, plan.strategy(state))
+                return _outcome("done", state, state.find_best(plan.strategy))
             except rc.StateError:
                 if self._closed or not self._stops:
                     raise
