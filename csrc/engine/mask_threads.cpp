@@ -40,8 +40,10 @@ void MaskThreads::request(const std::shared_ptr<Job>& job) {
 }
 
 void MaskThreads::wait(std::unique_lock<std::mutex>& lock, double seconds) {
-  if (busy())
-    all_done_.wait_for(lock, std::chrono::duration<double>(seconds), [this] { return !busy(); });
+  const auto only_late_ones = [this] { return std::ranges::all_of(lines_, &Line::is_late); };
+  if (only_late_ones()) return;
+  line_done_.wait_for(lock, std::chrono::duration<double>(seconds), only_late_ones);
+  for (Line& line : lines_) line.is_late = true;
 }
 
 void MaskThreads::stop() {
@@ -68,8 +70,10 @@ void MaskThreads::serve() {
     line->is_served = false;
     line->jobs.pop_front();
     lines_.splice(lines_.end(), lines_, line);
-    if (line->jobs.empty()) lines_.pop_back();
-    if (!busy()) all_done_.notify_one();
+    if (line->jobs.empty()) {
+      lines_.pop_back();
+      line_done_.notify_one();
+    }
   }
 }
 

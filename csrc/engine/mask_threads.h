@@ -26,7 +26,8 @@ class MaskThreads {
   // The job sits out the steps until its answer has its next mask.
   void request(const std::shared_ptr<Job>& job);
   bool busy() const { return !lines_.empty(); }
-  // Most masks are quick, and a short wait for them keeps their runs in every step.
+  // Most masks are quick, and a short wait for them keeps their runs in every step. A line that
+  // was too slow once is not waited for again, until it has caught up.
   void wait(std::unique_lock<std::mutex>& lock, double seconds);
   // The caller must not have the mutex, and every job must have ended.
   void stop();
@@ -36,6 +37,7 @@ class MaskThreads {
     const Tenant* tenant;  // It is only compared.
     std::deque<std::shared_ptr<Job>> jobs{};
     bool is_served = false;
+    bool is_late = false;
   };
 
   void serve();
@@ -46,7 +48,7 @@ class MaskThreads {
   std::function<void()> on_ready_;
   std::list<Line> lines_;  // The one that was served last is at the end.
   std::condition_variable requested_;
-  std::condition_variable all_done_;
+  std::condition_variable line_done_;
   std::vector<std::thread> threads_;
   bool stopping_ = false;
 };

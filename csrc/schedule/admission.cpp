@@ -39,21 +39,20 @@ int Forecast::tokens_left(const Sequence& sequence) const {
   return std::min(left, sequence.most_tokens - produced);
 }
 
-bool Forecast::admits(const Sharers& sharers, const Sequence& next) {
+bool Forecast::admits(const Ranked& running, const Sequence& next) {
   if (std::exchange(sorted_ends_, ends_) != ends_) {
     sorted_ = recent_;
     std::ranges::sort(sorted_);
   }
-  const std::int64_t pages_now = sharers.pinned + RadixTree::pages_to_pin(next.cursor);
+  const std::int64_t pages_now = tree_->pinned() + RadixTree::pages_to_pin(next.cursor);
   outlooks_.assign(1, {&next, 0});
-  for (const Sequence* sequence : sharers.running) outlooks_.push_back({sequence, 0});
+  for (const Sequence* sequence : running) outlooks_.push_back({sequence, 0});
   std::int64_t if_none_ended = pages_now;
   for (Outlook& outlook : outlooks_) {
     outlook.tokens_left = tokens_left(*outlook.sequence);
     if_none_ended += pages_for(outlook.tokens_left);
   }
-  const std::int64_t room = capacity_ / sharers.parts;
-  return if_none_ended <= room || peak(pages_now) <= room;
+  return if_none_ended <= capacity_ || peak(pages_now) <= capacity_;
 }
 
 // Memory peaks just before an end. Shared pages count once, and as if they stayed.

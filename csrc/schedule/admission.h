@@ -8,18 +8,12 @@
 
 namespace reasoning_core {
 
-// The running sequences that share some memory: all of them, or those of one namespace.
-struct Sharers {
-  const Ranked& running;  // It is not empty.
-  int pinned;             // The pages that they hold.
-  int parts = 1;          // The memory is cut into so many equal parts, and they have one.
-};
-
 // Whether a sequence that fits today should start, given that all will grow. This one always hopes.
 class Admission {
  public:
   virtual ~Admission() = default;
-  virtual bool admits(const Sharers& /*sharers*/, const Sequence& /*next*/) { return true; }
+  // `running` is not empty.
+  virtual bool admits(const Ranked& /*running*/, const Sequence& /*next*/) { return true; }
   virtual void record_end(const Sequence& /*ended*/) {}
 };
 
@@ -27,9 +21,9 @@ class Admission {
 // from the recent ones that exceed its own, and the coming peak must fit `capacity` pages.
 class Forecast final : public Admission {
  public:
-  explicit Forecast(std::int64_t capacity) : capacity_(capacity) {}
+  Forecast(const RadixTree& tree, std::int64_t capacity) : tree_(&tree), capacity_(capacity) {}
 
-  bool admits(const Sharers& sharers, const Sequence& next) override;
+  bool admits(const Ranked& running, const Sequence& next) override;
   void record_end(const Sequence& ended) override;
 
  private:
@@ -41,6 +35,7 @@ class Forecast final : public Admission {
   int tokens_left(const Sequence& sequence) const;
   std::int64_t peak(std::int64_t pages_now);
 
+  const RadixTree* tree_;
   std::int64_t capacity_;
   std::vector<int> recent_;  // Tokens that each produced, as a ring.
   std::size_t ends_ = 0;

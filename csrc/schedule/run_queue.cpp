@@ -1,6 +1,7 @@
 #include "schedule/run_queue.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/numeric.h"
@@ -9,6 +10,8 @@ namespace reasoning_core {
 namespace {
 
 constexpr int kStepsBetweenForecasts = 16;
+// Trying a namespace looks at all the others, so a step gives up after so many have failed.
+constexpr int kMostRefusals = 64;
 
 bool outranks(const Sequence& one, const Sequence& other) {
   return one.rank < other.rank && one.priority > other.priority;
@@ -56,7 +59,7 @@ void RunQueue::remove(Sequence* sequence) {
   if (own.running.empty() && own.suspended.empty() && own.arrivals.empty())
     tenants_.erase(by_tenant_.extract(own.tenant).mapped());
   admission_->record_end(*sequence);
-  for (TenantRuns& runs : tenants_) runs.next_forecast = 0;
+  ++ends_;
 }
 
 void RunQueue::count_step() {
@@ -78,12 +81,16 @@ void RunQueue::admit() {
   if (on_turn_ && on_turn_->cursor.length >= turn_ends_at_) on_turn_ = nullptr;
   newly_started_.clear();
   shrink_to_pool();
-  for (TenantRuns& runs : tenants_) candidates_.push_back(&runs);
-  while (!candidates_.empty()) {
+  candidates_.clear();
+  for (TenantRuns& runs : tenants_) {
+    if (!runs.arrivals.empty() || !runs.suspended.empty()) candidates_.push_back(&runs);
+  }
+  for (int refusals = 0; !candidates_.empty() && refusals < kMostRefusals;) {
     TenantRuns& own = **std::ranges::min_element(candidates_, goes_first);
     if (Sequence* next = own.next(); next && make_way_for(own, *next)) {
       start(own, next);
     } else {
+      refusals += next ? 1 : 0;
       std::erase(candidates_, &own);
     }
   }
@@ -92,12 +99,14 @@ void RunQueue::admit() {
   tenants_.sort([&](const auto& one, const auto& other) { return goes_first(&one, &other); });
 }
 
-// By the larger of its two shares, and then by how long it has been shut out.
+// By the larger of its two shares. Of those with none, one that has only just come is tried first,
+// and then the one that has been shut out for longest.
 bool RunQueue::goes_before(const TenantRuns& one, const TenantRuns& other) const {
   const auto place = [this](const TenantRuns& runs) {
     const double of_batch = 1.0 * count_of(runs.running) / max_batch_;
     const double of_pool = 1.0 * runs.pages() / tree_->pool().device.capacity();
-    return std::pair(std::max(of_batch, of_pool), -runs.steps_shut_out);
+    const bool was_tried = runs.has_run || runs.steps_shut_out > 0;
+    return std::tuple(std::max(of_batch, of_pool), was_tried, -runs.steps_shut_out);
   };
   return place(one) < place(other);
 }
@@ -122,9 +131,10 @@ int RunQueue::pages_short(const Sequence& next) const {
 bool RunQueue::has_place() const { return count_of(running_) < max_batch_; }
 
 bool RunQueue::forecast_admits(TenantRuns& own, const Sequence& next) {
-  if (steps_ < own.next_forecast) return false;
-  if (admission_->admits({running_, tree_->pinned()}, next)) return true;
+  if (steps_ < own.next_forecast && own.ends_at_forecast == ends_) return false;
+  if (admission_->admits(running_, next)) return true;
   own.next_forecast = steps_ + kStepsBetweenForecasts;
+  own.ends_at_forecast = ends_;
   return false;
 }
 
@@ -136,7 +146,7 @@ bool RunQueue::make_way_for(TenantRuns& own, Sequence& next) {
   }
   if (tenants_.size() > 1 && take_fair_share(own, next)) return true;
   // A priority is a claim on the room of the same namespace's sequences alone.
-  while (!own.running.empty() && outranks(next, **own.running.rbegin())) {
+  while (next_to_suspend(own) && outranks(next, *next_to_suspend(own))) {
     if (fits(next)) return true;
     suspend_worst(own);
   }
@@ -145,59 +155,84 @@ bool RunQueue::make_way_for(TenantRuns& own, Sequence& next) {
 
 void RunQueue::take_turn(const TenantRuns& own, Sequence& next) {
   while (!running_.empty() && !fits(next))
-    take_from(pages_short(next) > 0 ? *with_most_pages(&own) : *with_most_runs(own));
+    take_from(pages_short(next) > 0 ? *with_most_pages(0, false) : *with_most_runs(own));
   on_turn_ = &next;
   turn_ends_at_ = next.cursor.length + kTokensInTurn;
 }
 
 // Nobody is suspended unless both a place in the batch and the pages can be had.
 bool RunQueue::take_fair_share(TenantRuns& own, const Sequence& next) {
-  if (!has_place()) {
-    // With more namespaces than places, one that has just come still need not wait.
-    const int own_runs = own.has_run ? count_of(own.running) + 1 : 0;
-    const TenantRuns* victim = with_most_runs(own);
-    if (!victim || count_of(victim->running) <= own_runs) return false;
-  }
-  if (!can_take_pages(own, next)) return false;
-  // The forecast for all must not hold back one that keeps within its own part of the memory.
-  const bool keeps_to_its_part =
-      own.running.empty() ||
-      (steps_ >= own.next_forecast &&
-       admission_->admits({own.running, own.tenant->pinned, count_of(tenants_)}, next));
-  if (!keeps_to_its_part && !forecast_admits(own, next)) return false;
+  if (!has_place() && !can_take_place(own)) return false;
+  const int own_pages = own.pages() + RadixTree::pages_to_pin(next.cursor) + 1;
+  // A run cannot give up only some of its pages. So a namespace's only run is not taken by one that
+  // is running already, and has half of its share without it.
+  const bool spares_only_run = !own.running.empty() && own.pages() >= fair_pages() / 2;
+  int surplus = 0;
+  for (const TenantRuns& runs : tenants_)
+    surplus += pages_to_spare(runs, own_pages, spares_only_run);
+  if (pages_short(next) > surplus) return false;
+  if (!is_below_share(own, own_pages) && !forecast_admits(own, next)) return false;
   while (!fits(next)) {
-    TenantRuns* victim = pages_short(next) > 0 ? with_most_pages(&own) : with_most_runs(own);
+    TenantRuns* victim =
+        pages_short(next) > 0 ? with_most_pages(own_pages, spares_only_run) : with_most_runs(own);
     if (!victim) return false;
     take_from(*victim);
   }
   return true;
 }
 
-// Whether the pages that others have beyond what `own` would then have make up for what is short.
-bool RunQueue::can_take_pages(const TenantRuns& own, const Sequence& next) const {
-  const int own_pages = own.pages() + RadixTree::pages_to_pin(next.cursor) + 1;
-  int surplus = 0;
-  for (const TenantRuns& runs : tenants_)
-    surplus += may_lose(runs) ? std::max(0, runs.pages() - own_pages) : 0;
-  return pages_short(next) <= surplus;
+bool RunQueue::can_take_place(const TenantRuns& own) {
+  const TenantRuns* victim = with_most_runs(own);
+  if (!victim) return false;
+  if (count_of(victim->running) > count_of(own.running) + 1 || !own.has_run) return true;
+  return own.running.empty() &&
+         steps_ - std::max(own.changed_at, victim->changed_at) >= kStepsInSlice;
 }
 
-bool RunQueue::may_lose(const TenantRuns& runs) const {
-  return !runs.running.empty() && *runs.running.rbegin() != on_turn_;
+// The forecast goes by everyone's runs, so it must not hold back a namespace that has little. It
+// still applies among namespaces that are all near their shares.
+bool RunQueue::is_below_share(const TenantRuns& own, int own_pages) const {
+  const int fair = fair_pages();
+  if (own.running.empty() || own_pages <= fair / 2) return true;
+  return own_pages <= fair &&
+         std::ranges::any_of(tenants_, [&](const TenantRuns& runs) { return runs.pages() > fair; });
 }
 
-TenantRuns* RunQueue::with_most_pages(const TenantRuns* except) {
+int RunQueue::fair_pages() const { return tree_->pool().device.capacity() / count_of(tenants_); }
+
+// Those that it has beyond `kept`, and that can be taken from it.
+int RunQueue::pages_to_spare(const TenantRuns& runs, int kept, bool spares_only_run) const {
+  if (!next_to_suspend(runs) || (spares_only_run && runs.running.size() == 1)) return 0;
+  if (on_turn_ && on_turn_->cursor.page->tenant == runs.tenant)
+    kept = std::max(kept, pages_for(on_turn_->cursor.length) + 1);
+  return std::max(0, runs.pages() - kept);
+}
+
+// Its worst ranked that is not on a turn, or null.
+Sequence* RunQueue::next_to_suspend(const TenantRuns& runs) const {
+  const auto worst = std::find_if(runs.running.rbegin(), runs.running.rend(),
+                                  [this](const Sequence* one) { return one != on_turn_; });
+  return worst == runs.running.rend() ? nullptr : *worst;
+}
+
+// Of those that have more than `above`, and a sequence to lose.
+TenantRuns* RunQueue::with_most_pages(int above, bool spares_only_run) {
   TenantRuns* most = nullptr;
   for (TenantRuns& runs : tenants_) {
-    if (&runs != except && may_lose(runs) && (!most || runs.pages() > most->pages())) most = &runs;
+    if (pages_to_spare(runs, above, spares_only_run) > 0 && (!most || runs.pages() > most->pages()))
+      most = &runs;
   }
   return most;
 }
 
+// Of equals, the one that has been running for longest.
 TenantRuns* RunQueue::with_most_runs(const TenantRuns& except) {
+  const auto weight = [](const TenantRuns& runs) {
+    return std::pair(runs.running.size(), -runs.changed_at);
+  };
   TenantRuns* most = nullptr;
   for (TenantRuns& runs : tenants_) {
-    if (&runs != &except && may_lose(runs) && (!most || runs.running.size() > most->running.size()))
+    if (&runs != &except && next_to_suspend(runs) && (!most || weight(runs) > weight(*most)))
       most = &runs;
   }
   return most;
@@ -212,11 +247,8 @@ void RunQueue::take_from(TenantRuns& victim) {
 // One path always fits, so while there are too many pins, some other sequence is running.
 void RunQueue::shrink_to_pool() {
   while (tree_->pinned() > pin_limit()) {
-    if (TenantRuns* victim = with_most_pages(nullptr)) {
-      suspend_worst(*victim);
-    } else {
-      on_turn_ = nullptr;  // Only its own namespace is left, in which rank decides.
-    }
+    TenantRuns* victim = with_most_pages(fair_pages() / 2, true);
+    suspend_worst(victim ? *victim : *with_most_pages(0, false));
   }
 }
 
@@ -229,6 +261,7 @@ void RunQueue::start(TenantRuns& own, Sequence* sequence) {
     --queued_;
     newly_started_.push_back(sequence);
   }
+  if (own.running.empty()) own.changed_at = steps_;
   own.has_run = sequence->running = true;
   own.running.insert(own.running.end(), sequence);
   running_.insert(running_.end(), sequence);
@@ -241,12 +274,13 @@ void RunQueue::stop(TenantRuns& own, Sequence* sequence) {
   sequence->running = false;
   own.running.erase(sequence);
   running_.erase(sequence);
+  if (own.running.empty()) own.changed_at = steps_;
   if (sequence == on_turn_) on_turn_ = nullptr;
 }
 
 // Its pages stay until their slots are needed, and then sink, the last first.
 void RunQueue::suspend_worst(TenantRuns& own) {
-  Sequence* worst = *own.running.rbegin();
+  Sequence* worst = next_to_suspend(own);
   stop(own, worst);
   own.suspended.insert(worst);
   ++suspended_;

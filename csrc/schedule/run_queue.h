@@ -17,6 +17,10 @@ constexpr int kStepsBeforeTurn = 1024;
 // In a turn, one sequence is safe from other namespaces until it has grown by so many tokens.
 constexpr int kTokensInTurn = 256;
 
+// With more namespaces than places in the batch, one that has waited for so many steps takes the
+// place of one that has run for as many.
+constexpr int kStepsInSlice = 64;
+
 // The sequences of one namespace. It exists while there are any.
 struct TenantRuns {
   // The one that is to start or resume next, or null.
@@ -29,9 +33,11 @@ struct TenantRuns {
   Ranked running{};
   Ranked suspended{};
   bool has_run = false;
-  int steps_shut_out = 0;  // Since its last turn, or since one of its sequences ended.
-  // A forecast that refused changes little until this step, unless a sequence ends.
+  std::int64_t changed_at = 0;  // The step at which it last began or ceased to have any running.
+  int steps_shut_out = 0;       // Since its last turn, or since one of its sequences ended.
+  // A forecast that refused changes little for some steps, unless a sequence ends.
   std::int64_t next_forecast = 0;
+  std::uint64_t ends_at_forecast = 0;
   std::int64_t last_prefill = -1;  // The last step in which it had prefill rows.
 };
 
@@ -82,9 +88,12 @@ class RunQueue {
   bool make_way_for(TenantRuns& own, Sequence& next);
   void take_turn(const TenantRuns& own, Sequence& next);
   bool take_fair_share(TenantRuns& own, const Sequence& next);
-  bool can_take_pages(const TenantRuns& own, const Sequence& next) const;
-  bool may_lose(const TenantRuns& runs) const;
-  TenantRuns* with_most_pages(const TenantRuns* except);
+  bool can_take_place(const TenantRuns& own);
+  bool is_below_share(const TenantRuns& own, int own_pages) const;
+  int fair_pages() const;
+  int pages_to_spare(const TenantRuns& runs, int kept, bool spares_only_run) const;
+  Sequence* next_to_suspend(const TenantRuns& runs) const;
+  TenantRuns* with_most_pages(int above, bool spares_only_run);
   TenantRuns* with_most_runs(const TenantRuns& except);
   void take_from(TenantRuns& victim);
   void shrink_to_pool();
@@ -107,6 +116,7 @@ class RunQueue {
   int queued_ = 0;
   int suspended_ = 0;
   std::uint64_t added_ = 0;
+  std::uint64_t ends_ = 0;
   std::int64_t steps_ = 0;
   std::int64_t suspensions_ = 0;
 };

@@ -9,13 +9,13 @@ class Reservation final : public Admission {
  public:
   explicit Reservation(int capacity) : capacity_(capacity) {}
 
-  bool admits(const Sharers& sharers, const Sequence& next) override {
+  bool admits(const Ranked& running, const Sequence& next) override {
     const auto reserved = [](const Sequence& one) {
       return pages_for(one.first_length + one.most_tokens);
     };
     std::int64_t pages = reserved(next);
-    for (const Sequence* sequence : sharers.running) pages += reserved(*sequence);
-    return pages <= capacity_ / sharers.parts;
+    for (const Sequence* sequence : running) pages += reserved(*sequence);
+    return pages <= capacity_;
   }
 
  private:
@@ -49,7 +49,7 @@ Storage& Worker::with_lower_tiers(Storage& storage, const Fabric& fabric) {
 }
 
 std::unique_ptr<Admission> Worker::new_admission() const {
-  if (tiered()) return std::make_unique<Forecast>(tiers_.capacity());
+  if (tiered()) return std::make_unique<Forecast>(tree_, tiers_.capacity());
   if (settings_->policy == Policy::kRecompute) return std::make_unique<Admission>();
   return std::make_unique<Reservation>(tree_.pool().capacity());
 }

@@ -20,6 +20,9 @@ from ._quoting import Quoting
 from ._tokenizer import Tokenizer
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# A template may write an argument once for each message.
+_MOST_CHARACTERS = 2**24
+_LONGEST_TOKEN = 256
 _CONTINUE_HERE = f"{_arranging.MARK}here"
 _ANSWER_ENDS = f"{_arranging.MARK}end"
 _WITHOUT_TOOLS = "this model's chat template would leave the tools out. Describe them in a message."
@@ -195,6 +198,8 @@ class ChatTemplate:
         variables = {**self._special_tokens, "tools": quote(tools, "user"), "documents": None}
         for name, value in _checks.plain("chat_template_kwargs", arguments).items():
             is_token = str(name).endswith("_token")
+            if is_token and len(str(value)) > _LONGEST_TOKEN:
+                raise ArgumentError(f"a template's token has at most {_LONGEST_TOKEN} characters")
             variables[name] = value if is_token else quote(value, "system")
         return variables
 
@@ -209,7 +214,12 @@ class ChatTemplate:
     def _run(self, variables: dict[str, Any], chat: Chat) -> str:
         template = self._template(variables["tools"])
         try:
-            return template.render(variables | {"messages": chat})
+            pieces, length = [], 0
+            for piece in template.generate(variables | {"messages": chat}):
+                pieces.append(piece)
+                if (length := length + len(piece)) > _MOST_CHARACTERS:
+                    _refuse(f"they come to more than {_MOST_CHARACTERS:,} characters")
+            return "".join(pieces)
         except Exception as error:  # A template can raise whatever an expression can.
             cause = self.quoting.unquote(str(error))
             raise ArgumentError(f"the chat template refused these messages: {cause}") from error

@@ -27,5 +27,10 @@ def json_rule(schema: object, *, lenient: bool = False, name: str = "the schema"
     return f"%json {text}"
 
 
+def from_gbnf(text: str) -> str:
+    """llama.cpp's form. It is translated as it is compiled, where the time for that has a limit."""
+    return f"start: %gbnf {json.dumps(text)}"
+
+
 def from_schema(schema: object, *, lenient: bool = False) -> str:
     return f"start: {SPACE} value\nvalue: {json_rule(schema, lenient=lenient)}"

@@ -22,6 +22,7 @@ Schema = dict[str, object]
 Check = Callable[[str], str]  # From a grammar to its fault, or to nothing if it has none.
 
 _JSON_RULE = re.compile(r"^(\w+: %json )(\{.*\})$", re.MULTILINE)
+_GBNF_RULE = re.compile(r'^(\w+: )%gbnf (".*")$', re.MULTILINE)
 _HAS_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _HAS_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf")
 # These cannot be judged apart from the rest of the schema.
@@ -101,6 +102,17 @@ def _fitted(root: Schema, check: Check) -> Schema:
     return root
 
 
+def _as_lark(gbnf: str, library: types.ModuleType) -> str:
+    import runpy  # Here, since few grammars need it.
+
+    folder = str(library.__file__).rpartition("/")[0]
+    translate = runpy.run_path(f"{folder}/gbnf_to_lark.py")["gbnf_to_lark"]
+    try:
+        return f"%lark {{\n{translate(gbnf)}\n}}"
+    except Exception as error:  # The library raises nothing more specific.
+        raise ValueError(f"it is neither Lark nor GBNF: {error}") from None
+
+
 def _resident_bytes() -> int:
     with open("/proc/self/statm", "rb") as sizes:  # noqa: PTH123, since pathlib is slow to import.
         _, resident, from_files, *_ = map(int, sizes.read().split())
@@ -121,6 +133,9 @@ def _judge(grammar: str, library: types.ModuleType) -> dict[str, object]:
     library.LLMatcher(tokenizer, 'start: %json {"pattern": "a"}')  # What is made once is made now.
     before = _resident_bytes()
     try:
+        grammar = _GBNF_RULE.sub(
+            lambda rule: rule[1] + _as_lark(json.loads(rule[2]), library), grammar
+        )
         if check(grammar) and (fault := check(grammar := _JSON_RULE.sub(fit, grammar))):
             return {"error": fault}
     except (ValueError, RecursionError) as error:
@@ -133,6 +148,7 @@ def main(path: str, seconds: str, most_bytes: str) -> None:
     loader = importlib.machinery.ExtensionFileLoader("_lib", path)
     library = loader.create_module(importlib.machinery.ModuleSpec("_lib", loader, origin=path))
     loader.exec_module(library)
+    library.__file__ = path
     grammar = sys.stdin.buffer.read().decode()
     stack = _LEAST_STACK + _STACK_FOR_EACH_BYTE * len(grammar)
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)

@@ -111,6 +111,55 @@ TEST_CASE("two runs that cannot share the pool do not take it from each other at
   CHECK(fake.engine.stats().suspensions <= 3);
 }
 
+TEST_CASE("a namespace with a stream or two is not held back by another's long runs") {
+  FakeEngine fake(256);
+  for (const Run& run : submit_many(fake, 2, for_tokens(3000), "a")) run.node();
+  fake.backend->pause();
+  const std::vector<Run> crowd = submit_many(fake, 64, for_tokens(3000), "a");
+  std::vector<Run> streams;
+  for (Token i = 0; i < 8; ++i) {
+    take_steps(fake, 20);
+    streams.push_back(submit(fake.engine, {i}, {}, 0, "b"));
+    CHECK(steps_to_first_token(fake, streams.back()) <= 3);
+  }
+}
+
+TEST_CASE("a long stream is not suspended for a crowd that has most of its share without it") {
+  FakeEngine fake(200);
+  fake.backend->pause();
+  const Run stream = submit(fake.engine, some_tokens(110 * kPageTokens), for_tokens(800), 0, "b");
+  steps_to_first_token(fake, stream);
+  const std::vector<Run> crowd = submit_many(fake, 1000, for_tokens(100), "a", 20);
+  take_steps(fake, 800);
+  CHECK(ended(stream));
+  CHECK(ended(crowd[100]));
+}
+
+TEST_CASE("nobody is suspended for a claim that a turn rules out") {
+  FakeEngine fake(200);
+  fake.backend->pause();
+  const Run first = submit(fake.engine, some_tokens(90 * kPageTokens), for_tokens(1200), 0, "b");
+  take_steps(fake, 50);
+  const Run large =
+      submit(fake.engine, some_tokens(130 * kPageTokens), for_tokens(200), 0, "large");
+  steps_to_first_token(fake, large);
+  const Run sibling = submit(fake.engine, {1}, for_tokens(200), 0, "large");
+  const std::vector<Run> small = submit_many(fake, 4, for_tokens(200), "small");
+  const std::int64_t before = fake.engine.stats().suspensions;
+  take_steps(fake, 100);
+  CHECK(fake.engine.stats().suspensions == before);
+}
+
+TEST_CASE("with more namespaces than places, they go round") {
+  FakeEngine fake(4096, {.max_batch = 4});
+  fake.backend->pause();
+  std::vector<Run> runs;
+  for (int i = 0; i < 6; ++i) runs.push_back(submit(fake.engine, {1}, {}, 0, std::to_string(i)));
+  take_steps(fake, 12 * kStepsInSlice);
+  for (const Run& run : runs) CHECK(run.tokens() > 6 * kStepsInSlice);
+  CHECK(fake.engine.stats().suspensions < 40);
+}
+
 TEST_CASE("any mix of namespaces, priorities and sizes ends, with the same bits") {
   for (int seed = 0; seed < seed_count(20); ++seed) {
     CAPTURE(seed);

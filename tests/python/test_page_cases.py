@@ -127,6 +127,20 @@ def test_stop_ends_a_search_and_a_fork_and_keeps_the_tree(page, gen):
         assert not text_of(page, "#error")
 
 
+def test_a_pruned_winner_gives_way_and_a_second_search_leaves_no_first(page, solver):
+    with served(solver) as client:
+        search(page, client, strategy="vote", settings="n=3,early_stop=false")
+        answered(page)
+        page.execute_script("for (const _ of [1, 2]) document.getElementById('search').click()")
+        eventually(lambda: find(page, "#stop:disabled") and solver.stats().tokens_generated)
+        eventually(lambda: len(client.ok("GET", "/v1/trees")["data"]) == 1)
+        answered(page)
+        for left in (2, 1, 0):
+            prune(page, only_tree(client)["best"])
+            eventually(lambda left=left: f"of {left} path" in status(page))
+            assert not find(page, ".node.best.pruned")
+
+
 def test_stop_keeps_the_answers_so_far(page, solver, rounds):
     with served(solver) as client:
         search(page, client, strategy="vote", settings="n=64", seed="1")
@@ -164,7 +178,7 @@ def test_the_page_recovers(page, solver, rounds, how):
         eventually(lambda: find(page, ".node"))
         if how == "back":
             page.get(f"{client.url}/version")
-            eventually(lambda: only_tree(client)["expires_in"] == 20)
+            eventually(lambda: only_tree(client)["expires_in"] == 120)
             page.back()
         elif how == "reload":
             page.refresh()

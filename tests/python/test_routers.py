@@ -82,19 +82,21 @@ def test_smg_finds_the_cache_keeps_tenants_apart_and_fails_over(environment, wor
 def test_smg_sends_requests_past_a_worker_with_a_wide_search(environment, workers):
     settings = [*TENANTS, "--policy", "least_load", "--load-monitor-interval", "1"]
     search = {"messages": QUESTION, "search": "best-of-n:n=64", "ignore_eos": True}
-    with router(environment, "smg", [one.url for one in workers], *settings, key=ANN) as client:
-        # The router has not seen this request, so only /v1/loads can tell it of the search.
-        with contextlib.closing(workers[0].with_key(BOB).send("POST", CHAT, search)):
+    with (
+        router(environment, "smg", [one.url for one in workers], *settings, key=ANN) as client,
+        contextlib.closing(workers[0].with_key(BOB).send("POST", CHAT, search)),
+    ):
+        # The router has not seen that request, so only /v1/loads can tell it of the search.
 
-            def all_go_past():
-                before = prompts_served(workers[1])
-                for _ in range(12):
-                    client.chat(chat(os.urandom(4).hex()), max_tokens=1)
-                assert workers[0].metric("vllm:num_requests_running") == 64
-                return prompts_served(workers[1]) - before == 12
+        def all_go_past():
+            before = prompts_served(workers[1])
+            for _ in range(12):
+                client.chat(chat(os.urandom(4).hex()), max_tokens=1)
+            assert workers[0].metric("vllm:num_requests_running") == 64
+            return prompts_served(workers[1]) - before == 12
 
-            eventually(lambda: workers[0].metric("vllm:num_requests_running") == 64)
-            eventually(all_go_past)
+        eventually(lambda: workers[0].metric("vllm:num_requests_running") == 64)
+        eventually(all_go_past)
 
 
 def check_that_trees_stay(client):

@@ -223,11 +223,14 @@ def test_a_salt_divides_only_the_caller_s_own_cache(gen):
 
 def test_a_lower_priority_goes_first_among_a_tenant_s_own(tiny_folder):
     endless = ASKED | {"max_tokens": 8000, "ignore_eos": True, "n": 64}
-    with rc.Generator(tiny_folder, max_batch=2) as gen, served(gen) as client:
-        with contextlib.closing(client.send("POST", CHAT, endless)):
-            eventually(lambda: gen.stats().runs_running)
-            client.ok("POST", CHAT, ASKED | {"priority": -100})
-            assert gen.stats().suspensions == 1
+    with (
+        rc.Generator(tiny_folder, max_batch=2) as gen,
+        served(gen) as client,
+        contextlib.closing(client.send("POST", CHAT, endless)),
+    ):
+        eventually(lambda: gen.stats().runs_running)
+        client.ok("POST", CHAT, ASKED | {"priority": -100})
+        assert gen.stats().suspensions == 1
 
 
 NUMBER = {"type": "integer", "minimum": 1, "maximum": 9}

@@ -36,11 +36,14 @@ def code_of(reply):
 @pytest.mark.parametrize("settings", [{"max_batch": 16}, {"kv_cache": "1MiB"}], ids=str)
 def test_a_crowd_does_not_keep_another_tenant_waiting(tiny_folder, settings):
     crowd = ENDLESS | {"n": 128, "max_tokens": 3000, "priority": -1000}
-    with rc.Generator(tiny_folder, **settings) as gen, two_tenants(gen) as (a, b):
-        with contextlib.closing(a.send("POST", TEXT, crowd)):
-            eventually(lambda: gen.stats().runs_waiting > 64 and gen.stats().steps > 100)
-            assert b.complete("b" * 200, max_tokens=1).choices
-            assert gen.stats().runs_waiting > 64
+    with (
+        rc.Generator(tiny_folder, **settings) as gen,
+        two_tenants(gen) as (a, b),
+        contextlib.closing(a.send("POST", TEXT, crowd)),
+    ):
+        eventually(lambda: gen.stats().runs_waiting > 64 and gen.stats().steps > 100)
+        assert b.complete("b" * 200, max_tokens=1).choices
+        assert gen.stats().runs_waiting > 64
 
 
 def test_a_text_that_is_far_too_long_is_never_tokenised_whole(gen, monkeypatch):
@@ -121,6 +124,11 @@ def test_a_tenant_s_slow_work_takes_only_a_few_threads(gen, monkeypatch):
             "rule out",
         ),
         ({"prompt": "a", "regex": "(?i)" + r"[\s\S]" * 10_000}, "more than 1 s"),
+        ({"prompt": "a", "ebnf": "\n" * 60_000}, "neither Lark nor GBNF"),
+        (
+            {"prompt": "a", "search": {"type": "beam", "width": 10**3000, "children": 10**3000}},
+            "limit of",
+        ),
     ],
     ids=lambda one: one if isinstance(one, str) else "",
 )
@@ -129,6 +137,16 @@ def test_what_is_beyond_a_limit_is_refused_with_the_limit(gen, body, said):
         status, reply = client.call("POST", TEXT, body)
         assert status == 400
         assert said in reply["error"]["message"]
+
+
+def test_a_template_cannot_be_made_to_multiply_an_argument(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content + eos_token + x }}{% endfor %}"
+    )
+    with rc.Generator(folder) as gen:
+        for arguments, said in (({"eos_token": "e" * 300}, "256"), ({"x": "x" * 10**6}, "16,777")):
+            with pytest.raises(rc.ArgumentError, match=said):
+                gen.tokenize(QUESTION * 1000, chat_template_kwargs={"x": ""} | arguments)
 
 
 JSON = st.recursive(
@@ -186,6 +204,7 @@ def test_work_that_outgrows_the_memory_is_ended_and_gives_it_back(gen, how):
             "search": (TEXT, ENDLESS | {"search": "best-of-n:n=64"}),
         }[how]
         assert code_of(a.call("POST", path, body))[1] == "memory_limit"
+        assert a.ok("GET", tree)["nodes"]
         a.ok("DELETE", tree)
         assert gen.stats().pages_live == 0
         assert a.complete("a" * 8000, max_tokens=1).choices
@@ -264,6 +283,30 @@ def test_connections_have_limits_before_any_key_is_shown(tiny_folder):
         assert exchange(client, (get + b"\r\n") * 1000).count(b"200 OK") < 20
         assert client.metric("reasoning_core:aborts_total") >= 3
         assert client.with_key("sesame").chat(QUESTION, max_tokens=1).choices
+
+
+def test_neither_readers_nor_senders_that_dawdle_can_take_every_connection(tiny_folder):
+    limits = ["--limit=connections=12", "--api-key=a", "--api-key=b"]
+    pages = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 8
+    with command(tiny_folder, *limits) as nobody, contextlib.ExitStack() as stack:
+        for _ in range(12):
+            upload = nobody.with_key("a").send("POST", TEXT, b"{", {"Content-Length": "99"})
+            stack.enter_context(contextlib.closing(upload))
+        for _ in range(12):
+            reader = stack.enter_context(socket.socket())
+            reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            reader.connect(("127.0.0.1", nobody.port))
+            with contextlib.suppress(ConnectionError):
+                for _ in range(16):
+                    reader.sendall(pages)
+                    nobody.ok("GET", "/health")
+        assert nobody.with_key("b").chat(max_tokens=1).choices
+
+
+def test_an_offer_of_http_2_is_passed_over(tiny_folder):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}
+    with command(tiny_folder) as client:
+        assert client.call("POST", TEXT, {"prompt": "a" * 5000, "max_tokens": 1}, offer)[0] == 200
 
 
 def test_idle_connections_make_way_for_new_ones(tiny_folder):

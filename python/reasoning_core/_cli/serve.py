@@ -76,6 +76,7 @@ def serve(
         raise ArgumentError("a key names a file. Give the key itself, or use --api-keys.")
     keys = gather_keys(api_key or [], api_keys)
     limits = Limits(**dict(_limit(one, list(vars(Limits()))) for one in limit or ()))
+    limits = _running.with_room_for_connections(limits)
     scorers = {"value-head": ValueHead(value_head)} if value_head else {}
     defaults = specs.governing(thinking_budget, governors)
     origins, worker = checked_origins(cors_origin or ()), checked_worker_name(worker_name)

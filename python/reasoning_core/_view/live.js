@@ -17,8 +17,9 @@ const RETRY_MILLISECONDS = 1000;
 const PATIENCE_MILLISECONDS = 20000;
 // A tree on show is renewed well within its life. One that is left waits a little for Back.
 const SECONDS_SHOWN = pageData.tree_seconds;
-const SECONDS_LEFT = Math.min(20, SECONDS_SHOWN);
-const RENEW_MILLISECONDS = 1000 * Math.min(30, SECONDS_SHOWN / 4);
+const SECONDS_LEFT = Math.min(30, SECONDS_SHOWN);
+const SECONDS_LEFT_SEARCHING = Math.min(120, SECONDS_SHOWN);
+const RENEW_MILLISECONDS = (1000 * SECONDS_LEFT) / 4;
 const IN_STORAGE = `reasoning_core ${location.pathname}`;
 // What the page calls the fields that the server's messages name.
 const LABELS = {
@@ -194,23 +195,20 @@ function resume() {
   follow(current);
 }
 
-function cancelOpening() {
-  opening?.controller.abort();
-  opening = null;
-}
-
-// The tree on show stays until the server has taken the new search.
+// The tree on show stays until the server has taken the new search. A request that is no longer
+// wanted is not aborted, since only its reply names the tree that has to be deleted.
 async function search(tree) {
   const request = {
     messages: [{ role: "user", content: tree.problem }],
     search: searchSpec(),
+    expires_in: SECONDS_LEFT, // In case the page is gone before the reply comes.
     governors: byId("loops").checked ? ["loop"] : null,
     ...numbers("max_tokens", "thinking_token_budget", "answer_tokens", "temperature", "seed"),
   };
   if (!current) say("Reading the problem…");
   updateButtons();
   try {
-    tree.id = (await call(tree, "POST", "trees", request, { signal: tree.controller.signal })).id;
+    tree.id = (await call(tree, "POST", "trees", request)).id;
   } catch (error) {
     if (tree !== opening) return;
     opening = null;
@@ -226,6 +224,7 @@ async function search(tree) {
   say("Searching…");
   byId("actions").hidden = true;
   remember(tree);
+  keep(SECONDS_SHOWN);
   await follow(tree);
 }
 
@@ -267,7 +266,7 @@ async function fork(tree, node, kept) {
 function stop() {
   const tree = current;
   if (opening && !tree) say("Stopped");
-  cancelOpening();
+  opening = null;
   updateButtons();
   if (!tree) return;
   tree.isForkStopped = true;
@@ -307,9 +306,8 @@ function signIn() {
 byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   showError("");
-  cancelOpening();
   const session = crypto.getRandomValues(new Uint32Array(3)).join("-");
-  opening = { key: typedKey(), session, problem: byId("problem").value, controller: new AbortController() };
+  opening = { key: typedKey(), session, problem: byId("problem").value };
   search(opening);
 });
 byId("problem").addEventListener("keydown", (event) => {
@@ -336,8 +334,8 @@ byId("strategy").addEventListener("change", chooseStrategy);
 byId("key").addEventListener("change", signIn);
 addEventListener("pagehide", () => {
   if (opening && !current) say("");
-  cancelOpening();
-  keep(SECONDS_LEFT);
+  opening = null;
+  keep(current?.status === "running" ? SECONDS_LEFT_SEARCHING : SECONDS_LEFT);
 });
 addEventListener("pageshow", (event) => {
   if (!event.persisted) return;

@@ -224,6 +224,7 @@ class Detokenize(Body):
 class NewTree(Prompting, Templated):
     prompt: str | Items[int] | None = None
     messages: Messages | None = None
+    add_special_tokens: bool | None = None
     quota: Annotated[int, Field(ge=1)] | None = None
     expires_in: Annotated[float, Field(gt=0)] | None = None
 

@@ -4,8 +4,9 @@ import asyncio
 import dataclasses
 import functools
 from collections import OrderedDict
-from typing import Any
+from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ._errors import Refusal
@@ -26,13 +27,37 @@ class _Shared:
     limits: Limits
     metrics: Metrics
     idle: OrderedDict["_Guarded", None] = dataclasses.field(default_factory=OrderedDict)
-    """Those with no request under way, oldest first."""
+    """Those that are waiting for their client to send a request or to read, oldest first."""
     discarding: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
 
 def guarded_protocol(limits: Limits, metrics: Metrics) -> Any:
     """For the `http` setting of one uvicorn server."""
     return functools.partial(_Guarded, _Shared(limits, metrics))
+
+
+class _ParserWithoutUpgrades:
+    """Some clients, such as Java's, offer HTTP/2 in every request, and httptools skips its body.
+
+    Such a request is parsed again without the offer.
+    """
+
+    def __init__(self, protocol: HttpToolsProtocol) -> None:
+        self._protocol = protocol
+        self._parser = protocol.parser
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parser, name)
+
+    def feed_data(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            protocol = self._protocol
+            lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), protocol.url)]
+            lines += [b"%b: %b" % header for header in protocol.headers if header[0] != b"upgrade"]
+            self._parser = httptools.HttpRequestParser(protocol)
+            self._parser.feed_data(b"\r\n".join([*lines, b"", data[offer.args[0] :]]))
 
 
 class _Guarded(HttpToolsProtocol):
@@ -46,6 +71,7 @@ class _Guarded(HttpToolsProtocol):
         self._head_bytes = 0  # Since the last byte that belonged to a body.
         self._is_between_requests = False
         self._timer: asyncio.TimerHandle | None = None
+        self.parser = cast(Any, _ParserWithoutUpgrades(self))
         self._app, self.app = self.app, self._answer
 
     def connection_made(self, transport: Any) -> None:
@@ -83,8 +109,11 @@ class _Guarded(HttpToolsProtocol):
             self.drop("too_many_pipelined")
         if self.transport.is_closing():
             raise ConnectionAbortedError  # It ends the parsing.
+        if self.parser.should_upgrade():
+            return
         self._head_bytes = 0
-        self._stop_waiting()
+        if self.cycle is None or self.cycle.response_complete:
+            self._stop_waiting()
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -105,6 +134,8 @@ class _Guarded(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_message_complete()
         if self.cycle.response_complete:  # It was refused before all its body had come.
             self._rest()
@@ -122,7 +153,17 @@ class _Guarded(HttpToolsProtocol):
 
     async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
         cycle = send.__self__
-        await self._app(scope, receive, send)
+
+        async def send_or_drop(message: Any) -> None:
+            if self.flow.write_paused:
+                # The app's own limit comes a second sooner, where it has one.
+                self._wait(self._limits.stall_seconds + 1, "stalled")
+                await self.flow.drain()
+                self._stop_waiting()
+            if not self.transport.is_closing():
+                await send(message)
+
+        await self._app(scope, receive, send_or_drop)
         # A close would wait for ever to send what a stalled client has not read.
         if not cycle.response_complete:
             cycle.disconnected = True
@@ -133,11 +174,11 @@ class _Guarded(HttpToolsProtocol):
         self._is_between_requests = True
         self._wait(KEEP_ALIVE_SECONDS + 1)
 
-    def _wait(self, seconds: float) -> None:
+    def _wait(self, seconds: float, cause: str = "silent") -> None:
         self._stop_waiting()
         if self in self.connections:
             self._idle[self] = None
-            self._timer = self.loop.call_later(seconds, self.drop, "silent")
+            self._timer = self.loop.call_later(seconds, self.drop, cause)
 
     def _stop_waiting(self) -> None:
         self._idle.pop(self, None)

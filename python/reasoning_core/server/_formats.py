@@ -5,15 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llguidance import gbnf_to_lark
-
-from .._grammar import from_schema
+from .._grammar import from_gbnf, from_schema
 from ._bodies import Generating, ResponseFormat, StructuredOutputs
 from ._errors import invalid
 
 _ANY_OBJECT = {"type": "object"}
 _LONGEST_GRAMMAR = 2**18
-_LONGEST_GBNF = 2**16
+_START_OF_LARK = re.compile(r"^[ \t]{0,64}(?:%llguidance|start[ \t]{0,16}:)", re.MULTILINE)
 
 
 def grammar_of(body: Generating) -> str | None:
@@ -79,11 +77,4 @@ def _from_choice(choices: list[str]) -> str:
 
 def _from_grammar(text: str) -> str:
     """It is Lark already, or llama.cpp's GBNF."""
-    if gbnf_to_lark.is_lark_syntax(text):
-        return text
-    if len(text) > _LONGEST_GBNF:
-        raise ValueError("a grammar in GBNF has at most 64 KiB")
-    try:
-        return gbnf_to_lark.gbnf_to_lark(text)
-    except Exception as error:  # The library raises nothing more specific.
-        raise ValueError(f"it is neither Lark nor GBNF: {error}") from None
+    return text if _START_OF_LARK.search(text) else from_gbnf(text)

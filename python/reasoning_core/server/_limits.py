@@ -38,11 +38,11 @@ class Limits:
     stall_seconds: float = 30
     """A client that takes nothing, or sends nothing of its body, for so long is dropped."""
     header_bytes: int = 2**15
-    """Of a request's line and headers. Beyond it, 431. It and the next two are the command's."""
+    """Of a request's line and headers. Beyond it, 431. Only the command keeps it and the next."""
     header_seconds: float = 10
     """A connection that takes longer to send them is dropped."""
     connections: int = 8192
-    """Beyond it, the one that has been idle for longest is dropped."""
+    """Beyond it the command drops an idle one. A namespace gets 429 at a quarter of it."""
     health_seconds: float = 60
     """/health fails once the engine has had work, and made no progress, for so long."""
     prefill_tokens: int = 512

@@ -160,7 +160,7 @@ def plan_of(body: Prompting, service: Service) -> Plan | None:
         raise invalid("search", "a debate's prompt may show {answers} only once")
     sequences, rounds = _size(strategy)
     if (nodes := sequences * rounds) > (most := service.limits.tree_nodes):
-        raise invalid("search", f"this search could make {nodes} nodes, and the limit is {most}")
+        raise invalid("search", f"this search could make more nodes than the limit of {most}")
     return Plan(strategy, sequences, nodes)
 
 

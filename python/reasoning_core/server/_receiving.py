@@ -7,7 +7,6 @@ from typing import Any, NoReturn, TypeVar
 
 from fastapi import Request
 from pydantic import ValidationError
-from starlette.requests import ClientDisconnect
 
 from ._bodies import Body
 from ._errors import Refusal, invalid
@@ -26,7 +25,6 @@ _INSIDE_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _MOST_ARRAYS = 2**16  # The parser calls no function for these, and so keeps the GIL.
 # Estimates of what Python takes for each of these, once it is parsed and checked.
 _BYTES_FOR_BYTE, _BYTES_FOR_ITEM, _BYTES_FOR_NUMBER = 4, 192, 32
-_BYTES_FOR_REQUEST = 2**17  # For its buffers and tasks.
 
 
 async def receive(request: Request, tenant: Tenant, lease: Lease) -> bytearray:
@@ -36,8 +34,6 @@ async def receive(request: Request, tenant: Tenant, lease: Lease) -> bytearray:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:20]) > limits.body_bytes:
         raise too_large
-    if declared.strip("0") or "transfer-encoding" in request.headers:
-        lease.take(_BYTES_FOR_REQUEST, is_new_work=False)
     data = bytearray()
     try:
         async with asyncio.timeout(limits.stall_seconds) as deadline:
@@ -49,7 +45,7 @@ async def receive(request: Request, tenant: Tenant, lease: Lease) -> bytearray:
                     lease.take(_BYTES_FOR_BYTE * len(chunk))
                     await tenant.take_turn()
                 deadline.reschedule(asyncio.get_running_loop().time() + limits.stall_seconds)
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError:
         raise Refusal(408, "the body stopped before its end") from None
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if data and kind != "application/json":
@@ -57,8 +53,8 @@ async def receive(request: Request, tenant: Tenant, lease: Lease) -> bytearray:
     return data
 
 
-def parse(data: bytearray, kind: type[Kind], limits: Limits, rule: FieldRule) -> tuple[Kind, int]:
-    """The body, and about the bytes that its values take beyond their text."""
+def parse(data: bytearray, limits: Limits) -> tuple[dict[str, Any], int]:
+    """The body's fields, and about the bytes that its values take beyond their text."""
     try:
         text = data.decode("utf-8-sig") or "{}"
         items, commas = _count_items(text, limits)
@@ -74,11 +70,14 @@ def parse(data: bytearray, kind: type[Kind], limits: Limits, rule: FieldRule) ->
         raise Refusal(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise Refusal(400, "the body must be a JSON object")
+    return value, _BYTES_FOR_ITEM * items + _BYTES_FOR_NUMBER * commas
+
+
+def validate(fields: dict[str, Any], kind: type[Kind], rule: FieldRule) -> Kind:
     try:
-        body = kind.model_validate(rule.own_fields(value, kind))
+        return kind.model_validate(rule.own_fields(fields, kind))
     except ValidationError as error:
         raise _first_fault(error) from None
-    return body, _BYTES_FOR_ITEM * items + _BYTES_FOR_NUMBER * commas
 
 
 def _refuse_constant(name: str) -> NoReturn:

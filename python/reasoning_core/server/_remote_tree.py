@@ -124,7 +124,7 @@ class RemoteTree:
         """The summary is taken first, so that a search that is done has all its nodes here."""
         summary, best = self.summary(), self._best
         scores = self._search.scores.copy() if self._search else None
-        caller.lease.take(self._lease.bytes // _DESCRIPTION_S_SHARE, is_new_work=False)
+        await caller.make_room_to_read(self._lease.bytes // _DESCRIPTION_S_SHARE)
         described = await caller.compute(lambda: self._tree.describe(scores, best))
         nodes = described["nodes"]
         entries = 1 + max(node["tokens"] for node in nodes) // 16
@@ -182,12 +182,8 @@ class RemoteTree:
         return found[0]
 
     async def read(self, caller: Caller, node: rc.Node) -> Json:
-        def work() -> tuple[int, Json]:
-            return _bytes_of_content(node), node_json(node)
-
-        size, shown = await caller.compute(work)
-        caller.lease.take(size // 2, is_new_work=False)
-        return shown
+        await caller.make_room_to_read(await caller.compute(lambda: _bytes_of_content(node)))
+        return await caller.compute(lambda: node_json(node))
 
     async def expand(self, caller: Caller, node: rc.Node, body: Expand) -> Json:
         stops = self._stops
@@ -259,8 +255,12 @@ class RemoteTree:
         return {"logprobs": array(map(finite, logprobs), len(logprobs))}
 
     async def prune(self, caller: Caller, node: rc.Node, _body: object) -> Json:
-        search = self._search
+        search, best, outcome = self._search, self._best, self._outcome
         await caller.compute(lambda: search.exclude(node) if search else node.prune())
+        if search and best and outcome:  # The search is over, and may have lost its winner.
+            self._best, self._outcome = await self._call(
+                lambda: _outcome(outcome["status"], search, search.find_best(lambda _: best))
+            )
         return {"id": node.id, "pruned": True}
 
     async def _ids_of(self, caller: Caller, given: str | list[int]) -> list[int]:
@@ -328,6 +328,7 @@ class RemoteTree:
 def _outcome(
     status: str, search: rc.search.Search, best: rc.Node | None
 ) -> tuple[rc.Node | None, Json]:
+    best = None if best and best.pruned else best
     answer = search.answer(best) if best else None
     told = _describe.outcome(answer, search.votes(), search.endings())
     return best, {"status": status, "text": best.path_answer if best else "", **told}

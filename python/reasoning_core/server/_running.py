@@ -94,7 +94,7 @@ class _DrainingServer(uvicorn.Server):
         deadline.cancel()
 
 
-def _with_room_for_connections(limits: Limits) -> Limits:
+def with_room_for_connections(limits: Limits) -> Limits:
     """The usual limit of 1,024 open files would let idle connections lock everyone else out."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -116,7 +116,7 @@ def run(
     """Until SIGTERM or Ctrl-C. Requests then have `drain_seconds` to finish, and get 503 after."""
     config = uvicorn.Config(
         app,
-        http=guarded_protocol(_with_room_for_connections(limits), app.state.metrics),
+        http=guarded_protocol(limits, app.state.metrics),
         lifespan="off",
         ws="none",
         log_config=None,

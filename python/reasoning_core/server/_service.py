@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import Request
+from starlette.requests import ClientDisconnect
 
 import reasoning_core as rc
 
@@ -28,6 +29,7 @@ _T = TypeVar("_T")
 # Threads are made as they are needed. The limits on each tenant bound them, and not this.
 _MOST_THREADS = 2**20
 _LARGE_BODY_BYTES = 2**18
+_BYTES_FOR_REQUEST = 2**16  # For its buffers and tasks.
 _EVENTS_IN_SECOND = 200
 _LONGEST_PAUSE = 0.1
 
@@ -138,23 +140,41 @@ class Caller:
         self.visit = visit_of(request.scope)
         self.visit.namespace = namespace
         self.lease = self.visit.cleanup.enter_context(Lease(self.tenant))
+        self.visit.cleanup.enter_context(self.tenant.place_for_request())
+        self.lease.add(_BYTES_FOR_REQUEST)
         self.has_large_body = False
         self._request = request
 
     async def read(self, kind: type[Kind]) -> Kind:
-        service = self.service
-        data = await _receiving.receive(self._request, self.tenant, self.lease)
+        limits, rule = self.service.limits, self.service.field_rule
+        try:
+            data = await _receiving.receive(self._request, self.tenant, self.lease)
+        except ClientDisconnect:
+            self.visit.abort = "disconnected"
+            raise Refusal(400, "the body stopped before its end") from None
         await self.tenant.take_turn()
         self.has_large_body = len(data) > _LARGE_BODY_BYTES
+        if len(data) <= _receiving.SMALL_BYTES:
+            fields, _ = _receiving.parse(data, limits)
+            if not rule.unknown(fields, kind):
+                return _receiving.validate(fields, kind, rule)
+            return await self.compute(lambda: _receiving.validate(fields, kind, rule))
 
         def parse() -> tuple[Kind, int]:
-            return _receiving.parse(data, kind, service.limits, service.field_rule)
+            fields, size = _receiving.parse(data, limits)
+            return _receiving.validate(fields, kind, rule), size
 
-        if len(data) <= _receiving.SMALL_BYTES:
-            return parse()[0]
-        body, values_bytes = await self.prepare(parse)
-        self.lease.take(values_bytes)
+        body, size = await self.prepare(parse)
+        self.lease.take(size)
         return body
+
+    async def make_room_to_read(self, size: int) -> None:
+        """A tenant can always read what it has made. If its memory is full, readers take turns."""
+        try:
+            self.lease.take(size, is_new_work=False)
+        except Refusal:
+            await self.tenant.reading_beyond_limit.acquire()
+            self.visit.cleanup.callback(self.tenant.reading_beyond_limit.release)
 
     async def prepare(self, work: Callable[[], _T], undo: Callable[[_T], Any] | None = None) -> _T:
         """For work that grows with the body. Large ones take turns, and let small ones pass."""

@@ -52,13 +52,27 @@ class Tenant:
         # These threads mostly wait for the engine, but each has a stack.
         self.searches = asyncio.Semaphore(limits.searches)
         self.tree_calls = asyncio.Semaphore(_TREE_CALLS_AT_ONCE)
+        self.reading_beyond_limit = asyncio.Lock()
         self._everyone = everyone
+        self._requests = 0
         self._sequences = 0
 
     async def take_turn(self) -> None:
         """Its requests and uploads pass here one at a time, so the loop serves others between."""
         async with self._entrance:
             await asyncio.sleep(0)
+
+    @contextlib.contextmanager
+    def place_for_request(self) -> Iterator[None]:
+        """Each holds a connection, so no tenant may have nearly all of them."""
+        if self._requests >= (most := max(1, self.limits.connections // 4)):
+            message = f"at most {most} requests can be under way. Try again shortly."
+            raise Refusal(429, message, code="queue_full")
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
 
     @contextlib.contextmanager
     def place_in_queue(self, sequences: int, param: str = "n") -> Iterator[Callable[[], None]]:

@@ -112,6 +112,8 @@ class Trees:
         options |= cache_options(body, caller.tenant.namespace) | {"chat_template_kwargs": None}
         if body.seed is None and body.search is None:
             options["seed"] = defaults.get("seed")  # Each expansion then draws its own.
+        if body.messages and body.add_special_tokens:
+            raise invalid("add_special_tokens", "a chat has only its template's special tokens")
         if body.messages:
             messages = self._template.prepare(body.messages)[0]
             ids = gen.tokenize(messages, chat_template_kwargs=arguments, limit=most)
@@ -119,7 +121,8 @@ class Trees:
         elif body.chat_template_kwargs or body.continue_final_message:
             raise invalid("chat_template_kwargs", "what goes to the chat template needs messages")
         elif isinstance(body.prompt, str):
-            ids = gen.tokenize(body.prompt, limit=most)
+            adds = body.add_special_tokens is not False
+            ids = gen.tokenize(body.prompt, add_special_tokens=adds, limit=most)
         gen.generate_many([], **options)  # It compiles any grammar, here where that takes turns.
         return ids, options
 
