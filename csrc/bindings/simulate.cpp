@@ -26,7 +26,7 @@ py::dict to_dict(const simulate::Report& report) {
 
 // It runs on any thread, where signals do not come, so it asks `stop` instead.
 py::dict run_simulation(const std::string& config, const std::map<std::string, double>& machine,
-                        const std::string& policy, std::tuple<int, int, int> limits,
+                        const std::string& policy, std::tuple<int, int, int, int> limits,
                         std::tuple<int, bool> cluster,
                         std::vector<std::tuple<double, int, int, std::vector<int>>> listed,
                         const py::function& stop) {
@@ -34,7 +34,7 @@ py::dict run_simulation(const std::string& config, const std::map<std::string, d
   const std::map<std::string, Policy> policies{{"tiered", Policy::kTiered},
                                                {"reserve", Policy::kReserve},
                                                {"recompute", Policy::kRecompute}};
-  const auto [max_tokens, max_batch, prefill_chunk] = limits;
+  const auto [max_tokens, max_batch, prefill_chunk, namespaces] = limits;
   const auto [workers, by_prefix] = cluster;
   const simulate::Settings settings{
       {machine.at("flops_per_second"), machine.at("bytes_per_second"), machine.at("step_seconds"),
@@ -46,6 +46,7 @@ py::dict run_simulation(const std::string& config, const std::map<std::string, d
       max_tokens,
       max_batch,
       prefill_chunk,
+      namespaces,
       workers,
       by_prefix ? simulate::Routing::kPrefix : simulate::Routing::kLeastLoaded};
   std::vector<simulate::Request> requests;

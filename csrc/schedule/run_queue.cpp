@@ -167,14 +167,15 @@ bool RunQueue::take_fair_share(TenantRuns& own, const Sequence& next) {
   // A run cannot give up only some of its pages. So a namespace's only run is not taken by one that
   // is running already, and has half of its share without it.
   const bool spares_only_run = !own.running.empty() && own.pages() >= fair_pages() / 2;
+  // Without a margin, namespaces that are all near their shares would keep trading runs.
+  const int kept = own.running.empty() ? own_pages : own_pages + own_pages / 4;
   int surplus = 0;
-  for (const TenantRuns& runs : tenants_)
-    surplus += pages_to_spare(runs, own_pages, spares_only_run);
+  for (const TenantRuns& runs : tenants_) surplus += pages_to_spare(runs, kept, spares_only_run);
   if (pages_short(next) > surplus) return false;
-  if (!is_below_share(own, own_pages) && !forecast_admits(own, next)) return false;
+  if (!is_below_share(own, own_pages, kept) && !forecast_admits(own, next)) return false;
   while (!fits(next)) {
     TenantRuns* victim =
-        pages_short(next) > 0 ? with_most_pages(own_pages, spares_only_run) : with_most_runs(own);
+        pages_short(next) > 0 ? with_most_pages(kept, spares_only_run) : with_most_runs(own);
     if (!victim) return false;
     take_from(*victim);
   }
@@ -191,11 +192,12 @@ bool RunQueue::can_take_place(const TenantRuns& own) {
 
 // The forecast goes by everyone's runs, so it must not hold back a namespace that has little. It
 // still applies among namespaces that are all near their shares.
-bool RunQueue::is_below_share(const TenantRuns& own, int own_pages) const {
+bool RunQueue::is_below_share(const TenantRuns& own, int own_pages, int kept) const {
   const int fair = fair_pages();
   if (own.running.empty() || own_pages <= fair / 2) return true;
-  return own_pages <= fair &&
-         std::ranges::any_of(tenants_, [&](const TenantRuns& runs) { return runs.pages() > fair; });
+  return own_pages <= fair && std::ranges::any_of(tenants_, [&](const TenantRuns& runs) {
+           return runs.pages() > std::max(fair, kept);
+         });
 }
 
 int RunQueue::fair_pages() const { return tree_->pool().device.capacity() / count_of(tenants_); }

@@ -89,7 +89,7 @@ class RunQueue {
   void take_turn(const TenantRuns& own, Sequence& next);
   bool take_fair_share(TenantRuns& own, const Sequence& next);
   bool can_take_place(const TenantRuns& own);
-  bool is_below_share(const TenantRuns& own, int own_pages) const;
+  bool is_below_share(const TenantRuns& own, int own_pages, int kept) const;
   int fair_pages() const;
   int pages_to_spare(const TenantRuns& runs, int kept, bool spares_only_run) const;
   Sequence* next_to_suspend(const TenantRuns& runs) const;

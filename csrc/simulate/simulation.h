@@ -35,6 +35,7 @@ struct Settings {
   int max_tokens = 0;  // All that the scheduler is told of the lengths.
   int max_batch = 0;
   int prefill_chunk = 0;
+  int namespaces = 1;  // The requests are dealt out to them in turn.
   int workers = 1;
   Routing routing = Routing::kLeastLoaded;
 };

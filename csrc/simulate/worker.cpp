@@ -78,7 +78,9 @@ void Worker::arrive(int number) {
   const Request& request = (*requests_)[number];
   Job& job = jobs_.emplace_back();
   job.request = number;
-  job.cursor = tree_.open("");
+  // A namespace below its share is let past the admission, which would undo the reservations.
+  const int namespaces = settings_->policy == Policy::kReserve ? 1 : settings_->namespaces;
+  job.cursor = tree_.open(std::to_string(number % namespaces));
   for (int position = 0; position < request.prompt_tokens; ++position) {
     const std::size_t block = position / kBlockTokens;
     tree_.advance(job.cursor, block < request.blocks.size() ? request.blocks[block] : ~number);
@@ -86,12 +88,13 @@ void Worker::arrive(int number) {
   job.next_output = request.prompt_tokens - 1;
   job.most_tokens = settings_->max_tokens;
   scheduler_.add(&job);
-  unstarted_.push_back(&job);
 }
 
 void Worker::begin_round() {
   for (const int request : std::exchange(inbox_, {})) arrive(request);
   scheduler_.schedule();
+  for (Sequence* sequence : scheduler_.newly_started())
+    report_->outcomes[static_cast<Job*>(sequence)->request].started = now_;
   carriers_.start_idle(now_);
   const Step& step = scheduler_.step();
   stepping_ = !step.rows.empty();
@@ -109,9 +112,6 @@ void Worker::begin_round() {
 }
 
 void Worker::end_round(double time) {
-  for (; !unstarted_.empty() && unstarted_.front()->started; unstarted_.pop_front()) {
-    report_->outcomes[unstarted_.front()->request].started = now_;
-  }
   const double seconds = time - std::exchange(now_, time);
   Stats stats;
   scheduler_.report(stats);

@@ -60,7 +60,6 @@ class Worker {
   Carriers carriers_;
   std::vector<int> inbox_;
   std::deque<Job> jobs_;
-  std::deque<const Job*> unstarted_;
 };
 
 }  // namespace reasoning_core::simulate

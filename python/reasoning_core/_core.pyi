@@ -202,7 +202,7 @@ def simulate(
     config: bytes,
     machine: dict[str, float],
     policy: str,
-    limits: tuple[int, int, int],
+    limits: tuple[int, int, int, int],
     cluster: tuple[int, bool],
     requests: Sequence[tuple[float, int, int, Sequence[int]]],
     stop: Callable[[], bool],

@@ -100,6 +100,9 @@ def simulate(
     max_tokens: Annotated[
         int, Option(min=1, max=inputs.MAX_TOKENS, help="Cuts outputs, and is what is reserved.")
     ] = 32768,
+    namespaces: Annotated[
+        int, Option(min=1, max=4096, help="Tenants, which get the requests in turn.")
+    ] = 1,
     max_batch: Annotated[int, Option(min=1, max=4096)] = 2048,
     prefill_chunk: Annotated[int, Option(min=1, max=4096)] = 1024,
     workers: Annotated[
@@ -136,7 +139,13 @@ def simulate(
         listed = inputs.read_trace(trace, requests or inputs.MAX_REQUESTS)
     listed = [one._replace(output_tokens=min(one.output_tokens, max_tokens)) for one in listed]
     study = Study(
-        config_file, inputs.read_machine(machine), listed, max_tokens, max_batch, prefill_chunk
+        config_file,
+        inputs.read_machine(machine),
+        listed,
+        max_tokens,
+        max_batch,
+        prefill_chunk,
+        namespaces,
     )
 
     if workers:

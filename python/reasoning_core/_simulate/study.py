@@ -50,6 +50,7 @@ class Study:
     max_tokens: int
     max_batch: int
     prefill_chunk: int
+    namespaces: int = 1
     stop: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def run(
@@ -80,7 +81,7 @@ class Study:
             self.config,
             dataclasses.asdict(self.machine),
             policy,
-            (self.max_tokens, self.max_batch, self.prefill_chunk),
+            (self.max_tokens, self.max_batch, self.prefill_chunk, self.namespaces),
             (workers, by_prefix),
             [(time, *request[1:]) for time, request in zip(arrivals, self.requests, strict=True)],
             self.stop.is_set,
