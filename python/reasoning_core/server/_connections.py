@@ -70,6 +70,7 @@ class _Guarded(HttpToolsProtocol):
         self._resuming: asyncio.Task[None] | None = None
         self._head_bytes = 0  # Since the last byte that belonged to a body.
         self._is_between_requests = False
+        self._is_refused = False
         self._timer: asyncio.TimerHandle | None = None
         self.parser = cast(Any, _ParserWithoutUpgrades(self))
         self._app, self.app = self.app, self._answer
@@ -85,12 +86,14 @@ class _Guarded(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._is_between_requests:
+        if self._is_refused:
+            self._discard_slowly()
+        elif self._is_between_requests:
             self._is_between_requests = False
             self._wait(self._limits.header_seconds)
         # The parser never gets more than the limit has room for, since it would keep it all.
         rest = memoryview(data)
-        while rest and not self.transport.is_closing():
+        while rest and not self._is_over:
             if (room := self._limits.header_bytes - self._head_bytes) <= 0:
                 self._refuse_headers()
                 return
@@ -101,13 +104,13 @@ class _Guarded(HttpToolsProtocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) < _MOST_HEADERS:
             super().on_header(name, value)
-        elif not self.transport.is_closing():
+        elif not self._is_over:
             self._refuse_headers()
 
     def on_headers_complete(self) -> None:
         if len(self.pipeline) >= _MOST_PIPELINED:
             self.drop("too_many_pipelined")
-        if self.transport.is_closing():
+        if self._is_over:
             raise ConnectionAbortedError  # It ends the parsing.
         if self.parser.should_upgrade():
             return
@@ -119,14 +122,18 @@ class _Guarded(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
-        if self.cycle.response_complete and not self.flow.read_paused:
+        if self.cycle.response_complete:
+            self._discard_slowly()
+
+    def _discard_slowly(self) -> None:
+        if not self.flow.read_paused:
             self.flow.pause_reading()
             self._resuming = self.loop.create_task(self._resume_in_turn())
 
     async def _resume_in_turn(self) -> None:
-        """The rest of a refused body is read, since many clients hear no reply until it is sent.
+        """The rest of a refused request is read, since many clients hear no reply until then.
 
-        All such bodies together take only a little of the loop's time.
+        All such requests together take only a little of the loop's time.
         """
         async with self._discarding:
             await asyncio.sleep(_SECONDS_BETWEEN_DISCARDS)
@@ -147,7 +154,7 @@ class _Guarded(HttpToolsProtocol):
             self._rest()
 
     def send_400_response(self, msg: str) -> None:
-        if not self.transport.is_closing():
+        if not self._is_over:
             self._metrics.count_reply(400)
             super().send_400_response(msg)
 
@@ -187,7 +194,7 @@ class _Guarded(HttpToolsProtocol):
 
     def drop(self, cause: str) -> None:
         self._stop_waiting()
-        if not self.transport.is_closing():
+        if not self._is_over:
             self._metrics.count_abort(cause)
             access_log.info("%s dropped: %s", self._peer, cause)
         self.transport.abort()
@@ -203,7 +210,16 @@ class _Guarded(HttpToolsProtocol):
             b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
             b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
         )
-        self.transport.close()
+        # A close would reset the connection while more is coming, and the reply could be lost.
+        self.transport.write_eof()
+        self._is_refused = True
+        if self.cycle:
+            self.cycle.disconnected = True
+        self._wait(self._limits.header_seconds)
+
+    @property
+    def _is_over(self) -> bool:
+        return self._is_refused or self.transport.is_closing()
 
     @property
     def _peer(self) -> str:
