@@ -172,6 +172,7 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
     roots.push_back(&forest.add_node(forest.open(tree, cache_namespace), trace));
   }
   std::vector<Run> runs;
+  runs.reserve(prompts.size());
   const auto lock = core_->lock_for_work();
   Forest& forest = core_->forest();
   forest.quotas().check(cache_namespace);

@@ -1,9 +1,11 @@
 #include "schedule/run_queue.h"
 
 #include <algorithm>
+#include <ranges>
 #include <tuple>
 #include <utility>
 
+#include "base/fail.h"
 #include "base/numeric.h"
 
 namespace reasoning_core {
@@ -15,6 +17,12 @@ constexpr int kMostRefusals = 64;
 
 bool outranks(const Sequence& one, const Sequence& other) {
   return one.rank < other.rank && one.priority > other.priority;
+}
+
+// For where a path is known to fit the pool alone, so that some other sequence must be running.
+TenantRuns& surely(TenantRuns* victim) {
+  if (!victim) fail(ErrorCode::kInternal, "the scheduler found no run to suspend");
+  return *victim;
 }
 
 }  // namespace
@@ -146,7 +154,8 @@ bool RunQueue::make_way_for(TenantRuns& own, Sequence& next) {
   }
   if (tenants_.size() > 1 && take_fair_share(own, next)) return true;
   // A priority is a claim on the room of the same namespace's sequences alone.
-  while (next_to_suspend(own) && outranks(next, *next_to_suspend(own))) {
+  while (const Sequence* worst = next_to_suspend(own)) {
+    if (!outranks(next, *worst)) break;
     if (fits(next)) return true;
     suspend_worst(own);
   }
@@ -155,7 +164,7 @@ bool RunQueue::make_way_for(TenantRuns& own, Sequence& next) {
 
 void RunQueue::take_turn(const TenantRuns& own, Sequence& next) {
   while (!running_.empty() && !fits(next))
-    take_from(pages_short(next) > 0 ? *with_most_pages(0, false) : *with_most_runs(own));
+    take_from(surely(pages_short(next) > 0 ? with_most_pages(0, false) : with_most_runs(own)));
   on_turn_ = &next;
   turn_ends_at_ = next.cursor.length + kTokensInTurn;
 }
@@ -212,9 +221,10 @@ int RunQueue::pages_to_spare(const TenantRuns& runs, int kept, bool spares_only_
 
 // Its worst ranked that is not on a turn, or null.
 Sequence* RunQueue::next_to_suspend(const TenantRuns& runs) const {
-  const auto worst = std::find_if(runs.running.rbegin(), runs.running.rend(),
-                                  [this](const Sequence* one) { return one != on_turn_; });
-  return worst == runs.running.rend() ? nullptr : *worst;
+  for (Sequence* sequence : std::views::reverse(runs.running)) {
+    if (sequence != on_turn_) return sequence;
+  }
+  return nullptr;
 }
 
 // Of those that have more than `above`, and a sequence to lose.
@@ -246,11 +256,11 @@ void RunQueue::take_from(TenantRuns& victim) {
   std::erase(candidates_, &victim);
 }
 
-// One path always fits, so while there are too many pins, some other sequence is running.
+// A namespace's only run goes last, unless the others already have little.
 void RunQueue::shrink_to_pool() {
   while (tree_->pinned() > pin_limit()) {
     TenantRuns* victim = with_most_pages(fair_pages() / 2, true);
-    suspend_worst(victim ? *victim : *with_most_pages(0, false));
+    suspend_worst(surely(victim ? victim : with_most_pages(0, false)));
   }
 }
 

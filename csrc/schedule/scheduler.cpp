@@ -65,7 +65,9 @@ void Scheduler::add_decoding_rows() {
 // more of them than rows, those that have waited longest go first.
 void Scheduler::share_prefill_budget() {
   std::erase_if(parts_, [](const Part& part) { return part.prefilling.empty(); });
-  std::ranges::stable_sort(parts_, {}, [](const Part& part) { return part.runs->last_prefill; });
+  std::ranges::sort(parts_, {}, [](const Part& part) {
+    return std::pair(part.runs->last_prefill, part.ready_end);
+  });
   int budget = prefill_chunk_;
   int left = count_of(parts_);
   for (Part& part : parts_) budget -= prefill(part, ceil_div(budget, left--));
