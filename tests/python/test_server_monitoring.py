@@ -144,7 +144,7 @@ def test_a_search_weighs_as_its_branches(gen):
         assert nobody.call("POST", "/tokenize", {"prompt": "a"})[0] == 401
 
 
-def test_only_listed_sites_may_call_it_from_a_page(gen):
+def test_only_listed_sites_may_call_it_from_a_page(gen, tiny_folder):
     def allowed(client, origin):
         asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
         asking["Access-Control-Request-Headers"] = "authorization,content-type"
@@ -154,7 +154,7 @@ def test_only_listed_sites_may_call_it_from_a_page(gen):
 
     with served(gen) as client:
         assert allowed(client, "https://a.example") == [None] * 2
-    with served(gen, cors_origins=["https://A.example/"]) as client:
+    with command(tiny_folder, "--cors-origin=https://A.example/") as client:
         assert allowed(client, "https://a.example") == ["https://a.example"] * 2
         assert allowed(client, "https://b.example") == [None] * 2
     for wrong in ("https://a.example", ["a.example"], ["https://a.example/path"]):
