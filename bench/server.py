@@ -23,19 +23,20 @@ CHAT = "/v1/chat/completions"
 
 
 @contextlib.contextmanager
-def serving(model: str) -> Iterator[int]:
-    command = [sys.executable, "-m", "reasoning_core", "serve", model, "--port=0"]
+def serving(model: str, *arguments: str, **settings: Any) -> Iterator[tuple[int, int]]:
+    """The server's port and its process id. The `settings` are for its process."""
+    command = [sys.executable, "-m", "reasoning_core", "serve", model, "--port=0", *arguments]
     with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **settings
     ) as server:
         assert server.stderr
         try:
             line = server.stderr.readline()
             if not line.startswith("Serving"):
                 sys.exit(line)
-            yield int(line.rpartition(":")[2])
+            yield int(line.rpartition(":")[2]), server.pid
         finally:
-            server.terminate()
+            server.kill()
             said = server.stderr.readlines()
             sys.stderr.writelines(line for line in said if "abort=disconnected" not in line)
 
@@ -136,7 +137,7 @@ def main() -> None:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
-    with rc.Generator(arguments.model) as gen, serving(arguments.model) as port:
+    with rc.Generator(arguments.model) as gen, serving(arguments.model) as (port, _):
         throughput(gen, port, arguments.rounds)
         asyncio.run(load(port))
 

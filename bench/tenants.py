@@ -8,18 +8,18 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
 import multiprocessing
 import re
 import resource
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from hostile import INPUTS, Client, run
+from server import serving
 
 import reasoning_core as rc
 
@@ -36,29 +36,6 @@ class Worst:
     health_seconds: float = 0
     megabytes: float = 0
     first_tokens: int = 0
-
-
-@contextlib.contextmanager
-def serving(model: str, weight_bytes: int) -> Iterator[tuple[int, int]]:
-    """Its port and its process id."""
-    command = [sys.executable, "-m", "reasoning_core", "serve", model, "--port=0"]
-    command += ["--api-key=a", "--api-key=b", f"--kv-cache={KV_BYTES}", "--log-level=error"]
-    cap = weight_bytes + KV_BYTES + CAP_BYTES
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
-    ) as server:
-        assert server.stderr
-        try:
-            line = server.stderr.readline()
-            if not line.startswith("Serving"):
-                sys.exit(line)
-            yield int(line.rpartition(":")[2]), server.pid
-        finally:
-            server.kill()
-            print(server.stderr.read(), end="", file=sys.stderr)
 
 
 def own_bytes(process: int) -> int:
@@ -178,7 +155,10 @@ def main() -> None:
     arguments = parser.parse_args()
     with rc.Generator(arguments.model) as gen:
         weight_bytes = gen.info().weight_bytes
-    with serving(arguments.model, weight_bytes) as (port, process):
+    flags = ["--api-key=a", "--api-key=b", f"--kv-cache={KV_BYTES}", "--log-level=error"]
+    cap = weight_bytes + KV_BYTES + CAP_BYTES
+    capped = functools.partial(resource.setrlimit, resource.RLIMIT_DATA, (cap, cap))
+    with serving(arguments.model, *flags, preexec_fn=capped) as (port, process):
         bystander = Bystander(port, process, weight_bytes)
         met = asyncio.run(measure(port, bystander, arguments.inputs, arguments.scales))
     sys.exit(0 if met else "a target was missed")
