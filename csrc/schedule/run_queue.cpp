@@ -19,7 +19,7 @@ bool outranks(const Sequence& one, const Sequence& other) {
   return one.rank < other.rank && one.priority > other.priority;
 }
 
-// For where a path is known to fit the pool alone, so that some other sequence must be running.
+// A path that fits the pool alone lacks pages only while another runs, so a victim must exist.
 TenantRuns& surely(TenantRuns* victim) {
   if (!victim) fail(ErrorCode::kInternal, "the scheduler found no run to suspend");
   return *victim;
@@ -107,8 +107,8 @@ void RunQueue::admit() {
   tenants_.sort([&](const auto& one, const auto& other) { return goes_first(&one, &other); });
 }
 
-// By the larger of its two shares. Of those with none, one that has only just come is tried first,
-// and then the one that has been shut out for longest.
+// Tenants are ordered by the larger of their shares of the batch and of the pool. Among tenants
+// with no share, a new arrival is tried first, and then the one shut out for longest.
 bool RunQueue::goes_before(const TenantRuns& one, const TenantRuns& other) const {
   const auto place = [this](const TenantRuns& runs) {
     const double of_batch = 1.0 * count_of(runs.running) / max_batch_;
@@ -211,7 +211,7 @@ bool RunQueue::is_below_share(const TenantRuns& own, int own_pages, int kept) co
 
 int RunQueue::fair_pages() const { return tree_->pool().device.capacity() / count_of(tenants_); }
 
-// Those that it has beyond `kept`, and that can be taken from it.
+// Counts the tenant's pages beyond `kept` that may be taken from it.
 int RunQueue::pages_to_spare(const TenantRuns& runs, int kept, bool spares_only_run) const {
   if (!next_to_suspend(runs) || (spares_only_run && runs.running.size() == 1)) return 0;
   if (on_turn_ && on_turn_->cursor.page->tenant == runs.tenant)
@@ -219,7 +219,7 @@ int RunQueue::pages_to_spare(const TenantRuns& runs, int kept, bool spares_only_
   return std::max(0, runs.pages() - kept);
 }
 
-// Its worst ranked that is not on a turn, or null.
+// Returns the tenant's worst-ranked running sequence that is not on a turn, or null.
 Sequence* RunQueue::next_to_suspend(const TenantRuns& runs) const {
   for (Sequence* sequence : std::views::reverse(runs.running)) {
     if (sequence != on_turn_) return sequence;
@@ -227,7 +227,7 @@ Sequence* RunQueue::next_to_suspend(const TenantRuns& runs) const {
   return nullptr;
 }
 
-// Of those that have more than `above`, and a sequence to lose.
+// Only tenants with more than `above` pages and a sequence to suspend are considered.
 TenantRuns* RunQueue::with_most_pages(int above, bool spares_only_run) {
   TenantRuns* most = nullptr;
   for (TenantRuns& runs : tenants_) {
@@ -237,7 +237,7 @@ TenantRuns* RunQueue::with_most_pages(int above, bool spares_only_run) {
   return most;
 }
 
-// Of equals, the one that has been running for longest.
+// A tie goes to the tenant that has been running for longest.
 TenantRuns* RunQueue::with_most_runs(const TenantRuns& except) {
   const auto weight = [](const TenantRuns& runs) {
     return std::pair(runs.running.size(), -runs.changed_at);

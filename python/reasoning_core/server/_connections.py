@@ -22,7 +22,7 @@ _MOST_PIPELINED = 16
 
 @dataclasses.dataclass
 class _Shared:
-    """Between the connections of one server."""
+    """The state that all connections of one server share."""
 
     limits: Limits
     metrics: Metrics
