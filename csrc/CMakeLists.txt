@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-# Gives a target the core's private headers.
+#Gives a target the core's private headers.
 add_library(reasoning_core_internals INTERFACE)
 target_include_directories(reasoning_core_internals INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}
                                                               ${PROJECT_SOURCE_DIR}/include)
@@ -65,12 +65,12 @@ add_library(reasoning_core STATIC
   schedule/scheduler.cpp
   schedule/step_builder.cpp
   schedule/tentative_rows.cpp
-  draft/blend.cpp
+  draft/candidate_mixer.cpp
   draft/draft_model.cpp
   draft/draft_tree.cpp
-  draft/economy.cpp
+  draft/speculation_policy.cpp
   draft/features.cpp
-  draft/odds.cpp
+  draft/acceptance_model.cpp
   draft/speculator.cpp
   draft/step_cost.cpp
   draft/suffix.cpp
@@ -94,12 +94,12 @@ target_compile_features(reasoning_core PUBLIC cxx_std_20)
 target_include_directories(reasoning_core PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(reasoning_core PRIVATE reasoning_core_internals nlohmann_json::nlohmann_json
                                              Threads::Threads)
-# Parsing these is much of each source's time.
+#Parsing these is much of each source's time.
 target_precompile_headers(reasoning_core PRIVATE <algorithm> <chrono> <cmath> <deque> <filesystem>
   <functional> <map> <memory> <mutex> <optional> <span> <sstream> <unordered_map> <variant> <vector>)
 
-# Compiles `source` into `target` for one instruction set, with the flags that follow. The source
-# defines one symbol, RC_ISA_TABLE, which is named <name>_<isa>.
+#Compiles `source` into `target` for one instruction set, with the flags that follow.The source
+#defines one symbol, RC_ISA_TABLE, which is named < name> _ < isa>.
 function(add_isa_build target name source isa)
   string(TOUPPER ${isa} upper)
   add_library(${name}_${isa} OBJECT ${source})
@@ -137,7 +137,7 @@ if(REASONING_CORE_PYTHON)
   target_precompile_headers(bindings PRIVATE bindings/bindings.h)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)
-  # The process may hold another CUDA runtime, such as PyTorch's.
+#The process may hold another CUDA runtime, such as PyTorch's.
   target_link_libraries(_core PRIVATE reasoning_core ${CMAKE_DL_LIBS} -Wl,--exclude-libs,ALL)
   if(SKBUILD)
     install(TARGETS _core LIBRARY DESTINATION reasoning_core COMPONENT python EXCLUDE_FROM_ALL)

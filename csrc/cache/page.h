@@ -1,43 +1,25 @@
+// A page is a node of the radix tree, and holds the tokens at 32 consecutive positions of a path.
+// What the model computed for those tokens is in the page's block.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <limits>
 #include <set>
 #include <span>
 
-#include "base/digest.h"
-#include "reasoning_core/options.h"
+#include "cache/block.h"
+#include "reasoning_core/token.h"
 
 namespace reasoning_core {
 
 constexpr int kPageTokens = 32;
 
-// A page's place in the pool. The cache never sees the bytes there.
-using Slot = std::int32_t;
-constexpr Slot kNoSlot = -1;
-
 constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
-constexpr int kNoRecord = -1;  // A record is a page's place on disk.
-
-enum class RemoteCopy : std::uint8_t { kUnknown, kThere, kAbsent };
-constexpr double kNeverOffered = -std::numeric_limits<double>::infinity();
-
-class PageList;
-struct Page;
-struct Transfer;
-
-// The pages of one namespace, under all its salts. It lasts as long as any of them does.
+// A tenant counts the pages of one namespace, under all its salts. It lasts as long as they do.
 struct Tenant {
   int roots = 0;
   int pinned = 0;
-};
-
-struct PageLink {
-  PageList* list = nullptr;
-  Page* older = nullptr;
-  Page* newer = nullptr;
 };
 
 struct ByTokens {
@@ -48,62 +30,62 @@ struct ByTokens {
 // No page's tokens are a prefix of a sibling's, so adding tokens to one never changes the order.
 using Siblings = std::set<Page*, ByTokens>;
 
-// A node of the radix tree: the tokens at positions [index * kPageTokens, + count), and perhaps a
-// slot with their KV. Tokens are only ever added at the end, so holders that see a shorter
-// stretch of the page are not disturbed by those that write on.
+// Tiers notes this on a page. The note is valid while `number` is that of the current round.
+struct RoundNote {
+  std::uint64_t number = 0;
+  // A step can use or compute this page and all the pages above it.
+  bool usable = false;
+};
+
+// StepBuilder notes this on a page. The note is valid while `number` is that of the current step.
+struct StepNote {
+  std::uint64_t number = 0;
+  // This is the page's place in Step::pages.
+  int index = 0;
+  // Earlier steps computed this many of the page's positions.
+  int computed_before = 0;
+};
+
+// A page has the tokens at the `count` positions from index * kPageTokens on. Tokens are only ever
+// added at the end, so holders that see a shorter stretch are not disturbed by those that write on.
 struct Page {
-  Page* parent = nullptr;  // Full, or a namespace's root, which has index -1 and no tokens.
+  // The parent is a full page or a namespace's root. A root has the index -1, and no tokens.
+  Page* parent = nullptr;
   Tenant* tenant = nullptr;
   int index = -1;
   int count = 0;
-  Siblings children;         // Owned.
-  Siblings::iterator place;  // In parent->children.
+  // The page owns its children. `place` is its own entry among its parent's.
+  Siblings children;
+  Siblings::iterator place;
 
-  // Cursors that end here, plus children that are held. So a cursor holds its whole path in O(1).
+  // This reference count keeps the page's tokens. It counts the cursors that end here and the
+  // children that are held, so a cursor holds its whole path in constant time.
   int holds = 0;
-  // The same, for the cursors of running runs alone. A pinned page is never evicted.
+  // Pins are counted in the same way, for running runs alone. A pinned page is never evicted.
   int pins = 0;
-  // The same, for nodes that the user wants kept close. Their pages are evicted last.
-  int favours = 0;
-  // Cursors that were let go here, or below on pages that have gone, and asked for their path to
-  // stay cached. A prune frees only pages that have neither these nor children.
+  // User pins are counted in the same way, for Node::pin(). Such pages are evicted last.
+  int user_pins = 0;
+  // This is true if the page is pinned, and it and all the pages above it are full of KV.
+  bool path_ready = false;
+  // This counts the cursors that asked for their path to stay cached when they were released,
+  // here or on descendants that have gone. A prune frees only pages without keepers or children.
   std::int64_t keepers = 0;
 
-  Slot slot = kNoSlot;
-  int computed = 0;       // Positions whose KV is in the slot, or is written by the step in flight.
-  int ever_computed = 0;  // Outlives eviction, to count recomputation.
-  bool path_ready = false;  // It is pinned, and it and all above it are full of KV.
+  RoundNote in_round;
+  StepNote in_step;
+  Block kv{this};
 
-  PageLink by_use;  // Among the pages with the same claim, if it has a slot.
-  Transfer* transfer = nullptr;
-  int record = kNoRecord;  // Set while it is held and its only copy is on disk.
-
-  // Scratch for the tiers, valid while `round` is that round's number.
-  bool usable = false;
-  std::uint64_t round = 0;
-
-  // Scratch for building a step, valid while `step` is that step's number.
-  std::uint64_t step = 0;
-  int step_index = 0;
-  int computed_before_step = 0;
-
-  // Last, since walks of the tree do not read them.
+  // These come last, since walks of the tree do not read them.
   std::array<Token, kPageTokens> tokens{};
-  std::uint64_t hash_before = 0;  // Of the namespace and the tokens above, for drafters alone.
-  PageLink unsaved, unpublished;
-  double offered = kNeverOffered;  // When the remote store last had its KV, or refused it.
-  RemoteCopy remote = RemoteCopy::kUnknown;
-  std::uint8_t failed_saves = 0;
-  bool not_on_disk = false;  // It was looked for.
-  bool has_key = false;
-  Digest key{};  // Of a full page.
+  // This hash covers the namespace and the tokens above the page. Only drafters may rely on it.
+  std::uint64_t hash_before = 0;
 
   bool is_root() const { return parent == nullptr; }
   int first_position() const { return index * kPageTokens; }
   std::span<const Token> own_tokens() const { return std::span(tokens).first(count); }
 };
 
-// The end of a path of `length` tokens. `page` has the last of them, or is the root.
+// A cursor is the end of a path of `length` tokens. `page` has the last of them, or is the root.
 struct Cursor {
   Page* page = nullptr;
   int length = 0;

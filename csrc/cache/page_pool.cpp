@@ -7,43 +7,44 @@
 namespace reasoning_core {
 namespace {
 
-Claim claim_of(const Page* page) {
-  if (page->pins > 0) return Claim::kPinned;
-  if (page->favours > 0) return Claim::kFavoured;
-  return page->holds > 0 ? Claim::kIdle : Claim::kCached;
+Claim claim_of(const Block* block) {
+  if (block->page->pins > 0) return Claim::kPinned;
+  if (block->page->user_pins > 0) return Claim::kUserPinned;
+  return block->page->holds > 0 ? Claim::kIdle : Claim::kCached;
 }
 
 }  // namespace
 
-void PageList::push(Page* page, bool as_oldest) {
-  const PageLink link =
-      page->*link_ = {this, as_oldest ? nullptr : newest_, as_oldest ? oldest_ : nullptr};
-  (link.older ? (link.older->*link_).newer : oldest_) = page;
-  (link.newer ? (link.newer->*link_).older : newest_) = page;
+void BlockList::push(Block* block, bool as_oldest) {
+  const BlockLink link =
+      block->*link_ = {this, as_oldest ? nullptr : newest_, as_oldest ? oldest_ : nullptr};
+  (link.older ? (link.older->*link_).newer : oldest_) = block;
+  (link.newer ? (link.newer->*link_).older : newest_) = block;
   ++size_;
 }
 
-void PageList::remove(Page* page) {
-  const PageLink link = std::exchange(page->*link_, {});
+void BlockList::remove(Block* block) {
+  const BlockLink link = std::exchange(block->*link_, {});
   (link.older ? (link.older->*link_).newer : oldest_) = link.newer;
   (link.newer ? (link.newer->*link_).older : newest_) = link.older;
   --size_;
 }
 
 int SlotRange::live() const {
-  return pages(Claim::kIdle).size() + pages(Claim::kFavoured).size() + pages(Claim::kPinned).size();
+  return blocks(Claim::kIdle).size() + blocks(Claim::kUserPinned).size() +
+         blocks(Claim::kPinned).size();
 }
 
-Page* SlotRange::victim_from(std::ptrdiff_t claim) const {
+Block* SlotRange::victim_from(std::ptrdiff_t claim) const {
   for (; claim < static_cast<int>(Claim::kPinned); ++claim) {
-    if (pages_[claim].oldest()) return pages_[claim].oldest();
+    if (blocks_[claim].oldest()) return blocks_[claim].oldest();
   }
   return nullptr;
 }
 
-Page* SlotRange::victim_after(const Page* page) const {
-  const PageLink& link = page->by_use;
-  return link.newer ? link.newer : victim_from(link.list - pages_.data() + 1);
+Block* SlotRange::victim_after(const Block* block) const {
+  const BlockLink& link = block->by_use;
+  return link.newer ? link.newer : victim_from(link.list - blocks_.data() + 1);
 }
 
 Slot SlotRange::take() {
@@ -53,34 +54,34 @@ Slot SlotRange::take() {
   return slot;
 }
 
-void PagePool::place(Page* page, Slot slot) {
-  page->slot = slot;
-  refile(page);
+void PagePool::place(Block* block, Slot slot) {
+  block->slot = slot;
+  refile(block);
 }
 
-void PagePool::take_slot(Page* page) {
-  if (page->transfer) {
-    std::exchange(page->transfer, nullptr)->page = nullptr;
-  } else if (page->slot != kNoSlot) {
-    give_back(page->slot);
+void PagePool::take_slot(Block* block) {
+  if (block->transfer) {
+    std::exchange(block->transfer, nullptr)->block = nullptr;
+  } else if (block->slot != kNoSlot) {
+    give_back(block->slot);
   }
-  if (page->unsaved.list) unsaved.remove(page);
-  if (page->unpublished.list) unpublished.remove(page);
-  page->offered = kNeverOffered;
-  page->remote = RemoteCopy::kUnknown;
-  page->computed = 0;
-  page->failed_saves = 0;
-  page->path_ready = page->not_on_disk = false;
-  place(page, kNoSlot);
+  if (block->unsaved.list) unsaved.remove(block);
+  if (block->unpublished.list) unpublished.remove(block);
+  block->offered = kNeverOffered;
+  block->remote = RemoteCopy::kUnknown;
+  block->computed = 0;
+  block->failed_saves = 0;
+  block->page->path_ready = block->not_on_disk = false;
+  place(block, kNoSlot);
 }
 
-void PagePool::refile(Page* page, bool as_oldest) {
-  if (page->record != kNoRecord && (page->holds == 0 || page->slot != kNoSlot)) {
-    released_records.push_back(std::exchange(page->record, kNoRecord));
+void PagePool::refile(Block* block, bool as_oldest) {
+  if (block->record != kNoRecord && (block->page->holds == 0 || block->slot != kNoSlot)) {
+    released_records.push_back(std::exchange(block->record, kNoRecord));
   }
-  if (page->by_use.list) page->by_use.list->remove(page);
-  if (page->slot == kNoSlot) return;
-  range_of(page->slot).pages_[static_cast<int>(claim_of(page))].push(page, as_oldest);
+  if (block->by_use.list) block->by_use.list->remove(block);
+  if (block->slot == kNoSlot) return;
+  range_of(block->slot).blocks_[static_cast<int>(claim_of(block))].push(block, as_oldest);
 }
 
 }  // namespace reasoning_core

@@ -8,25 +8,25 @@
 namespace reasoning_core {
 
 // Pages from the oldest to the newest, through one of their links.
-class PageList {
+class BlockList {
  public:
-  explicit PageList(PageLink Page::* link = &Page::by_use) : link_(link) {}
+  explicit BlockList(BlockLink Block::* link = &Block::by_use) : link_(link) {}
 
-  Page* oldest() const { return oldest_; }
-  Page* newest() const { return newest_; }
+  Block* oldest() const { return oldest_; }
+  Block* newest() const { return newest_; }
   int size() const { return size_; }
-  void push(Page* page, bool as_oldest = false);
-  void remove(Page* page);
+  void push(Block* block, bool as_oldest = false);
+  void remove(Block* block);
 
  private:
-  PageLink Page::* link_;
-  Page* oldest_ = nullptr;
-  Page* newest_ = nullptr;
+  BlockLink Block::* link_;
+  Block* oldest_ = nullptr;
+  Block* newest_ = nullptr;
   int size_ = 0;
 };
 
 // Why a page has its slot, in the order in which slots are taken away. Pinned ones never are.
-enum class Claim : std::uint8_t { kCached, kIdle, kFavoured, kPinned };
+enum class Claim : std::uint8_t { kCached, kIdle, kUserPinned, kPinned };
 
 // The slots of one kind of memory.
 class SlotRange {
@@ -36,23 +36,23 @@ class SlotRange {
   int capacity() const { return capacity_; }
   int free() const { return capacity_ - touched_ + static_cast<int>(returned_.size()); }
   int live() const;
-  const PageList& pages(Claim claim) const { return pages_[static_cast<int>(claim)]; }
+  const BlockList& blocks(Claim claim) const { return blocks_[static_cast<int>(claim)]; }
   // The unpinned pages in the order of eviction. Each gives null at the end.
-  Page* first_victim() const { return victim_from(0); }
-  Page* victim_after(const Page* page) const;
+  Block* first_victim() const { return victim_from(0); }
+  Block* victim_after(const Block* block) const;
 
   // There must be a free one.
   Slot take();
 
  private:
   friend class PagePool;
-  Page* victim_from(std::ptrdiff_t claim) const;
+  Block* victim_from(std::ptrdiff_t claim) const;
 
   Slot first_;
   int capacity_;
-  int touched_ = 0;                // The slots beyond have never been used, and cost no memory.
-  std::vector<Slot> returned_;     // So these are used first.
-  std::array<PageList, 4> pages_;  // [Claim]
+  int touched_ = 0;                  // The slots beyond have never been used, and cost no memory.
+  std::vector<Slot> returned_;       // So these are used first.
+  std::array<BlockList, 4> blocks_;  // [Claim]
 };
 
 // The device's slots and then the host's. A backend can use a page in either.
@@ -66,22 +66,23 @@ class PagePool {
   int capacity() const { return device.capacity() + host.capacity(); }
   int live() const { return device.live() + host.live(); }
   int cached() const {
-    return device.pages(Claim::kCached).size() + host.pages(Claim::kCached).size();
+    return device.blocks(Claim::kCached).size() + host.blocks(Claim::kCached).size();
   }
   bool on_host(Slot slot) const { return slot >= device.capacity(); }
 
   // Puts the page in a slot that was taken for it. Its old one is the caller's.
-  void place(Page* page, Slot slot);
+  void place(Block* block, Slot slot);
   void give_back(Slot slot) { range_of(slot).returned_.push_back(slot); }
   // The page keeps its tokens and loses its KV. A transfer of it keeps the slot until it ends.
-  void take_slot(Page* page);
-  // Files the page as just used. Call it when its holds, favours or pins reach or leave zero.
-  void refile(Page* page, bool as_oldest = false);
+  void take_slot(Block* block);
+  // Files the page as just used. Call it when its holds, user_pins or pins reach or leave zero.
+  void refile(Block* block, bool as_oldest = false);
 
   SlotRange device, host;
-  PageList unsaved{&Page::unsaved};  // Full pages, until someone takes them to write them to disk.
-  PageList unpublished{&Page::unpublished};  // The same, for a remote store.
-  std::vector<int> released_records;         // They no longer hold the only copy of a live page.
+  BlockList unsaved{
+      &Block::unsaved};  // Full pages, until someone takes them to write them to disk.
+  BlockList unpublished{&Block::unpublished};  // The same, for a remote store.
+  std::vector<int> released_records;           // They no longer hold the only copy of a live page.
 
  private:
   SlotRange& range_of(Slot slot) { return on_host(slot) ? host : device; }

@@ -18,7 +18,7 @@ int common_prefix(std::span<const Token> a, std::span<const Token> b) {
 
 // It has neither a holder, nor KV to offer, nor a child that has either.
 bool is_useless(const Page* page) {
-  return page->holds == 0 && page->slot == kNoSlot && page->children.empty();
+  return page->holds == 0 && page->kv.slot == kNoSlot && page->children.empty();
 }
 
 }  // namespace
@@ -54,7 +54,7 @@ Cursor RadixTree::fork(Cursor cursor) {
 }
 
 void RadixTree::hold(Page* page) {
-  for (; page && page->holds++ == 0; page = page->parent) pool_.refile(page);
+  for (; page && page->holds++ == 0; page = page->parent) pool_.refile(&page->kv);
 }
 
 // Children are filed before their parents, so eviction takes a path from its end.
@@ -63,10 +63,10 @@ void RadixTree::release(Cursor cursor, Release how) {
   if (how == Release::kUndoKeep && cursor.page->keepers > 0) --cursor.page->keepers;
   for (Page* page = cursor.page; page && --page->holds == 0;) {
     Page* parent = page->parent;
-    if (page->children.empty() && (page->keepers == 0 || page->slot == kNoSlot)) {
+    if (page->children.empty() && (page->keepers == 0 || page->kv.slot == kNoSlot)) {
       erase(page);
     } else {
-      pool_.refile(page);
+      pool_.refile(&page->kv);
     }
     page = parent;
   }
@@ -117,7 +117,7 @@ void RadixTree::pin(Cursor cursor) {
   for (Page* page = cursor.page; !page->is_root() && page->pins++ == 0; page = page->parent) {
     ++pinned_;
     ++page->tenant->pinned;
-    pool_.refile(page, true);  // So that pinned pages are listed from the root down.
+    pool_.refile(&page->kv, true);  // So that pinned pages are listed from the root down.
   }
 }
 
@@ -126,7 +126,7 @@ void RadixTree::unpin(Cursor cursor) {
     --pinned_;
     --page->tenant->pinned;
     page->path_ready = false;
-    pool_.refile(page);
+    pool_.refile(&page->kv);
   }
 }
 
@@ -136,24 +136,25 @@ int RadixTree::pages_to_pin(Cursor cursor) {
   return cursor.page->index - page->index;
 }
 
-void RadixTree::favour(Cursor cursor, int change) {
+void RadixTree::change_user_pins(Cursor cursor, int change) {
   for (Page* page = cursor.page; page; page = page->parent) {
-    page->favours += change;
-    if (page->favours != (change > 0 ? 1 : 0)) return;
-    if (page->pins == 0) pool_.refile(page);
+    page->user_pins += change;
+    if (page->user_pins != (change > 0 ? 1 : 0)) return;
+    if (page->pins == 0) pool_.refile(&page->kv);
   }
 }
 
-void RadixTree::mark_computed(Page* page, int positions) {
-  page->computed = positions;
-  page->ever_computed = std::max(page->ever_computed, positions);
+void RadixTree::mark_computed(Block* block, int positions) {
+  block->computed = positions;
+  block->ever_computed = std::max(block->ever_computed, positions);
   if (positions < kPageTokens) return;
-  pool_.unsaved.push(page);
-  pool_.unpublished.push(page);
+  pool_.unsaved.push(block);
+  pool_.unpublished.push(block);
 }
 
-void RadixTree::evict(Page* page) {
-  pool_.take_slot(page);
+void RadixTree::evict(Block* block) {
+  pool_.take_slot(block);
+  Page* page = block->page;
   while (page && is_useless(page)) {
     Page* parent = page->parent;
     erase(page);
@@ -162,7 +163,7 @@ void RadixTree::evict(Page* page) {
 }
 
 void RadixTree::erase(Page* page) {
-  pool_.take_slot(page);
+  pool_.take_slot(&page->kv);
   if (page->is_root()) {
     const std::string name = std::move(namespaces_.extract(page).mapped());
     roots_.erase(name);
@@ -178,12 +179,13 @@ std::unique_ptr<Page> RadixTree::new_page() {
   if (spare_.empty()) return std::make_unique<Page>();
   std::unique_ptr<Page> page = std::move(spare_.back());
   spare_.pop_back();
-  *page = {};
+  std::destroy_at(page.get());
+  std::construct_at(page.get());
   return page;
 }
 
 RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {
-  return find_donor(page, positions, &Page::computed);
+  return find_donor(page, positions, [](const Page* sibling) { return sibling->kv.computed; });
 }
 
 RadixTree::Donor RadixTree::find_donor(const Page* page, int positions,
@@ -206,13 +208,13 @@ RadixTree::Donor RadixTree::find_donor(const Page* page, int positions,
 
 void RadixTree::clear_cached() {
   for (const SlotRange* range : {&pool_.device, &pool_.host}) {
-    while (Page* page = range->pages(Claim::kCached).oldest()) evict(page);
+    while (Block* block = range->blocks(Claim::kCached).oldest()) evict(block);
   }
 }
 
 void RadixTree::drop_all_kv() {
   clear_cached();
-  for (Page* page : all_pages()) pool_.take_slot(page);
+  for (Page* page : all_pages()) pool_.take_slot(&page->kv);
 }
 
 std::vector<Token> RadixTree::path_tokens(Cursor cursor, int first) {
@@ -260,13 +262,13 @@ void RadixTree::check_integrity(int slots_in_transit) const {
   int cached = 0;
   for (const Page* page : all_pages()) {
     const std::vector<Page*> children(page->children.begin(), page->children.end());
-    const bool resident = page->slot != kNoSlot;
+    const bool resident = page->kv.slot != kNoSlot;
     require(!is_useless(page), "a useless page is erased");
-    require(!resident || slots.insert(page->slot).second, "a slot has one page");
-    require(page->computed <= (resident ? page->count : 0), "KV needs a token and a slot");
-    require((page->by_use.list != nullptr) == resident, "a page with a slot is listed");
-    require(resident || !page->transfer, "a page that is moving has a slot");
-    require(page->record == kNoRecord || (!resident && page->holds > 0),
+    require(!resident || slots.insert(page->kv.slot).second, "a slot has one page");
+    require(page->kv.computed <= (resident ? page->count : 0), "KV needs a token and a slot");
+    require((page->kv.by_use.list != nullptr) == resident, "a page with a slot is listed");
+    require(resident || !page->kv.transfer, "a page that is moving has a slot");
+    require(page->kv.record == kNoRecord || (!resident && page->holds > 0),
             "only live pages hold records");
     require(page->pins <= page->holds, "a pin needs a hold");
     require(page->holds >= std::ranges::count_if(children, &Page::holds),

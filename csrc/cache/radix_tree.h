@@ -18,7 +18,7 @@ enum class Release {
   kUndoKeep,  // The same, and an earlier kKeep of this path no longer counts as a use.
 };
 
-// Every token sequence that is held or cached, as a tree of pages for each namespace.
+// Every token run that is held or cached, as a tree of pages for each namespace.
 //
 // The tree stores tokens, and KV is a cache of them: extending a path takes no slot, and a held
 // page that is evicted stays in the tree to be restored or computed again. Equal paths always lead
@@ -46,13 +46,13 @@ class RadixTree {
   int pinned() const { return pinned_; }
   static int pages_to_pin(Cursor cursor);
 
-  // `change` is 1 or -1. The cursor must be held for as long as it is favoured.
-  void favour(Cursor cursor, int change);
+  // `change` is 1 or -1. The cursor must be held for as long as it is user_pinned.
+  void change_user_pins(Cursor cursor, int change);
 
   // The page's slot has the KV of this many positions now, or will when the step in flight ends.
-  void mark_computed(Page* page, int positions);
+  void mark_computed(Block* block, int positions);
   // Takes the page's slot. The page goes too, unless it is held or has children.
-  void evict(Page* page);
+  void evict(Block* block);
   struct Donor {
     Page* page = nullptr;
     int positions = 0;

@@ -33,7 +33,7 @@ struct DiskEntry {
 struct Transfer {
   Route route;
   // Null if the page gave up its slot meanwhile. Only the engine's side may look at it.
-  Page* page = nullptr;
+  Block* block = nullptr;
   Slot from = kNoSlot;
   Slot to = kNoSlot;
   bool while_pinned = false;  // It goes to the host though it is in use.

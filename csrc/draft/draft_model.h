@@ -10,25 +10,25 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "draft/branch.h"
+#include "draft/draft_run.h"
 #include "draft/features.h"
 #include "schedule/step_builder.h"
 
 namespace reasoning_core::draft {
 
-// Runs a step without the engine's mutex, so any branch may end meanwhile.
-using RunStep = std::function<StepResult&(Backend&, const Step&)>;
+// Runs a step without the engine's mutex, so any run may end meanwhile.
+using ExecuteStep = std::function<StepResult&(Backend&, const Step&)>;
 
 // A small model or an EAGLE-3 head, with a paged cache of its own.
 //
-// A round is begin(), passes and end(). The first pass catches up with the branches' paths, and
+// A round is begin(), passes and end(). The first pass catches up with the runs' paths, and
 // each one asks the model what follows some nodes of their trees.
 class DraftModel {
  public:
   static constexpr int kTopTokens = 8;
 
   struct Question {
-    Branch* branch;
+    DraftRun* run;
     int node;
     std::vector<TokenLogprob> answer{};  // In the target's ids. Empty if there is none.
     bool asked = false;                  // False if there was no room for it.
@@ -44,32 +44,33 @@ class DraftModel {
   Backend& backend() { return *backend_; }
   void close() { backend_.reset(); }
 
-  // Moves a footing that stands at `footing.length` on by these tokens.
-  void follow(Footing& footing, std::span<const Token> tokens, const std::string& cache_namespace);
-  // The token of branch.reached has been accepted, and followed.
-  void keep(Branch& branch);
+  // Moves a draft_cursor that stands at `draft_cursor.length` on by these tokens.
+  void follow(DraftCursor& draft_cursor, std::span<const Token> tokens,
+              const std::string& cache_namespace);
+  // The token of run.reached has been accepted, and followed.
+  void keep(DraftRun& run);
 
   // The rows that it has to run before it can guess. It takes O(pages).
-  int rows_behind(const Branch& branch) const;
-  // Gives those of the branches that there is room for.
-  std::vector<Branch*> begin(std::span<Branch* const> branches);
+  int rows_behind(const DraftRun& run) const;
+  // Gives those of the runs that there is room for.
+  std::vector<DraftRun*> begin(std::span<DraftRun* const> runs);
   // Parents precede children. A head needs a parent's output, so it takes no node with its parent.
   // Gives the rows that it ran.
-  int ask(std::span<Question> questions, const RunStep& run);
+  int ask(std::span<Question> questions, const ExecuteStep& execute);
   void end();
 
  private:
-  // A branch in a round. The sequence has its own hold and pin.
+  // A run in a round. The run has its own hold and pin.
   struct Member {
-    Branch* branch;
-    Sequence sequence;
+    DraftRun* run;
+    ScheduledRun scheduled;
     bool caught_up = false;
     std::vector<std::vector<float>> outputs{};  // [node], of a head.
   };
 
-  void start_where_features_are(Branch& branch);
-  void restart(Branch& branch, int first);
-  std::span<const float> features_before(const Branch& branch, int position) const;
+  void start_where_features_are(DraftRun& run);
+  void restart(DraftRun& run, int first);
+  std::span<const float> features_before(const DraftRun& run, int position) const;
   void make_room(int slots);
   int catch_up(Member& member, int& budget);
   int add_guess(Member& member, int node);
@@ -83,7 +84,7 @@ class DraftModel {
   RadixTree cache_;
   StepBuilder builder_;
   std::deque<Member> members_;
-  std::unordered_map<const Branch*, Member*> by_branch_;
+  std::unordered_map<const DraftRun*, Member*> by_run_;
 };
 
 }  // namespace reasoning_core::draft

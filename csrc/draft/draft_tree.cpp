@@ -45,8 +45,8 @@ void DraftTree::grow(const SuffixDrafter& suffix, const Scope& scope, int most, 
     const auto as_likely = [&](const Node& node) { return node.chance >= nodes[best].chance; };
     if (std::ranges::count_if(nodes, as_likely) > most) return;
     nodes[best].asked_suffix = true;
-    const Evidence evidence = suffix.guess(scope, nodes[best].context);
-    set_children(best, evidence.guesses(), floor);
+    const Candidates candidates = suffix.guess(scope, nodes[best].context);
+    set_children(best, candidates.guesses(), floor);
   }
 }
 

@@ -20,7 +20,7 @@ class DraftTree {
     float odds = 1;    // That it is right if its parent is.
     float chance = 1;  // That it and all above it are right.
     bool asked_suffix = false;
-    int evidence = -1;  // For its owner: where a model's guesses at its children are.
+    int candidates = -1;  // For its owner: where a model's guesses at its children are.
     bool chosen = false;
 
     Token token() const { return context.tokens.front(); }

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "draft/blend.h"
-#include "draft/branch.h"
+#include "draft/candidate_mixer.h"
 #include "draft/draft_model.h"
-#include "draft/economy.h"
+#include "draft/draft_run.h"
+#include "draft/speculation_policy.h"
 #include "draft/suffix.h"
 
 namespace reasoning_core::draft {
@@ -22,7 +22,7 @@ struct Drafters {
   std::function<double()> clock{};  // In seconds. Tests make costs up with it.
 };
 
-// Grows each branch's tree of guesses, and picks those that the step verifies. Nothing here can
+// Grows each run's tree of guesses, and picks those that the step verifies. Nothing here can
 // change a token, only how soon it comes. The caller has the engine's mutex.
 //
 // A step is propose(), choose(), accept() for each token that comes, and record_step().
@@ -41,17 +41,18 @@ class Speculator {
   bool wants_features(int runs) const;
   void set_features(std::unique_ptr<FeatureStore> features) { features_ = std::move(features); }
 
-  // Brings a footing to the end of `path`, over tokens that were given. Gives the context there.
-  Context follow(Footing& footing, const Scope& scope, const std::string& cache_namespace,
+  // Brings a draft_cursor to the end of `path`, over tokens that were given. Gives the context
+  // there.
+  Context follow(DraftCursor& draft_cursor, const Scope& scope, const std::string& cache_namespace,
                  Cursor path);
 
-  // The step is expected to have `base` rows without drafts, or one for each branch if that is
+  // The step is expected to have `base` rows without drafts, or one for each run if that is
   // more.
-  void propose(Branches branches, int base, const RunStep& run);
+  void propose(DraftRuns runs, int base, const ExecuteStep& execute);
   // Marks the nodes to verify, beside the step's `base` rows.
-  void choose(std::span<Branch* const> branches, int base, int most_rows);
-  // The branch's path and hash have moved on by `token`.
-  void accept(Branch& branch, Token token);
+  void choose(std::span<DraftRun* const> runs, int base, int most_rows);
+  // The run's path and hash have moved on by `token`.
+  void accept(DraftRun& run, Token token);
   void record_step(int base, int drafts, int accepted, double seconds);
   // Lets go of what the step's drafts held.
   void end_step();
@@ -60,35 +61,35 @@ class Speculator {
   // After the draft model threw. It is not used again.
   void give_up_model();
   void abandon();
-  // Frees the memory, once no branch is left.
+  // Frees the memory, once no run is left.
   void close();
 
  private:
   // What a model said of one node's children.
   struct Opinion {
-    Evidence evidence;
+    Candidates candidates;
     Token suffix_best;
   };
 
   void grow_suffixes();
-  std::vector<Branch*> branches_for_model();
+  std::vector<DraftRun*> runs_for_model();
   void try_model_on_one();
-  void consult_model(std::span<Branch* const> branches, const RunStep& run);
-  double list_questions(std::span<Branch* const> branches, bool first_pass);
+  void consult_model(std::span<DraftRun* const> runs, const ExecuteStep& execute);
+  double list_questions(std::span<DraftRun* const> runs, bool first_pass);
   void take_answer(const DraftModel::Question& question);
-  int rank_all(std::span<Branch* const> branches, int base, int most_rows);
+  int rank_all(std::span<DraftRun* const> runs, int base, int most_rows);
 
   std::unique_ptr<SuffixDrafter> suffix_;
   std::unique_ptr<FeatureStore> features_;
   std::unique_ptr<DraftModel> model_;
   std::function<double()> clock_;
-  Blend blend_;
-  Economy economy_;
+  CandidateMixer mixer_;
+  SpeculationPolicy policy_;
   bool model_failed_ = false;
-  std::shared_ptr<Branch> on_trial_;
+  std::shared_ptr<DraftRun> on_trial_;
 
-  Branches branches_;          // This step's.
-  std::vector<Branch*> open_;  // Those of them that get drafts.
+  DraftRuns runs_;               // This step's.
+  std::vector<DraftRun*> open_;  // Those of them that get drafts.
   int base_ = 0;
   float floor_ = 0;  // No less likely guess can be worth a row.
   std::deque<Opinion> opinions_;

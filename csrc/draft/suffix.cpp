@@ -56,7 +56,7 @@ Context Context::then(Token token) const {
 SuffixDrafter::SuffixDrafter(std::size_t most_bytes)
     : table_(most_bytes),
       sets_(std::min(most_bytes, kFirstBytes) / sizeof(Set)),
-      odds_(first_weights(kKeys)) {}
+      acceptance_(first_weights(kKeys)) {}
 
 // A set's keys go to two sets. Entries do not say which, so both get them all, and the strays age.
 void SuffixDrafter::grow_if_crowded() {
@@ -85,27 +85,27 @@ SuffixDrafter::Keys SuffixDrafter::keys_of(const Scope& scope, const Context& co
   return keys;
 }
 
-Evidence SuffixDrafter::gather(const Keys& keys) const {
-  Evidence evidence;
-  evidence.add_doubt(clue_for(kKeys, 1, 0, false));
+Candidates SuffixDrafter::gather(const Keys& keys) const {
+  Candidates candidates;
+  candidates.add_doubt(clue_for(kKeys, 1, 0, false));
   for (int key = kKeys - 1; key >= 0; --key) {
     const Set& set = set_of(keys[key]);
     const auto* entry = std::ranges::find_if(
         set, [&](const Entry& one) { return one.check == check_of(keys[key]) && one.total > 0; });
     if (entry == set.end()) continue;
     const unsigned total = entry->total;
-    evidence.add_doubt(clue_for(key, total, kDoubtShare, entry->followers[0].count == total));
+    candidates.add_doubt(clue_for(key, total, kDoubtShare, entry->followers[0].count == total));
     for (const Follower& follower : entry->followers) {
       if (follower.count == 0) continue;
-      evidence.add(follower.token, clue_for(key, total, share_of(follower.count, total),
-                                            &follower == entry->followers.data()));
+      candidates.add(follower.token, clue_for(key, total, share_of(follower.count, total),
+                                              &follower == entry->followers.data()));
     }
   }
-  odds_.rate(evidence);
-  return evidence;
+  acceptance_.rate(candidates);
+  return candidates;
 }
 
-Evidence SuffixDrafter::guess(const Scope& scope, const Context& context) const {
+Candidates SuffixDrafter::guess(const Scope& scope, const Context& context) const {
   return gather(keys_of(scope, context));
 }
 
@@ -156,10 +156,10 @@ Context SuffixDrafter::learn_given(const Scope& scope, Context context,
 
 bool SuffixDrafter::learn_output(const Scope& scope, const Context& context, Token token) {
   const Keys keys = keys_of(scope, context);
-  const Evidence evidence = gather(keys);
-  odds_.learn(evidence, token);
+  const Candidates candidates = gather(keys);
+  acceptance_.learn(candidates, token);
   count(keys, token);
-  return evidence.best_token() == token;
+  return candidates.best_token() == token;
 }
 
 }  // namespace reasoning_core::draft

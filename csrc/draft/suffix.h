@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/memory.h"
-#include "draft/odds.h"
+#include "draft/acceptance_model.h"
 
 namespace reasoning_core::draft {
 
@@ -34,7 +34,7 @@ class SuffixDrafter {
   // The table starts small, and doubles for as long as it fits.
   explicit SuffixDrafter(std::size_t most_bytes = kMostBytes);
 
-  Evidence guess(const Scope& scope, const Context& context) const;
+  Candidates guess(const Scope& scope, const Context& context) const;
   // A prompt or an appended text, which only its own tree learns from. Gives the context after it.
   Context learn_given(const Scope& scope, Context context, std::span<const Token> tokens);
   // True if it would have been its best guess.
@@ -62,7 +62,7 @@ class SuffixDrafter {
 
   Keys keys_of(const Scope& scope, const Context& context) const;
   Set& set_of(std::uint64_t key) const;
-  Evidence gather(const Keys& keys) const;
+  Candidates gather(const Keys& keys) const;
   void count(std::span<const std::uint64_t> keys, Token token);
   void grow_if_crowded();
 
@@ -70,7 +70,7 @@ class SuffixDrafter {
   std::uint64_t sets_;  // In use.
   std::uint64_t entries_added_ = 0;
   std::uint64_t era_ = 0;
-  Odds odds_;
+  AcceptanceModel acceptance_;
 };
 
 }  // namespace reasoning_core::draft

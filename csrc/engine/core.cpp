@@ -213,8 +213,8 @@ void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
 // The step's positions were counted as computed when it was built.
 void EngineCore::recover(const char* cause) {
   const Error error(ErrorCode::kInternal, concat("a step of the model failed: ", cause));
-  for (Sequence* sequence : scheduler_.running()) {
-    forest_.fail_job(*std::shared_ptr(job_of(sequence)), error);
+  for (ScheduledRun* run : scheduler_.running()) {
+    forest_.fail_job(*std::shared_ptr(job_of(run)), error);
   }
   cache_.drop_all_kv();
 }

@@ -102,9 +102,9 @@ Cursor Forest::path_of(NodeState& node) {
   return node.tip.cursor;
 }
 
-void Forest::favour(NodeState& node, bool favoured) {
-  if (std::exchange(node.favoured, favoured) != favoured)
-    cache_->favour(path_of(node), favoured ? 1 : -1);
+void Forest::set_user_pin(NodeState& node, bool user_pinned) {
+  if (std::exchange(node.user_pinned, user_pinned) != user_pinned)
+    cache_->change_user_pins(path_of(node), user_pinned ? 1 : -1);
 }
 
 // `node` must be attached. The tip is held.
@@ -123,20 +123,20 @@ void Forest::attach(NodeState& node) {
 }
 
 void Forest::detach(NodeState& node, Release how) {
-  favour(node, false);
+  set_user_pin(node, false);
   if (node.tip.cursor.page) cache_->release(std::exchange(node.tip, {}).cursor, how);
-  release(node.footing, how);
+  release(node.draft_cursor, how);
   node.novelty.reset();
 }
 
-draft::Footing Forest::fork(const draft::Footing& footing) {
-  if (footing.cursor.page) draft_cache_->fork(footing.cursor);
-  return footing;
+draft::DraftCursor Forest::fork(const draft::DraftCursor& draft_cursor) {
+  if (draft_cursor.in_cache.page) draft_cache_->fork(draft_cursor.in_cache);
+  return draft_cursor;
 }
 
-void Forest::release(draft::Footing& footing, Release how) {
-  if (footing.cursor.page) draft_cache_->release(footing.cursor, how);
-  footing = {};
+void Forest::release(draft::DraftCursor& draft_cursor, Release how) {
+  if (draft_cursor.in_cache.page) draft_cache_->release(draft_cursor.in_cache, how);
+  draft_cursor = {};
 }
 
 std::shared_ptr<Job> Forest::new_job(JobKind kind, NodeState& parent, Trace trace) {
@@ -326,7 +326,7 @@ void Forest::hand_over_path(Job& job) {
     return;
   }
   node.tip = {cache_->fork(job.cursor), job.pending};
-  if (job.branch) node.footing = fork(job.branch->footing);
+  if (job.branch) node.draft_cursor = fork(job.branch->draft_cursor);
 }
 
 void Forest::interrupt(Job& job, FinishReason reason) {
@@ -353,7 +353,7 @@ void Forest::retire(Job& job, Release how) {
   // So that the node's children need not copy what only they share.
   if (job.supervisor && job.supervisor->novelty()) job.supervisor.reset();
   if (const auto branch = std::exchange(job.branch, nullptr)) {
-    release(branch->footing, how);
+    release(branch->draft_cursor, how);
     branch->ended = true;
   }
   job.ended = true;

@@ -48,10 +48,10 @@ class Forest {
   NodeState& add_pruned_node(NodeState& parent, Trace trace);
   // Where the node's path ends in the cache, for as long as the node holds it.
   Cursor path_of(NodeState& node);
-  void favour(NodeState& node, bool favoured);
+  void set_user_pin(NodeState& node, bool user_pinned);
 
   // Another hold on the same place in the draft model's cache.
-  draft::Footing fork(const draft::Footing& footing);
+  draft::DraftCursor fork(const draft::DraftCursor& draft_cursor);
 
   std::shared_ptr<Job> start_prefill(NodeState& parent, Trace trace);
   std::shared_ptr<Job> start_publishing(NodeState& parent, Trace trace, double now);
@@ -89,7 +89,7 @@ class Forest {
   Tip extend(NodeState& node, std::span<const Token> tokens);
   void attach(NodeState& node);
   void detach(NodeState& node, Release how);
-  void release(draft::Footing& footing, Release how);
+  void release(draft::DraftCursor& draft_cursor, Release how);
   static NodeState& new_node(NodeState& parent, std::uint64_t id,
                              std::shared_ptr<const Trace> trace);
   std::optional<FinishReason> limit_reached(const Job& job) const;

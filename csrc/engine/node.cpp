@@ -154,7 +154,7 @@ void Node::prune() const {
 void Node::pin(bool pinned) const {
   EngineCore& core = tree_->core();
   const auto lock = lock_to_use(core, *state_);
-  core.forest().favour(*state_, pinned);
+  core.forest().set_user_pin(*state_, pinned);
   if (pinned) core.tiers().prefetch(core.forest().path_of(*state_));
 }
 
@@ -167,7 +167,7 @@ void Node::prefetch() const {
 void Node::offload() const {
   EngineCore& core = tree_->core();
   const auto lock = lock_to_use(core, *state_);
-  core.forest().favour(*state_, false);
+  core.forest().set_user_pin(*state_, false);
   core.tiers().offload(core.forest().path_of(*state_));
 }
 

@@ -19,10 +19,10 @@
 #include "decode/supervisor.h"
 #include "decode/token_counts.h"
 #include "decode/trace.h"
-#include "draft/branch.h"
+#include "draft/draft_run.h"
 #include "reasoning_core/error.h"
 #include "reasoning_core/notifier.h"
-#include "schedule/sequence.h"
+#include "schedule/scheduled_run.h"
 
 namespace reasoning_core {
 
@@ -47,10 +47,10 @@ struct NodeState {
   std::list<std::shared_ptr<Job>> jobs;  // Those that start here and have not ended.
   // Null in `cursor.page` unless it holds pages. A cancelled run's node holds none until used.
   Tip tip;
-  draft::Footing footing;
+  draft::DraftCursor draft_cursor;
   std::unique_ptr<Novelty> novelty;  // At its end, if a loop governor has been there.
   bool pruned = false;
-  bool favoured = false;
+  bool user_pinned = false;
   bool left_pages_cached = false;  // Its run was cancelled. Pruning it takes that back.
 
   bool is_origin() const { return parent == nullptr; }
@@ -88,7 +88,7 @@ struct Probe {
   bool is_whole = false;
 };
 
-struct Job : Sequence {
+struct Job : ScheduledRun {
   struct Watcher {
     std::shared_ptr<Notifier> notifier;
     std::uint64_t key;
@@ -122,9 +122,9 @@ struct Job : Sequence {
 
   std::shared_ptr<const RunRules> rules;
   std::uint64_t noise_seed = 0;
-  std::unique_ptr<TokenCounts> counts;    // Made at the first step, if there are penalties.
-  std::shared_ptr<draft::Branch> branch;  // From its first token on, if there is a drafter.
-  std::vector<Token> targets;             // To score.
+  std::unique_ptr<TokenCounts> counts;      // Made at the first step, if there are penalties.
+  std::shared_ptr<draft::DraftRun> branch;  // From its first token on, if there is a drafter.
+  std::vector<Token> targets;               // To score.
   double offered_since = 0;  // From when a page that the remote store had counts as published.
   int layer = 0;             // Whose hidden state is wanted.
 
@@ -158,9 +158,9 @@ inline std::vector<const Trace*> traces_to(const NodeState& last) {
   return path;
 }
 
-// Every sequence in the scheduler is a job that has not ended.
-inline const std::shared_ptr<Job>& job_of(Sequence* sequence) {
-  return *static_cast<Job*>(sequence)->place;
+// Every run in the scheduler is a job that has not ended.
+inline const std::shared_ptr<Job>& job_of(ScheduledRun* run) {
+  return *static_cast<Job*>(run)->place;
 }
 
 }  // namespace reasoning_core

@@ -88,17 +88,17 @@ StepWork::StepWork(RadixTree& cache, RemoteTier& remote, Scheduler& scheduler, F
       final_norm_(&final_norm),
       most_rows_(most_rows) {}
 
-void StepWork::draft(const draft::RunStep& run) {
+void StepWork::draft(const draft::ExecuteStep& execute) {
   const int base = scheduler_->is_prefilling() ? base_rows_ : 0;
-  speculator_->propose(std::exchange(advanced_, {}), base, run);
+  speculator_->propose(std::exchange(advanced_, {}), base, execute);
 }
 
 void StepWork::describe() {
-  for (Sequence* sequence : scheduler_->newly_started())
-    meter_.note_start(*job_of(sequence), seconds_now());
+  for (ScheduledRun* run : scheduler_->newly_started())
+    meter_.note_start(*job_of(run), seconds_now());
   Step& step = scheduler_->step();
-  for (const auto [sequence, row] : scheduler_->outputs()) {
-    Sampled& sampled = sampled_.emplace_back(Sampled{job_of(sequence)});
+  for (const auto [run, row] : scheduler_->outputs()) {
+    Sampled& sampled = sampled_.emplace_back(Sampled{job_of(run)});
     Job& job = *sampled.job;
     const int position = step.rows[row].position;
     sampled.draws = job.kind == JobKind::kSample && position + 1 >= job.parent->trace->path_length;
@@ -110,8 +110,8 @@ void StepWork::describe() {
     step.samples.back().row = row;
     path_hashes_.push_back(job.trace->path_hash);
   }
-  for (Sequence* sequence : scheduler_->caught_up()) {
-    const auto& job = job_of(sequence);
+  for (ScheduledRun* run : scheduler_->caught_up()) {
+    const auto& job = job_of(run);
     if (job->kind == JobKind::kPublish) {
       const std::optional<int> tokens = remote_->published(job->cursor, job->offered_since);
       if (!tokens) continue;
@@ -151,7 +151,7 @@ std::span<std::vector<float>> StepWork::hidden_states(const Sampled& sampled,
 
 void StepWork::add_drafts() {
   const int roots = count_of(sampled_);
-  std::vector<draft::Branch*> branches;
+  std::vector<draft::DraftRun*> branches;
   for (const Sampled& sampled : sampled_) {
     if (sampled.job->branch) branches.push_back(sampled.job->branch.get());
   }
@@ -261,23 +261,23 @@ bool StepWork::give_token(Job& job, SampleResult& drawn,
   return true;
 }
 
-// The parent keeps the footing too, so its other children need not read the path again.
+// The parent keeps the draft_cursor too, so its other children need not read the path again.
 void StepWork::start_branch(Job& job) {
   NodeState& parent = *job.parent;
   const TreeState& tree = *parent.tree;
   const NodeState* known = &parent;
-  while (known->footing.length == 0 && !known->is_origin()) known = known->parent;
-  if (known != &parent) parent.footing = forest_->fork(known->footing);
+  while (known->draft_cursor.length == 0 && !known->is_origin()) known = known->parent;
+  if (known != &parent) parent.draft_cursor = forest_->fork(known->draft_cursor);
 
-  auto branch = std::make_shared<draft::Branch>();
+  auto branch = std::make_shared<draft::DraftRun>();
   branch->scope = {tree.number, RadixTree::path_hash(tree.nodes.front().tip.cursor)};
   branch->options = {job.rules, &job.rules->options().sampling};
   branch->noise_seed = job.noise_seed;
   branch->first_length = job.cursor.length;
   branch->longest = job.cursor.length + job.most_tokens - 1;
   branch->context =
-      speculator_->follow(parent.footing, branch->scope, tree.cache_namespace, job.cursor);
-  branch->footing = forest_->fork(parent.footing);
+      speculator_->follow(parent.draft_cursor, branch->scope, tree.cache_namespace, job.cursor);
+  branch->draft_cursor = forest_->fork(parent.draft_cursor);
   job.branch = std::move(branch);
 }
 

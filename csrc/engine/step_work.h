@@ -26,7 +26,7 @@ class StepWork {
            int most_rows);
 
   // For the runs that got a token in the last step.
-  void draft(const draft::RunStep& run);
+  void draft(const draft::ExecuteStep& execute);
   // Adds samples, drafts and taps to the step that the scheduler has built.
   void describe();
   void commit(StepResult& result, double seconds);
@@ -76,7 +76,7 @@ class StepWork {
   std::vector<std::uint64_t> feature_keys_;  // [the scheduler's rows], if they are tapped.
   std::deque<TentativeRows> trees_;
   std::deque<std::vector<TokenCount>> draft_counts_;
-  draft::Branches advanced_;
+  draft::DraftRuns advanced_;
   int base_rows_ = 0;
   int slots_wanted_ = 0;
   std::int64_t proposed_ = 0, accepted_ = 0, kept_ = 0;

@@ -11,45 +11,45 @@ namespace {
 
 constexpr std::size_t kHistory = 1024;
 
-// Those that no other running sequence shares, which its end sets free.
-int own_pages(const Sequence& sequence) {
-  const int own_pins = sequence.running ? 1 : 0;
-  const Page* page = sequence.cursor.page;
+// Those that no other running run shares, which its end sets free.
+int own_pages(const ScheduledRun& run) {
+  const int own_pins = run.running ? 1 : 0;
+  const Page* page = run.cursor.page;
   while (!page->is_root() && page->pins == own_pins) page = page->parent;
-  return sequence.cursor.page->index - page->index;
+  return run.cursor.page->index - page->index;
 }
 
 }  // namespace
 
-void Forecast::record_end(const Sequence& ended) {
+void Forecast::record_end(const ScheduledRun& ended) {
   if (ended.produced() == 0) return;
   if (ends_ < kHistory) recent_.emplace_back();
   recent_[ends_++ % kHistory] = ended.produced();
 }
 
-int Forecast::tokens_left(const Sequence& sequence) const {
-  const int produced = sequence.produced();
+int Forecast::tokens_left(const ScheduledRun& run) const {
+  const int produced = run.produced();
   const auto longer = std::ranges::upper_bound(sorted_, produced);
-  // Multiples of the golden ratio spread evenly, and give a sequence the same draw every time.
-  const double multiple = static_cast<double>(sequence.rank.second) * std::numbers::phi;
+  // Multiples of the golden ratio spread evenly, and give a run the same draw every time.
+  const double multiple = static_cast<double>(run.rank.second) * std::numbers::phi;
   const double draw = multiple - std::floor(multiple);
   const auto pick = static_cast<std::ptrdiff_t>(draw * static_cast<double>(sorted_.end() - longer));
   // One that has outlasted all the others is taken to be two thirds of the way.
   const int left = longer == sorted_.end() ? produced / 2 : longer[pick] - produced;
-  return std::min(left, sequence.most_tokens - produced);
+  return std::min(left, run.most_tokens - produced);
 }
 
-bool Forecast::admits(const Ranked& running, const Sequence& next) {
+bool Forecast::admits(const Ranked& running, const ScheduledRun& next) {
   if (std::exchange(sorted_ends_, ends_) != ends_) {
     sorted_ = recent_;
     std::ranges::sort(sorted_);
   }
   const std::int64_t pages_now = tree_->pinned() + RadixTree::pages_to_pin(next.cursor);
   outlooks_.assign(1, {&next, 0});
-  for (const Sequence* sequence : running) outlooks_.push_back({sequence, 0});
+  for (const ScheduledRun* run : running) outlooks_.push_back({run, 0});
   std::int64_t if_none_ended = pages_now;
   for (Outlook& outlook : outlooks_) {
-    outlook.tokens_left = tokens_left(*outlook.sequence);
+    outlook.tokens_left = tokens_left(*outlook.run);
     if_none_ended += pages_for(outlook.tokens_left);
   }
   return if_none_ended <= capacity_ || peak(pages_now) <= capacity_;
@@ -60,9 +60,9 @@ std::int64_t Forecast::peak(std::int64_t pages_now) {
   std::ranges::sort(outlooks_, {}, &Outlook::tokens_left);
   std::int64_t highest = 0;
   std::int64_t growing = count_of(outlooks_);
-  for (const auto [sequence, tokens_left] : outlooks_) {
+  for (const auto [run, tokens_left] : outlooks_) {
     highest = std::max(highest, pages_now + growing-- * tokens_left / kPageTokens);
-    pages_now -= own_pages(*sequence);
+    pages_now -= own_pages(*run);
   }
   return highest;
 }

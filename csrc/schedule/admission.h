@@ -4,35 +4,35 @@
 #include <vector>
 
 #include "cache/radix_tree.h"
-#include "schedule/sequence.h"
+#include "schedule/scheduled_run.h"
 
 namespace reasoning_core {
 
-// Whether a sequence that fits today should start, given that all will grow. This one always hopes.
+// Whether a run that fits today should start, given that all will grow. This one always hopes.
 class Admission {
  public:
   virtual ~Admission() = default;
   // `running` is not empty.
-  virtual bool admits(const Ranked& /*running*/, const Sequence& /*next*/) { return true; }
-  virtual void record_end(const Sequence& /*ended*/) {}
+  virtual bool admits(const Ranked& /*running*/, const ScheduledRun& /*next*/) { return true; }
+  virtual void record_end(const ScheduledRun& /*ended*/) {}
 };
 
-// The Past-Future scheduler (arXiv 2507.10150), for trees. Each sequence is given a final length
+// The Past-Future scheduler (arXiv 2507.10150), for trees. Each run is given a final length
 // from the recent ones that exceed its own, and the coming peak must fit `capacity` pages.
 class Forecast final : public Admission {
  public:
   Forecast(const RadixTree& tree, std::int64_t capacity) : tree_(&tree), capacity_(capacity) {}
 
-  bool admits(const Ranked& running, const Sequence& next) override;
-  void record_end(const Sequence& ended) override;
+  bool admits(const Ranked& running, const ScheduledRun& next) override;
+  void record_end(const ScheduledRun& ended) override;
 
  private:
   struct Outlook {
-    const Sequence* sequence;
+    const ScheduledRun* run;
     int tokens_left;
   };
 
-  int tokens_left(const Sequence& sequence) const;
+  int tokens_left(const ScheduledRun& run) const;
   std::int64_t peak(std::int64_t pages_now);
 
   const RadixTree* tree_;

@@ -2,23 +2,23 @@
 
 namespace reasoning_core {
 
-void Arrivals::add(Sequence* sequence, std::int64_t step) {
-  Line& line = lines_.try_emplace(sequence->priority, Line{{}, step}).first->second;
-  sequence->place_in_line = line.sequences.insert(line.sequences.end(), sequence);
+void Arrivals::add(ScheduledRun* run, std::int64_t step) {
+  Line& line = lines_.try_emplace(run->priority, Line{{}, step}).first->second;
+  run->place_in_line = line.runs.insert(line.runs.end(), run);
 }
 
-void Arrivals::remove(Sequence* sequence, std::int64_t step) {
-  const auto found = lines_.find(sequence->priority);
+void Arrivals::remove(ScheduledRun* run, std::int64_t step) {
+  const auto found = lines_.find(run->priority);
   Line& line = found->second;
-  if (sequence->started) line.since = step;
-  line.sequences.erase(sequence->place_in_line);
-  if (line.sequences.empty()) lines_.erase(found);
+  if (run->started) line.since = step;
+  line.runs.erase(run->place_in_line);
+  if (line.runs.empty()) lines_.erase(found);
 }
 
-Sequence* Arrivals::next() const {
-  Sequence* best = nullptr;
+ScheduledRun* Arrivals::next() const {
+  ScheduledRun* best = nullptr;
   for (const auto& [priority, line] : lines_) {
-    Sequence* head = line.sequences.front();
+    ScheduledRun* head = line.runs.front();
     head->rank.first = line.since - priority * kStepsInPriorityLevel;
     if (!best || head->rank < best->rank) best = head;
   }

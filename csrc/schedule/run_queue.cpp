@@ -15,7 +15,7 @@ constexpr int kStepsBetweenForecasts = 16;
 // Trying a namespace looks at all the others, so a step gives up after so many have failed.
 constexpr int kMostRefusals = 64;
 
-bool outranks(const Sequence& one, const Sequence& other) {
+bool outranks(const ScheduledRun& one, const ScheduledRun& other) {
   return one.rank < other.rank && one.priority > other.priority;
 }
 
@@ -27,9 +27,9 @@ TenantRuns& surely(TenantRuns* victim) {
 
 }  // namespace
 
-Sequence* TenantRuns::next() const {
-  Sequence* fresh = arrivals.next();
-  Sequence* resumed = suspended.empty() ? nullptr : *suspended.begin();
+ScheduledRun* TenantRuns::next() const {
+  ScheduledRun* fresh = arrivals.next();
+  ScheduledRun* resumed = suspended.empty() ? nullptr : *suspended.begin();
   if (!fresh || !resumed) return fresh ? fresh : resumed;
   return fresh->rank < resumed->rank ? fresh : resumed;
 }
@@ -37,36 +37,36 @@ Sequence* TenantRuns::next() const {
 RunQueue::RunQueue(RadixTree& tree, Tiers& tiers, Admission& admission, int max_batch)
     : tree_(&tree), tiers_(&tiers), admission_(&admission), max_batch_(max_batch) {}
 
-TenantRuns& RunQueue::runs_of(const Sequence& sequence) {
-  const Tenant* tenant = sequence.cursor.page->tenant;
+TenantRuns& RunQueue::runs_of(const ScheduledRun& run) {
+  const Tenant* tenant = run.cursor.page->tenant;
   const auto [place, is_new] = by_tenant_.try_emplace(tenant);
   if (is_new) place->second = tenants_.insert(tenants_.end(), {.tenant = tenant});
   return *place->second;
 }
 
-void RunQueue::add(Sequence* sequence) {
-  sequence->rank.second = added_++;
-  sequence->first_length = sequence->cursor.length;
-  runs_of(*sequence).arrivals.add(sequence, steps_);
+void RunQueue::add(ScheduledRun* run) {
+  run->rank.second = added_++;
+  run->first_length = run->cursor.length;
+  runs_of(*run).arrivals.add(run, steps_);
   ++queued_;
 }
 
-void RunQueue::remove(Sequence* sequence) {
-  if (sequence->first_length < 0) return;
-  TenantRuns& own = runs_of(*sequence);
-  if (sequence->running) {
-    stop(own, sequence);
+void RunQueue::remove(ScheduledRun* run) {
+  if (run->first_length < 0) return;
+  TenantRuns& own = runs_of(*run);
+  if (run->running) {
+    stop(own, run);
     own.steps_shut_out = 0;
-  } else if (sequence->started) {
-    own.suspended.erase(sequence);
+  } else if (run->started) {
+    own.suspended.erase(run);
     --suspended_;
   } else {
-    own.arrivals.remove(sequence, steps_);
+    own.arrivals.remove(run, steps_);
     --queued_;
   }
   if (own.running.empty() && own.suspended.empty() && own.arrivals.empty())
     tenants_.erase(by_tenant_.extract(own.tenant).mapped());
-  admission_->record_end(*sequence);
+  admission_->record_end(*run);
   ++ends_;
 }
 
@@ -75,9 +75,9 @@ void RunQueue::count_step() {
   for (TenantRuns& runs : tenants_) runs.steps_shut_out += runs.running.empty() ? 1 : 0;
 }
 
-const Sequence* RunQueue::upcoming() const {
+const ScheduledRun* RunQueue::upcoming() const {
   for (const TenantRuns& runs : tenants_) {
-    if (const Sequence* next = runs.next()) return next;
+    if (const ScheduledRun* next = runs.next()) return next;
   }
   return nullptr;
 }
@@ -95,7 +95,7 @@ void RunQueue::admit() {
   }
   for (int refusals = 0; !candidates_.empty() && refusals < kMostRefusals;) {
     TenantRuns& own = **std::ranges::min_element(candidates_, goes_first);
-    if (Sequence* next = own.next(); next && make_way_for(own, *next)) {
+    if (ScheduledRun* next = own.next(); next && make_way_for(own, *next)) {
       start(own, next);
     } else {
       refusals += next ? 1 : 0;
@@ -119,7 +119,7 @@ bool RunQueue::goes_before(const TenantRuns& one, const TenantRuns& other) const
   return place(one) < place(other);
 }
 
-// The device, and as much of the host as a namespace's best sequence needs in order to leave an
+// The device, and as much of the host as a namespace's best run needs in order to leave an
 // eighth of the device to the others, such as its siblings.
 int RunQueue::pin_limit() const {
   int longest = on_turn_ ? on_turn_->cursor.length : 0;
@@ -131,14 +131,14 @@ int RunQueue::pin_limit() const {
   return device + std::clamp(pages_for(longest) - (device - device / 8), 0, pool.host.capacity());
 }
 
-// A page of room for each running sequence keeps a newcomer from being suspended at once.
-int RunQueue::pages_short(const Sequence& next) const {
+// A page of room for each running run keeps a newcomer from being suspended at once.
+int RunQueue::pages_short(const ScheduledRun& next) const {
   return tree_->pinned() + RadixTree::pages_to_pin(next.cursor) + count_of(running_) - pin_limit();
 }
 
 bool RunQueue::has_place() const { return count_of(running_) < max_batch_; }
 
-bool RunQueue::forecast_admits(TenantRuns& own, const Sequence& next) {
+bool RunQueue::forecast_admits(TenantRuns& own, const ScheduledRun& next) {
   if (steps_ < own.next_forecast && own.ends_at_forecast == ends_) return false;
   if (admission_->admits(running_, next)) return true;
   own.next_forecast = steps_ + kStepsBetweenForecasts;
@@ -146,15 +146,15 @@ bool RunQueue::forecast_admits(TenantRuns& own, const Sequence& next) {
   return false;
 }
 
-bool RunQueue::make_way_for(TenantRuns& own, Sequence& next) {
+bool RunQueue::make_way_for(TenantRuns& own, ScheduledRun& next) {
   if (own.steps_shut_out >= kStepsBeforeTurn && own.running.empty() && !on_turn_) {
     take_turn(own, next);
     own.steps_shut_out = 0;
     return true;
   }
   if (tenants_.size() > 1 && take_fair_share(own, next)) return true;
-  // A priority is a claim on the room of the same namespace's sequences alone.
-  while (const Sequence* worst = next_to_suspend(own)) {
+  // A priority is a claim on the room of the same namespace's runs alone.
+  while (const ScheduledRun* worst = next_to_suspend(own)) {
     if (!outranks(next, *worst)) break;
     if (fits(next)) return true;
     suspend_worst(own);
@@ -162,7 +162,7 @@ bool RunQueue::make_way_for(TenantRuns& own, Sequence& next) {
   return running_.empty() || (fits(next) && forecast_admits(own, next));
 }
 
-void RunQueue::take_turn(const TenantRuns& own, Sequence& next) {
+void RunQueue::take_turn(const TenantRuns& own, ScheduledRun& next) {
   while (!running_.empty() && !fits(next))
     take_from(surely(pages_short(next) > 0 ? with_most_pages(0, false) : with_most_runs(own)));
   on_turn_ = &next;
@@ -170,7 +170,7 @@ void RunQueue::take_turn(const TenantRuns& own, Sequence& next) {
 }
 
 // Nobody is suspended unless both a place in the batch and the pages can be had.
-bool RunQueue::take_fair_share(TenantRuns& own, const Sequence& next) {
+bool RunQueue::take_fair_share(TenantRuns& own, const ScheduledRun& next) {
   if (!has_place() && !can_take_place(own)) return false;
   const int own_pages = own.pages() + RadixTree::pages_to_pin(next.cursor) + 1;
   // A run cannot give up only some of its pages. So a namespace's only run is not taken by one that
@@ -219,15 +219,15 @@ int RunQueue::pages_to_spare(const TenantRuns& runs, int kept, bool spares_only_
   return std::max(0, runs.pages() - kept);
 }
 
-// Returns the tenant's worst-ranked running sequence that is not on a turn, or null.
-Sequence* RunQueue::next_to_suspend(const TenantRuns& runs) const {
-  for (Sequence* sequence : std::views::reverse(runs.running)) {
-    if (sequence != on_turn_) return sequence;
+// Returns the tenant's worst-ranked running run that is not on a turn, or null.
+ScheduledRun* RunQueue::next_to_suspend(const TenantRuns& runs) const {
+  for (ScheduledRun* run : std::views::reverse(runs.running)) {
+    if (run != on_turn_) return run;
   }
   return nullptr;
 }
 
-// Only tenants with more than `above` pages and a sequence to suspend are considered.
+// Only tenants with more than `above` pages and a run to suspend are considered.
 TenantRuns* RunQueue::with_most_pages(int above, bool spares_only_run) {
   TenantRuns* most = nullptr;
   for (TenantRuns& runs : tenants_) {
@@ -264,35 +264,35 @@ void RunQueue::shrink_to_pool() {
   }
 }
 
-void RunQueue::start(TenantRuns& own, Sequence* sequence) {
-  if (std::exchange(sequence->started, true)) {
-    own.suspended.erase(sequence);
+void RunQueue::start(TenantRuns& own, ScheduledRun* run) {
+  if (std::exchange(run->started, true)) {
+    own.suspended.erase(run);
     --suspended_;
   } else {
-    own.arrivals.remove(sequence, steps_);
+    own.arrivals.remove(run, steps_);
     --queued_;
-    newly_started_.push_back(sequence);
+    newly_started_.push_back(run);
   }
   if (own.running.empty()) own.changed_at = steps_;
-  own.has_run = sequence->running = true;
-  own.running.insert(own.running.end(), sequence);
-  running_.insert(running_.end(), sequence);
-  tiers_->note_use(sequence->cursor);
-  tree_->pin(sequence->cursor);
+  own.has_run = run->running = true;
+  own.running.insert(own.running.end(), run);
+  running_.insert(running_.end(), run);
+  tiers_->note_use(run->cursor);
+  tree_->pin(run->cursor);
 }
 
-void RunQueue::stop(TenantRuns& own, Sequence* sequence) {
-  tree_->unpin(sequence->cursor);
-  sequence->running = false;
-  own.running.erase(sequence);
-  running_.erase(sequence);
+void RunQueue::stop(TenantRuns& own, ScheduledRun* run) {
+  tree_->unpin(run->cursor);
+  run->running = false;
+  own.running.erase(run);
+  running_.erase(run);
   if (own.running.empty()) own.changed_at = steps_;
-  if (sequence == on_turn_) on_turn_ = nullptr;
+  if (run == on_turn_) on_turn_ = nullptr;
 }
 
 // Its pages stay until their slots are needed, and then sink, the last first.
 void RunQueue::suspend_worst(TenantRuns& own) {
-  Sequence* worst = next_to_suspend(own);
+  ScheduledRun* worst = next_to_suspend(own);
   stop(own, worst);
   own.suspended.insert(worst);
   ++suspended_;

@@ -7,7 +7,7 @@
 namespace reasoning_core {
 namespace {
 
-// Beyond so many `setup_tokens`, a namespace's sequences give their first output in a later step.
+// Beyond so many `setup_tokens`, a namespace's runs give their first output in a later step.
 // That keeps the engine's mutex from being held for more than some milliseconds.
 constexpr int kSetupTokensInStep = 32'768;
 
@@ -36,13 +36,12 @@ void Scheduler::ready_pages() {
   ready_.clear();
   parts_.clear();
   for (TenantRuns& runs : queue_.tenants()) {
-    for (Sequence* sequence : runs.running) {
-      if (tiers_->prepare(sequence->cursor, prefill_pages) && !sequence->sits_out)
-        ready_.push_back(sequence);
+    for (ScheduledRun* run : runs.running) {
+      if (tiers_->prepare(run->cursor, prefill_pages) && !run->sits_out) ready_.push_back(run);
     }
     parts_.push_back({&runs, ready_.size()});
   }
-  const Sequence* upcoming = queue_.upcoming();
+  const ScheduledRun* upcoming = queue_.upcoming();
   // About what the next few steps will take.
   const int headroom = prefill_pages + count_of(queue_.running()) / 8;
   tiers_->move(headroom, upcoming ? &upcoming->cursor : nullptr);
@@ -53,10 +52,10 @@ void Scheduler::add_decoding_rows() {
   std::size_t next = 0;
   for (Part& part : parts_) {
     for (; next < part.ready_end; ++next) {
-      Sequence* sequence = ready_[next];
-      const int rows = builder_.rows_needed(*sequence);
+      ScheduledRun* run = ready_[next];
+      const int rows = builder_.rows_needed(*run);
       int own_row = 1;
-      if (rows > 1 || !serve(part, sequence, own_row)) part.prefilling.emplace_back(rows, sequence);
+      if (rows > 1 || !serve(part, run, own_row)) part.prefilling.emplace_back(rows, run);
     }
   }
 }
@@ -93,11 +92,11 @@ int Scheduler::prefill(Part& part, int budget) {
   return budget - left;
 }
 
-bool Scheduler::serve(Part& part, Sequence* sequence, int& budget) {
-  if (sequence->setup_tokens > 0 && part.setup_tokens >= kSetupTokensInStep) return false;
-  if (!builder_.add(*sequence, budget)) return false;
-  part.setup_tokens += std::exchange(sequence->setup_tokens, 0);
-  caught_up_.push_back(sequence);
+bool Scheduler::serve(Part& part, ScheduledRun* run, int& budget) {
+  if (run->setup_tokens > 0 && part.setup_tokens >= kSetupTokensInStep) return false;
+  if (!builder_.add(*run, budget)) return false;
+  part.setup_tokens += std::exchange(run->setup_tokens, 0);
+  caught_up_.push_back(run);
   return true;
 }
 

@@ -9,13 +9,13 @@
 namespace reasoning_core {
 namespace {
 
-int positions_on(const Page* page, const Sequence& sequence) {
-  return std::min(kPageTokens, sequence.cursor.length - page->first_position());
+int positions_on(const Page* page, const ScheduledRun& run) {
+  return std::min(kPageTokens, run.cursor.length - page->first_position());
 }
 
-// The first offset on the page at which the sequence needs a row.
-int first_needed(const Page* page, const Sequence& sequence) {
-  return std::clamp(sequence.next_output - page->first_position(), 0, page->computed);
+// The first offset on the page at which the run needs a row.
+int first_needed(const Page* page, const ScheduledRun& run) {
+  return std::clamp(run.next_output - page->first_position(), 0, page->kv.computed);
 }
 
 }  // namespace
@@ -29,39 +29,40 @@ void StepBuilder::begin() {
 }
 
 // The end of the path, back to where nothing more is needed. For decoding that is a page or two.
-void StepBuilder::collect_open_pages(const Sequence& sequence) {
+void StepBuilder::collect_open_pages(const ScheduledRun& run) {
   open_pages_.clear();
-  for (Page* page = sequence.cursor.page; !page->is_root(); page = page->parent) {
-    if (page->path_ready && page->first_position() + kPageTokens <= sequence.next_output) break;
+  for (Page* page = run.cursor.page; !page->is_root(); page = page->parent) {
+    if (page->path_ready && page->first_position() + kPageTokens <= run.next_output) break;
     open_pages_.push_back(page);
   }
 }
 
-int StepBuilder::rows_needed(const Sequence& sequence) {
-  collect_open_pages(sequence);
+int StepBuilder::rows_needed(const ScheduledRun& run) {
+  collect_open_pages(run);
   int rows = 0;
   for (const Page* page : open_pages_) {
-    const int positions = positions_on(page, sequence);
-    const int copied = page->slot == kNoSlot ? RadixTree::find_donor(page, positions).positions : 0;
-    rows += std::max(0, positions - std::max(copied, first_needed(page, sequence)));
+    const int positions = positions_on(page, run);
+    const int copied =
+        page->kv.slot == kNoSlot ? RadixTree::find_donor(page, positions).positions : 0;
+    rows += std::max(0, positions - std::max(copied, first_needed(page, run)));
   }
   return rows;
 }
 
-bool StepBuilder::add(Sequence& sequence, int& budget) {
-  collect_open_pages(sequence);
+bool StepBuilder::add(ScheduledRun& run, int& budget) {
+  collect_open_pages(run);
   for (Page* page : std::views::reverse(open_pages_)) {
-    const int positions = positions_on(page, sequence);
-    if (page->slot == kNoSlot && (budget == 0 || !make_resident(page, positions))) return false;
-    if (!add_page_rows(sequence, page, positions, budget)) return false;
-    page->path_ready = page->computed == kPageTokens;
+    const int positions = positions_on(page, run);
+    if (page->kv.slot == kNoSlot && (budget == 0 || !make_resident(page, positions))) return false;
+    if (!add_page_rows(run, page, positions, budget)) return false;
+    page->path_ready = page->kv.computed == kPageTokens;
   }
   return true;
 }
 
 int StepBuilder::settled(const Page* page) const {
-  if (page->transfer && page->transfer->route == Route::kFromDisk) return 0;
-  return page->step == number_ ? page->computed_before_step : page->computed;
+  if (page->kv.transfer && page->kv.transfer->route == Route::kFromDisk) return 0;
+  return page->in_step.number == number_ ? page->in_step.computed_before : page->kv.computed;
 }
 
 // Copy-on-write happens here: a page that forked off a sibling starts from that sibling's KV. If
@@ -72,17 +73,17 @@ bool StepBuilder::make_resident(Page* page, int positions) {
   if (donor.page && settled(donor.page) < donor.positions) return false;
   PagePool& pool = tree_->pool();
   if (pool.device.free() == 0) return false;
-  pool.place(page, pool.device.take());
-  page->computed = donor.positions;
+  pool.place(&page->kv, pool.device.take());
+  page->kv.computed = donor.positions;
   if (donor.page) {
-    step_.copies.push_back({donor.page->slot, page->slot, donor.positions});
+    step_.copies.push_back({donor.page->kv.slot, page->kv.slot, donor.positions});
     ++counts_.pages_copied;
   }
   return true;
 }
 
-bool StepBuilder::add_page_rows(Sequence& sequence, Page* page, int positions, int& budget) {
-  for (int offset = first_needed(page, sequence); offset < positions; ++offset) {
+bool StepBuilder::add_page_rows(ScheduledRun& run, Page* page, int positions, int& budget) {
+  for (int offset = first_needed(page, run); offset < positions; ++offset) {
     const auto shared = rows_.find(enlist(page) * kPageTokens + offset);
     int row = 0;
     if (shared != rows_.end()) {
@@ -90,13 +91,13 @@ bool StepBuilder::add_page_rows(Sequence& sequence, Page* page, int positions, i
     } else {
       if (budget == 0) return false;
       --budget;
-      const bool writes_kv = offset >= page->computed;
+      const bool writes_kv = offset >= page->kv.computed;
       row = add_row(page, offset, writes_kv);
-      sequence.rows_written += writes_kv ? 1 : 0;
+      run.rows_written += writes_kv ? 1 : 0;
     }
-    if (page->first_position() + offset == sequence.next_output) {
-      outputs_.push_back({&sequence, row});
-      ++sequence.next_output;
+    if (page->first_position() + offset == run.next_output) {
+      outputs_.push_back({&run, row});
+      ++run.next_output;
     }
   }
   return true;
@@ -105,35 +106,37 @@ bool StepBuilder::add_page_rows(Sequence& sequence, Page* page, int positions, i
 int StepBuilder::add_row(Page* page, int offset, bool writes_kv) {
   if (writes_kv) {
     ++counts_.tokens_computed;
-    if (offset < page->ever_computed) ++counts_.tokens_recomputed;
-    tree_->mark_computed(page, offset + 1);
+    if (offset < page->kv.ever_computed) ++counts_.tokens_recomputed;
+    tree_->mark_computed(&page->kv, offset + 1);
   }
   const int row = count_of(step_.rows);
   step_.rows.push_back(
-      {page->tokens[offset], page->first_position() + offset, page->step_index, writes_kv});
-  rows_[page->step_index * kPageTokens + offset] = row;
+      {page->tokens[offset], page->first_position() + offset, page->in_step.index, writes_kv});
+  rows_[page->in_step.index * kPageTokens + offset] = row;
   row_paths_.push_back({page, page->first_position() + offset + 1});
   return row;
 }
 
 int StepBuilder::writer_of(const Page* page, int offset) const {
-  return offset < settled(page) ? -1 : rows_.at(page->step_index * kPageTokens + offset);
+  return offset < settled(page) ? -1 : rows_.at(page->in_step.index * kPageTokens + offset);
 }
 
 // After those of its ancestors that are not there yet.
 int StepBuilder::enlist(Page* page) {
   unlisted_.clear();
-  for (Page* above = page; !above->is_root() && above->step != number_; above = above->parent) {
+  for (Page* above = page; !above->is_root() && above->in_step.number != number_;
+       above = above->parent) {
     unlisted_.push_back(above);
     if (!lists_ancestors_) break;
   }
   for (Page* added : std::views::reverse(unlisted_)) {
-    added->step = number_;
-    added->step_index = count_of(step_.pages);
-    added->computed_before_step = added->computed;
-    step_.pages.push_back({added->slot, added->parent->is_root() ? -1 : added->parent->step_index});
+    added->in_step.number = number_;
+    added->in_step.index = count_of(step_.pages);
+    added->in_step.computed_before = added->kv.computed;
+    step_.pages.push_back(
+        {added->kv.slot, added->parent->is_root() ? -1 : added->parent->in_step.index});
   }
-  return page->step_index;
+  return page->in_step.index;
 }
 
 }  // namespace reasoning_core

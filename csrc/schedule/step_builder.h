@@ -6,13 +6,13 @@
 
 #include "backend/step.h"
 #include "cache/radix_tree.h"
-#include "schedule/sequence.h"
+#include "schedule/scheduled_run.h"
 
 namespace reasoning_core {
 
-// A sequence's next output comes from this row of the step.
+// A run's next output comes from this row of the step.
 struct OutputRow {
-  Sequence* sequence;
+  ScheduledRun* run;
   int row;
 };
 
@@ -22,18 +22,18 @@ struct WorkCounts {
   std::int64_t pages_copied = 0;
 };
 
-// Adds the rows that running sequences need to a step. A position counts as computed as soon as it
-// has a row, so the next sequence on the same page finds it done and shares that row.
+// Adds the rows that running runs need to a step. A position counts as computed as soon as it
+// has a row, so the next run on the same page finds it done and shares that row.
 class StepBuilder {
  public:
   StepBuilder(RadixTree& tree, bool lists_ancestors)
       : tree_(&tree), lists_ancestors_(lists_ancestors) {}
 
   void begin();
-  // About how many rows the sequence needs. Never more than the truth for one that is decoding.
-  int rows_needed(const Sequence& sequence);
+  // About how many rows the run needs. Never more than the truth for one that is decoding.
+  int rows_needed(const ScheduledRun& run);
   // Adds rows in position order, taking them from `budget`. True if it needs no more.
-  bool add(Sequence& sequence, int& budget);
+  bool add(ScheduledRun& run, int& budget);
 
   Step& step() { return step_; }
   const std::vector<OutputRow>& outputs() const { return outputs_; }
@@ -49,9 +49,9 @@ class StepBuilder {
   int writer_of(const Page* page, int offset) const;
 
  private:
-  void collect_open_pages(const Sequence& sequence);
+  void collect_open_pages(const ScheduledRun& run);
   bool make_resident(Page* page, int positions);
-  bool add_page_rows(Sequence& sequence, Page* page, int positions, int& budget);
+  bool add_page_rows(ScheduledRun& run, Page* page, int positions, int& budget);
   int add_row(Page* page, int offset, bool writes_kv);
   int settled(const Page* page) const;
 

@@ -11,31 +11,32 @@ void TentativeRows::begin(RadixTree& tree, Cursor path) {
   page_ = path.page;
   const int used = path.length - page_->first_position();
   const bool has_end_to_itself = page_->count == used && page_->pins == 1;
-  sheets_.assign(1, {page_->slot, -1, has_end_to_itself ? used : -1, false});
-  nodes_.assign(1, {.sheet = 0, .position = path.length - 1});
+  scratch_pages_.assign(1, {page_->kv.slot, -1, has_end_to_itself ? used : -1, false});
+  nodes_.assign(1, {.scratch = 0, .position = path.length - 1});
 }
 
 bool TentativeRows::has(int node) const {
-  return node < count_of(nodes_) && nodes_[node].sheet >= 0;
+  return node < count_of(nodes_) && nodes_[node].scratch >= 0;
 }
 
 int TentativeRows::add(StepBuilder& builder, int node, int parent, Token token) {
   const int position = nodes_[parent].position + 1;
-  int sheet = nodes_[parent].sheet;
-  if (sheets_[sheet].next_offset != position % kPageTokens) sheet = new_sheet(builder, parent);
-  if (sheet < 0) return kNoRow;
-  sheets_[sheet].next_offset = position % kPageTokens + 1;
+  int scratch = nodes_[parent].scratch;
+  if (scratch_pages_[scratch].next_offset != position % kPageTokens)
+    scratch = new_scratch_page(builder, parent);
+  if (scratch < 0) return kNoRow;
+  scratch_pages_[scratch].next_offset = position % kPageTokens + 1;
   std::vector<Row>& rows = builder.step().rows;
   nodes_.resize(std::max(count_of(nodes_), node + 1));
-  nodes_[node] = {parent, sheet, position, builder.number(), count_of(rows)};
-  rows.push_back({token, position, enlist(builder, sheet), true});
+  nodes_[node] = {parent, scratch, position, builder.number(), count_of(rows)};
+  rows.push_back({token, position, enlist(builder, scratch), true});
   return nodes_[node].row;
 }
 
-int TentativeRows::enlist(StepBuilder& builder, int sheet) {
+int TentativeRows::enlist(StepBuilder& builder, int scratch) {
   const int last_page = builder.enlist(page_);
-  if (sheet == 0) return last_page;
-  Sheet& own = sheets_[sheet];
+  if (scratch == 0) return last_page;
+  ScratchPage& own = scratch_pages_[scratch];
   if (own.step != builder.number()) {
     std::vector<StepPage>& pages = builder.step().pages;
     const int above = own.above < 0 ? pages[last_page].parent : enlist(builder, own.above);
@@ -47,16 +48,16 @@ int TentativeRows::enlist(StepBuilder& builder, int sheet) {
 }
 
 // For a child of `parent`. -1 if there is no slot.
-int TentativeRows::new_sheet(StepBuilder& builder, int parent) {
+int TentativeRows::new_scratch_page(StepBuilder& builder, int parent) {
   ++slots_wanted_;
   SlotRange& device = tree_->pool().device;
   if (device.free() == 0) return -1;
   const Node& above = nodes_[parent];
   const bool starts_page = (above.position + 1) % kPageTokens == 0;
-  sheets_.push_back(
-      {device.take(), starts_page ? above.sheet : sheets_[above.sheet].above, -1, true});
-  if (!starts_page) fill_from_ancestors(builder, parent, sheets_.back().slot);
-  return count_of(sheets_) - 1;
+  scratch_pages_.push_back(
+      {device.take(), starts_page ? above.scratch : scratch_pages_[above.scratch].above, -1, true});
+  if (!starts_page) fill_from_ancestors(builder, parent, scratch_pages_.back().slot);
+  return count_of(scratch_pages_) - 1;
 }
 
 // What this step writes is mirrored, and what is there already is copied.
@@ -72,36 +73,38 @@ void TentativeRows::fill_from_ancestors(StepBuilder& builder, int parent, Slot s
     step.mirrors.push_back({row, slot});
     node = std::max(0, ancestor.parent);
   }
-  if (positions > 0) step.copies.push_back({sheets_[nodes_[parent].sheet].slot, slot, positions});
+  if (positions > 0)
+    step.copies.push_back({scratch_pages_[nodes_[parent].scratch].slot, slot, positions});
 }
 
-// A sheet has all the path's positions on its page, so it can simply become the page's slot.
+// A scratch has all the path's positions on its page, so it can simply become the page's slot.
 bool TentativeRows::keep(int node, Cursor path) {
   if (!has(node)) return false;
   Page* page = path.page;
   const int positions = path.length - page->first_position();
-  if (page->computed >= positions || page->transfer || page->record != kNoRecord) return false;
-  Sheet& sheet = sheets_[nodes_[node].sheet];
-  if (page->slot != sheet.slot) {
-    if (!std::exchange(sheet.owned, false)) return false;
-    if (page->slot != kNoSlot) tree_->pool().give_back(page->slot);
-    tree_->pool().place(page, sheet.slot);
+  if (page->kv.computed >= positions || page->kv.transfer || page->kv.record != kNoRecord)
+    return false;
+  ScratchPage& scratch = scratch_pages_[nodes_[node].scratch];
+  if (page->kv.slot != scratch.slot) {
+    if (!std::exchange(scratch.owned, false)) return false;
+    if (page->kv.slot != kNoSlot) tree_->pool().give_back(page->kv.slot);
+    tree_->pool().place(&page->kv, scratch.slot);
   }
-  tree_->mark_computed(page, positions);
+  tree_->mark_computed(&page->kv, positions);
   return true;
 }
 
 void TentativeRows::end() {
-  for (const Sheet& sheet : sheets_) {
-    if (sheet.owned) tree_->pool().give_back(sheet.slot);
+  for (const ScratchPage& scratch : scratch_pages_) {
+    if (scratch.owned) tree_->pool().give_back(scratch.slot);
   }
-  sheets_.clear();
+  scratch_pages_.clear();
   nodes_.clear();
   slots_wanted_ = 0;
 }
 
 int TentativeRows::slots_held() const {
-  return static_cast<int>(std::ranges::count(sheets_, true, &Sheet::owned));
+  return static_cast<int>(std::ranges::count(scratch_pages_, true, &ScratchPage::owned));
 }
 
 }  // namespace reasoning_core

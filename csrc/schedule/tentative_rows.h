@@ -34,9 +34,9 @@ class TentativeRows {
 
  private:
   // A page's worth of one chain.
-  struct Sheet {
+  struct ScratchPage {
     Slot slot;
-    int above;        // Another sheet, or -1 for the page above the path's last.
+    int above;        // Another scratch, or -1 for the page above the path's last.
     int next_offset;  // At which a token may be added in place, or -1.
     bool owned;
     std::uint64_t step = 0;  // `place` is in that step's pages.
@@ -44,19 +44,19 @@ class TentativeRows {
   };
   struct Node {
     int parent = -1;
-    int sheet = -1;
+    int scratch = -1;
     int position = 0;
     std::uint64_t step = 0;  // `row` is that step's.
     int row = kNoRow;
   };
 
-  int enlist(StepBuilder& builder, int sheet);
-  int new_sheet(StepBuilder& builder, int parent);
+  int enlist(StepBuilder& builder, int scratch);
+  int new_scratch_page(StepBuilder& builder, int parent);
   void fill_from_ancestors(StepBuilder& builder, int parent, Slot slot);
 
   RadixTree* tree_ = nullptr;
   Page* page_ = nullptr;
-  std::vector<Sheet> sheets_;  // The first is the path's last page.
+  std::vector<ScratchPage> scratch_pages_;  // The first is the path's last page.
   std::vector<Node> nodes_;
   int slots_wanted_ = 0;
 };

@@ -40,7 +40,7 @@ class CostModel {
     return static_cast<int>(std::min<double>(bytes / page_bytes(), kMaxPages));
   }
 
-  // Each sequence is taken to read its own context, shared or not.
+  // Each run is taken to read its own context, shared or not.
   double seconds(const Step& step, std::size_t outputs, int pages_read_on_host) const {
     double seen = 0;
     double read = 0;

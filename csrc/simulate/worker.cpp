@@ -9,12 +9,12 @@ class Reservation final : public Admission {
  public:
   explicit Reservation(int capacity) : capacity_(capacity) {}
 
-  bool admits(const Ranked& running, const Sequence& next) override {
-    const auto reserved = [](const Sequence& one) {
+  bool admits(const Ranked& running, const ScheduledRun& next) override {
+    const auto reserved = [](const ScheduledRun& one) {
       return pages_for(one.first_length + one.most_tokens);
     };
     std::int64_t pages = reserved(next);
-    for (const Sequence* sequence : running) pages += reserved(*sequence);
+    for (const ScheduledRun* run : running) pages += reserved(*run);
     return pages <= capacity_;
   }
 
@@ -55,7 +55,7 @@ std::unique_ptr<Admission> Worker::new_admission() const {
 }
 
 double Worker::memory_used() const {
-  return 1.0 * tree_.pool().device.pages(Claim::kPinned).size() / tree_.pool().device.capacity();
+  return 1.0 * tree_.pool().device.blocks(Claim::kPinned).size() / tree_.pool().device.capacity();
 }
 
 void Worker::give(int request) {
@@ -93,14 +93,14 @@ void Worker::arrive(int number) {
 void Worker::begin_round() {
   for (const int request : std::exchange(inbox_, {})) arrive(request);
   scheduler_.schedule();
-  for (Sequence* sequence : scheduler_.newly_started())
-    report_->outcomes[static_cast<Job*>(sequence)->request].started = now_;
+  for (ScheduledRun* run : scheduler_.newly_started())
+    report_->outcomes[static_cast<Job*>(run)->request].started = now_;
   carriers_.start_idle(now_);
   const Step& step = scheduler_.step();
   stepping_ = !step.rows.empty();
   if (stepping_) {
     const int on_host = tree_.pinned() > tree_.pool().device.capacity()
-                            ? tree_.pool().host.pages(Claim::kPinned).size()
+                            ? tree_.pool().host.blocks(Claim::kPinned).size()
                             : 0;
     const double seconds = cost_->seconds(step, scheduler_.outputs().size(), on_host);
     if (scheduler_.is_prefilling()) tiers_.remote().note_prefill(count_of(step.rows), seconds);
@@ -120,7 +120,7 @@ void Worker::end_round(double time) {
     report_->memory_used_then += seconds * memory_used();
   }
   report_->stalled_seconds += seconds * scheduler_.stalled();
-  for (const OutputRow& output : scheduler_.outputs()) emit(static_cast<Job&>(*output.sequence));
+  for (const OutputRow& output : scheduler_.outputs()) emit(static_cast<Job&>(*output.run));
 }
 
 void Worker::emit(Job& job) {

@@ -30,7 +30,7 @@ class Worker {
   void add_totals();
 
  private:
-  struct Job : Sequence {
+  struct Job : ScheduledRun {
     int request = 0;
     int tokens = 0;
     double last_token = 0;

@@ -13,55 +13,56 @@ constexpr int kSaveAttempts = 2;
 
 }  // namespace
 
-int DiskTier::record_of(Page* page) {
-  if (page->record != kNoRecord || capacity() == 0 || page->not_on_disk) return page->record;
-  const int record = storage_->index.find(keys_.of(page, page->count));
-  page->not_on_disk = record == kNoRecord;
+int DiskTier::record_of(Block* block) {
+  if (block->record != kNoRecord || capacity() == 0 || block->not_on_disk) return block->record;
+  const int record = storage_->index.find(keys_.of(block, block->page->count));
+  block->not_on_disk = record == kNoRecord;
   return record;
 }
 
 // A fork starts from its sibling's KV, wherever that is.
-DiskTier::Source DiskTier::source_of(Page* page) {
+DiskTier::Source DiskTier::source_of(Block* block) {
+  const Page* page = block->page;
   const auto stored = [&](int record) {
     return record == kNoRecord ? 0 : storage_->index.entry(record).positions;
   };
   // A record that a page holds may have been found damaged by a sibling's read.
-  if (const int record = record_of(page); stored(record) > 0) return {record, stored(record)};
+  if (const int record = record_of(block); stored(record) > 0) return {record, stored(record)};
   if (only_copies_ == 0) return {};
   const RadixTree::Donor donor = RadixTree::find_donor(
-      page, page->count, [&](const Page* sibling) { return stored(sibling->record); });
+      page, page->count, [&](const Page* sibling) { return stored(sibling->kv.record); });
   if (!donor.page || donor.positions <= RadixTree::find_donor(page, page->count).positions)
     return {};
-  return {donor.page->record, donor.positions};
+  return {donor.page->kv.record, donor.positions};
 }
 
-bool DiskTier::can_restore(Page* page) { return source_of(page).record != kNoRecord; }
+bool DiskTier::can_restore(Block* block) { return source_of(block).record != kNoRecord; }
 
-void DiskTier::start_restore(Page* page) {
-  const auto [record, positions] = source_of(page);
+void DiskTier::start_restore(Block* block) {
+  const auto [record, positions] = source_of(block);
   if (record == kNoRecord) return;
   DiskIndex& index = storage_->index;
   index.hold(record);
   PagePool& pool = tree_->pool();
-  pool.place(page, pool.device.take());
-  page->computed = positions;
-  page->ever_computed = std::max(page->ever_computed, page->computed);
-  page->transfer = storage_->mover.add({.route = Route::kFromDisk,
-                                        .page = page,
-                                        .to = page->slot,
-                                        .record = record,
-                                        .entry = index.entry(record)});
+  pool.place(block, pool.device.take());
+  block->computed = positions;
+  block->ever_computed = std::max(block->ever_computed, block->computed);
+  block->transfer = storage_->mover.add({.route = Route::kFromDisk,
+                                         .block = block,
+                                         .to = block->slot,
+                                         .record = record,
+                                         .entry = index.entry(record)});
 }
 
-bool DiskTier::evict_if_saved(Page* page) {
+bool DiskTier::evict_if_saved(Block* block) {
   const int record =
-      capacity() == 0 ? kNoRecord : storage_->index.find(keys_.of(page, page->computed));
+      capacity() == 0 ? kNoRecord : storage_->index.find(keys_.of(block, block->computed));
   if (record == kNoRecord) return false;
-  const bool live = page->holds > 0;
-  tree_->evict(page);
+  const bool live = block->page->holds > 0;
+  tree_->evict(block);
   storage_->index.hold(record);
   if (live) {
-    page->record = record;
+    block->record = record;
     ++only_copies_;
   } else {
     storage_->index.release(record);
@@ -69,45 +70,45 @@ bool DiskTier::evict_if_saved(Page* page) {
   return true;
 }
 
-bool DiskTier::start_save(Page* page) {
-  const int record = page->failed_saves >= kSaveAttempts ? kNoRecord : storage_->index.reserve();
+bool DiskTier::start_save(Block* block) {
+  const int record = block->failed_saves >= kSaveAttempts ? kNoRecord : storage_->index.reserve();
   if (record == kNoRecord) return false;
-  if (page->unsaved.list) tree_->pool().unsaved.remove(page);
-  const DiskEntry entry{keys_.of(page, page->computed), 0, storage_->index.next_use(),
-                        page->computed};
-  page->transfer = storage_->mover.add({.route = Route::kToDisk,
-                                        .page = page,
-                                        .from = page->slot,
-                                        .record = record,
-                                        .entry = entry});
+  if (block->unsaved.list) tree_->pool().unsaved.remove(block);
+  const DiskEntry entry{keys_.of(block, block->computed), 0, storage_->index.next_use(),
+                        block->computed};
+  block->transfer = storage_->mover.add({.route = Route::kToDisk,
+                                         .block = block,
+                                         .from = block->slot,
+                                         .record = record,
+                                         .entry = entry});
   return true;
 }
 
 void DiskTier::note_use(Cursor path) {
   if (capacity() == 0) return;
-  for (Page* page = path.page; !page->is_root() && !page->unsaved.list; page = page->parent) {
-    if (page->computed == kPageTokens) tree_->pool().unsaved.push(page);
+  for (Page* page = path.page; !page->is_root() && !page->kv.unsaved.list; page = page->parent) {
+    if (page->kv.computed == kPageTokens) tree_->pool().unsaved.push(&page->kv);
   }
 }
 
 void DiskTier::write_behind() {
   if (capacity() == 0) return;
   const Mover& mover = storage_->mover;
-  PageList& unsaved = tree_->pool().unsaved;
-  Page* page = unsaved.oldest();
-  while (page && mover.pending(Route::kToDisk) < kBackgroundWrites &&
+  BlockList& unsaved = tree_->pool().unsaved;
+  Block* block = unsaved.oldest();
+  while (block && mover.pending(Route::kToDisk) < kBackgroundWrites &&
          mover.room(Route::kToDisk) > 0) {
-    Page* const next = page->unsaved.newer;
-    if (!page->transfer) {
-      const int record = storage_->index.find(keys_.of(page, kPageTokens));
+    Block* const next = block->unsaved.newer;
+    if (!block->transfer) {
+      const int record = storage_->index.find(keys_.of(block, kPageTokens));
       if (record != kNoRecord) storage_->index.touch(record);
-      if (record != kNoRecord || page->failed_saves >= kSaveAttempts) {
-        unsaved.remove(page);
-      } else if (!start_save(page)) {
+      if (record != kNoRecord || block->failed_saves >= kSaveAttempts) {
+        unsaved.remove(block);
+      } else if (!start_save(block)) {
         return;
       }
     }
-    page = next;
+    block = next;
   }
 }
 
@@ -118,8 +119,8 @@ void DiskTier::finish(const Transfer& transfer) {
     ++errors_;
     index.forget(transfer.record);
     if (write) index.avoid_growing();
-    if (transfer.page && write) ++transfer.page->failed_saves;
-    if (transfer.page && !write) tree_->evict(transfer.page);
+    if (transfer.block && write) ++transfer.block->failed_saves;
+    if (transfer.block && !write) tree_->evict(transfer.block);
   } else if (write) {
     ++pages_written_;
     index.fill(transfer.record, transfer.entry);
@@ -127,7 +128,7 @@ void DiskTier::finish(const Transfer& transfer) {
     ++hits_;
   }
   index.release(transfer.record);
-  if (!transfer.page) tree_->pool().give_back(write ? transfer.from : transfer.to);
+  if (!transfer.block) tree_->pool().give_back(write ? transfer.from : transfer.to);
 }
 
 void DiskTier::take_released_records() {

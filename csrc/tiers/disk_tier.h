@@ -17,13 +17,13 @@ class DiskTier {
 
   int capacity() const { return storage_->index.capacity(); }
   // For a page without a slot.
-  bool can_restore(Page* page);
+  bool can_restore(Block* block);
   // Into a free slot of the device. The page may turn out to be gone.
-  void start_restore(Page* page);
+  void start_restore(Block* block);
   // Frees the page's slot if the disk has all that is in it.
-  bool evict_if_saved(Page* page);
+  bool evict_if_saved(Block* block);
   // False if the disk has no place for it. The mover must have room.
-  bool start_save(Page* page);
+  bool start_save(Block* block);
   // Has the path's pages looked at again, so that a prefix in steady use is not the oldest on disk.
   void note_use(Cursor path);
   // Saves full pages in the background, so that they can go at once and outlive the process.
@@ -40,8 +40,8 @@ class DiskTier {
     int positions = 0;
   };
 
-  int record_of(Page* page);
-  Source source_of(Page* page);
+  int record_of(Block* block);
+  Source source_of(Block* block);
 
   RadixTree* tree_;
   Storage* storage_;

@@ -13,20 +13,21 @@ class PageKeys {
  public:
   PageKeys(const RadixTree& tree, const Digest& identity) : tree_(&tree), identity_(&identity) {}
 
-  Digest of(Page* page, int positions = kPageTokens) {
+  Digest of(Block* block, int positions = kPageTokens) {
+    Page* const page = block->page;
     Page* const last_full = positions == kPageTokens ? page : page->parent;
     unkeyed_.clear();
-    for (Page* above = last_full; !above->has_key; above = above->parent) {
+    for (Page* above = last_full; !above->kv.has_key; above = above->parent) {
       unkeyed_.push_back(above);
       if (above->is_root()) break;
     }
     for (Page* next : std::views::reverse(unkeyed_)) {
-      next->key = next->is_root() ? chained(*identity_, tree_->namespace_of(next))
-                                  : chained(next->parent->key, next->tokens);
-      next->has_key = true;
+      next->kv.key = next->is_root() ? chained(*identity_, tree_->namespace_of(next))
+                                     : chained(next->parent->kv.key, next->tokens);
+      next->kv.has_key = true;
     }
-    return last_full == page ? page->key
-                             : chained(last_full->key, page->own_tokens().first(positions));
+    return last_full == page ? block->key
+                             : chained(last_full->kv.key, page->own_tokens().first(positions));
   }
 
  private:

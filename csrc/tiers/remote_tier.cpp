@@ -9,7 +9,7 @@ namespace reasoning_core {
 namespace {
 
 // Enough to keep the network busy through a step. Each holds a slot that cannot be reused.
-constexpr int kBackgroundWrites = 128;
+constexpr int kBackgroundPublications = 128;
 constexpr double kSecondsBetweenChecks = 0.02;
 
 }  // namespace
@@ -55,37 +55,37 @@ void RemoteTier::finish(Transfer& transfer) {
     if (answered) health_->note_read(transfer.succeeded, transfer.seconds);
   } else if (answered || transfer.succeeded) {
     finish_publishing(transfer);
-  } else if (transfer.page) {
-    offer(transfer.page);
+  } else if (transfer.block) {
+    offer(transfer.block);
   }
   const Slot slot = std::max(transfer.from, transfer.to);
-  if (!transfer.page && slot != kNoSlot) tree_->pool().give_back(slot);
+  if (!transfer.block && slot != kNoSlot) tree_->pool().give_back(slot);
 }
 
 void RemoteTier::finish_fetch(const Transfer& transfer) {
   errors_ += transfer.damaged ? 1 : 0;
   if (transfer.damaged) health_->note_damage();
-  Page* page = transfer.page;
-  if (!page) return;
+  Block* block = transfer.block;
+  if (!block) return;
   if (!transfer.succeeded) {
-    const bool stays = page->holds > 0;
-    tree_->evict(page);
-    if (stays) page->remote = RemoteCopy::kAbsent;
+    const bool stays = block->page->holds > 0;
+    tree_->evict(block);
+    if (stays) block->remote = RemoteCopy::kAbsent;
     return;
   }
   ++hits_;
-  tree_->mark_computed(page, kPageTokens);
-  tree_->pool().unpublished.remove(page);
-  page->offered = now();
+  tree_->mark_computed(block, kPageTokens);
+  tree_->pool().unpublished.remove(block);
+  block->offered = now();
 }
 
 void RemoteTier::finish_publishing(const Transfer& transfer) {
   pages_written_ += transfer.sent ? 1 : 0;
   errors_ += transfer.succeeded ? 0 : 1;
   health_->note_write(transfer.succeeded);
-  if (!transfer.page) return;
-  transfer.page->remote = transfer.succeeded ? RemoteCopy::kThere : RemoteCopy::kAbsent;
-  transfer.page->offered = now();
+  if (!transfer.block) return;
+  transfer.block->remote = transfer.succeeded ? RemoteCopy::kThere : RemoteCopy::kAbsent;
+  transfer.block->offered = now();
 }
 
 bool RemoteTier::check_health() {
@@ -114,7 +114,7 @@ bool RemoteTier::give_up(Route route) {
   const auto transfers = std::exchange(awaited_[route].transfers, {});
   if (transfers.empty()) return false;
   for (const Transfer* transfer : transfers) {
-    if (route == Route::kFromRemote && transfer->page) tree_->evict(transfer->page);
+    if (route == Route::kFromRemote && transfer->block) tree_->evict(transfer->block);
   }
   mover_->withdraw(route);
   return true;
@@ -127,54 +127,56 @@ std::optional<double> RemoteTier::patience() const {
   return health_->next_greeting() - now();
 }
 
-RemoteCopy RemoteTier::locate(Page* page) {
-  if (!health_ || page->count < kPageTokens) return RemoteCopy::kAbsent;
+RemoteCopy RemoteTier::locate(Block* block) {
+  if (!health_ || block->page->count < kPageTokens) return RemoteCopy::kAbsent;
   // It stays absent, so that a store which comes and goes does not hold up one prompt many times.
-  if (!health_->is_worth_reading()) page->remote = RemoteCopy::kAbsent;
-  if (page->remote != RemoteCopy::kUnknown) return page->remote;
-  const Digest key = keys_.of(page);
+  if (!health_->is_worth_reading()) block->remote = RemoteCopy::kAbsent;
+  if (block->remote != RemoteCopy::kUnknown) return block->remote;
+  const Digest key = keys_.of(block);
   if (const auto answer = answers_.find(key); answer != answers_.end()) {
-    page->remote = answer->second ? RemoteCopy::kThere : RemoteCopy::kAbsent;
+    block->remote = answer->second ? RemoteCopy::kThere : RemoteCopy::kAbsent;
   } else if (mover_->room(Route::kLookUp) > 0 && asked_.insert(key).second) {
     start({.route = Route::kLookUp, .entry = {key}});
   }
-  return page->remote;
+  return block->remote;
 }
 
 // It has no KV until the read ends, so no sibling waits to copy from it.
-void RemoteTier::start_fetch(Page* page) {
+void RemoteTier::start_fetch(Block* block) {
   PagePool& pool = tree_->pool();
-  pool.place(page, pool.device.take());
-  page->transfer = start(
-      {.route = Route::kFromRemote, .page = page, .to = page->slot, .entry = {keys_.of(page)}});
+  pool.place(block, pool.device.take());
+  block->transfer = start(
+      {.route = Route::kFromRemote, .block = block, .to = block->slot, .entry = {keys_.of(block)}});
 }
 
-void RemoteTier::offer(Page* page) {
-  if (!page->unpublished.list) tree_->pool().unpublished.push(page);
+void RemoteTier::offer(Block* block) {
+  if (!block->unpublished.list) tree_->pool().unpublished.push(block);
 }
 
 void RemoteTier::note_use(Cursor path) {
   if (!health_) return;
   const double since = health_->trusted_since();
   for (Page* page = path.page; !page->is_root(); page = page->parent) {
-    if (page->unpublished.list || page->offered >= since) return;
-    if (page->computed == kPageTokens) offer(page);
+    if (page->kv.unpublished.list || page->kv.offered >= since) return;
+    if (page->kv.computed == kPageTokens) offer(&page->kv);
   }
 }
 
 void RemoteTier::write_behind() {
   if (!health_ || !health_->is_up()) return;
-  PageList& unpublished = tree_->pool().unpublished;
-  Page* page = unpublished.oldest();
-  while (page && mover_->pending(Route::kToRemote) < kBackgroundWrites &&
+  BlockList& unpublished = tree_->pool().unpublished;
+  Block* block = unpublished.oldest();
+  while (block && mover_->pending(Route::kToRemote) < kBackgroundPublications &&
          mover_->room(Route::kToRemote) > 0) {
-    Page* const next = page->unpublished.newer;
-    if (!page->transfer) {
-      unpublished.remove(page);
-      page->transfer = start(
-          {.route = Route::kToRemote, .page = page, .from = page->slot, .entry = {keys_.of(page)}});
+    Block* const next = block->unpublished.newer;
+    if (!block->transfer) {
+      unpublished.remove(block);
+      block->transfer = start({.route = Route::kToRemote,
+                               .block = block,
+                               .from = block->slot,
+                               .entry = {keys_.of(block)}});
     }
-    page = next;
+    block = next;
   }
 }
 
@@ -184,12 +186,12 @@ std::optional<int> RemoteTier::published(Cursor path, double since) {
   bool waits = false;
   const int whole = path.length / kPageTokens * kPageTokens;
   for (Page* page = RadixTree::shortened(path, whole).page; !page->is_root(); page = page->parent) {
-    if (page->offered >= since) {
-      tokens += page->remote == RemoteCopy::kThere ? kPageTokens : 0;
+    if (page->kv.offered >= since) {
+      tokens += page->kv.remote == RemoteCopy::kThere ? kPageTokens : 0;
       continue;
     }
     waits = true;
-    if (!page->transfer || page->transfer->route != Route::kToRemote) offer(page);
+    if (!page->kv.transfer || page->kv.transfer->route != Route::kToRemote) offer(&page->kv);
   }
   return waits && health_->is_up() ? std::nullopt : std::optional(tokens);
 }

@@ -28,9 +28,9 @@ class RemoteTier {
   std::optional<double> patience() const;
 
   // For a page without a slot. kUnknown means that the store is being asked.
-  RemoteCopy locate(Page* page);
+  RemoteCopy locate(Block* block);
   // Into a free slot of the device.
-  void start_fetch(Page* page);
+  void start_fetch(Block* block);
   // Offers again those of the path's pages that the store may have lost.
   void note_use(Cursor path);
   void write_behind();
@@ -53,7 +53,7 @@ class RemoteTier {
   void finish_fetch(const Transfer& transfer);
   void finish_publishing(const Transfer& transfer);
   bool give_up(Route route);
-  void offer(Page* page);
+  void offer(Block* block);
 
   RadixTree* tree_;
   Mover* mover_;

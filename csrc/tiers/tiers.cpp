@@ -33,7 +33,7 @@ Tiers::Tiers(RadixTree& tree, Storage& storage)
 void Tiers::take_finished() {
   bool copy_failed = false;
   for (const auto& transfer : mover_->collect()) {
-    if (transfer->page) transfer->page->transfer = nullptr;
+    if (transfer->block) transfer->block->transfer = nullptr;
     if (is_remote(transfer->route)) {
       remote_.finish(*transfer);
     } else if (transfer->record == kNoRecord) {
@@ -56,20 +56,20 @@ void Tiers::begin() {
   wanted_.clear();
   keep_overflow_on_host();
   host_surplus_ =
-      pool_->host.pages(Claim::kPinned).size() - overflow() - mover_->pending(Route::kToDevice);
+      pool_->host.blocks(Claim::kPinned).size() - overflow() - mover_->pending(Route::kToDevice);
 }
 
 void Tiers::finish_move(const Transfer& transfer) {
-  Page* page = transfer.page;
+  Block* block = transfer.block;
   const bool wanted_back =
-      page && page->pins > 0 && transfer.route == Route::kToHost && !transfer.while_pinned;
-  if (page && transfer.succeeded && !wanted_back) {
-    pool_->place(page, transfer.to);
+      block && block->page->pins > 0 && transfer.route == Route::kToHost && !transfer.while_pinned;
+  if (block && transfer.succeeded && !wanted_back) {
+    pool_->place(block, transfer.to);
     pool_->give_back(transfer.from);
     return;
   }
   pool_->give_back(transfer.to);
-  if (!page) pool_->give_back(transfer.from);
+  if (!block) pool_->give_back(transfer.from);
 }
 
 // How many pinned pages belong on the host, since the device is too small for them.
@@ -86,50 +86,52 @@ bool Tiers::prepare(Cursor path, int new_pages) {
   int missing = 0;
   path_.clear();
   Page* page = path.page;
-  for (; !page->is_root() && !page->path_ready && page->round != round_; page = page->parent) {
-    page->round = round_;
-    page->usable = survey(page);
-    missing += page->slot == kNoSlot ? 1 : 0;
+  for (; !page->is_root() && !page->path_ready && page->in_round.number != round_;
+       page = page->parent) {
+    page->in_round.number = round_;
+    page->in_round.usable = survey(&page->kv);
+    missing += page->kv.slot == kNoSlot ? 1 : 0;
     path_.push_back(page);
   }
   // From here on `usable` covers the pages above too, so the next path stops where it joins.
-  bool ready = page->is_root() || page->path_ready || page->usable;
-  for (Page* below : std::views::reverse(path_)) ready = below->usable = ready && below->usable;
+  bool ready = page->is_root() || page->path_ready || page->in_round.usable;
+  for (Page* below : std::views::reverse(path_))
+    ready = below->in_round.usable = ready && below->in_round.usable;
   std::reverse(wanted_.begin() + first_wanted, wanted_.end());
   if (ready) new_pages_ += std::min(missing, new_pages);
   return ready;
 }
 
 // Whether a step can use the page, or compute it. If not, it is on its way or is added to wanted_.
-bool Tiers::survey(Page* page) {
-  if (page->transfer) {
-    const Route route = page->transfer->route;
+bool Tiers::survey(Block* block) {
+  if (block->transfer) {
+    const Route route = block->transfer->route;
     const bool outward =
         route == Route::kToHost || route == Route::kToDisk || route == Route::kToRemote;
-    return outward && page->computed == kPageTokens;
+    return outward && block->computed == kPageTokens;
   }
-  if (pool_->on_host(page->slot) && host_surplus_ > 0) {
+  if (pool_->on_host(block->slot) && host_surplus_ > 0) {
     --host_surplus_;
     ++promotions_;
-  } else if (page->slot != kNoSlot) {
+  } else if (block->slot != kNoSlot) {
     return true;
-  } else if (!disk_.can_restore(page)) {
-    const RemoteCopy copy = remote_.locate(page);
+  } else if (!disk_.can_restore(block)) {
+    const RemoteCopy copy = remote_.locate(block);
     if (copy != RemoteCopy::kThere) return copy == RemoteCopy::kAbsent;
     ++remote_reads_;
   }
-  wanted_.push_back(page);
+  wanted_.push_back(block);
   return false;
 }
 
 // Pages that went down as overflow come back when there is room. Steps use them all the while.
 void Tiers::want_surplus_back() {
-  Page* page = pool_->host.pages(Claim::kPinned).newest();
-  for (; page && host_surplus_ > 0; page = page->by_use.older) {
-    if (!page->path_ready || page->transfer) continue;
+  Block* block = pool_->host.blocks(Claim::kPinned).newest();
+  for (; block && host_surplus_ > 0; block = block->by_use.older) {
+    if (!block->page->path_ready || block->transfer) continue;
     --host_surplus_;
     ++promotions_;
-    wanted_.push_back(page);
+    wanted_.push_back(block);
   }
 }
 
@@ -149,10 +151,10 @@ void Tiers::move(int headroom, const Cursor* upcoming) {
 
   make_room(pool_->device, new_pages_ + exchange + remote_reads,
             keep_free + restores + promotions + remote_reads);
-  for (Page* page : wanted_) fetch(page, keep_free);
+  for (Block* block : wanted_) fetch(block, keep_free);
   // With nothing under way, no headroom is coming, and it must not be waited for.
   if (!busy_locally()) {
-    for (Page* page : wanted_) fetch(page, new_pages_);
+    for (Block* block : wanted_) fetch(block, new_pages_);
   }
   if (wanted_.empty()) {
     follow_hints(keep_free);
@@ -160,7 +162,7 @@ void Tiers::move(int headroom, const Cursor* upcoming) {
       fetch_path(*upcoming, keep_free);
   }
   if (spare_ > 0) {
-    const int unheld = pool_->device.free() + pool_->device.pages(Claim::kCached).size();
+    const int unheld = pool_->device.free() + pool_->device.blocks(Claim::kCached).size();
     make_room(pool_->device, 0, std::min(keep_free + spare_, unheld));
   }
   remote_.write_behind();
@@ -173,18 +175,19 @@ void Tiers::make_room(SlotRange& range, int urgent, int wanted) {
   const bool on_host = &range == &pool_->host;
   int coming = range.free() + mover_->pending(on_host ? Route::kToDevice : Route::kToHost);
   if (!on_host && coming < wanted && pool_->host.capacity() > 0) make_room_below(wanted - coming);
-  for (Page* page = range.first_victim(); page && coming < wanted;) {
-    Page* const next = range.victim_after(page);
-    if (page->transfer) {
+  for (Block* block = range.first_victim(); block && coming < wanted;) {
+    Block* const next = range.victim_after(block);
+    if (block->transfer) {
       // Moves are counted already. After the disk's work the page will be free to go, but nothing
       // urgent waits for a cached one. Nothing at all waits for a remote store.
-      if (page->transfer->record != kNoRecord && (page->holds > 0 || coming >= urgent)) ++coming;
-    } else if (push_down(page, coming < urgent)) {
+      if (block->transfer->record != kNoRecord && (block->page->holds > 0 || coming >= urgent))
+        ++coming;
+    } else if (push_down(block, coming < urgent)) {
       ++coming;
     } else {
       break;
     }
-    page = next;
+    block = next;
   }
   if (on_host) host_freeing_ = coming > range.free();
 }
@@ -192,27 +195,27 @@ void Tiers::make_room(SlotRange& range, int urgent, int wanted) {
 // For `count` more pages to come down, if there are so many.
 void Tiers::make_room_below(int count) {
   const int victims =
-      pool_->device.capacity() - pool_->device.free() - pool_->device.pages(Claim::kPinned).size();
+      pool_->device.capacity() - pool_->device.free() - pool_->device.blocks(Claim::kPinned).size();
   make_room(pool_->host, 0, std::min(count, victims));
 }
 
 // Frees the page's slot, now or through a transfer. False if it has to stay for now.
-bool Tiers::push_down(Page* page, bool urgent) {
-  if (!pool_->on_host(page->slot) && (pool_->host.free() > 0 || host_freeing_)) {
+bool Tiers::push_down(Block* block, bool urgent) {
+  if (!pool_->on_host(block->slot) && (pool_->host.free() > 0 || host_freeing_)) {
     if (pool_->host.free() == 0 || mover_->room(Route::kToHost) == 0) return false;
-    start_move(page, pool_->host);
+    start_move(block, pool_->host);
     return true;
   }
-  if (!disk_.evict_if_saved(page)) {
+  if (!disk_.evict_if_saved(block)) {
     // Nobody waits for a cached page to be written, and one that is not full is seldom found again.
-    const bool live = page->holds > 0;
-    if (live || (!urgent && page->computed == kPageTokens)) {
+    const bool live = block->page->holds > 0;
+    if (live || (!urgent && block->computed == kPageTokens)) {
       if (mover_->room(Route::kToDisk) == 0) return false;
-      if (disk_.start_save(page)) return true;
+      if (disk_.start_save(block)) return true;
       // A transfer that ends may free a record.
       if (live && (!urgent || mover_->pending_on_disk() > 0)) return false;
     }
-    tree_->evict(page);
+    tree_->evict(block);
   }
   ++evictions_;
   return true;
@@ -220,60 +223,62 @@ bool Tiers::push_down(Page* page, bool urgent) {
 
 // The oldest pinned pages go down, and attention reads them there.
 void Tiers::keep_overflow_on_host() {
-  int lacking = overflow() - pool_->host.pages(Claim::kPinned).size();
+  int lacking = overflow() - pool_->host.blocks(Claim::kPinned).size();
   if (lacking <= 0) return;
-  path_.clear();
-  for (Page* page = pool_->device.pages(Claim::kPinned).oldest(); page && lacking > 0;
-       page = page->by_use.newer) {
-    if (page->transfer && page->transfer->route != Route::kToHost) continue;
-    if (page->computed < kPageTokens && pool_->device.free() > 0) continue;
-    if (!page->transfer) path_.push_back(page);
+  blocks_.clear();
+  for (Block* block = pool_->device.blocks(Claim::kPinned).oldest(); block && lacking > 0;
+       block = block->by_use.newer) {
+    if (block->transfer && block->transfer->route != Route::kToHost) continue;
+    if (block->computed < kPageTokens && pool_->device.free() > 0) continue;
+    if (!block->transfer) blocks_.push_back(block);
     --lacking;
   }
-  make_room(pool_->host, count_of(path_), count_of(path_));
-  for (Page* page : path_) {
+  make_room(pool_->host, count_of(blocks_), count_of(blocks_));
+  for (Block* block : blocks_) {
     if (pool_->host.free() == 0 || mover_->room(Route::kToHost) == 0) return;
-    start_move(page, pool_->host);
+    start_move(block, pool_->host);
   }
 }
 
-void Tiers::start_move(Page* page, SlotRange& to) {
-  page->transfer = mover_->add({.route = &to == &pool_->host ? Route::kToHost : Route::kToDevice,
-                                .page = page,
-                                .from = page->slot,
-                                .to = to.take(),
-                                .while_pinned = page->pins > 0});
+void Tiers::start_move(Block* block, SlotRange& to) {
+  block->transfer = mover_->add({.route = &to == &pool_->host ? Route::kToHost : Route::kToDevice,
+                                 .block = block,
+                                 .from = block->slot,
+                                 .to = to.take(),
+                                 .while_pinned = block->page->pins > 0});
 }
 
 // Starts to bring up a page that is in a lower tier. False if it cannot start now.
-bool Tiers::fetch(Page* page, int keep_free) {
-  if (page->transfer || pool_->device.free() <= keep_free) return false;
-  if (page->slot != kNoSlot) {
+bool Tiers::fetch(Block* block, int keep_free) {
+  if (block->transfer || pool_->device.free() <= keep_free) return false;
+  if (block->slot != kNoSlot) {
     if (mover_->room(Route::kToDevice) == 0) return false;
-    start_move(page, pool_->device);
-  } else if (disk_.can_restore(page)) {
+    start_move(block, pool_->device);
+  } else if (disk_.can_restore(block)) {
     if (mover_->room(Route::kFromDisk) == 0) return false;
-    disk_.start_restore(page);
+    disk_.start_restore(block);
   } else {
-    const RemoteCopy copy = remote_.locate(page);
+    const RemoteCopy copy = remote_.locate(block);
     if (copy == RemoteCopy::kAbsent) return true;  // It has gone meanwhile.
     if (copy == RemoteCopy::kUnknown || mover_->room(Route::kFromRemote) == 0) return false;
-    remote_.start_fetch(page);
+    remote_.start_fetch(block);
   }
   return true;
 }
 
 // Gives how many of its pages could not start.
 int Tiers::fetch_path(Cursor path, int keep_free) {
-  path_.clear();
+  blocks_.clear();
   for (Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
-    const bool below = page->slot == kNoSlot
-                           ? disk_.can_restore(page) || remote_.locate(page) != RemoteCopy::kAbsent
-                           : pool_->on_host(page->slot);
-    if (page->transfer ? page->transfer->route == Route::kToHost : below) path_.push_back(page);
+    Block* block = &page->kv;
+    const bool below = block->slot == kNoSlot ? disk_.can_restore(block) ||
+                                                    remote_.locate(block) != RemoteCopy::kAbsent
+                                              : pool_->on_host(block->slot);
+    if (block->transfer ? block->transfer->route == Route::kToHost : below)
+      blocks_.push_back(block);
   }
   return static_cast<int>(std::ranges::count_if(
-      std::views::reverse(path_), [&](Page* page) { return !fetch(page, keep_free); }));
+      std::views::reverse(blocks_), [&](Block* block) { return !fetch(block, keep_free); }));
 }
 
 void Tiers::prefetch(Cursor path) { add_hint(path, prefetches_, offloads_); }
@@ -313,20 +318,20 @@ void Tiers::follow_hints(int keep_free) {
 
 // The pages that no other branch shares. True once they have all left the device, or are leaving.
 bool Tiers::offload_path(Cursor path) {
-  path_.clear();
-  for (Page* page = path.page; !page->is_root() && page->pins + page->favours == 0 &&
+  blocks_.clear();
+  for (Page* page = path.page; !page->is_root() && page->pins + page->user_pins == 0 &&
                                (page == path.page || has_one_branch_below(page));
        page = page->parent) {
-    if (page->slot != kNoSlot && (page->transfer || !pool_->on_host(page->slot)))
-      path_.push_back(page);
+    if (page->kv.slot != kNoSlot && (page->kv.transfer || !pool_->on_host(page->kv.slot)))
+      blocks_.push_back(&page->kv);
   }
-  for (Page* page : std::views::reverse(path_)) pool_->refile(page, true);
-  if (pool_->host.capacity() > 0) make_room_below(count_of(path_));
-  for (Page* page : path_) {
-    if (!page->transfer && !push_down(page, false)) break;
+  for (Block* block : std::views::reverse(blocks_)) pool_->refile(block, true);
+  if (pool_->host.capacity() > 0) make_room_below(count_of(blocks_));
+  for (Block* block : blocks_) {
+    if (!block->transfer && !push_down(block, false)) break;
   }
-  return std::ranges::all_of(path_, [](const Page* page) {
-    return page->slot == kNoSlot || (page->transfer && page->transfer->route == Route::kToHost);
+  return std::ranges::all_of(blocks_, [](const Block* block) {
+    return block->slot == kNoSlot || (block->transfer && block->transfer->route == Route::kToHost);
   });
 }
 
@@ -334,7 +339,7 @@ void Tiers::note_use(Cursor path) {
   disk_.note_use(path);
   remote_.note_use(path);
   for (const Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
-    if (page->slot != kNoSlot) ++(pool_->on_host(page->slot) ? host_hits_ : device_hits_);
+    if (page->kv.slot != kNoSlot) ++(pool_->on_host(page->kv.slot) ? host_hits_ : device_hits_);
   }
 }
 
@@ -344,7 +349,7 @@ void Tiers::report(Stats& stats) const {
   stats.pages_free = pool_->capacity() - pool_->live() - pool_->cached();
   stats.pages_evicted = evictions_;
   const auto bytes_in = [&](const SlotRange& range) {
-    return (range.live() + range.pages(Claim::kCached).size()) * stats.page_bytes;
+    return (range.live() + range.blocks(Claim::kCached).size()) * stats.page_bytes;
   };
   stats.device_bytes = bytes_in(pool_->device);
   stats.device_bytes_live = pool_->device.live() * stats.page_bytes;

@@ -51,15 +51,15 @@ class Tiers {
   int overflow() const;
   void take_finished();
   void finish_move(const Transfer& transfer);
-  bool survey(Page* page);
+  bool survey(Block* block);
   void want_surplus_back();
   void add_hint(Cursor path, std::deque<Cursor>& hints, std::deque<Cursor>& opposites);
   void make_room(SlotRange& range, int urgent, int wanted);
   void make_room_below(int count);
-  bool push_down(Page* page, bool urgent);
+  bool push_down(Block* block, bool urgent);
   void keep_overflow_on_host();
-  void start_move(Page* page, SlotRange& to);
-  bool fetch(Page* page, int keep_free);
+  void start_move(Block* block, SlotRange& to);
+  bool fetch(Block* block, int keep_free);
   int fetch_path(Cursor path, int keep_free);
   void follow_hints(int keep_free);
   bool offload_path(Cursor path);
@@ -78,7 +78,8 @@ class Tiers {
   int remote_reads_ = 0;
   bool host_freeing_ = false;  // Slots there will come free.
   std::vector<Page*> path_;
-  std::vector<Page*> wanted_;
+  std::vector<Block*> blocks_;
+  std::vector<Block*> wanted_;
   std::deque<Cursor> prefetches_, offloads_;  // Held.
   std::int64_t device_hits_ = 0, host_hits_ = 0, evictions_ = 0;
 };

@@ -167,7 +167,7 @@ TEST_CASE(
     draft::Context context;
     int right = 0;
     for (const Token token : text) {
-      const draft::Evidence evidence = suffix.guess({tree, 0}, context);
+      const draft::Candidates evidence = suffix.guess({tree, 0}, context);
       right += evidence.best_token() == token ? 1 : 0;
       context = context.then(token);
     }

@@ -12,18 +12,18 @@ namespace reasoning_core {
 
 constexpr int kNoOutput = std::numeric_limits<int>::max();
 
-// Lower goes first, among the sequences of one namespace. The second is its place in the arrivals.
+// Lower goes first, among the runs of one namespace. The second is its place in the arrivals.
 using Rank = std::pair<std::int64_t, std::uint64_t>;
 
-struct Sequence;
+struct ScheduledRun;
 struct ByRank {
-  bool operator()(const Sequence* a, const Sequence* b) const;
+  bool operator()(const ScheduledRun* a, const ScheduledRun* b) const;
 };
-using Ranked = std::set<Sequence*, ByRank>;
+using Ranked = std::set<ScheduledRun*, ByRank>;
 
 // All that the scheduler knows of a run. It needs the KV of its whole path, and the model's output
 // at each position from next_output on. Prefill, decoding and scoring differ only in that number.
-struct Sequence {
+struct ScheduledRun {
   Cursor cursor;
   int next_output = kNoOutput;
   int most_tokens = 0;  // That it may grow by.
@@ -34,7 +34,7 @@ struct Sequence {
 
   // The scheduler's own.
   Rank rank;
-  std::list<Sequence*>::iterator place_in_line;
+  std::list<ScheduledRun*>::iterator place_in_line;
   int first_length = -1;  // Until it is added.
   bool started = false;
   bool running = false;  // Its path is pinned.
@@ -43,7 +43,7 @@ struct Sequence {
   int produced() const { return cursor.length - first_length; }
 };
 
-inline bool ByRank::operator()(const Sequence* a, const Sequence* b) const {
+inline bool ByRank::operator()(const ScheduledRun* a, const ScheduledRun* b) const {
   return a->rank < b->rank;
 }
 

@@ -11,10 +11,10 @@ namespace reasoning_core::draft {
 // so work is done if it is expected to give more tokens than the same time would give otherwise.
 //
 // `base` is a step's rows without drafts.
-class Economy {
+class SpeculationPolicy {
  public:
   // `checks_chains` if one pass of the model can take a whole chain of the suffix drafter's.
-  Economy(int free_rows, bool checks_chains)
+  SpeculationPolicy(int free_rows, bool checks_chains)
       : target_(free_rows), model_(free_rows), checks_chains_(checks_chains) {}
 
   // The price of one more row, in a step that has `drafts` already.
@@ -31,7 +31,7 @@ class Economy {
   // run that may generate `tokens_left` more.
   bool catching_up_pays(int base, int rows, std::int64_t tokens, int tokens_left) const;
   // A model that does not pay is tried again, on a small share of the time. True if it may be now,
-  // for a branch that it is this many rows behind.
+  // for a run that it is this many rows behind.
   bool start_trial(int base, int rows);
   bool trial_goes_on() const { return is_new() || trial_seconds_ > 0; }
 
@@ -40,7 +40,7 @@ class Economy {
   void record_guesses(bool right_with_model, bool right_without);
   void record_run(int tokens);
   void record_pass(int rows, double seconds, bool is_trial);
-  // `with_model` if it had caught up with every branch.
+  // `with_model` if it had caught up with every run.
   void record_step(int base, int drafts, int accepted, double seconds, bool with_model);
 
  private:

@@ -3,13 +3,13 @@
 #include <cstdint>
 #include <span>
 
-#include "draft/odds.h"
+#include "draft/acceptance_model.h"
 #include "reasoning_core/results.h"
 
 namespace reasoning_core::draft {
 
 // Makes one set of chances from a draft model's likeliest tokens and the suffix drafter's guesses.
-class Blend {
+class CandidateMixer {
  public:
   struct Draw {
     const SamplingOptions* options;
@@ -17,14 +17,15 @@ class Blend {
     int depth;
   };
 
-  Blend();
+  CandidateMixer();
 
   // `top` has the likeliest first.
-  Evidence rate(std::span<const TokenLogprob> top, const Draw& draw, const Evidence& suffix) const;
-  void learn(const Evidence& evidence, Token actual) { odds_.learn(evidence, actual); }
+  Candidates rate(std::span<const TokenLogprob> top, const Draw& draw,
+                  const Candidates& suffix) const;
+  void learn(const Candidates& candidates, Token actual) { acceptance_.learn(candidates, actual); }
 
  private:
-  Odds odds_;
+  AcceptanceModel acceptance_;
 };
 
 }  // namespace reasoning_core::draft

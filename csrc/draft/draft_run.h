@@ -11,15 +11,15 @@
 namespace reasoning_core::draft {
 
 // How far the drafters have followed a path. Nodes keep theirs, so a fork starts where it left off.
-struct Footing {
+struct DraftCursor {
   int length = 0;
   // Held in the draft model's cache, if there is one: the path's tokens from `first` to `length`.
-  Cursor cursor;
+  Cursor in_cache;
   int first = 0;
 };
 
 // A run that samples, as the drafters see it.
-struct Branch {
+struct DraftRun {
   Scope scope;
   std::shared_ptr<const SamplingOptions> options;
   std::uint64_t noise_seed = 0;
@@ -32,7 +32,7 @@ struct Branch {
   std::uint64_t path_hash = 0;   // Trace's.
   std::int64_t tree_tokens = 0;  // That its whole tree has generated.
   Context context;
-  Footing footing;
+  DraftCursor draft_cursor;
 
   bool model_is_level = false;  // The draft model caught up with it in its last round.
 
@@ -42,6 +42,6 @@ struct Branch {
   TentativeRows model_rows;          // The draft model's.
 };
 
-using Branches = std::vector<std::shared_ptr<Branch>>;
+using DraftRuns = std::vector<std::shared_ptr<DraftRun>>;
 
 }  // namespace reasoning_core::draft

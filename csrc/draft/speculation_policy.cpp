@@ -1,4 +1,4 @@
-#include "draft/economy.h"
+#include "draft/speculation_policy.h"
 
 #include <algorithm>
 #include <cmath>
@@ -28,16 +28,16 @@ constexpr double kMarginDecay = 0.9995;
 
 }  // namespace
 
-double Economy::price(int base, double time_in_steps) const {
+double SpeculationPolicy::price(int base, double time_in_steps) const {
   return base * std::max(1.0, tokens_ / time_) * time_in_steps;
 }
 
-double Economy::row_price(int base, int drafts) const {
+double SpeculationPolicy::row_price(int base, int drafts) const {
   const double time = target_.ratio(base + drafts + 1, base) - target_.ratio(base + drafts, base);
   return price(base, time) * (steps_ % kStepsBetweenDiscounts == 1 ? kDiscount : 1);
 }
 
-int Economy::rows_worth_it(int base, std::span<const float> chances) const {
+int SpeculationPolicy::rows_worth_it(int base, std::span<const float> chances) const {
   int best = 0;
   double profit = 0;
   double best_profit = 0;
@@ -50,19 +50,19 @@ int Economy::rows_worth_it(int base, std::span<const float> chances) const {
   return best;
 }
 
-double Economy::pass_price(int base, int rows) const {
+double SpeculationPolicy::pass_price(int base, int rows) const {
   return steps_ == 0 ? 0 : price(base, model_.seconds(rows) / target_.seconds(base));
 }
 
-bool Economy::is_new() const { return guesses_ < kFirstGuesses; }
+bool SpeculationPolicy::is_new() const { return guesses_ < kFirstGuesses; }
 
-double Economy::accuracy() const {
+double SpeculationPolicy::accuracy() const {
   const double mends = std::max(0.0, mended_) / (misses_ + 1) + 0.5 / std::sqrt(misses_ + 1);
   return std::min(kHighestAccuracy, right_without_ + (1 - right_without_) * mends);
 }
 
-// Over plain decoding, with a chain of the best length for each branch.
-double Economy::best_rate(int base, double accuracy, double pass_time) const {
+// Over plain decoding, with a chain of the best length for each run.
+double SpeculationPolicy::best_rate(int base, double accuracy, double pass_time) const {
   double best = pass_time > 0 ? 0 : 1;
   double tokens = 1;
   for (int depth = 1; depth <= DraftTree::kMostVerified; ++depth) {
@@ -72,24 +72,25 @@ double Economy::best_rate(int base, double accuracy, double pass_time) const {
   return best;
 }
 
-bool Economy::pays_at(int base, double accuracy) const {
+bool SpeculationPolicy::pays_at(int base, double accuracy) const {
   const double passes = checks_chains_ ? 1 - right_without_ * kPassesSaved : 1;  // For one guess.
   const double pass_time = passes * model_.seconds(base) / target_.seconds(base);
   const double margin = margin_ + (in_use_ ? kMarginToStay : kMarginToStart);
   return best_rate(base, accuracy, pass_time) > (1 + margin) * best_rate(base, right_without_, 0);
 }
 
-bool Economy::any_model_could_pay(int base) const {
+bool SpeculationPolicy::any_model_could_pay(int base) const {
   return is_new() || pays_at(base, kHighestAccuracy);
 }
 
 // A tree is taken to go on for as long as it has gone, and for one usual run more.
-bool Economy::catching_up_pays(int base, int rows, std::int64_t tokens, int tokens_left) const {
+bool SpeculationPolicy::catching_up_pays(int base, int rows, std::int64_t tokens,
+                                         int tokens_left) const {
   const double to_come = static_cast<double>(tokens) + std::min(run_tokens_, 1.0 * tokens_left);
   return model_.seconds(rows) <= to_come * kUsualSaving * target_.seconds(base) / base;
 }
 
-bool Economy::start_trial(int base, int rows) {
+bool SpeculationPolicy::start_trial(int base, int rows) {
   if (is_new()) return true;
   const double cost = model_.seconds(rows) + kTrialPasses * model_.seconds(1);
   if (trial_seconds_ < cost * (any_model_could_pay(base) ? 1 : kLongShotWait)) return false;
@@ -101,11 +102,11 @@ bool Economy::start_trial(int base, int rows) {
   return true;
 }
 
-void Economy::record_guess(bool right_without) {
+void SpeculationPolicy::record_guess(bool right_without) {
   right_without_ += ((right_without ? 1 : 0) - right_without_) / kGuessesRemembered;
 }
 
-void Economy::record_guesses(bool right_with_model, bool right_without) {
+void SpeculationPolicy::record_guesses(bool right_with_model, bool right_without) {
   ++guesses_;
   if (right_with_model && right_without) return;
   const double kept = 1 - 1 / kGuessesRemembered;
@@ -113,16 +114,19 @@ void Economy::record_guesses(bool right_with_model, bool right_without) {
   mended_ = mended_ * kept + (right_with_model ? 1 : 0) - (right_without ? 1 : 0);
 }
 
-void Economy::record_run(int tokens) { run_tokens_ += 4 * kMeanRate * (tokens - run_tokens_); }
+void SpeculationPolicy::record_run(int tokens) {
+  run_tokens_ += 4 * kMeanRate * (tokens - run_tokens_);
+}
 
-void Economy::record_pass(int rows, double seconds, bool is_trial) {
+void SpeculationPolicy::record_pass(int rows, double seconds, bool is_trial) {
   model_.record(rows, seconds, true);
   pass_seconds_ += seconds;
   in_use_ = !is_trial;
   if (is_trial) trial_seconds_ = std::max(0.0, trial_seconds_ - seconds);
 }
 
-void Economy::record_step(int base, int drafts, int accepted, double seconds, bool with_model) {
+void SpeculationPolicy::record_step(int base, int drafts, int accepted, double seconds,
+                                    bool with_model) {
   ++steps_;
   if (pass_seconds_ == 0) {
     trial_seconds_ += kTrialShare * seconds;

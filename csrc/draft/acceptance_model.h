@@ -15,7 +15,7 @@ struct Guess {
 };
 
 // Candidates for one token, and the clues for each. A clue is a number that names a weight.
-class Evidence {
+class Candidates {
  public:
   static constexpr int kMostGuesses = 24;
 
@@ -23,7 +23,7 @@ class Evidence {
   bool add(Token token, int clue);
   // A clue that the token is none of them.
   void add_doubt(int clue);
-  // Their chances are set by Odds::rate().
+  // Their chances are set by AcceptanceModel::rate().
   std::span<const Guess> guesses() const { return std::span(guesses_).first(guess_count_); }
   // kMostGuesses if it is not among them.
   int find(Token token) const;
@@ -31,7 +31,7 @@ class Evidence {
   Token best_token() const;
 
  private:
-  friend class Odds;
+  friend class AcceptanceModel;
   struct Clue {
     std::uint16_t guess;
     std::uint16_t weight;
@@ -46,13 +46,13 @@ class Evidence {
 
 // Turns clues into chances, and learns from what came: a multinomial logistic model. So chances
 // stay true to the model, the text and the temperature at hand.
-class Odds {
+class AcceptanceModel {
  public:
-  explicit Odds(const std::vector<float>& first_weights);
+  explicit AcceptanceModel(const std::vector<float>& first_weights);
 
-  void rate(Evidence& evidence) const;
-  // `evidence` has been rated.
-  void learn(const Evidence& evidence, Token actual);
+  void rate(Candidates& candidates) const;
+  // `candidates` has been rated.
+  void learn(const Candidates& candidates, Token actual);
 
  private:
   struct Weight {

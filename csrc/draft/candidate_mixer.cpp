@@ -1,4 +1,4 @@
-#include "draft/blend.h"
+#include "draft/candidate_mixer.h"
 
 #include <algorithm>
 #include <array>
@@ -21,7 +21,7 @@ constexpr int kByModel = 0;                             // [sampled][its favouri
 constexpr int kBySuffix = kByModel + 4 * kBands;        // [the model has it too][band]
 constexpr int kDoubtByDepth = kBySuffix + 2 * kBands;   // [depth]
 constexpr int kDoubtByModel = kDoubtByDepth + kDepths;  // [band of its favourite]
-constexpr int kDoubt = kDoubtByModel + kBands;
+constexpr int kMixedDoubt = kDoubtByModel + kBands;
 
 int band_of(float chance) {
   return static_cast<int>(std::ranges::upper_bound(kEdges, chance) - kEdges.begin());
@@ -29,7 +29,7 @@ int band_of(float chance) {
 
 // Both drafters are taken at their word at first, but for a little doubt.
 std::vector<float> first_weights() {
-  std::vector<float> weights(kDoubt + 1);
+  std::vector<float> weights(kMixedDoubt + 1);
   for (int clue = 0; clue < kDoubtByDepth; ++clue) {
     const int band = clue % kBands;
     const float chance =
@@ -63,7 +63,7 @@ int survivors(std::span<const TokenLogprob> top, const SamplingOptions& options)
 
 // The target's token has the highest logit + temperature * Gumbel noise, and the noise is known. So
 // what is left is the doubt about the logits, just as when it is greedy.
-std::vector<Guess> with_noise(std::span<const TokenLogprob> top, const Blend::Draw& draw) {
+std::vector<Guess> with_noise(std::span<const TokenLogprob> top, const CandidateMixer::Draw& draw) {
   const float temperature = draw.options->temperature;
   const bool sampled = temperature >= kGreedyBelow;
   if (sampled) top = top.first(survivors(top, *draw.options));
@@ -87,28 +87,28 @@ std::vector<Guess> with_noise(std::span<const TokenLogprob> top, const Blend::Dr
 
 }  // namespace
 
-Blend::Blend() : odds_(first_weights()) {}
+CandidateMixer::CandidateMixer() : acceptance_(first_weights()) {}
 
-Evidence Blend::rate(std::span<const TokenLogprob> top, const Draw& draw,
-                     const Evidence& suffix) const {
+Candidates CandidateMixer::rate(std::span<const TokenLogprob> top, const Draw& draw,
+                                const Candidates& suffix) const {
   const std::vector<Guess> guesses = with_noise(top, draw);
   const Guess& favourite = *std::ranges::max_element(guesses, {}, &Guess::chance);
   const int sampled = draw.options->temperature >= kGreedyBelow ? 2 : 0;
-  Evidence evidence;
+  Candidates candidates;
   for (const Guess& guess : guesses) {
     const int kind = sampled + (&guess == &favourite ? 1 : 0);
-    evidence.add(guess.token, kByModel + kind * kBands + band_of(guess.chance));
+    candidates.add(guess.token, kByModel + kind * kBands + band_of(guess.chance));
   }
   for (const auto [token, chance] : suffix.guesses()) {
-    const bool shared = evidence.find(token) != Evidence::kMostGuesses;
+    const bool shared = candidates.find(token) != Candidates::kMostGuesses;
     if (chance >= kEdges.front())
-      evidence.add(token, kBySuffix + (shared ? kBands : 0) + band_of(chance));
+      candidates.add(token, kBySuffix + (shared ? kBands : 0) + band_of(chance));
   }
-  evidence.add_doubt(kDoubtByDepth + std::min(draw.depth, kDepths - 1));
-  evidence.add_doubt(kDoubtByModel + band_of(favourite.chance));
-  evidence.add_doubt(kDoubt);
-  odds_.rate(evidence);
-  return evidence;
+  candidates.add_doubt(kDoubtByDepth + std::min(draw.depth, kDepths - 1));
+  candidates.add_doubt(kDoubtByModel + band_of(favourite.chance));
+  candidates.add_doubt(kMixedDoubt);
+  acceptance_.rate(candidates);
+  return candidates;
 }
 
 }  // namespace reasoning_core::draft
