@@ -4,7 +4,8 @@
 
 namespace reasoning_core {
 
-// It never goes back. Only differences mean anything.
+// Returns the time in seconds on a monotonic clock. Only the difference between two readings has a
+// meaning.
 inline double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }

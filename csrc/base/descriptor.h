@@ -8,7 +8,8 @@
 
 namespace reasoning_core {
 
-// Owns a file descriptor, or the -1 of a failed call.
+// A Descriptor owns a file descriptor and closes it on destruction. It may also hold the -1 that a
+// failed system call returns, in which case it converts to false.
 class Descriptor {
  public:
   explicit Descriptor(int fd = -1) : fd_(fd) {}
@@ -28,6 +29,7 @@ class Descriptor {
   int fd_;
 };
 
+// Returns the message for an errno value.
 inline std::string error_text(int error) { return std::generic_category().message(error); }
 
 }  // namespace reasoning_core

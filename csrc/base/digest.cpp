@@ -6,7 +6,8 @@
 namespace reasoning_core {
 namespace {
 
-// The first 32 bits of the fractions of the cube roots of the first 64 primes.
+// SHA-256's round constants are the first 32 bits of the fractional parts of the cube roots of the
+// first 64 primes.
 constexpr auto kRoundConstants = [] {
   std::array<std::uint32_t, 64> constants{};
   unsigned prime = 1;
@@ -44,7 +45,8 @@ std::uint64_t take(std::span<const std::byte>& bytes) {
 std::uint64_t absorb_stripes(std::span<const std::byte>& bytes, std::uint64_t seed) {
   std::array lanes{seed + kPrimes[0] + kPrimes[1], seed + kPrimes[1], seed, seed - kPrimes[0]};
   constexpr std::size_t kAhead = 2048;
-  auto rest = bytes;  // A copy, which can stay in registers.
+  // The loop works on a copy of the span, which the compiler can keep in registers.
+  auto rest = bytes;
   while (rest.size() >= sizeof lanes) {
     if (rest.size() > kAhead) __builtin_prefetch(&rest[kAhead]);
     for (std::uint64_t& lane : lanes) lane = absorb(lane, take<std::uint64_t>(rest));

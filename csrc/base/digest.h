@@ -1,4 +1,5 @@
-// Hashes that are stored in files, so neither may ever change.
+// This header has the two hash functions whose results are stored in files, SHA-256 and XXH64.
+// Their results must never change, or existing files would become unreadable.
 #pragma once
 
 #include <array>
@@ -14,7 +15,8 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files hold numbers as 
 
 using Digest = std::array<std::uint8_t, 32>;
 
-// SHA-256, for keys that someone might want to make collide.
+// Sha256 computes a SHA-256 digest incrementally. Use it for keys that an attacker might try to
+// make collide.
 class Sha256 {
  public:
   template <class Number>
@@ -22,7 +24,8 @@ class Sha256 {
   Sha256& add(Number number) {
     return add_bytes(std::as_bytes(std::span(&number, 1)));
   }
-  // With its length first, so that ("ab", "c") and ("a", "bc") differ.
+  // Adds the number of items and then their bytes, so that ("ab", "c") and ("a", "bc") hash
+  // differently.
   template <class Items>
   Sha256& add_list(const Items& items) {
     return add(std::uint64_t{items.size()}).add_bytes(std::as_bytes(std::span(items)));
@@ -39,7 +42,8 @@ class Sha256 {
   std::uint64_t length_ = 0;
 };
 
-// XXH64, which is as fast as memory, against accidents.
+// Returns the XXH64 hash of `bytes`. It runs at the speed of memory, and detects accidental damage
+// but not deliberate changes.
 std::uint64_t checksum(std::span<const std::byte> bytes, std::uint64_t seed = 0);
 
 }  // namespace reasoning_core

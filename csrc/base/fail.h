@@ -1,3 +1,4 @@
+// The core builds its error messages with concat(), and throws them with fail().
 #pragma once
 
 #include <sstream>
@@ -7,6 +8,7 @@
 
 namespace reasoning_core {
 
+// Returns the parts joined into one string, each formatted by operator<<.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;
@@ -14,6 +16,7 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
+// Throws an Error whose message is concat(parts...).
 template <class... Parts>
 [[noreturn]] void fail(ErrorCode code, const Parts&... parts) {
   throw Error(code, concat(parts...));

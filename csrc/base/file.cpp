@@ -13,7 +13,8 @@
 
 namespace reasoning_core {
 
-// O_NONBLOCK, so that a named pipe is refused below instead of hanging the open.
+// The file is opened with O_NONBLOCK, so that a named pipe is refused below instead of hanging the
+// open.
 File::File(std::filesystem::path path)
     : path_(std::move(path)), fd_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   if (!fd_) {

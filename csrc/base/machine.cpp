@@ -19,7 +19,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The file's number at `index`. Nothing if the file is missing or says "max" or -1.
+// Returns the number at position `index` in the file, or nothing if the file is missing or says
+// "max" or -1.
 std::optional<double> read_number(const fs::path& path, int index = 0) {
   std::ifstream file(path);
   double value = 0;
@@ -29,7 +30,7 @@ std::optional<double> read_number(const fs::path& path, int index = 0) {
   return value;
 }
 
-// The number after `key` in a file of "key number" lines.
+// Returns the number after `key` in a file of "key number" lines.
 std::optional<double> read_field(const fs::path& path, const std::string& key) {
   std::ifstream file(path);
   double value = 0;
@@ -39,7 +40,8 @@ std::optional<double> read_field(const fs::path& path, const std::string& key) {
   return std::nullopt;
 }
 
-// The process's cgroups and their ancestors, since any of them may set a limit.
+// Returns the folders of the process's cgroups and of their ancestors, since any of them may set a
+// limit.
 std::vector<fs::path> cgroup_folders(const fs::path& root) {
   std::vector<fs::path> folders;
   std::ifstream file(root / "proc/self/cgroup");
@@ -66,7 +68,8 @@ std::optional<double> cpu_quota(const fs::path& cgroup) {
   return *quota / *period;
 }
 
-// File pages count against the limit too, but the kernel drops them on demand.
+// Returns how much memory the cgroup can still allocate, if it has a limit. Cached file pages count
+// against that limit too, but they are treated as free because the kernel drops them on demand.
 std::optional<double> memory_left(const fs::path& cgroup) {
   const fs::path stat = cgroup / "memory.stat";
   if (const auto limit = read_number(cgroup / "memory.max")) {

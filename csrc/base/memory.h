@@ -1,3 +1,5 @@
+// This header has the allocators for large buffers in host memory, such as the weights and the KV
+// pool.
 #pragma once
 
 #include <cstddef>
@@ -8,14 +10,14 @@
 
 namespace reasoning_core {
 
-// The deleter for what mmap gave.
+// Unmap is the std::unique_ptr deleter for memory that mmap() returned.
 struct Unmap {
   std::size_t bytes;
   void operator()(void* address) const;
 };
 
-// Zeroed memory from the kernel, on huge pages where it can be. It costs nothing until touched, and
-// starts at a page of the kernel's.
+// A Mapping owns zeroed, anonymous memory from mmap(), backed by huge pages where possible. It uses
+// no physical memory until it is touched, and its start is aligned to an operating system page.
 class Mapping {
  public:
   Mapping() = default;
@@ -26,7 +28,7 @@ class Mapping {
     return reinterpret_cast<T*>(start_);
   }
   std::size_t size() const { return size_; }
-  // The contents are lost if it has to grow.
+  // Ensures that the size is at least `bytes`. If the mapping has to grow, its contents are lost.
   void grow_to(std::size_t bytes);
 
  private:
@@ -35,23 +37,26 @@ class Mapping {
   std::size_t size_ = 0;
 };
 
-// Hands out memory that lives as long as itself, packed so that huge pages are filled.
+// An Arena is a bump allocator whose memory is freed only when the arena is destroyed. It packs its
+// allocations together, so that they fill huge pages.
 class Arena {
  public:
-  // Zeroed, and aligned to a cache line.
+  // Returns zeroed memory that is aligned to a cache line.
   std::byte* allocate(std::size_t bytes);
   std::size_t bytes_allocated() const { return allocated_; }
 
  private:
   std::vector<Mapping> blocks_;
-  std::size_t used_ = 0;  // Of the last block.
+  // This is the number of bytes in use in the last of blocks_.
+  std::size_t used_ = 0;
   std::size_t allocated_ = 0;
 };
 
-// Before it is touched. This is also how to use CXL memory, which Linux shows as a node.
+// Binds `memory` to a NUMA node, and must be called before the memory is touched. This is also the
+// way to use CXL memory, which Linux presents as a NUMA node.
 void bind_to_numa_node(std::span<std::byte> memory, int node);
 
-// "1.5 GiB", for messages.
+// Formats a size for a message, as in "1.5 GiB".
 std::string format_bytes(std::size_t bytes);
 
 }  // namespace reasoning_core

@@ -1,3 +1,4 @@
+// This header has small integer helpers, and scalar conversions for the 16-bit float formats.
 #pragma once
 
 #include <bit>
@@ -16,6 +17,7 @@ constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// Returns a container's size as an int.
 template <class Container>
 int count_of(const Container& items) {
   return static_cast<int>(items.size());
@@ -28,17 +30,20 @@ inline float bf16_to_float(std::uint16_t bits) {
 inline float f16_to_float(std::uint16_t bits) {
   const std::uint32_t shifted = (bits & 0x7fffU) << 13;
   const bool finite = (bits & 0x7c00U) != 0x7c00U;
-  // The product moves the exponent's bias from 15 to 127, and is right for subnormals too.
+  // Multiplying by 2^112 changes the exponent's bias from 15 to 127, and is correct for subnormals
+  // too.
   const float magnitude = finite ? std::bit_cast<float>(shifted) * 0x1p112F
                                  : std::bit_cast<float>(shifted | 0x7f800000U);
   return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
 }
 
-// To the nearest, and ties to even. It has no branches, so that loops over it vectorise.
+// Converts to float16, rounding to nearest with ties to even. The function has no branches, so that
+// loops over it vectorise.
 inline std::uint16_t float_to_f16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t magnitude = bits & 0x7fffffffU;
-  // Beside 0.5, a float's last bit is worth what a subnormal half's is.
+  // The last bit of a float near 0.5 is worth 2^-24, as is that of a subnormal float16. So adding
+  // 0.5 rounds the value and leaves the subnormal's bits at the low end of the sum.
   const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::abs(value) + 0.5F) & 0x7ffU;
   const std::uint32_t normal = (magnitude - (112U << 23) + 0xfffU + (magnitude >> 13 & 1U)) >> 13;
   const std::uint32_t not_finite = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;

@@ -12,10 +12,12 @@ namespace {
 constexpr std::uint64_t kOpen = std::uint64_t{1} << 31;
 constexpr std::uint64_t kWorkersMask = kOpen - 1;
 constexpr int kLoopShift = 32;
-// Longer than the gap between two steps, so that workers sleep only when the engine is idle.
+// A worker spins for this long before it sleeps. That is longer than the gap between two steps of
+// the model, so workers sleep only when the engine is idle.
 constexpr std::chrono::microseconds kSpinTime{500};
 
-// Spins for a few microseconds, then offers the core to whoever else wants it.
+// Spins for a few microseconds, and returns true as soon as `met()` holds. Otherwise it yields the
+// core and returns false.
 template <class Condition>
 bool spin_once(const Condition& met) {
   for (int i = 0; i < 128; ++i) {

@@ -12,14 +12,15 @@ namespace reasoning_core {
 
 constexpr int kMaxThreads = 1024;
 
-// Runs parallel loops that last microseconds.
+// A ThreadPool runs parallel loops that may last only microseconds, such as the CPU backend's
+// kernels.
 //
 // Each thread starts on its own contiguous share of the tasks, which keeps its reads sequential,
-// and then takes what is left of the others'. A loop waits only for threads that joined it, so
-// one that the kernel has descheduled holds nobody up.
+// and then steals what is left of the other shares. A loop waits only for the workers that have
+// joined it, so a worker that the operating system descheduled before it could join delays nothing.
 class ThreadPool {
  public:
-  // The thread that calls run() is one of the `threads`.
+  // Starts `threads` - 1 workers, because the thread that calls run() also works on the tasks.
   explicit ThreadPool(int threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
@@ -27,8 +28,9 @@ class ThreadPool {
 
   int threads() const { return static_cast<int>(shares_.size()); }
 
-  // Calls body(task, thread) for each task in [0, tasks), and rethrows the first exception.
-  // One caller at a time.
+  // Calls body(task, thread) for each task in [0, tasks), waits for the calls to finish, and
+  // rethrows the first exception. `thread` is in [0, threads()). Only one thread may call run() at
+  // a time.
   template <class Body>
   void run(int tasks, const Body& body) {
     dispatch(tasks, &body, [](const void* context, int task, int thread) {
@@ -36,7 +38,8 @@ class ThreadPool {
     });
   }
 
-  // The same, but on this thread alone unless the work is `worth_sharing`.
+  // Works like run() if `worth_sharing` is true, and otherwise runs all the tasks on the calling
+  // thread.
   template <class Body>
   void run_if(bool worth_sharing, int tasks, const Body& body) {
     if (worth_sharing) {
@@ -48,6 +51,7 @@ class ThreadPool {
 
  private:
   using Call = void (*)(const void* context, int task, int thread);
+  // A Share is the range [next, end) of one thread's tasks that no thread has claimed yet.
   struct alignas(128) Share {
     std::atomic<int> next{0};
     int end = 0;
@@ -60,7 +64,9 @@ class ThreadPool {
   void stop();
 
   std::vector<Share> shares_;
-  // The loop's number << 32 | whether it may still be joined << 31 | the workers inside it.
+  // This word packs the state of the current loop. Bits 32 to 63 are the loop's sequence number,
+  // bit 31 is set while workers may still join the loop, and the lower bits count the workers
+  // inside it.
   alignas(128) std::atomic<std::uint64_t> state_{0};
   const void* context_ = nullptr;
   Call call_ = nullptr;

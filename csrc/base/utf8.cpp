@@ -5,7 +5,8 @@ namespace {
 
 constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
 
-// 0 if no character starts with this byte.
+// Returns the length in bytes of a character that starts with `lead`, or 0 if none can start with
+// it.
 std::size_t sequence_length(unsigned char lead) {
   if (lead < 0x80) return 1;
   if (lead < 0xC2) return 0;

@@ -56,7 +56,8 @@ bool ConstrainedAnswer::covers(const Trace& trace, Token token) const {
   if (!is_due(trace)) return false;
   if (!is_undecided(trace)) return true;
   const std::string& bytes = vocabulary_->pieces[token].bytes;
-  // White space is shown at once, so it has to suit the answer that may follow it.
+  // White space is streamed at once and cannot be hidden later, so the constraint must allow it in
+  // case an answer follows.
   if (starts_with_space(bytes) && !allows(token) && !has_strayed_) return true;
   return !trace.text.would_lead_to_thinking(bytes);
 }

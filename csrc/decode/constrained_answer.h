@@ -12,50 +12,69 @@
 
 namespace reasoning_core {
 
-// Where a run stands in its constraint. Copies share their work until they take a token.
+// A ConstrainedAnswer tracks one run's state in its Constraint, such as a grammar, and provides the
+// mask of the tokens that the run may sample next. The engine keeps one for each run that has a
+// constraint. Copies share the Constraint object and the mask until they take a token.
 //
-// At the start of its turn the model draws freely, so that it opens a thought just as it would
-// without a constraint. The constraint takes over at the first token that does not lead there. If
-// the model had begun the opener, that is the answer's start where the constraint allows it, and is
-// else hidden.
+// At the start of its turn the model samples without the mask, so that it opens a thought just as
+// it would without a constraint. The run is "undecided" while its tokens may still become the
+// opening thinking marker. The constraint "takes over" at the first token that does not lead to
+// that marker. If the model had already written part of the marker, that text becomes the start of
+// the answer where the constraint allows it, and is hidden otherwise.
 //
-// A mask can take long, so follow() only notes that one is needed, and make_mask() makes it without
-// the engine's mutex. Nothing else may be called in between.
+// Computing a mask can be slow, so follow() only notes that one is needed, and make_mask() computes
+// it without the engine's mutex. While needs_mask() is true, no method but make_mask() may be
+// called.
 class ConstrainedAnswer {
  public:
-  // For a run that starts as `first`, at the end of `path`. It needs no mutex.
+  // Builds the state and the first mask for a run. `first` is the run's initial trace, and `path`
+  // lists the traces from the root to its parent. The caller need not hold the engine's mutex.
   ConstrainedAnswer(const RunRules& rules, const Trace& first, std::span<const Trace* const> path);
 
-  // Whether the trace's next token is to come from allowed().
+  // Returns whether the trace's next token must be sampled under allowed(). That is so unless the
+  // trace is in thinking or has tokens waiting to be fed.
   static bool is_due(const Trace& trace);
+  // Returns the mask for the trace's next token. While the run is undecided, it allows the whole
+  // vocabulary.
   const std::vector<std::uint32_t>& allowed(const Trace& trace) const;
-  // False for a token of the thought, or one that leads to it.
+  // Returns whether the constraint applies to `token` as the trace's next token. It does not apply
+  // to a token of the thought, or to one that leads to the opening marker.
   bool covers(const Trace& trace, Token token) const;
-  // A token that was drawn freely may be one that the constraint rules out.
+  // Returns whether the constraint allows `token` next. A token that was sampled while the run was
+  // undecided may be one that the constraint rules out.
   bool allows(Token token) const;
-  // Records in a trace that the constraint holds it from here on.
+  // Returns the intervention that records, in a trace, that the constraint applies from here on.
   Intervention takeover() const;
-  // The trace has just taken a token that was drawn while is_due() held.
+  // Advances past the trace's last token, which must have been sampled while is_due() was true.
   void follow(const Trace& trace);
   bool needs_mask() const { return !mask_; }
-  // Throws kArgument if the constraint does.
+  // Passes the queued tokens to the constraint, and computes the next mask. Throws kArgument if the
+  // constraint throws, or allows no token.
   void make_mask();
 
  private:
   static bool is_undecided(const Trace& trace);
   void follow_undecided(Token token);
+  // Returns the constraint to its state before any token.
   void restart();
+  // Queues `tokens` for the next make_mask(), and discards the current mask.
   void move_on(std::span<const Token> tokens);
 
   const Vocabulary* vocabulary_;
-  std::shared_ptr<const Constraint> blank_;  // Before any token.
+  // This is the constraint in its state before any token.
+  std::shared_ptr<const Constraint> blank_;
+  // This is the state that copies share. It is never changed, and make_mask() clones it into own_.
   std::shared_ptr<const Constraint> shared_;
-  std::shared_ptr<Constraint> own_;  // From its first token on.
-  std::vector<Token> unseen_;        // The tokens that the constraint has yet to be given.
+  // This is the run's own clone, which is null until the run needs a new mask.
+  std::shared_ptr<Constraint> own_;
+  // The next make_mask() passes these tokens to the constraint.
+  std::vector<Token> unseen_;
   std::shared_ptr<const std::vector<std::uint32_t>> mask_;
-  // While it is undecided, the constraint follows along in case the answer has begun.
+  // While the run is undecided, its tokens are also passed to the constraint, in case they turn out
+  // to begin the answer. This counts those tokens.
   int followed_ = 0;
-  bool has_strayed_ = false;  // The model has begun an opener that no allowed answer begins with.
+  // This is true if the model has begun an opening marker that no allowed answer begins with.
+  bool has_strayed_ = false;
 };
 
 }  // namespace reasoning_core

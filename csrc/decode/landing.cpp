@@ -6,13 +6,14 @@ namespace reasoning_core {
 
 Landing::Landing(const RunRules& rules, const Trace& trace)
     : closer_(trace.text.markers()->closer) {
-  // A thought that the model opens again is only closed again.
+  // If the model reopens its thinking after a landing, it is fed only the closing marker.
   if (trace.thought.landed) return;
   const Vocabulary& vocabulary = rules.vocabulary();
   const Thinking& thinking = rules.options().thinking;
   lead_in_ = thinking.lead_in;
   if (thinking.budget == 0) return;
-  // Nothing is known of what the model expects around markers that a caller chose.
+  // The default wrap-up and white space are used only with the model's own markers, since nothing
+  // is known of what the model expects around markers that a caller chose.
   const bool own_markers = !rules.markers() && trace.text.markers() == vocabulary.markers;
   if (thinking.wrap_up) {
     wrap_up_ = *thinking.wrap_up;
@@ -22,7 +23,8 @@ Landing::Landing(const RunRules& rules, const Trace& trace)
   if (wrap_up_.empty() || !own_markers) return;
   if (!vocabulary.pieces[wrap_up_.back()].bytes.ends_with('\n'))
     before_closer_ = vocabulary.line_break;
-  // A constraint decides how the answer starts.
+  // Under a constraint no white space follows the marker, because the constraint decides how the
+  // answer starts.
   if (lead_in_.empty() && !rules.options().constraint) after_closer_ = vocabulary.after_closer;
 }
 

@@ -12,13 +12,18 @@ namespace {
 
 constexpr int kBits = 4;
 constexpr std::size_t kWays = 1 << kBits;
-constexpr std::size_t kLeafSize = 32;  // Above kWays, so that the last level never splits.
+// A leaf splits when it has more hashes than this. The size exceeds kWays, so the last level never
+// splits.
+constexpr std::size_t kLeafSize = 32;
 
+// Whether text is data is judged from a sample of at most this many of its latest tokens.
 constexpr std::size_t kSampleTokens = 256;
-// A full sample of data has at most 16 different tokens: the digits, and a few separators.
+// A sample looks like data if it has at most one distinct token for every so many tokens. A full
+// sample may then have 16 distinct tokens, which covers the digits and a few separators.
 constexpr std::size_t kTokensForEachKind = 16;
 
-// Whether the tokens only go round one phrase, in which the average token comes less than twice.
+// Returns whether the tokens only repeat one phrase, within which the average token occurs less
+// than twice. `distinct` is the number of distinct tokens.
 bool is_one_phrase(std::span<const Token> tokens, std::size_t distinct) {
   for (std::size_t period = distinct; period < std::min(2 * distinct, tokens.size()); ++period) {
     if (std::ranges::equal(tokens.subspan(period), tokens.first(tokens.size() - period)))
@@ -27,8 +32,9 @@ bool is_one_phrase(std::span<const Token> tokens, std::size_t distinct) {
   return false;
 }
 
-// Grids, tables and matrices have few different tokens, or one, the separator, that is a quarter of
-// them all. Prose has neither. Only the ids are needed, so this holds for any vocabulary.
+// Grids, tables and matrices have at most `alphabet` distinct tokens, or have one token, the
+// separator, that makes up a quarter of them all. Prose has neither property. The test needs only
+// token ids, so it works for any vocabulary.
 bool looks_like_data(std::span<const Token> tokens, std::size_t alphabet) {
   std::vector<Token> sorted(tokens.begin(), tokens.end());
   std::ranges::sort(sorted);

@@ -5,18 +5,21 @@
 
 namespace reasoning_core {
 
-// Reads what a probe decodes, up to the end of its first line or an unmatched "}". White space and
-// a final full stop make no difference.
+// A probe is a detour in which the AnswerProbe governor asks the model for its answer so far. A
+// ProbeAnswer hashes the text that a probe decodes, so that successive answers can be compared. The
+// answer ends with its first line, or at an unmatched "}". White space and a final full stop do not
+// affect the hash.
 class ProbeAnswer {
  public:
-  // True once the answer is whole.
+  // Adds the bytes of the next token, and returns true once the answer is complete.
   bool add(std::string_view bytes);
-  // 0 for no answer.
+  // Returns the answer's hash, or 0 if the answer is empty.
   std::uint64_t hash() const { return hash_; }
 
  private:
   std::uint64_t hash_ = 0;
   int open_braces_ = 0;
+  // This is true if the last character was a full stop, which is hashed only if more text follows.
   bool owes_full_stop_ = false;
 };
 

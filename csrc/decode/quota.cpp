@@ -59,7 +59,8 @@ void Allowance::close() {
 }
 
 void Allowance::charge() {
-  const int promised = promised_ > 0 ? 1 : 0;  // Probes come on top of what it was promised.
+  // A probe's tokens are charged too, so a run can take more tokens than it was promised.
+  const int promised = promised_ > 0 ? 1 : 0;
   for (Quota* quota : quotas_) {
     if (quota->left) --*quota->left;
     quota->promised -= promised;
@@ -73,8 +74,9 @@ bool Allowance::is_spent() const {
   return (share_ && taken_ >= *share_) || std::ranges::any_of(quotas_, &Quota::is_spent);
 }
 
-// A quota that covers all its promises is left out, so that the shares of one call are all that
-// decides its runs, however their tokens fall into steps.
+// A quota that has enough left for all that it has promised is ignored here. The runs of one call
+// are then limited only by their equal shares, so their output does not depend on how their tokens
+// fall into steps.
 std::optional<std::int64_t> Allowance::room(int wanted) const {
   std::int64_t room = share_ ? *share_ - taken_ : wanted;
   for (const Quota* quota : quotas_) {

@@ -52,7 +52,8 @@ struct Writer {
   std::string bytes{kMagic};
 };
 
-// Its errors continue "cannot load the file: ".
+// A Reader consumes a file's bytes from the front. read_saved_tree() puts "cannot load <path>: "
+// before the messages of its errors.
 struct Reader {
   static void require(bool holds) {
     if (!holds) fail(ErrorCode::kStorage, "it is damaged");
@@ -78,7 +79,8 @@ struct Reader {
     require(value <= static_cast<int>(last));
     return static_cast<Enum>(value);
   }
-  // It grows item by item, so a false count cannot take much more memory than the file has.
+  // The list grows item by item, so a false count cannot take much more memory than the file's
+  // size.
   template <class Items>
   Items get_list() {
     using Item = typename Items::value_type;
@@ -184,7 +186,8 @@ Intervention get_intervention(Reader& in, const Vocabulary& vocabulary) {
   return one;
 }
 
-// For a trace that has no tokens yet. Gives the interventions to replay.
+// Reads a node's signals, governor and markers into `trace`, which must have no tokens yet. Returns
+// the interventions, for the caller to replay.
 std::vector<Intervention> get_governing(Reader& in, Trace& trace, const Vocabulary& vocabulary) {
   if (in.format == 1) return {};
   trace.entropies = in.get_list<std::vector<float>>();
@@ -205,7 +208,8 @@ std::vector<Intervention> get_governing(Reader& in, Trace& trace, const Vocabula
   return interventions;
 }
 
-// Takes the tokens through the same steps as when they were drawn.
+// Rebuilds a sampled node's trace by passing its tokens through the same code as when they were
+// sampled.
 Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens,
                   const Vocabulary& vocabulary) {
   Trace trace = parent.fork();

@@ -1,6 +1,8 @@
-// A tree as a file. It holds tokens and no KV, and its text is decoded again, so it opens on any
-// backend. In format 3, numbers are little-endian and a list is a u32 count and its items. Format 2
-// lacks what is in braces, and format 1 also what is in brackets.
+// This header writes and reads the files of Node::save_tree() and Engine::load_tree(). A file holds
+// tokens and no KV, and its text is decoded again on loading, so it opens on any backend.
+//
+// The layout below is format 3. Numbers are little-endian, and a list is a u32 count followed by
+// its items. Format 2 lacks the fields in braces, and format 1 also lacks those in square brackets.
 //
 //   "rctree\n\0", u32 format, SHA-256 of the vocabulary, i32 priority, namespace, note,
 //   [i64 quota or -1], {u64 last id}, u32 nodes
@@ -16,7 +18,7 @@
 //         open, close, list of the closer's tokens, u8 starts in thinking
 //       u32 interventions, each: i32 at, u8 kind, u8 thinking end, i8 governor or -1,
 //         list of tokens, u64 answer, i32 probe tokens, {i32 wrap-up tokens, i32 earlier tokens}]
-//   XXH64 of all that
+//   XXH64 of all the bytes above
 #pragma once
 
 #include <filesystem>
@@ -29,9 +31,11 @@
 
 namespace reasoning_core {
 
+// A SavedTree is the contents of such a file in memory.
 struct SavedTree {
   struct Node {
     std::uint64_t id;
+    // This is the parent's index in `nodes`, or -1 for a root.
     int parent;
     bool pruned;
     std::shared_ptr<const Trace> trace;
@@ -41,13 +45,17 @@ struct SavedTree {
   std::string cache_namespace{};
   int priority = 0;
   std::optional<std::int64_t> quota{};
+  // This is the highest id that the tree has used, which may belong to a run that was not saved.
   std::uint64_t last_id = 0;
-  std::vector<Node> nodes{};  // The first is the root.
+  // The first node is the root, and every node comes after its parent.
+  std::vector<Node> nodes{};
 };
 
-// A crash leaves the old file or the new one, whole.
+// Writes the file atomically, so that a crash leaves either the whole old file or the whole new
+// one.
 void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree,
                       const Vocabulary& vocabulary);
+// Throws kStorage if the file cannot be read, is damaged, or was saved with another vocabulary.
 SavedTree read_saved_tree(const std::filesystem::path& path, const Vocabulary& vocabulary);
 
 }  // namespace reasoning_core

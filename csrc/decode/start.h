@@ -8,9 +8,11 @@
 
 namespace reasoning_core {
 
-// What a run takes over from its parent. It is worked out without the engine's mutex.
+// A Start is the initial decoding state that a sampling run derives from its parent node. Building
+// it can be slow, so the engine does that without holding its mutex.
 struct Start {
-  // `path()` lists the traces from the root to the parent. A plain fork does not pay for that.
+  // `path()` returns the traces from the root to the parent. It is called only if the run changes
+  // the thinking markers or has a constraint, so that a plain fork takes constant time.
   template <class Path>
   Start(const Trace& parent, const Path& path, const RunRules& rules) : trace(parent.fork()) {
     const auto& markers = rules.markers();
@@ -19,7 +21,9 @@ struct Start {
     if (rules.options().constraint) answer.emplace(rules, trace, path());
   }
 
-  Trace trace;  // A fork of the parent, under the run's markers.
+  // This is a fork of the parent's trace, switched to the run's thinking markers.
+  Trace trace;
+  // This is set if the run has a constraint.
   std::optional<ConstrainedAnswer> answer;
 };
 

@@ -12,7 +12,7 @@ namespace {
 using Action = Verdict::Action;
 using Closing = TextDecoder::Closing;
 
-// What is kept for the answer out of `tokens`, where the caller has not said.
+// Returns how many of `tokens` to reserve for the answer when the caller has not set answer_tokens.
 std::int64_t usual_reserve(std::int64_t tokens) {
   return std::clamp<std::int64_t>(tokens / 4, 1, 1024);
 }
@@ -67,7 +67,7 @@ Verdict Supervisor::review(const Trace& trace, Token drawn, const Situation& now
       closes_into_constraint(trace, bytes)) {
     return {Action::kClose};
   }
-  // A thought that ends by itself at this very token was not cut short.
+  // If the model closes its thought at this very token, no limit needs to cut the thought short.
   if (closing == Closing::kAtOnce && !thought.owes_tokens() && !too_soon) return {};
   if (const Verdict verdict = check_limits(trace, now); verdict.action != Action::kGoOn)
     return verdict;
@@ -75,13 +75,14 @@ Verdict Supervisor::review(const Trace& trace, Token drawn, const Situation& now
   if (const Verdict verdict = ask_governors(trace, now); verdict.action != Action::kGoOn)
     return verdict;
   if (too_soon && (closing != Closing::kNo || ends_turn)) return {Action::kWait};
-  // A turn that ended within its thought would have no answer.
+  // A turn that ended within its thought would have no answer, so the thought is landed instead.
   if (ends_turn && !trace.text.markers()->closer.empty())
     return {Action::kLand, {ThinkingEnd::kNatural}};
   return {};
 }
 
-// Whether the token that ends the closer also begins the answer, which the constraint has not seen.
+// Returns whether the run has a constraint and the token that ends the closing marker also begins
+// the answer. The constraint has not checked that part of the token.
 bool Supervisor::closes_into_constraint(const Trace& trace, std::string_view bytes) const {
   return rules_->options().constraint && !trace.text.markers()->closer.empty() &&
          bytes.find_first_not_of(kWhiteSpace, trace.text.closing_bytes(bytes)) !=
@@ -106,9 +107,10 @@ Intervention Supervisor::landing(const Trace& trace, Cause cause, const Situatio
 
 Verdict Supervisor::check_limits(const Trace& trace, const Situation& now) const {
   const Thought& thought = trace.thought;
-  // Without a way to spell the marker, nothing can land.
+  // If the vocabulary cannot spell the closing marker, no landing is possible.
   if (trace.text.markers()->closer.empty()) return {};
-  // A budget may have been raised since it landed.
+  // A thought that is reopened after a landing is closed again for the same cause. A budget is
+  // checked afresh below, because it may have been raised since.
   if (thought.landed && thought.landed->governor != GovernorKind::kBudget)
     return {Action::kLand, *thought.landed};
   if (now.landing_requested) return {Action::kLand, {ThinkingEnd::kRequested}};
@@ -123,7 +125,9 @@ Verdict Supervisor::check_limits(const Trace& trace, const Situation& now) const
   return {};
 }
 
-// Unset for a node that no limit holds, since its children can go on where it ends.
+// Returns the token limit that the thought and its answer must share. There is none for a tree's
+// run that has neither a path limit nor answer_tokens, since its children can continue where it
+// ends.
 std::optional<Room> Supervisor::token_room(const Trace& trace, const Situation& now) const {
   const auto& step = rules_->options().step;
   const int taken = count_of(trace.tokens);
@@ -188,7 +192,9 @@ Verdict Supervisor::ask(const LoopGovernor& loop, const Trace& trace) const {
           {ThinkingEnd::kLoop, GovernorKind::kLoop}};
 }
 
-// A model that does not think can be pruned all along, but an answer after thinking is left alone.
+// Returns whether a confidence, probe or value governor may fire now. Within a thought it may, once
+// the minimum is reached. A model that does not think can be pruned at any point, but an answer
+// that follows thinking is left alone.
 bool Supervisor::may_converge(const Trace& trace, GovernorAction action) const {
   const Thought& thought = trace.thought;
   if (thought.stretch == 0) return false;
@@ -222,7 +228,8 @@ Verdict Supervisor::ask(const AnswerProbe& probe, const Trace& trace, const Situ
   if (thought.agreeing >= probe.agree) return converged(GovernorKind::kAnswerProbe, probe.action);
   const int length =
       count_of(trace.text.markers()->closer) + count_of(probe.cue) + probe.max_tokens;
-  // Near the end of a quota, what is left is for the answer.
+  // A probe's tokens are charged to the quota, so no probe starts if it could use those reserved
+  // for the landing and the answer.
   std::optional<Room> quota = quota_room(now);
   if (quota) quota->left -= probe.max_tokens;
   const bool affordable = !quota || !Landing(*rules_, trace).is_due(*quota);

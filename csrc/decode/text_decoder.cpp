@@ -5,7 +5,8 @@
 
 namespace reasoning_core {
 
-// A child may have found that its parent's last bytes were part of a marker, so its labels win.
+// A child may have found that its parent's last bytes were part of a marker, so the child's labels
+// for those bytes replace the parent's.
 Delta TextDecoder::read_path(std::span<const TextDecoder* const> path) {
   TextDecoder whole;
   std::size_t trimmed = 0;
@@ -61,7 +62,8 @@ TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, Sour
   Pushed pushed;
   last_push_ = text_.size();
   std::string characters;
-  // What is left of an incomplete character is text, whatever follows it.
+  // An incomplete character before a special token becomes U+FFFD, which is labelled as ordinary
+  // text.
   if (special) utf8_.flush(characters);
   const std::size_t leftover = characters.size();
   utf8_.push(bytes, characters);
@@ -80,7 +82,7 @@ TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, Sour
 
 void TextDecoder::add_byte(char byte, bool special, Source source) {
   const bool is_word = !special && kWhiteSpace.find(byte) == std::string_view::npos;
-  // What a governor feeds is not the model's, so a start outlasts it.
+  // Text that a governor feeds does not end a start, because the model did not write it.
   if (is_word && source != Source::kFed) first_word_ = std::min(first_word_, text_.size());
   after_closer_ = after_closer_ && !is_word;
   text_ += byte;
@@ -172,7 +174,7 @@ bool TextDecoder::would_lead_to_thinking(std::string_view bytes) const {
   TextDecoder trial = fork();
   trial.push(bytes, false, Source::kSampled);
   if (trial.thinking_) return true;
-  // Part of a character is no text yet, and so would pass for white space.
+  // An incomplete character has produced no text yet, and so would be mistaken for white space.
   const bool is_whole = trial.raw_text() == bytes;
   return is_whole && trial.may_open() && trial.marker_floor_ <= trial.own_;
 }
@@ -186,7 +188,8 @@ TextDecoder::Closing TextDecoder::would_close(std::string_view bytes) const {
 }
 
 std::size_t TextDecoder::closing_bytes(std::string_view bytes) const {
-  // Byte by byte, a marker that has to be one token would never be found.
+  // A marker that has to be a single token would never be found by the loop below, which pushes one
+  // byte at a time.
   if (markers_->close_is_token) {
     const std::size_t start = bytes.find(markers_->close);
     return start == std::string_view::npos ? 0 : start + markers_->close.size();
@@ -203,7 +206,8 @@ bool TextDecoder::just_had(std::string_view text) const {
   return text_.find(text, last_push_ - std::min(last_push_, text.size() - 1)) != std::string::npos;
 }
 
-// A stop in the answer cannot be told while its last bytes may still become a marker.
+// Returns the offset up to which stops can be matched. If stops apply only to the answer, bytes
+// that may still become a marker cannot be judged yet.
 std::size_t TextDecoder::stop_horizon() const {
   return scope_ == StopScope::kAll ? text_.size() : before_partial_marker();
 }
@@ -219,7 +223,8 @@ bool TextDecoder::stop_matches(std::string_view stop, std::size_t end) const {
          });
 }
 
-// A stop that lies wholly in the white space after a closer would leave the answer empty.
+// Returns whether the stop at [start, end) lies wholly in the white space after a closer, and if so
+// relabels it. Such a stop is ignored, because it would leave the answer empty.
 bool TextDecoder::pass_space_after_closer(std::size_t start, std::size_t end) {
   const auto labels = std::span(labels_).subspan(start, end - start);
   const bool passes = std::ranges::all_of(labels, [](Label label) {
@@ -229,7 +234,7 @@ bool TextDecoder::pass_space_after_closer(std::size_t start, std::size_t end) {
   return passes;
 }
 
-// The stop that ends first wins, and of those the longest.
+// The stop that ends first wins. Among stops that end at the same byte, the longest wins.
 void TextDecoder::match_stops(Stops active) {
   const std::size_t horizon = stop_horizon();
   while (scanned_ < horizon && !active.empty() && !stopped()) {

@@ -18,79 +18,107 @@ constexpr std::size_t kMaxStopBytes = 256;
 constexpr std::size_t kMaxMarkerBytes = 64;
 constexpr std::string_view kWhiteSpace = " \t\r\n";
 
-// Turns one node's bytes into text: valid UTF-8, split into reasoning and answer, cut at a stop.
+// A TextDecoder is the incremental detokeniser of one node, and is part of its Trace. It turns the
+// bytes of the node's tokens into valid UTF-8, splits that text into reasoning and answer, and cuts
+// it at a stop string.
 //
-// Markers and stops are matched in the text, so it does not matter how they fall into tokens. Each
-// byte is labelled as it comes and relabelled if it turns out to be part of a marker. Bytes are
-// "settled" once nothing that follows could hide them, and only those are streamed.
+// The thinking markers (the "opener" and the "closer") and the stops are matched in the text, so it
+// does not matter how they fall into tokens. Each byte is labelled as it arrives, and relabelled if
+// it turns out to be part of a marker. A byte is "settled" once nothing that follows could hide it,
+// and only settled bytes are streamed.
 //
-// A marker counts only where the model can mean it. The closer counts within a thought. Both count
-// at a "start", where only white space has come since the turn began or a thought opened or closed,
-// except that a model that has closed its own thought opens no other. Given text may also open a
-// thought anywhere. Elsewhere they are text.
+// A marker counts only where the model can mean it, and is ordinary text elsewhere. The closer
+// counts within a thought. Both markers count at a "start", which is a place where only white space
+// has come since the turn began or a thought opened or closed. The exception is that a model that
+// has closed its own thought cannot open another. "Given" text, which is a prompt or an append, may
+// also open a thought anywhere.
 class TextDecoder {
  public:
-  // What one token did.
+  // Pushed describes the effect of the one token that was passed to push().
   struct Pushed {
-    bool is_thinking = false;  // It is inside thinking, and not known to be all marker.
-    bool is_answer = false;    // It has some, other than white space.
+    // The token is inside thinking, and is not known to consist only of a marker.
+    bool is_thinking = false;
+    // The token has answer text other than white space.
+    bool is_answer = false;
+    // The token opened or closed a thought.
     bool changed_phase = false;
-    bool closed = false;           // It ended thinking.
-    std::size_t marker_bytes = 0;  // How much of a marker that ended it came in earlier tokens.
+    // The token closed a thought.
+    bool closed = false;
+    // If the token closed a thought, this many bytes of the closer came in earlier tokens.
+    std::size_t marker_bytes = 0;
   };
-  // Who wrote a token: the model, a governor or the caller. Literal text is part of no marker.
+  // A Source says who wrote a token: the model (kSampled), a governor (kFed) or the caller
+  // (kGiven). kLiteral is for text that cannot be part of a marker, such as a chat's messages or a
+  // constrained answer.
   enum class Source : std::uint8_t { kSampled, kFed, kGiven, kLiteral };
+  // Closing says whether a token would close the thought. With kAtOnce the token has nothing before
+  // the closer, and with kAfterThinking it has some reasoning first.
   enum class Closing : std::uint8_t { kNo, kAtOnce, kAfterThinking };
   using Stops = std::span<const std::string>;
 
-  // The text of consecutive nodes, as if they were one. Only the last one's stop is trimmed.
+  // Returns the text of consecutive nodes, as if they were one node. Only the last node's stop is
+  // trimmed.
   static Delta read_path(std::span<const TextDecoder* const> path);
 
-  // The start of a child: the same state, no text of its own, and no stops. It takes O(1).
+  // Returns the decoder that a child starts with. It has the same state, no text of its own, and no
+  // stops. This takes constant time.
   TextDecoder fork() const;
 
-  // Before the first push, unless it is a fork.
+  // Sets the thinking markers, and whether the text is now inside a thought. This must be called
+  // before the first push(), except on a fork, which inherits both.
   void use_markers(std::shared_ptr<const Markers> markers, bool thinking);
-  // `stops` must outlive the decoder's last push.
+  // Sets the stop strings, so that read() holds back text that may become one. `stops` must outlive
+  // the decoder's last push().
   void watch_for(Stops stops, StopScope scope);
-  // Shows what is otherwise left out of this node's text. Forks do not inherit it.
+  // Chooses whether this node's text shows the stop that ended it and its special tokens, both of
+  // which are otherwise left out. Forks do not inherit the choice.
   void keep(bool stop, bool special_tokens);
+  // Adds the bytes of one token. `special` says whether it is a special token.
   Pushed push(std::string_view bytes, bool special, Source source);
-  // Looks in what is new for those of the watched stops that are `active`. Others are passed over.
+  // Searches the text that is new since the last call for the `active` stops, and cuts the text at
+  // the first match. `active` is a subset of the watched stops. The others are not matched in this
+  // text, now or later.
   void match_stops(Stops active);
-  // What has come of a marker will not be finished, and is no text either.
+  // Hides the unfinished marker at the end of the text, if there is one. Its bytes then count as
+  // neither a marker nor text.
   void hide_partial_marker();
-  // Nothing pushed from here on is shown.
+  // Stops the text here, so that nothing that is pushed later is shown.
   void cut();
-  // End-of-sequence in given text ends a turn, and with it any thinking that the turn left open.
+  // Ends the turn, and any thought that it left open. An end-of-sequence token in given text has
+  // this effect.
   void end_turn();
-  // Given text has brought the model to its turn.
+  // Records that given text has brought the model to a new turn, which is a start.
   void start_turn();
-  // Given text has ended within a turn. After a whole line, such as a tool's result, the model may
-  // think again.
+  // Records that given text has ended in the middle of a turn. If that text ends with a line break,
+  // as a tool's result does, the model may open a thought again.
   void resume_turn();
-  // No stop may begin in the text so far.
+  // Prevents any stop from matching if it begins in the text so far.
   void forget_for_stops();
-  // The node's end: all that was held back is settled. An incomplete character is left for the
-  // children to finish, unless there will be none.
+  // Ends the node, which settles all the text that was held back, and matches the `active` stops a
+  // last time. An incomplete character is left for the children to finish if `may_have_children` is
+  // true, and otherwise becomes U+FFFD.
   void finish(Stops active, bool may_have_children);
 
   bool stopped() const { return cut_ != kNowhere; }
   bool thinking() const { return thinking_; }
   const std::shared_ptr<const Markers>& markers() const { return markers_; }
-  // The bytes at the end that may yet become a marker.
+  // Returns how many bytes at the end of the text may yet become a marker.
   std::size_t partial_marker_bytes() const;
-  // Whether the model is at a start, outside thinking, and can still write the opener.
+  // Returns whether the model is at a start, outside thinking, and can still write the opener.
   bool may_open() const;
-  // Whether these bytes would open a thought, or leave may_open() true.
+  // Returns whether pushing these bytes would open a thought, or leave may_open() true.
   bool would_lead_to_thinking(std::string_view bytes) const;
   Closing would_close(std::string_view bytes) const;
-  // For bytes that would close: how many of them it takes to end the marker.
+  // Returns how many of `bytes` it takes to reach the end of the closer, or 0 if they would not
+  // close the thought.
   std::size_t closing_bytes(std::string_view bytes) const;
-  // Whether `text` ends within the last token. Empty text always does.
+  // Returns whether an occurrence of `text` ends within the last token. This is always true for
+  // empty text.
   bool just_had(std::string_view text) const;
+  // Returns all of this node's own text, including markers, special tokens and stops.
   std::string_view raw_text() const { return std::string_view(text_).substr(own_); }
-  // Appends the settled text from `position` in raw_text() on, and returns where it ends.
+  // Appends the settled text from offset `position` of raw_text() onwards to `into`. Returns the
+  // offset at which the next read should start.
   std::size_t read(std::size_t position, Delta& into) const;
 
  private:
@@ -99,8 +127,12 @@ class TextDecoder {
     kReasoning,
     kSpecialInAnswer,
     kSpecialInThought,
-    kSpaceAfterCloser,  // It is shown in the answer, but no stop lies wholly in it.
-    kPassedStop,        // Such white space that matched a stop, which the answer must not hold.
+    // This white space follows a closer. It is shown in the answer, but a stop that lies wholly in
+    // it is ignored.
+    kSpaceAfterCloser,
+    // This white space follows a closer and matched a stop that was ignored. It is left out of the
+    // answer, which must not contain a stop.
+    kPassedStop,
     kMarker,
     kHidden,
   };
@@ -108,7 +140,9 @@ class TextDecoder {
 
   void add_byte(char byte, bool special, Source source);
   void match_markers(Source source, Pushed& pushed);
+  // Makes the end of the text a start, at which the model may also open a thought again.
   void start_afresh();
+  // Returns the highest offset at which a closer may begin and still count.
   std::size_t latest_closer_start() const;
   bool ends_with_marker(std::string_view marker, bool is_token, std::size_t latest_start) const;
   void hide_marker(std::string_view marker);
@@ -122,24 +156,38 @@ class TextDecoder {
   std::size_t stop_horizon() const;
   void copy(std::size_t from, std::size_t to, Delta& into) const;
 
-  std::string text_;  // The end of the ancestors' text, then this node's own.
+  // This holds the end of the ancestors' text, in which a marker or a stop may have begun, followed
+  // by this node's own text.
+  std::string text_;
+  // Each byte of text_ has one label.
   std::vector<Label> labels_;
-  // All of these are offsets in text_.
+  // The fields of this group are offsets in text_.
+  //
+  // This node's own text begins here.
   std::size_t own_ = 0;
-  std::size_t marker_floor_ = 0;  // No marker begins before it.
-  std::size_t stop_floor_ = 0;    // No stop begins before it.
-  std::size_t scanned_ = 0;       // Stops that end up to here have been looked for.
+  // No marker may begin before this offset.
+  std::size_t marker_floor_ = 0;
+  // No stop may begin before this offset.
+  std::size_t stop_floor_ = 0;
+  // match_stops() has dealt with all the stops that end at or before this offset.
+  std::size_t scanned_ = 0;
+  // The last token's text begins here.
   std::size_t last_push_ = 0;
+  // The text that is shown ends here. The offset is kNowhere until the text has been stopped.
   std::size_t cut_ = kNowhere;
-  std::size_t first_word_ = kNowhere;  // The first byte since the last start that is not space.
+  // This is the first byte since the last start that is not white space, or kNowhere if there is
+  // none yet.
+  std::size_t first_word_ = kNowhere;
 
   Utf8Stream utf8_;
   std::shared_ptr<const Markers> markers_;
   Stops stops_;
   StopScope scope_ = StopScope::kAll;
   bool thinking_ = false;
-  bool after_closer_ = false;   // Only white space has followed a closer.
-  bool closed_itself_ = false;  // The model has closed its thought since the last start.
+  // This is true while only white space has followed a closer.
+  bool after_closer_ = false;
+  // This is true if the model closed its own thought, and so may not open another.
+  bool closed_itself_ = false;
   bool finished_ = false;
   bool keeps_stop_ = false;
   bool keeps_special_tokens_ = false;

@@ -1,3 +1,9 @@
+// These structs hold the thinking state of a path, and the record of what the engine did to a run
+// besides sampling. Both are parts of a Trace.
+//
+// To "feed" a token is to force it in place of sampling. A "landing" closes a thought by feeding a
+// wrap-up and the closing marker. A "probe" is a detour that asks the model for its answer so far.
+// "Given" tokens are those of a prompt or an append.
 #pragma once
 
 #include <cstdint>
@@ -9,52 +15,83 @@
 
 namespace reasoning_core {
 
-// Why thinking was cut short.
+// A Cause says why a thought was cut short, and which governor did it, if any.
 struct Cause {
   ThinkingEnd end = ThinkingEnd::kRequested;
   std::optional<GovernorKind> governor{};
 };
 
-// What was done to a run before one of its tokens. With the tokens, these are enough to make its
-// Thought again.
+// An Intervention records something that the engine did to a run just before one of its tokens. A
+// node's tokens and interventions together are enough to rebuild its Thought, which is how
+// Node::at() and saved trees work.
 struct Intervention {
+  // kLanding         feeds `tokens` to close the thought.
+  // kWait            feeds `tokens` to keep the thought going until its minimum length.
+  // kProbe           records the result of a probe.
+  // kAbandonedProbe  records a probe that was interrupted, whose answer does not count.
+  // kConstraint      records that a constraint applies to the answer from here on.
   enum class Kind : std::uint8_t { kLanding, kWait, kProbe, kAbandonedProbe, kConstraint };
 
   Kind kind = Kind::kLanding;
-  Cause cause{};                // Of a landing.
-  std::vector<Token> tokens{};  // To feed from here on.
-  std::uint64_t answer = 0;     // A probe's, hashed. 0 if it gave none.
+  // Only a landing has a cause.
+  Cause cause{};
+  // These tokens are fed from this point on.
+  std::vector<Token> tokens{};
+  // This is the hash of a probe's answer, or 0 if the probe produced none.
+  std::uint64_t answer = 0;
+  // A probe decoded this many tokens.
   int probe_tokens = 0;
-  int at = 0;              // Among the node's own tokens.
-  int wrap_up_tokens = 0;  // A landing's first so many tokens come before its marker.
-  int earlier_tokens = 0;  // A constraint covers so many tokens before it, too.
+  // The intervention comes before the token with this index among the node's own tokens.
+  int at = 0;
+  // This many of a landing's `tokens` come before its closing marker.
+  int wrap_up_tokens = 0;
+  // A constraint also applies to this many tokens before the intervention.
+  int earlier_tokens = 0;
 };
 
-// Where a path stands in its turn. Children inherit it.
+// A Thought is the thinking state of a path within its current turn. A child inherits a copy of its
+// parent's.
 struct Thought {
+  // Returns whether an intervention still has tokens to feed. If so, owed_token() returns the next
+  // one.
   bool owes_tokens() const { return feed != nullptr; }
   bool is_landing() const { return feed && feed->kind == Intervention::Kind::kLanding; }
   Token owed_token() const { return feed->tokens[fed]; }
 
-  int tokens = 0;               // Of thinking, and not given.
-  int stretch = 0;              // The tokens since the phase last changed, without given ones.
-  std::optional<Cause> landed;  // Thinking that the model opens again is closed again.
+  // This counts the turn's thinking tokens, without given tokens, markers and landings.
+  int tokens = 0;
+  // This counts the tokens since the path last entered or left thinking, without given tokens.
+  int stretch = 0;
+  // This is the cause of the turn's latest landing, if it has had one. Thinking that the model
+  // opens again after a landing is closed again.
+  std::optional<Cause> landed;
   int landings = 0;
-  bool owes_answer = false;          // Only white space has followed its thought.
-  std::optional<Token> turn_opener;  // The special token that began this turn, if one did.
+  // This is true while only white space has followed the end of the thought.
+  bool owes_answer = false;
+  // This is the special token that began the turn, if one did.
+  std::optional<Token> turn_opener;
+  // `feed` is the intervention whose tokens are being fed, or null, and `fed` counts those that
+  // have been fed so far.
   std::shared_ptr<const Intervention> feed;
   int fed = 0;
 
-  // The model's last so many tokens are white space or a part of the opener, at a start.
+  // This counts the model's latest tokens that leave it undecided whether a thought will open. They
+  // are white space or part of the opening marker, at a place where that marker would count.
   int undecided = 0;
-  // The tokens since a constraint took the answer over. No marker is looked for in them.
+  // This counts the tokens that a constraint has applied to, and is unset until one takes over the
+  // answer. No marker is looked for in those tokens.
   std::optional<int> constrained;
 
-  int probed_at = 0;  // `tokens`, then.
+  // This is the value that `tokens` had at the last probe.
+  int probed_at = 0;
+  // `answer` is the hash of the last probe's answer, and `agreeing` counts the probes in a row that
+  // returned it.
   std::uint64_t answer = 0;
-  int agreeing = 0;  // Probes in a row that gave it.
+  int agreeing = 0;
 
-  // The last of `tokens`, which lie wholly in what may become the closing marker.
+  // The last `marker_tokens` of the thinking tokens lie wholly in text that may yet become the
+  // closing marker, and have `marker_bytes` bytes. They are subtracted from `tokens` if the marker
+  // is completed.
   int marker_tokens = 0;
   std::size_t marker_bytes = 0;
 };

@@ -8,7 +8,9 @@
 
 namespace reasoning_core {
 
-// How often each token occurs on a path, for the penalties.
+// TokenCounts lists the distinct tokens of a path for the sampling penalties, with how often each
+// occurs after the prompt. The repetition penalty applies to every listed token, and the presence
+// and frequency penalties use the counts.
 class TokenCounts {
  public:
   void add(Token token, bool after_prompt) {
@@ -21,6 +23,7 @@ class TokenCounts {
 
  private:
   std::vector<TokenCount> counts_;
+  // This maps each token to its index in counts_.
   std::unordered_map<Token, std::size_t> places_;
 };
 

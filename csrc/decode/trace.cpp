@@ -56,7 +56,8 @@ Trace Trace::followed_by(std::span<const Token> given, const Vocabulary& vocabul
       child.thought.turn_opener = token;
     }
     if (pushed.changed_phase) child.thought.stretch = 0;
-    // Whoever opens thinking by hand wants more of it.
+    // A caller who opens a thought in given text wants more thinking, so earlier landings are
+    // forgotten.
     if (pushed.changed_phase && child.text.thinking()) {
       child.thought.landed.reset();
       child.thought.agreeing = child.thought.landings = 0;
@@ -88,7 +89,7 @@ Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary
   shorter.entropies = first_of(entropies, count);
   shorter.confidences = first_of(confidences, count);
   if (count == count_of(tokens)) shorter.replay(interventions);
-  // A stop that has fired cannot lend its end to the next one.
+  // The end of a stop that has already matched must not become the beginning of the next match.
   shorter.follows_stop = count == count_of(tokens) && text.stopped();
   if (shorter.follows_stop) shorter.text.forget_for_stops();
   shorter.text.finish({}, true);
@@ -176,7 +177,8 @@ void Trace::add_sampled(Token token, float logprob, const Vocabulary& vocabulary
   if (++thought.fed == count_of(thought.feed->tokens)) thought.feed = nullptr;
 }
 
-// The tokens of a marker that the model writes count until it is complete, and are then taken back.
+// When the model writes the closing marker in several tokens, they count as thinking until the
+// marker is complete, and are then subtracted.
 void Trace::count_thinking(const TextDecoder::Pushed& pushed, std::size_t bytes) {
   int change = pushed.is_thinking && !thought.is_landing() ? 1 : 0;
   const std::size_t partial = change == 1 && !pushed.closed ? text.partial_marker_bytes() : 0;

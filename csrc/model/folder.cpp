@@ -15,7 +15,7 @@ constexpr const char* kExpected =
 
 std::string advice_for(const fs::path& folder) {
   if (folder.extension() == ".gguf") return kNoGguf;
-  // The hub's cache keeps each version in a folder of its own.
+  // The Hugging Face cache keeps each version of a model in its own folder under snapshots/.
   const fs::path above = file_exists(folder / "snapshots") ? folder / "snapshots" : folder;
   std::error_code error;
   fs::directory_iterator entry(above, error);
@@ -28,7 +28,8 @@ std::string advice_for(const fs::path& folder) {
   return kExpected;
 }
 
-// Beside base weights too, since the model would silently run without what it was trained to do.
+// Throws if the folder holds an adapter's files. An adapter is refused even beside base weights,
+// since the model would otherwise silently run without its fine-tuning.
 void refuse_adapter(const fs::path& folder) {
   for (const char* name :
        {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
@@ -46,7 +47,7 @@ fs::path find_config(const fs::path& folder) {
   refuse_adapter(folder);
   fs::path config = folder / "config.json";
   std::error_code error;
-  // Another failure, such as a lack of permission, is for the reader to report.
+  // Any other failure, such as a lack of permission, is reported when the file is read.
   if (fs::status(config, error).type() != fs::file_type::not_found) return config;
   fail(ErrorCode::kNotFound, "there is no ", config.string(), ". ", advice_for(folder));
 }

@@ -11,7 +11,8 @@ namespace {
 constexpr std::size_t kMaxJsonBytes = std::size_t{128} << 20;
 constexpr int kMaxNesting = 64;
 
-// Copying and printing a value recurse, so depth is bounded before there is a value.
+// Copying and printing a JSON value are recursive, and could overflow the stack. So the depth of
+// nesting is checked in the text, before it is parsed.
 void check_nesting(std::string_view text, const std::string& source) {
   int depth = 0;
   bool quoted = false;

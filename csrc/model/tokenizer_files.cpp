@@ -54,7 +54,8 @@ std::string from_sentencepiece(std::string_view name, bool byte_fallback) {
   return bytes;
 }
 
-// What the steps of a tokenizer.json's "decoder" add up to.
+// Decoding summarises the steps of a tokenizer.json's "decoder", and applies them to a token's
+// name.
 struct Decoding {
   bool byte_level = false;
   bool space_mark = false;
@@ -90,7 +91,8 @@ struct Decoding {
   }
 };
 
-// Walks the fields of one protocol buffer message.
+// ProtoFields iterates over the fields of one protocol buffer message. next() reads a field into
+// `number`, and into `value` or `bytes`.
 class ProtoFields {
  public:
   ProtoFields(std::string_view message, const std::filesystem::path& path)
@@ -147,7 +149,7 @@ class ProtoFields {
   const std::filesystem::path* path_;
 };
 
-// Field numbers and values of sentencepiece_model.proto.
+// These field numbers and enum values come from sentencepiece_model.proto.
 constexpr int kModelPiece = 1, kModelNormalizer = 3;
 constexpr int kPieceName = 1, kPieceType = 3;
 constexpr int kNormalizerDummyPrefix = 3;
@@ -186,10 +188,12 @@ void read_tokenizer_json(const std::filesystem::path& path, Vocabulary& vocabula
   const std::string what = "a token id";
   Token next = 0;
   for (const auto& [key, entry] : names->items()) {
-    if (names->is_object()) {  // BPE: name -> id
+    // A BPE vocabulary maps names to ids. A Unigram vocabulary lists [name, score] pairs in id
+    // order.
+    if (names->is_object()) {
       set_piece(vocabulary, tokenizer.as_integer(entry, what, 0, kMaxVocabulary),
                 decoding.piece(key));
-    } else if (entry.is_array() && !entry.empty() && entry[0].is_string()) {  // Unigram
+    } else if (entry.is_array() && !entry.empty() && entry[0].is_string()) {
       set_piece(vocabulary, next++, decoding.piece(entry[0].get<std::string>()));
     } else {
       tokenizer.reject("an entry of vocab", "a name and a score", entry);

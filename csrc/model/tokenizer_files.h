@@ -1,4 +1,5 @@
-// The two tokenizer formats, read only as far as each token's bytes.
+// read_vocabulary() uses these readers for the two tokenizer formats, Hugging Face's tokenizer.json
+// and SentencePiece's tokenizer.model. They read only what is needed to decode each token to bytes.
 #pragma once
 
 #include <filesystem>
@@ -9,12 +10,14 @@
 
 namespace reasoning_core {
 
-// These fill vocabulary.pieces, which must have the model's size.
+// Both readers fill in vocabulary.pieces, which must already have the model's vocabulary size, and
+// set vocabulary.has_leading_space.
 void read_tokenizer_json(const std::filesystem::path& path, Vocabulary& vocabulary);
 void read_sentencepiece(const std::filesystem::path& path, Vocabulary& vocabulary);
 
-// Ignores an id that the model has no row for.
+// Sets the piece of `token`. An id that is beyond the model's vocabulary size is ignored.
 void set_piece(Vocabulary& vocabulary, Token token, Piece piece);
+// Returns the piece for one of a tokenizer's added tokens, whose content is its text as it stands.
 Piece added_piece(std::string content, bool special);
 
 }  // namespace reasoning_core

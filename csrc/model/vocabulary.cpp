@@ -32,7 +32,8 @@ void add_eos_ids(const fs::path& path, Vocabulary& vocabulary) {
   const Fields config(json, path.string());
   const Json* ids = config.find("eos_token_id");
   if (!ids) return;
-  for (const Json& id : *ids) {  // A number iterates as a list of one.
+  // Iterating over a single number visits it once, so this handles both one id and a list.
+  for (const Json& id : *ids) {
     add_eos(vocabulary, config.as_integer(id, "eos_token_id", -1, kMaxVocabulary));
   }
 }
@@ -45,7 +46,8 @@ void add_named_eos(const Fields& config, Vocabulary& vocabulary) {
   if (const auto token = vocabulary.find(name.value_or(""))) add_eos(vocabulary, *token);
 }
 
-// Beside a tokenizer.model, added tokens are listed in files of their own.
+// A tokenizer.model does not hold the added tokens, so they are read from added_tokens.json and
+// tokenizer_config.json.
 void add_listed_tokens(const fs::path& folder, const Fields& config, Vocabulary& vocabulary) {
   const fs::path path = folder / "added_tokens.json";
   const Json json = read_optional_json(path);
@@ -64,7 +66,8 @@ void add_listed_tokens(const fs::path& folder, const Fields& config, Vocabulary&
   }
 }
 
-// The first pair that the model has tokens for, or else the usual one.
+// Returns the first known pair of markers that the model has tokens for, or else <think> and
+// </think>.
 Markers find_markers(const Vocabulary& vocabulary) {
   constexpr std::array<std::pair<const char*, const char*>, 3> kKnown{
       {{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}, {"<thought>", "</thought>"}}};
@@ -85,14 +88,16 @@ std::string template_source(const fs::path& folder, const Fields& config) {
   const Json* stored = config.find("chat_template");
   if (!stored) return {};
   std::string source;
-  for (const Json& entry : *stored) {  // A string iterates as a list of one.
+  // Iterating over a single string visits it once, so this handles both one template and a list.
+  for (const Json& entry : *stored) {
     const Json& text = entry.contains("template") ? entry["template"] : entry;
     if (text.is_string()) source += text.get<std::string>();
   }
   return source;
 }
 
-// A template writes a line break as itself, or escaped within a string.
+// Returns the line breaks that follow the closing marker in a chat template's source. The source
+// may have them literally, or escaped within a string.
 std::string_view line_breaks_after(const std::string& close, const std::string& source) {
   const auto has = [&](const char* after) {
     return source.find(close + after) != std::string::npos;
@@ -105,7 +110,8 @@ std::string_view line_breaks_after(const std::string& close, const std::string& 
 
 void Vocabulary::finish() {
   markers = std::make_shared<Markers>(find_markers(*this));
-  // Where a marker does not count as one it is text, which a special token would not show.
+  // A marker is ordinary text where it cannot open or close a thought, such as within an answer. A
+  // special token would be hidden there, so the markers' tokens are made text tokens.
   for (const std::string& marker : {markers->open, markers->close}) {
     const std::optional<Token> token = find(marker);
     if (token && !is_eos(*token)) pieces[*token].kind = TokenKind::kText;
@@ -127,7 +133,7 @@ bool Vocabulary::contains(Token token) const {
 
 bool Vocabulary::is_eos(Token token) const { return std::ranges::count(eos, token) > 0; }
 
-// Searches from the end, where added tokens are.
+// The search starts from the end, where the added tokens are.
 std::optional<Token> Vocabulary::find(std::string_view bytes) const {
   for (Token token = count_of(pieces) - 1; token >= 0; --token) {
     if (contains(token) && pieces[token].bytes == bytes) return token;
@@ -142,7 +148,8 @@ std::vector<Token> Vocabulary::spell(std::string_view text) const {
     Token best = 0;
     for (Token token = 0; token < count_of(pieces); ++token) {
       const std::string& piece = pieces[token].bytes;
-      // Of equal pieces the later wins, since SentencePiece's fallback bytes come first.
+      // Among equal pieces the later id wins, since SentencePiece's byte-fallback tokens come
+      // first.
       if (piece.size() < longest || !text.starts_with(piece)) continue;
       longest = piece.size();
       best = token;

@@ -14,59 +14,83 @@
 namespace reasoning_core {
 
 enum class TokenKind : std::uint8_t {
-  kAbsent,  // A padding row of the model, or a gap in the tokenizer's ids.
+  // The id has no token. It is a padding row of the model, or a gap in the tokenizer's ids.
+  kAbsent,
   kText,
-  kSpecial,  // Part of the raw text, but of neither the answer nor the reasoning.
+  // A special token appears in the raw text, but in neither the answer nor the reasoning.
+  kSpecial,
 };
 
+// A Piece is what one token id decodes to. Its bytes may be only part of a UTF-8 character.
 struct Piece {
   std::string bytes;
   TokenKind kind = TokenKind::kAbsent;
 };
 
-// The texts around thinking. With an empty `open`, every turn starts in it.
+// Markers holds the texts that open and close a model's thinking. If `open` is empty, every turn
+// starts in thinking.
 struct Markers {
   bool operator==(const Markers&) const = default;
 
   std::string open = "<think>";
   std::string close = "</think>";
-  std::vector<Token> closer;  // Spells `close`. Empty if the vocabulary cannot.
-  // A model that has a token for its marker does not mean the marker when it spells it in pieces.
+  // These tokens spell `close`. The list is empty if the vocabulary cannot spell it.
+  std::vector<Token> closer;
+  // These flags say whether the model has a single token for each marker. If it does, only that
+  // token counts as the marker, and the same text in several tokens is ordinary text.
   bool open_is_token = false;
   bool close_is_token = false;
 };
 
-// What each token id stands for. Encoding text is the caller's job.
+// A Vocabulary says what each token id stands for. The core uses it to decode tokens to text, and
+// to find the tokens of a few fixed phrases. Tokenising a prompt is left to the engine's caller.
 struct Vocabulary {
   std::vector<Piece> pieces;  // [vocab_size]
+  // These are all the end-of-sequence tokens.
   std::vector<Token> eos;
-  // SentencePiece puts a space before the first word, which is not part of the text.
+  // This is true if the tokenizer puts a space before the first word, as SentencePiece does. That
+  // space is not part of the text.
   bool has_leading_space = false;
 
-  // Derived from `pieces` by finish().
-  std::vector<std::uint32_t> mask;  // A bit for each id that is not absent.
+  // finish() derives the fields of this group from `pieces`.
+  //
+  // The mask has bit `id % 32` of word `id / 32` set for each id that is not absent.
+  std::vector<std::uint32_t> mask;
+  // This is true if any id is absent.
   bool has_gaps = false;
+  // These are the model's own thinking markers.
   std::shared_ptr<const Markers> markers;
-  std::vector<Token> wait;        // Spells "Wait".
-  std::vector<Token> wrap_up;     // Spells the sentence that a landing feeds by default.
-  std::vector<Token> line_break;  // Spells "\n".
+  // These tokens spell "Wait".
+  std::vector<Token> wait;
+  // These tokens spell the sentence that the engine feeds by default before it closes a thought.
+  std::vector<Token> wrap_up;
+  // These tokens spell "\n".
+  std::vector<Token> line_break;
 
-  // The line breaks that the chat template puts between a thought and its answer.
+  // These tokens spell the line breaks that the chat template puts between a thought and its
+  // answer.
   std::vector<Token> after_closer;
 
+  // Fills in the derived fields, once `pieces` and `eos` are complete.
   void finish();
   bool contains(Token token) const;
   bool is_eos(Token token) const;
+  // Returns the highest id whose piece is exactly `bytes`, if there is one.
   std::optional<Token> find(std::string_view bytes) const;
-  // Takes the longest piece each time. Empty if some byte has no token.
+  // Returns tokens that decode to `text`, by taking the longest matching piece each time. The
+  // tokenizer might split the text differently. The result is empty if some byte has no token.
   std::vector<Token> spell(std::string_view text) const;
-  // Markers that a caller chose, either of which may be the model's own.
+  // Builds the Markers for texts that a caller chose. Either text may be the model's own marker,
+  // and can then still count as a single token.
   Markers markers_of(std::string open, std::string close, std::vector<Token> closer) const;
+  // Returns a token's bytes. If the token `starts_text`, the tokenizer's leading space is removed.
   std::string_view bytes(Token token, bool starts_text) const;
+  // Returns the text of `tokens` as valid UTF-8, including special tokens.
   std::string decode(std::span<const Token> tokens) const;
 };
 
-// Reads tokenizer.json or else tokenizer.model, and the end-of-sequence ids of every config.
+// Reads the vocabulary from the folder's tokenizer.json, or else from its tokenizer.model. The
+// end-of-sequence ids are collected from all of the folder's configuration files.
 Vocabulary read_vocabulary(const std::filesystem::path& folder, int vocab_size);
 
 }  // namespace reasoning_core

@@ -9,21 +9,24 @@
 
 namespace reasoning_core {
 
-// Holds an answer to a language, such as a JSON schema's. The thinking before it is free.
+// A Constraint is the interface for constrained decoding. It restricts a run's answer to a formal
+// language, such as the documents that match a JSON schema. The thinking before the answer is not
+// restricted. Callers pass an implementation in RunOptions::constraint.
 //
-// The engine calls these on threads of its own, without its lock, and they must not call it. A run
-// sits out the steps for which its mask is not ready. An exception ends the one run, with
-// kArgument.
+// The engine calls these methods on its own threads, without holding its lock, and they must not
+// call back into the engine. A run is left out of each forward pass for which its token mask is not
+// ready. An exception from a method ends only that run, with kArgument.
 class RC_PUBLIC Constraint {
  public:
   virtual ~Constraint() = default;
 
-  // Each run works on a copy. It may be called from several threads at once.
+  // Returns a copy in the same state. Each run works on its own copy. Several threads may call
+  // clone() on one object at once.
   virtual std::unique_ptr<Constraint> clone() const = 0;
-  // Sets bit `token % 32` of word `token / 32` for each token that may come next. An
-  // end-of-sequence token is among them once the answer may end. `mask` starts as zeros.
+  // Sets bit `token % 32` of word `token / 32` of `mask` for each token that may come next. Once
+  // the answer may end, that must include an end-of-sequence token. `mask` is all zeros on entry.
   virtual void allowed(std::span<std::uint32_t> mask) = 0;
-  // Throws if the token was not allowed.
+  // Advances the state past `token`. Throws if the token was not allowed.
   virtual void accept(Token token) = 0;
 };
 

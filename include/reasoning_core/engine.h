@@ -1,8 +1,13 @@
-// The engine and its handles.
+// The C++ API's main header. An Engine loads a model and keeps trees of token sequences that share
+// their KV cache. A Node is a handle to a finished part of a tree, and a Run is a handle to work in
+// progress.
 //
-// Every method may be called from any thread, and none waits for a step of the model unless it
-// says so. Handles are cheap to copy and may outlive the engine. When the last handle into a tree
-// goes, the tree closes.
+// A node's "path" is all the tokens from the root of its tree to the node's end. A "step" is one
+// forward pass of the model. A "page" is the unit of the KV cache, and covers 32 token positions.
+//
+// Every method may be called from any thread, and none waits for a step unless its comment says so.
+// Handles are cheap to copy and may outlive the engine. A tree closes when the last handle to any
+// of its nodes or runs is destroyed.
 #pragma once
 
 #include <chrono>
@@ -27,59 +32,75 @@ struct Job;
 struct NodeState;
 class Run;
 
-// An immutable stretch of tokens in a tree. Reading always works. Computing on a node that is
-// pruned or closed throws kState.
+// A Node is an immutable sequence of tokens in a tree, which continues its parent's path. A node
+// can always be read. Starting work on a node that is pruned, or whose tree is closed, throws
+// kState.
 class RC_PUBLIC Node {
  public:
+  // Returns this node's own tokens and text, without those of its ancestors.
   Output output() const;
+  // Returns the parent, or nothing for a root.
   std::optional<Node> parent() const;
-  // In the order they were asked for, pruned ones included.
+  // Returns the children in the order in which they were requested, including pruned ones.
   std::vector<Node> children() const;
-  // Those that are sampling children of it now.
+  // Returns the runs that are currently sampling children of this node.
   std::vector<Run> runs() const;
   std::vector<Token> path_tokens() const;
+  // Returns the raw text of the whole path, with its thinking markers, special tokens and stops.
   std::string path_text() const;
-  // The answer of the last turn, over all its nodes. Only this node's stop is trimmed.
+  // Returns the answer of the path's last turn, joined over all the nodes of that turn. A stop
+  // string is trimmed only if it ended this node. Those that ended its ancestors stay in the text.
   std::string path_answer() const;
-  // The same, for its thinking.
+  // Returns the thinking of the path's last turn, joined and trimmed as in path_answer().
   std::string path_reasoning() const;
   bool pruned() const;
-  // Whether it is a prompt, or given text that brings the model to a new turn.
+  // Returns whether this node is a prompt, or appended text that brings the model to a new turn.
   bool starts_turn() const;
-  // Unique within its tree, and rising in the order that nodes were asked for. The root has 1.
+  // Returns an id that is unique within the tree. Ids rise in the order in which nodes were
+  // requested, and the root's id is 1.
   std::uint64_t id() const;
 
-  // Computes `tokens` after this node. The run's node holds them. A `history`, as in a Prompt,
-  // starts a new turn.
+  // Starts a prefill of `tokens` after this node. The run's node() is a new child that holds them.
+  // `history` has the same meaning as Prompt::history, and starts a new turn if it is above 0.
   Run append(std::span<const Token> tokens, int history = 0) const;
-  // A new sibling with the first `count` of this node's own tokens.
+  // Returns a new sibling that has the first `count` of this node's own tokens.
   Node at(int count) const;
-  // The run's values are the log-probability of each of `tokens` after this node.
+  // Starts a run whose values() are the log-probability of each of `tokens`, as a continuation of
+  // this node's path.
   Run score(std::span<const Token> tokens) const;
-  // The run's values are the log-probabilities of the next token, over the vocabulary.
+  // Starts a run whose values() are the log-probabilities of the next token, over the whole
+  // vocabulary.
   Run next_logprobs() const;
-  // The run's values are the last token's hidden state: what enters `layer` or, one past the last
-  // layer, the output after the final norm. -1 is that output, and so on backwards.
+  // Starts a run whose values() are the hidden state of the path's last token at the input of
+  // `layer`. One past the last layer selects the output of the final norm. Negative numbers count
+  // from the end, so -1 also selects that output.
   Run hidden(int layer = -1) const;
-  // Ends the runs below, and frees the pages that only this subtree used. Twice is harmless.
+  // Ends every run in this node's subtree, and frees the pages that only the subtree used. Calling
+  // it again is harmless.
   void prune() const;
-  // Hints, which change no result and do not wait. A pinned node's path is the last to leave the
-  // device, until it is unpinned or offloaded. offload() sends down the pages of this branch alone.
+  // pin(), prefetch() and offload() are hints to the cache. They change no result and do not wait.
+  //
+  // pin() makes this node's path the last to be evicted from the device, until the node is unpinned
+  // or offloaded.
   void pin(bool pinned = true) const;
+  // Starts to bring the pages of this node's path back from slower tiers.
   void prefetch() const;
+  // Starts to move the pages that only this branch uses to a slower tier.
   void offload() const;
 
-  // Every node of the tree, in the order they were asked for.
+  // Returns every node of the tree, in the order in which they were requested.
   std::vector<Node> tree_nodes() const;
-  // Writes all of them, atomically, with any bytes of the caller's. Runs that have not ended are
-  // left out.
+  // Writes the whole tree to a file, atomically. `note` may hold any bytes, and Engine::load_tree()
+  // returns it. Runs that have not ended are left out.
   void save_tree(const std::filesystem::path& path, const std::string& note = {}) const;
-  // The tokens that the tree may still generate; unset is any number. The runs of one call get
-  // equal shares. Runs land in time for an answer, and when none is left, starting one throws
+  // Sets how many more tokens the tree may generate, or removes the limit if `tokens` is unset. The
+  // runs that one call starts get equal shares of what is left. Runs close their thinking in time
+  // to leave tokens for an answer. Once the quota is spent, starting a run that samples throws
   // kQuota.
   void set_tree_quota(std::optional<std::int64_t> tokens) const;
+  // Returns what is left of the tree's quota, or nothing if it has no limit.
   std::optional<std::int64_t> tree_quota() const;
-  // Cancels the whole tree's runs and leaves its pages cached. Twice is harmless.
+  // Cancels all the runs of the tree, and leaves its pages cached. Calling it again is harmless.
   void close_tree() const;
 
  private:
@@ -91,33 +112,38 @@ class RC_PUBLIC Node {
   NodeState* state_;
 };
 
-// Work in progress. It always ends.
+// A Run is one piece of work in progress, such as sampling, a prefill or a score. Every run ends.
 class RC_PUBLIC Run {
  public:
   static constexpr std::size_t kUntilEnd = SIZE_MAX;
 
-  // Waits until the run has ended or has more than `tokens` tokens. False on time-out.
+  // Waits until the run has ended or has more than `tokens` tokens. Returns false on a time-out.
   bool wait(std::chrono::milliseconds timeout, std::size_t tokens = kUntilEnd) const;
   // Posts `key` to `notifier`, once, when wait() with the same `tokens` would return true.
   void notify(std::shared_ptr<Notifier> notifier, std::uint64_t key,
               std::size_t tokens = kUntilEnd) const;
-  // What has come since `position`, which moves on. Throws at the end of a run that failed.
+  // Returns the output that the run has produced since `position`, and advances `position`. If the
+  // run has failed, this throws its error once all its tokens have been read.
   Delta read(ReadPosition& position) const;
-  // That of the node which it will give.
+  // Returns the id that the run's node will have.
   std::uint64_t id() const;
-  // How many tokens it has so far.
+  // Returns the number of tokens that the run has so far.
   std::size_t tokens() const;
-  // The output so far.
+  // Returns the run's output so far.
   Output output() const;
-  // A node with the tokens so far, beside the one that the run will give. The run goes on.
+  // Returns a node with the tokens sampled so far, as a sibling of the node that the run will end
+  // with. The run continues.
   Node snapshot() const;
-  // Closes its thinking at the next token, or as soon as it opens. Harmless after the end.
+  // Closes the run's thinking at the next token, or as soon as thinking opens, so that an answer
+  // follows. It is harmless to call this after the run has ended.
   void land() const;
-  // Ends the run now and leaves its pages cached. Harmless after the end.
+  // Ends the run now and leaves its pages cached. It is harmless to call this after the run has
+  // ended.
   void cancel() const;
 
-  // These two wait for the end. They throw if the run failed, or if it was cut short and is of a
-  // kind that has no partial result (a prompt, an append or a score).
+  // node() and values() wait for the run to end, and return its result. They throw if the run
+  // failed. They also throw if the run was cancelled or pruned and is of a kind that has no partial
+  // result (a prompt, an append or a score).
   Node node() const;
   std::vector<float> values() const;
 
@@ -130,19 +156,25 @@ class RC_PUBLIC Run {
   std::shared_ptr<Job> job_;
 };
 
-// A plain request. Equal tokens, index and options give equal output.
+// A Prompt is the input of one request to Engine::generate(). Requests with equal tokens, index and
+// options produce equal output.
 struct Prompt {
   std::vector<Token> tokens;
+  // The index is mixed into the seed, so that requests with equal tokens can draw different
+  // samples.
   std::uint64_t index = 0;
-  // The first so many tokens are a chat's messages, in which a thinking marker is only text.
+  // The first `history` tokens are a chat's messages. A thinking marker among them is only text.
   int history = 0;
 };
 
+// A LoadedTree is the result of Engine::load_tree(). `note` is what was passed to
+// Node::save_tree().
 struct LoadedTree {
   Node root;
   std::string note;
 };
 
+// An Engine owns a model, its KV cache, and the thread that batches all runs into steps.
 class RC_PUBLIC Engine {
  public:
   // Loads config.json, the safetensors and the tokenizer's vocabulary from `folder`.
@@ -152,45 +184,56 @@ class RC_PUBLIC Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  // Cached KV is shared only between requests with an equal `cache_namespace`, and the batch and
-  // the pool are shared fairly between namespaces. A namespace may end in a zero byte and a salt,
-  // which divides its cache but neither its share nor its quota.
-  // The run's node is the root of a new tree. `priority` is for its prompt, appends and scores.
-  // `history` is as in a Prompt.
+  // Opens a new tree and starts the prefill of its prompt. The run's node() is the tree's root.
+  // `priority` applies to the tree's prompt, appends and scores. `history` has the same meaning as
+  // Prompt::history.
+  //
+  // A namespace identifies a tenant. Cached KV is shared only between trees with an equal
+  // `cache_namespace`, and the batch and the KV pool are divided fairly between namespaces. A
+  // namespace may end in a zero byte and a salt. Each salt has a separate cache, but all the salts
+  // of a namespace have one fair share and one quota between them.
   Run open_tree(std::span<const Token> prompt, const std::string& cache_namespace = {},
                 int priority = 0, int history = 0);
-  // Computes a prompt for other engines. The run ends once the remote store has its full pages, or
-  // cannot take them. Its one value is the number of tokens that the store has.
+  // Computes a prompt's KV for other engines to fetch from the remote store. The run ends once the
+  // store has the prompt's full pages, or cannot take them. Its values() hold one number, which is
+  // how many of the prompt's tokens the store has.
   Run prefill(std::span<const Token> prompt, const std::string& cache_namespace = {},
               int priority = 0);
-  // Starts `count` children of each node, all or none. Child i samples with `index + i`, and a
-  // node that is listed again goes on counting from there. Returns [node][child], flattened.
+  // Starts `count` runs that each sample a child, for each of `nodes`. Either all the runs start or
+  // none does. Child i of a node samples with the index `index + i` (see Prompt::index), and if a
+  // node is listed again, its numbering continues. Returns the runs as [node][child], flattened.
   std::vector<Run> expand(std::span<const Node> nodes, int count, const RunOptions& options,
                           std::uint64_t index = 0);
-  // Starts every prompt, or none. Each is a tree of one branch that closes when it ends.
+  // Starts one request for each prompt. Either all of them start or none does. A request is a tree
+  // with a single run, and the tree closes when that run ends.
   std::vector<Run> generate(std::span<const Prompt> prompts, const RunOptions& options,
                             const std::string& cache_namespace = {});
 
-  // From any model with the same vocabulary. KV is found or computed when a node is next used.
+  // Loads a tree that Node::save_tree() wrote under any model with the same vocabulary. The file
+  // holds no KV, so a node's KV is found in the cache or computed when the node is next used.
   LoadedTree load_tree(const std::filesystem::path& path);
 
-  // As Node::set_tree_quota, for all the trees of a namespace, first come first served.
+  // Works like Node::set_tree_quota(), but for all the trees of a namespace together. The
+  // namespace's runs take its tokens first come, first served.
   void set_quota(const std::string& cache_namespace, std::optional<std::int64_t> tokens);
+  // Returns what is left of the namespace's quota, or nothing if it has no limit.
   std::optional<std::int64_t> quota(const std::string& cache_namespace) const;
 
-  // The defaults of the model's generation_config.json, and a seed that is drawn anew.
+  // Returns options with the sampling defaults of the model's generation_config.json, and with a
+  // new random seed.
   RunOptions default_options() const;
-  // Special tokens included. Bytes that are not UTF-8 become U+FFFD.
+  // Returns the text of `tokens`, including special tokens. Bytes that are not UTF-8 become U+FFFD.
   std::string detokenize(std::span<const Token> tokens) const;
-  // What one token stands for, which may be part of a character.
+  // Returns the bytes that one token stands for, which may be only part of a UTF-8 character.
   std::string token_bytes(Token token) const;
   EngineInfo info() const;
   Stats stats() const;
   Latencies latencies() const;
-  // Frees the pages in memory that no node or run holds, and makes the drafters forget past runs.
+  // Frees the pages in memory that no node or run holds, and makes the speculative drafters forget
+  // past runs.
   void clear_cache();
   // Closes every tree, finishes writing to the caches, stops the threads and frees the model.
-  // Twice is harmless.
+  // Calling it again is harmless.
   void close();
 
  private:

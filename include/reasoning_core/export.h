@@ -1,4 +1,5 @@
-/* What the shared library exports. This header is C as well as C++. */
+/* RC_PUBLIC marks what the shared library exports, and RC_PRIVATE hides a member of an exported
+ * class. This header must compile as C as well as C++. */
 #pragma once
 
 #define RC_PUBLIC __attribute__((visibility("default")))

@@ -8,33 +8,42 @@
 
 namespace reasoning_core {
 
-// A value is the bytes of `body` and then those of `trailer`.
+// A RemoteItem is one key of a call to a RemoteStore, with the memory for its value. The stored
+// value is the bytes of `body` followed by those of `trailer`.
 struct RemoteItem {
-  std::string key;  // Printable ASCII, of at most 128 bytes.
+  // A key is printable ASCII, and has at most 128 bytes.
+  std::string key;
   std::span<std::byte> body{};
   std::span<std::byte> trailer{};
+  // The store sets this to report the item's outcome, as each method of RemoteStore describes.
   bool done = false;
 };
 
-// A store of keys and values that engines share pages through. It may lose or damage any value.
+// A RemoteStore is the interface to a key-value store through which engines share pages of KV
+// cache. Callers pass an implementation in EngineOptions::remote_store. The store may lose or
+// damage any value.
 //
-// The engine calls it from several threads of its own at once. A call throws if the store cannot be
-// reached. It must return or throw within some seconds, must leave the items' memory alone from
-// then on, and must not call the engine.
+// The engine calls the methods from several of its own threads at once. A method throws if the
+// store cannot be reached. It must return or throw within a few seconds, must not touch the items'
+// memory afterwards, and must not call the engine.
 class RC_PUBLIC RemoteStore {
  public:
   virtual ~RemoteStore() = default;
 
-  // Done for each key that has a value.
+  // Sets `done` on each item whose key has a value.
   virtual void exists(std::span<RemoteItem> items) = 0;
-  // Done for each value that is there, and has exactly the size of its item.
+  // Reads each value into its item's memory. Sets `done` on each item whose value exists and has
+  // exactly the size of `body` and `trailer` together.
   virtual void get(std::span<RemoteItem> items) = 0;
-  // Done for each key that now has a value, which may be an earlier one. Not done if it is full.
+  // Stores each item's value. Sets `done` on each item whose key has a value afterwards, even if
+  // that value was stored earlier. An item that is refused because the store is full is not `done`.
   virtual void put(std::span<RemoteItem> items) = 0;
+  // Deletes the values of the items' keys.
   virtual void remove(std::span<RemoteItem> items) = 0;
 
-  // For RDMA. All items lie in memory that was registered before the first call, and that stays
-  // registered until after the last.
+  // A store that uses RDMA can override register_memory() and unregister_memory(). All items lie in
+  // memory that the engine registers before its first call to the methods above, and unregisters
+  // after its last.
   virtual void register_memory(std::span<std::byte> /*memory*/) {}
   virtual void unregister_memory(std::span<std::byte> /*memory*/) noexcept {}
 };

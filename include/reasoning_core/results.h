@@ -1,3 +1,5 @@
+// These are the plain structs that the engine returns: the output of nodes and runs, and the
+// engine's statistics. governors.h defines the terms "governor" and "to land".
 #pragma once
 
 #include <array>
@@ -11,8 +13,11 @@
 
 namespace reasoning_core {
 
+// A FinishReason says why a run ended. kCapacity means that its path outgrew the KV cache.
 enum class FinishReason { kEos, kStop, kLength, kCancelled, kPruned, kCapacity };
+// A ThinkingEnd says why a thought closed. docs/thinking.md lists the causes of each value.
 enum class ThinkingEnd { kNatural, kBudget, kLoop, kConverged, kRequested, kLoad };
+// A GovernorKind names the limit or the governor that landed, stopped or pruned a run.
 enum class GovernorKind { kBudget, kLoop, kConfidence, kAnswerProbe, kValueHead, kQuota, kLoad };
 
 struct TokenLogprob {
@@ -21,39 +26,58 @@ struct TokenLogprob {
 };
 
 struct Usage {
-  int prompt_tokens = 0;  // The tokens on the path that this run did not sample.
-  int cached_tokens = 0;  // Those of them that it did not have to compute.
+  // This counts the tokens on the path that this run did not sample.
+  int prompt_tokens = 0;
+  // This counts the prompt tokens that the run did not have to compute.
+  int cached_tokens = 0;
   int completion_tokens = 0;
-  int reasoning_tokens = 0;  // Those of them that are thinking, without its markers.
-  int probe_tokens = 0;      // Decoded by an AnswerProbe, beside the completion.
+  // This counts the completion tokens that are thinking, without the thinking markers.
+  int reasoning_tokens = 0;
+  // This counts the tokens that an AnswerProbe decoded. They are not among the completion tokens.
+  int probe_tokens = 0;
 };
 
-// One node's own tokens. All text is valid UTF-8.
+// An Output describes one node's own tokens, without those of its ancestors. All its text is valid
+// UTF-8.
 struct Output {
   std::vector<Token> tokens;
-  // The model's own, before temperature and filters. Empty for tokens that were given.
+  // These are the model's own log-probabilities of `tokens`, before temperature and filters. The
+  // list is empty for a prompt or an append.
   std::vector<float> logprobs;
-  std::vector<std::vector<TokenLogprob>> top_logprobs;  // [token][rank], if asked for.
-  // If asked for, for each of the prompt's tokens but the first: the likeliest in its place, and
-  // then itself if it is not among them.
+  // If RunOptions::top_logprobs is above 0, this has the likeliest tokens at each position, as
+  // [token][rank].
+  std::vector<std::vector<TokenLogprob>> top_logprobs;
+  // If RunOptions::prompt_logprobs is set, this has a list for each token of the prompt except the
+  // first. Each list has the likeliest tokens at that position, followed by the prompt's own token
+  // if it is not among them.
   std::vector<std::vector<TokenLogprob>> prompt_logprobs;
-  // If asked for, of each token's distribution: its entropy in nats, and minus the mean of its 20
-  // largest log-probabilities.
+  // If signals were requested, `entropies` and `confidences` describe the distribution at each
+  // token. Entropy is in nats. Confidence is minus the mean of the 20 largest log-probabilities.
   std::vector<float> entropies;
   std::vector<float> confidences;
-  std::vector<int> forced_indices;  // Of the tokens that a governor fed in place of sampling.
-  std::string text;                 // The answer, cut at a stop.
+  // These are the indices in `tokens` of those that a governor fed in place of sampling.
+  std::vector<int> forced_indices;
+  // `text` is the answer and `reasoning` is the thinking. The answer is cut at a stop.
+  std::string text;
   std::string reasoning;
-  std::string text_with_reasoning;            // Both as they came, with the markers, cut at a stop.
-  std::string raw_text;                       // With markers, special tokens and stops.
-  std::optional<std::uint64_t> seed;          // Unset for tokens that were given.
-  std::optional<FinishReason> finish_reason;  // Unset unless a run ended here.
-  std::optional<ThinkingEnd> thinking_end;    // Set if thinking closed here.
-  std::optional<GovernorKind> governor;       // The last that landed, stopped or pruned the run.
+  // This has the thinking and the answer in their original order, with the markers, and is cut at a
+  // stop.
+  std::string text_with_reasoning;
+  // This is the text of all the tokens, including markers, special tokens and stops.
+  std::string raw_text;
+  // The seed is unset for a prompt or an append.
+  std::optional<std::uint64_t> seed;
+  // This is set only if a sampling run ended at this node.
+  std::optional<FinishReason> finish_reason;
+  // This is set only if a thought closed within this node.
+  std::optional<ThinkingEnd> thinking_end;
+  // This is the last governor that landed, stopped or pruned the run, if any did.
+  std::optional<GovernorKind> governor;
   Usage usage;
 };
 
-// A piece of a stream. The pieces join to the Output's fields of the same names.
+// A Delta is one piece of a run's stream, as Run::read() returns it. Concatenating a field over all
+// the pieces yields the Output field of the same name.
 struct Delta {
   std::string text;
   std::string reasoning;
@@ -61,39 +85,52 @@ struct Delta {
   std::vector<Token> tokens;
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> top_logprobs;
+  // This is true if the run has ended without an error, so that no more output will follow.
   bool last = false;
 };
 
-// How far one reader has come in a stream.
+// A ReadPosition records how much of a run's stream one reader has read. Run::read() advances it.
 struct ReadPosition {
   std::size_t tokens = 0;
   std::size_t bytes = 0;
 };
 
-// Pages are counted over all tiers, once for each tier that has them.
+// Stats is a snapshot of the engine's counters. A page is the unit of the KV cache, and a tier is a
+// place that stores pages: the device, the host, the disk or the remote store. The counts of live
+// and cached pages are sums over the device, the host and the disk, so a page is counted once for
+// each of those tiers that has it.
 struct Stats {
-  std::int64_t pages_live = 0;    // Held by a node or a run.
-  std::int64_t pages_cached = 0;  // Kept for reuse.
+  // A live page is held by a node or a run. A cached page is held by neither, and is kept for
+  // reuse.
+  std::int64_t pages_live = 0;
+  std::int64_t pages_cached = 0;
   std::int64_t pages_free = 0;
+  // `page_tokens` and `page_bytes` are the size of one page.
   std::int64_t page_tokens = 0;
   std::int64_t page_bytes = 0;
   std::int64_t pages_copied = 0;
   std::int64_t pages_evicted = 0;
-  std::int64_t tokens_computed = 0;    // Rows that wrote KV that was kept.
-  std::int64_t tokens_recomputed = 0;  // Those of them that replaced KV evicted from a live page.
-  std::int64_t tokens_cached = 0;      // The sum of Usage::cached_tokens.
+  // This counts the token positions for which the model computed KV that was kept.
+  std::int64_t tokens_computed = 0;
+  // This counts the computed tokens that replaced KV which had been evicted from a live page.
+  std::int64_t tokens_recomputed = 0;
+  // This is the sum of Usage::cached_tokens over all runs.
+  std::int64_t tokens_cached = 0;
   std::int64_t tokens_generated = 0;
   std::int64_t steps = 0;
   std::int64_t suspensions = 0;
   std::int64_t runs_running = 0;
   std::int64_t runs_waiting = 0;
 
-  // Guesses that the model was asked to verify, and those that were right.
+  // These count the speculative draft tokens that the model was asked to verify, and those it
+  // accepted.
   std::int64_t draft_tokens_proposed = 0;
   std::int64_t draft_tokens_accepted = 0;
-  std::int64_t draft_pages_live = 0;  // In the draft model's or head's own cache.
+  // This counts the live pages in the separate KV cache of the draft model or EAGLE-3 head.
+  std::int64_t draft_pages_live = 0;
 
-  // What each tier holds, and the pages that a run found there when it started or resumed.
+  // For each tier, `_bytes` is how much the tier holds, and `_hits` counts the pages that runs
+  // found there when they started or resumed.
   std::int64_t device_bytes = 0;
   std::int64_t device_bytes_live = 0;
   std::int64_t device_hits = 0;
@@ -101,18 +138,23 @@ struct Stats {
   std::int64_t host_bytes_live = 0;
   std::int64_t host_hits = 0;
   std::int64_t disk_bytes = 0;
-  std::int64_t disk_hits = 0;  // Pages read, ahead of need or not.
+  // This counts every page that was read from the disk, including those that were prefetched.
+  std::int64_t disk_hits = 0;
   std::int64_t disk_bytes_written = 0;
-  std::int64_t disk_errors = 0;  // Pages that were damaged, or could not be read or written.
+  // This counts the pages that were damaged, or could not be read or written.
+  std::int64_t disk_errors = 0;
   std::int64_t transfers_pending = 0;
-  std::int64_t remote_available = 0;  // 1 while there is a store that answers and is fast enough.
+  // This is 1 while there is a remote store that responds and is fast enough, and 0 otherwise.
+  std::int64_t remote_available = 0;
   std::int64_t remote_hits = 0;
   std::int64_t remote_bytes_written = 0;
-  std::int64_t remote_errors = 0;  // Outages, and pages that were damaged or refused.
+  // This counts the store's outages, and the pages that were damaged or that it refused.
+  std::int64_t remote_errors = 0;
 };
 
-// Durations in seconds. counts[i] is of those up to kBounds[i] that exceed the bound before it, and
-// the last count is of those that exceed every bound.
+// A Histogram counts durations in seconds. counts[i] is the number of durations that are at most
+// kBounds[i] and exceed every earlier bound, so the counts are not cumulative. The last count is
+// the number of durations that exceed all the bounds.
 struct Histogram {
   static constexpr std::array kBounds{0.001, 0.0025, 0.005, 0.01,  0.025,  0.05,   0.1,
                                       0.25,  0.5,    1.0,   2.5,   5.0,    10.0,   25.0,
@@ -121,25 +163,36 @@ struct Histogram {
   double sum = 0;
 };
 
-// Of the runs that sample, since the engine was made.
+// Latencies covers all the sampling runs since the engine was created.
 struct Latencies {
-  Histogram queue;           // Until a run first has a place in the batch.
-  Histogram prefill;         // From then until its first token.
-  Histogram decode;          // From then until its last, if it was not cancelled or pruned.
-  Histogram between_tokens;  // From one step that gives a run tokens to the next that does.
+  // This measures the time until a run first gets a place in the batch.
+  Histogram queue;
+  // This measures the time from when a run first gets a place in the batch until its first token.
+  Histogram prefill;
+  // This measures the time from a run's first token to its last. It leaves out runs that were
+  // cancelled or pruned.
+  Histogram decode;
+  // This measures the time between consecutive steps that produce tokens for a run.
+  Histogram between_tokens;
 };
 
+// EngineInfo describes the loaded model and the resources that the engine has for it.
 struct EngineInfo {
   std::string architecture;
-  std::string device;         // "cpu", or such as "cuda:0".
-  std::string arithmetic_id;  // Engines with equal ids give equal bits for one checkpoint.
+  // The device is "cpu", or a GPU such as "cuda:0".
+  std::string device;
+  // Engines with equal arithmetic ids produce bit-identical results from the same checkpoint.
+  std::string arithmetic_id;
   int threads = 0;
   int context_length = 0;
-  int vocab_size = 0;  // Rows of the output matrix, which may exceed the tokenizer's ids.
+  // This is the number of rows in the output matrix, which may exceed the tokenizer's number of
+  // ids.
+  int vocab_size = 0;
   int hidden_size = 0;
   int layers = 0;
   std::size_t weight_bytes = 0;
-  std::size_t kv_cache_bytes = 0;  // On the CPU, it includes the host cache.
+  // On the CPU, this size includes the host cache.
+  std::size_t kv_cache_bytes = 0;
   std::size_t host_cache_bytes = 0;
   std::size_t disk_cache_bytes = 0;
 };

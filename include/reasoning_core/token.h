@@ -4,6 +4,7 @@
 
 namespace reasoning_core {
 
+// A Token is an id in the model's vocabulary.
 using Token = std::int32_t;
 
 }  // namespace reasoning_core

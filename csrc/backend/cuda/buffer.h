@@ -6,20 +6,25 @@
 
 namespace reasoning_core::cuda {
 
-// Rows on the GPU, reused from step to step. The padding is zero, and kernels rely on that.
+// A BufferOf is a matrix of activations on the GPU, with one row for each token, which is reused
+// from step to step. Rows are padded with zeros to a multiple of kMatrixPadding columns, and the
+// kernels rely on those zeros.
 template <class Element>
 class BufferOf {
  public:
-  // The contents are not kept. `columns` is the same each time.
+  // Makes room for `rows` rows, which may lose the contents. `columns` must be the same in every
+  // call.
   void reserve(int rows, int columns, const Stream& stream) {
     stride_ = round_up(columns, kMatrixPadding);
     if (memory_.grow_to(rows * stride_ * sizeof(Element))) memory_.fill(0, stream);
   }
 
   Rows<Element> rows() const { return {memory_.data<Element>(), stride_}; }
+  // Returns a read-only view of the rows from `first` on.
   Rows<const Element> read(int first = 0) const { return {rows()[first], stride_}; }
 
-  float scale = 1;  // The true values are this many times the stored ones.
+  // The true values are the stored ones multiplied by this scale.
+  float scale = 1;
 
  private:
   DeviceMemory memory_;

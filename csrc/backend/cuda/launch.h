@@ -7,7 +7,9 @@
 
 namespace reasoning_core::cuda {
 
-// One call of a kernel, not yet made. Every kernel takes one struct, and has a grid of one row.
+// A Launch describes one call of a kernel, so that a LaunchQueue can make the call later or compare
+// it with a node of a CUDA graph. Every kernel takes a single struct as its argument, and has a
+// one-dimensional grid.
 struct Launch {
   const void* kernel = nullptr;
   int blocks = 0;

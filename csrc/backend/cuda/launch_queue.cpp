@@ -8,7 +8,8 @@ namespace {
 constexpr int kDefaultSharedBytes = 48 << 10;
 constexpr std::size_t kGraphsKept = 16;
 
-// Calls `use` with the launch as the runtime describes one. The runtime copies the arguments.
+// Calls `use` with the launch converted to cudaKernelNodeParams. The parameters need to be valid
+// only during that call, because the CUDA runtime copies the arguments.
 template <class Use>
 void with_parameters(Launch& launch, const Use& use) {
   void* arguments[] = {launch.arguments.data()};

@@ -8,17 +8,20 @@
 
 namespace reasoning_core::cuda {
 
-// Collects a step's launches, and makes them one by one or as a CUDA graph.
+// A LaunchQueue collects the kernel launches of one forward pass, and submits them to a stream
+// either one by one or as a CUDA graph.
 //
-// A graph is kept for a sequence of kernels. Before it runs, every node whose grid or arguments
-// differ is updated, so it can never run with stale ones, and one serves any batch size or depth.
+// Graphs are cached by their sequence of kernels. Before a cached graph runs, every node whose grid
+// or arguments have changed is updated. So a graph never runs with stale arguments, and one graph
+// serves any batch size or context length that uses the same kernels.
 class LaunchQueue {
  public:
   explicit LaunchQueue(const Stream& stream) : stream_(&stream) {}
 
   void add(const Launch& launch) { pending_.push_back(launch); }
   void clear() { pending_.clear(); }
-  // Both empty the queue.
+  // launch_each() and launch_as_graph() both submit the queued launches in order, and empty the
+  // queue.
   void launch_each();
   void launch_as_graph();
 
@@ -36,8 +39,10 @@ class LaunchQueue {
 
   const Stream* stream_;
   std::vector<Launch> pending_;
-  std::vector<const void*> allowed_;  // Kernels that may use more shared memory than the default.
-  std::list<Graph> graphs_;           // The most recently used first.
+  // These kernels have been allowed more shared memory than the default limit.
+  std::vector<const void*> allowed_;
+  // The cached graphs are ordered with the most recently used first.
+  std::list<Graph> graphs_;
 };
 
 }  // namespace reasoning_core::cuda

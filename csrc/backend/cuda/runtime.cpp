@@ -34,7 +34,8 @@ CurrentGpu::~CurrentGpu() {
 
 Stream::Stream() {
   cudaStream_t stream = nullptr;
-  // So that it never waits for the default stream, which the rest of the process may be using.
+  // The stream is non-blocking so that it never waits for the default stream, which the rest of the
+  // process may be using.
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
   stream_.reset(stream);
 }
@@ -93,7 +94,9 @@ void MappedMemory::allocate(std::size_t bytes, std::optional<int> numa_node) {
   memory_ = Mapping(bytes);
   if (numa_node) bind_to_numa_node({data(), bytes}, *numa_node);
   if (bytes == 0) return;
-  ::madvise(data(), bytes, MADV_DONTFORK);  // Copy-on-write would part our pages from the GPU's.
+  // The memory is kept out of forked children. Otherwise copy-on-write could move this process to
+  // new physical pages while the GPU still used the old ones.
+  ::madvise(data(), bytes, MADV_DONTFORK);
   if (const cudaError_t status = cudaHostRegister(data(), bytes, cudaHostRegisterMapped);
       status != cudaSuccess) {
     fail(ErrorCode::kCapacity, "cannot pin ", format_bytes(bytes),

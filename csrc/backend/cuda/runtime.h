@@ -1,4 +1,5 @@
-// CUDA's runtime, with every call checked and every resource owned.
+// The CUDA backend uses the CUDA runtime through these wrappers. They throw an Error when a call
+// fails, and release their resources on destruction.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,10 +15,13 @@
 namespace reasoning_core::cuda {
 
 std::string describe_error(cudaError_t status);
-// `doing` completes "CUDA failed while ...". Running out of memory is kCapacity.
+// Throws unless `status` is cudaSuccess. `doing` completes the message "CUDA failed while ...".
+// Running out of memory throws kCapacity, and any other failure throws kInternal.
 void check(cudaError_t status, const char* doing);
 
-// A destructor can do nothing about a failure, and the next call reports a lasting one.
+// Destroy is a std::unique_ptr deleter that calls kDestroy. It ignores the status, because a
+// destructor can do nothing about a failure, and the next CUDA call reports any error that
+// persists.
 template <auto kDestroy>
 struct Destroy {
   template <class T>
@@ -28,7 +32,9 @@ struct Destroy {
 template <class Pointer, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, Destroy<kDestroy>>;
 
-// Makes a GPU the thread's current one for a while. The thread may be the user's, with its own.
+// A CurrentGpu makes a GPU the calling thread's current device, and restores the previous device on
+// destruction. That matters because the thread may belong to the user, who may have selected
+// another GPU.
 class CurrentGpu {
  public:
   explicit CurrentGpu(int ordinal);
@@ -46,7 +52,8 @@ class Stream {
   Stream();
   cudaStream_t get() const { return stream_.get(); }
   void wait() const;
-  // The host's side must be pinned, and must stay as it is until the stream gets there.
+  // upload() and download() queue asynchronous copies to and from the GPU. The host memory must be
+  // pinned, and must be left alone until the stream has made the copy.
   void upload(void* to, const void* from, std::size_t bytes) const;
   void download(void* to, const void* from, std::size_t bytes) const;
 
@@ -59,7 +66,7 @@ class Event {
   Event();
   cudaEvent_t get() const { return event_.get(); }
   void record(const Stream& stream) const;
-  // Returns at once if it was never recorded.
+  // Waits until the stream reaches the event. Returns at once if the event was never recorded.
   void wait() const;
   double seconds_since(const Event& earlier) const;
 
@@ -67,6 +74,7 @@ class Event {
   Owned<cudaEvent_t, cudaEventDestroy> event_;
 };
 
+// Memory is the base of the growable buffers below. It owns one allocation, which kFree releases.
 template <auto kFree>
 class Memory {
  public:
@@ -77,7 +85,8 @@ class Memory {
   std::size_t size() const { return size_; }
 
  protected:
-  // Allocating waits for the whole GPU, so growth at least doubles.
+  // Replaces the allocation if it is smaller than `bytes`, and returns whether it did. Allocating
+  // synchronises with the whole GPU, so the size at least doubles each time.
   template <class Allocate>
   bool grow(std::size_t bytes, const Allocate& allocate) {
     if (bytes <= size_) return false;
@@ -98,18 +107,20 @@ class DeviceMemory : public Memory<cudaFree> {
  public:
   DeviceMemory() = default;
   explicit DeviceMemory(std::size_t bytes) { grow_to(bytes); }
-  // Whether it had to grow, which loses the contents.
+  // Ensures that the size is at least `bytes`. Returns true if the buffer had to grow, which loses
+  // its contents.
   bool grow_to(std::size_t bytes);
   void fill(int byte, const Stream& stream) const;
 };
 
 class PinnedMemory : public Memory<cudaFreeHost> {
  public:
-  // The contents are lost if it has to grow.
+  // Ensures that the size is at least `bytes`. If the buffer has to grow, its contents are lost.
   void grow_to(std::size_t bytes);
 };
 
-// Pinned host memory that kernels can also use in place.
+// MappedMemory is pinned host memory that kernels can also access in place. The host addresses it
+// by data(), and kernels by on_gpu().
 class MappedMemory {
  public:
   void allocate(std::size_t bytes, std::optional<int> numa_node);
@@ -122,7 +133,7 @@ class MappedMemory {
   std::byte* on_gpu_ = nullptr;
 };
 
-// Of the current GPU.
+// Returns the number of free bytes on the current GPU.
 std::size_t free_memory();
 
 }  // namespace reasoning_core::cuda

@@ -7,7 +7,8 @@
 namespace reasoning_core::cuda {
 namespace {
 
-constexpr std::size_t kUsualBytes = std::size_t{1} << 20;  // Few steps ever need more.
+// Both buffers start at this size, which few steps exceed.
+constexpr std::size_t kUsualBytes = std::size_t{1} << 20;
 
 }  // namespace
 
@@ -17,7 +18,8 @@ void StepIo::reserve(std::size_t upload_bytes, std::size_t download_bytes) {
   pinned_upload_.grow_to(upload_bytes);
   upload_.grow_to(upload_bytes);
   pinned_download_.grow_to(download_bytes);
-  // A sample that fails leaves part of its room unwritten, which is copied all the same.
+  // New memory is zeroed, because a sample that fails leaves part of its result unwritten, and that
+  // part is downloaded all the same.
   if (download_.grow_to(download_bytes)) download_.fill(0, *stream_);
 }
 

@@ -10,12 +10,19 @@
 
 namespace reasoning_core::cuda {
 
-// All that crosses the bus in a step: one upload before its kernels, and one download after them.
+// StepIo batches everything that one step (a forward pass) sends between the host and the GPU into
+// one upload before its kernels, and one download after them. Both buffers are addressed in 32-bit
+// words.
+//
+// A step calls clear(), then add() and expect() as often as it needs, and then upload(). After
+// launching its kernels it calls download(), waits for the stream, and reads its results with
+// downloaded().
 class StepIo {
  public:
   explicit StepIo(const Stream& stream);
 
   void clear();
+  // Appends a copy of `items` to the upload, and returns their place in it.
   template <class Items>
   WordRange add(const Items& items) {
     const auto bytes = std::as_bytes(std::span(items));
@@ -25,19 +32,22 @@ class StepIo {
     if (!bytes.empty()) std::memcpy(&words_[range.first], bytes.data(), bytes.size());
     return range;
   }
-  // Makes room in the download, and gives its first word.
+  // Reserves `words` words of the download, and returns the index of the first.
   int expect(int words);
 
-  // Ends the adding. Addresses on the GPU hold from here until the next clear().
+  // Queues the copy to the GPU, after which nothing more may be added. The GPU addresses from
+  // uploaded() and to_download() are valid from this call until the next clear().
   void upload();
   template <class T>
   const T* uploaded(WordRange range) const {
     return reinterpret_cast<const T*>(upload_.data<Word>() + range.first);
   }
+  // Returns the GPU address of the download's first word, for the kernels that write results.
   Word* to_download() const { return download_.data<Word>(); }
 
   void download() const;
-  // Once the stream has been waited for.
+  // Returns `count` results from the download. The caller must have waited for the stream since
+  // download().
   template <class T>
   std::span<const T> downloaded(int first_word, int count) const {
     return {reinterpret_cast<const T*>(pinned_download_.data<Word>() + first_word),

@@ -1,5 +1,11 @@
-// Paged attention for prefill and decode alike. A query's state moves from page to page in
-// position order, by arithmetic that involves no other query.
+// These are the CPU's paged attention kernels, which serve prefill and decoding alike.
+// backend/cpu/kernels.h describes the layouts, and backend/attention_plan.h defines tasks, visits
+// and spans.
+//
+// Each query has a "state", which is its online softmax: the weighted sum of the values so far, the
+// sum of the weights, and the "reference" that is subtracted from scores in place of their maximum.
+// The state is updated page by page in position order, by arithmetic that involves no other query,
+// so no result depends on the batch.
 #pragma once
 
 #include "backend/cpu/kernels.h"
@@ -9,20 +15,24 @@ namespace reasoning_core::cpu {
 namespace {
 
 constexpr int kPageVectors = kPageTokens / kLanes;
-// A register tile is kTileQueries by kTileVectors, and takes kPageVectors in one pass or more.
+// A register tile holds the sums of kTileQueries queries by kTileVectors vectors. It covers a
+// page's kPageVectors vectors in one or more passes.
 constexpr int kTileVectors = min(kPageVectors, kAccumulators / 2);
 constexpr int kTileQueries = min(6, kAccumulators / kTileVectors);
-// This many queries go through each stage together, so that one's latency hides behind the next.
+// This many queries go through each stage together, so that the latency of one query's work
+// overlaps with the next's.
 constexpr int kBlockQueries = 12;
-// Scores are in base 2 and are measured from a whole number, so rescaling is exact. That number
-// moves only when a score exceeds it by this much, which after the first page is rare.
+// Scores are in base 2 and the reference is a whole number, so rescaling a state is exact. The
+// reference is raised only when a score exceeds it by more than this, which is rare after the first
+// page.
 constexpr float kHeadroom = 8;
 
 RC_INLINE Floats read_kv(const std::int8_t* at) { return load_int8(at); }
 RC_INLINE Floats read_kv(const std::uint16_t* at) { return widen(load<Halves>(at)); }
 
-// Rows of floats. It fits two registers: a larger argument goes through the stack, and reading it
-// back there stalls for longer than a page's softmax takes.
+// Rows is a view of a matrix of floats. It must fit in two registers, because a larger argument is
+// passed on the stack, and reading it back from there stalls for longer than a page's softmax
+// takes.
 struct Rows {
   float* data;
   std::ptrdiff_t stride;
@@ -33,7 +43,8 @@ struct Rows {
   }
 };
 
-// c[query][kPageTokens] (+)= a[query][depth] * b[depth][kPageTokens]
+// Computes c[query][kPageTokens] = a[query][depth] * b[depth][kPageTokens] for kQueries queries. If
+// kAdd is true, the product is added to c instead.
 template <int kQueries, bool kAdd, class Element>
 [[gnu::noinline]] void multiply_page_tile(Rows a, Rows c, const Element* b, int depth,
                                           Prefetcher& upcoming) {
@@ -74,7 +85,7 @@ RC_INLINE void multiply_page(Rows a, Rows c, int queries, const Element* b, int 
   }
 }
 
-// Measures the state from `reference` on, which is not below its present one.
+// Rescales a state to a new `reference`, which must not be below its present one.
 RC_INLINE void rebase_state(const HeadShape& shape, float* state, float reference) {
   float& present = state[shape.padded_dim + kStateReference];
   const Floats factor = exp2(splat(present - reference));
@@ -84,7 +95,8 @@ RC_INLINE void rebase_state(const HeadShape& shape, float* state, float referenc
   present = reference;
 }
 
-// Turns one query's scores on a page into weights. Only the first `visible` count.
+// Replaces one query's scores on a page with their softmax weights, and adds those to the sums in
+// its state. Positions from `visible` on are masked.
 RC_INLINE void weigh_scores(const HeadShape& shape, float* scores, int visible, float* state) {
   Floats values[kPageVectors];
   RC_UNROLL for (int v = 0; v < kPageVectors; ++v) values[v] = load(scores + v * kLanes);
@@ -115,7 +127,8 @@ RC_INLINE void scale_scores(float* scores, int queries, const float* by_position
   }
 }
 
-// Consecutive queries of a task, on one page.
+// Updates the states of `count` consecutive queries of a task with one page. Query i sees the
+// page's first visible[i] positions.
 template <class Element>
 RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const int* visible,
                             int count, const Element* keys, Prefetcher& upcoming) {
@@ -127,8 +140,8 @@ RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const i
   if (shape.int8) scale_scores(memory, count, scales);
   for (int i = 0; i < count; ++i) weigh_scores(shape, scores[i], visible[i], states[i]);
   if (shape.int8) scale_scores(memory, count, scales + kPageTokens);
-  // A value beyond a query's last position is never read, since 0 times NaN is not 0. So queries
-  // go together only while they see the same positions.
+  // A value beyond a query's last position must never be read, since it may be NaN and 0 times NaN
+  // is not 0. So queries are multiplied together only if they see the same positions.
   for (int first = 0, end = 0; first < count; first = end) {
     while (end < count && visible[end] == visible[first]) ++end;
     for (int dim = 0; dim < shape.padded_dim; dim += kPageTokens) {
@@ -138,7 +151,8 @@ RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const i
   }
 }
 
-// `q` and `states` start at the visit's first query.
+// Updates the states of all the visit's queries with its page. `q` and `states` start at the
+// visit's first query.
 template <class Element>
 void attend_page(const AttentionTask& task, const AttentionPlan::Visit& visit, Rows q, Rows states,
                  const Element* keys, Prefetcher& upcoming) {
@@ -160,8 +174,8 @@ void attend_page(const AttentionTask& task, const AttentionPlan::Visit& visit, R
   }
 }
 
-// Gathers one KV head's queries, scaled so that scores come out in base 2, and empties their
-// states.
+// Copies one KV head's queries to `q`, scaled so that their scores come out in base 2, and resets
+// their states.
 void start_queries(const AttentionTask& task, int kv_head, float* q, float* state) {
   const HeadShape shape = task.shape;
   const float scale = kLog2E / __builtin_sqrtf(static_cast<float>(shape.head_dim));
@@ -212,6 +226,7 @@ void attend(const AttentionTask& task) {
   }
 }
 
+// Merges a query's state for one span into `total`, its state for the spans before.
 void fold_state(const HeadShape& shape, const float* span, float* total) {
   const int reference = shape.padded_dim + kStateReference;
   if (span[reference] > total[reference]) rebase_state(shape, total, span[reference]);
@@ -221,6 +236,8 @@ void fold_state(const HeadShape& shape, const float* span, float* total) {
   }
 }
 
+// Writes a query's attention output, which is the weighted sum of the values divided by the sum of
+// the weights.
 void finish_state(const HeadShape& shape, const float* __restrict total, float* __restrict out) {
   const float scale = 1 / sum_lanes(load(total + shape.padded_dim + kStateSums));
   for (int i = 0; i < shape.head_dim; ++i) out[i] = total[i] * scale;

@@ -1,5 +1,9 @@
-// Each output is one chain of multiply-adds over the inputs, in order; in int8, one chain for each
-// group, scaled and added in order. Tiles only choose which chains run side by side, so no result
+// These kernels multiply rows of activations by a PackedMatrix of weights. backend/cpu/kernels.h
+// describes how the matrix is divided into panels and blocks.
+//
+// Each output is computed as one "chain" of multiply-adds over the inputs, in order. With int8
+// weights there is one chain for each group of inputs that shares a scale, and the groups are
+// scaled and added in order. Tiling only chooses which chains run side by side, so no result
 // depends on the number of rows.
 #pragma once
 
@@ -10,14 +14,18 @@ namespace reasoning_core::cpu {
 namespace {
 
 constexpr int kTileRows = min(6, kAccumulators / 2);
-// Much further ahead than this, a prefetch competes with the hardware's own.
+// With few rows, weights are prefetched this far ahead. A prefetch much further ahead competes with
+// the hardware's own.
 constexpr std::size_t kNearPrefetchBytes = 768;
 
-// One input's weights in a panel.
+// A WeightPair has one value for each output of a panel, in two vectors. It holds either one
+// input's weights or one row's sums.
 struct WeightPair {
   Floats low, high;
 };
 
+// Each of the Panel types below reads one format of weights. read() widens one input's weights to
+// floats, kStride is their size in bytes, and kScaled says whether each group of inputs has scales.
 struct Bf16Panel {
   static constexpr bool kScaled = false;
   static constexpr std::size_t kStride = sizeof(Words);
@@ -71,7 +79,7 @@ RC_INLINE void write_outputs(const Matmul& product, int row, int panel, WeightPa
   store(out + kLanes, sums.high);
 }
 
-// The sums of kRows rows with kPanels panels.
+// A Tile holds, in registers, the running sums of kRows rows for the outputs of kPanels panels.
 template <int kRows, int kPanels>
 struct Tile {
   WeightPair sums[kRows][kPanels];
@@ -84,7 +92,7 @@ struct Tile {
   }
 };
 
-// Where a tile has got to in its operands.
+// Operands holds a tile's current positions in the activations and the weights.
 template <int kPanels>
 struct Operands {
   const float* in;
@@ -94,7 +102,7 @@ struct Operands {
   Prefetcher prefetchers[kPanels];
 };
 
-// Adds `count` inputs.
+// Adds the products of the next `count` inputs to the tile, and advances `at` past them.
 template <class Panel, int kRows, int kPanels>
 RC_INLINE void accumulate(Tile<kRows, kPanels>& tile, Operands<kPanels>& at, std::ptrdiff_t count) {
   const auto add_input = [&](std::ptrdiff_t k) RC_INLINE_LAMBDA {
@@ -138,7 +146,8 @@ template <class Panel, int kRows, int kPanels>
                                      Prefetcher* upcoming) {
   const PackedMatrix& matrix = product.matrix;
   Tile<kRows, kPanels> tile{};
-  // Other cores have read these lines. Claiming them takes as long as a miss, so it starts now.
+  // Other cores have read the cache lines of the outputs. Gaining write access to them takes as
+  // long as a cache miss, so it is requested before the arithmetic.
   tile.for_each([&](int r, int p, WeightPair& /*sums*/) RC_INLINE_LAMBDA {
     __builtin_prefetch(outputs_of(product, first_row + r, first_panel + p * matrix.blocks), 1);
   });
@@ -165,15 +174,16 @@ template <class Panel, int kRows, int kPanels>
   });
 }
 
-// Both panels at once, for more chains in flight, if their sums and weights fit the registers.
+// A tile takes both panels of a block at once if their sums and weights fit in the registers, since
+// that keeps more independent chains in flight.
 constexpr int panels_in_tile(int rows) { return 4 * (rows + 1) + 2 <= kRegisters ? 2 : 1; }
 
 template <class Panel>
 void multiply_block(const Matmul& product, int block) {
   const PackedMatrix& matrix = product.matrix;
   const int tiles = (product.rows + kTileRows - 1) / kTileRows;
-  // With few rows the wait is for memory, which a prefetch just ahead serves best. With more there
-  // is time to fetch the whole next panel meanwhile.
+  // With few rows the product is bound by memory, and a prefetch just ahead works best. With more
+  // rows there is time to fetch the whole next panel during the arithmetic.
   const std::size_t lead = product.rows <= 2 ? kNearPrefetchBytes : matrix.panel_bytes;
   const auto next_after = [&](int panel) {
     return spread_prefetch(matrix.data + panel * matrix.panel_bytes + lead, matrix.panel_bytes,

@@ -1,5 +1,8 @@
-// With many rows, 16-bit weights are widened once for all of them, a stretch of inputs at a time.
-// The chains are those of matmul.h, and rest in memory between stretches, so the bits are the same.
+// This variant of the product in matmul.h is for 16-bit weights and many rows. It converts
+// ("widens") the weights to float32 once for all the rows, instead of once for each tile of rows.
+// It works on a "stretch" of at most kWidenedInputs inputs at a time, and keeps the running sums in
+// memory between stretches. Each output has the same multiply-adds in the same order as in
+// matmul.h, so the results are bit-identical.
 #pragma once
 
 #include "backend/cpu/kernels/matmul.h"
@@ -7,7 +10,8 @@
 namespace reasoning_core::cpu {
 namespace {
 
-// With 16 lanes, widening takes the multipliers' own ports. With fewer it has others.
+// Widening once pays only with 16 lanes, where widening competes with the multiply-adds for
+// execution ports. With fewer lanes it runs on other ports.
 constexpr bool kWidensOnce = kLanes == 16;
 constexpr int kLeastWidenedRows = 40;
 constexpr std::ptrdiff_t kBlockOutputs = 4 * kLanes;
@@ -20,7 +24,8 @@ RC_INLINE void store_pair(float* to, WeightPair pair) {
 
 RC_INLINE WeightPair load_pair(const float* from) { return {load(from), load(from + kLanes)}; }
 
-// A stretch of a block's weights, as [input][kBlockOutputs] floats.
+// Widened reads one stretch of a block's weights from scratch memory, where they lie as
+// [input][kBlockOutputs] floats.
 struct Widened {
   RC_INLINE WeightPair read(std::ptrdiff_t k, int p) const { return load_pair(place(k, p)); }
   RC_INLINE float* place(std::ptrdiff_t k, int p) const {
@@ -29,7 +34,8 @@ struct Widened {
   float* floats;
 };
 
-// The first tile fills it, so that the stores hide behind its arithmetic.
+// Widening reads packed weights, and also stores the floats in `into`. The first tile of rows reads
+// through it, so that the stores overlap with that tile's arithmetic.
 template <class Panel>
 struct Widening {
   RC_INLINE WeightPair read(std::ptrdiff_t k, int p) const {
@@ -41,7 +47,7 @@ struct Widening {
   Widened into;
 };
 
-// sums[kRows][kBlockOutputs] += in[kRows][count] * weights[count][kBlockOutputs]
+// Computes sums[kRows][kBlockOutputs] += in[kRows][count] * weights[count][kBlockOutputs].
 template <int kRows, class Weights>
 [[gnu::noinline]] void multiply_widened_tile(const float* in, std::ptrdiff_t in_stride,
                                              const Weights weights, std::ptrdiff_t count,
@@ -70,7 +76,8 @@ template <int kRows, class Weights>
   });
 }
 
-// Calls body(row, panel, its sums) for rows [first, end) of a block.
+// Calls body(row, panel, pointer to their sums) for each row in [first, end) and both panels of a
+// block.
 template <class Body>
 RC_INLINE void for_each_sum(const Matmul& product, int block, int first, int end, float* sums,
                             const Body& body) {

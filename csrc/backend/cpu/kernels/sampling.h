@@ -1,3 +1,6 @@
+// These are the vectorised passes over the vocabulary that the CPU's sampler is built from. The
+// Kernels struct in backend/cpu/kernels.h has their contracts. A "weight" is an unnormalised
+// probability.
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
@@ -16,7 +19,9 @@ float max_value(const float* values, int size) {
   return max_lane(max(even, odd));
 }
 
-// Sums in two levels, so that 150,000 small terms are not lost against one large one.
+// Sums the vectors term(i) for i from 0 to `size` in steps of kLanes. Short ranges are summed in
+// floats and their totals in a double, so that 150,000 small terms are not rounded away against one
+// large one.
 template <class Term>
 RC_INLINE float sum_terms(int size, const Term& term) {
   constexpr int kRun = 64 * kLanes;
@@ -60,13 +65,17 @@ int find_from(const float* values, int start, int size, float floor) {
   return i;
 }
 
-// The Gumbel-max draw, as a race: token i waits -log(1 - u_i) / weight_i, with u_i a hash of the
-// key and i, and the first to arrive wins. The wait is at least u_i / weight_i, which rules out
-// all but a few tokens without a logarithm.
+// Samples a token by the Gumbel-max trick, in the form of an exponential race. Token i arrives at
+// the time -log(1 - u_i) / weight_i, where u_i is a uniform number hashed from the key and i, and
+// the first token to arrive wins. That time is at least u_i / weight_i, a bound that rules out all
+// but a few tokens without computing a logarithm.
 int draw(const float* weights, int size, float floor, std::uint64_t noise_key) {
   int winner = -1;
+  // A token's speed is the reciprocal of its arrival time.
   double best_speed = 0;
-  float bar = 0;  // best_speed over 2^31, and a little less against rounding.
+  // A token can win only if its weight is at least its integer noise times this bar. The bar is
+  // best_speed / 2^31, lowered a little to allow for rounding.
+  float bar = 0;
   for (int i = 0; i < size; i += kLanes) {
     const Floats values = load(weights + i);
     if (!any(values >= floor)) continue;

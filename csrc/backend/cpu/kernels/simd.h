@@ -1,7 +1,10 @@
-// The compiler's vector types at the build's width, and the few operations they do not cover.
+// The CPU kernels are written with the vector types in this header, and compiled once for each
+// instruction set. The types are the compiler's own vector extensions, at the width of that
+// instruction set. The functions supply the few operations that the extensions lack.
 //
-// Everything under kernels/ has internal linkage and calls no inline function from elsewhere. The
-// linker keeps one copy of such a function, and might keep the one with AVX-512 in it.
+// Everything under kernels/ must have internal linkage and must call no inline function from
+// elsewhere. The linker keeps only one copy of such a function, and might keep the AVX-512 copy for
+// use on a CPU that cannot run it.
 #pragma once
 
 #include <cstddef>
@@ -16,13 +19,15 @@
 
 #define RC_INLINE [[gnu::always_inline]] inline
 #define RC_INLINE_LAMBDA __attribute__((always_inline))
-// For loops over a register tile, whose arrays must become registers.
+// RC_UNROLL marks a loop over a register tile, which must be fully unrolled for its arrays to be
+// kept in registers.
 #define RC_UNROLL _Pragma("GCC unroll 24")
 
 namespace reasoning_core::cpu {
 namespace {
 
-// kAccumulators is how many of the registers a tile may fill with sums.
+// kLanes is the number of floats in a vector, kRegisters is the number of vector registers, and
+// kAccumulators is how many of those a tile may fill with sums.
 #if defined(RC_ISA_AVX512) || defined(RC_ISA_WIDE)
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
@@ -67,7 +72,8 @@ RC_INLINE void store(void* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
 }
 
-// Subtracting zero is exact even for -0, so it compiles to a plain broadcast.
+// Returns `value` in every lane. Subtracting zero is exact even for -0, so this compiles to a plain
+// broadcast.
 RC_INLINE Floats splat(float value) { return value - Floats{}; }
 
 RC_INLINE Ints lane_numbers() {
@@ -77,7 +83,7 @@ RC_INLINE Ints lane_numbers() {
 
 #if defined(RC_ISA_AVX512)
 
-// The masked forms avoid a false warning about the plain ones in GCC 12.
+// The masked intrinsics are used because the plain ones cause a false warning in GCC 12.
 constexpr __mmask16 kAllLanes = 0xFFFF;
 RC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 RC_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
@@ -123,7 +129,8 @@ RC_INLINE Halves narrow(Floats values) { return bits_as<Halves>(vcvt_f16_f32(val
 
 #else
 
-// Two roundings. The build turns contraction off, so it is the same two everywhere.
+// This portable version rounds twice. The build turns floating-point contraction off, so it rounds
+// in the same way everywhere.
 RC_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 RC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 RC_INLINE bool any(Ints mask) {
@@ -131,7 +138,8 @@ RC_INLINE bool any(Ints mask) {
   for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane];
   return bits != 0;
 }
-// Scaling by 2^112 moves the exponent's bias between 15 and 127, and handles subnormals.
+// Multiplying by 2^112 changes the exponent's bias from 15 to 127, and also handles subnormals.
+// narrow() does the reverse.
 RC_INLINE Floats widen(Halves halves) {
   const Words bits = __builtin_convertvector(halves, Words);
   const Floats magnitude = bits_as<Floats>((bits & 0x7fffU) << 13) * 0x1p112F;
@@ -150,7 +158,7 @@ RC_INLINE Halves narrow(Floats values) {
 
 #endif
 
-// As in max(), a NaN in the second operand comes through.
+// As in max(), a NaN in the second operand is returned.
 RC_INLINE Floats min(Floats a, Floats b) { return -max(-a, -b); }
 RC_INLINE constexpr int min(int a, int b) { return a < b ? a : b; }
 RC_INLINE constexpr int max(int a, int b) { return a > b ? a : b; }
@@ -167,9 +175,11 @@ RC_INLINE float max_lane(Floats values) {
   return peak;
 }
 
-// 2^x for x up to 127, to 2e-7 of its value. Exact at whole numbers, and 0 from -127 down.
+// Returns 2^x for x up to 127, with a relative error of at most 2e-7. The result is exact at whole
+// numbers, and is 0 from -127 down.
 RC_INLINE Floats exp2(Floats x) {
-  // Adding this rounds to a whole number, and leaves it, biased as an exponent, in the low bits.
+  // Adding this constant rounds x to a whole number, and leaves that number plus the exponent's
+  // bias in the low bits of the sum.
   constexpr float kRounder = 0x1.8p23F + 127;
   x = max(splat(-127), x);
   const Floats shifted = x + kRounder;
@@ -177,7 +187,7 @@ RC_INLINE Floats exp2(Floats x) {
   Floats series = fma(splat(1.32647273e-3F), fraction, splat(9.67151299e-3F));
   series = fma(series, fraction, splat(5.55073358e-2F));
   series = fma(series, fraction, splat(2.40222424e-1F));
-  // NOLINTNEXTLINE(modernize-use-std-numbers): fitted, and only near ln 2.
+  // NOLINTNEXTLINE(modernize-use-std-numbers): This coefficient is fitted, and only near ln 2.
   series = fma(series, fraction, splat(6.93147004e-1F));
   series = fma(series, fraction, splat(1));
   return series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
@@ -185,8 +195,9 @@ RC_INLINE Floats exp2(Floats x) {
 
 constexpr int kCacheLine = 64;
 
-// Spreads the fetching of what comes next evenly over the iterations of an inner loop, so that
-// memory works while the arithmetic does. The address may be past the end of anything.
+// A Prefetcher spreads the prefetching of the next data evenly over the iterations of an inner
+// loop, so that memory traffic overlaps with arithmetic. Its address is only ever prefetched, so it
+// may run past the end of any buffer.
 struct Prefetcher {
   std::uintptr_t address;
   std::uintptr_t stride;
@@ -197,6 +208,7 @@ struct Prefetcher {
   }
 };
 
+// Returns a Prefetcher that covers `bytes` bytes from `start` in `steps` iterations.
 RC_INLINE Prefetcher spread_prefetch(const void* start, std::size_t bytes, std::size_t steps) {
   return {bits_as<std::uintptr_t>(start), (bytes + steps - 1) / steps};
 }
@@ -206,7 +218,8 @@ struct Constant {
   static constexpr int value = kValue;
 };
 
-// Calls body(Constant<count>), for a count from 1 to kMost.
+// Turns a run-time `count` into a compile-time constant, by calling body(Constant<count>{}).
+// `count` must be at least 1, and a count above kMost is treated as kMost.
 template <int kMost, class Body>
 RC_INLINE void with_constant(int count, const Body& body) {
   if constexpr (kMost > 1) {

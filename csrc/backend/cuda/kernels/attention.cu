@@ -1,6 +1,10 @@
-// Paged tree attention. A block takes one task's queries for one KV head through the task's pages,
-// and a second kernel folds each query's spans in order. A page that a query does not see leaves
-// its state as it was, so the queries beside it change none of its bits.
+// These are the GPU's kernels for paged attention over a tree. backend/attention_plan.h defines
+// tasks, visits and spans, and backend/cuda/kernels.h defines a wave of spans.
+//
+// In attention_kernel, each thread block takes one task's queries for one KV head through the
+// task's pages, with an online softmax. fold_kernel then merges each query's spans in order. A page
+// that a query does not see leaves the query's state unchanged, so no bit of a query's result
+// depends on the other queries in its block.
 #include "backend/cuda/kernels/common.h"
 
 namespace reasoning_core::cuda {
@@ -15,7 +19,8 @@ constexpr int kStages = 4;
 constexpr int kPageTiles = kPageTokens / 8;
 constexpr int kFoldThreads = 128;
 
-// Shared memory is kStages pages in the pool's layout, swizzled, and then the task's visits.
+// A Format has the sizes for one head dimension and KV type. Shared memory holds kStages pages,
+// which are in the pool's layout but swizzled, followed by the task's visits.
 template <int kPaddedDim, bool kQuantised>
 struct Format {
   static constexpr int kDim = kPaddedDim;
@@ -24,12 +29,14 @@ struct Format {
   static constexpr int kPeaksAt = 2 * kPageTokens * kRowChunks * kChunkBytes;
   static constexpr int kStageBytes = head_bytes(kDim, kInt8);
   static constexpr int kSharedBytes = kStages * kStageBytes + kTaskVisits * sizeof(Visit);
-  // One ldmatrix covers this many times 8 dimensions.
+  // A "slice" is the dimensions that one ldmatrix instruction loads. It has this many tiles of 8
+  // dimensions.
   static constexpr int kSliceTiles = kInt8 ? 8 : 4;
   static constexpr int kSlices = kDim / 8 / kSliceTiles;
 };
 
-// Positions that nobody has written yet become zeros.
+// Starts to copy one KV head's share of a page into `stage`. Keys and values from `positions` on
+// have not been written yet, and are filled with zeros instead.
 template <class F>
 RC_DEVICE void load_page(const std::byte* head, int positions, std::byte* stage) {
   constexpr int kPassRows = kThreads / F::kRowChunks;
@@ -44,7 +51,8 @@ RC_DEVICE void load_page(const std::byte* head, int positions, std::byte* stage)
   if (F::kInt8 && peaks < F::kStageBytes) copy_async(stage + peaks, head + peaks);
 }
 
-// A slice of 8 rows of the page, as halves of mma's operand B.
+// Loads one slice of 8 rows of the page as float16. Each of `tiles` is half of an operand B of
+// mma().
 template <class F, bool kTransposed>
 RC_DEVICE void load_slice(const std::byte* stage, int first_row, int slice,
                           Word (&tiles)[F::kSliceTiles]) {
@@ -60,11 +68,13 @@ RC_DEVICE void load_slice(const std::byte* stage, int first_row, int slice,
   }
 }
 
-// A lane's share of its warp's 16 queries: of two of them, 8 apart, a quarter of the dimensions.
+// A Softmax holds one lane's part of the online softmax of its warp's 16 queries. Each lane has two
+// of the queries, which are 8 apart, and a quarter of their dimensions.
 template <class F>
 class Softmax {
  public:
-  // `first` counts the task's queries, row by row and within a row head by head.
+  // `first` is the index of the warp's first query within the task. Queries are numbered row by
+  // row, and head by head within a row.
   RC_DEVICE Softmax(const Attend& job, const Task& task, int kv_head, int first)
       : scale_(kLog2E / sqrtf(static_cast<float>(job.heads.dim)) / (F::kInt8 ? 127 : 1)) {
     const int group = job.heads.group();
@@ -112,7 +122,7 @@ class Softmax {
   }
 
  private:
-  // The first of this lane's two columns in each tile of 8.
+  // Returns the first of this lane's two columns in each tile of 8.
   RC_DEVICE static int column() { return lane_index() % 4 * 2; }
 
   RC_DEVICE void multiply_keys(const std::byte* stage, float (&scores)[kPageTiles][4]) const {
@@ -127,7 +137,8 @@ class Softmax {
     }
   }
 
-  // Turns query r's scores on the page's positions up to `last` into weights.
+  // Turns the scores of this lane's query r into softmax weights, and rescales its state to the new
+  // maximum. The page's positions after `last` are masked.
   RC_DEVICE void weigh(int r, int last, const std::byte* stage, float (&scores)[kPageTiles][4],
                        Word (&weights)[kPageTiles / 2][4]) {
     const auto* int8_peaks = reinterpret_cast<const float*>(stage + F::kPeaksAt);
@@ -172,16 +183,22 @@ class Softmax {
     }
   }
 
-  float scale_;   // From a product of q and a key to a score in base 2.
-  int query_[2];  // In the plan.
+  // This factor turns the dot product of a query and a key into a score in base 2.
+  float scale_;
+  // These are the two queries' indices in AttentionPlan::queries.
+  int query_[2];
   int position_[2];
   Word q_[F::kDim / 16][4];
+  // These are the two queries' largest scores so far.
   float peak_[2] = {-kInfinity, -kInfinity};
-  float weight_[2] = {};  // Of this lane's columns.
+  // These sums of softmax weights cover only this lane's columns. write() adds up the four lanes of
+  // a query.
+  float weight_[2] = {};
   float values_[F::kDim / 8][4] = {};
 };
 
-// More than one only if a single row's group of heads exceeds a tile.
+// Returns the number of thread blocks that a task needs for each KV head. That is more than one
+// only if a single row has more than kTileQueries query heads for each KV head.
 constexpr int tiles_in_task(const Heads& heads) { return ceil_div(heads.group(), +kTileQueries); }
 
 template <class F>
@@ -234,10 +251,13 @@ RC_DEVICE void fold_span(FoldState& state, SpanWeight span, FourHalves halves) {
   state.total = {peak, fmaf(state.total.weight, factor, weight)};
 }
 
-// `place` is the query's and head's in the wave's first span.
+// Merges the wave's first `spans` spans into `state`, for four dimensions from `dim` on. `place` is
+// the index of this query and head in the wave's first span.
 RC_DEVICE void fold_spans(const FoldSpans& job, std::ptrdiff_t place, int dim, int spans,
                           FoldState& state) {
-  constexpr int kBatch = 16;  // Loaded together, so that a long context is not a chain of waits.
+  // This many spans are loaded together, so that a long context does not wait for memory once for
+  // each span.
+  constexpr int kBatch = 16;
   for (int first = 0; first < spans; first += kBatch) {
     SpanWeight weights[kBatch] = {};
     FourHalves values[kBatch] = {};

@@ -1,4 +1,5 @@
-// What more than one kernel is built from.
+// This header has the device functions that several of the CUDA kernels share. A "chunk" is 16
+// bytes, and a "half" is a float16.
 #pragma once
 
 #include <cmath>
@@ -15,7 +16,7 @@ constexpr int kWarpLanes = 32;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-// These load and store in one instruction.
+// The three structs below are aligned so that each is loaded or stored by one instruction.
 struct alignas(16) Chunk {
   Word words[4];
 };
@@ -41,31 +42,36 @@ RC_DEVICE int warp_index() { return thread_index() / kWarpLanes; }
 
 RC_DEVICE Half to_half(float value) { return static_cast<Half>(pack_halves(value, 0)); }
 
-// Two int8 values of a word, as halves. A byte under the exponent of 1,024 is 1,024 plus itself.
+// Converts the biased int8 values in bytes 0 and 2 of a word to two halves. 0x6400 is the half
+// 1,024, and putting a byte in its low bits makes it 1,024 plus that byte. Subtracting 1,024 and
+// the bias then leaves the value.
 RC_DEVICE Word widen_even_bytes(Word word) {
   constexpr Word kTwice = 0x00010001;
   return subtract_halves((word & 0xff * kTwice) | 0x6400 * kTwice, (0x6400 + kInt8Bias) * kTwice);
 }
 RC_DEVICE Word widen_odd_bytes(Word word) { return widen_even_bytes(word >> 8); }
 
-// Where a chunk stands in a shared tile with kChunks to a row. The same chunk of 8 consecutive
-// rows, which ldmatrix reads together, lands in 8 different banks. The pattern repeats every 8 rows
-// and chunks: add whole repeats outside, or each address takes a register of its own.
+// Returns the byte offset of a chunk in a shared-memory tile that has kChunks chunks in each row.
+// Chunks are permuted so that the same chunk of 8 consecutive rows, which ldmatrix reads together,
+// falls in 8 different banks. The pattern repeats every 8 rows and every 8 chunks. Callers should
+// add whole repeats to the result and not to the arguments, or each address needs a register of its
+// own.
 template <int kChunks>
 RC_DEVICE int swizzled(int row, int chunk) {
   static_assert(kChunks == 4 || kChunks % 8 == 0);
   return (row * kChunks + (chunk ^ (kChunks == 4 ? row / 2 % 4 : row % 8))) * kChunkBytes;
 }
 
-// Rows [first_row, first_row + 8) and chunks [4 slice, 4 slice + 4) of such a tile.
+// Loads rows [first_row, first_row + 8) and chunks [4 * slice, 4 * slice + 4) of a swizzled tile.
 template <int kChunks, bool kTransposed = false>
 RC_DEVICE void load_swizzled(Word (&tiles)[4], const std::byte* tile, int first_row, int slice) {
   const int own = swizzled<kChunks>(lane_index() % 8, slice % 2 * 4 + lane_index() / 8);
   load_tiles<kTransposed>(tiles, tile + own + (first_row * kChunks + slice / 2 * 8) * kChunkBytes);
 }
 
-// Calls load(item, stage), which issues copy_async, kStages - 1 items ahead of use(item, stage).
-// Each goes through the items in order.
+// Runs a software pipeline over kStages buffers in shared memory. It calls load(item, stage), which
+// must issue copy_async(), kStages - 1 items ahead of use(item, stage). Both callbacks see the
+// items in order.
 template <int kStages, class Load, class Use>
 RC_DEVICE void pipeline(int items, const Load& load, const Use& use) {
   RC_UNROLL for (int item = 0; item < kStages - 1; ++item) {
@@ -75,7 +81,8 @@ RC_DEVICE void pipeline(int items, const Load& load, const Use& use) {
   int free_stage = kStages - 1;
   for (int item = 0; item < items; ++item) {
     wait_for_copies<kStages - 2>();
-    // Everyone's share of this item has landed, and everyone is done with the last item's stage.
+    // After this barrier, every thread's copies for this item have arrived, and every thread has
+    // finished with the previous item's stage.
     sync_block();
     if (item + kStages - 1 < items) load(item + kStages - 1, free_stage);
     commit_copies();
@@ -98,7 +105,8 @@ struct Max {
   }
 };
 
-// Over each kLanes neighbours. All of them get the same bits.
+// Combines `value` over each group of kLanes neighbouring lanes. Every lane of a group gets a
+// bit-identical result.
 template <int kLanes = kWarpLanes, class T, class Combine>
 RC_DEVICE T reduce_lanes(T value, Combine combine) {
   RC_UNROLL for (int mask = kLanes / 2; mask > 0; mask /= 2) {
@@ -107,9 +115,10 @@ RC_DEVICE T reduce_lanes(T value, Combine combine) {
   return value;
 }
 
-// reduce_block() takes this much from the start of shared memory.
+// Returns how many bytes reduce_block() uses at the start of shared memory.
 constexpr int reduction_bytes(int threads) { return threads / kWarpLanes * 8; }
 
+// Combines `value` over all kThreads threads of the block, and returns the result to each of them.
 template <int kThreads, class T, class Combine>
 RC_DEVICE T reduce_block(T value, Combine combine) {
   T* by_warp = reinterpret_cast<T*>(shared_memory());

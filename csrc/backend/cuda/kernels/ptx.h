@@ -1,6 +1,7 @@
-// All that the kernels need beyond plain C++. The emulator in tests/ has a header of the same name,
-// so the kernels' sources build for both with no #ifdef. It cannot check the bodies here: keep each
-// to one instruction.
+// This header wraps every CUDA intrinsic and PTX instruction that the kernels use, so that the
+// kernels themselves are plain C++. The GPU emulator in tests/ has a header of the same name, so
+// the kernels' sources build for both with no #ifdef. The emulator cannot check the function bodies
+// here, so keep each of them to one instruction.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -14,21 +15,23 @@
 
 namespace reasoning_core::cuda {
 
-// What the runtime knows a kernel by.
+// Returns the pointer by which the CUDA runtime identifies a kernel.
 template <class Arguments>
 const void* handle_of(void (*kernel)(Arguments)) {
   return reinterpret_cast<const void*>(kernel);
 }
 
-// The mask tells the compiler that it is not negative, so that dividing it is a shift.
+// The mask tells the compiler that the index is not negative, so that dividing it by a power of two
+// becomes a shift.
 RC_DEVICE int thread_index() { return static_cast<int>(threadIdx.x & 1023); }
 RC_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 RC_DEVICE void sync_block() { __syncthreads(); }
 RC_DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
-// Unlike +=, it does not wait for the old value.
+// Adds `value` to `*total`. Unlike +=, this does not wait for the old value to be loaded.
 RC_DEVICE void add_in_memory(float* total, float value) { atomicAdd(total, value); }
 
-// A launch's shared_bytes. There is no other shared memory.
+// Returns the block's dynamic shared memory, whose size is Launch::shared_bytes. The kernels use no
+// other shared memory.
 RC_DEVICE std::byte* shared_memory() {
   extern __shared__ __align__(128) unsigned char memory[];
   return reinterpret_cast<std::byte*>(memory);
@@ -39,7 +42,8 @@ RC_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(0xffffffffU, value, lane_mask);
 }
 
-// sums[16][8] += a[16][16] * b[16][8]. With g = lane / 4 and t = lane % 4 * 2, a lane holds:
+// Computes sums[16][8] += a[16][16] * b[16][8] on the tensor cores, across a warp. With g = lane /
+// 4 and t = lane % 4 * 2, each lane holds these (row, column) elements:
 //   a     (g, t..t+1), (g + 8, t..t+1), (g, t+8..t+9), (g + 8, t+8..t+9)
 //   b     (t..t+1, g), (t+8..t+9, g)
 //   sums  (g, t), (g, t + 1), (g + 8, t), (g + 8, t + 1)
@@ -55,8 +59,9 @@ RC_DEVICE Word shared_address(const void* pointer) {
   return static_cast<Word>(__cvta_generic_to_shared(pointer));
 }
 
-// Four tiles of 8 by 8 halves. Lane l points to row l % 8 of tile l / 8, and gets (g, t..t+1) of
-// each tile or, transposed, (t..t+1, g).
+// Loads four tiles of 8 by 8 halves from shared memory, across a warp. Lane l passes the address of
+// row l % 8 of tile l / 8. With g and t as for mma(), the lane receives the elements (g, t..t+1) of
+// each tile, or (t..t+1, g) if kTransposed is true.
 template <bool kTransposed>
 RC_DEVICE void load_tiles(Word (&tiles)[4], const void* row) {
   if constexpr (kTransposed) {
@@ -72,7 +77,8 @@ RC_DEVICE void load_tiles(Word (&tiles)[4], const void* row) {
   }
 }
 
-// Starts to copy a chunk into shared memory or, if it is not `wanted`, to fill it with zeros.
+// Starts to copy 16 bytes from global to shared memory. If `wanted` is false, it fills the
+// destination with zeros instead.
 RC_DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(__cvta_generic_to_global(from)), "r"(wanted ? kChunkBytes : 0)
@@ -81,7 +87,8 @@ RC_DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
 
 RC_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all of this thread's commits but the last kPending.
+// Waits for all the groups of copies that this thread has committed, except the last kPending
+// groups.
 template <int kPending>
 RC_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
@@ -102,7 +109,7 @@ RC_DEVICE Word multiply_halves(Word a, Word b) {
 
 RC_DEVICE Word float_bits(float value) { return __float_as_uint(value); }
 
-// Exactly 1 at 0, and 0 below -126.
+// Approximates 2^x. The result is exactly 1 when x is 0, and is 0 when x is below -126.
 RC_DEVICE float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
