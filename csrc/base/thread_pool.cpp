@@ -37,7 +37,7 @@ bool spin_once(const Condition& met) {
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back([this, thread] { serve(thread); });
+      workers_.emplace_back([this, thread] { worker_loop(thread); });
     }
   } catch (const std::system_error& error) {
     stop();
@@ -109,7 +109,7 @@ std::uint64_t ThreadPool::await_loop_after(std::uint64_t loop) {
   return state_;
 }
 
-void ThreadPool::serve(int thread) {
+void ThreadPool::worker_loop(int thread) {
   std::uint64_t loop = 0;
   while (!stopping_) {
     std::uint64_t state = await_loop_after(loop);

@@ -59,7 +59,7 @@ class ThreadPool {
 
   void dispatch(int tasks, const void* context, Call call);
   void work(int thread);
-  void serve(int thread);
+  void worker_loop(int thread);
   std::uint64_t await_loop_after(std::uint64_t loop);
   void stop();
 

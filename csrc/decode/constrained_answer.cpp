@@ -27,8 +27,8 @@ bool starts_with_space(std::string_view bytes) { return bytes.find_first_of(kWhi
 
 ConstrainedAnswer::ConstrainedAnswer(const RunRules& rules, const Trace& first,
                                      std::span<const Trace* const> path)
-    : vocabulary_(&rules.vocabulary()), blank_(rules.options().constraint), shared_(blank_) {
-  move_on(last_tokens(path, first.thought.constrained.value_or(0)));
+    : vocabulary_(&rules.vocabulary()), initial_(rules.options().constraint), shared_(initial_) {
+  queue_tokens(last_tokens(path, first.thought.constrained.value_or(0)));
   make_mask();
   if (is_undecided(first)) {
     for (const Token token : last_tokens(path, first.thought.undecided)) {
@@ -58,7 +58,7 @@ bool ConstrainedAnswer::covers(const Trace& trace, Token token) const {
   const std::string& bytes = vocabulary_->pieces[token].bytes;
   // White space is streamed at once and cannot be hidden later, so the constraint must allow it in
   // case an answer follows.
-  if (starts_with_space(bytes) && !allows(token) && !has_strayed_) return true;
+  if (starts_with_space(bytes) && !allows(token) && !began_disallowed_opener_) return true;
   return !trace.text.would_lead_to_thinking(bytes);
 }
 
@@ -72,7 +72,7 @@ Intervention ConstrainedAnswer::takeover() const {
 
 void ConstrainedAnswer::follow(const Trace& trace) {
   if (trace.thought.constrained) {
-    move_on(std::span(trace.tokens).last(1));
+    queue_tokens(std::span(trace.tokens).last(1));
   } else if (is_undecided(trace)) {
     follow_undecided(trace.tokens.back());
   } else {
@@ -81,27 +81,27 @@ void ConstrainedAnswer::follow(const Trace& trace) {
 }
 
 void ConstrainedAnswer::follow_undecided(Token token) {
-  if (has_strayed_) return;
+  if (began_disallowed_opener_) return;
   if (allows(token)) {
-    move_on({&token, 1});
+    queue_tokens({&token, 1});
     ++followed_;
     return;
   }
   restart();
   // Only an ancestor that had no constraint can have written white space that is not allowed.
-  has_strayed_ = !starts_with_space(vocabulary_->pieces[token].bytes);
+  began_disallowed_opener_ = !starts_with_space(vocabulary_->pieces[token].bytes);
 }
 
 void ConstrainedAnswer::restart() {
-  has_strayed_ = false;
+  began_disallowed_opener_ = false;
   if (std::exchange(followed_, 0) == 0) return;
-  shared_ = blank_;
+  shared_ = initial_;
   own_ = nullptr;
-  move_on({});
+  queue_tokens({});
 }
 
-void ConstrainedAnswer::move_on(std::span<const Token> tokens) {
-  unseen_.assign(tokens.begin(), tokens.end());
+void ConstrainedAnswer::queue_tokens(std::span<const Token> tokens) {
+  queued_tokens_.assign(tokens.begin(), tokens.end());
   mask_ = nullptr;
 }
 
@@ -110,7 +110,7 @@ void ConstrainedAnswer::make_mask() {
   try {
     if (!own_) own_ = shared_->clone();
     if (!own_) fail(ErrorCode::kArgument, "clone() gave null");
-    for (const Token token : std::exchange(unseen_, {})) own_->accept(token);
+    for (const Token token : std::exchange(queued_tokens_, {})) own_->accept(token);
     own_->allowed(mask);
   } catch (const std::exception& error) {
     fail(ErrorCode::kArgument,

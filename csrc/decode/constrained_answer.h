@@ -58,23 +58,23 @@ class ConstrainedAnswer {
   // Returns the constraint to its state before any token.
   void restart();
   // Queues `tokens` for the next make_mask(), and discards the current mask.
-  void move_on(std::span<const Token> tokens);
+  void queue_tokens(std::span<const Token> tokens);
 
   const Vocabulary* vocabulary_;
   // This is the constraint in its state before any token.
-  std::shared_ptr<const Constraint> blank_;
+  std::shared_ptr<const Constraint> initial_;
   // This is the state that copies share. It is never changed, and make_mask() clones it into own_.
   std::shared_ptr<const Constraint> shared_;
   // This is the run's own clone, which is null until the run needs a new mask.
   std::shared_ptr<Constraint> own_;
   // The next make_mask() passes these tokens to the constraint.
-  std::vector<Token> unseen_;
+  std::vector<Token> queued_tokens_;
   std::shared_ptr<const std::vector<std::uint32_t>> mask_;
   // While the run is undecided, its tokens are also passed to the constraint, in case they turn out
   // to begin the answer. This counts those tokens.
   int followed_ = 0;
   // This is true if the model has begun an opening marker that no allowed answer begins with.
-  bool has_strayed_ = false;
+  bool began_disallowed_opener_ = false;
 };
 
 }  // namespace reasoning_core

@@ -20,7 +20,7 @@ class ProbeAnswer {
   std::uint64_t hash_ = 0;
   int open_braces_ = 0;
   // This is true if the last character was a full stop, which is hashed only if more text follows.
-  bool owes_full_stop_ = false;
+  bool has_pending_full_stop_ = false;
 };
 
 }  // namespace reasoning_core

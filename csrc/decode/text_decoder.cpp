@@ -11,10 +11,10 @@ Delta TextDecoder::read_path(std::span<const TextDecoder* const> path) {
   TextDecoder whole;
   std::size_t trimmed = 0;
   for (const TextDecoder* node : path) {
-    const std::size_t shared = std::min(node->own_, whole.text_.size());
+    const std::size_t shared = std::min(node->own_begin_, whole.text_.size());
     whole.text_ += node->raw_text();
     whole.labels_.resize(whole.labels_.size() - shared);
-    const auto labels = std::span(node->labels_).subspan(node->own_ - shared);
+    const auto labels = std::span(node->labels_).subspan(node->own_begin_ - shared);
     whole.labels_.insert(whole.labels_.end(), labels.begin(), labels.end());
     trimmed = node->text_.size() - std::min(node->cut_, node->text_.size());
   }
@@ -29,7 +29,7 @@ TextDecoder TextDecoder::fork() const {
   TextDecoder child;
   child.text_ = text_.substr(dropped);
   child.labels_.assign(labels_.begin() + static_cast<std::ptrdiff_t>(dropped), labels_.end());
-  child.own_ = child.scanned_ = child.text_.size();
+  child.own_begin_ = child.scanned_ = child.text_.size();
   child.marker_floor_ = moved(marker_floor_);
   child.stop_floor_ = moved(stop_floor_);
   child.last_push_ = moved(last_push_);
@@ -44,7 +44,7 @@ TextDecoder TextDecoder::fork() const {
 
 void TextDecoder::use_markers(std::shared_ptr<const Markers> markers, bool thinking) {
   markers_ = std::move(markers);
-  if (std::exchange(thinking_, thinking) != thinking) start_afresh();
+  if (std::exchange(thinking_, thinking) != thinking) mark_start();
 }
 
 void TextDecoder::watch_for(Stops stops, StopScope scope) {
@@ -104,7 +104,7 @@ void TextDecoder::match_markers(Source source, Pushed& pushed) {
              ends_with_marker(markers.open, markers.open_is_token,
                               opens_anywhere ? kNowhere : first_word_)) {
     hide_marker(markers.open);
-    start_afresh();
+    mark_start();
     pushed.changed_phase = !std::exchange(thinking_, true) || pushed.changed_phase;
   } else if (ends_with_marker(markers.close, markers.close_is_token, latest_closer_start())) {
     const std::size_t start = text_.size() - markers.close.size();
@@ -119,7 +119,7 @@ void TextDecoder::match_markers(Source source, Pushed& pushed) {
   }
 }
 
-void TextDecoder::start_afresh() {
+void TextDecoder::mark_start() {
   first_word_ = kNowhere;
   closed_itself_ = false;
 }
@@ -176,7 +176,7 @@ bool TextDecoder::would_lead_to_thinking(std::string_view bytes) const {
   if (trial.thinking_) return true;
   // An incomplete character has produced no text yet, and so would be mistaken for white space.
   const bool is_whole = trial.raw_text() == bytes;
-  return is_whole && trial.may_open() && trial.marker_floor_ <= trial.own_;
+  return is_whole && trial.may_open() && trial.marker_floor_ <= trial.own_begin_;
 }
 
 TextDecoder::Closing TextDecoder::would_close(std::string_view bytes) const {
@@ -270,11 +270,11 @@ void TextDecoder::end_turn() { thinking_ = after_closer_ = false; }
 
 void TextDecoder::start_turn() {
   thinking_ = thinking_ || markers_->open.empty();
-  start_afresh();
+  mark_start();
 }
 
 void TextDecoder::resume_turn() {
-  if (!thinking_ && text_.ends_with('\n')) start_afresh();
+  if (!thinking_ && text_.ends_with('\n')) mark_start();
 }
 
 void TextDecoder::forget_for_stops() { stop_floor_ = scanned_ = text_.size(); }
@@ -289,8 +289,8 @@ void TextDecoder::finish(Stops active, bool may_have_children) {
 std::size_t TextDecoder::read(std::size_t position, Delta& into) const {
   const std::size_t settled =
       std::min({cut_, before_partial_marker(), before_partial_stop(stop_horizon())});
-  copy(own_ + position, settled, into);
-  return std::max(own_ + position, settled) - own_;
+  copy(own_begin_ + position, settled, into);
+  return std::max(own_begin_ + position, settled) - own_begin_;
 }
 
 void TextDecoder::copy(std::size_t from, std::size_t to, Delta& into) const {

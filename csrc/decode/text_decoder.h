@@ -116,7 +116,7 @@ class TextDecoder {
   // empty text.
   bool just_had(std::string_view text) const;
   // Returns all of this node's own text, including markers, special tokens and stops.
-  std::string_view raw_text() const { return std::string_view(text_).substr(own_); }
+  std::string_view raw_text() const { return std::string_view(text_).substr(own_begin_); }
   // Appends the settled text from offset `position` of raw_text() onwards to `into`. Returns the
   // offset at which the next read should start.
   std::size_t read(std::size_t position, Delta& into) const;
@@ -141,7 +141,7 @@ class TextDecoder {
   void add_byte(char byte, bool special, Source source);
   void match_markers(Source source, Pushed& pushed);
   // Makes the end of the text a start, at which the model may also open a thought again.
-  void start_afresh();
+  void mark_start();
   // Returns the highest offset at which a closer may begin and still count.
   std::size_t latest_closer_start() const;
   bool ends_with_marker(std::string_view marker, bool is_token, std::size_t latest_start) const;
@@ -164,7 +164,7 @@ class TextDecoder {
   // The fields of this group are offsets in text_.
   //
   // This node's own text begins here.
-  std::size_t own_ = 0;
+  std::size_t own_begin_ = 0;
   // No marker may begin before this offset.
   std::size_t marker_floor_ = 0;
   // No stop may begin before this offset.
