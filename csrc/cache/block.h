@@ -48,7 +48,7 @@ struct Block {
   int record = kNoRecord;
   // This is the transfer that is moving the block, if there is one.
   Transfer* transfer = nullptr;
-  // A block with a slot is listed, in the order of use, among those with the same Claim.
+  // A block with a slot is listed, in the order of use, among those of its EvictionClass.
   BlockLink by_use;
 
   // The fields below serve the disk and the remote store. Walks of the tree do not read them.

@@ -7,10 +7,10 @@
 namespace reasoning_core {
 namespace {
 
-Claim claim_of(const Block* block) {
-  if (block->page->pins > 0) return Claim::kPinned;
-  if (block->page->user_pins > 0) return Claim::kUserPinned;
-  return block->page->holds > 0 ? Claim::kIdle : Claim::kCached;
+EvictionClass eviction_class_of(const Block* block) {
+  if (block->page->pins > 0) return EvictionClass::kPinned;
+  if (block->page->user_pins > 0) return EvictionClass::kUserPinned;
+  return block->page->holds > 0 ? EvictionClass::kIdle : EvictionClass::kCached;
 }
 
 }  // namespace
@@ -31,13 +31,13 @@ void BlockList::remove(Block* block) {
 }
 
 int SlotRange::live() const {
-  return blocks(Claim::kIdle).size() + blocks(Claim::kUserPinned).size() +
-         blocks(Claim::kPinned).size();
+  return blocks(EvictionClass::kIdle).size() + blocks(EvictionClass::kUserPinned).size() +
+         blocks(EvictionClass::kPinned).size();
 }
 
-Block* SlotRange::victim_from(std::ptrdiff_t claim) const {
-  for (; claim < static_cast<int>(Claim::kPinned); ++claim) {
-    if (blocks_[claim].oldest()) return blocks_[claim].oldest();
+Block* SlotRange::victim_from(std::ptrdiff_t eviction_class) const {
+  for (; eviction_class < static_cast<int>(EvictionClass::kPinned); ++eviction_class) {
+    if (blocks_[eviction_class].oldest()) return blocks_[eviction_class].oldest();
   }
   return nullptr;
 }
@@ -47,23 +47,23 @@ Block* SlotRange::victim_after(const Block* block) const {
   return link.newer ? link.newer : victim_from(link.list - blocks_.data() + 1);
 }
 
-Slot SlotRange::take() {
-  if (returned_.empty()) return first_ + touched_++;
-  const Slot slot = returned_.back();
-  returned_.pop_back();
+Slot SlotRange::allocate() {
+  if (free_list_.empty()) return first_ + ever_allocated_++;
+  const Slot slot = free_list_.back();
+  free_list_.pop_back();
   return slot;
 }
 
 void PagePool::place(Block* block, Slot slot) {
   block->slot = slot;
-  refile(block);
+  update_lru(block);
 }
 
-void PagePool::take_slot(Block* block) {
+void PagePool::drop_kv(Block* block) {
   if (block->transfer) {
     std::exchange(block->transfer, nullptr)->block = nullptr;
   } else if (block->slot != kNoSlot) {
-    give_back(block->slot);
+    free_slot(block->slot);
   }
   if (block->unsaved.list) unsaved.remove(block);
   if (block->unpublished.list) unpublished.remove(block);
@@ -75,13 +75,13 @@ void PagePool::take_slot(Block* block) {
   place(block, kNoSlot);
 }
 
-void PagePool::refile(Block* block, bool as_oldest) {
+void PagePool::update_lru(Block* block, bool as_oldest) {
   if (block->record != kNoRecord && (block->page->holds == 0 || block->slot != kNoSlot)) {
     released_records.push_back(std::exchange(block->record, kNoRecord));
   }
   if (block->by_use.list) block->by_use.list->remove(block);
   if (block->slot == kNoSlot) return;
-  range_of(block->slot).blocks_[static_cast<int>(claim_of(block))].push(block, as_oldest);
+  range_of(block->slot).blocks_[static_cast<int>(eviction_class_of(block))].push(block, as_oldest);
 }
 
 }  // namespace reasoning_core

@@ -1,3 +1,6 @@
+// The page pool hands out the slots of the device's and the host's KV memory, and keeps the blocks
+// that occupy them in the order of eviction. It only keeps accounts: Tiers decides what to evict,
+// and the backend owns the bytes.
 #pragma once
 
 #include <array>
@@ -7,7 +10,8 @@
 
 namespace reasoning_core {
 
-// Pages from the oldest to the newest, through one of their links.
+// An intrusive list of blocks, from the oldest to the newest. Each list uses one of a block's
+// BlockLink members, so a block can be in several lists at once.
 class BlockList {
  public:
   explicit BlockList(BlockLink Block::* link = &Block::by_use) : link_(link) {}
@@ -25,37 +29,52 @@ class BlockList {
   int size_ = 0;
 };
 
-// Why a page has its slot, in the order in which slots are taken away. Pinned ones never are.
-enum class Claim : std::uint8_t { kCached, kIdle, kUserPinned, kPinned };
+// A block's eviction class says who needs its page. Slots are taken from the classes in this order,
+// except that a pinned block is never evicted.
+enum class EvictionClass : std::uint8_t {
+  kCached,      // Nothing holds the page.
+  kIdle,        // The page is held, but no running run needs it.
+  kUserPinned,  // The page is idle, and has a user pin.
+  kPinned,      // A running run needs the page.
+};
 
-// The slots of one kind of memory.
+// A range of consecutive slots in one kind of memory: the device's or the host's.
 class SlotRange {
  public:
   SlotRange(Slot first, int capacity) : first_(first), capacity_(capacity) {}
 
   int capacity() const { return capacity_; }
-  int free() const { return capacity_ - touched_ + static_cast<int>(returned_.size()); }
+  int free() const { return capacity_ - ever_allocated_ + static_cast<int>(free_list_.size()); }
+  // Counts the blocks here whose pages are held, as opposed to merely cached.
   int live() const;
-  const BlockList& blocks(Claim claim) const { return blocks_[static_cast<int>(claim)]; }
-  // The unpinned pages in the order of eviction. Each gives null at the end.
+  // Returns the blocks of one eviction class, with the least recently used as the oldest.
+  const BlockList& blocks(EvictionClass eviction_class) const {
+    return blocks_[static_cast<int>(eviction_class)];
+  }
+  // These two functions walk the unpinned blocks in the order of eviction. Each returns null when
+  // no block is left.
   Block* first_victim() const { return victim_from(0); }
   Block* victim_after(const Block* block) const;
 
-  // There must be a free one.
-  Slot take();
+  // Returns a slot that nothing else uses. free() must be positive.
+  Slot allocate();
 
  private:
   friend class PagePool;
-  Block* victim_from(std::ptrdiff_t claim) const;
+  Block* victim_from(std::ptrdiff_t eviction_class) const;
 
   Slot first_;
   int capacity_;
-  int touched_ = 0;                  // The slots beyond have never been used, and cost no memory.
-  std::vector<Slot> returned_;       // So these are used first.
-  std::array<BlockList, 4> blocks_;  // [Claim]
+  // This many slots have ever been allocated. The slots beyond them are untouched, and so cost no
+  // physical memory.
+  int ever_allocated_ = 0;
+  // These slots were used and then freed. They are allocated before any untouched slot.
+  std::vector<Slot> free_list_;
+  std::array<BlockList, 4> blocks_;  // [EvictionClass]
 };
 
-// The device's slots and then the host's. A backend can use a page in either.
+// The pool numbers the device's slots first and the host's after them. A backend can use a block in
+// either range, so a block's place changes only speed.
 class PagePool {
  public:
   PagePool(int device_pages, int host_pages)
@@ -66,23 +85,31 @@ class PagePool {
   int capacity() const { return device.capacity() + host.capacity(); }
   int live() const { return device.live() + host.live(); }
   int cached() const {
-    return device.blocks(Claim::kCached).size() + host.blocks(Claim::kCached).size();
+    return device.blocks(EvictionClass::kCached).size() +
+           host.blocks(EvictionClass::kCached).size();
   }
   bool on_host(Slot slot) const { return slot >= device.capacity(); }
 
-  // Puts the page in a slot that was taken for it. Its old one is the caller's.
+  // Puts the block in a slot that was allocated for it. The caller must free the block's old slot,
+  // if it had one.
   void place(Block* block, Slot slot);
-  void give_back(Slot slot) { range_of(slot).returned_.push_back(slot); }
-  // The page keeps its tokens and loses its KV. A transfer of it keeps the slot until it ends.
-  void take_slot(Block* block);
-  // Files the page as just used. Call it when its holds, user_pins or pins reach or leave zero.
-  void refile(Block* block, bool as_oldest = false);
+  void free_slot(Slot slot) { range_of(slot).free_list_.push_back(slot); }
+  // Takes the block's slot away, so that its page keeps its tokens and loses its KV. If a transfer
+  // is moving the block, the slot is freed only when that transfer ends.
+  void drop_kv(Block* block);
+  // Lists the block as the most recently used of its eviction class, or as the least recently used
+  // with `as_oldest`. Call it whenever the page's holds, user_pins or pins reach or leave zero. It
+  // also releases the block's disk record once that is no longer a held page's only copy.
+  void update_lru(Block* block, bool as_oldest = false);
 
   SlotRange device, host;
-  BlockList unsaved{
-      &Block::unsaved};  // Full pages, until someone takes them to write them to disk.
-  BlockList unpublished{&Block::unpublished};  // The same, for a remote store.
-  std::vector<int> released_records;           // They no longer hold the only copy of a live page.
+  // These full blocks wait for DiskTier to write them to disk.
+  BlockList unsaved{&Block::unsaved};
+  // These full blocks wait for RemoteTier to write them to the remote store.
+  BlockList unpublished{&Block::unpublished};
+  // These disk records no longer have the only copy of a held page's block. DiskTier collects them,
+  // and may then overwrite them.
+  std::vector<int> released_records;
 
  private:
   SlotRange& range_of(Slot slot) { return on_host(slot) ? host : device; }

@@ -16,7 +16,7 @@ int common_prefix(std::span<const Token> a, std::span<const Token> b) {
   return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
 }
 
-// It has neither a holder, nor KV to offer, nor a child that has either.
+// A page is useless if it has no hold, no KV to offer, and no child that has either.
 bool is_useless(const Page* page) {
   return page->holds == 0 && page->kv.slot == kNoSlot && page->children.empty();
 }
@@ -54,10 +54,10 @@ Cursor RadixTree::fork(Cursor cursor) {
 }
 
 void RadixTree::hold(Page* page) {
-  for (; page && page->holds++ == 0; page = page->parent) pool_.refile(&page->kv);
+  for (; page && page->holds++ == 0; page = page->parent) pool_.update_lru(&page->kv);
 }
 
-// Children are filed before their parents, so eviction takes a path from its end.
+// Children enter the LRU lists before their parents, so eviction takes a path from its end.
 void RadixTree::release(Cursor cursor, Release how) {
   if (how == Release::kKeep) ++cursor.page->keepers;
   if (how == Release::kUndoKeep && cursor.page->keepers > 0) --cursor.page->keepers;
@@ -66,7 +66,7 @@ void RadixTree::release(Cursor cursor, Release how) {
     if (page->children.empty() && (page->keepers == 0 || page->kv.slot == kNoSlot)) {
       erase(page);
     } else {
-      pool_.refile(&page->kv);
+      pool_.update_lru(&page->kv);
     }
     page = parent;
   }
@@ -76,7 +76,8 @@ Page* RadixTree::page_after(Cursor cursor, Token token) {
   Page* page = cursor.page;
   const int offset = cursor.length % kPageTokens;
   if (offset > 0) {
-    // No sibling starts with the whole of this page, so at its end there is nothing to look up.
+    // No sibling's tokens start with all of this page's tokens, so a token can be appended at the
+    // page's end without a search.
     if (page->count == offset) page->tokens[page->count++] = token;
     if (page->tokens[offset] == token) return page;
   }
@@ -117,7 +118,8 @@ void RadixTree::pin(Cursor cursor) {
   for (Page* page = cursor.page; !page->is_root() && page->pins++ == 0; page = page->parent) {
     ++pinned_;
     ++page->tenant->pinned;
-    pool_.refile(&page->kv, true);  // So that pinned pages are listed from the root down.
+    // The walk goes upwards, so this lists a path's pinned blocks from the root down.
+    pool_.update_lru(&page->kv, true);
   }
 }
 
@@ -126,7 +128,7 @@ void RadixTree::unpin(Cursor cursor) {
     --pinned_;
     --page->tenant->pinned;
     page->path_ready = false;
-    pool_.refile(&page->kv);
+    pool_.update_lru(&page->kv);
   }
 }
 
@@ -140,7 +142,7 @@ void RadixTree::change_user_pins(Cursor cursor, int change) {
   for (Page* page = cursor.page; page; page = page->parent) {
     page->user_pins += change;
     if (page->user_pins != (change > 0 ? 1 : 0)) return;
-    if (page->pins == 0) pool_.refile(&page->kv);
+    if (page->pins == 0) pool_.update_lru(&page->kv);
   }
 }
 
@@ -153,7 +155,7 @@ void RadixTree::mark_computed(Block* block, int positions) {
 }
 
 void RadixTree::evict(Block* block) {
-  pool_.take_slot(block);
+  pool_.drop_kv(block);
   Page* page = block->page;
   while (page && is_useless(page)) {
     Page* parent = page->parent;
@@ -163,7 +165,7 @@ void RadixTree::evict(Block* block) {
 }
 
 void RadixTree::erase(Page* page) {
-  pool_.take_slot(&page->kv);
+  pool_.drop_kv(&page->kv);
   if (page->is_root()) {
     const std::string name = std::move(namespaces_.extract(page).mapped());
     roots_.erase(name);
@@ -172,13 +174,13 @@ void RadixTree::erase(Page* page) {
     page->parent->keepers += page->keepers;
     page->parent->children.erase(page->place);
   }
-  spare_.emplace_back(page);
+  recycled_.emplace_back(page);
 }
 
 std::unique_ptr<Page> RadixTree::new_page() {
-  if (spare_.empty()) return std::make_unique<Page>();
-  std::unique_ptr<Page> page = std::move(spare_.back());
-  spare_.pop_back();
+  if (recycled_.empty()) return std::make_unique<Page>();
+  std::unique_ptr<Page> page = std::move(recycled_.back());
+  recycled_.pop_back();
   std::destroy_at(page.get());
   std::construct_at(page.get());
   return page;
@@ -192,7 +194,7 @@ RadixTree::Donor RadixTree::find_donor(const Page* page, int positions,
                                        const std::function<int(const Page*)>& available) {
   const auto wanted = page->own_tokens().first(positions);
   Donor best;
-  // In sorted order, the common prefix only shrinks with distance.
+  // Siblings are sorted by their tokens, so the common prefix only shrinks with distance.
   const auto search = [&](auto sibling, const auto& end) {
     for (; sibling != end; ++sibling) {
       const int common = common_prefix(wanted, (*sibling)->own_tokens());
@@ -208,13 +210,13 @@ RadixTree::Donor RadixTree::find_donor(const Page* page, int positions,
 
 void RadixTree::clear_cached() {
   for (const SlotRange* range : {&pool_.device, &pool_.host}) {
-    while (Block* block = range->blocks(Claim::kCached).oldest()) evict(block);
+    while (Block* block = range->blocks(EvictionClass::kCached).oldest()) evict(block);
   }
 }
 
 void RadixTree::drop_all_kv() {
   clear_cached();
-  for (Page* page : all_pages()) pool_.take_slot(&page->kv);
+  for (Page* page : all_pages()) pool_.drop_kv(&page->kv);
 }
 
 std::vector<Token> RadixTree::path_tokens(Cursor cursor, int first) {

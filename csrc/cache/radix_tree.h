@@ -12,20 +12,27 @@
 
 namespace reasoning_core {
 
+// Says what RadixTree::release() does with the pages of a path that nothing else holds.
 enum class Release {
-  kKeep,      // Pages that nobody else holds stay cached.
-  kDiscard,   // Pages that nobody else has used are freed.
-  kUndoKeep,  // The same, and an earlier kKeep of this path no longer counts as a use.
+  // The pages stay cached.
+  kKeep,
+  // The pages are freed, except for those on a path that was released with kKeep.
+  kDiscard,
+  // One earlier kKeep of this path is cancelled, and then the pages are treated as by kDiscard.
+  kUndoKeep,
 };
 
-// Every token run that is held or cached, as a tree of pages for each namespace.
+// The prefix cache. It stores every path of tokens that is held or cached, as one tree of pages for
+// each namespace. A cursor names a path. A hold keeps the path's tokens in the tree, and a pin,
+// which a running run takes, also protects the path's KV from eviction.
 //
 // The tree stores tokens, and KV is a cache of them: extending a path takes no slot, and a held
-// page that is evicted stays in the tree to be restored or computed again. Equal paths always lead
-// to one page, which is all that sharing between requests, branches and siblings needs.
+// page whose block is evicted stays in the tree, to be restored or computed again. Equal paths
+// always lead to one page, and all sharing between requests, branches and siblings follows from
+// that.
 //
-// Slots are handed out only between steps. So anything else may happen while a step is in
-// flight, even freeing the pages it writes to.
+// Slots are handed out only between steps. So anything else may happen while a step is in flight,
+// even freeing the pages that the step writes to. The tree has no lock of its own.
 class RadixTree {
  public:
   explicit RadixTree(int device_pages, int host_pages = 0) : pool_(device_pages, host_pages) {}
@@ -33,64 +40,82 @@ class RadixTree {
   RadixTree& operator=(const RadixTree&) = delete;
   ~RadixTree();
 
-  // These two return a held cursor, which must be released once.
+  // Returns a held cursor for the namespace's empty path. The caller must release it once.
   Cursor open(const std::string& cache_namespace);
+  // Returns another hold on the cursor's path. The caller must release it once.
   Cursor fork(Cursor cursor);
   void release(Cursor cursor, Release how);
-  // Moves a held cursor on by one token, and its pin with it if it is `pinned`.
+  // Extends a held cursor's path by one token. Pass `pinned` if the cursor is pinned, so that its
+  // pin moves with it.
   void advance(Cursor& cursor, Token token, bool pinned = false);
 
+  // Protects the KV of a held cursor's whole path from eviction, until unpin().
   void pin(Cursor cursor);
   void unpin(Cursor cursor);
-  // Pinned pages count whether they have a slot yet or not.
+  // Counts the pinned pages, whether or not they have a slot yet.
   int pinned() const { return pinned_; }
+  // Returns how much pinned() would grow if the cursor were pinned.
   static int pages_to_pin(Cursor cursor);
 
-  // `change` is 1 or -1. The cursor must be held for as long as it is user_pinned.
+  // Adds a user pin to the path if `change` is 1, or removes one if it is -1. The cursor must be
+  // held for as long as it has the user pin.
   void change_user_pins(Cursor cursor, int change);
 
-  // The page's slot has the KV of this many positions now, or will when the step in flight ends.
+  // Records that the block's slot has the KV of this many positions, or will have when the step in
+  // flight ends. A block that is full is queued for the disk and the remote store.
   void mark_computed(Block* block, int positions);
-  // Takes the page's slot. The page goes too, unless it is held or has children.
+  // Takes the block's slot away. Its page is erased too, unless the page is held or has children,
+  // and so is each ancestor that is left with no hold, slot or child.
   void evict(Block* block);
+  // A donor is a sibling from which a page can copy the KV of its first `positions` tokens. `page`
+  // is null if no sibling has any of that KV.
   struct Donor {
     Page* page = nullptr;
     int positions = 0;
   };
-  // The sibling that has the KV of the most of the page's first `positions` tokens.
+  // Returns the sibling that has KV for the longest prefix of the page's first `positions` tokens.
   static Donor find_donor(const Page* page, int positions);
-  // The same, where a sibling has the KV of its first `available(sibling)` positions.
+  // This overload takes a sibling to have the KV of its first `available(sibling)` positions, so it
+  // can find KV that is not in a slot.
   static Donor find_donor(const Page* page, int positions,
                           const std::function<int(const Page*)>& available);
 
+  // Evicts the block of every page that is not held.
   void clear_cached();
-  // After a failed step, when no slot's contents can be trusted.
+  // Takes every slot away, and keeps the tokens of the held pages. It is called after a failed
+  // step, when no slot's contents can be trusted.
   void drop_all_kv();
 
   const PagePool& pool() const { return pool_; }
   PagePool& pool() { return pool_; }
   const std::string& namespace_of(const Page* root) const { return namespaces_.at(root); }
-  // From position `first` on.
+  // Returns the path's tokens from position `first` to its end.
   static std::vector<Token> path_tokens(Cursor cursor, int first = 0);
-  // The path's first `length` tokens, as a cursor that is not held.
+  // Returns a cursor for the path's first `length` tokens. That cursor has no hold of its own.
   static Cursor shortened(Cursor cursor, int length);
-  // Of the namespace and the path's tokens. Only guesses may rest on it.
+  // Returns a hash of the namespace and the path's tokens. Hashes can collide, so only drafts may
+  // depend on this one, and never a run's output.
   static std::uint64_t path_hash(Cursor cursor);
-  // Throws if an invariant is broken. It visits every page.
+  // Visits every page, and throws if an invariant is broken. Up to `slots_in_transit` slots may be
+  // neither free nor in a block, since transfers and drafts borrow slots.
   void check_integrity(int slots_in_transit = 0) const;
 
  private:
   std::unique_ptr<Page> new_page();
+  // Returns the page in which the cursor's path ends once `token` is added, and creates that page
+  // if necessary.
   Page* page_after(Cursor cursor, Token token);
   void hold(Page* page);
   void erase(Page* page);
-  std::vector<Page*> all_pages() const;  // Parents before their children.
+  // Returns every page, with parents before their children.
+  std::vector<Page*> all_pages() const;
 
   PagePool pool_;
   std::map<std::string, Page*> roots_;
   std::map<const Page*, std::string> namespaces_;
   std::map<std::string, Tenant> tenants_;
-  std::vector<std::unique_ptr<Page>> spare_;  // Reused, to keep free() out of a prune.
+  // Erased pages are kept here for reuse, so that a prune does not spend time in free().
+  std::vector<std::unique_ptr<Page>> recycled_;
   int pinned_ = 0;
 };
 

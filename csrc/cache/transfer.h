@@ -1,3 +1,5 @@
+// A transfer is one piece of work for the Mover, usually the copy of one block between two tiers.
+// The tiers create transfers between steps, and the Mover's threads carry them out.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +10,7 @@
 
 namespace reasoning_core {
 
+// A route is a kind of transfer. The Mover has a queue for each route.
 enum class Route : std::uint8_t {
   kToDevice,
   kToHost,
@@ -15,37 +18,52 @@ enum class Route : std::uint8_t {
   kToDisk,
   kFromRemote,
   kToRemote,
-  kLookUp,  // These two move no page. They ask a remote store whether it has a key,
-  kGreet,   // and whether it is there at all.
+  // A look-up moves no block. It asks the remote store whether it has a key.
+  kLookUp,
+  // A greeting moves no block. It checks that the remote store answers at all.
+  kGreet,
 };
 constexpr int kRoutes = 8;
 constexpr bool is_remote(Route route) { return route >= Route::kFromRemote; }
 
-// A page's place on disk.
+// The disk index's description of one record, which is the place of one block on disk.
 struct DiskEntry {
   Digest key{};
-  std::uint64_t checksum = 0;  // Of the page's bytes, seeded by the key.
+  // The checksum covers the block's bytes, and is seeded by the key.
+  std::uint64_t checksum = 0;
+  // This is DiskIndex's use counter at the record's last use, and not a time.
   std::uint64_t last_use = 0;
+  // The record has the KV of this many positions. It is 0 for an empty or damaged record.
   int positions = 0;
 };
 
-// One page on its way between tiers. No slot that it names is used for anything else until it ends.
+// The slots that a transfer names are used for nothing else until it ends.
 struct Transfer {
   Route route;
-  // Null if the page gave up its slot meanwhile. Only the engine's side may look at it.
+  // This becomes null if the block loses its slot during the transfer. Only the engine's side may
+  // read it, and never the Mover's threads.
   Block* block = nullptr;
   Slot from = kNoSlot;
   Slot to = kNoSlot;
-  bool while_pinned = false;  // It goes to the host though it is in use.
+  // The page was already pinned when the move began. A move to the host is then intended, and is
+  // not abandoned because of the pin.
+  bool while_pinned = false;
+  // This is the record that a disk transfer reads or writes.
   int record = kNoRecord;
+  // A remote transfer uses only the entry's key.
   DiskEntry entry{};
+  // For a look-up, this says whether the store has the key.
   bool succeeded = false;
 
-  // What a remote store made of it.
+  // The remaining fields are results of remote transfers alone. This one says that the store
+  // returned a value with the wrong checksum.
   bool damaged = false;
-  bool sent = false;                     // It did not have the page before.
-  double seconds = 0;                    // Its share of the time that its route was busy.
-  std::optional<std::string> failure{};  // Why it could not be reached.
+  // The block was really uploaded, because the store did not have it before.
+  bool sent = false;
+  // This is the transfer's share of the time for which its route was busy.
+  double seconds = 0;
+  // If the store could not be reached, this says why.
+  std::optional<std::string> failure{};
 };
 
 }  // namespace reasoning_core

@@ -1,3 +1,5 @@
+// The drafters use these classes to estimate the probability that the target model accepts each
+// candidate for the next token.
 #pragma once
 
 #include <array>
@@ -9,49 +11,60 @@
 
 namespace reasoning_core::draft {
 
-struct Guess {
+// A token, and the estimated probability that the target model produces it next.
+struct Candidate {
   Token token;
-  float chance;
+  float probability;
 };
 
-// Candidates for one token, and the clues for each. A clue is a number that names a weight.
+// The candidates for the token at one position, with the evidence for each. A piece of evidence is
+// an indicator: a binary input of an AcceptanceModel, which is named by the index of its weight.
+// One further outcome is a miss, which means that the token is none of the candidates.
 class Candidates {
  public:
-  static constexpr int kMostGuesses = 24;
+  static constexpr int kMostCandidates = 24;
 
-  // False if there is no room.
-  bool add(Token token, int clue);
-  // A clue that the token is none of them.
-  void add_doubt(int clue);
-  // Their chances are set by AcceptanceModel::rate().
-  std::span<const Guess> guesses() const { return std::span(guesses_).first(guess_count_); }
-  // kMostGuesses if it is not among them.
+  // Adds an indicator for the token, and makes the token a candidate if it is not one yet. Returns
+  // false, and adds nothing, if there is no room.
+  bool add(Token token, int indicator);
+  // Adds an indicator for a miss, if there is room.
+  void add_miss_indicator(int indicator);
+  // The probabilities are 0 until AcceptanceModel::predict() sets them.
+  std::span<const Candidate> items() const { return std::span(items_).first(size_); }
+  // Returns the token's index in items(), or kMostCandidates if the token is not a candidate.
   int find(Token token) const;
-  // -1 if there is none.
+  // Returns the most probable candidate, or -1 if there are no candidates.
   Token best_token() const;
 
  private:
   friend class AcceptanceModel;
-  struct Clue {
-    std::uint16_t guess;
+  struct Indicator {
+    // This is an index into items_, or kMostCandidates for a miss.
+    std::uint16_t outcome;
+    // This is an index into the AcceptanceModel's weights.
     std::uint16_t weight;
   };
 
-  int guess_count_ = 0;
-  int clue_count_ = 0;
-  float doubt_ = 1;  // The chance that is left.
-  std::array<Guess, kMostGuesses> guesses_;
-  std::array<Clue, 128> clues_;
+  int size_ = 0;
+  int indicator_count_ = 0;
+  float miss_probability_ = 1;
+  std::array<Candidate, kMostCandidates> items_;
+  std::array<Indicator, 128> indicators_;
 };
 
-// Turns clues into chances, and learns from what came: a multinomial logistic model. So chances
-// stay true to the model, the text and the temperature at hand.
+// A multinomial logistic model that turns indicators into probabilities. Each outcome's score is
+// the sum of its indicators' weights. The weights are learned online from the tokens that the
+// target really produces, so the probabilities stay calibrated for the model, the text and the
+// temperature in use.
 class AcceptanceModel {
  public:
+  // `first_weights` has the initial weight of each indicator.
   explicit AcceptanceModel(const std::vector<float>& first_weights);
 
-  void rate(Candidates& candidates) const;
-  // `candidates` has been rated.
+  // Sets the probability of each candidate, and of a miss.
+  void predict(Candidates& candidates) const;
+  // Takes one gradient step, given the token that the target produced. `candidates` must have been
+  // through predict().
   void learn(const Candidates& candidates, Token actual);
 
  private:

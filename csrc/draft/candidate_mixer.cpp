@@ -11,41 +11,44 @@
 namespace reasoning_core::draft {
 namespace {
 
-constexpr std::array kEdges{0.01F, 0.03F, 0.08F, 0.15F, 0.25F, 0.4F,
-                            0.55F, 0.7F,  0.85F, 0.95F, 0.99F};
-constexpr int kBands = kEdges.size() + 1;
+// A drafter's probability is turned into an indicator by the bin in which it falls.
+constexpr std::array kBinEdges{0.01F, 0.03F, 0.08F, 0.15F, 0.25F, 0.4F,
+                               0.55F, 0.7F,  0.85F, 0.95F, 0.99F};
+constexpr int kBins = kBinEdges.size() + 1;
 constexpr int kDepths = 3;
 
-// Where each kind of clue starts.
-constexpr int kByModel = 0;                             // [sampled][its favourite][band]
-constexpr int kBySuffix = kByModel + 4 * kBands;        // [the model has it too][band]
-constexpr int kDoubtByDepth = kBySuffix + 2 * kBands;   // [depth]
-constexpr int kDoubtByModel = kDoubtByDepth + kDepths;  // [band of its favourite]
-constexpr int kMixedDoubt = kDoubtByModel + kBands;
+// Each kind of indicator has a range of the weights, which starts at one of these constants. A
+// comment gives the shape of each range.
+constexpr int kByModel = 0;                           // [is sampled][is the model's best][bin]
+constexpr int kBySuffix = kByModel + 4 * kBins;       // [is also the model's][bin]
+constexpr int kMissByDepth = kBySuffix + 2 * kBins;   // [depth]
+constexpr int kMissByModel = kMissByDepth + kDepths;  // [bin of the model's best]
+constexpr int kMissBias = kMissByModel + kBins;
 
-int band_of(float chance) {
-  return static_cast<int>(std::ranges::upper_bound(kEdges, chance) - kEdges.begin());
+int bin_of(float probability) {
+  return static_cast<int>(std::ranges::upper_bound(kBinEdges, probability) - kBinEdges.begin());
 }
 
-// Both drafters are taken at their word at first, but for a little doubt.
+// The initial weights roughly reproduce each drafter's own probabilities, with a small discount.
 std::vector<float> first_weights() {
-  std::vector<float> weights(kMixedDoubt + 1);
-  for (int clue = 0; clue < kDoubtByDepth; ++clue) {
-    const int band = clue % kBands;
-    const float chance =
-        ((band == 0 ? 0 : kEdges[band - 1]) + (band == kBands - 1 ? 1 : kEdges[band])) / 2;
-    const float log_odds = std::log(chance / (1.05F - chance));
-    if (clue < kBySuffix) {
-      weights[clue] = std::max(log_odds, std::log(4 * chance));
+  std::vector<float> weights(kMissBias + 1);
+  for (int indicator = 0; indicator < kMissByDepth; ++indicator) {
+    const int bin = indicator % kBins;
+    const float probability =
+        ((bin == 0 ? 0 : kBinEdges[bin - 1]) + (bin == kBins - 1 ? 1 : kBinEdges[bin])) / 2;
+    const float log_odds = std::log(probability / (1.05F - probability));
+    if (indicator < kBySuffix) {
+      weights[indicator] = std::max(log_odds, std::log(4 * probability));
     } else {
-      weights[clue] = clue < kBySuffix + kBands ? log_odds - 1 : 2 * chance;
+      weights[indicator] = indicator < kBySuffix + kBins ? log_odds - 1 : 2 * probability;
     }
   }
   return weights;
 }
 
-// How many of the tokens the filters would let through, as far as these few can tell.
-int survivors(std::span<const TokenLogprob> top, const SamplingOptions& options) {
+// Estimates how many of the tokens pass top_k, top_p and min_p. It is only an estimate, because
+// `top` is not the whole distribution.
+int count_after_filters(std::span<const TokenLogprob> top, const SamplingOptions& options) {
   const auto weight = [&](const TokenLogprob& one) {
     return std::exp((one.logprob - top.front().logprob) / options.temperature);
   };
@@ -61,12 +64,14 @@ int survivors(std::span<const TokenLogprob> top, const SamplingOptions& options)
   return count;
 }
 
-// The target's token has the highest logit + temperature * Gumbel noise, and the noise is known. So
-// what is left is the doubt about the logits, just as when it is greedy.
-std::vector<Guess> with_noise(std::span<const TokenLogprob> top, const CandidateMixer::Draw& draw) {
+// The target picks the token with the highest logit + temperature * Gumbel noise, and that noise is
+// known. Once it is added to the draft model's logits, the only uncertainty is in the logits
+// themselves, just as in greedy decoding.
+std::vector<Candidate> with_noise(std::span<const TokenLogprob> top,
+                                  const CandidateMixer::Draw& draw) {
   const float temperature = draw.options->temperature;
   const bool sampled = temperature >= kGreedyBelow;
-  if (sampled) top = top.first(survivors(top, *draw.options));
+  if (sampled) top = top.first(count_after_filters(top, *draw.options));
   double covered = 0;
   double peak = -HUGE_VAL;
   std::vector<double> scores;
@@ -78,36 +83,36 @@ std::vector<Guess> with_noise(std::span<const TokenLogprob> top, const Candidate
   }
   double total = 0;
   for (double& score : scores) total += score = std::exp(score - peak);
-  std::vector<Guess> guesses(top.size());
+  std::vector<Candidate> from_model(top.size());
   for (int i = 0; i < count_of(top); ++i) {
-    guesses[i] = {top[i].token, static_cast<float>(covered * scores[i] / total)};
+    from_model[i] = {top[i].token, static_cast<float>(covered * scores[i] / total)};
   }
-  return guesses;
+  return from_model;
 }
 
 }  // namespace
 
 CandidateMixer::CandidateMixer() : acceptance_(first_weights()) {}
 
-Candidates CandidateMixer::rate(std::span<const TokenLogprob> top, const Draw& draw,
-                                const Candidates& suffix) const {
-  const std::vector<Guess> guesses = with_noise(top, draw);
-  const Guess& favourite = *std::ranges::max_element(guesses, {}, &Guess::chance);
+Candidates CandidateMixer::mix(std::span<const TokenLogprob> top, const Draw& draw,
+                               const Candidates& suffix) const {
+  const std::vector<Candidate> from_model = with_noise(top, draw);
+  const Candidate& model_best = *std::ranges::max_element(from_model, {}, &Candidate::probability);
   const int sampled = draw.options->temperature >= kGreedyBelow ? 2 : 0;
   Candidates candidates;
-  for (const Guess& guess : guesses) {
-    const int kind = sampled + (&guess == &favourite ? 1 : 0);
-    candidates.add(guess.token, kByModel + kind * kBands + band_of(guess.chance));
+  for (const Candidate& candidate : from_model) {
+    const int kind = sampled + (&candidate == &model_best ? 1 : 0);
+    candidates.add(candidate.token, kByModel + kind * kBins + bin_of(candidate.probability));
   }
-  for (const auto [token, chance] : suffix.guesses()) {
-    const bool shared = candidates.find(token) != Candidates::kMostGuesses;
-    if (chance >= kEdges.front())
-      candidates.add(token, kBySuffix + (shared ? kBands : 0) + band_of(chance));
+  for (const auto [token, probability] : suffix.items()) {
+    const bool shared = candidates.find(token) != Candidates::kMostCandidates;
+    if (probability >= kBinEdges.front())
+      candidates.add(token, kBySuffix + (shared ? kBins : 0) + bin_of(probability));
   }
-  candidates.add_doubt(kDoubtByDepth + std::min(draw.depth, kDepths - 1));
-  candidates.add_doubt(kDoubtByModel + band_of(favourite.chance));
-  candidates.add_doubt(kMixedDoubt);
-  acceptance_.rate(candidates);
+  candidates.add_miss_indicator(kMissByDepth + std::min(draw.depth, kDepths - 1));
+  candidates.add_miss_indicator(kMissByModel + bin_of(model_best.probability));
+  candidates.add_miss_indicator(kMissBias);
+  acceptance_.predict(candidates);
   return candidates;
 }
 

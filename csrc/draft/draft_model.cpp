@@ -7,11 +7,13 @@
 namespace reasoning_core::draft {
 namespace {
 
-// A cache hit lacks the features of its last position, which is not worth a new start.
+// After a cache hit, the features of the hit's last position are missing. So small a gap is filled
+// with zeros, since it is not worth a restart.
 constexpr int kMostMissingFeatures = 2;
 constexpr int kNoRow = TentativeRows::kNoRow;
 
-// The position in its page's path of the first token that lacks KV, in O(pages).
+// Returns the position of the path's first token that lacks KV, or the path's length if none does.
+// It visits every page of the path.
 int first_uncomputed(Cursor path) {
   int first = path.length;
   for (const Page* page = path.page; !page->is_root(); page = page->parent) {
@@ -41,7 +43,8 @@ DraftModel::DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> targ
       cache_(backend_->info().pool_pages),
       builder_(cache_, true) {}
 
-// A head's row has a token and the features before it, so it has none for the very first token.
+// An EAGLE head's row takes a token and the features of the position before it, so the head has no
+// row for the path's very first token.
 void DraftModel::follow(DraftCursor& draft_cursor, std::span<const Token> tokens,
                         const std::string& cache_namespace) {
   if (!draft_cursor.in_cache.page) {
@@ -54,7 +57,8 @@ void DraftModel::follow(DraftCursor& draft_cursor, std::span<const Token> tokens
   }
 }
 
-// A head's guesses were fed its own outputs, and the target's features are better.
+// An EAGLE head computed its drafts' KV from its own outputs. It keeps none of that, and computes
+// the positions again from the target's features, which are better.
 void DraftModel::keep(DraftRun& run) {
   if (!is_eagle()) run.model_rows.keep(run.reached, run.draft_cursor.in_cache);
 }
@@ -63,7 +67,8 @@ std::span<const float> DraftModel::features_before(const DraftRun& run, int posi
   return features_->find(RadixTree::path_hash(RadixTree::shortened(run.path, position)));
 }
 
-// The target never computes anything for a head's sake.
+// The head makes do with the features that are stored, because the target never computes anything
+// for a head's sake.
 void DraftModel::start_where_features_are(DraftRun& run) {
   const DraftCursor& draft_cursor = run.draft_cursor;
   const int window = std::min(window_, cache_.pool().capacity() / 2 * kPageTokens);
@@ -91,10 +96,11 @@ void DraftModel::restart(DraftRun& run, int first) {
   draft_cursor.first = first;
 }
 
-// A head's are few, and far cheaper than the target's that gave their features.
+// An EAGLE head always counts as one row behind. Its rows are few, and far cheaper than the
+// target's rows that produced their features.
 int DraftModel::rows_behind(const DraftRun& run) const {
   const Cursor path = run.draft_cursor.in_cache;
-  return is_eagle() || run.model_is_level ? 1 : std::max(1, path.length - first_uncomputed(path));
+  return is_eagle() || run.model_caught_up ? 1 : std::max(1, path.length - first_uncomputed(path));
 }
 
 std::vector<DraftRun*> DraftModel::begin(std::span<DraftRun* const> runs) {
@@ -105,22 +111,22 @@ std::vector<DraftRun*> DraftModel::begin(std::span<DraftRun* const> runs) {
     if (path.length == 0 || path.length > window_ ||
         cache_.pinned() + RadixTree::pages_to_pin(path) > cache_.pool().capacity())
       continue;
-    Member& member = members_.emplace_back(Member{run, {}});
-    member.scheduled.cursor = cache_.fork(path);
-    member.scheduled.next_output = path.length - 1;
+    RunInRound& entry = in_round_.emplace_back(RunInRound{run, {}});
+    entry.scheduled.cursor = cache_.fork(path);
+    entry.scheduled.next_output = path.length - 1;
     cache_.pin(path);
-    by_run_[run] = &member;
+    by_run_[run] = &entry;
     admitted.push_back(run);
   }
   return admitted;
 }
 
 void DraftModel::end() {
-  for (const Member& member : members_) {
-    cache_.unpin(member.scheduled.cursor);
-    cache_.release(member.scheduled.cursor, Release::kDiscard);
+  for (const RunInRound& entry : in_round_) {
+    cache_.unpin(entry.scheduled.cursor);
+    cache_.release(entry.scheduled.cursor, Release::kDiscard);
   }
-  members_.clear();
+  in_round_.clear();
   by_run_.clear();
 }
 
@@ -129,53 +135,53 @@ void DraftModel::make_room(int slots) {
   while (device.free() < slots && device.first_victim()) cache_.evict(device.first_victim());
 }
 
-// Gives the row of the path's last token, if it gets that far.
-int DraftModel::catch_up(Member& member, int& budget) {
+int DraftModel::catch_up(RunInRound& entry, int& budget) {
   Step& step = builder_.step();
-  DraftRun& run = *member.run;
+  DraftRun& run = *entry.run;
   const int first_row = count_of(step.rows);
-  int allowed = DraftTree::kMostVerified + 1 + budget;  // Its last step's tokens are its due.
+  // A run may always have rows for as many tokens as one step can give it, whatever is left of the
+  // budget.
+  int allowed = DraftTree::kMostVerified + 1 + budget;
   allowed = std::min(allowed, kMostDraftRows - first_row);
-  run.model_is_level = member.caught_up = builder_.add(member.scheduled, allowed);
+  run.model_caught_up = entry.caught_up = builder_.add(entry.scheduled, allowed);
   budget = std::min(budget, allowed);
   for (int row = first_row; is_eagle() && row < count_of(step.rows); ++row) {
     const auto features = features_before(run, run.draft_cursor.first + step.rows[row].position);
     step.inputs.insert(step.inputs.end(), features.begin(), features.end());
     step.inputs.resize((row + std::size_t{1}) * features_->width());
   }
-  if (!member.caught_up) return kNoRow;
-  run.model_rows.begin(cache_, member.scheduled.cursor);
+  if (!entry.caught_up) return kNoRow;
+  run.model_rows.begin(cache_, entry.scheduled.cursor);
   return builder_.outputs().back().row;
 }
 
-int DraftModel::add_guess(Member& member, int node) {
-  DraftRun& run = *member.run;
-  const DraftTree::Node& guess = run.tree.nodes[node];
+int DraftModel::add_draft(RunInRound& entry, int node) {
+  DraftRun& run = *entry.run;
+  const DraftTree::Node& draft_node = run.tree.nodes[node];
   if (count_of(builder_.step().rows) >= kMostDraftRows) return kNoRow;
-  if (!member.caught_up || !run.model_rows.has(guess.parent)) return kNoRow;
-  const int row = run.model_rows.add(builder_, node, guess.parent, guess.token());
+  if (!entry.caught_up || !run.model_rows.has(draft_node.parent)) return kNoRow;
+  const int row = run.model_rows.add(builder_, node, draft_node.parent, draft_node.token());
   if (row != kNoRow && is_eagle()) {
-    const std::vector<float>& output = member.outputs.at(guess.parent);
+    const std::vector<float>& output = entry.outputs.at(draft_node.parent);
     std::vector<float>& inputs = builder_.step().inputs;
     inputs.insert(inputs.end(), output.begin(), output.end());
   }
   return row;
 }
 
-int DraftModel::ask(std::span<Question> questions, const ExecuteStep& execute) {
-  make_room(2 * count_of(questions) + pages_for(catch_up_rows_));
+int DraftModel::run_pass(std::span<NodeQuery> queries, const ExecuteStep& execute) {
+  make_room(2 * count_of(queries) + pages_for(catch_up_rows_));
   builder_.begin();
   Step& step = builder_.step();
-  step.inputs_are_features = questions.front().node == 0;
+  step.inputs_are_features = queries.front().node == 0;
   int budget = catch_up_rows_;
-  std::vector<Question*> asked;  // [sample]
-  for (Question& question : questions) {
-    Member& member = *by_run_.at(question.run);
-    const int row =
-        question.node == 0 ? catch_up(member, budget) : add_guess(member, question.node);
+  std::vector<NodeQuery*> computed;  // [sample]
+  for (NodeQuery& query : queries) {
+    RunInRound& entry = *by_run_.at(query.run);
+    const int row = query.node == 0 ? catch_up(entry, budget) : add_draft(entry, query.node);
     if (row == kNoRow) continue;
-    question.asked = true;
-    asked.push_back(&question);
+    query.computed = true;
+    computed.push_back(&query);
     Sample& sample = step.samples.emplace_back();
     sample.row = row;
     sample.forced = 0;
@@ -184,19 +190,19 @@ int DraftModel::ask(std::span<Question> questions, const ExecuteStep& execute) {
   }
   if (step.rows.empty() && step.copies.empty()) return 0;
   StepResult& result = execute(*backend_, step);
-  for (int sample = 0; sample < count_of(asked); ++sample)
-    read_answer(*asked[sample], result, sample);
+  for (int sample = 0; sample < count_of(computed); ++sample)
+    read_result(*computed[sample], result, sample);
   return count_of(step.rows);
 }
 
-void DraftModel::read_answer(Question& question, StepResult& result, int sample) {
+void DraftModel::read_result(NodeQuery& query, StepResult& result, int sample) {
   for (const auto [token, logprob] : result.samples[sample].top_logprobs) {
-    if (target_ids_[token] != kNoToken) question.answer.push_back({target_ids_[token], logprob});
+    if (target_ids_[token] != kNoToken) query.top_tokens.push_back({target_ids_[token], logprob});
   }
   if (!is_eagle()) return;
-  auto& outputs = by_run_.at(question.run)->outputs;
-  outputs.resize(std::max(count_of(outputs), question.node + 1));
-  outputs[question.node] = std::move(result.taps[sample]);
+  auto& outputs = by_run_.at(query.run)->outputs;
+  outputs.resize(std::max(count_of(outputs), query.node + 1));
+  outputs[query.node] = std::move(result.taps[sample]);
 }
 
 }  // namespace reasoning_core::draft

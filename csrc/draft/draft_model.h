@@ -16,26 +16,35 @@
 
 namespace reasoning_core::draft {
 
-// Runs a step without the engine's mutex, so any run may end meanwhile.
+// Runs a step on a backend and returns its result. The engine's mutex is released meanwhile, so any
+// run may end during the call.
 using ExecuteStep = std::function<StepResult&(Backend&, const Step&)>;
 
-// A small model or an EAGLE-3 head, with a paged cache of its own.
+// A drafter that is a neural network: either a small language model, or an EAGLE-3 head, which
+// reads the target model's hidden states (its features). It has its own backend and its own paged
+// KV cache. The Speculator drives it.
 //
-// A round is begin(), passes and end(). The first pass catches up with the runs' paths, and
-// each one asks the model what follows some nodes of their trees.
+// It works in one round before each of the target's steps. A round is begin(), some forward passes,
+// and end(). The first pass catches up with the runs' paths, by computing the KV that the draft
+// model lacks. Each pass predicts the tokens that follow some nodes of the runs' DraftTrees.
 class DraftModel {
  public:
+  // The model predicts up to this many tokens after each node.
   static constexpr int kTopTokens = 8;
 
-  struct Question {
+  // Asks a pass for the tokens that may follow one node of a run's DraftTree.
+  struct NodeQuery {
     DraftRun* run;
     int node;
-    std::vector<TokenLogprob> answer{};  // In the target's ids. Empty if there is none.
-    bool asked = false;                  // False if there was no room for it.
+    // run_pass() puts the most probable tokens here, as the target's token ids. It may leave none.
+    std::vector<TokenLogprob> top_tokens{};
+    // run_pass() leaves this false if it had no room for the node's row.
+    bool computed = false;
   };
 
-  // `target_ids` is [the model's token], and kNoToken for those that the target must not get.
-  // It is given no path longer than `window`. `features` is for a head.
+  // `target_ids` maps each of this model's token ids to the target's, or to kNoToken if the token
+  // must not be proposed. The model is never run on a path of more than `window` tokens. `features`
+  // is given for an EAGLE head, and is null otherwise.
   DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> target_ids, int window,
              FeatureStore* features = nullptr);
 
@@ -44,47 +53,65 @@ class DraftModel {
   Backend& backend() { return *backend_; }
   void close() { backend_.reset(); }
 
-  // Moves a draft_cursor that stands at `draft_cursor.length` on by these tokens.
+  // Extends the cursor's path in this model's cache by `tokens`, which start at the position
+  // `draft_cursor.length`. The caller then updates that length. The namespace is used only on the
+  // cursor's first call.
   void follow(DraftCursor& draft_cursor, std::span<const Token> tokens,
               const std::string& cache_namespace);
-  // The token of run.reached has been accepted, and followed.
+  // Keeps the KV that this model computed for the node `run.reached`. That node's token must have
+  // been accepted, and passed to follow().
   void keep(DraftRun& run);
 
-  // The rows that it has to run before it can guess. It takes O(pages).
+  // Returns how many rows the model has to compute before it can draft for the run. Its time is
+  // linear in the pages of the path.
   int rows_behind(const DraftRun& run) const;
-  // Gives those of the runs that there is room for.
+  // Starts a round, and returns the runs that take part: those whose paths fit in the window and in
+  // this model's cache.
   std::vector<DraftRun*> begin(std::span<DraftRun* const> runs);
-  // Parents precede children. A head needs a parent's output, so it takes no node with its parent.
-  // Gives the rows that it ran.
-  int ask(std::span<Question> questions, const ExecuteStep& execute);
+  // Runs one forward pass, fills in the queries' results, and returns the number of rows. The first
+  // pass of a round has a query for node 0 of each run, and a parent's query must precede its
+  // children's. An EAGLE head needs a parent's output as input, so for a head a node cannot be in
+  // the same pass as its parent.
+  int run_pass(std::span<NodeQuery> queries, const ExecuteStep& execute);
   void end();
 
  private:
-  // A run in a round. The run has its own hold and pin.
-  struct Member {
+  // The state of one run during a round. `scheduled` has its own hold and pin on the path, since
+  // the run may end during a pass.
+  struct RunInRound {
     DraftRun* run;
     ScheduledRun scheduled;
     bool caught_up = false;
-    std::vector<std::vector<float>> outputs{};  // [node], of a head.
+    // For an EAGLE head, this has the output at each node, which is the input for the node's
+    // children.
+    std::vector<std::vector<float>> outputs{};
   };
 
+  // Restarts an EAGLE head's path at a later position, if the path has outgrown the window or too
+  // many of the features that it needs are missing.
   void start_where_features_are(DraftRun& run);
+  // Replaces the run's path in this model's cache by one that starts at the position `first`.
   void restart(DraftRun& run, int first);
   std::span<const float> features_before(const DraftRun& run, int position) const;
   void make_room(int slots);
-  int catch_up(Member& member, int& budget);
-  int add_guess(Member& member, int node);
-  void read_answer(Question& question, StepResult& result, int sample);
+  // Adds the rows that the run's path lacks, within `budget`. Returns the row of the path's last
+  // token, or kNoRow if this pass does not get that far.
+  int catch_up(RunInRound& entry, int& budget);
+  // Adds the row for a node of the run's DraftTree, and returns it or kNoRow.
+  int add_draft(RunInRound& entry, int node);
+  void read_result(NodeQuery& query, StepResult& result, int sample);
 
   std::unique_ptr<Backend> backend_;
   std::vector<Token> target_ids_;
   int window_;
   FeatureStore* features_;
-  int catch_up_rows_;  // In a pass. They take about as long as a step, so streams stay smooth.
+  // This is a pass's budget of rows for catching up. They take about as long as one of the target's
+  // steps, so that streams stay smooth.
+  int catch_up_rows_;
   RadixTree cache_;
   StepBuilder builder_;
-  std::deque<Member> members_;
-  std::unordered_map<const DraftRun*, Member*> by_run_;
+  std::deque<RunInRound> in_round_;
+  std::unordered_map<const DraftRun*, RunInRound*> by_run_;
 };
 
 }  // namespace reasoning_core::draft

@@ -6,14 +6,18 @@
 namespace reasoning_core::draft {
 namespace {
 
-// A Kalman filter that treats the powers as independent. All of these are in logarithms.
+// The exponents are learned by a Kalman filter that treats them as independent. The filter works on
+// the logarithms of times and rows.
 constexpr double kFirstVariance = 0.05;
 constexpr double kDrift = 1e-4;
 constexpr double kNoiseVariance = 0.005;
-constexpr double kLargestError = 0.25;  // A step that was interrupted says little.
-constexpr double kLeastPower = 0.02;
-constexpr double kMostPower = 2;
-constexpr int kWarmUpSteps = 3;  // The first ones touch memory for the first time.
+// Errors are clamped to this size, because a step that was interrupted says little about costs.
+constexpr double kLargestError = 0.25;
+constexpr double kLeastExponent = 0.02;
+constexpr double kMostExponent = 2;
+// The first steps are slow because they touch memory for the first time, so they do not change the
+// exponents.
+constexpr int kWarmUpSteps = 3;
 constexpr double kLevelRate = 0.1;
 
 }  // namespace
@@ -21,21 +25,21 @@ constexpr double kLevelRate = 0.1;
 StepCost::StepCost(int free_rows) {
   for (int i = 0; i < kSegments; ++i) {
     const double load = 1.0 * kKnots[i] * kKnots[i + 1] / free_rows / free_rows;
-    powers_[i] = std::max(0.05, load / (1 + load));
+    exponents_[i] = std::max(0.05, load / (1 + load));
   }
   variances_.fill(kFirstVariance);
-  sum_powers();
+  update_log_times();
 }
 
-void StepCost::sum_powers() {
+void StepCost::update_log_times() {
   for (int i = 0; i < kSegments; ++i) {
-    log_times_[i + 1] = log_times_[i] + powers_[i] * std::log(1.0 * kKnots[i + 1] / kKnots[i]);
+    log_times_[i + 1] = log_times_[i] + exponents_[i] * std::log(1.0 * kKnots[i + 1] / kKnots[i]);
   }
 }
 
 double StepCost::log_time(int rows) const {
   const auto i = std::upper_bound(kKnots.begin() + 1, kKnots.end() - 1, rows) - kKnots.begin() - 1;
-  return log_times_[i] + powers_[i] * std::log(1.0 * rows / kKnots[i]);
+  return log_times_[i] + exponents_[i] * std::log(1.0 * rows / kKnots[i]);
 }
 
 double StepCost::ratio(int rows, int base) const {
@@ -48,7 +52,8 @@ double StepCost::seconds(int rows) const {
 
 void StepCost::record(int rows, double seconds, bool like_last) {
   const double log_seconds = std::log(std::max(seconds, 1e-9));
-  if (like_last && recorded_ > kWarmUpSteps && rows != last_rows_) learn_powers(rows, log_seconds);
+  if (like_last && recorded_ > kWarmUpSteps && rows != last_rows_)
+    learn_exponents(rows, log_seconds);
   const double level = log_seconds - log_time(rows);
   if (recorded_ <= kWarmUpSteps) {
     log_level_ = recorded_++ == 0 ? level : std::min(level, log_level_);
@@ -59,7 +64,7 @@ void StepCost::record(int rows, double seconds, bool like_last) {
   last_log_seconds_ = log_seconds;
 }
 
-void StepCost::learn_powers(int rows, double log_seconds) {
+void StepCost::learn_exponents(int rows, double log_seconds) {
   std::array<double, kSegments> crossed{};
   double variance = kNoiseVariance;
   for (int i = 0; i < kSegments; ++i) {
@@ -72,10 +77,10 @@ void StepCost::learn_powers(int rows, double log_seconds) {
                  -kLargestError, kLargestError);
   for (int i = 0; i < kSegments; ++i) {
     const double gain = variances_[i] * crossed[i] / variance;
-    powers_[i] = std::clamp(powers_[i] + gain * error, kLeastPower, kMostPower);
+    exponents_[i] = std::clamp(exponents_[i] + gain * error, kLeastExponent, kMostExponent);
     variances_[i] = std::min(kFirstVariance, variances_[i] * (1 - gain * crossed[i]) + kDrift);
   }
-  sum_powers();
+  update_log_times();
 }
 
 }  // namespace reasoning_core::draft

@@ -4,20 +4,24 @@
 
 namespace reasoning_core::draft {
 
-// How long a model's step takes, by its rows, as measured while it runs.
+// Estimates how long a model's step takes as a function of its rows, from times that are measured
+// while the model runs. SpeculationPolicy has one for the target and one for the draft model.
 //
-// Time is a power of the rows between knots. The powers are learned from how one step differs from
-// the one before, so a context that grows or a machine that slows down does not bend the curve.
+// The curve is piecewise linear on a log-log scale: between two knots, time is a power of the rows.
+// The exponents are learned from how each step differs from the one before it. So a context that
+// grows, or a machine that slows down, moves the curve's level but does not change its shape.
 class StepCost {
  public:
-  // Until there are measurements, time starts to rise at about `free_rows`.
+  // Until there are measurements, time is assumed to be nearly flat up to about `free_rows` rows,
+  // and nearly proportional to the rows beyond that.
   explicit StepCost(int free_rows);
 
-  // The time for `rows` over that for `base`.
+  // Returns the time of a step with `rows` rows, divided by the time of one with `base` rows.
   double ratio(int rows, int base) const;
-  // 0 until a step has been recorded.
+  // Returns 0 until a step has been recorded.
   double seconds(int rows) const;
-  // `like_last` if only its number of rows sets it apart from the step before.
+  // `like_last` is true if the step differs from the one before only in its number of rows. Only
+  // such steps change the curve's shape.
   void record(int rows, double seconds, bool like_last);
 
  private:
@@ -26,13 +30,17 @@ class StepCost {
   static constexpr int kSegments = kKnots.size() - 1;
 
   double log_time(int rows) const;
-  void learn_powers(int rows, double log_seconds);
-  void sum_powers();
+  void learn_exponents(int rows, double log_seconds);
+  void update_log_times();
 
-  std::array<double, kSegments> powers_{};
+  // Each segment between two knots has an exponent, and a variance for the uncertainty of that
+  // exponent.
+  std::array<double, kSegments> exponents_{};
   std::array<double, kSegments> variances_{};
-  std::array<double, kKnots.size()> log_times_{};  // Over that for one row.
-  double log_level_ = 0;                           // Of the seconds for one row.
+  // For each knot, this is the logarithm of its time divided by the time for one row.
+  std::array<double, kKnots.size()> log_times_{};
+  // This is the logarithm of the seconds for one row.
+  double log_level_ = 0;
   int recorded_ = 0;
   int last_rows_ = 0;
   double last_log_seconds_ = 0;

@@ -15,28 +15,32 @@ static_assert(kMaxVocabulary <= 1 << 22, "a follower has 22 bits for its token")
 constexpr int kMostTotal = 255;
 constexpr std::size_t kFirstBytes = std::size_t{1} << 20;
 
-// An entry's clues differ by how often its suffix was seen, and a follower's also by its share of
-// those times and by whether it was the latest. The last share stands for the entry's doubt.
+// Each entry that matches gives indicators to the AcceptanceModel. An indicator depends on the key
+// and on how often the suffix was seen, in kTotals bins. A follower's indicator also depends on its
+// share of those occurrences, and on whether it was the latest. The last of the kShares values
+// marks the entry's indicator for a miss, which depends on whether the suffix always had the same
+// follower.
 constexpr int kTotals = 6;
 constexpr int kShares = 7;
-constexpr int kDoubtShare = kShares - 1;
+constexpr int kMissShare = kShares - 1;
 
-int clue_for(int key, unsigned total, int share, bool flag) {
+int indicator_for(int key, unsigned total, int share, bool flag) {
   const int seen =
       total < 4 ? static_cast<int>(total) - 1 : std::min<int>(std::bit_width(total), kTotals - 1);
   return ((key * kTotals + seen) * kShares + share) * 2 + (flag ? 1 : 0);
 }
 
 int share_of(unsigned count, unsigned total) {
-  return static_cast<int>(count * (kDoubtShare - 1) / total);
+  return static_cast<int>(count * (kMissShare - 1) / total);
 }
 
-// The last is for finding any follower at all.
+// The last weight is a bias towards a miss, which applies to every prediction.
 std::vector<float> first_weights(int keys) {
   std::vector<float> weights(keys * kTotals * kShares * 2 + 1);
-  for (int clue = 0; clue + 1 < count_of(weights); ++clue) {
-    const int share = clue / 2 % kShares;
-    weights[clue] = share == kDoubtShare ? 0 : 0.2F * static_cast<float>(share + clue % 2) - 0.4F;
+  for (int indicator = 0; indicator + 1 < count_of(weights); ++indicator) {
+    const int share = indicator / 2 % kShares;
+    weights[indicator] =
+        share == kMissShare ? 0 : 0.2F * static_cast<float>(share + indicator % 2) - 0.4F;
   }
   weights.back() = 2;
   return weights;
@@ -58,7 +62,8 @@ SuffixDrafter::SuffixDrafter(std::size_t most_bytes)
       sets_(std::min(most_bytes, kFirstBytes) / sizeof(Set)),
       acceptance_(first_weights(kKeys)) {}
 
-// A set's keys go to two sets. Entries do not say which, so both get them all, and the strays age.
+// Doubling the table splits each set's keys between two sets. An entry does not store enough of its
+// key to say which, so both sets get every entry, and the misplaced copies are evicted in time.
 void SuffixDrafter::grow_if_crowded() {
   if (entries_added_ < sets_ || 2 * sets_ * sizeof(Set) > table_.size()) return;
   Set* sets = table_.data<Set>();
@@ -70,10 +75,10 @@ SuffixDrafter::Set& SuffixDrafter::set_of(std::uint64_t key) const {
   return table_.data<Set>()[(key >> 32) * sets_ >> 32];
 }
 
-// The sets are fetched together, since each is likely to miss the caches.
+// The keys' sets are prefetched together, since each is likely to miss the CPU's caches.
 SuffixDrafter::Keys SuffixDrafter::keys_of(const Scope& scope, const Context& context) const {
   const std::uint64_t tree = hash_step(scope.cache_namespace, scope.tree);
-  const std::uint64_t outputs = scope.cache_namespace + era_;
+  const std::uint64_t outputs = scope.cache_namespace + generation_;
   Keys keys;
   std::uint64_t suffix = 0;
   for (int i = 0, length = 0; i < count_of(kLengths); ++i) {
@@ -87,21 +92,22 @@ SuffixDrafter::Keys SuffixDrafter::keys_of(const Scope& scope, const Context& co
 
 Candidates SuffixDrafter::gather(const Keys& keys) const {
   Candidates candidates;
-  candidates.add_doubt(clue_for(kKeys, 1, 0, false));
+  candidates.add_miss_indicator(indicator_for(kKeys, 1, 0, false));
   for (int key = kKeys - 1; key >= 0; --key) {
     const Set& set = set_of(keys[key]);
     const auto* entry = std::ranges::find_if(
         set, [&](const Entry& one) { return one.check == check_of(keys[key]) && one.total > 0; });
     if (entry == set.end()) continue;
     const unsigned total = entry->total;
-    candidates.add_doubt(clue_for(key, total, kDoubtShare, entry->followers[0].count == total));
+    candidates.add_miss_indicator(
+        indicator_for(key, total, kMissShare, entry->followers[0].count == total));
     for (const Follower& follower : entry->followers) {
       if (follower.count == 0) continue;
-      candidates.add(follower.token, clue_for(key, total, share_of(follower.count, total),
-                                              &follower == entry->followers.data()));
+      candidates.add(follower.token, indicator_for(key, total, share_of(follower.count, total),
+                                                   &follower == entry->followers.data()));
     }
   }
-  acceptance_.rate(candidates);
+  acceptance_.predict(candidates);
   return candidates;
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kHistory = 1024;
 
-// Those that no other running run shares, which its end sets free.
+// Counts the run's pages that no other running run shares, and that its end therefore frees.
 int own_pages(const ScheduledRun& run) {
   const int own_pins = run.running ? 1 : 0;
   const Page* page = run.cursor.page;
@@ -30,37 +30,40 @@ void Forecast::record_end(const ScheduledRun& ended) {
 int Forecast::tokens_left(const ScheduledRun& run) const {
   const int produced = run.produced();
   const auto longer = std::ranges::upper_bound(sorted_, produced);
-  // Multiples of the golden ratio spread evenly, and give a run the same draw every time.
+  // The fractional parts of the golden ratio's multiples are spread evenly, and a run's arrival
+  // number gives it the same draw every time.
   const double multiple = static_cast<double>(run.rank.second) * std::numbers::phi;
   const double draw = multiple - std::floor(multiple);
   const auto pick = static_cast<std::ptrdiff_t>(draw * static_cast<double>(sorted_.end() - longer));
-  // One that has outlasted all the others is taken to be two thirds of the way.
+  // A run that is longer than all the recent ones is assumed to be two thirds of the way to its
+  // end.
   const int left = longer == sorted_.end() ? produced / 2 : longer[pick] - produced;
   return std::min(left, run.most_tokens - produced);
 }
 
-bool Forecast::admits(const Ranked& running, const ScheduledRun& next) {
+bool Forecast::admits(const RankedRuns& running, const ScheduledRun& next) {
   if (std::exchange(sorted_ends_, ends_) != ends_) {
     sorted_ = recent_;
     std::ranges::sort(sorted_);
   }
   const std::int64_t pages_now = tree_->pinned() + RadixTree::pages_to_pin(next.cursor);
-  outlooks_.assign(1, {&next, 0});
-  for (const ScheduledRun* run : running) outlooks_.push_back({run, 0});
+  predictions_.assign(1, {&next, 0});
+  for (const ScheduledRun* run : running) predictions_.push_back({run, 0});
   std::int64_t if_none_ended = pages_now;
-  for (Outlook& outlook : outlooks_) {
-    outlook.tokens_left = tokens_left(*outlook.run);
-    if_none_ended += pages_for(outlook.tokens_left);
+  for (LengthPrediction& prediction : predictions_) {
+    prediction.tokens_left = tokens_left(*prediction.run);
+    if_none_ended += pages_for(prediction.tokens_left);
   }
   return if_none_ended <= capacity_ || peak(pages_now) <= capacity_;
 }
 
-// Memory peaks just before an end. Shared pages count once, and as if they stayed.
+// Memory use peaks just before some run ends, so only those moments are checked. Shared pages count
+// once, and are assumed never to be freed.
 std::int64_t Forecast::peak(std::int64_t pages_now) {
-  std::ranges::sort(outlooks_, {}, &Outlook::tokens_left);
+  std::ranges::sort(predictions_, {}, &LengthPrediction::tokens_left);
   std::int64_t highest = 0;
-  std::int64_t growing = count_of(outlooks_);
-  for (const auto [run, tokens_left] : outlooks_) {
+  std::int64_t growing = count_of(predictions_);
+  for (const auto [run, tokens_left] : predictions_) {
     highest = std::max(highest, pages_now + growing-- * tokens_left / kPageTokens);
     pages_now -= own_pages(*run);
   }

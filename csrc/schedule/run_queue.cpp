@@ -12,15 +12,17 @@ namespace reasoning_core {
 namespace {
 
 constexpr int kStepsBetweenForecasts = 16;
-// Trying a namespace looks at all the others, so a step gives up after so many have failed.
+// An attempt to start one tenant's run looks at all the other tenants, so admit() stops after this
+// many attempts have failed.
 constexpr int kMostRefusals = 64;
 
 bool outranks(const ScheduledRun& one, const ScheduledRun& other) {
   return one.rank < other.rank && one.priority > other.priority;
 }
 
-// A path that fits the pool alone lacks pages only while another runs, so a victim must exist.
-TenantRuns& surely(TenantRuns* victim) {
+// Every path fits in the pool by itself. So pages can be short only while another run is running,
+// and a victim must exist.
+TenantRuns& require_victim(TenantRuns* victim) {
   if (!victim) fail(ErrorCode::kInternal, "the scheduler found no run to suspend");
   return *victim;
 }
@@ -56,7 +58,7 @@ void RunQueue::remove(ScheduledRun* run) {
   TenantRuns& own = runs_of(*run);
   if (run->running) {
     stop(own, run);
-    own.steps_shut_out = 0;
+    own.steps_starved = 0;
   } else if (run->started) {
     own.suspended.erase(run);
     --suspended_;
@@ -72,7 +74,7 @@ void RunQueue::remove(ScheduledRun* run) {
 
 void RunQueue::count_step() {
   ++steps_;
-  for (TenantRuns& runs : tenants_) runs.steps_shut_out += runs.running.empty() ? 1 : 0;
+  for (TenantRuns& runs : tenants_) runs.steps_starved += runs.running.empty() ? 1 : 0;
 }
 
 const ScheduledRun* RunQueue::upcoming() const {
@@ -102,25 +104,26 @@ void RunQueue::admit() {
       std::erase(candidates_, &own);
     }
   }
-  // A newcomer that became the best may need less of the host than the last best did.
+  // The pin limit may have fallen, if a run that has just started is its tenant's best ranked and
+  // is shorter than the previous best.
   shrink_to_pool();
   tenants_.sort([&](const auto& one, const auto& other) { return goes_first(&one, &other); });
 }
 
 // Tenants are ordered by the larger of their shares of the batch and of the pool. Among tenants
-// with no share, a new arrival is tried first, and then the one shut out for longest.
+// with no share, a new arrival is tried first, and then the tenant that has starved for longest.
 bool RunQueue::goes_before(const TenantRuns& one, const TenantRuns& other) const {
   const auto place = [this](const TenantRuns& runs) {
     const double of_batch = 1.0 * count_of(runs.running) / max_batch_;
     const double of_pool = 1.0 * runs.pages() / tree_->pool().device.capacity();
-    const bool was_tried = runs.has_run || runs.steps_shut_out > 0;
-    return std::tuple(std::max(of_batch, of_pool), was_tried, -runs.steps_shut_out);
+    const bool was_tried = runs.has_run || runs.steps_starved > 0;
+    return std::tuple(std::max(of_batch, of_pool), was_tried, -runs.steps_starved);
   };
   return place(one) < place(other);
 }
 
-// The device, and as much of the host as a namespace's best run needs in order to leave an
-// eighth of the device to the others, such as its siblings.
+// The limit is normally the device's capacity. If a tenant's best ranked run would leave less than
+// an eighth of the device to other runs, such as its siblings, host slots make up the difference.
 int RunQueue::pin_limit() const {
   int longest = on_turn_ ? on_turn_->cursor.length : 0;
   for (const TenantRuns& runs : tenants_) {
@@ -131,12 +134,13 @@ int RunQueue::pin_limit() const {
   return device + std::clamp(pages_for(longest) - (device - device / 8), 0, pool.host.capacity());
 }
 
-// A page of room for each running run keeps a newcomer from being suspended at once.
-int RunQueue::pages_short(const ScheduledRun& next) const {
+// One page is set aside for each running run to grow into, so that a run which starts is not
+// suspended again at once.
+int RunQueue::pages_missing(const ScheduledRun& next) const {
   return tree_->pinned() + RadixTree::pages_to_pin(next.cursor) + count_of(running_) - pin_limit();
 }
 
-bool RunQueue::has_place() const { return count_of(running_) < max_batch_; }
+bool RunQueue::batch_has_room() const { return count_of(running_) < max_batch_; }
 
 bool RunQueue::forecast_admits(TenantRuns& own, const ScheduledRun& next) {
   if (steps_ < own.next_forecast && own.ends_at_forecast == ends_) return false;
@@ -147,13 +151,13 @@ bool RunQueue::forecast_admits(TenantRuns& own, const ScheduledRun& next) {
 }
 
 bool RunQueue::make_way_for(TenantRuns& own, ScheduledRun& next) {
-  if (own.steps_shut_out >= kStepsBeforeTurn && own.running.empty() && !on_turn_) {
+  if (own.steps_starved >= kStepsBeforeTurn && own.running.empty() && !on_turn_) {
     take_turn(own, next);
-    own.steps_shut_out = 0;
+    own.steps_starved = 0;
     return true;
   }
   if (tenants_.size() > 1 && take_fair_share(own, next)) return true;
-  // A priority is a claim on the room of the same namespace's runs alone.
+  // A higher priority lets a run suspend only runs of its own namespace.
   while (const ScheduledRun* worst = next_to_suspend(own)) {
     if (!outranks(next, *worst)) break;
     if (fits(next)) return true;
@@ -164,27 +168,31 @@ bool RunQueue::make_way_for(TenantRuns& own, ScheduledRun& next) {
 
 void RunQueue::take_turn(const TenantRuns& own, ScheduledRun& next) {
   while (!running_.empty() && !fits(next))
-    take_from(surely(pages_short(next) > 0 ? with_most_pages(0, false) : with_most_runs(own)));
+    take_from(
+        require_victim(pages_missing(next) > 0 ? with_most_pages(0, false) : with_most_runs(own)));
   on_turn_ = &next;
   turn_ends_at_ = next.cursor.length + kTokensInTurn;
 }
 
-// Nobody is suspended unless both a place in the batch and the pages can be had.
+// Makes room for `next` at the expense of tenants that have more, and returns whether it can start.
+// It first checks that both a place in the batch and the pages can be had, so that no run is
+// suspended in vain.
 bool RunQueue::take_fair_share(TenantRuns& own, const ScheduledRun& next) {
-  if (!has_place() && !can_take_place(own)) return false;
+  if (!batch_has_room() && !can_take_place(own)) return false;
   const int own_pages = own.pages() + RadixTree::pages_to_pin(next.cursor) + 1;
-  // A run cannot give up only some of its pages. So a namespace's only run is not taken by one that
-  // is running already, and has half of its share without it.
+  // A run cannot give up only some of its pages. So another tenant's only run is spared if this
+  // tenant is already running and has half of its equal share.
   const bool spares_only_run = !own.running.empty() && own.pages() >= fair_pages() / 2;
-  // Without a margin, namespaces that are all near their shares would keep trading runs.
+  // Other tenants keep this many pages. Without the margin of a quarter, tenants that are all near
+  // their shares would keep suspending each other's runs.
   const int kept = own.running.empty() ? own_pages : own_pages + own_pages / 4;
   int surplus = 0;
   for (const TenantRuns& runs : tenants_) surplus += pages_to_spare(runs, kept, spares_only_run);
-  if (pages_short(next) > surplus) return false;
+  if (pages_missing(next) > surplus) return false;
   if (!is_below_share(own, own_pages, kept) && !forecast_admits(own, next)) return false;
   while (!fits(next)) {
     TenantRuns* victim =
-        pages_short(next) > 0 ? with_most_pages(kept, spares_only_run) : with_most_runs(own);
+        pages_missing(next) > 0 ? with_most_pages(kept, spares_only_run) : with_most_runs(own);
     if (!victim) return false;
     take_from(*victim);
   }
@@ -199,8 +207,8 @@ bool RunQueue::can_take_place(const TenantRuns& own) {
          steps_ - std::max(own.changed_at, victim->changed_at) >= kStepsInSlice;
 }
 
-// The forecast goes by everyone's runs, so it must not hold back a namespace that has little. It
-// still applies among namespaces that are all near their shares.
+// The forecast covers all the tenants' runs, so it must not hold back a tenant that has little. It
+// still applies among tenants that are all near their shares.
 bool RunQueue::is_below_share(const TenantRuns& own, int own_pages, int kept) const {
   const int fair = fair_pages();
   if (own.running.empty() || own_pages <= fair / 2) return true;
@@ -250,17 +258,19 @@ TenantRuns* RunQueue::with_most_runs(const TenantRuns& except) {
   return most;
 }
 
-// It starts nothing more before this step, so that two cannot take from each other for ever.
+// The victim starts no more runs before this step, so that two tenants cannot take from each other
+// for ever.
 void RunQueue::take_from(TenantRuns& victim) {
   suspend_worst(victim);
   std::erase(candidates_, &victim);
 }
 
-// A namespace's only run goes last, unless the others already have little.
+// A tenant's only run is spared while some tenant with several runs has more than half of its equal
+// share.
 void RunQueue::shrink_to_pool() {
   while (tree_->pinned() > pin_limit()) {
     TenantRuns* victim = with_most_pages(fair_pages() / 2, true);
-    suspend_worst(surely(victim ? victim : with_most_pages(0, false)));
+    suspend_worst(require_victim(victim ? victim : with_most_pages(0, false)));
   }
 }
 
@@ -290,7 +300,8 @@ void RunQueue::stop(TenantRuns& own, ScheduledRun* run) {
   if (run == on_turn_) on_turn_ = nullptr;
 }
 
-// Its pages stay until their slots are needed, and then sink, the last first.
+// The run's blocks stay where they are until their slots are needed. They then move to lower tiers
+// or are evicted, from the end of the path first.
 void RunQueue::suspend_worst(TenantRuns& own) {
   ScheduledRun* worst = next_to_suspend(own);
   stop(own, worst);

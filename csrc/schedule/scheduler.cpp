@@ -7,8 +7,9 @@
 namespace reasoning_core {
 namespace {
 
-// Beyond so many `setup_tokens`, a namespace's runs give their first output in a later step.
-// That keeps the engine's mutex from being held for more than some milliseconds.
+// Once a tenant's `setup_tokens` in a step reach this number, its other new runs produce their
+// first output in a later step. That keeps the engine's mutex from being held for more than some
+// milliseconds.
 constexpr int kSetupTokensInStep = 32'768;
 
 }  // namespace
@@ -22,7 +23,7 @@ Scheduler::Scheduler(RadixTree& tree, Tiers& tiers, Admission& admission,
 
 void Scheduler::schedule() {
   queue_.admit();
-  ready_pages();
+  prepare_pages();
   builder_.begin();
   caught_up_.clear();
   add_decoding_rows();
@@ -30,7 +31,7 @@ void Scheduler::schedule() {
   if (!step().rows.empty()) queue_.count_step();
 }
 
-void Scheduler::ready_pages() {
+void Scheduler::prepare_pages() {
   const int prefill_pages = pages_for(prefill_chunk_) + 1;
   tiers_->begin();
   ready_.clear();
@@ -42,15 +43,15 @@ void Scheduler::ready_pages() {
     parts_.push_back({&runs, ready_.size()});
   }
   const ScheduledRun* upcoming = queue_.upcoming();
-  // About what the next few steps will take.
+  // The headroom is about as many slots as the next few steps will take.
   const int headroom = prefill_pages + count_of(queue_.running()) / 8;
   tiers_->move(headroom, upcoming ? &upcoming->cursor : nullptr);
 }
 
-// Decoding is outside the prefill budget.
+// A run that needs only one row gets it outside the prefill budget.
 void Scheduler::add_decoding_rows() {
   std::size_t next = 0;
-  for (Part& part : parts_) {
+  for (TenantPart& part : parts_) {
     for (; next < part.ready_end; ++next) {
       ScheduledRun* run = ready_[next];
       const int rows = builder_.rows_needed(*run);
@@ -60,23 +61,23 @@ void Scheduler::add_decoding_rows() {
   }
 }
 
-// The namespaces get equal parts, and then any of them may have what the others left. If there are
-// more of them than rows, those that have waited longest go first.
+// The tenants get equal parts of the budget, and then any of them may use what the others left. If
+// there are more tenants than rows, those that have waited longest go first.
 void Scheduler::share_prefill_budget() {
-  std::erase_if(parts_, [](const Part& part) { return part.prefilling.empty(); });
-  std::ranges::sort(parts_, {}, [](const Part& part) {
+  std::erase_if(parts_, [](const TenantPart& part) { return part.prefilling.empty(); });
+  std::ranges::sort(parts_, {}, [](const TenantPart& part) {
     return std::pair(part.runs->last_prefill, part.ready_end);
   });
   int budget = prefill_chunk_;
   int left = count_of(parts_);
-  for (Part& part : parts_) budget -= prefill(part, ceil_div(budget, left--));
+  for (TenantPart& part : parts_) budget -= prefill(part, ceil_div(budget, left--));
   if (parts_.size() < 2) return;
-  for (Part& part : parts_) budget -= prefill(part, budget);
+  for (TenantPart& part : parts_) budget -= prefill(part, budget);
 }
 
-// Half goes to the best ranked, so that it cannot starve, and the rest to the shortest first, so
-// that a short prompt does not wait for a long one. Returns the rows that it took.
-int Scheduler::prefill(Part& part, int budget) {
+// Half of the budget goes to the best ranked run, so that it cannot starve. The rest goes to the
+// shortest runs first, so that a short prompt does not wait for a long one.
+int Scheduler::prefill(TenantPart& part, int budget) {
   auto& waiting = part.prefilling;
   if (waiting.empty() || budget == 0) return 0;
   part.runs->last_prefill = queue_.steps();
@@ -92,7 +93,7 @@ int Scheduler::prefill(Part& part, int budget) {
   return budget - left;
 }
 
-bool Scheduler::serve(Part& part, ScheduledRun* run, int& budget) {
+bool Scheduler::serve(TenantPart& part, ScheduledRun* run, int& budget) {
   if (run->setup_tokens > 0 && part.setup_tokens >= kSetupTokensInStep) return false;
   if (!builder_.add(*run, budget)) return false;
   part.setup_tokens += std::exchange(run->setup_tokens, 0);

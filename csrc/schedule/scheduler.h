@@ -12,43 +12,50 @@
 namespace reasoning_core {
 
 struct SchedulerSettings {
+  // At most this many runs are running at once.
   int max_batch;
+  // A step has at most this many prefill rows, beside one row for each decoding run.
   int prefill_chunk;
-  // A simulation reads no pages, and listing them all would be most of its work.
+  // If this is false, Step::pages omits the ancestors of the pages that have rows. A simulation
+  // reads no KV, and listing whole paths would be most of its work.
   bool lists_whole_paths = true;
 };
 
-// Decides which rows each step computes, for the runs that its RunQueue lets run.
+// Builds each step, with continuous batching and chunked prefill. Its RunQueue decides which runs
+// are running, Tiers brings their blocks to the device, and the Scheduler decides how many rows
+// each run gets. Both the engine and the simulator use it.
 //
-// The pins never exceed the pool when a step is built, so every running run gets its slots, at
-// once or after transfers.
+// The pinned pages never exceed the pool when a step is built, so every running run gets its slots,
+// either at once or after transfers.
 class Scheduler {
  public:
   Scheduler(RadixTree& tree, Tiers& tiers, Admission& admission, const SchedulerSettings& settings);
 
-  // The run's path must fit the pool, now and whenever a step is built.
+  // The run's path must fit in the pool, now and whenever a step is built.
   void add(ScheduledRun* run) { queue_.add(run); }
-  // Harmless if it was never added.
+  // Removes a run in any state. It does nothing if the run was never added.
   void remove(ScheduledRun* run) { queue_.remove(run); }
+  // Counts the runs that have never started. waiting() counts the suspended runs too.
   int queued() const { return queue_.queued(); }
   int waiting() const { return queue_.suspended() + queued(); }
   int runs() const { return static_cast<int>(queue_.running().size()) + waiting(); }
   bool idle() const { return runs() == 0; }
 
-  // Builds the next step, without samples. Its rows may be none.
+  // Builds the next step, which may have no rows. The caller adds the samples.
   void schedule();
   Step& step() { return builder_.step(); }
   StepBuilder& builder() { return builder_; }
-  // Each run's come in position order.
+  // Returns the rows whose outputs the runs need. Each run's rows are in the order of their
+  // positions.
   const std::vector<OutputRow>& outputs() const { return builder_.outputs(); }
-  // Those that need nothing more once the step is done, unless they grow.
+  // Returns the runs that need no more rows once this step is done, unless their paths grow.
   const std::vector<ScheduledRun*>& caught_up() const { return caught_up_; }
-  // Those that have left the queue for this step, and had never run before.
+  // Returns the runs that started for the first time in the last schedule().
   const std::vector<ScheduledRun*>& newly_started() const { return queue_.newly_started(); }
 
-  // Running runs that this step leaves out, as when their pages are on their way.
+  // Counts the running runs that this step leaves out, because they wait for blocks or sit out.
   int stalled() const { return static_cast<int>(queue_.running().size() - ready_.size()); }
-  // Whether this step leaves prefill for the next.
+  // Returns whether this step leaves some prefill for the next.
   bool is_prefilling() const { return caught_up_.size() < ready_.size(); }
   std::vector<ScheduledRun*> running() const {
     return {queue_.running().begin(), queue_.running().end()};
@@ -56,26 +63,33 @@ class Scheduler {
   void report(Stats& stats) const;
 
  private:
-  // What one namespace has in the step that is being built.
-  struct Part {
+  // One tenant's part of the step that is being built.
+  struct TenantPart {
     TenantRuns* runs;
-    std::size_t ready_end;  // Its runs in ready_ end here, and start where the last part's end.
+    // The tenant's runs in ready_ end at this index, and start where the previous tenant's end.
+    std::size_t ready_end;
+    // This is the sum of ScheduledRun::setup_tokens over the runs that catch up in this step.
     int setup_tokens = 0;
-    // With the rows that each needs, best ranked first.
+    // These runs need prefill, and each is paired with the number of rows that it needs. The best
+    // ranked run comes first, until prefill() sorts them by their rows.
     std::vector<std::pair<int, ScheduledRun*>> prefilling{};
   };
 
-  void ready_pages();
+  // Runs a round of Tiers, and fills ready_ and parts_.
+  void prepare_pages();
   void add_decoding_rows();
   void share_prefill_budget();
-  int prefill(Part& part, int budget);
-  bool serve(Part& part, ScheduledRun* run, int& budget);
+  // Gives up to `budget` rows to the tenant's prefilling runs, and returns how many they took.
+  int prefill(TenantPart& part, int budget);
+  // Adds the run's rows, and subtracts them from `budget`. Returns true if the run has caught up.
+  bool serve(TenantPart& part, ScheduledRun* run, int& budget);
 
   Tiers* tiers_;
   int prefill_chunk_;
   RunQueue queue_;
   StepBuilder builder_;
-  std::vector<Part> parts_;
+  std::vector<TenantPart> parts_;
+  // These running runs can have rows in this step. They are grouped by tenant.
   std::vector<ScheduledRun*> ready_;
   std::vector<ScheduledRun*> caught_up_;
 };

@@ -13,7 +13,7 @@ int positions_on(const Page* page, const ScheduledRun& run) {
   return std::min(kPageTokens, run.cursor.length - page->first_position());
 }
 
-// The first offset on the page at which the run needs a row.
+// Returns the first offset in the page at which the run needs a row, for its KV or its output.
 int first_needed(const Page* page, const ScheduledRun& run) {
   return std::clamp(run.next_output - page->first_position(), 0, page->kv.computed);
 }
@@ -25,10 +25,11 @@ void StepBuilder::begin() {
   step_.clear();
   outputs_.clear();
   row_paths_.clear();
-  rows_.clear();
+  row_by_position_.clear();
 }
 
-// The end of the path, back to where nothing more is needed. For decoding that is a page or two.
+// Walks back from the path's end until it meets a page that needs no rows, and nor do its
+// ancestors. For a decoding run, that takes a page or two.
 void StepBuilder::collect_open_pages(const ScheduledRun& run) {
   open_pages_.clear();
   for (Page* page = run.cursor.page; !page->is_root(); page = page->parent) {
@@ -60,20 +61,20 @@ bool StepBuilder::add(ScheduledRun& run, int& budget) {
   return true;
 }
 
-int StepBuilder::settled(const Page* page) const {
+int StepBuilder::computed_before_step(const Page* page) const {
   if (page->kv.transfer && page->kv.transfer->route == Route::kFromDisk) return 0;
   return page->in_step.number == number_ ? page->in_step.computed_before : page->kv.computed;
 }
 
-// Copy-on-write happens here: a page that forked off a sibling starts from that sibling's KV. If
-// this very step or a restore is still to write it, the page waits, so that nothing is computed
-// twice.
+// Copy-on-write happens here: a page that forked from a sibling starts as a copy of that sibling's
+// KV. If this step or a restore from disk has yet to write that KV, the page waits, so that nothing
+// is computed twice.
 bool StepBuilder::make_resident(Page* page, int positions) {
   RadixTree::Donor donor = RadixTree::find_donor(page, positions);
-  if (donor.page && settled(donor.page) < donor.positions) return false;
+  if (donor.page && computed_before_step(donor.page) < donor.positions) return false;
   PagePool& pool = tree_->pool();
   if (pool.device.free() == 0) return false;
-  pool.place(&page->kv, pool.device.take());
+  pool.place(&page->kv, pool.device.allocate());
   page->kv.computed = donor.positions;
   if (donor.page) {
     step_.copies.push_back({donor.page->kv.slot, page->kv.slot, donor.positions});
@@ -84,9 +85,9 @@ bool StepBuilder::make_resident(Page* page, int positions) {
 
 bool StepBuilder::add_page_rows(ScheduledRun& run, Page* page, int positions, int& budget) {
   for (int offset = first_needed(page, run); offset < positions; ++offset) {
-    const auto shared = rows_.find(enlist(page) * kPageTokens + offset);
+    const auto shared = row_by_position_.find(list_page(page) * kPageTokens + offset);
     int row = 0;
-    if (shared != rows_.end()) {
+    if (shared != row_by_position_.end()) {
       row = shared->second;
     } else {
       if (budget == 0) return false;
@@ -112,17 +113,19 @@ int StepBuilder::add_row(Page* page, int offset, bool writes_kv) {
   const int row = count_of(step_.rows);
   step_.rows.push_back(
       {page->tokens[offset], page->first_position() + offset, page->in_step.index, writes_kv});
-  rows_[page->in_step.index * kPageTokens + offset] = row;
+  row_by_position_[page->in_step.index * kPageTokens + offset] = row;
   row_paths_.push_back({page, page->first_position() + offset + 1});
   return row;
 }
 
 int StepBuilder::writer_of(const Page* page, int offset) const {
-  return offset < settled(page) ? -1 : rows_.at(page->in_step.index * kPageTokens + offset);
+  return offset < computed_before_step(page)
+             ? -1
+             : row_by_position_.at(page->in_step.index * kPageTokens + offset);
 }
 
-// After those of its ancestors that are not there yet.
-int StepBuilder::enlist(Page* page) {
+// A parent must precede its children in Step::pages, so unlisted ancestors are added first.
+int StepBuilder::list_page(Page* page) {
   unlisted_.clear();
   for (Page* above = page; !above->is_root() && above->in_step.number != number_;
        above = above->parent) {

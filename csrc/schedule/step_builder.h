@@ -10,50 +10,62 @@
 
 namespace reasoning_core {
 
-// A run's next output comes from this row of the step.
+// Says that a run's next output comes from this row of the step.
 struct OutputRow {
   ScheduledRun* run;
   int row;
 };
 
+// Totals over all the steps so far, for Stats.
 struct WorkCounts {
   std::int64_t tokens_computed = 0;
   std::int64_t tokens_recomputed = 0;
   std::int64_t pages_copied = 0;
 };
 
-// Adds the rows that running runs need to a step. A position counts as computed as soon as it
-// has a row, so the next run on the same page finds it done and shares that row.
+// Adds to a step the rows, pages and copies that runs need, and gives slots to their new pages. The
+// Scheduler uses one for the target model, and a DraftModel uses one for its own cache.
+//
+// A position counts as computed as soon as it has a row. So a later run on the same page finds the
+// position done, and shares that row if it needs the output.
 class StepBuilder {
  public:
+  // `lists_ancestors` has the meaning of SchedulerSettings::lists_whole_paths.
   StepBuilder(RadixTree& tree, bool lists_ancestors)
       : tree_(&tree), lists_ancestors_(lists_ancestors) {}
 
+  // Starts a new, empty step.
   void begin();
-  // About how many rows the run needs. Never more than the truth for one that is decoding.
+  // Estimates how many rows the run needs. The estimate is never too high for a decoding run.
   int rows_needed(const ScheduledRun& run);
-  // Adds rows in position order, taking them from `budget`. True if it needs no more.
+  // Adds the run's rows in the order of their positions, and subtracts them from `budget`. The
+  // run's path must be pinned. Returns true if the run needs no more rows.
   bool add(ScheduledRun& run, int& budget);
 
   Step& step() { return step_; }
   const std::vector<OutputRow>& outputs() const { return outputs_; }
   const WorkCounts& counts() const { return counts_; }
-  // [row]: the path that ends with each row that add() made. Valid until the tree changes.
+  // Returns, for each row that add() made, the path that ends with that row's token. The cursors
+  // are not held, so they are valid only until the tree changes.
   const std::vector<Cursor>& row_paths() const { return row_paths_; }
 
-  // For those who add rows of their own. The number tells one step from another.
+  // The next three functions serve callers that add rows of their own, such as TentativeRows. This
+  // one returns a number that is different for each step.
   std::uint64_t number() const { return number_; }
-  // Lists a page that has a slot in the step, and gives its place there.
-  int enlist(Page* page);
-  // The row that writes this position of a listed page, or -1 if an earlier step did.
+  // Adds a page that has a slot to Step::pages, unless it is there already, and returns its index.
+  int list_page(Page* page);
+  // Returns the row that writes the KV at this offset of a listed page, or -1 if an earlier step
+  // wrote it.
   int writer_of(const Page* page, int offset) const;
 
  private:
   void collect_open_pages(const ScheduledRun& run);
+  // Gives the page a slot on the device. Returns false if the page has to wait for a later step.
   bool make_resident(Page* page, int positions);
   bool add_page_rows(ScheduledRun& run, Page* page, int positions, int& budget);
   int add_row(Page* page, int offset, bool writes_kv);
-  int settled(const Page* page) const;
+  // Returns how many of the page's positions have their KV in its slot before this step runs.
+  int computed_before_step(const Page* page) const;
 
   RadixTree* tree_;
   bool lists_ancestors_;
@@ -61,8 +73,12 @@ class StepBuilder {
   Step step_;
   std::vector<OutputRow> outputs_;
   std::vector<Cursor> row_paths_;
-  std::unordered_map<int, int> rows_;  // Step page * kPageTokens + offset -> row.
-  std::vector<Page*> open_pages_;      // Last page first.
+  // This maps a position to its row. The key is the page's index in Step::pages times kPageTokens,
+  // plus the offset in the page.
+  std::unordered_map<int, int> row_by_position_;
+  // The current run may need rows on these pages. The path's last page comes first.
+  std::vector<Page*> open_pages_;
+  // This is a temporary of list_page(), and is a member only to save allocations.
   std::vector<Page*> unlisted_;
   WorkCounts counts_;
 };

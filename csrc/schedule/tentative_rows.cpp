@@ -12,42 +12,41 @@ void TentativeRows::begin(RadixTree& tree, Cursor path) {
   const int used = path.length - page_->first_position();
   const bool has_end_to_itself = page_->count == used && page_->pins == 1;
   scratch_pages_.assign(1, {page_->kv.slot, -1, has_end_to_itself ? used : -1, false});
-  nodes_.assign(1, {.scratch = 0, .position = path.length - 1});
+  nodes_.assign(1, {.scratch_index = 0, .position = path.length - 1});
 }
 
 bool TentativeRows::has(int node) const {
-  return node < count_of(nodes_) && nodes_[node].scratch >= 0;
+  return node < count_of(nodes_) && nodes_[node].scratch_index >= 0;
 }
 
 int TentativeRows::add(StepBuilder& builder, int node, int parent, Token token) {
   const int position = nodes_[parent].position + 1;
-  int scratch = nodes_[parent].scratch;
-  if (scratch_pages_[scratch].next_offset != position % kPageTokens)
-    scratch = new_scratch_page(builder, parent);
-  if (scratch < 0) return kNoRow;
-  scratch_pages_[scratch].next_offset = position % kPageTokens + 1;
+  int scratch_index = nodes_[parent].scratch_index;
+  if (scratch_pages_[scratch_index].next_offset != position % kPageTokens)
+    scratch_index = new_scratch_page(builder, parent);
+  if (scratch_index < 0) return kNoRow;
+  scratch_pages_[scratch_index].next_offset = position % kPageTokens + 1;
   std::vector<Row>& rows = builder.step().rows;
   nodes_.resize(std::max(count_of(nodes_), node + 1));
-  nodes_[node] = {parent, scratch, position, builder.number(), count_of(rows)};
-  rows.push_back({token, position, enlist(builder, scratch), true});
+  nodes_[node] = {parent, scratch_index, position, builder.number(), count_of(rows)};
+  rows.push_back({token, position, list_page(builder, scratch_index), true});
   return nodes_[node].row;
 }
 
-int TentativeRows::enlist(StepBuilder& builder, int scratch) {
-  const int last_page = builder.enlist(page_);
-  if (scratch == 0) return last_page;
-  ScratchPage& own = scratch_pages_[scratch];
+int TentativeRows::list_page(StepBuilder& builder, int scratch_index) {
+  const int last_page = builder.list_page(page_);
+  if (scratch_index == 0) return last_page;
+  ScratchPage& own = scratch_pages_[scratch_index];
   if (own.step != builder.number()) {
     std::vector<StepPage>& pages = builder.step().pages;
-    const int above = own.above < 0 ? pages[last_page].parent : enlist(builder, own.above);
+    const int above = own.previous < 0 ? pages[last_page].parent : list_page(builder, own.previous);
     own.step = builder.number();
-    own.place = count_of(pages);
+    own.index_in_step = count_of(pages);
     pages.push_back({own.slot, above});
   }
-  return own.place;
+  return own.index_in_step;
 }
 
-// For a child of `parent`. -1 if there is no slot.
 int TentativeRows::new_scratch_page(StepBuilder& builder, int parent) {
   ++slots_wanted_;
   SlotRange& device = tree_->pool().device;
@@ -55,15 +54,17 @@ int TentativeRows::new_scratch_page(StepBuilder& builder, int parent) {
   const Node& above = nodes_[parent];
   const bool starts_page = (above.position + 1) % kPageTokens == 0;
   scratch_pages_.push_back(
-      {device.take(), starts_page ? above.scratch : scratch_pages_[above.scratch].above, -1, true});
+      {device.allocate(),
+       starts_page ? above.scratch_index : scratch_pages_[above.scratch_index].previous, -1, true});
   if (!starts_page) fill_from_ancestors(builder, parent, scratch_pages_.back().slot);
   return count_of(scratch_pages_) - 1;
 }
 
-// What this step writes is mirrored, and what is there already is copied.
+// Gives a new scratch page the KV of the earlier positions in its span. Rows of this step write
+// their KV to it as mirrors, and the KV of earlier steps is copied.
 void TentativeRows::fill_from_ancestors(StepBuilder& builder, int parent, Slot slot) {
   Step& step = builder.step();
-  builder.enlist(page_);
+  builder.list_page(page_);
   int positions = nodes_[parent].position % kPageTokens + 1;
   for (int node = parent; positions > 0; --positions) {
     const Node& ancestor = nodes_[node];
@@ -74,29 +75,30 @@ void TentativeRows::fill_from_ancestors(StepBuilder& builder, int parent, Slot s
     node = std::max(0, ancestor.parent);
   }
   if (positions > 0)
-    step.copies.push_back({scratch_pages_[nodes_[parent].scratch].slot, slot, positions});
+    step.copies.push_back({scratch_pages_[nodes_[parent].scratch_index].slot, slot, positions});
 }
 
-// A scratch has all the path's positions on its page, so it can simply become the page's slot.
+// A scratch page has the KV of all the path's positions in its span, so its slot can simply become
+// the page's slot.
 bool TentativeRows::keep(int node, Cursor path) {
   if (!has(node)) return false;
   Page* page = path.page;
   const int positions = path.length - page->first_position();
   if (page->kv.computed >= positions || page->kv.transfer || page->kv.record != kNoRecord)
     return false;
-  ScratchPage& scratch = scratch_pages_[nodes_[node].scratch];
-  if (page->kv.slot != scratch.slot) {
-    if (!std::exchange(scratch.owned, false)) return false;
-    if (page->kv.slot != kNoSlot) tree_->pool().give_back(page->kv.slot);
-    tree_->pool().place(&page->kv, scratch.slot);
+  ScratchPage& scratch_page = scratch_pages_[nodes_[node].scratch_index];
+  if (page->kv.slot != scratch_page.slot) {
+    if (!std::exchange(scratch_page.owned, false)) return false;
+    if (page->kv.slot != kNoSlot) tree_->pool().free_slot(page->kv.slot);
+    tree_->pool().place(&page->kv, scratch_page.slot);
   }
   tree_->mark_computed(&page->kv, positions);
   return true;
 }
 
 void TentativeRows::end() {
-  for (const ScratchPage& scratch : scratch_pages_) {
-    if (scratch.owned) tree_->pool().give_back(scratch.slot);
+  for (const ScratchPage& scratch_page : scratch_pages_) {
+    if (scratch_page.owned) tree_->pool().free_slot(scratch_page.slot);
   }
   scratch_pages_.clear();
   nodes_.clear();

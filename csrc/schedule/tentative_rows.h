@@ -8,55 +8,76 @@
 
 namespace reasoning_core {
 
-// Rows for a tree of tokens that may follow a path. Their KV stays out of the radix tree until
-// keep() hands it over, so a wrong guess leaves nothing to undo.
+// Adds rows to a step for a tree of drafts, which are tokens that may follow a path. Their KV stays
+// out of the radix tree until keep() hands it over, so a rejected draft leaves nothing to undo. The
+// engine uses this class to verify drafts, and a DraftModel uses it to extend them.
 //
-// Every token sees its ancestors at their true positions, which is what keeps it exact. The first
-// chain goes into the unused end of the path's last page if nobody else can write there. Any other
-// gets a copy of the page that it branches in. Tokens may be added over several steps.
+// Every token attends to its ancestors at their true positions, which keeps the result exact. So
+// each chain of drafts needs pages of its own. The first chain uses the empty end of the path's
+// last page, if no other run can write there. Any other chain gets a scratch page: a borrowed slot
+// with a copy of the page in which the chain diverges. Tokens may be added over several steps.
+//
+// The caller numbers the nodes of the tree.
 class TentativeRows {
  public:
   static constexpr int kNoRow = -1;
 
-  // `path` is pinned, and is computed by the end of the step. Its last token is node 0.
+  // Starts a tree whose node 0 is the last token of `path`. The path must be pinned, and must be
+  // computed by the end of the current step.
   void begin(RadixTree& tree, Cursor path);
-  // Gives the node's row, or kNoRow if that would need a slot and none is free.
+  // Adds a row for a child of `parent`, which must be present. Returns the row, or kNoRow if the
+  // node needs a scratch page and no slot is free.
   int add(StepBuilder& builder, int node, int parent, Token token);
+  // Returns whether the node is present, which means that begin() or add() has placed it.
   bool has(int node) const;
-  // After the step, and before the next is built: `path` has come to end with this node's token.
-  // True if its page gained the position.
+  // Hands an accepted node's KV to the radix tree. `path` must have been advanced so that it ends
+  // with the node's token. Call it after the step has run, and before the next is built. Returns
+  // true if the path's last page gained the position.
   bool keep(int node, Cursor path);
-  // Gives back the slots that were not kept.
+  // Frees the slots of the scratch pages that were not kept.
   void end();
 
+  // Counts the slots that the scratch pages have borrowed from the pool.
   int slots_held() const;
+  // Counts the slots that add() has asked for since the last end(), whether or not it got them.
   int slots_wanted() const { return slots_wanted_; }
 
  private:
-  // A page's worth of one chain.
+  // The KV of one chain within one page's span of positions.
   struct ScratchPage {
     Slot slot;
-    int above;        // Another scratch, or -1 for the page above the path's last.
-    int next_offset;  // At which a token may be added in place, or -1.
+    // This is the index of the scratch page with the preceding positions, or -1 if those are in the
+    // parent of the path's last page.
+    int previous;
+    // A token can be appended in place only at this offset. It is -1 if none can be.
+    int next_offset;
+    // This is true if end() has to free the slot.
     bool owned;
-    std::uint64_t step = 0;  // `place` is in that step's pages.
-    int place = 0;
+    // `index_in_step` is an index into Step::pages, and is valid only in the step with this number.
+    std::uint64_t step = 0;
+    int index_in_step = 0;
   };
   struct Node {
     int parent = -1;
-    int scratch = -1;
+    // This is the index of the scratch page with the node's KV, or -1 if the node is not present.
+    int scratch_index = -1;
     int position = 0;
-    std::uint64_t step = 0;  // `row` is that step's.
+    // `row` is valid only in the step with this number.
+    std::uint64_t step = 0;
     int row = kNoRow;
   };
 
-  int enlist(StepBuilder& builder, int scratch);
+  // Adds the scratch page to Step::pages, unless it is there already, and returns its index there.
+  int list_page(StepBuilder& builder, int scratch_index);
+  // Makes a scratch page for a child of the node `parent`. Returns its index, or -1 if no slot is
+  // free.
   int new_scratch_page(StepBuilder& builder, int parent);
   void fill_from_ancestors(StepBuilder& builder, int parent, Slot slot);
 
   RadixTree* tree_ = nullptr;
   Page* page_ = nullptr;
-  std::vector<ScratchPage> scratch_pages_;  // The first is the path's last page.
+  // The first entry stands for the path's last page, and does not own its slot.
+  std::vector<ScratchPage> scratch_pages_;
   std::vector<Node> nodes_;
   int slots_wanted_ = 0;
 };

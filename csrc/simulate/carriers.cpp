@@ -12,7 +12,7 @@ constexpr int kBatchKeys = 1024;
 
 }  // namespace
 
-double Fabric::carry(int pages, double now) {
+double Fabric::transmit(int pages, double now) {
   return free_at_ = std::max(free_at_, now) + pages * page_seconds_;
 }
 
@@ -29,51 +29,49 @@ void Fabric::serve(Transfer& transfer) {
   }
 }
 
-Carriers::Carriers(Mover& mover, Fabric& fabric, const Machine& machine, double page_bytes)
+Links::Links(Mover& mover, Fabric& fabric, const Machine& machine, double page_bytes)
     : mover_(&mover),
       fabric_(&fabric),
-      carriers_{{Lane::kUp, 0, page_bytes / machine.host_bytes_per_second},
-                {Lane::kDown, 0, page_bytes / machine.host_bytes_per_second},
-                {Lane::kDisk, 0, page_bytes / machine.disk_bytes_per_second}} {
+      links_{{Lane::kUp, 0, page_bytes / machine.host_bytes_per_second},
+             {Lane::kDown, 0, page_bytes / machine.host_bytes_per_second},
+             {Lane::kDisk, 0, page_bytes / machine.disk_bytes_per_second}} {
   if (!fabric.has_store()) return;
-  carriers_.push_back({Lane::kAsk, machine.remote_seconds, 0});
+  links_.push_back({Lane::kLookUp, machine.remote_seconds, 0});
   for (const Lane lane : {Lane::kFetch, Lane::kPublish})
-    carriers_.push_back(
-        {lane, machine.remote_seconds, page_bytes / machine.remote_bytes_per_second});
+    links_.push_back({lane, machine.remote_seconds, page_bytes / machine.remote_bytes_per_second});
 }
 
-void Carriers::start_idle(double now) {
-  for (Carrier& carrier : carriers_) {
-    if (carrier.batch.empty()) take(carrier, now);
+void Links::start_idle(double now) {
+  for (Link& link : links_) {
+    if (link.batch.empty()) take(link, now);
   }
 }
 
-void Carriers::run_until(double time) {
-  for (Carrier& carrier : carriers_) {
-    while (carrier.ends <= time) {
-      for (Transfer* transfer : carrier.batch) {
+void Links::run_until(double time) {
+  for (Link& link : links_) {
+    while (link.ends <= time) {
+      for (Transfer* transfer : link.batch) {
         transfer->succeeded = true;
         if (is_remote(transfer->route)) fabric_->serve(*transfer);
       }
-      if (carrier.lane != Lane::kAsk) pages_moved += count_of(carrier.batch);
-      mover_->finish(carrier.batch);
-      take(carrier, carrier.ends);
+      if (link.lane != Lane::kLookUp) pages_moved += count_of(link.batch);
+      mover_->finish(link.batch);
+      take(link, link.ends);
     }
   }
 }
 
-double Carriers::next_end() const {
-  return std::ranges::min_element(carriers_, {}, &Carrier::ends)->ends;
-}
+double Links::next_end() const { return std::ranges::min_element(links_, {}, &Link::ends)->ends; }
 
-// Every page that is published counts as sent, though a real link skips those that the store has.
-void Carriers::take(Carrier& carrier, double now) {
-  carrier.batch = mover_->take(carrier.lane, carrier.lane == Lane::kAsk ? kBatchKeys : kBatchPages);
-  const int pages = count_of(carrier.batch);
-  carrier.ends = pages == 0 ? kNever : now + carrier.latency + pages * carrier.page_seconds;
-  if (pages > 0 && (carrier.lane == Lane::kFetch || carrier.lane == Lane::kPublish))
-    carrier.ends = std::max(carrier.ends, fabric_->carry(pages, now));
-  for (Transfer* transfer : carrier.batch) transfer->seconds = (carrier.ends - now) / pages;
+// Every block that is published counts as sent, although a RemoteLink skips those that the store
+// has.
+void Links::take(Link& link, double now) {
+  link.batch = mover_->take(link.lane, link.lane == Lane::kLookUp ? kBatchKeys : kBatchPages);
+  const int pages = count_of(link.batch);
+  link.ends = pages == 0 ? kNever : now + link.latency + pages * link.page_seconds;
+  if (pages > 0 && (link.lane == Lane::kFetch || link.lane == Lane::kPublish))
+    link.ends = std::max(link.ends, fabric_->transmit(pages, now));
+  for (Transfer* transfer : link.batch) transfer->seconds = (link.ends - now) / pages;
 }
 
 }  // namespace reasoning_core::simulate

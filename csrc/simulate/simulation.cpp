@@ -12,8 +12,9 @@
 namespace reasoning_core::simulate {
 namespace {
 
-constexpr int kRoundsInMoment = 64;
-// A worker that has a request's prefix gets it, unless it has so many more than the least loaded.
+constexpr int kRoundsBetweenPoints = 64;
+// A worker that has a request's prefix gets the request, unless its load exceeds the least loaded
+// worker's by more than this.
 constexpr int kMostExtraLoad = 4;
 
 class Router {
@@ -22,7 +23,8 @@ class Router {
 
   int choose(const std::deque<Worker>& workers, const Request& request) {
     const int count = count_of(workers);
-    int chosen = turn_ = (turn_ + 1) % count;  // Ties take turns.
+    // The search starts at a different worker each time, so that ties are broken in turn.
+    int chosen = turn_ = (turn_ + 1) % count;
     for (int offset = 1; offset < count; ++offset) {
       const int other = (turn_ + offset) % count;
       if (workers[other].load() < workers[chosen].load()) chosen = other;
@@ -30,10 +32,11 @@ class Router {
     if (routing_ == Routing::kLeastLoaded) return chosen;
     const int most_load = workers[chosen].load() + kMostExtraLoad;
     std::vector<std::uint64_t> prefixes;
-    prefixes.reserve(request.blocks.size());
-    for (const int block : request.blocks)
-      prefixes.push_back(hash_step(prefixes.empty() ? 0 : prefixes.back(), block));
-    // The first block alone is a system prompt, which every worker soon has.
+    prefixes.reserve(request.hash_ids.size());
+    for (const int hash_id : request.hash_ids)
+      prefixes.push_back(hash_step(prefixes.empty() ? 0 : prefixes.back(), hash_id));
+    // A match of only the first hash id is ignored. That is a system prompt, which every worker
+    // soon has.
     for (std::size_t i = prefixes.size(); i > 1; --i) {
       const auto known = last_worker_.find(prefixes[i - 1]);
       if (known == last_worker_.end()) continue;
@@ -85,19 +88,20 @@ Report run(const ModelSpec& spec, const Settings& settings, const std::vector<Re
     const double time = events[next];
     if (arrived < count_of(requests) && requests[arrived].arrival <= time) {
       next = router.choose(workers, requests[arrived]);
-      workers[next].give(arrived++);
+      workers[next].assign(arrived++);
     } else if (time == kNever) {
       break;
-    } else if (workers[next].run_next_event() && rounds++ % kRoundsInMoment == 0) {
+    } else if (workers[next].run_next_event() && rounds++ % kRoundsBetweenPoints == 0) {
       report.timeline.push_back({time, workers[next].memory_used(), report.tokens});
       meanwhile();
     }
     events[next] = workers[next].next_event();
   }
 
-  // The last writes behind are no part of the run.
+  // The simulation ends with the last request, so background writes after that are not counted in
+  // the timeline.
   const double end = std::ranges::max(report.outcomes, {}, &Outcome::finished).finished;
-  std::erase_if(report.timeline, [&](const Moment& moment) { return moment.time >= end; });
+  std::erase_if(report.timeline, [&](const TimelinePoint& point) { return point.time >= end; });
   report.timeline.push_back({end, 0, report.tokens});
   for (Worker& worker : workers) worker.add_totals();
   if (report.seconds_short_of_memory > 0) report.memory_used_then /= report.seconds_short_of_memory;

@@ -5,11 +5,12 @@
 namespace reasoning_core::simulate {
 namespace {
 
+// The admission control of Policy::kReserve.
 class Reservation final : public Admission {
  public:
   explicit Reservation(int capacity) : capacity_(capacity) {}
 
-  bool admits(const Ranked& running, const ScheduledRun& next) override {
+  bool admits(const RankedRuns& running, const ScheduledRun& next) override {
     const auto reserved = [](const ScheduledRun& one) {
       return pages_for(one.first_length + one.most_tokens);
     };
@@ -36,7 +37,7 @@ Worker::Worker(const CostModel& cost, const Settings& settings,
       tiers_(tree_, with_lower_tiers(storage_, fabric)),
       admission_(new_admission()),
       scheduler_(tree_, tiers_, *admission_, {settings.max_batch, settings.prefill_chunk, false}),
-      carriers_(storage_.mover, fabric, settings.machine, cost.page_bytes()) {}
+      links_(storage_.mover, fabric, settings.machine, cost.page_bytes()) {}
 
 Storage& Worker::with_lower_tiers(Storage& storage, const Fabric& fabric) {
   if (!tiered()) return storage;
@@ -55,10 +56,11 @@ std::unique_ptr<Admission> Worker::new_admission() const {
 }
 
 double Worker::memory_used() const {
-  return 1.0 * tree_.pool().device.blocks(Claim::kPinned).size() / tree_.pool().device.capacity();
+  return 1.0 * tree_.pool().device.blocks(EvictionClass::kPinned).size() /
+         tree_.pool().device.capacity();
 }
 
-void Worker::give(int request) {
+void Worker::assign(int request) {
   ++load_;
   inbox_.push_back(request);
   if (!stepping_) round_ends_ = std::min(round_ends_, (*requests_)[request].arrival);
@@ -66,41 +68,43 @@ void Worker::give(int request) {
 
 bool Worker::run_next_event() {
   const double time = next_event();
-  carriers_.run_until(time);
+  links_.run_until(time);
   if (stepping_ && time < round_ends_) return false;
   end_round(time);
   begin_round();
   return true;
 }
 
-// A request's own text is its number, negated so that it is no block's.
+// A token of shared text is its hash id. A token that is unique to a request is the complement of
+// the request's number, which is negative and so differs from every hash id.
 void Worker::arrive(int number) {
   const Request& request = (*requests_)[number];
-  Job& job = jobs_.emplace_back();
-  job.request = number;
-  // A namespace below its share is let past the admission, which would undo the reservations.
+  SimulatedRun& run = runs_.emplace_back();
+  run.request = number;
+  // A namespace that is below its share bypasses admission control, which would defeat the
+  // reservations. So Policy::kReserve uses only one namespace.
   const int namespaces = settings_->policy == Policy::kReserve ? 1 : settings_->namespaces;
-  job.cursor = tree_.open(std::to_string(number % namespaces));
+  run.cursor = tree_.open(std::to_string(number % namespaces));
   for (int position = 0; position < request.prompt_tokens; ++position) {
-    const std::size_t block = position / kBlockTokens;
-    tree_.advance(job.cursor, block < request.blocks.size() ? request.blocks[block] : ~number);
+    const std::size_t chunk = position / kTokensPerHashId;
+    tree_.advance(run.cursor, chunk < request.hash_ids.size() ? request.hash_ids[chunk] : ~number);
   }
-  job.next_output = request.prompt_tokens - 1;
-  job.most_tokens = settings_->max_tokens;
-  scheduler_.add(&job);
+  run.next_output = request.prompt_tokens - 1;
+  run.most_tokens = settings_->max_tokens;
+  scheduler_.add(&run);
 }
 
 void Worker::begin_round() {
   for (const int request : std::exchange(inbox_, {})) arrive(request);
   scheduler_.schedule();
   for (ScheduledRun* run : scheduler_.newly_started())
-    report_->outcomes[static_cast<Job*>(run)->request].started = now_;
-  carriers_.start_idle(now_);
+    report_->outcomes[static_cast<SimulatedRun*>(run)->request].started = now_;
+  links_.start_idle(now_);
   const Step& step = scheduler_.step();
   stepping_ = !step.rows.empty();
   if (stepping_) {
     const int on_host = tree_.pinned() > tree_.pool().device.capacity()
-                            ? tree_.pool().host.blocks(Claim::kPinned).size()
+                            ? tree_.pool().host.blocks(EvictionClass::kPinned).size()
                             : 0;
     const double seconds = cost_->seconds(step, scheduler_.outputs().size(), on_host);
     if (scheduler_.is_prefilling()) tiers_.remote().note_prefill(count_of(step.rows), seconds);
@@ -120,25 +124,26 @@ void Worker::end_round(double time) {
     report_->memory_used_then += seconds * memory_used();
   }
   report_->stalled_seconds += seconds * scheduler_.stalled();
-  for (const OutputRow& output : scheduler_.outputs()) emit(static_cast<Job&>(*output.run));
+  for (const OutputRow& output : scheduler_.outputs())
+    emit(static_cast<SimulatedRun&>(*output.run));
 }
 
-void Worker::emit(Job& job) {
-  Outcome& outcome = report_->outcomes[job.request];
-  if (job.tokens == 0) {
-    outcome.first_token = job.last_token = now_;
-    report_->prompt_tokens_cached += std::max(0, job.cursor.length - job.rows_written);
+void Worker::emit(SimulatedRun& run) {
+  Outcome& outcome = report_->outcomes[run.request];
+  if (run.tokens == 0) {
+    outcome.first_token = run.last_token = now_;
+    report_->prompt_tokens_cached += std::max(0, run.cursor.length - run.rows_written);
   }
-  outcome.longest_gap = std::max(outcome.longest_gap, now_ - std::exchange(job.last_token, now_));
+  outcome.longest_gap = std::max(outcome.longest_gap, now_ - std::exchange(run.last_token, now_));
   ++report_->tokens;
-  if (++job.tokens < (*requests_)[job.request].output_tokens) {
-    tree_.advance(job.cursor, ~job.request, true);
+  if (++run.tokens < (*requests_)[run.request].output_tokens) {
+    tree_.advance(run.cursor, ~run.request, true);
     return;
   }
   outcome.finished = now_;
   --load_;
-  scheduler_.remove(&job);
-  tree_.release(job.cursor, Release::kKeep);
+  scheduler_.remove(&run);
+  tree_.release(run.cursor, Release::kKeep);
 }
 
 void Worker::add_totals() {
@@ -146,7 +151,7 @@ void Worker::add_totals() {
   scheduler_.report(stats);
   report_->suspensions += stats.suspensions;
   report_->tokens_recomputed += stats.tokens_recomputed;
-  report_->bytes_moved += carriers_.pages_moved * cost_->page_bytes();
+  report_->bytes_moved += links_.pages_moved * cost_->page_bytes();
 }
 
 }  // namespace reasoning_core::simulate

@@ -34,14 +34,14 @@ struct StoredEntry {
   }
 };
 
-// 0 if it cannot be told.
+// Returns 0 if the size cannot be read.
 std::size_t size_of(const fs::path& path) {
   std::error_code error;
   const std::size_t size = fs::file_size(path, error);
   return error ? 0 : size;
 }
 
-std::optional<Shelf> shelf_of(const fs::path& path) {
+std::optional<Shelf> file_pair_of(const fs::path& path) {
   const std::string name = path.filename();
   const std::size_t dash = name.find('-');
   if (!name.starts_with("kv") || dash == std::string::npos) return {};
@@ -115,25 +115,25 @@ void Shelf::remove() const {
   }
 }
 
-std::vector<Shelf> shelves_in(const fs::path& folder) {
+std::vector<Shelf> file_pairs_in(const fs::path& folder) {
   std::multimap<fs::file_time_type, Shelf> by_time;
   std::error_code error;
   for (fs::directory_iterator file(folder, error), end; !error && file != end;
        file.increment(error)) {
     std::error_code ignored;
-    if (auto shelf = shelf_of(file->path()))
+    if (auto shelf = file_pair_of(file->path()))
       by_time.emplace(file->last_write_time(ignored), *shelf);
   }
   if (error)
     fail(ErrorCode::kStorage, "cannot list the disk cache ", folder.string(), ": ",
          error.message());
-  std::vector<Shelf> shelves;
+  std::vector<Shelf> file_pairs;
   for (const auto& entry : by_time) {
-    std::erase_if(shelves,
+    std::erase_if(file_pairs,
                   [&](const Shelf& known) { return known.file("") == entry.second.file(""); });
-    shelves.push_back(entry.second);
+    file_pairs.push_back(entry.second);
   }
-  return shelves;
+  return file_pairs;
 }
 
 FolderLock::FolderLock(const fs::path& folder)
@@ -148,7 +148,7 @@ FolderLock::FolderLock(const fs::path& folder)
        error_text(cause));
 }
 
-// Closing would not be enough while a child of fork() has the descriptor too.
+// Closing the descriptor would not release the lock while a child of fork() has a copy of it.
 FolderLock::~FolderLock() { ::flock(folder_.get(), LOCK_UN); }
 
 std::vector<ShelfReport> inspect_disk_cache(const fs::path& folder, bool verify,
@@ -156,7 +156,7 @@ std::vector<ShelfReport> inspect_disk_cache(const fs::path& folder, bool verify,
   std::optional<FolderLock> lock;
   if (verify) lock.emplace(folder);
   std::vector<ShelfReport> reports;
-  for (const Shelf& shelf : shelves_in(folder)) {
+  for (const Shelf& shelf : file_pairs_in(folder)) {
     reports.push_back({shelf, shelf.bytes_on_disk()});
     inspect(reports.back(), verify, meanwhile);
   }
@@ -166,7 +166,7 @@ std::vector<ShelfReport> inspect_disk_cache(const fs::path& folder, bool verify,
 std::size_t clear_disk_cache(const fs::path& folder) {
   const FolderLock lock(folder);
   std::size_t freed = 0;
-  for (const Shelf& shelf : shelves_in(folder)) {
+  for (const Shelf& shelf : file_pairs_in(folder)) {
     freed += shelf.bytes_on_disk();
     shelf.remove();
   }

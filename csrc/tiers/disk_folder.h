@@ -1,11 +1,15 @@
-// The folder of a disk cache. Format 1 has two files for each size of page:
+// This header defines the files in a disk cache's folder, and the operations on a whole folder that
+// the `cache` command needs. A record is the place of one block. Format 1 has two files for each
+// size of block:
 //
-//   kv1-<bytes>.pages   record i at i * bytes
-//   kv1-<bytes>.index   64 bytes for record i: the key (32), the page's checksum (8), when it was
-//                       last used (8), its positions (4), zeros (4), and a checksum of those (8)
+//   kv1-<bytes>.pages   Record i starts at i * bytes.
+//   kv1-<bytes>.index   Record i has an entry of 64 bytes: the key (32), the block's checksum (8),
+//                       its last use (8), its positions (4), zeros (4), and a checksum of all
+//                       those fields (8).
 //
-// Nothing is trusted and no write is ordered: a record counts only if its bytes match the checksum
-// that its entry's key seeds. So a crash or any damage can cost pages, and nothing else.
+// Nothing in the files is trusted, and writes are not ordered. A record counts only if its bytes
+// match its entry's checksum, which is seeded by the key. So a crash or any damage can lose cached
+// blocks, but can do no other harm.
 #pragma once
 
 #include <array>
@@ -25,25 +29,30 @@ constexpr std::size_t kMaxRecords = std::size_t{1} << 24;
 
 using EntryBytes = std::array<std::byte, kEntryBytes>;
 EntryBytes encode(const DiskEntry& entry);
-// [record], of at most `most`. A damaged one has no positions.
+// Reads up to `most` entries of an index file, in the order of their records. A damaged entry is
+// returned with zero positions.
 std::vector<DiskEntry> read_entries(const Descriptor& index, std::size_t most);
 std::uint64_t page_checksum(const Digest& key, std::span<const std::byte> page);
 
-// One pair of files, of any format.
+// Names the two files that hold the blocks of one size. Their format may be one that this release
+// cannot read.
 struct Shelf {
   int format;
   std::size_t page_bytes;
   std::filesystem::path folder;
 
+  // `extension` is "pages" or "index".
   std::filesystem::path file(const char* extension) const;
   std::size_t bytes_on_disk() const;
   void remove() const;
 };
 
-// The least recently written first. Files of other names are not ours, and are never touched.
-std::vector<Shelf> shelves_in(const std::filesystem::path& folder);
+// Lists the folder's pairs of files, with the least recently written first. Files with other names
+// are not the cache's, and are never touched.
+std::vector<Shelf> file_pairs_in(const std::filesystem::path& folder);
 
-// Throws kBusy if another engine or command has the folder.
+// An exclusive lock on a cache folder, which lasts as long as this object. The constructor throws
+// kBusy if another engine or command has the lock.
 class FolderLock {
  public:
   explicit FolderLock(const std::filesystem::path& folder);
@@ -55,6 +64,8 @@ class FolderLock {
   Descriptor folder_;
 };
 
+// What inspect_disk_cache() found in one pair of files. `pages` includes the damaged pages, and
+// `damaged` is counted only when verifying.
 struct ShelfReport {
   Shelf shelf;
   std::size_t bytes;
@@ -62,10 +73,11 @@ struct ShelfReport {
   int damaged = 0;
 };
 
-// With `verify` it takes the lock and reads every page. `meanwhile` is called often, and may throw.
+// Reports on each pair of files. With `verify`, it locks the folder, and reads and checks every
+// record. It calls `meanwhile` before each read, and that function may throw to interrupt it.
 std::vector<ShelfReport> inspect_disk_cache(const std::filesystem::path& folder, bool verify,
                                             const std::function<void()>& meanwhile);
-// Gives the bytes freed.
+// Locks the folder, removes the cache's files, and returns the bytes freed.
 std::size_t clear_disk_cache(const std::filesystem::path& folder);
 
 }  // namespace reasoning_core

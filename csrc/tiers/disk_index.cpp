@@ -52,8 +52,8 @@ void DiskIndex::touch(int record) {
 
 int DiskIndex::reserve() {
   const bool has_unused = !empty_.empty() || count_of(records_) < capacity_;
-  const bool reuse = reuses_first_ > 0 || !has_unused;
-  reuses_first_ = std::max(0, reuses_first_ - 1);
+  const bool reuse = overwrites_left_ > 0 || !has_unused;
+  overwrites_left_ = std::max(0, overwrites_left_ - 1);
   if (reuse && !by_use_.empty()) {
     const int record = by_use_.front();
     hold(record);
@@ -73,7 +73,8 @@ int DiskIndex::reserve() {
 
 void DiskIndex::fill(int record, const DiskEntry& entry) {
   clock_ = std::max(clock_, entry.last_use);
-  // A page that was pruned and made again while it was being written can be written twice.
+  // A block can be written twice, if its page was pruned and made again during the first write. The
+  // second record then stays empty.
   if (by_key_.emplace(entry.key, record).second) records_[record].entry = entry;
 }
 

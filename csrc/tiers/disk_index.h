@@ -9,41 +9,50 @@
 
 namespace reasoning_core {
 
-// Which record of the disk cache holds which page, and which is overwritten next. It does no I/O.
+// The in-memory index of the disk cache. The cache is an array of records, each of which can store
+// one block. The index maps keys to records, and picks the least recently used record to be
+// overwritten. It does no I/O: DiskTier uses it to plan transfers, and DiskStore carries those out.
 class DiskIndex {
  public:
-  // `found` is [record], with no positions where a record is empty.
+  // `found` has the entry that was read from disk for each record. An entry with zero positions
+  // marks an empty record.
   explicit DiskIndex(int capacity = 0, const std::vector<DiskEntry>& found = {});
 
   int capacity() const { return capacity_; }
   int size() const { return static_cast<int>(by_key_.size()); }
-  // kNoRecord if it is not there.
+  // Returns the record that has this key, or kNoRecord.
   int find(const Digest& key) const;
   const DiskEntry& entry(int record) const { return records_[record].entry; }
   std::vector<DiskEntry> entries() const;
 
-  // A held record is never overwritten. Letting go counts as a use.
+  // Holds are a reference count, and a held record is never overwritten. Releasing the last hold
+  // counts as a use of the record.
   void hold(int record);
   void release(int record);
+  // Marks the record as just used.
   void touch(int record);
 
-  // A held record for a new page, or kNoRecord if all are held. Its old page is forgotten.
+  // Returns a held record into which a new block can be written, and forgets any block that was
+  // there. Returns kNoRecord if every record is held.
   int reserve();
-  // The write to a reserved record is done.
+  // Makes a reserved record available under the entry's key, once the write has finished.
   void fill(int record, const DiskEntry& entry);
-  // A held record is damaged, or could not be written.
+  // Empties a held record that is damaged, or that could not be written.
   void forget(int record);
-  // The disk may be full, so for a while it is better to overwrite than to grow.
-  void avoid_growing() { reuses_first_ = kReusesAfterFailure; }
+  // Makes the next reservations overwrite old records in preference to using new ones. It is called
+  // after a failed write, since the disk may be full.
+  void avoid_growing() { overwrites_left_ = kOverwritesAfterFailure; }
+  // Advances the counter by which uses are ordered, and returns its value.
   std::uint64_t next_use() { return ++clock_; }
 
  private:
-  static constexpr int kReusesAfterFailure = 256;
+  static constexpr int kOverwritesAfterFailure = 256;
 
   struct Record {
     DiskEntry entry;
     int holds = 0;
-    std::list<int>::iterator place;  // In by_use_, if it has a page and no hold.
+    // This is the record's place in by_use_, while it has a block and is not held.
+    std::list<int>::iterator place;
   };
   struct KeyHash {
     std::size_t operator()(const Digest& key) const {
@@ -54,12 +63,15 @@ class DiskIndex {
   };
 
   int capacity_;
-  std::vector<Record> records_;  // Those beyond have never been written.
+  // This vector grows up to capacity_. The records beyond its end have never been written.
+  std::vector<Record> records_;
   std::unordered_map<Digest, int, KeyHash> by_key_;
+  // These records may be overwritten. The least recently used comes first.
   std::list<int> by_use_;
   std::vector<int> empty_;
   std::uint64_t clock_ = 0;
-  int reuses_first_ = 0;
+  // This many more reservations follow avoid_growing()'s preference.
+  int overwrites_left_ = 0;
 };
 
 }  // namespace reasoning_core

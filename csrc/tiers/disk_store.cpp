@@ -14,6 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// The pages file is preallocated ahead of its writes by its own size, within these bounds.
 constexpr std::size_t kLeastAhead = std::size_t{1} << 20;
 constexpr std::size_t kMostAhead = std::size_t{256} << 20;
 constexpr const char* kSlowerBecause = "the disk cache uses ordinary I/O, which is slower: ";
@@ -32,7 +33,7 @@ fs::path created(const fs::path& folder) {
 
 DiskStore::DiskStore(const fs::path& folder, std::size_t size_cap, std::size_t page_bytes,
                      std::shared_ptr<FileSystem> files, Warn warn)
-    : shelf_{kDiskFormat, page_bytes, folder},
+    : file_pair_{kDiskFormat, page_bytes, folder},
       files_(std::move(files)),
       warn_(std::move(warn)),
       lock_(created(folder)) {
@@ -49,10 +50,9 @@ DiskStore::DiskStore(const fs::path& folder, std::size_t size_cap, std::size_t p
   }
 }
 
-// Models with other sizes of page keep up to half of the cap. Gives what is left for this one.
 std::size_t DiskStore::make_room(std::size_t size_cap) const {
-  std::vector<Shelf> others = shelves_in(shelf_.folder);
-  std::erase_if(others, [&](const Shelf& other) { return other.file("") == shelf_.file(""); });
+  std::vector<Shelf> others = file_pairs_in(file_pair_.folder);
+  std::erase_if(others, [&](const Shelf& other) { return other.file("") == file_pair_.file(""); });
   std::size_t taken = 0;
   for (const Shelf& other : others) taken += other.bytes_on_disk();
   for (const Shelf& other : others) {
@@ -64,11 +64,11 @@ std::size_t DiskStore::make_room(std::size_t size_cap) const {
 }
 
 Descriptor DiskStore::open(const char* extension, std::size_t most_bytes) {
-  const fs::path path = shelf_.file(extension);
+  const fs::path path = file_pair_.file(extension);
   Descriptor file = files_->open(path, O_RDWR | O_CREAT);
   struct stat status{};
   const bool opened = file && ::fstat(file.get(), &status) == 0;
-  // Someone else's file could hold pages made up to change the output.
+  // Another user's file could hold KV that was made up to change the output.
   if (opened && (!S_ISREG(status.st_mode) || status.st_uid != ::geteuid())) {
     fail(ErrorCode::kStorage, path.string(),
          " is not a plain file of this user. Use another folder.");
@@ -78,16 +78,16 @@ Descriptor DiskStore::open(const char* extension, std::size_t most_bytes) {
     const int cause = errno;
     fail(ErrorCode::kStorage, "cannot open ", path.string(), ": ", error_text(cause));
   }
-  ::fchmod(file.get(), S_IRUSR | S_IWUSR);  // It may have been copied here.
+  // The file may have been copied here with wider permissions.
+  ::fchmod(file.get(), S_IRUSR | S_IWUSR);
   return file;
 }
 
-// Says which of them cannot be had.
 std::string DiskStore::choose_fast_paths() {
   std::string lacking;
   has_uring_ = files_->new_ring() != nullptr;
   if (!has_uring_) lacking = "io_uring is not available (" + error_text(errno) + ")";
-  direct_pages_ = files_->open(shelf_.file("pages"), O_RDWR | O_DIRECT);
+  direct_pages_ = files_->open(file_pair_.file("pages"), O_RDWR | O_DIRECT);
   uses_direct_ = static_cast<bool>(direct_pages_);
   if (!uses_direct_) lacking += concat(lacking.empty() ? "" : ", and ", kNoDirect);
   return lacking;
@@ -100,12 +100,13 @@ void DiskStore::write_index(const std::vector<DiskEntry>& entries) {
   files_->run(nullptr, {&io, 1}, {});
 }
 
-// File systems take writes that lengthen a file one at a time. If this fails, the write will too.
+// Space is allocated ahead because file systems serialise the writes that lengthen a file. An error
+// is ignored here, since the write that follows will fail too.
 void DiskStore::allocate_up_to(std::size_t end) {
   const std::scoped_lock lock(allocating_);
   if (end <= allocated_) return;
   const std::size_t ahead =
-      std::min(std::clamp(end, kLeastAhead, kMostAhead) + end, capacity_ * shelf_.page_bytes);
+      std::min(std::clamp(end, kLeastAhead, kMostAhead) + end, capacity_ * file_pair_.page_bytes);
   ::fallocate(pages_.get(), 0, static_cast<off_t>(allocated_),
               static_cast<off_t>(ahead - allocated_));
   allocated_ = ahead;
@@ -129,15 +130,18 @@ void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
   std::vector<Io> ios;
   ios.reserve(batch.size());
   for (std::size_t i = 0; i < batch.size(); ++i) {
-    ios.push_back(
-        {pages_.get(), write, {pages[i], shelf_.page_bytes}, batch[i]->record * shelf_.page_bytes});
+    ios.push_back({pages_.get(),
+                   write,
+                   {pages[i], file_pair_.page_bytes},
+                   batch[i]->record * file_pair_.page_bytes});
   }
-  if (write) allocate_up_to(std::ranges::max(ios, {}, &Io::offset).offset + shelf_.page_bytes);
-  const auto sum_of = [&](std::size_t i) {
+  if (write) allocate_up_to(std::ranges::max(ios, {}, &Io::offset).offset + file_pair_.page_bytes);
+  const auto checksum_of = [&](std::size_t i) {
     return page_checksum(batch[i]->entry.key, ios[i].bytes);
   };
   run_on_pages(ring, ios, [&] {
-    for (std::size_t i = 0; write && i < batch.size(); ++i) batch[i]->entry.checksum = sum_of(i);
+    for (std::size_t i = 0; write && i < batch.size(); ++i)
+      batch[i]->entry.checksum = checksum_of(i);
   });
   for (std::size_t i = 0; i < batch.size(); ++i) {
     Transfer& transfer = *batch[i];
@@ -146,7 +150,7 @@ void DiskStore::carry(Ring* ring, std::span<Transfer* const> batch,
     if (write) {
       write_entry(transfer);
     } else {
-      transfer.succeeded = sum_of(i) == transfer.entry.checksum;
+      transfer.succeeded = checksum_of(i) == transfer.entry.checksum;
     }
   }
 }
@@ -159,11 +163,11 @@ void DiskStore::write_entry(Transfer& transfer) {
   transfer.succeeded = io.error == 0;
 }
 
-// A file that is cut short is what a crash leaves, and is only a miss.
+// A crash can leave a file that ends too soon (ENODATA). That is only a cache miss.
 void DiskStore::report(const Io& io) {
   if (io.error == 0 || io.error == ENODATA || warned_.test_and_set()) return;
   warn_(concat("cannot ", io.write ? "write to" : "read from", " the disk cache ",
-               shelf_.folder.string(), ": ", error_text(io.error),
+               file_pair_.folder.string(), ": ", error_text(io.error),
                ". Pages that it loses will be computed again."));
 }
 

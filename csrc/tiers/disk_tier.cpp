@@ -7,7 +7,7 @@
 namespace reasoning_core {
 namespace {
 
-// Enough to keep the disk busy, and few enough that a write which a step needs is soon reached.
+// This many writes keep the disk busy, yet a write that a step needs does not queue for long.
 constexpr int kBackgroundWrites = 64;
 constexpr int kSaveAttempts = 2;
 
@@ -20,13 +20,13 @@ int DiskTier::record_of(Block* block) {
   return record;
 }
 
-// A fork starts from its sibling's KV, wherever that is.
+// A page that forked from a sibling starts from the sibling's KV, even when that KV is on disk.
 DiskTier::Source DiskTier::source_of(Block* block) {
   const Page* page = block->page;
   const auto stored = [&](int record) {
     return record == kNoRecord ? 0 : storage_->index.entry(record).positions;
   };
-  // A record that a page holds may have been found damaged by a sibling's read.
+  // The block's own record may be empty, if a read for a sibling found it damaged.
   if (const int record = record_of(block); stored(record) > 0) return {record, stored(record)};
   if (only_copies_ == 0) return {};
   const RadixTree::Donor donor = RadixTree::find_donor(
@@ -44,7 +44,7 @@ void DiskTier::start_restore(Block* block) {
   DiskIndex& index = storage_->index;
   index.hold(record);
   PagePool& pool = tree_->pool();
-  pool.place(block, pool.device.take());
+  pool.place(block, pool.device.allocate());
   block->computed = positions;
   block->ever_computed = std::max(block->ever_computed, block->computed);
   block->transfer = storage_->mover.add({.route = Route::kFromDisk,
@@ -128,7 +128,7 @@ void DiskTier::finish(const Transfer& transfer) {
     ++hits_;
   }
   index.release(transfer.record);
-  if (!transfer.block) tree_->pool().give_back(write ? transfer.from : transfer.to);
+  if (!transfer.block) tree_->pool().free_slot(write ? transfer.from : transfer.to);
 }
 
 void DiskTier::take_released_records() {

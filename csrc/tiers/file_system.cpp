@@ -13,9 +13,10 @@
 namespace reasoning_core {
 namespace {
 
-constexpr unsigned kResultEntries = 2 * Ring::kEntries;  // The kernel's default.
+// By default, the kernel makes the completion queue twice as long as the submission queue.
+constexpr unsigned kCqEntries = 2 * Ring::kEntries;
 
-// A counter that is shared with the kernel.
+// Returns a queue's head or tail counter, which is shared with the kernel.
 std::atomic_ref<unsigned> counter(std::byte* queues, unsigned offset) {
   return std::atomic_ref(*reinterpret_cast<unsigned*>(queues + offset));
 }
@@ -51,36 +52,38 @@ std::unique_ptr<Ring> Ring::create() {
   std::unique_ptr<Ring> ring(new Ring);
   ring->fd_ = Descriptor(static_cast<int>(::syscall(__NR_io_uring_setup, kEntries, &layout)));
   if (!ring->fd_) return nullptr;
-  if ((layout.features & IORING_FEAT_SINGLE_MMAP) == 0) {  // Before Linux 5.4.
+  // Linux has had this feature since 5.4.
+  if ((layout.features & IORING_FEAT_SINGLE_MMAP) == 0) {
     errno = ENOSYS;
     return nullptr;
   }
   ring->queues_ = ring->map(std::max(layout.sq_off.array + kEntries * sizeof(unsigned),
-                                     layout.cq_off.cqes + kResultEntries * sizeof(io_uring_cqe)),
+                                     layout.cq_off.cqes + kCqEntries * sizeof(io_uring_cqe)),
                             IORING_OFF_SQ_RING);
-  ring->requests_ = ring->map(kEntries * sizeof(io_uring_sqe), IORING_OFF_SQES);
-  if (!ring->queues_ || !ring->requests_) return nullptr;
-  ring->request_tail_ = layout.sq_off.tail;
-  ring->request_order_ = layout.sq_off.array;
-  ring->result_head_ = layout.cq_off.head;
-  ring->result_tail_ = layout.cq_off.tail;
-  ring->results_ = layout.cq_off.cqes;
+  ring->sqes_ = ring->map(kEntries * sizeof(io_uring_sqe), IORING_OFF_SQES);
+  if (!ring->queues_ || !ring->sqes_) return nullptr;
+  ring->sq_tail_ = layout.sq_off.tail;
+  ring->sq_array_ = layout.sq_off.array;
+  ring->cq_head_ = layout.cq_off.head;
+  ring->cq_tail_ = layout.cq_off.tail;
+  ring->cqes_ = layout.cq_off.cqes;
   return ring;
 }
 
-// How many the kernel took. If not all, the rest would go with the next batch, so none follows.
+// Operations that the kernel leaves in the queue would be submitted with the next batch. So after a
+// partial submission, the ring is marked as broken and gets no next batch.
 unsigned Ring::submit(std::span<Io> batch) {
-  const auto tail = counter(queues_.get(), request_tail_);
+  const auto tail = counter(queues_.get(), sq_tail_);
   const auto count = static_cast<unsigned>(batch.size());
   for (unsigned i = 0; i < count; ++i) {
-    io_uring_sqe& request = reinterpret_cast<io_uring_sqe*>(requests_.get())[i] = {};
+    io_uring_sqe& request = reinterpret_cast<io_uring_sqe*>(sqes_.get())[i] = {};
     request.opcode = batch[i].write ? IORING_OP_WRITE : IORING_OP_READ;
     request.fd = batch[i].fd;
     request.addr = reinterpret_cast<std::uintptr_t>(batch[i].bytes.data());
     request.len = static_cast<unsigned>(batch[i].bytes.size());
     request.off = batch[i].offset;
     request.user_data = i;
-    reinterpret_cast<unsigned*>(queues_.get() + request_order_)[(tail + i) % kEntries] = i;
+    reinterpret_cast<unsigned*>(queues_.get() + sq_array_)[(tail + i) % kEntries] = i;
   }
   tail += count;
   const long taken = enter(fd_.get(), count, 0);
@@ -90,14 +93,14 @@ unsigned Ring::submit(std::span<Io> batch) {
 
 void Ring::run(std::span<Io> batch, const Meanwhile& meanwhile) {
   std::array<bool, kEntries> whole{};
-  const auto head = counter(queues_.get(), result_head_);
+  const auto head = counter(queues_.get(), cq_head_);
   const unsigned taken = broken_ ? 0 : submit(batch);
   if (meanwhile) meanwhile();
-  // The kernel has the buffers until their results come, whatever happens to the waits.
+  // The kernel owns the buffers until their completions arrive, so this loop goes on even if a wait
+  // fails.
   for (unsigned left = taken; left > 0; --left, ++head) {
-    while (head == counter(queues_.get(), result_tail_)) enter(fd_.get(), 0, left);
-    const auto& result =
-        reinterpret_cast<io_uring_cqe*>(queues_.get() + results_)[head % kResultEntries];
+    while (head == counter(queues_.get(), cq_tail_)) enter(fd_.get(), 0, left);
+    const auto& result = reinterpret_cast<io_uring_cqe*>(queues_.get() + cqes_)[head % kCqEntries];
     whole[result.user_data] = std::cmp_equal(result.res, batch[result.user_data].bytes.size());
   }
   for (std::size_t i = 0; i < batch.size(); ++i) {

@@ -1,3 +1,5 @@
+// The disk cache's interface to the kernel: batches of reads and writes, through io_uring where it
+// is available and through pread and pwrite elsewhere.
 #pragma once
 
 #include <filesystem>
@@ -10,28 +12,32 @@
 
 namespace reasoning_core {
 
+// One read or write of all of `bytes`, at `offset` in a file.
 struct Io {
   int fd;
   bool write;
   std::span<std::byte> bytes;
   std::uint64_t offset;
-  int error = 0;  // Out: an errno. A file that ends too soon gives ENODATA.
+  // The result is 0 or an errno. A file that ends too soon results in ENODATA.
+  int error = 0;
 };
 
-// Work for the thread while the disk is busy. It must not throw.
+// The calling thread runs this function once after it submits a batch, so that work such as
+// checksums overlaps the I/O. The function may be empty, and must not throw.
 using Meanwhile = std::function<void()>;
 
-// With pread or pwrite.
+// Does the I/O with blocking calls of pread or pwrite.
 void carry_out(Io& io);
 
-// An io_uring, for one thread.
+// An io_uring. Only one thread may use it.
 class Ring {
  public:
   static constexpr unsigned kEntries = 32;
 
-  // Null, with errno set, where the kernel or the container refuses.
+  // Returns null and sets errno if the kernel or the container refuses io_uring.
   static std::unique_ptr<Ring> create();
-  // At most kEntries, in one submission. Whatever the ring does not finish is done the plain way.
+  // Submits up to kEntries operations at once, and waits for them. Any that the ring does not
+  // complete in full is done again by carry_out().
   void run(std::span<Io> batch, const Meanwhile& meanwhile);
 
  private:
@@ -39,24 +45,29 @@ class Ring {
 
   Ring() = default;
   Mapped map(std::size_t bytes, std::uint64_t offset) const;
+  // Returns how many of the operations the kernel accepted.
   unsigned submit(std::span<Io> batch);
 
   Descriptor fd_;
+  // This mapping has both the submission queue (SQ) and the completion queue (CQ).
   Mapped queues_{nullptr, {0}};
-  Mapped requests_{nullptr, {0}};
-  // Offsets in queues_.
-  unsigned request_tail_ = 0, request_order_ = 0, result_head_ = 0, result_tail_ = 0, results_ = 0;
+  Mapped sqes_{nullptr, {0}};
+  // These are byte offsets into queues_, and are named as in io_uring_params.
+  unsigned sq_tail_ = 0, sq_array_ = 0, cq_head_ = 0, cq_tail_ = 0, cqes_ = 0;
+  // This is set once the kernel has refused part of a batch. The ring is then not used again.
   bool broken_ = false;
 };
 
-// What the disk cache asks of the kernel. Tests override it to inject faults.
+// The system calls that the disk cache makes. Tests override them to inject faults.
 class FileSystem {
  public:
   virtual ~FileSystem() = default;
-  // A new file is private to the user. A failure leaves errno set.
+  // A file that this creates is private to the user. A failure returns an invalid descriptor and
+  // leaves errno set.
   virtual Descriptor open(const std::filesystem::path& path, int flags);
   virtual std::unique_ptr<Ring> new_ring() { return Ring::create(); }
-  // From many threads. `ring` may be null.
+  // Carries out the batch through `ring`, or with blocking calls if `ring` is null. Many threads
+  // may call it at once.
   virtual void run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile);
 };
 

@@ -8,9 +8,9 @@
 
 namespace reasoning_core {
 
-void Mover::add_thread(Lane lane, int batch_size, Carrier carrier) {
+void Mover::add_thread(Lane lane, int batch_size, Handler handler) {
   threads_.emplace_back(
-      [this, lane, batch_size, carrier = std::move(carrier)] { serve(lane, batch_size, carrier); });
+      [this, lane, batch_size, handler = std::move(handler)] { serve(lane, batch_size, handler); });
 }
 
 void Mover::stop() {
@@ -62,7 +62,7 @@ std::vector<std::unique_ptr<Transfer>> Mover::collect() {
 }
 
 Mover::Queue& Mover::queue_for(Lane lane) {
-  // [Lane]: its first route, and the one that it serves while that is empty.
+  // Each lane serves the first route of its pair, and the second while the first has no transfers.
   static constexpr std::array<std::array<Route, 2>, 6> kServed{{
       {Route::kToDevice, Route::kToDevice},
       {Route::kToHost, Route::kToHost},
@@ -98,7 +98,7 @@ void Mover::finish(std::span<Transfer* const> batch) {
   if (on_finish) on_finish();
 }
 
-void Mover::serve(Lane lane, int batch_size, const Carrier& carrier) {
+void Mover::serve(Lane lane, int batch_size, const Handler& handler) {
   while (true) {
     {
       std::unique_lock lock(mutex_);
@@ -108,9 +108,10 @@ void Mover::serve(Lane lane, int batch_size, const Carrier& carrier) {
     const Batch batch = take(lane, batch_size);
     if (batch.empty()) continue;
     try {
-      carrier(batch);
+      handler(batch);
     } catch (const std::exception&) {
-      // Such as a fault of the GPU, which the next step reports. These pages become misses.
+      // The cause may be a fault of the GPU, which the next step reports. These blocks become cache
+      // misses.
       for (Transfer* transfer : batch) transfer->succeeded = false;
     }
     finish(batch);

@@ -14,43 +14,58 @@
 
 namespace reasoning_core {
 
-// Each works beside the others. Reads and writes share the disk's, and reads go first. The last
-// three are a remote store's.
-enum class Lane : std::uint8_t { kUp, kDown, kDisk, kAsk, kFetch, kPublish };
+// A lane is a group of routes that the same threads serve. Lanes work in parallel. kUp copies from
+// the host to the device, and kDown copies the other way. kDisk does both reads and writes, and
+// reads go first. The last three lanes serve the remote store, and its greetings go on kLookUp.
+enum class Lane : std::uint8_t { kUp, kDown, kDisk, kLookUp, kFetch, kPublish };
 
-// Bounded queues of transfers, between the engine and whoever carries them out: threads, or a
-// simulation or a test that calls take() and finish() itself.
+// The Mover has a bounded queue of transfers for each route, between the engine and whatever
+// carries the transfers out. That is normally the Mover's own threads, but a simulation or a test
+// can call take() and finish() itself.
+//
+// A transfer goes through add(), dispatch(), take(), finish() and collect(), in that order.
 class Mover {
  public:
   using Batch = std::vector<Transfer*>;
-  // Carries out transfers of one route, and marks those that succeeded.
-  using Carrier = std::function<void(std::span<Transfer* const>)>;
+  // A handler carries out a batch of transfers of one route, and marks those that succeeded. If it
+  // throws, the whole batch fails.
+  using Handler = std::function<void(std::span<Transfer* const>)>;
 
   explicit Mover(int most_on_route) : most_on_route_(most_on_route) {}
   Mover(const Mover&) = delete;
   Mover& operator=(const Mover&) = delete;
   ~Mover() { stop(); }
 
-  void add_thread(Lane lane, int batch_size, Carrier carrier);
-  // Waits for the batches that have been taken. The rest stay undone.
+  // Starts a thread that passes the lane's transfers to `handler`, up to `batch_size` at a time.
+  void add_thread(Lane lane, int batch_size, Handler handler);
+  // Joins the threads once they finish the batches that they have taken. The transfers that are
+  // still queued are not carried out.
   void stop();
-  // Called after each finish(), on its thread. Set it before the first transfer.
+  // finish() calls this function last, on its own caller's thread. Set it before the first
+  // transfer.
   std::function<void()> on_finish;
 
-  // The engine's side, for one thread at a time. Pending ones are those not yet collected.
+  // The functions from here to collect() are the engine's side, which only one thread may use at a
+  // time. A transfer is pending from add() until collect() returns it.
   int pending(Route route) const { return pending_[static_cast<int>(route)]; }
   int pending() const;
   int pending_on_disk() const { return pending(Route::kFromDisk) + pending(Route::kToDisk); }
   int pending_remotely() const;
+  // Returns how many more transfers the route can take. Callers check this before add().
   int room(Route route) const { return most_on_route_ - pending(route); }
+  // Returns the Mover's own copy of the transfer, which lives until collect() hands it back.
   Transfer* add(const Transfer& transfer);
-  // Hands over those added, together so that they make full batches.
+  // Queues all the transfers that were added since the last call. They are queued together so that
+  // they make full batches.
   void dispatch();
-  // Ends, undone, those of the route that were handed over and that no carrier has taken.
+  // Ends the route's transfers that were dispatched but not yet taken, without carrying them out.
+  // collect() then returns them as not succeeded.
   void withdraw(Route route);
+  // Returns the transfers that have ended since the last call.
   std::vector<std::unique_ptr<Transfer>> collect();
 
-  // The carriers' side. A batch is the carrier's until it is finished.
+  // These two functions are the handlers' side, and any thread may call them. take() returns up to
+  // `most` transfers of one route without waiting, and its caller has them until finish().
   Batch take(Lane lane, int most);
   void finish(std::span<Transfer* const> batch);
 
@@ -58,12 +73,13 @@ class Mover {
   using Queue = std::deque<std::unique_ptr<Transfer>>;
 
   Queue& queue_for(Lane lane);
-  void serve(Lane lane, int batch_size, const Carrier& carrier);
+  void serve(Lane lane, int batch_size, const Handler& handler);
 
   int most_on_route_;
   std::array<int, kRoutes> pending_{};
   std::vector<std::unique_ptr<Transfer>> added_;
 
+  // The mutex guards queues_, taken_, finished_ and stopping_.
   std::mutex mutex_;
   std::condition_variable work_;
   std::array<Queue, kRoutes> queues_;

@@ -9,14 +9,18 @@
 
 namespace reasoning_core {
 
-// For one thread. Stores read and write pages where they are, and only those in a GPU go through
-// staging slots.
+// Gives the disk cache and the remote store a host address for each block of a batch. A block in
+// host memory is read or written in place. A block in a GPU's memory is copied through a staging
+// slot, which is a slot of host memory outside the pool. Each of the Mover's threads needs its own
+// PageAccess, with its own staging slots.
 class PageAccess {
  public:
+  // The object uses one slot from `first_staging` on for each block that a batch has on the GPU.
   PageAccess(Backend& backend, Slot first_staging)
       : backend_(&backend), copier_(backend.new_copier()), first_staging_(first_staging) {}
 
-  // Calls `use` with each transfer's page, as memory of the host.
+  // Calls `use` once, with the host address of each transfer's block. Outgoing blocks are staged
+  // before the call, and incoming blocks are copied to their slots after it.
   template <class Use>
   void with_pages(std::span<Transfer* const> batch, const Use& use) const {
     const bool outward = batch.front()->from != kNoSlot;

@@ -7,12 +7,15 @@
 
 namespace reasoning_core {
 
-// What a page is called on disk and in a remote store. A key covers the storage's identity, the
-// namespace, and every token up to the last position.
+// Computes the keys that name blocks on disk and in a remote store. A key is a SHA-256 chain over
+// the storage's identity (the model and its arithmetic), the namespace, and every token of the path
+// up to the block's last position.
 class PageKeys {
  public:
   PageKeys(const RadixTree& tree, const Digest& identity) : tree_(&tree), identity_(&identity) {}
 
+  // Returns the key for the KV of the block's first `positions` positions. The keys of full pages
+  // are remembered in their blocks, so each is computed once.
   Digest of(Block* block, int positions = kPageTokens) {
     Page* const page = block->page;
     Page* const last_full = positions == kPageTokens ? page : page->parent;
@@ -38,6 +41,7 @@ class PageKeys {
 
   const RadixTree* tree_;
   const Digest* identity_;
+  // of() lists here the pages whose keys it has to compute. It is a member to save allocations.
   std::vector<Page*> unkeyed_;
 };
 

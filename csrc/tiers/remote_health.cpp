@@ -10,12 +10,14 @@
 namespace reasoning_core {
 namespace {
 
+// A slow store may waste this share of the time.
 constexpr double kWastedShare = 0.05;
-constexpr double kShortestPause = 0.25;
-constexpr double kLongestPause = 4;
+constexpr double kShortestBackoff = 0.25;
+constexpr double kLongestBackoff = 4;
 constexpr double kTrustedSeconds = 60;
-// Trouble that comes back sooner than this is the same trouble.
+// Trouble that recurs within this time counts as the same trouble, and gets no new warning.
 constexpr double kQuietSeconds = 600;
+// The newest prefill has this weight in the moving average of the time to compute a page.
 constexpr double kNewestWeight = 0.25;
 
 }  // namespace
@@ -25,15 +27,17 @@ RemoteHealth::RemoteHealth(double timeout, double page_seconds, Clock clock, War
       page_seconds_(page_seconds),
       clock_(std::move(clock)),
       warn_(std::move(warn)),
-      balance_(timeout),
+      budget_(timeout),
       last_tick_(clock_()) {}
 
-double RemoteHealth::trusted_since() const { return std::max(returned_, now() - kTrustedSeconds); }
+double RemoteHealth::trusted_since() const {
+  return std::max(recovered_at_, now() - kTrustedSeconds);
+}
 
 void RemoteHealth::tick() {
   const double time = now();
-  balance_ = std::min(timeout_, balance_ + kWastedShare * (time - std::exchange(last_tick_, time)));
-  if (balance_ >= timeout_ / 2) too_slow_ = false;
+  budget_ = std::min(timeout_, budget_ + kWastedShare * (time - std::exchange(last_tick_, time)));
+  if (budget_ >= timeout_ / 2) too_slow_ = false;
 }
 
 void RemoteHealth::note_prefill(int rows, double seconds) {
@@ -42,17 +46,17 @@ void RemoteHealth::note_prefill(int rows, double seconds) {
 }
 
 void RemoteHealth::note_read(bool gained_page, double seconds) {
-  if (gained_page) pause_ = 0;
-  balance_ = std::clamp(balance_ + (gained_page ? page_seconds_ : 0) - seconds, 0.0, timeout_);
-  if (balance_ > 0) return;
+  if (gained_page) backoff_ = 0;
+  budget_ = std::clamp(budget_ + (gained_page ? page_seconds_ : 0) - seconds, 0.0, timeout_);
+  if (budget_ > 0) return;
   too_slow_ = true;
   warn_once(last_slow_, "is slower than computing. Reads pause whenever they do not pay.");
 }
 
 void RemoteHealth::note_write(bool stored) {
-  pause_ = 0;
+  backoff_ = 0;
   // A store that has just restarted may not have its memory back yet.
-  if (!stored && now() - returned_ > kTrustedSeconds)
+  if (!stored && now() - recovered_at_ > kTrustedSeconds)
     warn_once(last_refusal_, "refuses pages, and may be full. They stay local.");
 }
 
@@ -62,15 +66,15 @@ void RemoteHealth::note_damage() {
 
 void RemoteHealth::note_failure(const std::string& cause) {
   up_ = false;
-  pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
-  next_greeting_ = now() + pause_;
+  backoff_ = std::clamp(2 * backoff_, kShortestBackoff, kLongestBackoff);
+  next_greeting_ = now() + backoff_;
   warn_once(last_failure_,
             concat("cannot be used: ", cause, ". Pages are computed here until it returns."));
 }
 
-void RemoteHealth::note_return() {
+void RemoteHealth::note_recovery() {
   up_ = true;
-  returned_ = now();
+  recovered_at_ = now();
 }
 
 void RemoteHealth::warn_once(double& last_time, const std::string& message) {

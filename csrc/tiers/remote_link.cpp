@@ -37,12 +37,13 @@ std::span<std::byte> bytes_of(Value& value) {
   return std::as_writable_bytes(std::span(&value, 1));
 }
 
-// It notes on the transfers what they cost, and why the store failed them.
-Mover::Carrier reporting(int threads, Mover::Carrier carry) {
-  return [threads, carry = std::move(carry)](std::span<Transfer* const> batch) {
+// Wraps a handler so that it notes on each transfer the time that it cost, and any error that the
+// store threw. The time is divided among the `threads` that serve the lane in parallel.
+Mover::Handler with_timing_and_errors(int threads, Mover::Handler handler) {
+  return [threads, handler = std::move(handler)](std::span<Transfer* const> batch) {
     const double start = seconds_now();
     try {
-      carry(batch);
+      handler(batch);
     } catch (const std::exception& error) {
       for (Transfer* transfer : batch) {
         transfer->succeeded = false;
@@ -63,8 +64,8 @@ RemoteLink::RemoteLink(std::shared_ptr<RemoteStore> store, Backend& backend, con
       info_(backend.info()),
       model_(model),
       warn_(std::move(warn)),
-      scratch_(sizeof(Greeting) +
-               sizeof(std::uint64_t) * kRemoteThreads * staging_pages(info_.page_bytes)) {
+      metadata_(sizeof(Greeting) +
+                sizeof(std::uint64_t) * kRemoteThreads * staging_pages(info_.page_bytes)) {
   try {
     register_memory();
   } catch (const std::exception& error) {
@@ -81,7 +82,7 @@ void RemoteLink::register_memory() {
       info_.host_pages + (on_gpu ? staging_slots(info_.page_bytes, true, true) : info_.pool_pages);
   const std::span pages(backend_->host_address(on_gpu ? info_.pool_pages : 0),
                         slots * info_.page_bytes);
-  for (const auto memory : {pages, std::span(scratch_.data(), scratch_.size())}) {
+  for (const auto memory : {pages, std::span(metadata_.data(), metadata_.size())}) {
     store_->register_memory(memory);
     registered_.push_back(memory);
   }
@@ -91,9 +92,10 @@ void RemoteLink::unregister_memory() {
   for (const auto memory : registered_) store_->unregister_memory(memory);
 }
 
-// Its own id replaces another, so that the warnings end when a whole fleet has been upgraded.
+// This engine's id replaces any other, so that the warnings end when a whole fleet has been
+// upgraded.
 void RemoteLink::greet() {
-  Greeting& greeting = *scratch_.data<Greeting>();
+  Greeting& greeting = *metadata_.data<Greeting>();
   RemoteItem item{name_of(model_, "model:"), bytes_of(greeting.arithmetic_id),
                   bytes_of(greeting.checksum)};
   store_->get({&item, 1});
@@ -102,7 +104,7 @@ void RemoteLink::greet() {
     const auto is_printable = [](char one) { return one >= ' ' && one <= '~'; };
     const std::string theirs(id.begin(), std::ranges::find_if_not(id, is_printable));
     if (theirs == info_.arithmetic_id) return;
-    if (!warned_of_stranger_.test_and_set()) {
+    if (!warned_of_mismatch_.test_and_set()) {
       warn_(concat("another engine uses the remote cache for this model with the arithmetic id ",
                    theirs, ", and this one has ", info_.arithmetic_id,
                    ". Their bits differ, so they share no pages."));
@@ -116,18 +118,20 @@ void RemoteLink::greet() {
 }
 
 void RemoteLink::add_threads(Mover& mover) {
-  mover.add_thread(Lane::kAsk, kLookUpBatch, reporting(1, [this](Batch batch) { look_up(batch); }));
+  mover.add_thread(Lane::kLookUp, kLookUpBatch,
+                   with_timing_and_errors(1, [this](Batch batch) { look_up(batch); }));
   const int batch_size = staging_pages(info_.page_bytes);
   for (int thread = 0; thread < kRemoteThreads; ++thread) {
     const bool fetches = thread % 2 == 0;
-    const auto carry = fetches ? &RemoteLink::fetch : &RemoteLink::publish;
+    const auto handler = fetches ? &RemoteLink::fetch : &RemoteLink::publish;
     const int first = thread * batch_size;
     const PageAccess access(*backend_, info_.pool_pages + info_.host_pages + batch_size + first);
-    auto* checksums = reinterpret_cast<std::uint64_t*>(scratch_.data<Greeting>() + 1) + first;
-    mover.add_thread(fetches ? Lane::kFetch : Lane::kPublish, batch_size,
-                     reporting(kRemoteThreads / 2, [this, carry, access, checksums](Batch batch) {
-                       (this->*carry)(batch, access, checksums);
-                     }));
+    auto* checksums = reinterpret_cast<std::uint64_t*>(metadata_.data<Greeting>() + 1) + first;
+    mover.add_thread(
+        fetches ? Lane::kFetch : Lane::kPublish, batch_size,
+        with_timing_and_errors(kRemoteThreads / 2, [this, handler, access, checksums](Batch batch) {
+          (this->*handler)(batch, access, checksums);
+        }));
   }
 }
 
@@ -152,7 +156,8 @@ std::vector<RemoteItem> RemoteLink::values_of(Batch batch, std::span<std::byte* 
   return items;
 }
 
-// A value that cannot be read is removed, since a store may keep it in place of a later put.
+// A value that cannot be read is removed, since a store may ignore a later put to a key that
+// exists.
 void RemoteLink::fetch(Batch batch, const PageAccess& access, std::uint64_t* checksums) {
   std::vector<RemoteItem> useless;
   access.with_pages(batch, [&](std::span<std::byte* const> pages) {

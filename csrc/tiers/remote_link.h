@@ -1,8 +1,10 @@
-// Pages as a remote store's values. With the disk's format version, keys and checksums:
+// This header defines how blocks are stored in a remote store. The format version, the keys and the
+// checksums are those of the disk cache. There are two kinds of value:
 //
-//   rc:kv1:<key in hex>                a page's bytes, and then their checksum (8)
-//   rc:kv1:model:<fingerprint in hex>  the arithmetic id of the last engine to join, padded with
-//                                      zeros to 248 bytes, and then its checksum (8)
+//   rc:kv1:<key in hex>                The value is a block's bytes, and then their checksum (8).
+//   rc:kv1:model:<fingerprint in hex>  The value is the greeting: the arithmetic id of the last
+//                                      engine to join, padded with zeros to 248 bytes, and then its
+//                                      checksum (8).
 #pragma once
 
 #include <atomic>
@@ -19,17 +21,22 @@
 
 namespace reasoning_core {
 
-// Carries out the mover's remote transfers. The backend must outlast it.
+// Carries out the Mover's remote transfers, by calling a RemoteStore on the Mover's threads.
+// RemoteTier decides which transfers to make. The backend must outlive the link.
 class RemoteLink {
  public:
+  // `model` is the fingerprint of the model's weights and settings.
   RemoteLink(std::shared_ptr<RemoteStore> store, Backend& backend, const Digest& model, Warn warn);
   RemoteLink(const RemoteLink&) = delete;
   RemoteLink& operator=(const RemoteLink&) = delete;
   ~RemoteLink();
 
-  // Throws if the store does not answer. It warns of an engine that cannot share with this one.
+  // Reads the model's greeting from the store, and writes this engine's if it differs. Throws if
+  // the store does not answer. It warns once if the greeting has another arithmetic id, since the
+  // engine that wrote it cannot share blocks with this one.
   void greet();
-  // They must be stopped before the link goes.
+  // Starts the threads of the Mover's remote lanes. The Mover must be stopped before the link is
+  // destroyed.
   void add_threads(Mover& mover);
 
  private:
@@ -48,9 +55,11 @@ class RemoteLink {
   BackendInfo info_;
   Digest model_;
   Warn warn_;
-  Mapping scratch_;  // The greeting, and then a checksum for each staging slot.
+  // This memory holds the greeting, and then a checksum for each of the link's staging slots. It is
+  // registered with the store, as the blocks' memory is.
+  Mapping metadata_;
   std::vector<std::span<std::byte>> registered_;
-  std::atomic_flag warned_of_stranger_;
+  std::atomic_flag warned_of_mismatch_;
 };
 
 }  // namespace reasoning_core

@@ -8,7 +8,8 @@
 namespace reasoning_core {
 namespace {
 
-// Enough to keep the network busy through a step. Each holds a slot that cannot be reused.
+// This many writes keep the network busy through a step. Each occupies a slot that cannot be reused
+// until it ends, so the number is limited.
 constexpr int kBackgroundPublications = 128;
 constexpr double kSecondsBetweenChecks = 0.02;
 
@@ -45,7 +46,7 @@ void RemoteTier::finish(Transfer& transfer) {
   }
   const bool answered = was_awaited && !transfer.failure;
   if (transfer.route == Route::kGreet) {
-    if (transfer.succeeded) health_->note_return();
+    if (transfer.succeeded) health_->note_recovery();
   } else if (transfer.route == Route::kLookUp) {
     if (was_awaited) asked_.erase(transfer.entry.key);
     if (answered) answers_[transfer.entry.key] = transfer.succeeded;
@@ -59,7 +60,7 @@ void RemoteTier::finish(Transfer& transfer) {
     offer(transfer.block);
   }
   const Slot slot = std::max(transfer.from, transfer.to);
-  if (!transfer.block && slot != kNoSlot) tree_->pool().give_back(slot);
+  if (!transfer.block && slot != kNoSlot) tree_->pool().free_slot(slot);
 }
 
 void RemoteTier::finish_fetch(const Transfer& transfer) {
@@ -109,7 +110,7 @@ bool RemoteTier::check_health() {
   return give_up(Route::kToRemote) || gave_up;
 }
 
-// A read that has begun keeps its slot until it ends, and its page is computed in another.
+// A read that has begun keeps its slot until it ends, and its page is computed in another slot.
 bool RemoteTier::give_up(Route route) {
   const auto transfers = std::exchange(awaited_[route].transfers, {});
   if (transfers.empty()) return false;
@@ -129,7 +130,8 @@ std::optional<double> RemoteTier::patience() const {
 
 RemoteCopy RemoteTier::locate(Block* block) {
   if (!health_ || block->page->count < kPageTokens) return RemoteCopy::kAbsent;
-  // It stays absent, so that a store which comes and goes does not hold up one prompt many times.
+  // The block stays marked as absent, so that a store which comes and goes does not delay one
+  // prompt many times.
   if (!health_->is_worth_reading()) block->remote = RemoteCopy::kAbsent;
   if (block->remote != RemoteCopy::kUnknown) return block->remote;
   const Digest key = keys_.of(block);
@@ -141,10 +143,10 @@ RemoteCopy RemoteTier::locate(Block* block) {
   return block->remote;
 }
 
-// It has no KV until the read ends, so no sibling waits to copy from it.
+// The block's `computed` stays 0 until the read ends, so no sibling waits to copy from it.
 void RemoteTier::start_fetch(Block* block) {
   PagePool& pool = tree_->pool();
-  pool.place(block, pool.device.take());
+  pool.place(block, pool.device.allocate());
   block->transfer = start(
       {.route = Route::kFromRemote, .block = block, .to = block->slot, .entry = {keys_.of(block)}});
 }

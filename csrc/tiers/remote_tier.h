@@ -13,29 +13,38 @@
 
 namespace reasoning_core {
 
-// The radix tree's full pages in a store that other engines share. It counts as no capacity: the
-// store may lose any page, and nothing waits for it longer than the timeout without progress.
+// The remote store's part of Tiers. It publishes full blocks to a store that other engines share,
+// and fetches blocks from there, by giving transfers to the Mover. The store adds no capacity,
+// because it may lose any block. Nothing waits for it for longer than the timeout without progress.
+// Without a store, every block is absent and nothing is published.
 class RemoteTier {
  public:
   RemoteTier(RadixTree& tree, Storage& storage);
 
-  // A round starts with these: begin(), finish() for each transfer that ended, and check_health().
+  // Tiers starts each round with begin(), then calls finish() for each remote transfer that has
+  // ended, and then calls check_health().
   void begin();
   void finish(Transfer& transfer);
-  // True if it gave up transfers, which are then to be collected.
+  // Gives up the transfers that a slow or failed store is holding up, and greets a failed store
+  // when that is due. Returns true if it gave up any, and the caller must then collect from the
+  // Mover again.
   bool check_health();
-  // After how many seconds a round is due even if nothing happens.
+  // Returns the seconds after which a round is due even if nothing happens, to notice a timeout or
+  // to send a greeting. Returns nothing if no such round is needed.
   std::optional<double> patience() const;
 
-  // For a page without a slot. kUnknown means that the store is being asked.
+  // Returns whether the store has a block that has no slot. kUnknown means that the store is being
+  // asked, and that the caller should try again in a later round.
   RemoteCopy locate(Block* block);
-  // Into a free slot of the device.
+  // Starts to read the block into a slot of the device, which must have a free one.
   void start_fetch(Block* block);
-  // Offers again those of the path's pages that the store may have lost.
+  // Queues for publication again those of the path's blocks that the store may have lost.
   void note_use(Cursor path);
+  // Publishes the queued full blocks in the background.
   void write_behind();
-  // The tokens of a computed path that the store has, once all its pages have been offered after
-  // the time `since`. Until then it gives nothing, and sees to it that they are.
+  // Returns how many tokens of a computed path the store has, once all the path's full blocks have
+  // been offered to it at or after the time `since`. Until then, it queues the remaining blocks and
+  // returns nothing. If the store is down, it returns the count so far.
   std::optional<int> published(Cursor path, double since);
 
   double now() const { return health_ ? health_->now() : 0; }
@@ -43,9 +52,11 @@ class RemoteTier {
   void report(Stats& stats) const;
 
  private:
-  // The transfers of one route that have not been given up.
+  // The pending transfers of one route that have not been given up.
   struct Awaited {
-    std::deque<Transfer*> transfers;  // Oldest first, which is about how they end.
+    // The oldest comes first. Transfers end in about that order, so searches are short.
+    std::deque<Transfer*> transfers;
+    // This is the time at which a transfer last ended, or at which the route stopped being idle.
     double last_progress = 0;
   };
 
@@ -53,15 +64,20 @@ class RemoteTier {
   void finish_fetch(const Transfer& transfer);
   void finish_publishing(const Transfer& transfer);
   bool give_up(Route route);
+  // Queues the block for write_behind(), unless it is queued already.
   void offer(Block* block);
 
   RadixTree* tree_;
   Mover* mover_;
-  RemoteHealth* health_;  // Null without a store.
+  // This is null if there is no remote store.
+  RemoteHealth* health_;
   PageKeys keys_;
   std::map<Route, Awaited> awaited_;
+  // Look-ups of these keys are under way.
   std::set<Digest> asked_;
-  std::map<Digest, bool> answers_;  // Of this round. A page that misses its answer asks again.
+  // These look-ups ended in this round. An answer that locate() does not use in the round is
+  // dropped, and the key is looked up again when it is needed.
+  std::map<Digest, bool> answers_;
   std::int64_t hits_ = 0, errors_ = 0, pages_written_ = 0;
 };
 

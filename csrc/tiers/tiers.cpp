@@ -9,13 +9,15 @@
 namespace reasoning_core {
 namespace {
 
-// With every tier full, this many pages are lost to get an exchange going.
+// When every tier is full, no block can come up until another goes down, nor the reverse. The KV of
+// up to this many blocks is dropped to break that deadlock.
 constexpr int kExchangePages = 4;
-// A path too long for the device sends its pages down this far ahead of needing their slots.
+// When the pinned pages outgrow the device, up to this many more blocks than necessary go to the
+// host, so that slots are free before they are needed.
 constexpr int kOverflowLead = 8;
 constexpr std::size_t kMostHints = 4096;
 
-bool has_one_branch_below(const Page* page) {
+bool has_at_most_one_held_child(const Page* page) {
   int held = 0;
   return std::ranges::none_of(page->children,
                               [&](const Page* child) { return child->holds > 0 && ++held > 1; });
@@ -53,10 +55,10 @@ void Tiers::begin() {
   take_finished();
   if (remote_.check_health()) take_finished();
   new_pages_ = promotions_ = remote_reads_ = 0;
-  wanted_.clear();
+  to_fetch_.clear();
   keep_overflow_on_host();
-  host_surplus_ =
-      pool_->host.blocks(Claim::kPinned).size() - overflow() - mover_->pending(Route::kToDevice);
+  host_surplus_ = pool_->host.blocks(EvictionClass::kPinned).size() - overflow() -
+                  mover_->pending(Route::kToDevice);
 }
 
 void Tiers::finish_move(const Transfer& transfer) {
@@ -65,14 +67,13 @@ void Tiers::finish_move(const Transfer& transfer) {
       block && block->page->pins > 0 && transfer.route == Route::kToHost && !transfer.while_pinned;
   if (block && transfer.succeeded && !wanted_back) {
     pool_->place(block, transfer.to);
-    pool_->give_back(transfer.from);
+    pool_->free_slot(transfer.from);
     return;
   }
-  pool_->give_back(transfer.to);
-  if (!block) pool_->give_back(transfer.from);
+  pool_->free_slot(transfer.to);
+  if (!block) pool_->free_slot(transfer.from);
 }
 
-// How many pinned pages belong on the host, since the device is too small for them.
 int Tiers::overflow() const {
   const int device = pool_->device.capacity();
   if (tree_->pinned() <= device) return 0;
@@ -81,29 +82,30 @@ int Tiers::overflow() const {
 }
 
 bool Tiers::prepare(Cursor path, int new_pages) {
-  // From the end, so that if only some pages can come up from the host, they are the recent ones.
-  const auto first_wanted = static_cast<std::ptrdiff_t>(wanted_.size());
+  // The walk starts at the path's end, so that if only some blocks can come up from the host, they
+  // are the most recent ones.
+  const auto first_wanted = static_cast<std::ptrdiff_t>(to_fetch_.size());
   int missing = 0;
   path_.clear();
   Page* page = path.page;
   for (; !page->is_root() && !page->path_ready && page->in_round.number != round_;
        page = page->parent) {
     page->in_round.number = round_;
-    page->in_round.usable = survey(&page->kv);
+    page->in_round.usable = check_or_request(&page->kv);
     missing += page->kv.slot == kNoSlot ? 1 : 0;
     path_.push_back(page);
   }
-  // From here on `usable` covers the pages above too, so the next path stops where it joins.
+  // This pass makes each page's `usable` cover its ancestors too, so that the walk of a later path
+  // can stop where it joins this one.
   bool ready = page->is_root() || page->path_ready || page->in_round.usable;
   for (Page* below : std::views::reverse(path_))
     ready = below->in_round.usable = ready && below->in_round.usable;
-  std::reverse(wanted_.begin() + first_wanted, wanted_.end());
+  std::reverse(to_fetch_.begin() + first_wanted, to_fetch_.end());
   if (ready) new_pages_ += std::min(missing, new_pages);
   return ready;
 }
 
-// Whether a step can use the page, or compute it. If not, it is on its way or is added to wanted_.
-bool Tiers::survey(Block* block) {
+bool Tiers::check_or_request(Block* block) {
   if (block->transfer) {
     const Route route = block->transfer->route;
     const bool outward =
@@ -120,69 +122,72 @@ bool Tiers::survey(Block* block) {
     if (copy != RemoteCopy::kThere) return copy == RemoteCopy::kAbsent;
     ++remote_reads_;
   }
-  wanted_.push_back(block);
+  to_fetch_.push_back(block);
   return false;
 }
 
-// Pages that went down as overflow come back when there is room. Steps use them all the while.
-void Tiers::want_surplus_back() {
-  Block* block = pool_->host.blocks(Claim::kPinned).newest();
+// Blocks that went to the host as overflow come back when the device has room. Steps go on using
+// them on the host while they wait.
+void Tiers::request_host_surplus() {
+  Block* block = pool_->host.blocks(EvictionClass::kPinned).newest();
   for (; block && host_surplus_ > 0; block = block->by_use.older) {
     if (!block->page->path_ready || block->transfer) continue;
     --host_surplus_;
     ++promotions_;
-    wanted_.push_back(block);
+    to_fetch_.push_back(block);
   }
 }
 
 void Tiers::move(int headroom, const Cursor* upcoming) {
-  want_surplus_back();
+  request_host_surplus();
   const int unpinned = pool_->device.capacity() - (tree_->pinned() - overflow());
   const bool has_lower_tier = capacity() > pool_->device.capacity();
   const int keep_free = new_pages_ + (has_lower_tier ? std::clamp(unpinned, 0, headroom) : 0);
   const int restores =
-      std::min(count_of(wanted_) - promotions_ - remote_reads_, mover_->room(Route::kFromDisk));
-  // These are urgent, since computing the pages would take the same slots.
+      std::min(count_of(to_fetch_) - promotions_ - remote_reads_, mover_->room(Route::kFromDisk));
+  // Slots for remote reads are urgent, since computing those pages would take the same slots.
   const int remote_reads = std::min(remote_reads_, mover_->room(Route::kFromRemote));
   const int promotions = std::min(promotions_, mover_->room(Route::kToDevice));
-  // Each fetch frees a place below, so KV is given up for them only when none is under way.
+  // Each fetch frees a place in a lower tier, so KV is dropped for the sake of fetches only when
+  // none is under way.
   const bool fetching = mover_->pending(Route::kFromDisk) + mover_->pending(Route::kToDevice) > 0;
   const int exchange = fetching ? 0 : std::min(restores + promotions, kExchangePages);
 
   make_room(pool_->device, new_pages_ + exchange + remote_reads,
             keep_free + restores + promotions + remote_reads);
-  for (Block* block : wanted_) fetch(block, keep_free);
-  // With nothing under way, no headroom is coming, and it must not be waited for.
+  for (Block* block : to_fetch_) fetch(block, keep_free);
+  // If no local transfer is under way, no more slots will come free. The fetches must then use the
+  // headroom rather than wait for it.
   if (!busy_locally()) {
-    for (Block* block : wanted_) fetch(block, new_pages_);
+    for (Block* block : to_fetch_) fetch(block, new_pages_);
   }
-  if (wanted_.empty()) {
+  if (to_fetch_.empty()) {
     follow_hints(keep_free);
     if (upcoming && has_lower_tier && pool_->device.free() > keep_free)
       fetch_path(*upcoming, keep_free);
   }
-  if (spare_ > 0) {
-    const int unheld = pool_->device.free() + pool_->device.blocks(Claim::kCached).size();
-    make_room(pool_->device, 0, std::min(keep_free + spare_, unheld));
+  if (spare_slots_ > 0) {
+    const int unheld = pool_->device.free() + pool_->device.blocks(EvictionClass::kCached).size();
+    make_room(pool_->device, 0, std::min(keep_free + spare_slots_, unheld));
   }
   remote_.write_behind();
   disk_.write_behind();
   mover_->dispatch();
 }
 
-// Sees to it that `wanted` slots are free or will be. For the first `urgent`, KV may be given up.
 void Tiers::make_room(SlotRange& range, int urgent, int wanted) {
   const bool on_host = &range == &pool_->host;
   int coming = range.free() + mover_->pending(on_host ? Route::kToDevice : Route::kToHost);
-  if (!on_host && coming < wanted && pool_->host.capacity() > 0) make_room_below(wanted - coming);
+  if (!on_host && coming < wanted && pool_->host.capacity() > 0) make_room_on_host(wanted - coming);
   for (Block* block = range.first_victim(); block && coming < wanted;) {
     Block* const next = range.victim_after(block);
     if (block->transfer) {
-      // Moves are counted already. After the disk's work the page will be free to go, but nothing
-      // urgent waits for a cached one. Nothing at all waits for a remote store.
+      // `coming` already counts the moves between the device and the host. A block in a disk
+      // transfer can be evicted when that ends, so it counts too, except that an urgent need does
+      // not wait for a block that is merely cached. Nothing waits for a remote transfer.
       if (block->transfer->record != kNoRecord && (block->page->holds > 0 || coming >= urgent))
         ++coming;
-    } else if (push_down(block, coming < urgent)) {
+    } else if (demote(block, coming < urgent)) {
       ++coming;
     } else {
       break;
@@ -192,27 +197,26 @@ void Tiers::make_room(SlotRange& range, int urgent, int wanted) {
   if (on_host) host_freeing_ = coming > range.free();
 }
 
-// For `count` more pages to come down, if there are so many.
-void Tiers::make_room_below(int count) {
-  const int victims =
-      pool_->device.capacity() - pool_->device.free() - pool_->device.blocks(Claim::kPinned).size();
+void Tiers::make_room_on_host(int count) {
+  const int victims = pool_->device.capacity() - pool_->device.free() -
+                      pool_->device.blocks(EvictionClass::kPinned).size();
   make_room(pool_->host, 0, std::min(count, victims));
 }
 
-// Frees the page's slot, now or through a transfer. False if it has to stay for now.
-bool Tiers::push_down(Block* block, bool urgent) {
+bool Tiers::demote(Block* block, bool urgent) {
   if (!pool_->on_host(block->slot) && (pool_->host.free() > 0 || host_freeing_)) {
     if (pool_->host.free() == 0 || mover_->room(Route::kToHost) == 0) return false;
     start_move(block, pool_->host);
     return true;
   }
   if (!disk_.evict_if_saved(block)) {
-    // Nobody waits for a cached page to be written, and one that is not full is seldom found again.
+    // A held page's block is saved before it is evicted. A cached block is saved only if its slot
+    // is not urgent and it is full, since a partial block is seldom found again.
     const bool live = block->page->holds > 0;
     if (live || (!urgent && block->computed == kPageTokens)) {
       if (mover_->room(Route::kToDisk) == 0) return false;
       if (disk_.start_save(block)) return true;
-      // A transfer that ends may free a record.
+      // The disk has no record to spare, but a transfer that ends may release one.
       if (live && (!urgent || mover_->pending_on_disk() > 0)) return false;
     }
     tree_->evict(block);
@@ -221,20 +225,20 @@ bool Tiers::push_down(Block* block, bool urgent) {
   return true;
 }
 
-// The oldest pinned pages go down, and attention reads them there.
+// The overflow is taken from the oldest blocks in the device's pinned list.
 void Tiers::keep_overflow_on_host() {
-  int lacking = overflow() - pool_->host.blocks(Claim::kPinned).size();
+  int lacking = overflow() - pool_->host.blocks(EvictionClass::kPinned).size();
   if (lacking <= 0) return;
-  blocks_.clear();
-  for (Block* block = pool_->device.blocks(Claim::kPinned).oldest(); block && lacking > 0;
+  selected_.clear();
+  for (Block* block = pool_->device.blocks(EvictionClass::kPinned).oldest(); block && lacking > 0;
        block = block->by_use.newer) {
     if (block->transfer && block->transfer->route != Route::kToHost) continue;
     if (block->computed < kPageTokens && pool_->device.free() > 0) continue;
-    if (!block->transfer) blocks_.push_back(block);
+    if (!block->transfer) selected_.push_back(block);
     --lacking;
   }
-  make_room(pool_->host, count_of(blocks_), count_of(blocks_));
-  for (Block* block : blocks_) {
+  make_room(pool_->host, count_of(selected_), count_of(selected_));
+  for (Block* block : selected_) {
     if (pool_->host.free() == 0 || mover_->room(Route::kToHost) == 0) return;
     start_move(block, pool_->host);
   }
@@ -244,11 +248,10 @@ void Tiers::start_move(Block* block, SlotRange& to) {
   block->transfer = mover_->add({.route = &to == &pool_->host ? Route::kToHost : Route::kToDevice,
                                  .block = block,
                                  .from = block->slot,
-                                 .to = to.take(),
+                                 .to = to.allocate(),
                                  .while_pinned = block->page->pins > 0});
 }
 
-// Starts to bring up a page that is in a lower tier. False if it cannot start now.
 bool Tiers::fetch(Block* block, int keep_free) {
   if (block->transfer || pool_->device.free() <= keep_free) return false;
   if (block->slot != kNoSlot) {
@@ -259,26 +262,26 @@ bool Tiers::fetch(Block* block, int keep_free) {
     disk_.start_restore(block);
   } else {
     const RemoteCopy copy = remote_.locate(block);
-    if (copy == RemoteCopy::kAbsent) return true;  // It has gone meanwhile.
+    // If no tier has the block any more, there is nothing to fetch.
+    if (copy == RemoteCopy::kAbsent) return true;
     if (copy == RemoteCopy::kUnknown || mover_->room(Route::kFromRemote) == 0) return false;
     remote_.start_fetch(block);
   }
   return true;
 }
 
-// Gives how many of its pages could not start.
 int Tiers::fetch_path(Cursor path, int keep_free) {
-  blocks_.clear();
+  selected_.clear();
   for (Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
     Block* block = &page->kv;
     const bool below = block->slot == kNoSlot ? disk_.can_restore(block) ||
                                                     remote_.locate(block) != RemoteCopy::kAbsent
                                               : pool_->on_host(block->slot);
     if (block->transfer ? block->transfer->route == Route::kToHost : below)
-      blocks_.push_back(block);
+      selected_.push_back(block);
   }
   return static_cast<int>(std::ranges::count_if(
-      std::views::reverse(blocks_), [&](Block* block) { return !fetch(block, keep_free); }));
+      std::views::reverse(selected_), [&](Block* block) { return !fetch(block, keep_free); }));
 }
 
 void Tiers::prefetch(Cursor path) { add_hint(path, prefetches_, offloads_); }
@@ -292,7 +295,7 @@ void Tiers::add_hint(Cursor path, std::deque<Cursor>& hints, std::deque<Cursor>&
   if (hints.size() < kMostHints) hints.push_back(tree_->fork(path));
 }
 
-// A hint is kept while transfers are under way that may let it go further.
+// An unfinished hint is kept for as long as transfers are under way that may let it make progress.
 void Tiers::follow_hints(int keep_free) {
   std::erase_if(offloads_, [&](Cursor path) {
     const bool over = offload_path(path) || !busy();
@@ -305,7 +308,8 @@ void Tiers::follow_hints(int keep_free) {
         RadixTree::pages_to_pin(path) + tree_->pinned() + keep_free <= pool_->device.capacity();
     int left = fetch_path(path, keep_free);
     if (left > 0 && fits) {
-      tree_->pin(path);  // So that it does not push out its own pages.
+      // The pin keeps make_room() from evicting the path's own blocks.
+      tree_->pin(path);
       make_room(pool_->device, 0, keep_free + left);
       tree_->unpin(path);
       left = fetch_path(path, keep_free);
@@ -316,21 +320,20 @@ void Tiers::follow_hints(int keep_free) {
   }
 }
 
-// The pages that no other branch shares. True once they have all left the device, or are leaving.
 bool Tiers::offload_path(Cursor path) {
-  blocks_.clear();
+  selected_.clear();
   for (Page* page = path.page; !page->is_root() && page->pins + page->user_pins == 0 &&
-                               (page == path.page || has_one_branch_below(page));
+                               (page == path.page || has_at_most_one_held_child(page));
        page = page->parent) {
     if (page->kv.slot != kNoSlot && (page->kv.transfer || !pool_->on_host(page->kv.slot)))
-      blocks_.push_back(&page->kv);
+      selected_.push_back(&page->kv);
   }
-  for (Block* block : std::views::reverse(blocks_)) pool_->refile(block, true);
-  if (pool_->host.capacity() > 0) make_room_below(count_of(blocks_));
-  for (Block* block : blocks_) {
-    if (!block->transfer && !push_down(block, false)) break;
+  for (Block* block : std::views::reverse(selected_)) pool_->update_lru(block, true);
+  if (pool_->host.capacity() > 0) make_room_on_host(count_of(selected_));
+  for (Block* block : selected_) {
+    if (!block->transfer && !demote(block, false)) break;
   }
-  return std::ranges::all_of(blocks_, [](const Block* block) {
+  return std::ranges::all_of(selected_, [](const Block* block) {
     return block->slot == kNoSlot || (block->transfer && block->transfer->route == Route::kToHost);
   });
 }
@@ -349,7 +352,7 @@ void Tiers::report(Stats& stats) const {
   stats.pages_free = pool_->capacity() - pool_->live() - pool_->cached();
   stats.pages_evicted = evictions_;
   const auto bytes_in = [&](const SlotRange& range) {
-    return (range.live() + range.blocks(Claim::kCached).size()) * stats.page_bytes;
+    return (range.live() + range.blocks(EvictionClass::kCached).size()) * stats.page_bytes;
   };
   stats.device_bytes = bytes_in(pool_->device);
   stats.device_bytes_live = pool_->device.live() * stats.page_bytes;

@@ -10,58 +10,87 @@
 
 namespace reasoning_core {
 
-// Decides which pages move between the device, the host, the disk and a remote store.
+// Decides which blocks move between the tiers (the device, the host, the disk and a remote store),
+// and which are evicted. The Scheduler calls it, and the Mover does the copying in the background.
 //
-// It works in rounds, between steps: begin(), prepare() for each running path, then move(). So a
-// transfer never starts on a page that a step is writing, or into a slot that one is reading.
+// It works in rounds, between steps. A round is begin(), then prepare() for each running run's
+// path, and then move(). So a transfer never starts on a block that a step is writing, or into a
+// slot that a step is reading.
+//
+// Pinned blocks normally stay on the device. When they do not all fit, some stay on the host, where
+// attention reads them. Those blocks are called the overflow.
 class Tiers {
  public:
   Tiers(RadixTree& tree, Storage& storage);
 
-  // The most pages that can be kept anywhere.
+  // Returns how many blocks the device, the host and the disk can keep together.
   std::int64_t capacity() const {
     return std::int64_t{tree_->pool().capacity()} + disk_.capacity();
   }
-  // Whether a transfer is under way, whose end calls for another round.
+  // Returns whether any transfer is pending. Another round is needed when one ends.
   bool busy() const { return mover_->pending() > 0; }
-  // The same, for those that are sure to end soon.
+  // Returns whether a host or disk transfer is pending. Unlike a remote one, such a transfer is
+  // sure to end soon.
   bool busy_locally() const { return mover_->pending() > mover_->pending_remotely(); }
   RemoteTier& remote() { return remote_; }
 
-  // Takes in the transfers that have ended. The pins must not change from here to move().
+  // Starts a round, and applies the transfers that have ended. The pins must not change from this
+  // call until move().
   void begin();
-  // For a pinned path that may start `new_pages` in this step. False if it has to wait.
+  // Returns true if the coming step can use or compute every page of a pinned path, and then asks
+  // move() for slots for up to `new_pages` of them. Returns false if the path has to wait, and asks
+  // move() to fetch its blocks from the lower tiers.
   bool prepare(Cursor path, int new_pages);
-  // Frees the slots that were asked for and `headroom` more, and starts transfers. `upcoming` is a
-  // held path that will run soon, or null.
+  // Ends the round. It frees the slots that prepare() asked for and up to `headroom` more, and
+  // starts transfers. `upcoming` is null, or a held path that will run soon and is worth
+  // prefetching.
   void move(int headroom, const Cursor* upcoming);
 
-  // From now on move() also keeps this many slots free, as far as that costs only cached pages.
-  void keep_spare(int slots) { spare_ = slots; }
+  // Makes later calls of move() keep this many more slots free, as far as evicting cached blocks
+  // can provide them. The engine uses these slots for drafts.
+  void keep_spare(int slots) { spare_slots_ = slots; }
 
-  // Hints, for a held path, which the next rounds act on.
+  // These two functions are hints to bring a held path to the device, or to send it to a lower
+  // tier. Later rounds act on them. Each cancels the opposite hint for a path that ends on the same
+  // page.
   void prefetch(Cursor path);
   void offload(Cursor path);
 
-  // For a path that is about to be pinned.
+  // Counts the cache hits of a path that is about to be pinned, and keeps its copies on disk and in
+  // the remote store fresh.
   void note_use(Cursor path);
   void report(Stats& stats) const;
 
  private:
+  // Returns how many pinned blocks belong on the host, because the device is too small for them.
   int overflow() const;
   void take_finished();
+  // Applies the result of a copy between the device and the host.
   void finish_move(const Transfer& transfer);
-  bool survey(Block* block);
-  void want_surplus_back();
+  // Returns whether the coming step can use the block, or compute it. If not, the block is in a
+  // transfer, is being looked up in the remote store, or has been added to to_fetch_.
+  bool check_or_request(Block* block);
+  void request_host_surplus();
   void add_hint(Cursor path, std::deque<Cursor>& hints, std::deque<Cursor>& opposites);
+  // Frees slots of the range until `wanted` are free or soon will be. For the first `urgent` of
+  // them, it may drop KV that it would otherwise save to disk first.
   void make_room(SlotRange& range, int urgent, int wanted);
-  void make_room_below(int count);
-  bool push_down(Block* block, bool urgent);
+  // Frees host slots for `count` blocks from the device, or for all the unpinned ones if they are
+  // fewer.
+  void make_room_on_host(int count);
+  // Frees the block's slot, at once by eviction or later through a transfer to a lower tier.
+  // Returns false if the block has to stay for now.
+  bool demote(Block* block, bool urgent);
   void keep_overflow_on_host();
   void start_move(Block* block, SlotRange& to);
+  // Starts to bring a block from a lower tier to the device, if that leaves `keep_free` slots free.
+  // Returns false if the transfer cannot start now.
   bool fetch(Block* block, int keep_free);
+  // Fetches the blocks of the path's unpinned pages, and returns how many of them could not start.
   int fetch_path(Cursor path, int keep_free);
   void follow_hints(int keep_free);
+  // Demotes the blocks of the path that no other branch shares. Returns true once they have all
+  // left the device, or are on their way to the host.
   bool offload_path(Cursor path);
 
   RadixTree* tree_;
@@ -71,16 +100,25 @@ class Tiers {
   RemoteTier remote_;
 
   std::uint64_t round_ = 0;
-  int host_surplus_ = 0;  // Pinned pages on the host beyond overflow(), not yet asked for.
+  // The host has this many pinned blocks beyond overflow() that are not yet due to move to the
+  // device.
+  int host_surplus_ = 0;
+  // The coming step may need this many slots for pages that it starts to compute.
   int new_pages_ = 0;
-  int spare_ = 0;
-  int promotions_ = 0;  // These two: of wanted_.
+  int spare_slots_ = 0;
+  // This many of the blocks in to_fetch_ are on the host.
+  int promotions_ = 0;
+  // This many of the blocks in to_fetch_ are in the remote store. The remainder are on disk.
   int remote_reads_ = 0;
-  bool host_freeing_ = false;  // Slots there will come free.
+  // This is true if transfers that are under way will free slots on the host.
+  bool host_freeing_ = false;
+  // These two lists are temporaries of single functions, and are members only to save allocations.
   std::vector<Page*> path_;
-  std::vector<Block*> blocks_;
-  std::vector<Block*> wanted_;
-  std::deque<Cursor> prefetches_, offloads_;  // Held.
+  std::vector<Block*> selected_;
+  // Running runs need these blocks on the device, and this round's move() fetches them.
+  std::vector<Block*> to_fetch_;
+  // These hints wait to be acted on. Each cursor has its own hold.
+  std::deque<Cursor> prefetches_, offloads_;
   std::int64_t device_hits_ = 0, host_hits_ = 0, evictions_ = 0;
 };
 
