@@ -4,15 +4,17 @@ import json
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from ._errors import ArgumentError, ModelError
 
 _MOST_USER_BYTES = 2**30
 
 
 def decode_user_text(data: bytes, source: object) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. Line ends become newlines."""
+    """Decodes UTF-8, or UTF-16 that has a byte-order mark, and turns line ends into newlines."""
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError:
         raise ArgumentError(f"{source} is not UTF-8. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
