@@ -18,6 +18,7 @@ from reasoning_core._eval.journal import Outcome
 from reasoning_core._eval.layout import Layout
 from reasoning_core._eval.problems import read_problems
 from reasoning_core._eval.summary import summarise
+from reasoning_core._train.prompts import read_prompts
 from reasoning_core._train.value_head import Example, auroc
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -72,6 +73,37 @@ def test_problems_are_read_as_people_save_them(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
     found = read_problems(tmp_path / name, Layout())
     assert [{"question": one.messages[0]["content"], "answer": one.answer} for one in found] == ROWS
+    assert read_prompts(tmp_path / name) == [one.messages for one in found]
+
+
+def test_big_endian_utf_16_is_read(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(f"\ufeff{CSV}".encode("utf-16-be"))
+    assert read_problems(path, Layout())[0].messages[0]["content"] == ROWS[0]["question"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_an_encoding_that_would_be_misread_is_named(tmp_path, encoding):
+    (path := tmp_path / "a.txt").write_bytes("One?\nTwo?\n".encode(encoding))
+    with pytest.raises(rc.ArgumentError, match=r"a\.txt: .*byte-order mark.*Save it as UTF-8"):
+        read_prompts(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompt"),
+    [
+        ("a.txt", "[Note] {x} is 1.\n", "[Note] {x} is 1."),
+        ("a.jsonl", '{"question": "One?", "prompt": " Two? "}', " Two? "),
+        ("a.csv", "question,A,B,answer\nWhich?,red,tan,\n", "Which?\n\nA. red\nB. tan"),
+        *(
+            ("a.jsonl", json.dumps({"question": "So?", "choices": ["x", "y"], **more}), "So?\n\nA.")
+            for more in [{}, {"label": -1}]
+        ),
+    ],
+)
+def test_prompts_need_no_answers(tmp_path, name, text, prompt):
+    (tmp_path / name).write_text(text)
+    ((message,),) = read_prompts(tmp_path / name)
+    assert message["content"].startswith(prompt)
 
 
 def test_fields_are_joined_or_named(tmp_path):
@@ -107,6 +139,8 @@ def test_fields_are_joined_or_named(tmp_path):
         ("a.csv", b"question,answer\nOne?,(7)\n", "not clear"),
         ("a.csv", b"One?,1\n", "its header lacks"),
         ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
+        ("a.csv", CSV.encode("utf-16")[:-1], "not UTF-8"),
+        ("a.csv", b"question,answer,Answer\nOne?,1,1\nTwo?,2,3\n", "line 3: two columns named"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(tmp_path, name, data, cause):
@@ -149,6 +183,7 @@ def test_the_choices_are_in_the_prompt(tmp_path, name, text):
 def test_fields_that_only_look_like_choices_are_left_out(tmp_path):
     (path := tmp_path / "a.csv").write_text("question,a,b,answer\n3+4?,3,4,7\n")
     assert read_problems(path, Layout())[0].messages[0]["content"] == "3+4?"
+    assert read_prompts(path)[0][0]["content"] == "3+4?"
     path.write_text("question,options,answer\n1? A) 1 B) 2,A) 1 B) 2,A\n")
     assert read_problems(path, Layout(["question"]))[0].answer == "A"
 

@@ -47,6 +47,8 @@ def right_places(rows: Sequence[tuple[str, Choices, object]]) -> list[int]:
 
     Where counting from 0 and from 1 both do, it is from 0, as the published data sets count.
     """
+    if not rows:
+        return []
     readings = [[read(choices, answer) for _, choices, answer in rows] for read in _READINGS]
     by_label, by_text, from_zero, from_one = (None if None in one else one for one in readings)
     by_number = from_zero or from_one

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from .._errors import ArgumentError
 
@@ -34,7 +34,9 @@ class Layout:
         if self.question_fields:
             wanted = list(map(field_name, self.question_fields))
             return wanted if set(wanted) <= set(names) else []
-        found = [name for name in _QUESTIONS if name in names][:1]
+        # A file of prompts that has both a prompt and a question means the prompt.
+        usual = _QUESTIONS if self.needs_answer else ("prompt", *_QUESTIONS)
+        found = [name for name in usual if name in names][:1]
         if "input" in names and found != ["input"] and found != ["messages"]:
             found.insert(0, "input")
         contexts = [name for name in _CONTEXTS if name in names]
@@ -44,10 +46,15 @@ class Layout:
         wanted = [field_name(self.answer_field)] if self.answer_field else _ANSWERS
         return next((name for name in wanted if name in names), None)
 
+    def answer_in(self, fields: Mapping[str, object]) -> object:
+        """Returns the value of a row's answer field, or None if the row has no such field."""
+        name = self.answer(fields)
+        return fields[name] if name else None
+
     def fits(self, names: Collection[str]) -> bool:
         return bool(self.questions(names) and (self.answer(names) or not self.needs_answer))
 
-    def misfit(self, where: str, names: Sequence[str]) -> ArgumentError:
+    def missing_fields(self, where: str, names: Sequence[str]) -> ArgumentError:
         found = ", ".join(names[:12])
         if not self.needs_answer:
             return ArgumentError(f"{where} has no prompt. Give --field one of: {found}")

@@ -1,11 +1,10 @@
-"""Turns the rows of a file into problems."""
+"""The one reader of files of problems, for `eval`, `train-probe` and `train-draft`."""
 
 import dataclasses
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,9 @@ from .._files import read_user_file
 from ..search import extract_answer, same_answer
 from . import choices
 from .layout import Layout, field_name
-from .rows import read_rows
+from .rows import Row, read_rows
 
+_Fields = dict[str, Any]
 _LONGEST_PLAIN_ANSWER = 80
 
 
@@ -41,38 +41,51 @@ class Problem:
 def read_problems(
     path: Path, layout: Layout, skip: int = 0, limit: int | None = None
 ) -> list[Problem]:
+    """Reads the problems in a file. If the layout needs no answers, every answer is empty."""
     text = read_user_file(path)
     try:
-        rows = [
-            (where, fields_of(where, row, layout)) for where, row in read_rows(path, text, layout)
-        ]
-        try:
-            problems = _problems(rows, layout)
-        except ArgumentError:
-            if _is_multiple_choice(rows, layout):
-                raise
-            problems = _problems(rows, dataclasses.replace(layout, has_choices=False))
+        problems = _problems(read_rows(path, text, layout), layout)
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
     if len(problems) <= skip:
-        raise ArgumentError(
-            f"{path} has no problems" + (f" after the first {skip}" if skip else "")
-        )
+        what = "problems" if layout.needs_answer else "prompts"
+        raise ArgumentError(f"{path} has no {what}" + (f" after the first {skip}" if skip else ""))
     return problems[skip:][:limit]
 
 
-def fields_of(where: str, row: object, layout: Layout) -> dict[str, Any]:
-    """By their plain names. They hold what the layout needs."""
-    if not isinstance(row, Mapping):
+def _problems(rows: list[Row], layout: Layout) -> list[Problem]:
+    records = [
+        (where, _fields(where, row, layout))
+        for where, row in rows
+        if layout.needs_answer or isinstance(row, dict)
+    ]
+    layout = dataclasses.replace(layout, has_choices=_has_choices(records, layout))
+    if not layout.needs_answer:
+        return [Problem(_prompt(where, row, layout), "") for where, row in rows]
+    places = iter(_right_places(records, layout))
+    problems = []
+    for where, fields in records:
+        messages = _messages(where, fields, layout)
+        if listed := _choices(where, fields, layout):
+            place = next(places)
+            problems.append(Problem(messages, choices.LETTERS[place], [*listed.values()][place]))
+        else:
+            problems.append(Problem(messages, _answer(where, layout.answer_in(fields))))
+    return problems
+
+
+def _fields(where: str, row: object, layout: Layout) -> _Fields:
+    """Returns the row under normalised field names, and checks that it has the needed fields."""
+    if not isinstance(row, dict):
         raise ArgumentError(f"{where} must be an object with a question and an answer")
     fields = {field_name(key): value for key, value in row.items()}
     if not layout.fits(fields):
-        raise layout.misfit(where, list(row))
+        raise layout.missing_fields(where, list(row))
     return fields
 
 
-def messages_of(where: str, fields: dict[str, Any], layout: Layout) -> list[dict[str, Any]]:
-    """The question, with all that the model needs to see beside it."""
+def _messages(where: str, fields: _Fields, layout: Layout) -> list[dict[str, Any]]:
+    """Returns the question as messages, with its choices, instruction and system message."""
     messages = _question(where, {name: fields[name] for name in layout.questions(fields)})
     if listed := _choices(where, fields, layout):
         messages[-1]["content"] = f"{messages[-1].get('content', '')}\n\n{choices.written(listed)}"
@@ -84,8 +97,28 @@ def messages_of(where: str, fields: dict[str, Any], layout: Layout) -> list[dict
     return messages
 
 
-def _choices(where: str, fields: dict[str, Any], layout: Layout) -> choices.Choices:
-    """Fields that the question already uses are not read again as choices."""
+def _prompt(where: str, row: object, layout: Layout) -> list[dict[str, Any]]:
+    """Returns the messages of a row that needs no answer.
+
+    A prompt that nothing is added to stays exactly as written. It keeps the spaces around its
+    text and any last message from the assistant, since there is no answer to give away.
+    """
+    if isinstance(row, dict):
+        fields = _fields(where, row, layout)
+        messages = _messages(where, fields, layout)
+        first, *others = layout.questions(fields)
+        row = fields[first]
+        if others or messages != _question(where, {first: row}):
+            return messages
+    if isinstance(row, str):
+        return [{"role": "user", "content": row}]
+    if messages := _as_messages(row):
+        return messages
+    raise ArgumentError(f"{where} must be a string or a list of messages")
+
+
+def _choices(where: str, fields: _Fields, layout: Layout) -> choices.Choices:
+    """Returns the row's choices, from among the fields that are not part of its question."""
     if not layout.has_choices:
         return {}
     used = layout.questions(fields)
@@ -94,38 +127,48 @@ def _choices(where: str, fields: dict[str, Any], layout: Layout) -> choices.Choi
     )
 
 
-def _is_multiple_choice(rows: list[tuple[str, dict[str, Any]]], layout: Layout) -> bool:
-    """For a file whose choices cannot be read. Columns such as a and b may be something else."""
-    return not layout.question_fields and any(
-        choices.list_field(fields)
-        or re.fullmatch(r"\W*[A-Za-z]\W*", str(fields[str(layout.answer(fields))]))
-        for _, fields in rows
+def _right_places(records: list[tuple[str, _Fields]], layout: Layout) -> list[int]:
+    """Returns the index of the right choice for each record that has choices and an answer."""
+    return choices.right_places(
+        [
+            (where, listed, _answer(where, layout.answer_in(fields)))
+            for where, fields in records
+            if (listed := _choices(where, fields, layout))
+            and (layout.needs_answer or layout.answer_in(fields) not in (None, ""))
+        ]
     )
 
 
-def _problems(rows: list[tuple[str, dict[str, Any]]], layout: Layout) -> list[Problem]:
-    marked = [
-        (where, _choices(where, fields, layout), _answer(where, fields[str(layout.answer(fields))]))
-        for where, fields in rows
-    ]
-    multiple = [row for row in marked if row[1]]
-    places = iter(choices.right_places(multiple) if multiple else ())
-    problems = []
-    for (where, fields), (_, listed, answer) in zip(rows, marked, strict=True):
-        messages = messages_of(where, fields, layout)
-        if listed:
-            place = next(places)
-            problems.append(Problem(messages, choices.LETTERS[place], [*listed.values()][place]))
-        else:
-            problems.append(Problem(messages, answer))
-    return problems
+def _has_choices(records: list[tuple[str, _Fields]], layout: Layout) -> bool:
+    """Tells a multiple-choice file from one whose columns, such as a and b, are something else.
+
+    If the choices cannot be read, or the answers are not among them, the file still counts as
+    multiple choice when it has a list of choices or a letter for an answer, so that the fault is
+    reported. A user who names the question's fields gets the question without such choices.
+    """
+    try:
+        _right_places(records, layout)
+    except ArgumentError:
+        return not layout.question_fields and any(
+            choices.list_field(fields)
+            or re.fullmatch(r"\W*[A-Za-z]\W*", str(layout.answer_in(fields)))
+            for _, fields in records
+        )
+    return True
+
+
+def _as_messages(value: object) -> list[dict[str, Any]]:
+    """Returns a copy of a list of messages, or an empty list if the value is something else."""
+    if isinstance(value, list) and all(isinstance(one, dict) for one in value):
+        # The rows were parsed with Decimal numbers, which a chat template cannot write as JSON.
+        return list(json.loads(json.dumps(value, default=float)))
+    return []
 
 
 def _question(where: str, parts: dict[str, Any]) -> list[dict[str, Any]]:
     *_, last = parts.values()
-    if isinstance(last, list) and last and all(isinstance(one, dict) for one in last):
-        messages = list(json.loads(json.dumps(last, default=float)))
-        # An answer that the file ends them with would give the problem away.
+    if messages := _as_messages(last):
+        # A last message from the assistant would give the answer away.
         return messages[:-1] or messages if messages[-1].get("role") == "assistant" else messages
     if all(isinstance(part, str | None) for part in parts.values()):
         texts = {name: (part or "").strip() for name, part in parts.items()}

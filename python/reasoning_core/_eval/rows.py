@@ -1,4 +1,4 @@
-"""Reads the rows of a JSON Lines, JSON or CSV file."""
+"""Splits the text of a file of problems into rows: JSON Lines, JSON, CSV or plain lines."""
 
 import csv
 import io
@@ -12,18 +12,42 @@ from typing import Any
 from .._errors import ArgumentError
 from .layout import Layout, field_name
 
-Row = tuple[str, object]  # Where it stands in the file, and what it holds.
-TABLE_SUFFIXES = (".csv", ".tsv")
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# A row is its place in the file, such as "line 3", and its parsed value.
+Row = tuple[str, object]
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _LINES_BEFORE_HEADER = 100
 
 
 def read_rows(path: Path, text: str, layout: Layout) -> list[Row]:
+    """Chooses the format by the file's suffix or, if that is unknown, by how the text starts.
+
+    Plain lines have no answers, so they are a format only where the layout needs none.
+    """
+    if "\0" in text[:2]:
+        raise ArgumentError(
+            "it has zero bytes, as UTF-32 and UTF-16 without a byte-order mark do. "
+            "Save it as UTF-8."
+        )
     suffix = path.suffix.lower()
-    looks_like_json = suffix not in TABLE_SUFFIXES and text.lstrip().startswith(("{", "["))
-    if suffix in JSON_SUFFIXES or looks_like_json:
-        return _json_rows(text, layout, is_lines=suffix in JSON_SUFFIXES[1:])
-    return list(_table_rows(text, layout))
+    if suffix in _TABLE_SUFFIXES:
+        return list(_table_rows(text, layout))
+    # A prompt in plain text may well start with a bracket, so there JSON must start with a key.
+    json_start = r"\s*[{\[]" if layout.needs_answer else r'\s*(\[\s*)?\{\s*"'
+    if suffix in _JSON_SUFFIXES or re.match(json_start, text):
+        rows = _json_rows(text, layout, is_lines=suffix in _JSON_SUFFIXES[1:])
+        is_one_chat = rows and all(isinstance(row, dict) and "role" in row for _, row in rows)
+        if is_one_chat and not layout.needs_answer:
+            return [("line 1", [row for _, row in rows])]
+        return rows
+    if layout.needs_answer:
+        return list(_table_rows(text, layout))
+    return [(f"line {number}", line.strip()) for number, line in _filled_lines(text)]
+
+
+def _filled_lines(text: str) -> list[tuple[int, str]]:
+    """Returns each line that is not blank, with its number."""
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
 def _parse(text: str, first_line: int = 1) -> object:
@@ -37,7 +61,7 @@ def _parse(text: str, first_line: int = 1) -> object:
 
 
 def _json_rows(text: str, layout: Layout, is_lines: bool) -> list[Row]:
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = _filled_lines(text)
     first = lines[0][1].strip() if lines else "{}"
     # A line of prompts may also be a string, or a list of messages.
     is_whole = first[0] + first[-1] in (("{}", "[]", '""') if is_lines else ("{}",))
@@ -92,7 +116,7 @@ def _table_rows(text: str, layout: Layout) -> Iterator[Row]:
                     yield where, _table_row(where, names, row, layout, delimiter)
             return
     if text.strip():
-        raise layout.misfit("its header", [text.strip().partition("\n")[0][:200]])
+        raise layout.missing_fields("its header", [text.strip().partition("\n")[0][:200]])
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
@@ -135,7 +159,12 @@ def _table_row(
         raise ArgumentError(
             f"{where} has more cells than the header. Put quotes around text with a {delimiter!r}."
         )
-    cells = dict(zip(names, row + [""] * len(names), strict=False))
+    pairs = list(zip(names, row + [""] * len(names), strict=False))
+    cells = dict(pairs)
+    used = {*layout.questions(names), layout.answer(names) if layout.needs_answer else None}
+    for name, cell in pairs:
+        if name in used and cell.strip() != cells[name].strip():
+            raise ArgumentError(f"{where}: two columns named {name} differ. Rename or remove one.")
     if layout.needs_answer and (field := layout.answer(names)):
         cells[field] = _as_number(where, cells[field].strip(), delimiter)
     return cells
