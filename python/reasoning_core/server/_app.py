@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the FastAPI apps, and defines their routes."""
 
 import functools
 import re
@@ -56,7 +56,7 @@ def create_app(
     prefill_key: str | None = None,
     **defaults: Unpack[rc.Options],
 ) -> FastAPI:
-    """An app to run or to mount. It needs no lifespan events, and does not close `gen`.
+    """Returns an app to run or to mount. It needs no lifespan events, and does not close `gen`.
 
     Args:
         model: The name that clients ask for.
@@ -75,7 +75,8 @@ def create_app(
         _checks.scorer(scorer)
     if taken := defaults.keys() & _SET_BY_REQUESTS:
         raise rc.ArgumentError(f"{taken.pop()} cannot have a default, since each request sets it")
-    # So that a wrong default fails here, and not in every request.
+    # Generating nothing checks the defaults, so that a wrong one fails here and not in every
+    # request.
     trial: Any = {**defaults, "chat_template_kwargs": None}
     gen.generate_many([], **trial)
     limits = limits or Limits()
@@ -97,9 +98,9 @@ def create_prefill_app(
     api_keys: Sequence[str] | None = None,
     limits: Limits | None = None,
 ) -> FastAPI:
-    """An app that computes prompts into `gen`'s remote cache, for other servers.
+    """Returns an app that prefills prompts into `gen`'s remote cache, for other servers.
 
-    Its callers name the namespace, so a key to it is not for tenants.
+    Its callers choose the namespace, so its API keys must not be given to tenants.
     """
     _check(gen)
     if isinstance(api_keys, str):
@@ -127,7 +128,10 @@ def _check(gen: object) -> None:
 
 
 def checked_origins(origins: Sequence[str]) -> list[str]:
-    """A browser sends its origin in lower case and with no path, so no other form would match."""
+    """Checks and normalises CORS origins.
+
+    Browsers send an origin in lower case and with no path, so no other form would match.
+    """
     listed = _checks.items("cors_origins", origins, "a list of origins")
     plain = [_checks.text("each origin", origin).lower().removesuffix("/") for origin in listed]
     for origin in plain:
@@ -139,7 +143,7 @@ def checked_origins(origins: Sequence[str]) -> list[str]:
 
 
 def _monitored_app(service: Service, cors_origins: Sequence[str] = ()) -> FastAPI:
-    app = FastAPI(openapi_url=None)  # Its pages of docs would load from a CDN.
+    app = FastAPI(openapi_url=None)  # FastAPI's pages of docs are off, since they load from a CDN.
     for kind in (Refusal, rc.Error, HTTPException):
         app.add_exception_handler(kind, _refuse)
     if cors_origins:
@@ -302,7 +306,7 @@ def _add_models(app: FastAPI, service: Service) -> None:
 
 
 def _add_page(app: FastAPI, service: Service) -> None:
-    """It needs no key, and asks for one."""
+    """Adds the live page. Loading the page needs no key, and the page asks its user for one."""
     page = _view.live_page(
         {
             "needs_key": service.needs_key,

@@ -1,4 +1,4 @@
-"""One sequence as a choice on the wire, whole or in chunks."""
+"""Formats one sequence as a `choice` of OpenAI's API, either whole or as a stream's chunks."""
 
 import dataclasses
 from typing import Any, Protocol
@@ -17,7 +17,7 @@ _CHARACTERS_IN_ENTRY = 16
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
-    """What a request asks for beside the text."""
+    """The optional outputs that a request asks for in addition to the text."""
 
     names: TokenNames
     logprobs: bool
@@ -26,14 +26,16 @@ class Wanted:
 
 
 class Choice(Protocol):
+    """Formats one sequence. ChatChoice and TextChoice implement it for the two routes."""
+
     def entries(self, piece: Piece) -> int:
-        """About how much work it is to write this piece."""
+        """Estimates the work of writing this piece, in entries (see _encoding)."""
 
     def opening(self) -> Json | None:
-        """A stream's first chunk, once the prompt is computed."""
+        """Returns a stream's first chunk, which is sent once the prompt is computed."""
 
     def piece(self, delta: Piece) -> Json | None:
-        """None if there is nothing to say yet."""
+        """Returns the chunk for a delta, or None if there is nothing to send yet."""
 
     def closing(self, result: rc.Completion) -> Json: ...
 
@@ -56,7 +58,10 @@ def _token_ids(wanted: Wanted, name: str, ids: list[int]) -> Json:
 
 
 def about_prompt(wanted: Wanted, prompt: Prompt) -> Json:
-    """A chat has these beside its choices, and a plain completion in each of them."""
+    """Returns the prompt's ids and log-probabilities, if the request asked for them.
+
+    A chat has these fields beside its choices, and a text completion has them in each choice.
+    """
     fields = _token_ids(wanted, "prompt_token_ids", prompt.ids)
     if wanted.prompt_logprobs:
         fields["prompt_logprobs"] = wanted.names.by_id(prompt)
@@ -126,7 +131,7 @@ class ChatChoice:
 
 
 class TextChoice:
-    """Its text has the thinking in it, with the markers, as the model wrote it."""
+    """A choice of /v1/completions. Its text includes the thinking and its markers."""
 
     def __init__(self, wanted: Wanted, prompt: Prompt) -> None:
         self._wanted = wanted

@@ -1,4 +1,4 @@
-"""/v1/chat/completions and /v1/completions: one request, from its arrival to its last chunk."""
+"""Serves one request to /v1/chat/completions or /v1/completions, up to its last chunk."""
 
 import asyncio
 import dataclasses
@@ -21,14 +21,15 @@ from ._service import Caller
 from ._tenants import bytes_of_tokens
 
 _T = TypeVar("_T")
-# Making a result, or copying text, is so many times quicker for a token than writing an entry is.
+# These convert other work into entries (see _encoding). Writing one entry takes about as long as
+# building the result for this many tokens, or as copying this many bytes of text.
 _TOKENS_IN_ENTRY = 16
 _BYTES_IN_ENTRY = 96
 
 
 @dataclasses.dataclass
 class _Sequence:
-    """It lets go of its run at the end, and keeps only what its reply needs."""
+    """The state of one choice. When its run ends, it drops the run and keeps only the reply."""
 
     run: rc.Run[rc.Completion] | None
     choice: Choice
@@ -38,6 +39,8 @@ class _Sequence:
 
 
 class Answering:
+    """Handles one completion request. An Exchange calls it to sample or to search."""
+
     def __init__(self, caller: Caller, body: Chat | Text, translator: Translator) -> None:
         caller.service.check_model(body.model)
         caller.visit.offer_id(body.request_id)
@@ -113,7 +116,10 @@ class Answering:
     def _start(
         self, prepared: Prepared
     ) -> tuple[list[rc.Run[rc.Completion]], list[rc.Run[rc.Completion]]]:
-        """The runs that score the prompts, and those that sample. They share the prompts' rows."""
+        """Starts the runs that score the prompts and the runs that sample, and returns both lists.
+
+        The two kinds of run share the rows that compute the prompts.
+        """
         gen, options = self._service.gen, prepared.options
         ids = [prompt.ids for prompt in prepared.prompts]
         scoring = []
@@ -176,7 +182,8 @@ class Answering:
         try:
             await self._send(channel, index, choice.opening())
             while delta:
-                # One choice at a time, so that nothing is built for a client that does not read.
+                # Choices write one at a time, so that no chunks pile up for a client that does not
+                # read.
                 async with self._turn:
                     await self._send(channel, index, await self._write(choice, choice.piece, delta))
                 await asyncio.wait([ended], timeout=self._service.seconds_to_next_event())
@@ -220,7 +227,7 @@ class Answering:
         return await self._work(choice.entries(piece), lambda: write(piece))
 
     async def _work(self, entries: int, work: Callable[[], _T]) -> _T:
-        """A little is done in place, since a thread would cost more than the work."""
+        """Does small work on the event loop, since a thread would cost more than the work."""
         return work() if entries <= ENTRIES_IN_PLACE else await self._caller.compute(work)
 
     async def _send(self, channel: Channel, index: int, chunk: Json | None) -> None:
@@ -229,7 +236,11 @@ class Answering:
             await channel.event(self._envelope | {"choices": [{"index": index, **chunk}]} | first)
 
     def _usage(self, usages: list[rc.Usage], scored: list[rc.Usage]) -> Json:
-        """A prompt counts once, however many choices it has. One of its runs computed it."""
+        """Returns the reply's usage, and records it in the metrics and for the access log.
+
+        A prompt counts once, however many choices it has. Its cached tokens are those of the run
+        that computed it, which has the fewest.
+        """
         n = self._body.n
         by_prompt = scored or [
             min(usages[first : first + n], key=lambda usage: usage.cached_tokens)

@@ -1,4 +1,8 @@
-"""Limits on a connection before it has shown a key: its headers, its silence, and their number."""
+"""Limits that apply before a client has shown a key.
+
+They cover the size of headers, the time that a connection may be silent, and the number of
+connections.
+"""
 
 import asyncio
 import dataclasses
@@ -14,7 +18,7 @@ from ._limits import Limits
 from ._metrics import Metrics
 from ._visits import access_log
 
-KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection.
+KEEP_ALIVE_SECONDS = 75  # This is longer than clients and proxies keep an idle connection.
 _SECONDS_BETWEEN_DISCARDS = 0.001
 _MOST_HEADERS = 256
 _MOST_PIPELINED = 16
@@ -27,19 +31,20 @@ class _Shared:
     limits: Limits
     metrics: Metrics
     idle: OrderedDict["_Guarded", None] = dataclasses.field(default_factory=OrderedDict)
-    """Those that are waiting for their client to send a request or to read, oldest first."""
+    """The connections that wait for their client to send a request or to read, oldest first."""
     discarding: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
 
 def guarded_protocol(limits: Limits, metrics: Metrics) -> Any:
-    """For the `http` setting of one uvicorn server."""
+    """Returns a protocol factory for the `http` setting of one uvicorn server."""
     return functools.partial(_Guarded, _Shared(limits, metrics))
 
 
 class _ParserWithoutUpgrades:
-    """Some clients, such as Java's, offer HTTP/2 in every request, and httptools skips its body.
+    """An HTTP parser that ignores offers to upgrade the connection.
 
-    Such a request is parsed again without the offer.
+    Some clients, such as Java's, offer HTTP/2 in every request, and httptools then skips the
+    request's body. Such a request is parsed again without the offer.
     """
 
     def __init__(self, protocol: HttpToolsProtocol) -> None:
@@ -61,14 +66,14 @@ class _ParserWithoutUpgrades:
 
 
 class _Guarded(HttpToolsProtocol):
-    """uvicorn's own protocol sets none of these limits."""
+    """Extends uvicorn's HTTP protocol, which sets none of this module's limits itself."""
 
     def __init__(self, shared: _Shared, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._limits, self._metrics, self._idle = shared.limits, shared.metrics, shared.idle
         self._discarding = shared.discarding
         self._resuming: asyncio.Task[None] | None = None
-        self._head_bytes = 0  # Since the last byte that belonged to a body.
+        self._head_bytes = 0  # This counts the bytes since the last body byte or end of headers.
         self._is_between_requests = False
         self._is_refused = False
         self._timer: asyncio.TimerHandle | None = None
@@ -91,7 +96,8 @@ class _Guarded(HttpToolsProtocol):
         elif self._is_between_requests:
             self._is_between_requests = False
             self._wait(self._limits.header_seconds)
-        # The parser never gets more than the limit has room for, since it would keep it all.
+        # The parser is fed no more than the header limit has room for, since it would buffer it
+        # all.
         rest = memoryview(data)
         while rest and not self._is_over:
             if (room := self._limits.header_bytes - self._head_bytes) <= 0:
@@ -111,7 +117,7 @@ class _Guarded(HttpToolsProtocol):
         if len(self.pipeline) >= _MOST_PIPELINED:
             self.drop("too_many_pipelined")
         if self._is_over:
-            raise ConnectionAbortedError  # It ends the parsing.
+            raise ConnectionAbortedError  # Raising from this callback stops the parser.
         if self.parser.should_upgrade():
             return
         self._head_bytes = 0
@@ -131,9 +137,10 @@ class _Guarded(HttpToolsProtocol):
             self._resuming = self.loop.create_task(self._resume_in_turn())
 
     async def _resume_in_turn(self) -> None:
-        """The rest of a refused request is read, since many clients hear no reply until then.
+        """Resumes reading a refused request after a short pause, one connection at a time.
 
-        All such requests together take only a little of the loop's time.
+        The rest of such a request has to be read, since many clients read no reply until they have
+        sent it all. The pauses keep these requests from taking much of the event loop's time.
         """
         async with self._discarding:
             await asyncio.sleep(_SECONDS_BETWEEN_DISCARDS)
@@ -144,7 +151,8 @@ class _Guarded(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         super().on_message_complete()
-        if self.cycle.response_complete:  # It was refused before all its body had come.
+        # The request was refused before all of its body had arrived.
+        if self.cycle.response_complete:
             self._rest()
 
     def on_response_complete(self) -> None:
@@ -163,7 +171,7 @@ class _Guarded(HttpToolsProtocol):
 
         async def send_or_drop(message: Any) -> None:
             if self.flow.write_paused:
-                # The app's own limit comes a second sooner, where it has one.
+                # Where the app has its own limit on a stall, that limit expires a second sooner.
                 self._wait(self._limits.stall_seconds + 1, "stalled")
                 await self.flow.drain()
                 self._stop_waiting()
@@ -171,17 +179,22 @@ class _Guarded(HttpToolsProtocol):
                 await send(message)
 
         await self._app(scope, receive, send_or_drop)
-        # A close would wait for ever to send what a stalled client has not read.
+        # The connection is aborted, since a close would wait for ever to send what a stalled client
+        # has not read.
         if not cycle.response_complete:
             cycle.disconnected = True
             self.transport.abort()
 
     def _rest(self) -> None:
-        """uvicorn closes it a second sooner, unless the client does not even read."""
+        """Starts the keep-alive timer between requests.
+
+        uvicorn closes the connection a second sooner, unless the client is not even reading.
+        """
         self._is_between_requests = True
         self._wait(KEEP_ALIVE_SECONDS + 1)
 
     def _wait(self, seconds: float, cause: str = "silent") -> None:
+        """Marks the connection as idle, and drops it for `cause` if it stays idle for `seconds`."""
         self._stop_waiting()
         if self in self.connections:
             self._idle[self] = None
@@ -210,7 +223,8 @@ class _Guarded(HttpToolsProtocol):
             b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
             b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
         )
-        # A close would reset the connection while more is coming, and the reply could be lost.
+        # Only the writing side is shut. A close would reset the connection while more data is
+        # arriving, and the client could lose the reply.
         self.transport.write_eof()
         self._is_refused = True
         if self.cycle:

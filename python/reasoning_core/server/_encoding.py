@@ -1,11 +1,12 @@
-"""JSON that is made while it is sent, so that a long reply is never whole in memory."""
+"""Encodes JSON while it is being sent, so that a long reply is never whole in memory."""
 
 import itertools
 import json
 import secrets
 from collections.abc import Iterable, Iterator
 
-# Work is counted in entries, such as one token's log-probability. Each takes a few microseconds.
+# The work of encoding is counted in entries. An entry, such as one token's log-probability, takes a
+# few microseconds. Work of up to ENTRIES_IN_PLACE is done at once on the event loop.
 ENTRIES_IN_PLACE = 256
 _ENTRIES_IN_BATCH = 1024
 _CHARACTERS_IN_BATCH = 2**16
@@ -13,7 +14,7 @@ _PLACEHOLDER = secrets.token_hex(16)
 
 
 class LazyArray:
-    """It can be encoded once."""
+    """A JSON array that is encoded in batches. It consumes its items, so it can be encoded once."""
 
     def __init__(self, items: Iterable[object], batch: int) -> None:
         self._items = iter(items)
@@ -30,7 +31,7 @@ class LazyArray:
 
 
 class LazyText:
-    """A string that may be very long."""
+    """A JSON string that may be very long, and so is encoded in pieces."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -46,14 +47,17 @@ Lazy = LazyArray | LazyText
 
 
 def array(items: Iterable[object], count: int, entries: int = 1) -> list[object] | LazyArray:
-    """Of `count` items, each with so many `entries`. A short one is made at once."""
+    """Returns a list if the items are few, and a LazyArray otherwise.
+
+    There are `count` items, and each costs `entries` to encode.
+    """
     if count * entries <= ENTRIES_IN_PLACE:
         return list(items)
     return LazyArray(items, max(1, _ENTRIES_IN_BATCH // entries))
 
 
 def outline(value: object) -> tuple[str, list[Lazy]]:
-    """Its JSON with a placeholder for each lazy part, and those parts."""
+    """Returns the value's JSON with a placeholder for each lazy part, and a list of those parts."""
     parts: list[Lazy] = []
 
     def set_aside(item: object) -> str:
@@ -69,7 +73,7 @@ def outline(value: object) -> tuple[str, list[Lazy]]:
 
 
 def pieces(text: str, parts: list[Lazy]) -> Iterator[str]:
-    """Fills in an outline."""
+    """Yields the JSON of an `outline` in pieces, with each placeholder replaced by its part."""
     first, *rest = text.split(f'"{_PLACEHOLDER}"')
     yield first
     for lazy, after in zip(parts, rest, strict=True):
@@ -78,7 +82,10 @@ def pieces(text: str, parts: list[Lazy]) -> Iterator[str]:
 
 
 def next_block(source: Iterator[str], size: int) -> bytes:
-    """At least `size` bytes, until the last. It is empty once there is no more."""
+    """Joins pieces into a block of at least `size` bytes.
+
+    The last block may be shorter, and the blocks after it are empty.
+    """
     taken: list[str] = []
     while size > 0 and (piece := next(source, None)) is not None:
         taken.append(piece)

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Turns errors into responses in OpenAI's format."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ _HEADERS = {
 }
 _LIBRARY_ERRORS: list[tuple[type[rc.Error], int, str | None]] = [
     (rc.ArgumentError, 400, None),
-    (rc.ModelError, 400, None),  # Such as a chat with a model that has no template.
+    (rc.ModelError, 400, None),  # One example is a chat with a model that has no template.
     (rc.CapacityError, 400, "context_length_exceeded"),
     (rc.BusyError, 429, "queue_full"),
     (rc.QuotaError, 429, "insufficient_quota"),
@@ -28,6 +28,8 @@ _LONGEST_MESSAGE = 1000
 
 
 class Refusal(Exception):
+    """An error to send to the client, with its HTTP status and OpenAI's `param` and `code`."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -44,7 +46,7 @@ class Refusal(Exception):
         }
 
     def for_log(self) -> str:
-        """Its message is left out, since that may quote the request."""
+        """Describes the error for the log, without its message, which may quote the request."""
         fields = {"error": self.code or self.body()["error"]["type"], "param": self.param}
         return " ".join(f"{name}={loggable(text)}" for name, text in fields.items() if text)
 
@@ -56,7 +58,7 @@ class Refusal(Exception):
 
 
 def loggable(name: str) -> str:
-    """The name of a field or a route that a client chose, unless it may be text or a secret."""
+    """Returns a client's name for a field or a route, or "?" if it may be free text or a secret."""
     is_name = re.fullmatch(r"[\w./:-]{1,128}", name, re.ASCII) and not re.search(r"\bsk-", name)
     return name if is_name else "?"
 
@@ -66,12 +68,14 @@ def invalid(param: str, message: str) -> Refusal:
 
 
 def refusal_for(error: Exception, request_id: str) -> Refusal:
+    """Returns the response for any exception. An unexpected one is logged, and becomes a 500."""
     if isinstance(error, Refusal):
         return error
     for kind, status, code in _LIBRARY_ERRORS:
         if isinstance(error, kind):
             return Refusal(status, str(error), code=code)
-    # The library's own messages quote nothing of a request here, but those of others may.
+    # This library's messages quote nothing from a request here, but other libraries' messages may,
+    # so only ours are shown.
     is_ours = isinstance(error, rc.Error)
     logging.getLogger(__package__).error(
         "request %s failed with %s%s\n%s",

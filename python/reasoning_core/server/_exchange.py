@@ -1,4 +1,4 @@
-"""One request's answer, as JSON or as server-sent events, for as long as the client is there."""
+"""Sends one request's reply, as JSON or as server-sent events, while the client is connected."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from . import _encoding
 from ._service import Caller
 
 _T = TypeVar("_T")
-_KEEP_ALIVE_SECONDS = 5  # Proxies drop a stream that is silent, some after only ten seconds.
+_KEEP_ALIVE_SECONDS = 5  # Proxies drop a silent stream, some after only ten seconds.
 _PIECE_BYTES = 2**16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,10 +24,12 @@ _JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
 class _ClientLost(Exception):
-    """It has gone, or has stopped reading."""
+    """The client has disconnected, or has stopped reading."""
 
 
 class Channel:
+    """The writing side of one reply. A write raises _ClientLost if the client is gone or stalls."""
+
     def __init__(self, send: Send, caller: Caller) -> None:
         self._send = send
         self._caller = caller
@@ -36,7 +38,7 @@ class Channel:
         self.streaming = False
 
     async def start_stream(self) -> None:
-        """It is harmless once the stream has started."""
+        """Sends the headers of a stream. It does nothing if the reply has already started."""
         async with self._writing:
             if not self.started:
                 self.streaming = True
@@ -72,7 +74,10 @@ class Channel:
     async def _blocks(
         self, text: str, parts: list[_encoding.Lazy]
     ) -> AsyncIterator[tuple[bytes, bool]]:
-        """Each comes with whether it is the last, and is made once the one before it is sent."""
+        """Yields each block and whether it is the last.
+
+        A block is encoded only after the previous block has been sent.
+        """
         if not parts:
             yield text.encode(), True
             return
@@ -83,7 +88,7 @@ class Channel:
         yield block, True
 
     async def _write(self, data: bytes, more: bool = True) -> None:
-        """In pieces, so that a slow reader is not taken for one that has stalled."""
+        """Sends the data in pieces, so that a slow reader is not taken for one that has stalled."""
         for start in range(0, len(data) or 1, _PIECE_BYTES):
             end = start + _PIECE_BYTES
             body = {"body": data[start:end], "more_body": more or end < len(data)}
@@ -97,16 +102,17 @@ class Channel:
         try:
             async with asyncio.timeout(self._caller.service.limits.stall_seconds):
                 await self._send(message)
-        except OSError as error:  # A time-out is one too.
+        except OSError as error:  # TimeoutError is an OSError too.
             is_stall = isinstance(error, TimeoutError)
             self._caller.visit.abort = "stalled" if is_stall else "disconnected"
             raise _ClientLost from error
 
 
 class Exchange(Response):
-    """Does `work`, which gives JSON or else streams, and cancels it if the client is lost.
+    """A response that runs `work`, and cancels it if the client is lost.
 
-    If it `streams`, the stream starts at the first keep-alive even if the work is not ready for it.
+    `work` either returns JSON or, with `streams`, writes events to its channel. A stream starts at
+    the first keep-alive, even if the work has not started it yet.
     """
 
     def __init__(
@@ -140,10 +146,12 @@ class Exchange(Response):
                 return
             self._caller.visit.abort = "disconnected"
             if not channel.started:
-                await channel.finish(Response(status_code=499))  # For the host's own middleware.
+                # The client is gone, but the middleware of an app that mounts this one expects a
+                # response.
+                await channel.finish(Response(status_code=499))
 
     async def _answer(self, channel: Channel) -> Response | None:
-        """Gives the error, if there is one."""
+        """Runs the work and sends its reply. Returns the error's response if the work fails."""
         try:
             data = await self._work(channel)
             if not self._streams:
@@ -172,7 +180,7 @@ async def _cancel(tasks: list[asyncio.Future[Any]]) -> None:
 
 
 async def all_or_none(jobs: Iterable[Awaitable[_T]]) -> list[_T]:
-    """The first to fail cancels the others."""
+    """Runs the awaitables together and returns their results. A failure cancels the others."""
     tasks: list[asyncio.Future[_T]] = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)

@@ -1,7 +1,8 @@
-"""The rule for a top-level field that a route does not have.
+"""Decides what to do with a top-level field that a route does not have.
 
-Routers add every field of the engine that they were written for, so a neutral value is let through.
-Any other value of a real field would change the result unseen, and so would a misspelt name.
+Routers add every field of the engine that they were written for, so a neutral value, which asks for
+nothing, is accepted. Any other value of a known field is refused, since ignoring it would silently
+change the result. A misspelt name is refused for the same reason.
 """
 
 import difflib
@@ -12,7 +13,7 @@ from typing import Any
 from ._bodies import Body, Chat, Text
 from ._errors import Refusal, loggable
 
-# Any value of these changes no result here.
+# No value of these fields changes a result on this server.
 _HARMLESS = frozenset(
     """model user metadata store service_tier safety_identifier prediction verbosity
     prompt_cache_key prompt_cache_options prompt_cache_retention request_id rid session_id
@@ -20,7 +21,8 @@ _HARMLESS = frozenset(
     routed_dp_rank data_parallel_rank disagg_prefill_dp_rank guided_decoding_backend
     return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64""".split()  # noqa: SIM905
 )
-# The fields of OpenAI, vLLM and SGLang that we do not have, by the values that ask for nothing.
+# These are the fields of OpenAI, vLLM and SGLang that this server lacks, grouped by their neutral
+# values.
 _NEUTRAL_VALUES: list[tuple[tuple[object, ...], str]] = [
     ((), "audio moderation web_search_options thinking task watermark repetition_detection"),
     ((), "truncate_prompt_tokens prompt_embeds input_ids sampling_logprobs_mode"),
@@ -41,11 +43,11 @@ _NEUTRAL_VALUES: list[tuple[tuple[object, ...], str]] = [
     ((0,), "routed_experts_start_len routed_experts_prompt_start"),
     ((1,), "length_penalty best_of"),
 ]
-# A field that only another of our routes has is neutral at its default there.
+# If only another of our routes has a field, its neutral value is its default on that route.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     name: (field.default,) for kind in (Text, Chat) for name, field in kind.model_fields.items()
 } | {name: values for values, names in _NEUTRAL_VALUES for name in names.split()}
-# What other APIs call a field, where that is not near enough to be found.
+# These are other APIs' names for our fields, which are too different to be found as misspellings.
 _SYNONYMS = {
     "max_output_tokens": "max_tokens",
     "max_length": "max_tokens",
@@ -56,22 +58,24 @@ _SYNONYMS = {
     "enable_thinking": "chat_template_kwargs.enable_thinking",
 }
 _LONGEST_NAME = 64
-_MOST_UNKNOWN = 32  # Each is compared with every real name.
+# The count is limited, since each unknown field is compared with every real name.
+_MOST_UNKNOWN = 32
 _MOST_LOGGED = 1024
 
 
 class FieldRule:
-    """It is used from any thread."""
+    """Filters the fields of request bodies. Any thread may call it."""
 
     def __init__(self) -> None:
         self._ignored: set[str] = set()
 
     @staticmethod
     def unknown(given: Mapping[str, Any], kind: type[Body]) -> set[str]:
-        """The fields that no API has. Each takes about a millisecond to judge."""
+        """Returns the fields that no known API has. Each takes about a millisecond to check."""
         return given.keys() - kind.model_fields.keys() - _HARMLESS - _NEUTRAL.keys()
 
     def own_fields(self, given: Mapping[str, Any], kind: type[Body]) -> dict[str, Any]:
+        """Returns the fields that the route has, and refuses any that cannot be ignored."""
         own = kind.model_fields.keys()
         if len(self.unknown(given, kind)) > _MOST_UNKNOWN:
             raise Refusal(400, f"a body has at most {_MOST_UNKNOWN} fields that no API has")
@@ -99,7 +103,7 @@ class FieldRule:
 
 
 def _near_miss(name: str, own: Collection[str]) -> str | None:
-    """A real field that differs by case, by punctuation or by a slip of the hand."""
+    """Returns the real field that `name` differs from only by case, punctuation or a typo."""
     if name in _SYNONYMS and _SYNONYMS[name].partition(".")[0] in own:
         return _SYNONYMS[name]
     if len(name) > _LONGEST_NAME:

@@ -1,4 +1,4 @@
-"""The ways in which a request says what form its answer must have, each as a grammar."""
+"""Turns each of the ways in which a request can ask for structured output into a grammar."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _START_OF_LARK = re.compile(r"^[ \t]{0,64}(?:%llguidance|start[ \t]{0,16}:)", re
 
 
 def grammar_of(body: Generating) -> str | None:
-    """In llguidance's dialect of Lark, or None if the request leaves its answer free."""
+    """Returns the request's grammar in llguidance's Lark, or None if it asks for none."""
     parts = body.structured_outputs or StructuredOutputs()
     is_text = body.response_format is None or body.response_format.type == "text"
     ways: list[tuple[str, Any, Callable[[Any], str]]] = [
@@ -60,7 +60,10 @@ def _from_json(schema: str | dict[str, Any]) -> str:
 
 
 def _from_regex(pattern: str) -> str:
-    """What would end Lark's literal is escaped. What is escaped already is passed over."""
+    """Wraps a regex in a Lark literal.
+
+    Characters that would end the literal are escaped, unless they already are.
+    """
     if not pattern:
         raise ValueError("it is empty")
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
@@ -76,5 +79,5 @@ def _from_choice(choices: list[str]) -> str:
 
 
 def _from_grammar(text: str) -> str:
-    """It is Lark already, or llama.cpp's GBNF."""
+    """Returns a Lark grammar unchanged, and treats any other as llama.cpp's GBNF."""
     return text if _START_OF_LARK.search(text) else from_gbnf(text)

@@ -1,4 +1,8 @@
-"""A decode worker's side of prefill: it has another worker put long prompts in the remote cache."""
+"""The decode worker's side of disaggregated prefill.
+
+In a handover, the decode worker asks a prefill worker to compute a long prompt and to publish its
+pages in the remote cache.
+"""
 
 import array
 import asyncio
@@ -16,7 +20,7 @@ import reasoning_core as rc
 from .. import _checks
 from ._limits import Limits
 
-HEARTBEAT_SECONDS = 0.5  # A prefill worker says so often that it is still there.
+HEARTBEAT_SECONDS = 0.5  # A prefill worker sends a keep-alive at this interval.
 _SILENT_SECONDS = 3
 _REST_SECONDS = 5
 _MOST_UNREAD = 3
@@ -38,6 +42,11 @@ class _Worker:
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
+    """A prompt that may be handed over.
+
+    `prefixes` has a hash for each whole block of its tokens.
+    """
+
     namespace: str
     salt: str | None
     ids: Sequence[int]
@@ -62,7 +71,10 @@ def _prefixes(cache: object, ids: Sequence[int]) -> Iterator[bytes]:
 
 
 class Handover:
-    """Whatever comes of it, the request goes on, and computes what it does not find."""
+    """Hands prompts over to prefill workers.
+
+    A request continues whether or not its handover succeeds, and computes any pages that it lacks.
+    """
 
     def __init__(
         self, gen: rc.Generator, urls: Sequence[str], key: str | None, limits: Limits
@@ -74,13 +86,18 @@ class Handover:
         self._workers = [_Worker(_url_of(url)) for url in urls]
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._limits = limits
-        self._tls = httpx2.create_ssl_context()  # Making one takes milliseconds.
+        # All requests share one TLS context, since making one takes milliseconds.
+        self._tls = httpx2.create_ssl_context()
         self._seen: OrderedDict[bytes, None] = OrderedDict()
         self._hits = 0
-        self._unread: list[float] = []  # When handovers ended, since a page was last read.
+        # These are the end times of the handovers since a page was last read from the remote cache.
+        self._unread: list[float] = []
 
     def prepare(self, namespace: str, salt: str | None, ids: Sequence[int]) -> Prompt | None:
-        """For any thread, since it reads every token. None if the engine will refuse them."""
+        """Hashes a prompt's prefixes, or returns None if the engine will refuse the ids.
+
+        This reads every token, so it runs off the event loop. Any thread may call it.
+        """
         info = self._gen.info()
         fits = len(ids) <= info.context_length and all(0 <= i < info.vocab_size for i in ids)
         return (
@@ -88,7 +105,7 @@ class Handover:
         )
 
     async def prefill(self, prompt: Prompt) -> bool | None:
-        """Whether a worker took it, or None if none was asked."""
+        """Returns whether a prefill worker computed the prompt, or None if no worker was asked."""
         if self._new_tokens(prompt) < self._limits.prefill_tokens:
             return None
         awake = [worker for worker in self._workers if worker.rests_until <= time.monotonic()]
@@ -116,7 +133,10 @@ class Handover:
             worker.prompts -= 1
 
     def _check_that_pages_arrive(self) -> None:
-        """A worker with other weights, or on another store, publishes to no purpose."""
+        """Raises if several handovers in a row have led to no read from the remote cache.
+
+        That happens when the prefill worker has other weights, or publishes to another store.
+        """
         hits, now = self._gen.stats().remote_hits, time.monotonic()
         if hits != self._hits:
             self._hits, self._unread = hits, []
@@ -125,7 +145,10 @@ class Handover:
             raise _Declined("its pages do not arrive here. Has it the same model and store?")
 
     def _new_tokens(self, prompt: Prompt) -> int:
-        """A guess: those after the longest start of it that this worker has lately been given."""
+        """Estimates how many of the prompt's tokens are not cached, and remembers the prompt.
+
+        The estimate is the tokens after the longest prefix that this worker has recently seen.
+        """
         new = len(prompt.ids)
         for prefix in prompt.prefixes:
             new -= _BLOCK_TOKENS if prefix in self._seen else 0
@@ -144,6 +167,7 @@ class Handover:
             raise _Declined(f"it answered {reply.status_code}, {reply.text.strip()[-300:]!r}")
 
     def _rest(self, worker: _Worker, cause: str) -> None:
+        """Leaves a failing worker unused for a few seconds, and warns at its first failure."""
         worker.rests_until = time.monotonic() + _REST_SECONDS
         if not worker.is_failing:
             logging.getLogger(__package__).warning(

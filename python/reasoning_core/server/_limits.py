@@ -1,4 +1,4 @@
-"""What one client may ask of the server."""
+"""The limits on what one client may ask of the server."""
 
 import dataclasses
 import math
@@ -9,46 +9,63 @@ from .. import ArgumentError
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
     body_bytes: int = 4 * 2**20
-    """Beyond it, 413."""
+    """The largest size of a request's body. A larger body gets 413."""
     nesting: int = 32
-    """Levels of arrays and objects in a body. Beyond it, 400."""
+    """The most levels of arrays and objects in a body. A deeper body gets 400."""
     body_items: int = 300_000
-    """Strings, arrays and objects in a body, and half of all its values. Beyond it, 400."""
-    n: int = 128
-    """Sequences that one request runs at once. Beyond it, 400."""
-    queue: int = 1024
-    """Sequences of one namespace, running or waiting. Beyond it, 429."""
-    searches: int = 128
-    """Completions of one namespace that search at once, each on a thread. The others wait."""
-    tenant_bytes: int = 512 * 2**20
-    """Estimated memory of a namespace's requests and trees, without their KV.
+    """The most strings, arrays and objects in a body.
 
-    New work gets 429 from three quarters of it on, and work that is growing gets it at the limit.
+    A body may have twice as many values in all. A body with more gets 400.
+    """
+    n: int = 128
+    """The most sequences that one request may run at once. A request for more gets 400."""
+    queue: int = 1024
+    """The most sequences that one namespace may have running or waiting. Further ones get 429."""
+    searches: int = 128
+    """The most completions of one namespace that may search at once.
+
+    Each has a thread, and further ones wait.
+    """
+    tenant_bytes: int = 512 * 2**20
+    """The most memory, by estimate, for a namespace's requests and trees, without their KV.
+
+    New work gets 429 once three quarters of this is in use. Work that has already begun gets 429 at
+    the full limit.
     """
     prompt_logprobs: int = 2**22
-    """Log-probabilities of prompts' tokens in one reply. Beyond it, 400."""
+    """The most log-probabilities of prompt tokens in one reply. A request for more gets 400."""
     trees: int = 64
-    """Open trees of one namespace. Beyond it, 429."""
+    """The most trees that one namespace may have open. Opening another gets 429."""
     tree_nodes: int = 10_000
-    """Of a tree or a search. Beyond it, 400."""
+    """The most nodes in a tree or a search. A request for more gets 400."""
     tree_tokens: int = 2**22
-    """That a tree may generate, and again that it may be given. Beyond it, 429."""
+    """The most tokens that a tree may generate.
+
+    It may be given as many again. A request for more gets 429.
+    """
     tree_seconds: float = 600
-    """A tree that is not used for so long closes."""
+    """A tree closes when it has not been used for this long."""
     stall_seconds: float = 30
-    """A client that takes nothing, or sends nothing of its body, for so long is dropped."""
+    """A client is dropped if it reads nothing, or sends nothing of its body, for this long."""
     header_bytes: int = 2**15
-    """Of a request's line and headers. Beyond it, 431. Only the command keeps it and the next."""
+    """The largest size of a request's line and headers.
+
+    A larger request gets 431. Only `reasoning-core serve` enforces this limit and `header_seconds`.
+    """
     header_seconds: float = 10
-    """A connection that takes longer to send them is dropped."""
+    """A connection is dropped if it takes longer than this to send a request's line and headers."""
     connections: int = 8192
-    """Beyond it the command drops an idle one. A namespace gets 429 at a quarter of it."""
+    """The most connections.
+
+    Beyond this number, `reasoning-core serve` drops an idle connection. A namespace gets 429 once
+    it has a quarter of this number of requests in progress.
+    """
     health_seconds: float = 60
-    """/health fails once the engine has had work, and made no progress, for so long."""
+    """/health fails once the engine has had work, and made no progress, for this long."""
     prefill_tokens: int = 512
-    """A prompt with so many new tokens goes to a prefill worker, if there are any."""
+    """A prompt with at least this many new tokens goes to a prefill worker, if there are any."""
     prefill_seconds: float = 120
-    """Beyond it, the prompt is taken back."""
+    """A prompt that a prefill worker has not finished in this time is computed locally."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

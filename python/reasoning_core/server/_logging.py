@@ -1,4 +1,4 @@
-"""The command's log. Warnings and errors go to standard error, and the rest to standard output."""
+"""The log of `serve`. Warnings and errors go to standard error, and the rest to standard output."""
 
 import contextlib
 import logging
@@ -12,7 +12,10 @@ _SECONDS_TO_FLUSH = 1
 
 
 class _Unblocking(logging.Handler):
-    """It writes on a thread, so that a log that nobody reads loses lines and stalls no request."""
+    """A log handler that writes on its own thread.
+
+    If nobody reads the log, the handler drops lines and stalls no request.
+    """
 
     def __init__(self, descriptor: int, levels: range) -> None:
         super().__init__()
@@ -36,7 +39,7 @@ class _Unblocking(logging.Handler):
             time.sleep(0.01)
 
     def _write(self) -> None:
-        # Not through sys.stdout or sys.stderr, whose locks the interpreter needs in order to exit.
+        # This bypasses sys.stdout and sys.stderr, since the interpreter needs their locks to exit.
         while True:
             data = self._lines.get().encode(errors="backslashreplace")
             with contextlib.suppress(OSError):
@@ -46,7 +49,10 @@ class _Unblocking(logging.Handler):
 
 
 def configure(level: str) -> None:
-    """Other packages log only from warnings up, since their debug lines can hold whole requests."""
+    """Sets up logging at `level`.
+
+    Other packages log only warnings and errors, since their debug lines can hold whole requests.
+    """
     number = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(name)s: %(message)s",

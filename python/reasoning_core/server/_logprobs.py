@@ -1,4 +1,4 @@
-"""Log-probabilities in the forms that clients expect. Long ones are written as they are sent."""
+"""Formats log-probabilities as clients expect them. Long lists are encoded as they are sent."""
 
 import dataclasses
 import functools
@@ -22,12 +22,16 @@ def finite(logprob: float) -> float:
 
 @dataclasses.dataclass
 class Stretch:
-    """Tokens with their log-probabilities. A prompt's first token has none, and is not in those."""
+    """Consecutive tokens with their log-probabilities.
+
+    A prompt's first token has no log-probability, so `logprobs` and `tops` may be shorter than
+    `ids`.
+    """
 
     ids: list[int]
     logprobs: Sequence[float]
     tops: Sequence[Ranked]
-    """It is empty if they were not asked for."""
+    """The likeliest tokens at each position. The sequence is empty if they were not requested."""
     _characters: int | None = None
 
     @classmethod
@@ -36,10 +40,11 @@ class Stretch:
 
     @property
     def entries(self) -> int:
-        """For each token."""
+        """The number of entries (see _encoding) that each token takes to encode."""
         return 1 + (len(self.tops[0]) if self.tops else 0)
 
     def own(self) -> Iterator[float | None]:
+        """Yields each token's own log-probability, or None for a token that has none."""
         return itertools.chain([None] * (len(self.ids) - len(self.logprobs)), self.logprobs)
 
     def positions(self) -> Iterator[tuple[int, float | None, Ranked]]:
@@ -55,18 +60,21 @@ class Stretch:
 
 @dataclasses.dataclass
 class Prompt:
-    """What the choices of one prompt share."""
+    """One prompt's ids, echo and scores, which all of its choices share."""
 
     ids: list[int]
     echo: str | None = None
     top: int = 0
     """How many of the likeliest tokens `prompt_logprobs` is to show at each position."""
     ranks_known: int = 0
-    """How many of them `ranked` has, before any token that stands there without being one."""
+    """How many of the likeliest tokens `ranked` has at each position.
+
+    The prompt's own token follows them if it is not among them.
+    """
     ranked: Sequence[Ranked] = ()
-    """For each token but the first, if they were asked for."""
+    """The ranked log-probabilities at each token but the first, if they were requested."""
     scored: Stretch | None = None
-    """For an echo with log-probabilities."""
+    """The prompt's tokens with their log-probabilities, if the request echoes both."""
     first_offset: int = 0
 
     def take_scores(self, ranked: Sequence[Ranked], names: "TokenNames", logprobs: bool) -> None:
@@ -75,17 +83,17 @@ class Prompt:
             return
         own = [top[token] for token, top in zip(self.ids[1:], ranked, strict=True)]
         self.scored = Stretch(self.ids, own, ranked)
-        # The text lacks what the tokenizer put before it, such as a BOS.
+        # The echoed text lacks what the tokenizer put before it, such as a BOS token.
         self.first_offset = len(self.echo) - self.scored.characters(names)
 
 
 class Vocabulary:
-    """It keeps the pieces that were used lately, since a reply names the same ones often."""
+    """Looks tokens up by id, and caches recent ones, since a reply repeats them often."""
 
     def __init__(self, gen: rc.Generator) -> None:
         @functools.lru_cache(_MOST_NAMES_KEPT)
         def piece(token: int) -> tuple[str, bytes, int]:
-            """Its name, its bytes, and how many characters start in it."""
+            """Returns the token's name, its bytes, and how many characters start in it."""
             data = gen.token_bytes(token)
             try:
                 name = data.decode()
@@ -97,8 +105,10 @@ class Vocabulary:
 
 
 class TokenNames:
+    """Formats tokens and their log-probabilities for one request."""
+
     def __init__(self, vocabulary: Vocabulary, as_ids: bool, top: int) -> None:
-        """`top` is how many of the likeliest tokens `logprobs` is to show at each position."""
+        """`top` is the number of likeliest tokens that `logprobs` shows at each position."""
         self._piece = vocabulary.piece
         self._as_ids = as_ids
         self._top = top
@@ -121,7 +131,7 @@ class TokenNames:
         return {"content": array(content, len(stretch.ids), stretch.entries), "refusal": None}
 
     def for_text(self, stretches: list[Stretch], offset: int) -> Json:
-        """`offset` is where the first token stands in the text."""
+        """Returns the `logprobs` of /v1/completions. `offset` is the first token's in the text."""
         count = sum(len(one.ids) for one in stretches)
 
         def ids() -> Iterator[int]:
@@ -142,7 +152,10 @@ class TokenNames:
         }
 
     def by_id(self, prompt: Prompt) -> object:
-        """As vLLM has them. A token that is not among the likeliest has no rank here."""
+        """Returns `prompt_logprobs` in vLLM's format.
+
+        A token that is not among the likeliest has no rank.
+        """
 
         def entries(token: int, ranked: Ranked) -> Iterable[tuple[int, Json]]:
             for rank, (one, logprob) in enumerate(ranked.items(), 1):

@@ -1,4 +1,4 @@
-"""From a request's messages and tools to what the model's chat template can take."""
+"""Converts a request's messages and tools into what the model's chat template can take."""
 
 import json
 from collections.abc import Sequence
@@ -23,9 +23,10 @@ Plain = dict[str, Any]
 
 
 class Template:
-    """What the chat template does with tools, found by trying it.
+    """Finds out how the chat template handles tools, by rendering sample chats.
 
-    Whatever it would drop, or would write in a way that we cannot read, goes in as text instead.
+    Whatever the template would drop, or would write in a form that the server cannot parse, is put
+    into the messages as text instead.
     """
 
     def __init__(self, gen: rc.Generator) -> None:
@@ -38,7 +39,7 @@ class Template:
     def prepare(
         self, messages: Sequence[Message], tools: Sequence[Tool] = ()
     ) -> tuple[list[Plain], list[Plain] | None]:
-        """The messages and the tools to pass on."""
+        """Returns the messages and the tools to pass to the chat template."""
         _check_arguments(messages)
         plain = list(map(self._plain, messages))
         schemas = [
@@ -87,7 +88,10 @@ class Template:
 
     @cached_property
     def _writes_several_calls(self) -> bool:
-        """Llama 3.1's template refuses a turn with more than one, and others keep the first."""
+        """Returns whether the template writes every call of a turn that has several.
+
+        Llama 3.1's template refuses such a turn, and other templates keep only the first call.
+        """
         return self.dialect.write(_PROBE, {"x": 2}) in self._render_calls(2)
 
     @cached_property
@@ -124,7 +128,10 @@ class Template:
 
 
 def _check_arguments(messages: Sequence[Message]) -> None:
-    """They are JSON within a string, which the limits on a body have not looked into."""
+    """Limits the brackets in the arguments of tool calls.
+
+    The arguments are JSON within a string, so the limits on the body have not covered them.
+    """
     texts = [call.function.arguments for message in messages for call in message.tool_calls]
     if sum(text.count("[") + text.count("{") for text in texts) > _MOST_BRACKETS:
         message = f"the arguments of all tool calls have at most {_MOST_BRACKETS:,} brackets"
@@ -132,7 +139,7 @@ def _check_arguments(messages: Sequence[Message]) -> None:
 
 
 def _plain_call(call: Call) -> Plain:
-    """Templates expect the arguments as an object."""
+    """Returns a call with its arguments parsed, since templates expect them as an object."""
     try:
         arguments = json.loads(call.function.arguments or "{}")
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Those that vLLM has too keep its names, so that its dashboards work."""
+"""Prometheus metrics. Those that vLLM also has use vLLM's names, so that its dashboards work."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -73,7 +73,10 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
-    """In a registry of its own, since a process may hold several servers."""
+    """One server's metrics.
+
+    They have their own registry, since a process may hold several servers.
+    """
 
     def __init__(self, gen: rc.Generator, model: str) -> None:
         self.registry = registry = CollectorRegistry()

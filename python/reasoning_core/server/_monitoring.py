@@ -1,4 +1,4 @@
-"""The routes for probes, routers and Prometheus. They need no key."""
+"""The routes for health probes, routers and Prometheus. They need no key."""
 
 import datetime
 import time
@@ -15,7 +15,7 @@ from ._visits import visit_of
 
 
 class _Watchdog:
-    """It compares each look at the engine with the last one at which something had changed."""
+    """Measures how long the engine has had work without progress, from the stats at each probe."""
 
     def __init__(self) -> None:
         self._progress: object = None
@@ -30,7 +30,10 @@ class _Watchdog:
 
 
 def _load_of(service: Service, stats: rc.Stats) -> dict[str, object]:
-    """A search counts as all the branches that it may run at once, also between its rounds."""
+    """Returns the worker's load for /v1/loads.
+
+    A search counts as all the branches that it may run at once, even between its rounds.
+    """
     pool_pages = service.gen.info().kv_cache_bytes // stats.page_bytes
     used_pages = stats.device_bytes_live // stats.page_bytes
     return {
@@ -54,7 +57,7 @@ def add_monitoring(app: FastAPI, service: Service) -> None:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
         _, stalled = look(request)
-        service.gen.generate_many([])  # It raises once the engine is closed.
+        service.gen.generate_many([])  # This call raises once the engine is closed.
         if stalled > service.limits.health_seconds:
             message = f"the engine has work, and has made no progress for {stalled:.0f} s"
             raise Refusal(503, message, code="engine_stalled")

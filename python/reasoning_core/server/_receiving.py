@@ -1,4 +1,4 @@
-"""From a request's bytes to its body, within limits of size, time and memory."""
+"""Reads and parses a request's body, within limits of size, time and memory."""
 
 import asyncio
 import json
@@ -16,19 +16,24 @@ from ._tenants import Lease, Tenant
 
 Kind = TypeVar("Kind", bound=Body)
 SMALL_BYTES = 2**13
-"""A body of this size is parsed on the event loop, and is taken even when memory is short."""
+"""A body of up to this size is parsed on the event loop, and accepted even when memory is short."""
 
-# A search keeps the GIL, so none looks at more than this many characters.
+# A regex search holds the GIL, so no search looks at more than this many characters.
 _WINDOW = 2**14
 _QUOTE_OR_BRACKET = re.compile(r'["\[\]{}]')
 _INSIDE_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
-_MOST_ARRAYS = 2**16  # The parser calls no function for these, and so keeps the GIL.
-# Estimates of what Python takes for each of these, once it is parsed and checked.
+# Arrays have their own limit, since the parser makes no callback for them, and so holds the GIL.
+_MOST_ARRAYS = 2**16
+# These estimate the memory that a parsed and validated body takes for each byte of its text, each
+# string, array or object, and each number.
 _BYTES_FOR_BYTE, _BYTES_FOR_ITEM, _BYTES_FOR_NUMBER = 4, 192, 32
 
 
 async def receive(request: Request, tenant: Tenant, lease: Lease) -> bytearray:
-    """Only JSON's type is taken, so that another site's page cannot post without asking first."""
+    """Reads the body's bytes, and charges a large body to the lease.
+
+    The content type must be JSON, so that another site's page cannot post without a CORS preflight.
+    """
     limits = tenant.limits
     too_large = Refusal(413, f"a body has at most {limits.body_bytes:,} bytes")
     declared = request.headers.get("content-length", "")
@@ -54,11 +59,11 @@ async def receive(request: Request, tenant: Tenant, lease: Lease) -> bytearray:
 
 
 def parse(data: bytearray, limits: Limits) -> tuple[dict[str, Any], int]:
-    """The body's fields, and about the bytes that its values take beyond their text."""
+    """Returns the body's fields, and an estimate of the bytes that they take beyond their text."""
     try:
         text = data.decode("utf-8-sig") or "{}"
         items, commas = _count_items(text, limits)
-        # The parser keeps the GIL except while it calls Python, so it is given functions to call.
+        # The parser holds the GIL except while it calls Python, so it is given callbacks.
         value = json.loads(
             text,
             parse_int=lambda digits: int(digits),
@@ -85,9 +90,10 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _count_items(text: str, limits: Limits) -> tuple[int, int]:
-    """Its strings, arrays and objects, and the commas outside strings, which bound its numbers.
+    """Counts the strings, arrays and objects in JSON text, and the commas outside strings.
 
-    Too many are refused before any of them is made.
+    The commas bound the count of numbers. A body with too many of either is refused here, before
+    the parser allocates any of them.
     """
     items = arrays = commas = depth = end = 0
     while end < len(text) and depth >= 0:
@@ -119,7 +125,10 @@ def _end_of_string(text: str, end: int) -> int:
 
 
 def _first_fault(error: ValidationError) -> Refusal:
-    """Of a union's faults, the one that got furthest into the value."""
+    """Reports the first invalid field.
+
+    Among a union's errors, it picks the deepest in the value.
+    """
     faults = error.errors(include_url=False, include_input=False)
     field = faults[0]["loc"][:1]
     fault = max((one for one in faults if one["loc"][:1] == field), key=lambda one: len(one["loc"]))
@@ -132,6 +141,6 @@ def _first_fault(error: ValidationError) -> Refusal:
 
 
 def _steps(location: tuple[Any, ...]) -> list[str]:
-    """Without those that only name a member of a union."""
+    """Returns an error's path in the body, without the parts that only name a member of a union."""
     steps = map(str, location)
     return [step for step in steps if "[" not in step and step != "str" and not step[:1].isupper()]

@@ -1,4 +1,4 @@
-"""From the body of a completion to the library's terms."""
+"""Translates the body of a completion request into the library's prompts and options."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from ._messages import Template
 from ._options import cache_options, for_later_turns, options_of, template_arguments
 from ._service import Service
 
-_TEXT_MAX_TOKENS = 16  # OpenAI's default.
+_TEXT_MAX_TOKENS = 16  # This is OpenAI's default for /v1/completions.
 _NOT_WITH_SEARCH = (
     "prompt_logprobs",
     "return_token_ids",
@@ -25,11 +25,13 @@ _NOT_WITH_SEARCH = (
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
+    """A completion request that has been checked and tokenised, and is ready to run."""
+
     prompts: list[Prompt]
     options: dict[str, Any]
     wanted: Wanted
     scored_top: int | None
-    """If the prompts are to be scored, with how many of the likeliest tokens."""
+    """How many of the likeliest tokens to score the prompts with, or None not to score them."""
     choice_for: Callable[[Prompt], Choice]
 
 
@@ -55,7 +57,7 @@ def check_search(body: Chat | Text) -> None:
 
 
 class Translator:
-    """Its work grows with a request, so it runs on threads."""
+    """Prepares completion requests. This work grows with the request, so it runs on threads."""
 
     def __init__(self, service: Service, template: Template) -> None:
         self._service = service
@@ -72,7 +74,8 @@ class Translator:
         if not body.skip_special_tokens:
             prepared.options["keep_special_tokens"] = True
         self._check_prompt_logprobs(body, prepared)
-        if body.search is not None:  # This compiles any grammar, here where that takes turns.
+        # This call compiles any grammar now, on a thread that counts towards the tenant's limit.
+        if body.search is not None:
             self._service.gen.generate_many([], **prepared.options)
         return prepared
 
@@ -90,7 +93,7 @@ class Translator:
         )
         options |= {"stop_scope": "answer", "top_logprobs": chat.top_logprobs}
         options["chat_template_kwargs"] = None
-        if chat.search is not None:  # A strategy may add turns.
+        if chat.search is not None:  # A strategy may add turns, which need the template again.
             options |= {"tools": tools, "chat_template_kwargs": for_later_turns(arguments)}
         if allowed:
             options["grammar"] = _tools.grammar(chat, template.dialect, options.get("grammar"))
@@ -120,7 +123,7 @@ class Translator:
         if isinstance(given, str):
             ids = gen.tokenize(given, add_special_tokens=text.add_special_tokens, limit=most)
             return Prompt(ids, given if text.echo else None)
-        # The engine refuses one that is too long, so no text is made for it.
+        # The engine will refuse a prompt that is too long, so no text is made beyond the context.
         return Prompt(given, gen.detokenize(given[:most]) if text.echo else None)
 
     def _wanted(self, body: Chat | Text, top: int | None) -> Wanted:

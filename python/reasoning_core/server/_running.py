@@ -27,15 +27,19 @@ from ._limits import Limits
 from ._visits import visit_of
 
 _SECONDS_FOR_LAST_WORDS = 5
-# The event loop waits so long for the GIL after each system call, while another thread is busy.
+# While another thread is busy, the event loop waits this long for the GIL after each system call.
 _SWITCH_SECONDS = 0.001
-_STACK_BYTES = 2**21  # A quarter of the usual, since a tenant may have hundreds of threads.
+# This is a quarter of the usual stack, since a tenant may have hundreds of threads.
+_STACK_BYTES = 2**21
 _SECONDS_BETWEEN_TRIMS = 1
 _FILES_BESIDE_CONNECTIONS = 256
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found at once. It does not listen yet."""
+    """Binds the socket without listening yet.
+
+    This is done before the model loads, so that a port in use is reported at once.
+    """
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind)
@@ -63,8 +67,12 @@ def is_loopback(host: str | None) -> bool:
 
 
 def allow_only_local_names(app: FastAPI) -> None:
-    """Otherwise any web page could point a name of its own at loopback, and use the server."""
-    app.user_middleware.append(Middleware(_for_local_names))  # Innermost, so that it is logged.
+    """Refuses requests whose Host header is not a loopback name.
+
+    Otherwise any web page could point its own name at loopback (DNS rebinding), and use the server.
+    """
+    # This middleware is the innermost, so that its refusals are logged.
+    app.user_middleware.append(Middleware(_for_local_names))
 
 
 def _for_local_names(app: ASGIApp) -> ASGIApp:
@@ -81,6 +89,8 @@ def _for_local_names(app: ASGIApp) -> ASGIApp:
 
 
 class _DrainingServer(uvicorn.Server):
+    """A uvicorn server that calls `cut_short` if requests still run `seconds` into its shutdown."""
+
     def __init__(
         self, config: uvicorn.Config, seconds: float, cut_short: Callable[[], None]
     ) -> None:
@@ -95,7 +105,10 @@ class _DrainingServer(uvicorn.Server):
 
 
 def with_room_for_connections(limits: Limits) -> Limits:
-    """The usual limit of 1,024 open files would let idle connections lock everyone else out."""
+    """Raises the limit on open files, and returns limits whose connections fit within it.
+
+    The usual limit of 1,024 open files would let idle connections lock everyone else out.
+    """
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     most = max(hard - _FILES_BESIDE_CONNECTIONS, hard // 2)
@@ -103,7 +116,10 @@ def with_room_for_connections(limits: Limits) -> Limits:
 
 
 def _give_back_free_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, so one burst would add to the next."""
+    """Returns freed memory to the system every second.
+
+    glibc keeps the memory that a thread freed for that thread, so one burst would add to the next.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         while True:
             time.sleep(_SECONDS_BETWEEN_TRIMS)
@@ -113,7 +129,10 @@ def _give_back_free_memory() -> None:
 def run(
     app: FastAPI, gen: rc.Generator, bound: socket.socket, limits: Limits, drain_seconds: int
 ) -> None:
-    """Until SIGTERM or Ctrl-C. Requests then have `drain_seconds` to finish, and get 503 after."""
+    """Serves until SIGTERM or Ctrl-C.
+
+    Requests then have `drain_seconds` to finish, and those that are still running get 503.
+    """
     config = uvicorn.Config(
         app,
         http=guarded_protocol(limits, app.state.metrics),
@@ -127,9 +146,11 @@ def run(
     sys.setswitchinterval(_SWITCH_SECONDS)
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_give_back_free_memory, daemon=True).start()
-    gc.freeze()  # A full collection keeps the GIL, and need not go through what was imported.
+    # A full collection holds the GIL, so the objects that exist by now are exempted from it.
+    gc.freeze()
     server = _DrainingServer(config, drain_seconds, gen.close)
-    # uvicorn raises the signal again at its end, which would end us before the disk is written.
+    # uvicorn raises the signal again when it ends. With the default handler, that would end the
+    # process before the disk cache is written.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     server.run([bound])

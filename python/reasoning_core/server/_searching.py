@@ -1,4 +1,4 @@
-"""Searches, which run on threads, within their tenant's memory."""
+"""Runs searches on threads, within their tenant's limit on memory."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
@@ -13,18 +13,23 @@ from ._tenants import Lease, bytes_of_tokens
 _T = TypeVar("_T")
 _BYTES_FOR_NODE = 4096
 _BYTES_FOR_THREAD = 2**18
-# So large a quota changes nothing, and what is left of it tells how many tokens there have been.
+# A quota this large limits nothing, but what is left of it shows how many tokens were generated.
 _ENDLESS = 2**60
 
 
 def bytes_of_node(options: Mapping[str, Any]) -> int:
-    """Without its tokens. A node keeps the stops that it was sampled under."""
+    """Estimates a node's memory without its tokens.
+
+    A node keeps the stops that it was sampled under.
+    """
     stop = options.get("stop") or ""
     stops = len(stop) if isinstance(stop, str) else sum(map(len, stop))
     return _BYTES_FOR_NODE + 8 * stops + 4 * len(options.get("stop_token_ids") or ())
 
 
 class MeteredSearch:
+    """A search whose estimated memory is charged to a lease as the search grows."""
+
     def __init__(self, service: Service, state: rc.search.Search, plan: Plan) -> None:
         self._service = service
         self._plan = plan
@@ -42,7 +47,10 @@ class MeteredSearch:
         return cls(service, state, plan)
 
     async def run(self, lease: Lease, work: Callable[[rc.search.Search], _T]) -> _T:
-        """It stops the search if the task is cancelled, or the tenant's memory runs out."""
+        """Runs `work` on a thread.
+
+        The search stops if the task is cancelled, or if the tenant's memory runs out.
+        """
         node_bytes = bytes_of_node(self.state.options)
         quota = self.tree.quota() or 0
 
@@ -63,7 +71,7 @@ def summary_of(found: rc.search.Result) -> dict[str, Any]:
 
 
 def completion_of(found: rc.search.Result) -> rc.Completion:
-    """The best path's last turn, with the usage of the whole search."""
+    """Returns the best path's last turn as a Completion, with the usage of the whole search."""
     root, last = found.path[0], found.path[-1]
     steps = found.path[1:]
     # A stop that only ended a step is part of the text.

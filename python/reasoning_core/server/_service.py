@@ -1,4 +1,4 @@
-"""What the routes share, and what each request may do with it."""
+"""The state that all routes share (Service), and one request's access to it (Caller)."""
 
 import asyncio
 import contextlib
@@ -26,21 +26,22 @@ from ._tenants import Lease, Tenants
 from ._visits import visit_of
 
 _T = TypeVar("_T")
-# Threads are made as they are needed. The limits on each tenant bound them, and not this.
+# Threads are made as they are needed. The limits on each tenant bound their number, so this limit
+# is never meant to be reached.
 _MOST_THREADS = 2**20
 _LARGE_BODY_BYTES = 2**18
-_BYTES_FOR_REQUEST = 2**16  # For its buffers and tasks.
+_BYTES_FOR_REQUEST = 2**16  # This estimates the memory of a request's buffers and tasks.
 _EVENTS_IN_SECOND = 200
 _LONGEST_PAUSE = 0.1
 
 
 def _digest(key: str) -> bytes:
-    """Keys are looked up by it, so that timing says nothing about them."""
+    """Hashes a key. Keys are looked up by their hash, so that timing reveals nothing about them."""
     return hashlib.sha256(key.encode()).digest()
 
 
 class Service:
-    """Only the event loop's thread changes it."""
+    """The engine, keys, limits and threads of one app. Only the event loop's thread changes it."""
 
     def __init__(
         self,
@@ -58,7 +59,8 @@ class Service:
         self.context_length = gen.info().context_length
         self.scorers = {**SCORERS, **scorers}
         self.defaults = {name: value for name, value in defaults.items() if value is not None}
-        if "json_schema" in self.defaults:  # So that a request's own grammar takes its place.
+        # The schema is stored as a grammar, so that a request's own grammar replaces it.
+        if "json_schema" in self.defaults:
             self.defaults["grammar"] = _grammar.from_schema(self.defaults.pop("json_schema"))
         self.metrics = Metrics(gen, model)
         self.tenants = Tenants(limits)
@@ -85,7 +87,7 @@ class Service:
         return self._namespaces is not None
 
     def caller(self, request: Request) -> "Caller":
-        """Every route that needs a key starts here."""
+        """Authenticates a request. Every route that needs a key starts with this call."""
         if self._namespaces is None:
             return Caller(self, request, "")
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -101,8 +103,11 @@ class Service:
             raise Refusal(404, message, param="model", code="model_not_found")
 
     def seconds_to_next_event(self) -> float:
-        """An event costs the same for one token as for several, and each waking of this thread
-        holds up the model's. So under load, all streams send together, and less often.
+        """Returns how long a stream should wait before it sends its next event.
+
+        An event costs the same for one token as for several, and each time the event loop's thread
+        wakes, it delays the model's threads. So under load, all streams send at the same moments,
+        and less often.
         """
         period = min(max(self.tenants.sequences, 1) / _EVENTS_IN_SECOND, _LONGEST_PAUSE)
         return period - time.monotonic() % period
@@ -113,10 +118,13 @@ class Service:
         undo: Callable[[_T], Any] | None = None,
         stop: Callable[[], Any] | None = None,
     ) -> _T:
-        """For work that mostly waits for the engine, and has a place in its tenant's queue.
+        """Runs work on a thread.
 
-        If the task is cancelled, it calls `stop`, waits for the work, and calls `undo` on it. So
-        work never outlasts its place.
+        The work should mostly wait for the engine, and the caller should hold a place in its
+        tenant's queue.
+
+        If the task is cancelled, this calls `stop`, waits for the work, and calls `undo` on its
+        result. So the work never outlasts its place in the queue.
         """
         future = asyncio.get_running_loop().run_in_executor(self._threads, work)
         try:
@@ -132,7 +140,7 @@ class Service:
 
 
 class Caller:
-    """One request of a known tenant. Its lease ends when its reply has been sent."""
+    """One request from an authenticated tenant. Its lease ends when its reply has been sent."""
 
     def __init__(self, service: Service, request: Request, namespace: str) -> None:
         self.service = service
@@ -169,7 +177,10 @@ class Caller:
         return body
 
     async def make_room_to_read(self, size: int) -> None:
-        """A tenant can always read what it has made. If its memory is full, readers take turns."""
+        """Reserves memory for reading a tree, and never refuses.
+
+        A tenant can always read what it has made. If its memory is full, its readers take turns.
+        """
         try:
             self.lease.take(size, is_new_work=False)
         except Refusal:
@@ -177,14 +188,17 @@ class Caller:
             self.visit.cleanup.callback(self.tenant.reading_beyond_limit.release)
 
     async def prepare(self, work: Callable[[], _T], undo: Callable[[_T], Any] | None = None) -> _T:
-        """For work that grows with the body. Large ones take turns, and let small ones pass."""
+        """Runs work that grows with the body on a thread.
+
+        A tenant's large bodies are processed one at a time, and small ones do not wait for them.
+        """
         if not self.has_large_body:
             return await self.compute(work, undo)
         async with self.tenant.large_jobs:
             return await self.service.in_thread(work, undo)
 
     async def compute(self, work: Callable[[], _T], undo: Callable[[_T], Any] | None = None) -> _T:
-        """For other work that keeps a processor busy, such as writing a reply."""
+        """Runs CPU-bound work, such as encoding a reply, on one of the tenant's few threads."""
         async with self.tenant.small_jobs:
             return await self.service.in_thread(work, undo)
 
@@ -195,7 +209,7 @@ class Caller:
             return
 
         def check() -> Prompt | None:
-            service.gen.generate_many([], **options)  # It checks them.
+            service.gen.generate_many([], **options)  # This call checks the options.
             return handover.prepare(options["namespace"], options.get("cache_salt"), ids)
 
         prompt = await self.prepare(check)

@@ -1,4 +1,4 @@
-"""What each namespace has in use, and the limits on it. Only the event loop's thread comes here."""
+"""Tracks and limits what each namespace uses. Only the event loop's thread may use this module."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from ._errors import Refusal, invalid
 from ._limits import Limits
 
 _T = TypeVar("_T")
-# The rest of a tenant's memory is kept for the work that it has already begun.
+# New work may use this share of a tenant's memory. The rest is kept for work that has begun.
 _SHARE_FOR_NEW_WORK = 0.75
 _SECONDS_BETWEEN_MEASURES = 0.25
 _SMALL_JOBS_AT_ONCE = 4
@@ -18,7 +18,7 @@ _TREE_CALLS_AT_ONCE = 128
 
 
 def bytes_of_tokens(tokens: int, top_logprobs: int | None = None) -> int:
-    """An estimate for the tokens of a run or a node: ids, text, signals and log-probabilities.
+    """Estimates the memory of a run's or a node's tokens: ids, text, signals and log-probabilities.
 
     The likeliest tokens at each position are kept twice, by the engine and by its result.
     """
@@ -30,7 +30,7 @@ class Tenants:
         self._limits = limits
         self._busy = weakref.WeakValueDictionary[str, Tenant]()
         self.sequences = 0
-        """That all of them have running or waiting."""
+        """The number of sequences that all tenants together have running or waiting."""
 
     def named(self, namespace: str) -> "Tenant":
         if (tenant := self._busy.get(namespace)) is None:
@@ -39,17 +39,17 @@ class Tenants:
 
 
 class Tenant:
-    """It lasts as long as any of the namespace's requests or trees does."""
+    """One namespace's use of the server. It lives as long as any of its requests or trees does."""
 
     def __init__(self, namespace: str, limits: Limits, everyone: Tenants) -> None:
         self.namespace = namespace
         self.limits = limits
         self.bytes = 0
         self._entrance = asyncio.Lock()
-        # Every busy thread takes turns with the event loop at the GIL, so a tenant gets only a few.
+        # Every busy thread competes with the event loop for the GIL, so a tenant gets only a few.
         self.small_jobs = asyncio.Semaphore(_SMALL_JOBS_AT_ONCE)
         self.large_jobs = asyncio.Semaphore(1)
-        # These threads mostly wait for the engine, but each has a stack.
+        # These threads mostly wait for the engine, but they are limited because each has a stack.
         self.searches = asyncio.Semaphore(limits.searches)
         self.tree_calls = asyncio.Semaphore(_TREE_CALLS_AT_ONCE)
         self.reading_beyond_limit = asyncio.Lock()
@@ -58,13 +58,20 @@ class Tenant:
         self._sequences = 0
 
     async def take_turn(self) -> None:
-        """Its requests and uploads pass here one at a time, so the loop serves others between."""
+        """Yields to the event loop, for one of the tenant's requests or uploads at a time.
+
+        The loop serves other tenants in between, however many requests this tenant sends.
+        """
         async with self._entrance:
             await asyncio.sleep(0)
 
     @contextlib.contextmanager
     def place_for_request(self) -> Iterator[None]:
-        """Each holds a connection, so no tenant may have nearly all of them."""
+        """Counts a request in progress.
+
+        Each request holds a connection, so one tenant may have only a quarter of the server's
+        connections.
+        """
         if self._requests >= (most := max(1, self.limits.connections // 4)):
             message = f"at most {most} requests can be under way. Try again shortly."
             raise Refusal(429, message, code="queue_full")
@@ -76,7 +83,10 @@ class Tenant:
 
     @contextlib.contextmanager
     def place_in_queue(self, sequences: int, param: str = "n") -> Iterator[Callable[[], None]]:
-        """Gives a function to call for each sequence that ends before the others."""
+        """Holds places in the tenant's queue for `sequences`, or refuses the request.
+
+        It yields a function that frees one place, to be called when a sequence ends early.
+        """
         most = min(self.limits.n, self.limits.queue)
         if sequences > most:
             raise invalid(
@@ -103,7 +113,7 @@ class Tenant:
 
 
 class Lease:
-    """The part of its tenant's memory that one request or tree has, until it is closed."""
+    """The part of a tenant's memory limit that one request or tree holds until it is closed."""
 
     def __init__(self, tenant: Tenant) -> None:
         self._tenant = tenant
@@ -111,12 +121,13 @@ class Lease:
         self.bytes = 0
 
     def add(self, amount: int) -> None:
-        """For memory that is in use already, and so cannot be refused."""
+        """Charges memory that is already in use, and so cannot be refused."""
         if not self._is_closed:
             self.bytes += amount
             self._tenant.bytes += amount
 
     def take(self, amount: int, *, is_new_work: bool = True) -> None:
+        """Charges memory that is about to be used, or raises a Refusal if there is no room."""
         limit = self._tenant.limits.tenant_bytes
         room = limit * (_SHARE_FOR_NEW_WORK if is_new_work else 1)
         if self._tenant.bytes + amount <= room:
@@ -129,7 +140,10 @@ class Lease:
         raise Refusal(429, f"{said}, and too little is left. {advice}", code="memory_limit")
 
     async def follow(self, work: Awaitable[_T], measure: Callable[[], int]) -> _T:
-        """Takes the bytes that `work` has come to as it grows, and cancels it if they run out."""
+        """Awaits `work`, and charges its memory as `measure` reports that it grows.
+
+        The work is cancelled if the tenant's memory runs out.
+        """
         task = asyncio.ensure_future(work)
         taken = 0
         try:

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, as vLLM has them."""
+"""The routes /tokenize and /detokenize, in vLLM's format."""
 
 from ._bodies import Detokenize, Tokenize, one_of
 from ._choices import Json
@@ -9,7 +9,7 @@ from ._messages import Template
 from ._options import template_arguments
 from ._service import Caller
 
-# Clients count a text in order to shorten it, so it may be longer than the context.
+# Clients count a text's tokens in order to shorten it, so the text may exceed the context.
 _MOST_TOKENS = 2**19
 _BYTES_FOR_TOKEN = 48
 

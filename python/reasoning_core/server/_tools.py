@@ -1,4 +1,4 @@
-"""Tool calls in a model's text: how they are written, enforced and read back."""
+"""Writes tool calls as text, constrains them with a grammar, and parses them from an answer."""
 
 import dataclasses
 import json
@@ -18,7 +18,11 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """A call is a JSON object between two tags. If they are empty, calls are the whole answer."""
+    """A model's format for tool calls.
+
+    A call is a JSON object between the tags `open` and `close`, with its arguments under the key
+    `arguments`. If the tags are empty, the calls are the whole answer.
+    """
 
     open: str
     close: str
@@ -30,12 +34,13 @@ class Dialect:
         return f"{self.open}\n{call}\n{self.close}".strip()
 
 
-TAGGED = Dialect("<tool_call>", "</tool_call>", "arguments", "\n")  # Qwen, SmolLM3 and Hermes.
-BARE = Dialect("", "", "parameters", "; ")  # Llama 3.1 and later.
+# Qwen, SmolLM3 and Hermes use this format.
+TAGGED = Dialect("<tool_call>", "</tool_call>", "arguments", "\n")
+BARE = Dialect("", "", "parameters", "; ")  # Llama 3.1 and later use this format.
 
 
 def callable_tools(chat: Chat) -> list[Tool]:
-    """Those that the model may call."""
+    """Returns the tools that the request's tool_choice lets the model call."""
     _check_tools(chat)
     choice = chat.tool_choice
     tools = {tool.function.name: tool for tool in chat.tools}
@@ -69,9 +74,10 @@ def _check_tools(chat: Chat) -> None:
 
 
 def grammar(chat: Chat, dialect: Dialect, otherwise: str | None) -> str | None:
-    """For an answer that is calls, or else the grammar `otherwise` or text.
+    """Returns the grammar for an answer that has tool calls, or None if none is needed.
 
-    It is None if the model is left free.
+    If calls are optional, the answer may instead match the grammar `otherwise` or, without that, be
+    any text.
     """
     functions = [tool.function for tool in callable_tools(chat)]
     optional = not _is_call_required(chat)
@@ -107,13 +113,19 @@ def grammar(chat: Chat, dialect: Dialect, otherwise: str | None) -> str | None:
 
 
 def _without_tag(text: str, tag: str) -> str:
-    """An answer that ran out of tokens may end with only a part of it."""
+    """Removes a closing tag from the text's end.
+
+    An answer that ran out of tokens may end with only a part of the tag.
+    """
     before, start, rest = text.rpartition(tag[0])
     return before if start and tag.startswith(start + rest) else text
 
 
 def _objects_in(text: str) -> list[str]:
-    """The JSON values that make up `text`, with semicolons or white space between, or else none."""
+    """Splits text into JSON values with semicolons or white space between them.
+
+    The result is empty if the text has anything else.
+    """
     found, start = [], len(text) - len(text.lstrip())
     while start < len(text):
         try:
@@ -127,7 +139,7 @@ def _objects_in(text: str) -> list[str]:
 
 
 class CallReader:
-    """Splits an answer, as it comes, into content and calls. What is not a call stays content."""
+    """Splits a streamed answer into content and tool calls. What is not a valid call is content."""
 
     def __init__(self, dialect: Dialect, tools: Sequence[Tool]) -> None:
         self._dialect = dialect
@@ -138,11 +150,11 @@ class CallReader:
 
     @property
     def unread(self) -> int:
-        """The characters that are held back, which each read goes through again."""
+        """The number of characters that are held back, which each read scans again."""
         return len(self._held)
 
     def read(self, text: str, last: bool = False) -> str:
-        """Gives the content that is now certain, and adds to `calls`."""
+        """Takes more text, returns the part that is certain to be content, and adds to `calls`."""
         self._held += text
         content = self._read_tagged(text, last) if self._dialect.open else self._read_bare(last)
         self._has_content = self._has_content or bool(content)
@@ -173,7 +185,7 @@ class CallReader:
                 self.calls.append(call)
             content += self._held[:start].rstrip() if call else self._held[:end]
             self._held = self._held[end:]
-        # White space around calls is no content, so it waits for what follows.
+        # White space around calls is not content, so it is held back until more text follows.
         certain = self._held[
             : self._held.find(opening) if start >= 0 else self._before_partial_tag()
         ]
@@ -184,7 +196,7 @@ class CallReader:
         return content + certain
 
     def _end_of_call(self, start: int, last: bool) -> int | None:
-        """After the first closing tag that is not within a JSON string."""
+        """Returns the offset after the first closing tag that is not within a JSON string."""
         closing, quoted, at = self._dialect.close, False, start
         while at < len(self._held):
             if not quoted and self._held.startswith(closing, at):

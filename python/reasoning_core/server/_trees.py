@@ -1,4 +1,4 @@
-"""Opens the trees that remote programs hold, and finds them again."""
+"""Opens the trees that clients use over HTTP, and finds them again by id."""
 
 import contextlib
 import re
@@ -22,7 +22,10 @@ _TREE_ID = re.compile(rf"tree-({_WORKER_NAME})-[0-9a-f]{{24}}")
 
 
 def checked_worker_name(name: str | None) -> str:
-    """By default it is drawn anew, so that it tells tenants nothing about the machine."""
+    """Checks a worker's name.
+
+    The default is random, so that it tells tenants nothing about the machine.
+    """
     if name is None:
         return secrets.token_hex(4)
     if not isinstance(name, str) or not re.fullmatch(_WORKER_NAME, name):
@@ -42,7 +45,7 @@ class Trees:
         return [tree for tree in self._open.values() if tree.tenant is caller.tenant]
 
     def find(self, caller: Caller, tree_id: str) -> RemoteTree:
-        """Another tenant's tree is as missing as one that never was."""
+        """Returns the caller's tree. Another tenant's tree gets the same 404 as an unknown one."""
         tree = self._open.get(tree_id)
         if tree is not None and tree.tenant is caller.tenant:
             return tree
@@ -111,7 +114,7 @@ class Trees:
         options["lazy_logprobs"] = True
         options |= cache_options(body, caller.tenant.namespace) | {"chat_template_kwargs": None}
         if body.seed is None and body.search is None:
-            options["seed"] = defaults.get("seed")  # Each expansion then draws its own.
+            options["seed"] = defaults.get("seed")  # Without a seed, each expansion draws its own.
         if body.messages and body.add_special_tokens:
             raise invalid("add_special_tokens", "a chat has only its template's special tokens")
         if body.messages:
@@ -123,7 +126,8 @@ class Trees:
         elif isinstance(body.prompt, str):
             adds = body.add_special_tokens is not False
             ids = gen.tokenize(body.prompt, add_special_tokens=adds, limit=most)
-        gen.generate_many([], **options)  # It compiles any grammar, here where that takes turns.
+        # This call compiles any grammar now, on a thread that counts towards the tenant's limit.
+        gen.generate_many([], **options)
         return ids, options
 
     def _forget(self, tree_id: str) -> None:

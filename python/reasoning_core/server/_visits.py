@@ -17,12 +17,12 @@ from ._metrics import Metrics
 
 access_log = logging.getLogger(f"{__package__}.access")
 _IN_SCOPE = "reasoning_core.visit"
-_CLIENT_LOST = 499  # As nginx has it.
+_CLIENT_LOST = 499  # This is nginx's status for a client that disconnected.
 
 
 @dataclasses.dataclass
 class Visit:
-    """What is known of one request. It never holds a prompt or a key."""
+    """What the log and the metrics record about one request. It never holds a prompt or a key."""
 
     id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(12))
     has_own_id: bool = False
@@ -30,21 +30,25 @@ class Visit:
     namespace: str | None = None
     status: int | None = None
     refusal: Refusal | None = None
-    """In a stream, it comes after the status 200."""
+    """The error that the request ended with. In a stream, it may follow the status 200."""
     abort: str | None = None
-    """Why the reply was given up: "disconnected" or "stalled"."""
+    """Why the reply was given up, which is "disconnected" or "stalled"."""
     tokens: tuple[int, int] | None = None
-    """Of the prompt and of the completion."""
+    """The numbers of tokens in the prompt and in the completion."""
     is_routine: bool = False
-    """Probes and polls come so often that they are logged only when they fail."""
+    """This marks probes and polls.
+
+    They are so frequent that they are logged only at the debug level, unless they fail.
+    """
     cleanup: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     def offer_id(self, given: str | None) -> None:
-        """The first that is safe in a header and in a log is taken."""
+        """Adopts the first id from the client that is safe to put in a header and in a log."""
         if given and not self.has_own_id and re.fullmatch(r"[!#-\[\]-~]{1,128}", given):
             self.id, self.has_own_id = given, True
 
     def refuse(self, error: Exception) -> Refusal:
+        """Records an error as the request's outcome, and returns the Refusal to send."""
         refusal = refusal_for(error, self.id)
         self.refusal = Refusal(refusal.status, str(refusal), param=refusal.param, code=refusal.code)
         # An error and its frames refer to each other, and so would keep the whole request in memory
@@ -62,7 +66,7 @@ def visit_of(scope: Scope) -> Visit:
 
 
 class Visits:
-    """The outermost middleware."""
+    """The outermost middleware, which gives each request its record, and logs it at the end."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
@@ -109,7 +113,7 @@ def _level_of(status: int, is_routine: bool) -> int:
 
 
 def _line(scope: Scope, visit: Visit, status: int) -> str:
-    """The query is left out, since some clients put their key there."""
+    """Formats a line of the access log, without the query, where some clients put their key."""
     seconds = time.monotonic() - visit.arrival
     words = [
         loggable(str((scope.get("client") or ["-"])[0])),
