@@ -9,7 +9,7 @@ from ._settings import check_counts, check_range
 from ._solving import solve, solve_as_completed, solve_many
 
 # isort: split
-from .beam import Beam  # These are written on the names above.
+from .beam import Beam  # The strategies come last, since they import the names above.
 from .best_of_n import BestOfN
 from .debate import Debate
 from .deepconf import DeepConf

@@ -9,7 +9,7 @@ _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _SIGN = r"(?:(?<![\w)])[-\u2212]\$?)?"
 _POWER = r"\^(?:\{[^{}]*\}|\(-?\d+\)|-?\d+)"
 _COMMAND = r"\\(?:[dt]?frac|sqrt|pi)(?![a-z])(?:\{(?:[^{}]|\{[^{}]*\})*\}|\d)*"
-# What may follow a number and still be a part of it.
+# These patterns match text that follows a number and is still a part of it.
 _SUFFIX = "|".join(
     [
         r" \d+/\d+",
@@ -30,7 +30,8 @@ _LIST = re.compile(rf"{_SCALAR}(?:(?:,|,? and|,? or) {_SCALAR})+")
 
 _BOX = re.compile(r"\\(?:boxed|fbox) *\{")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
-# A remark about the answer, such as "I hope this answer is helpful", announces none.
+# This matches a phrase that announces an answer. A remark about the answer, such as "I hope this
+# answer is helpful", does not match.
 _ANNOUNCEMENT = re.compile(
     r"(?<!this )(?<!if the )answer\W{0,3}is\b"
     r"(?!\W*(?:not|correct|right|wrong|helpful|clear|consistent|reasonable|based)\b)"
@@ -38,14 +39,16 @@ _ANNOUNCEMENT = re.compile(
     r"|####(?=.*\s*\Z)",
     re.IGNORECASE | re.MULTILINE,
 )
-_LABELLED = re.compile(r"[*( ]*([A-J])(?:[.)]\** +\w|\)?[.*]*$)")  # Such as "B. Paris", or "B".
+# This matches a choice's letter, as in "B. Paris" or "B".
+_LABELLED = re.compile(r"[*( ]*([A-J])(?:[.)]\** +\w|\)?[.*]*$)")
 _CHOICE = re.compile(
     r"(?i:(?:option|choice) \(?([a-j])\b|\(([a-j])\)(?:[.,* ]|$))|\(?([A-J])(?:\)|\**[.:,]?\**$"
     r"|\**[.:,]\** |\*\*| (?:because|since|-) | \()"
 )
 _VERDICT = re.compile(r"(yes|no|true|false)\**[,.;!]|\"([^\"]+)\"", re.IGNORECASE)
 _BOLD = re.compile(r"(?<![\w*])\*\*(?!Step)((?=\S)[^*\n]*?\d[^*\n]*)(?<![:\s])\*\*(?![:\w])")
-# A heading such as "Answer:" may stand over the whole working, which starts a list or leads to one.
+# This matches the start of a worked solution, which is a list or a line that leads to one. A
+# heading such as "Answer:" may stand over the whole working, and then it announces no answer.
 _WORKING = re.compile(r"1\. +\D|Step 1|[A-Za-z].*:\** *\n")
 _CLAUSE_END = re.compile(r"[,;.]\s|\s(?:since|because|as|which|for)\s")
 _REASON = re.compile(r"[.;]\s|,?\s(?:since|because|as|which|where)\s")
@@ -60,7 +63,7 @@ _SENTENCE_END = re.compile(r"\n|[.!](?:\s|(?<!\d\.)$)")
 
 
 def extract_answer(text: str) -> str | None:
-    """The answer that the text states, or else its last number, formula or line.
+    """Returns the answer that the text states, or else its last number, formula or line.
 
     An answer is stated in \\boxed{}, in <answer> tags, or after "the answer is" or "####".
     """
@@ -77,7 +80,10 @@ def extract_answer(text: str) -> str | None:
 
 
 def stated_answer(text: str, *, is_cut: bool = False) -> str | None:
-    """In a text that `is_cut`, a sentence that is not complete states nothing."""
+    """Returns the answer that the text states explicitly, or None if it states none.
+
+    If the text was cut off (`is_cut`), an incomplete sentence does not count as a statement.
+    """
     if boxed := _last_boxed(text):
         choice = _LABELLED.match(re.sub(r"\\text\w*|[{}]|\\(?= )", "", boxed))
         return choice[1] if choice else boxed
@@ -92,7 +98,10 @@ def stated_answer(text: str, *, is_cut: bool = False) -> str | None:
 
 
 def _only_choice(text: str) -> str | None:
-    """The letter that starts its first or last line, unless it lists several choices."""
+    """Returns the choice's letter that starts the text's first or last line.
+
+    A text that lists several choices has no such letter, unless its last line is a letter alone.
+    """
     lines = text.split("\n")
     found = {place: one[1] for place, line in enumerate(lines) if (one := _LABELLED.match(line))}
     if re.fullmatch(r"\W*[A-J]\W*", lines[-1]):
@@ -101,7 +110,7 @@ def _only_choice(text: str) -> str | None:
 
 
 def _last_boxed(text: str) -> str | None:
-    """Of those that are closed."""
+    """Returns the contents of the last box whose braces are closed."""
     for rest in reversed(_BOX.split(text)[1:]):
         depth = 1
         for end, character in enumerate(rest):
@@ -112,7 +121,10 @@ def _last_boxed(text: str) -> str | None:
 
 
 def _answer_in(statement: str, before: str) -> str | None:
-    """`statement` follows an announcement, and its first line has the answer."""
+    """Returns the answer in the first line of `statement`, which follows an announcement.
+
+    `before` is the text that precedes the announcement.
+    """
     line = statement.partition("\n")[0].strip()
     if choice := _CHOICE.match(line.lstrip("*")):
         return "".join(filter(None, choice.groups())).upper()
@@ -136,7 +148,11 @@ def _answer_in(statement: str, before: str) -> str | None:
 
 
 def _conclusion(line: str, before: str) -> str | None:
-    """Of a sentence with several numbers, the one in bold, or else the result worked out last."""
+    """Picks the answer from a closing sentence that may have several numbers.
+
+    The answer is the number in bold, or else the result of the last equation before the sentence,
+    if the sentence repeats it.
+    """
     if "=" in line.rpartition(". ")[2] and not _BOLD.search(line):
         return None
     if bold := _BOLD.findall(line):
@@ -148,7 +164,10 @@ def _conclusion(line: str, before: str) -> str | None:
 
 
 def _values(text: str) -> list[str]:
-    """Its numbers and formulas. Only an equation's result counts, and a lone variable does not."""
+    """Returns the numbers and formulas in the text.
+
+    An equation contributes only its result, and a lone variable is left out.
+    """
     found = (
         _without_delimiters(value[0]).rpartition("=")[2].strip() if value["formula"] else value[0]
         for value in _VALUE.finditer(text)

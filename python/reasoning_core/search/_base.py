@@ -1,4 +1,4 @@
-"""What the strategies share: one problem's tree, and the steps that grow it."""
+"""The Search class, which holds one problem's tree and the operations that strategies use."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ._grading import Groups
 from ._result import Ending, Result
 from ._scorers import Scorer
 
-# Text is a user's message. Token ids are taken as given.
+# A string is a user's message. Token ids are used as they are, without the chat template.
 Problem = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Extract = Callable[[str], str | None]
 
@@ -29,20 +29,20 @@ class Strategy(Protocol):
 
 
 class _Turn(NamedTuple):
-    """Where a path's last turn began, and how many tokens it has had since."""
+    """The position where a path's last turn began, and the number of tokens since then."""
 
     start: int
     used: int
 
 
 class Search:
-    """One problem's tree, and the steps that strategies are made of.
+    """One problem's tree, and the operations that strategies are made of.
 
-    Every method waits for all the runs that it starts, and answers in the order asked. So no
-    decision can depend on which run finishes first, and a seed fixes the result.
+    Every method waits for all the runs that it starts, and returns results in the order asked. So
+    no decision can depend on which run finishes first, and a seed fixes the result.
 
-    `max_tokens` is for each whole path, and a thought lands in time to leave room for its answer.
-    The other options are the tree's.
+    `max_tokens` limits each whole path, and a thought lands in time to leave room for its answer.
+    The other options are passed to the tree.
     """
 
     seed: int
@@ -52,7 +52,7 @@ class Search:
     options: Options
     scores: dict[Node, float]
     scorer: Scorer | None
-    """The one that was used last."""
+    """The scorer that was used most recently."""
 
     def __init__(
         self,
@@ -70,7 +70,8 @@ class Search:
         self.seed = secrets.randbits(53) if seed is None else seed
         self.tree = gen.tree(problem, **(options | {"seed": self.seed, "signals": True}))
         self.root = self.tree.root
-        # Ids can come with the template's arguments only if they are a chat's, from gen.tokenize().
+        # Token ids may come with the template's arguments only if gen.tokenize() made them from a
+        # chat, so those arguments show that the problem is a chat.
         has_template = options.get("chat_template_kwargs") is not None
         self.is_chat = isinstance(problem[0], Mapping) or has_template
         self.options = options
@@ -81,22 +82,24 @@ class Search:
         self._context_length = gen.info().context_length
         stop = options.get("stop") or []
         self._stops = [stop] if isinstance(stop, str) else stop
-        # As in a request, a stop spares the thought, in which it would leave no answer.
+        # As in a request, stops apply only to the answer by default, since a stop within the
+        # thought would leave no answer.
         self._stop_scope = options.get("stop_scope") or "answer"
         self._extract = extract
         self._answers: dict[Node, str | None] = {}
         self._scored_by: dict[Node, Scorer] = {}
         self._groups = Groups()
-        self._paused: set[Node] = set()  # Steps that their paths can go on from.
+        # These nodes ended at the end of a step, so their paths can continue.
+        self._paused: set[Node] = set()
         self._turns = {self.root: _Turn(len(self.root.token_ids), 0)}
         self._expansions = 0
         self._tallied: list[list[Node]] = []
         self._excluded: set[Node] = set()
         self._is_stopped = False
-        self._runs: list[_core.Run] = []  # Those that it is waiting for.
+        self._runs: list[_core.Run] = []  # These are the runs that the search is waiting for.
 
     def run(self, strategy: Strategy) -> Result:
-        """Closes the tree, whatever happens."""
+        """Runs a strategy and returns its result. The tree is closed even if the strategy fails."""
         with self.tree:
             best = self.find_best(strategy)
         sampled = [node for node in self.tree.nodes if node.finish_reason]
@@ -118,7 +121,10 @@ class Search:
         )
 
     def find_best(self, strategy: Strategy) -> Node:
-        """Runs a strategy, and leaves the tree open. An excluded path yields to any other."""
+        """Runs a strategy, returns the best node, and leaves the tree open.
+
+        If the strategy chose an excluded path, another path that has ended takes its place.
+        """
         best = strategy(self)
         if not isinstance(best, Node):
             raise ArgumentError(f"a strategy must return a Node, got {best!r}")
@@ -133,13 +139,19 @@ class Search:
         node.prune()
 
     def stop(self) -> None:
-        """Cancels its runs from any thread. The strategy gets StateError, and the tree stays."""
+        """Cancels the search's runs, from any thread.
+
+        The strategy gets StateError, and the tree stays open.
+        """
         self._is_stopped = True
         for run in self._runs:
             run.cancel()
 
     def sample(self, count: int, first: int = 0, **options: Any) -> list[Node]:
-        """Whole answers to the problem. Sample i is the same however they are batched."""
+        """Samples `count` whole answers to the problem, numbered from `first`.
+
+        A sample depends only on its number, and not on how the samples are batched.
+        """
         first += self.options.get("index") or 0
         options = {"index": first, "stop_scope": self._stop_scope, **options}
         step = _core.PathStep(_least(self._limit(self.root), options.get("max_tokens")), 0, "", 0)
@@ -153,10 +165,12 @@ class Search:
         *,
         min_step_tokens: int = 0,
     ) -> list[Node]:
-        """A child for each of `parents`, in one batch. List a parent again for another child.
+        """Samples a child for each of `parents`, in one batch.
 
-        Each ends at the text `step` once it has `min_step_tokens`, after `step_tokens`, or where
-        its path does. A parent that was excluded stands for its own children.
+        A repeated parent gets another child.
+
+        Each child ends at the text `step` once it has `min_step_tokens`, after `step_tokens`, or at
+        the end of its path. A parent that was excluded is returned in place of its child.
         """
         if self.options.get("min_tokens"):
             raise ArgumentError("min_tokens needs a strategy that samples whole answers, not steps")
@@ -198,11 +212,15 @@ class Search:
         return turn
 
     def length(self, node: Node) -> int:
-        """The tokens of its path that count towards `max_tokens`: all since its turn began."""
+        """Returns the tokens on the node's path since its turn began, which `max_tokens` limits."""
         return self._turn(node).used
 
     def is_finished(self, node: Node) -> bool:
-        """False for the root, and for a step, an append or a backtrack that can go on."""
+        """Returns whether the node's path has ended.
+
+        The result is false for the root, and for a step, an append or a backtrack that can
+        continue.
+        """
         if self._is_excluded(node):
             return True
         if node is self.root:
@@ -212,17 +230,17 @@ class Search:
         return self._tokens_left(node) == 0
 
     def is_cut(self, node: Node) -> bool:
-        """Whether its path has ended before the model had finished, as at `max_tokens`."""
+        """Returns whether the node's path ended before the model finished, as at `max_tokens`."""
         if not self.is_finished(node) or node.finish_reason in ("eos", "pruned"):
             return False
         if self._is_excluded(node):
             return False
         if node.finish_reason != "stop" or node in self._paused or _stopped_in_loop(node):
             return True
-        return not node.path_answer.strip()  # A stop has ended it before its answer.
+        return not node.path_answer.strip()  # A stop ended the path before its answer began.
 
     def endings(self) -> list[Ending]:
-        """One for each path that has gone on to its end, and that no later turn follows."""
+        """Returns an Ending for each path that reached its end, and that no later turn follows."""
         nodes = self.tree.nodes
         continued: set[Node | None] = set()
         for node in reversed(nodes):
@@ -243,7 +261,7 @@ class Search:
         ]
 
     def score(self, nodes: Sequence[Node], scorer: Scorer) -> list[float]:
-        """A node that a governor pruned scores -inf. `scores` keeps each node's latest."""
+        """Returns the nodes' scores, and records them in `scores`. A pruned node scores -inf."""
         _checks.scorer(scorer)
         nodes = _nodes("nodes", nodes)
         self.scorer = scorer
@@ -257,7 +275,10 @@ class Search:
         return [self.scores[node] for node in nodes]
 
     def best(self, nodes: Sequence[Node], scorer: Scorer) -> Node:
-        """The first with the highest score. Those with an answer come first, then finished ones."""
+        """Returns the node with the highest score, or the first of several such nodes.
+
+        Before scores count, nodes with an answer rank above the rest, and then finished nodes do.
+        """
         if not (nodes := _nodes("nodes", nodes)):
             raise ArgumentError("best() needs at least one node")
         self.score([node for node in nodes if self._scored_by.get(node) != scorer], scorer)
@@ -270,7 +291,7 @@ class Search:
         return max(nodes, key=rank)
 
     def drop(self, nodes: Sequence[Node]) -> None:
-        """Prunes them, and the ancestors that then lead nowhere."""
+        """Prunes the nodes, and every ancestor whose children are then all pruned."""
         for node in _nodes("nodes", nodes):
             node.prune()
             above = node.parent
@@ -279,9 +300,11 @@ class Search:
                 above = above.parent
 
     def answer(self, node: Node) -> str | None:
-        """None if a governor pruned the path, if it was excluded, or if it is still thinking.
+        """Returns the final answer on the node's path.
 
-        A path that was cut off has only an answer that it stated, and not its last number.
+        The result is None if a governor pruned the path, if it was excluded, or if it is still
+        thinking. A path that was cut off has an answer only if it stated one. Its last number does
+        not count.
         """
         if self._is_excluded(node):
             return None
@@ -294,9 +317,10 @@ class Search:
         return self._answers[node]
 
     def group(self, nodes: Sequence[Node]) -> list[list[Node]]:
-        """By equal answers, in the order that these first appear. No answer is in no group.
+        """Groups the nodes by equal answers, in the order in which the answers first appear.
 
-        Paths that were cut off are left out, unless no other has an answer.
+        A node without an answer is in no group. Paths that were cut off are left out, unless no
+        other path has an answer.
         """
         nodes = _nodes("nodes", nodes)
         answers = {node: self.answer(node) for node in nodes}
@@ -309,7 +333,7 @@ class Search:
         return [list(group) for group in self._tallied]
 
     def votes(self) -> dict[str, int]:
-        """How many paths had each answer in the last `group()`, the commonest first."""
+        """Returns how many paths had each answer in the last `group()`, the commonest first."""
         answers = ([*filter(None, map(self.answer, group))] for group in self._tallied)
         return {own[0]: len(own) for own in sorted(answers, key=len, reverse=True) if own}
 
@@ -327,7 +351,8 @@ class Search:
             raise
 
     def _finish(self, started: Sequence[_core.Run | Node]) -> list[Node]:
-        # The runs are listed before the flag is read, so a stop() at any moment finds one of them.
+        # The runs are published before the flag is read. So a concurrent stop() either sees the
+        # runs and cancels them, or has already set the flag.
         self._runs = runs = [one for one in started if isinstance(one, _core.Run)]
         if self._is_stopped:
             self.stop()
@@ -340,7 +365,10 @@ class Search:
         return [one if isinstance(one, Node) else next(children) for one in started]
 
     def _only_pauses(self, parent: Node, child: Node, step: str) -> bool:
-        """For a child that met a stop. The user's own end the path, wherever they apply."""
+        """Returns whether a child that met a stop only ended a step, so that its path can go on.
+
+        The user's own stops end the whole path, wherever they apply.
+        """
         if _stopped_in_loop(child) or not child.token_ids:
             return False
         last, stop_tokens = child.token_ids[-1], self.options.get("stop_token_ids")
@@ -349,7 +377,7 @@ class Search:
         text = (parent.raw_text + child.raw_text).encode()
 
         def met(stop: str) -> bool:
-            """In the last token, since one that came earlier was passed over."""
+            """Returns whether the stop ends in the last token. An earlier one was passed over."""
             return stop.encode() in text[1 - len(stop.encode()) - len(self._token_bytes(last)) :]
 
         if not any(map(met, self._stops)):
@@ -377,7 +405,10 @@ class Search:
 
 
 def _scores_of_unpruned(nodes: list[Node], scorer: Scorer) -> tuple[list[Node], list[float]]:
-    """Another thread may prune a node while it is being scored. The rest are then scored again."""
+    """Returns the nodes that are not pruned, and their scores.
+
+    Another thread may prune a node while it is being scored. The rest are then scored again.
+    """
     while True:
         usable = [node for node in nodes if not node.pruned]
         try:
@@ -389,7 +420,10 @@ def _scores_of_unpruned(nodes: list[Node], scorer: Scorer) -> tuple[list[Node], 
 
 
 def _stopped_in_loop(node: Node) -> bool:
-    """The loop governor stops an answer, where it would land a thought."""
+    """Returns whether the loop governor stopped the node's answer.
+
+    In a thought, that governor lands the thought instead.
+    """
     return node.governor == "loop" and node.thinking_end != "loop"
 
 

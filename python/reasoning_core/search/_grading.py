@@ -11,12 +11,12 @@ from decimal import Decimal
 from . import _math_process
 from ._notation import as_latex, as_text, unit_of
 
-# Raise it when a change to finding or comparing answers can change a verdict.
+# Raise this version whenever a change to finding or comparing answers can change a verdict.
 _RULES_VERSION = 2
 _LONGEST_ANSWER = 500
 _NUMBER = re.compile(r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)", re.ASCII)
-_WORDS = re.compile(r"[^\W\d_][^\W_]*(?:[ '][^\W\d_]+)*")  # H2O is one too.
-# Times, dates and the like, which math-verify would work out as sums or quotients.
+_WORDS = re.compile(r"[^\W\d_][^\W_]*(?:[ '][^\W\d_]+)*")  # A word may contain digits, as in H2O.
+# This matches times, dates and the like, which math-verify would evaluate as sums or quotients.
 _LITERAL = re.compile(r"\d+(?::\d\d)+(?: [a-z.]+)?|\d+(?:[-/]\d+){2,}|\d+(?:[- ]\d+)+")
 _WITH_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 
@@ -26,7 +26,10 @@ def grader_name() -> str:
 
 
 def same_answer(first: str | None, second: str | None) -> bool:
-    """Give the known answer first. What takes math-verify too long is compared only as text."""
+    """Returns whether two answers are equal. Pass the known answer first.
+
+    Answers that take math-verify too long are compared only as text.
+    """
     if first is None or second is None:
         return False
     if first == second:
@@ -38,7 +41,7 @@ def same_answer(first: str | None, second: str | None) -> bool:
         return True
     if _NUMBER.fullmatch(one) and _NUMBER.fullmatch(other):
         return _same_number(*(Decimal(text.replace(",", "")) for text in (one, other)))
-    # To math-verify a word is a product of letters, in any order, and a unit is nothing.
+    # math-verify would read a word as a product of letters in any order, and would ignore a unit.
     if (_WORDS.fullmatch(one) and _WORDS.fullmatch(other)) or _differ_in_words(one, other):
         return False
     if (
@@ -52,11 +55,14 @@ def same_answer(first: str | None, second: str | None) -> bool:
 
 
 class Groups:
-    """Numbers answers so that equal ones share a number. Each is compared only with near ones."""
+    """Numbers answers so that equal answers share a number.
+
+    To save time, an answer is compared only with the groups that its `_key` does not rule out.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        self._firsts: list[str] = []  # Each group's first answer.
+        self._firsts: list[str] = []  # This has the first answer of each group.
         self._by_key: defaultdict[Hashable, list[int]] = defaultdict(list)
 
     def number_of(self, answer: str) -> int:
@@ -76,7 +82,7 @@ class Groups:
 
 
 def _key(answer: str) -> Hashable:
-    """Equal answers have equal keys. None is for an answer that may equal any other."""
+    """Returns a key that equal answers share, or None for an answer that may equal any other."""
     if len(answer) > _LONGEST_ANSWER:
         return "".join(answer.split())
     text = as_text(answer)
@@ -91,23 +97,26 @@ def _key(answer: str) -> Hashable:
 
 
 def _digits(text: str) -> tuple[str, ...]:
-    """Its numbers, and the marks between them."""
+    """Returns the text's numbers without leading zeros, and the separators between them."""
     return tuple(part.lstrip("0") for part in re.findall(r"\d+|[-:/]", text))
 
 
 def _leading_digits(values: Iterable[float]) -> frozenset[str]:
-    """Without the exponent, since 50% is both 50 and 0.5."""
+    """Returns each value's first five digits.
+
+    The exponent is dropped, as 50% is both 50 and 0.5.
+    """
     return frozenset(f"{value:.4e}".partition("e")[0] for value in values)
 
 
 def _same_number(one: Decimal, other: Decimal) -> bool:
-    """A file's 0.30000000000000004 is 0.3, but whole numbers are exact."""
+    """Compares whole numbers exactly, and others closely, so that 0.30000000000000004 is 0.3."""
     are_whole = one == one.to_integral_value() and other == other.to_integral_value()
     return one == other or (not are_whole and math.isclose(one, other, rel_tol=1e-12))
 
 
 def _differ_in_words(one: str, other: str) -> bool:
-    """Whether they have anagrams, or different units."""
+    """Returns whether the answers have different units, or words that are only anagrams."""
     words = [set(re.findall(r"(?<![\\a-z])[a-z]{4,}", text)) for text in (one, other)]
     letters = [
         {"".join(sorted(word)) for word in own}
@@ -119,7 +128,11 @@ def _differ_in_words(one: str, other: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _values(latex: str) -> list[float] | bool:
-    """The sizes of its parts. True if it has none, and False if it cannot be read in time."""
+    """Returns the absolute values of the answer's parts.
+
+    The result is True for an answer that parses but has no numeric value, and False for one that
+    cannot be parsed within the time limit.
+    """
     reply = _math_process.ask(latex)
     return reply if isinstance(reply, list) and reply else reply not in (None, False)
 

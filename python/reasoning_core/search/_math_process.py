@@ -1,6 +1,6 @@
-"""Asks a process that runs math-verify, and starts another when its time limit has ended it.
+"""Sends queries to worker processes that run math-verify, and replaces those that time out.
 
-A namespace asks one question at a time, and waits for no other namespace's.
+Each namespace has one query in progress at a time, and never waits for another namespace's.
 """
 
 import atexit
@@ -23,6 +23,8 @@ _namespace = contextvars.ContextVar("namespace", default="")
 
 
 class _Worker:
+    """One process that runs _math_worker.py. It is started on first use."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -31,7 +33,8 @@ class _Worker:
             if self._process is None or self._process.poll() is not None:
                 self._start()
             reply = self._exchange(json.dumps(answers).encode() + b"\n")
-        except BaseException:  # After Ctrl-C, its reply would be taken for the next one's.
+        # After Ctrl-C, the pending reply would be mistaken for the next query's.
+        except BaseException:
             self.stop()
             raise
         if not reply:
@@ -52,7 +55,8 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            # It finds the packages that this process finds, and SymPy orders its sets alike.
+            # The worker gets this process's import path, and a fixed hash seed so that SymPy always
+            # orders its sets in the same way.
             env=os.environ
             | {
                 "PYTHONPATH": os.pathsep.join(str(one) for one in sys.path if one),
@@ -74,17 +78,19 @@ class _Worker:
 
 
 class _Workers:
+    """A pool of workers, which keeps a few idle ones for later queries."""
+
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        """A child of os.fork() must not share its parent's pipes."""
+        """Drops all workers, since a child of os.fork() must not share its parent's pipes."""
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
         self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
 
     def ask(self, *answers: str) -> Any:
-        """None if it ran out of time or memory."""
+        """Returns a worker's reply, or None if the worker ran out of time or memory."""
         with self._lock:
             turn = self._turns.setdefault(_namespace.get(), threading.Semaphore())
         with turn:
@@ -106,6 +112,7 @@ class _Workers:
 
 @contextlib.contextmanager
 def asking_for(namespace: str) -> Iterator[None]:
+    """Attributes the queries that are made within the block to a namespace."""
     token = _namespace.set(namespace)
     try:
         yield

@@ -1,10 +1,11 @@
 """Runs math-verify in a process of its own, and guards against its false matches.
 
-It reads a JSON list of one or two answers from each line, and writes a line for each: the values
-of one answer, or whether two are the same. It imports nothing from this package.
+Each line of input is a JSON list of one or two answers. The script replies with a line that has the
+values of the one answer, or whether the two are equal. It imports nothing from this package.
 
-A signal's handler cannot interrupt a huge power, so the limit is a timer that ends the process.
-It counts processor time, so that a busy machine grades as an idle one does.
+A signal handler cannot interrupt the computation of a huge power, so the time limit is a timer that
+ends the process. The timer counts processor time, so that a busy machine grades as an idle one
+does.
 """
 
 import functools
@@ -22,13 +23,17 @@ import sympy
 
 _SECONDS = 3
 _MEMORY_BYTES = 2**31
-# math-verify compares to six decimal places, which makes all small numbers equal.
+# math-verify compares to six decimal places, which makes all small numbers equal. So values must
+# also agree within this relative tolerance.
 _RELATIVE_TOLERANCE = 1e-4
 
 
 @functools.lru_cache(maxsize=4096)
 def _parse(answer: str) -> Any:
-    """Only as LaTeX, since its other rules would take any number out of what it cannot read."""
+    """Parses the answer as LaTeX only.
+
+    math-verify's other rules would pick any number out of text that it cannot parse.
+    """
     config = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
     parsed = math_verify.parse(
         f"\\boxed{{{answer}}}", config, "no_fallback", "first_match", parsing_timeout=None
@@ -37,7 +42,7 @@ def _parse(answer: str) -> Any:
 
 
 def _evaluate(parsed: Any) -> list[Any]:
-    """Each of its parts as a number, with a fixed arbitrary value for each variable."""
+    """Evaluates each part of an expression, with a fixed arbitrary value for each variable."""
     if isinstance(parsed, sympy.Eq) and parsed.rhs.is_number and parsed.lhs.is_Symbol:
         return _evaluate(parsed.rhs)
     if isinstance(parsed, sympy.Interval):
@@ -51,16 +56,18 @@ def _evaluate(parsed: Any) -> list[Any]:
         for symbol in parsed.free_symbols
     }
     value = parsed.doit().evalf(30, subs=point)
-    complex(value)  # It raises for what is not a number. SymPy's own have the wider range.
+    # This raises unless the value is a number. The SymPy value is kept, since it has a wider range
+    # than a Python number.
+    complex(value)
     return [value]
 
 
 @functools.lru_cache(maxsize=4096)
 def _values(answer: str) -> list[Any] | None:
-    """None for what has no value, such as an inequality."""
+    """Returns the values of the answer's parts, or None if it has none, as for an inequality."""
     try:
         return _evaluate(_parse(answer))
-    except Exception:  # SymPy raises many kinds.
+    except Exception:  # SymPy raises many kinds of exception.
         return None
 
 
@@ -95,16 +102,16 @@ def _reply(answers: list[str]) -> object:
 
 
 def main() -> None:
-    logging.disable()  # It warns that its own time limit is off.
+    logging.disable()  # math-verify would warn that its own time limit is off.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if hard == resource.RLIM_INFINITY or hard > _MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, hard))
-    # Whatever a library prints must not pass for a reply.
+    # Replies go to a copy of standard output, so that nothing a library prints is taken for one.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    # The first answer builds the parser's tables, which no limit should count.
+    # The first query builds the parser's tables, so it runs here, outside the time limit.
     print(json.dumps(_reply(["\\frac{1}{2}", "0.5"])), file=replies, flush=True)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, _SECONDS)

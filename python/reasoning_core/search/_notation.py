@@ -5,7 +5,7 @@ import re
 import unicodedata
 
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-# After a number, these change its value, and so are no unit.
+# After a number, these words change its value, so they are not units.
 _MATHEMATICS = (
     r"(?:a?(?:sin|cos|tan)h?|log|ln|exp|[xyz]+|squared|cubed|dozen|halves|thirds?|\w+ths?)\b"
 )
@@ -29,7 +29,8 @@ _REWRITES = [
     (r"(?:\u221a|(?<![\\a-z])sqrt)(?:(\d+)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
     (r"^\{(.*,.*)\}$", r"\\{\1\\}"),
     (r"^(\d{1,2}):00\b", r"\1"),
-    # It knows only some units unless they are set as text, and takes some variables for units.
+    # math-verify knows only some units unless they are set as text, and it takes some variables for
+    # units. So units are set as text, and those variables are put in braces.
     (rf"(?<=[\d}}])(?:{_TRAILING_WORDS}|([ckm][glm]))(?:\^\{{?\d\}}?)?$", r"\\text{ \1\2}"),
     (r"(?<=\d)([cdhlot]|ab|bc)$", r"{\1}"),
 ]
@@ -73,6 +74,7 @@ def _as_fraction(character: re.Match[str]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def as_latex(answer: str) -> str:
+    """Returns the answer as LaTeX that math-verify reads correctly."""
     answer = re.sub(r"\d", lambda digit: str(int(digit[0])), " ".join(answer.split())).rstrip(".")
     answer = re.sub(r"[\u00bc-\u00be\u2150-\u215e]", _as_fraction, answer)
     for pattern, replacement in _REWRITES:
@@ -82,14 +84,14 @@ def as_latex(answer: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def as_text(answer: str) -> str:
-    """Without its styling, its case, or the brackets around a choice's letter."""
+    """Returns the answer in lower case, without styling or brackets around a choice's letter."""
     text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1 ", as_latex(answer))
     text = " ".join(text.casefold().split()).rstrip(".")
     return re.sub(r"^\(? ?([a-z]) ?\)$", r"\1", text)
 
 
 def unit_of(text: str) -> str | None:
-    """The last word after a plain number, in one spelling."""
+    """Returns the last word after a plain number, in a normalised spelling, or else None."""
     if not (found := _WITH_UNIT.fullmatch(text)):
         return None
     word = re.sub(r"(?<=.)s$", "", found[1].replace(".", "")).replace("tre", "ter")

@@ -1,4 +1,4 @@
-"""What can be read off the paths of a search's tree."""
+"""Functions that read facts from the paths of a search's tree."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,24 +6,28 @@ from reasoning_core import Node
 
 
 def upwards(node: Node | None) -> Iterator[Node]:
-    """The node, and then its ancestors."""
+    """Yields the node, and then its ancestors up to the root."""
     while node is not None:
         yield node
         node = node.parent
 
 
 def was_landed(end: Node) -> bool:
-    """Whether the path's last thought was closed for the model, and not by it."""
+    """Returns whether the engine closed the path's last thought, and the model did not."""
     closed = (node.thinking_end for node in upwards(end) if node.thinking_end)
     return next(closed, "natural") != "natural"
 
 
 def cost(node: Node) -> int:
+    """Returns the number of tokens that were generated for the node, including its probes."""
     return node.usage.completion_tokens + node.usage.probe_tokens
 
 
 def tokens_shared(nodes: Sequence[Node]) -> int:
-    """A path ends at each sampled node that has none below it."""
+    """Returns how many more tokens the paths would take if each were stored separately.
+
+    A path ends at each sampled node that has no sampled node below it.
+    """
     paths = dict.fromkeys(nodes, 0)
     for node in reversed(nodes):
         paths[node] = paths[node] or int(node.finish_reason is not None)

@@ -1,4 +1,4 @@
-"""What a search gives."""
+"""The result of a search."""
 
 import dataclasses
 import os
@@ -16,13 +16,15 @@ class Ending:
     node: Node
     answer: str | None
     is_landed: bool
-    """Its thought was closed for it, by a budget, the room for its answer or a governor."""
+    """This is true if a budget, the room for the answer or a governor closed the path's thought."""
     is_cut: bool
-    """It was cut off before the model had finished, as by `max_tokens`."""
+    """This is true if the path was cut off before the model had finished, as by `max_tokens`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
+    """The best path of a search, with the whole tree and what it cost."""
+
     answer: str | None
     """The final answer in `text`, if it has one."""
     text: str = dataclasses.field(repr=False)
@@ -30,26 +32,26 @@ class Result:
     path: list[Node] = dataclasses.field(repr=False)
     """The best path, from the root down."""
     tree: Tree = dataclasses.field(repr=False)
-    """It is closed, and can be read and saved."""
+    """The search's tree, which is closed but can still be read and saved."""
     scores: Mapping[Node, float] = dataclasses.field(repr=False)
     votes: Mapping[str, int] = dataclasses.field(repr=False)
-    """If the strategy counted answers, how many paths had each, the commonest first."""
+    """The number of paths with each answer, commonest first, if the strategy counted answers."""
     endings: list[Ending] = dataclasses.field(repr=False)
-    """One for each path that went on to its end."""
+    """How each path ended, for the paths that reached their end."""
     paths_landed: int
-    """Of the endings, those whose thought was closed for them."""
+    """The number of endings whose thought was landed."""
     paths_cut: int
-    """Of the endings, those that were cut off."""
+    """The number of endings that were cut off."""
     seed: int
     tokens_generated: int
-    """In all branches and probes."""
+    """The number of tokens generated in all branches and probes."""
     tokens_shared: int
-    """What the paths would have held twice or more, had they been stored apart."""
+    """The number of extra tokens that the paths would hold if each were stored separately."""
     tokens_pruned: int
-    """Those generated in branches that were pruned."""
+    """The number of tokens generated in branches that were pruned."""
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """The tree's page, with the search's answer, its scores and its best path."""
+        """Writes a page that draws the tree, with the search's answer, scores and best path."""
         _view.save(_checks.path("path", path), self._as_drawn())
 
     def _repr_html_(self) -> str:

@@ -1,4 +1,4 @@
-"""A scorer is any function from a node to a number, for the path that ends there. Higher is better.
+"""A scorer is a function that takes a node and scores the path that ends there. Higher is better.
 
 `rc.ValueHead` is one too. A scorer with a method `many(nodes)` is given a search's nodes together.
 """
@@ -21,7 +21,10 @@ def _mean(values: list[float]) -> float:
 
 
 def logprob(node: Node) -> float:
-    """The mean over the tokens that the model chose. It favours fluent text, right or wrong."""
+    """Returns the mean log-probability of the tokens that the model chose on the path.
+
+    This score favours fluent text, whether it is right or wrong.
+    """
     values = []
     for step in upwards(node):
         forced = set(step.forced_indices)
@@ -30,13 +33,16 @@ def logprob(node: Node) -> float:
 
 
 def confidence(node: Node) -> float:
-    """The mean of the path's `confidences`, which a Search always records."""
+    """Returns the mean of the path's `confidences`, which a Search always records."""
     return _mean([value for step in upwards(node) for value in step.confidences])
 
 
 @dataclass(frozen=True)
 class Judge:
-    """Asks the model itself. The score is the chance of `yes` against `no` after `prompt`."""
+    """A scorer that asks the model itself whether a path is right.
+
+    The score is the probability of `yes`, as against `no`, after the path and `prompt`.
+    """
 
     prompt: str = "\n\nIs the reasoning above correct? Answer Yes or No.\nAnswer:"
     yes: str = " Yes"
@@ -46,10 +52,14 @@ class Judge:
         return self.many([node])[0]
 
     def many(self, nodes: Sequence[Node]) -> list[float]:
-        """The questions all start before any is awaited, so that they share batches."""
+        """Scores several nodes.
+
+        All runs start before any is awaited, so that they share batches.
+        """
         asked: list[Node] = []
         try:
-            for node in nodes:  # The question belongs in the same turn, before its end.
+            # The question belongs in the same turn, so it goes before any end-of-sequence token.
+            for node in nodes:
                 is_end = node.finish_reason == "eos"
                 asked.append(node.at(len(node.token_ids) - 1) if is_end else node)
             questions = [self._ask(node) for node in asked]
@@ -60,7 +70,7 @@ class Judge:
                 node.prune()
 
     def _ask(self, node: Node) -> list[_core.Run]:
-        """The runs that score yes and no, or none if the path has filled the context."""
+        """Starts the runs that score yes and no. There are none if the path fills the context."""
         ids_of = node._family.model.continuation_ids
         try:
             words = [ids_of("the judge's prompt", self.prompt + one) for one in (self.yes, self.no)]

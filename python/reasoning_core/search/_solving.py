@@ -23,7 +23,7 @@ def solve(
     extract: Extract = extract_answer,
     **options: Unpack[Options],
 ) -> Result:
-    """`problem` is a user's message, a list of messages or token ids.
+    """Runs a strategy on `problem`, which is a user's message, a list of messages or token ids.
 
     `extract` finds the answer in a path's text, and `max_tokens` is for each whole path.
     """
@@ -40,7 +40,10 @@ def solve_many(
     extract: Extract = extract_answer,
     **options: Unpack[Options],
 ) -> list[Result]:
-    """What `solve` gives for each, in order. `concurrency` of them search at once, on threads."""
+    """Returns the result of `solve` for each problem, in order.
+
+    Up to `concurrency` searches run at once, each on a thread.
+    """
     results = dict(
         solve_as_completed(
             gen, problems, strategy, concurrency=concurrency, extract=extract, **options
@@ -60,10 +63,11 @@ def solve_as_completed(
     seeds: Sequence[int] | None = None,
     **options: Unpack[Options],
 ) -> Iteration[tuple[int, Result], None, None]:
-    """Each problem's index and result, as they come. Leaving early closes the open searches.
+    """Yields each problem's index and result, in the order in which the searches finish.
 
-    So does an error in one of them, unless `on_error` takes it, with the problem's index. `seeds`
-    has one for each problem, in place of `seed`.
+    Leaving the iteration early closes the open searches. So does an error in any search, unless
+    `on_error` is given, which is then called with the problem's index and the error. `seeds` has a
+    seed for each problem, and takes the place of `seed`.
     """
     _check_strategy(strategy)
     check_counts(concurrency=concurrency)
@@ -98,7 +102,7 @@ def solve_as_completed(
             if not running:
                 return
             done, _ = wait(running, return_when=FIRST_COMPLETED)
-            # Results first, so that a failure beside them loses none.
+            # Results are yielded before errors are raised, so that a failure loses no result.
             for future in sorted(done, key=lambda future: future.exception() is not None):
                 index, error = running.pop(future), future.exception()
                 if error is None:

@@ -13,7 +13,7 @@ _STEP_TOKENS = 256
 
 @dataclass(frozen=True)
 class Beam:
-    """Each round samples up to `width * children` steps, scores them, and prunes the worse.
+    """Each round samples up to `width * children` steps, scores them, and prunes the worse ones.
 
     `allocation` says which go on:
         "top": the best `width`, with `children` each.
@@ -68,11 +68,11 @@ class Beam:
         return search.grow(parents, self.step, _STEP_TOKENS, min_step_tokens=least)
 
     def _allocate(self, search: Search, grown: list[Node], finished: int) -> dict[Node, int]:
-        """The steps that are kept, and how many children each gets."""
+        """Returns the steps that are kept, each with the number of children that it gets."""
         score = search.scores.__getitem__
 
         def rank(node: Node) -> tuple[bool, float]:
-            """A path that was cut off takes no place from one that finished or can go on."""
+            """Ranks a path that was cut off below every path that finished or can continue."""
             return not search.is_cut(node), score(node)
 
         if self.allocation == "dvts":
@@ -95,7 +95,10 @@ class Beam:
 
 
 def _share_out(total: int, scores: list[float], softness: float) -> list[int]:
-    """For scores that fall. Rounding the running sum hands out exactly `total`."""
+    """Divides `total` among scores, in proportion to their softmax.
+
+    The scores must be in descending order. Rounding the running sum hands out exactly `total`.
+    """
     weights = [1 if one == scores[0] else math.exp((one - scores[0]) / softness) for one in scores]
     ends = [round(total * sum(weights[: i + 1]) / sum(weights)) for i in range(len(weights))]
     return [end - start for start, end in zip([0, *ends], ends, strict=False)]

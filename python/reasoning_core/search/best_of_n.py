@@ -1,4 +1,4 @@
-"""Best of N."""
+"""Best-of-N sampling."""
 
 from dataclasses import KW_ONLY, dataclass
 

@@ -8,10 +8,10 @@ from reasoning_core.search import Search, check_counts
 
 @dataclass(frozen=True)
 class Debate:
-    """`agents` answer, read each other's answers, and answer again, `rounds` times in all.
+    """Has `agents` answer, read each other's answers, and answer again, for `rounds` in all.
 
-    It ends early if they agree, or if the context is full. The last round's majority wins. In
-    `prompt`, "{answers}" stands for what the others said.
+    The debate ends early if the agents agree, or if the context is full. The last round's majority
+    wins. In `prompt`, "{answers}" stands for what the other agents said.
     """
 
     agents: int = 3

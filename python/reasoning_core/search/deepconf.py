@@ -9,11 +9,12 @@ from reasoning_core.search import Search, check_counts, check_range
 
 @dataclass(frozen=True)
 class DeepConf:
-    """A sample's score is its lowest mean confidence over `window` tokens, and its vote's weight.
+    """A vote that is weighted by confidence, and that prunes samples with little of it.
 
-    The best `keep` of the first `warmup` samples set a threshold. Later ones, `batch` at a time and
-    `n` in all, are pruned when they fall below it. It ends once an answer has `consensus` of the
-    weight.
+    A sample's score is its lowest mean confidence over `window` tokens, and is also the weight of
+    its vote. The best share `keep` of the first `warmup` samples sets a threshold. Later samples
+    are drawn `batch` at a time, up to `n` in all, and are pruned when they fall below that
+    threshold. The search ends once an answer has the share `consensus` of the weight.
     """
 
     n: int = 64
@@ -32,7 +33,8 @@ class DeepConf:
     def __call__(self, search: Search) -> Node:
         samples = search.sample(min(self.warmup, self.n))
         search.score(samples, self._score)
-        # A path that runs on until it is cut off is often very confident, and must not set the bar.
+        # A path that runs on until it is cut off is often very confident, so it must not set the
+        # threshold.
         whole = [one for one in samples if not search.is_cut(one)] or samples
         ranked = sorted((search.scores[one] for one in whole), reverse=True)
         threshold = ranked[max(1, round(self.keep * len(ranked))) - 1]

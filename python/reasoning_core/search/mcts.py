@@ -16,12 +16,17 @@ _MOST_STAGES = 8
 
 @dataclass(eq=False)
 class _State:
+    """The statistics that MCTS keeps for one node of the tree."""
+
     node: Node
     parent: _State | None
     children: list[_State] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)  # Of every evaluation at or below it.
-    leaves: int = 0  # At or below it, that can still be expanded.
-    pending: int = 0  # Chosen in this round. They count as visits, which spreads a batch out.
+    # These are the scores of all evaluations at or below this state.
+    values: list[float] = field(default_factory=list)
+    leaves: int = 0  # This counts the leaves at or below this state that can be expanded.
+    # This counts the leaves at or below this state that were chosen in this round. They count as
+    # visits (a virtual loss), which spreads a batch over the tree.
+    pending: int = 0
 
     def upwards(self) -> Iterator[_State]:
         state: _State | None = self
@@ -30,7 +35,7 @@ class _State:
             state = state.parent
 
     def close(self) -> None:
-        """Takes a leaf out of those that can be chosen."""
+        """Removes this leaf from those that can be chosen."""
         for state in self.upwards():
             state.leaves -= 1
 
@@ -43,8 +48,9 @@ class MCTS:
     score. The best finished path wins.
 
     A step ends at the text `step`, or after `step_tokens`. By default the rounds are spread over
-    the whole thought, whose length the finished paths show. They fall into up to eight stages. A
-    step is then at least a stage long, and leaves that are more than a stage behind are given up.
+    the whole thought, whose length is estimated from the finished paths. The rounds are divided
+    into up to eight stages, and each stage has its share of that length. A step is then at least
+    one stage long, and leaves that are more than a stage behind are given up.
     """
 
     rounds: int = 8
@@ -68,7 +74,8 @@ class MCTS:
         root = _State(search.root, None, leaves=1)
         finished: list[Node] = []
         if self.step_tokens is None and not self.rollouts:
-            finished += search.grow([search.root])  # Nothing else would show a path's length.
+            # Without rollouts, only this path shows how long a path is.
+            finished += search.grow([search.root])
         stages = min(self.rounds, _MOST_STAGES)
         for done in range(self.rounds):
             stage_tokens = self._stage_tokens(search, finished, stages)
@@ -90,14 +97,20 @@ class MCTS:
         return search.best(finished or [search.root], self.scorer)
 
     def _stage_tokens(self, search: Search, finished: list[Node], stages: int) -> int:
-        """The first stage has only short steps, since no path has finished before it."""
+        """Returns the length of a stage, or 0 with a fixed `step_tokens`.
+
+        The length is also 0 until a path has finished, so the first stage has only short steps.
+        """
         if self.step_tokens is not None or not finished:
             return 0
         return statistics.median_low(map(search.length, finished)) // max(stages - 1, 2)
 
     @staticmethod
     def _select(root: _State, exploration: float) -> _State:
-        """Takes a leaf out of those that can be chosen. Values are scaled to those seen so far."""
+        """Chooses a leaf by UCT, and removes it from those that can be chosen.
+
+        Values are normalised to the range of those seen so far.
+        """
         finite = [value for value in root.values if math.isfinite(value)] or [0]
         low, high = min(finite), max(finite)
 
@@ -117,7 +130,7 @@ class MCTS:
         return leaf
 
     def _expand(self, search: Search, leaves: list[_State], least: int) -> list[_State]:
-        """Of equal steps, only the first is kept."""
+        """Samples the children of each leaf. If siblings are equal, only the first is kept."""
         parents = [leaf for leaf in leaves for _ in range(self.children)]
         most = self.step_tokens or least + _STEP_TOKENS
         nodes = [leaf.node for leaf in parents]

@@ -8,7 +8,7 @@ from reasoning_core.search import Search, check_counts
 
 @dataclass(frozen=True)
 class Vote:
-    """The commonest answer of `n` samples. Of equally common ones, the first to appear wins.
+    """Takes the commonest answer of `n` samples. In a tie, the answer that appeared first wins.
 
     With `early_stop`, it samples in waves and leaves out those that could not change the winner.
     """
@@ -24,7 +24,8 @@ class Vote:
         samples: list[Node] = []
         groups: list[list[Node]] = []
         while left := self.n - len(samples):
-            # An answer from a path that was cut off yields to any that is finished later.
+            # Paths that were cut off are not counted, since any path that finishes later outranks
+            # them.
             votes = [len(group) for group in groups if not search.is_cut(group[0])]
             wave = _fewest_to_settle(votes, left) if self.early_stop else left
             if wave == 0:
@@ -35,9 +36,10 @@ class Vote:
 
 
 def _fewest_to_settle(votes: list[int], left: int) -> int:
-    """How many of the `left` votes have to go to the leader before nobody can overtake it."""
+    """Returns how many of the `left` votes the leader needs before nobody can overtake it."""
     lead = max(votes, default=0)
     leader = votes.index(lead) if votes else 0
-    # An earlier answer would win a tie. One that has not appeared yet stands at 0.
+    # An answer that appeared before the leader would win a tie. An answer that has not appeared yet
+    # has 0 votes.
     rival = max([0, *(count + 1 for count in votes[:leader]), *votes[leader + 1 :]])
     return max(0, (rival + left - lead + 1) // 2)
