@@ -1,7 +1,8 @@
-"""Arranges a chat so that its template loses no message.
+"""Rearranges a chat so that its template loses no message.
 
-Many templates read only one system message, and drop roles that they do not know. To see what one
-does, the chat is written once with a mark after each message's text.
+Many templates read only one system message, and drop roles that they do not know. To find out what
+a template does, the chat is rendered on trial with a numbered mark after each message's text. A
+mark that is missing from the output shows which message was dropped.
 """
 
 import re
@@ -17,14 +18,20 @@ _NUMBERED_MARK = re.compile(rf"{MARK}(\d+)m")
 
 
 class _Trial(NamedTuple):
+    """The result of rendering a chat with marks. `is_whole` is true if no message was lost."""
+
     text: str
     is_whole: bool
     lost: Collection[int]
-    """The places of the messages that the template dropped, or may have refused."""
+    """The indices of the messages that the template dropped, or may have refused."""
 
 
 def arrange(chat: Chat, write: Callable[[Chat], str]) -> tuple[Chat, str]:
-    """The first arrangement that is written whole, or else `chat`; and its text with marks."""
+    """Returns the first arrangement of the chat that loses no message, and its text with marks.
+
+    It tries the chat as given, then with one merged system message, and then with the lost messages
+    turned into the user's. If all three lose a message, it returns the chat as given.
+    """
     as_given = _try(chat, write)
     if as_given.is_whole:
         return chat, as_given.text
@@ -37,6 +44,7 @@ def arrange(chat: Chat, write: Callable[[Chat], str]) -> tuple[Chat, str]:
 
 
 def after_messages(marked: str) -> str:
+    """Returns the part of a marked text that follows the last message."""
     return _NUMBERED_MARK.split(marked)[-1]
 
 
@@ -44,7 +52,8 @@ def _try(chat: Chat, write: Callable[[Chat], str]) -> _Trial:
     marked, needed = list(chat), set()
     for place, message in enumerate(chat):
         content, is_answer = message.get("content"), message["role"] == "assistant"
-        # Templates treat an empty answer differently, and drop earlier thinking on purpose.
+        # Answers are not required to appear, since templates drop earlier thinking on purpose. An
+        # empty answer gets no mark, since templates treat it differently.
         if isinstance(content, str) and (content or not is_answer):
             marked[place] = message | {"content": f"{content}{MARK}{place}m"}
             needed |= set() if is_answer else {place}
@@ -57,7 +66,7 @@ def _try(chat: Chat, write: Callable[[Chat], str]) -> _Trial:
 
 
 def _instructions(chat: Chat) -> list[int]:
-    """The places of its system and developer messages."""
+    """Returns the indices of the chat's system and developer messages."""
     return [
         place
         for place, message in enumerate(chat)
@@ -66,7 +75,7 @@ def _instructions(chat: Chat) -> list[int]:
 
 
 def _with_one_system_message(chat: Chat) -> Chat:
-    """All its instructions, in order, at its start."""
+    """Merges all system and developer messages, in order, into one at the start of the chat."""
     places = _instructions(chat)
     if not places:
         return chat
@@ -76,7 +85,7 @@ def _with_one_system_message(chat: Chat) -> Chat:
 
 
 def _as_the_user_s(chat: Chat, places: Collection[int]) -> Chat:
-    """The messages at `places` become the user's, and join one of the user's beside them."""
+    """Turns the messages at `places` into user messages, and merges them with adjacent ones."""
     arranged: Chat = []
     for place, message in enumerate(chat):
         moved = {"role": "user", "content": message["content"]} if place in places else message

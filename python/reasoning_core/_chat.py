@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them."""
+"""Renders chat templates in the same way as transformers does."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ from ._quoting import Quoting
 from ._tokenizer import Tokenizer
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# A template may write an argument once for each message.
+# This limits a template's output, since a template may repeat an argument for each message.
 _MOST_CHARACTERS = 2**24
 _LONGEST_TOKEN = 256
 _CONTINUE_HERE = f"{_arranging.MARK}here"
@@ -30,15 +30,15 @@ _EARLIER_TURN = [{"role": "user", "content": "?"}, {"role": "assistant", "conten
 
 
 class Rendered(NamedTuple):
-    """A template's output, still quoted."""
+    """A template's output, whose control tokens from messages are still quoted (see _quoting)."""
 
     text: str
     turn: str
-    """Its end, after the messages, which is the start of the model's own turn."""
+    """The part of the text that follows the messages, and so starts the model's own turn."""
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks text for training. Here it only renders its body."""
+    """Supports `{% generation %}`, which marks text for training, by rendering only its body."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -55,7 +55,7 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(
     value: object, ensure_ascii: bool = False, indent: int | None = None, **more: Any
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    """Replaces Jinja's tojson, which escapes HTML and sorts keys, unlike what models trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
 
 
@@ -70,7 +70,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _is_text_in_parts(content: object) -> bool:
-    """OpenAI's form, which most templates of text models refuse or drop."""
+    """Returns whether content is OpenAI's list of text parts, which most templates mishandle."""
     return isinstance(content, list) and all(
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     )
@@ -93,7 +93,7 @@ def _prepare_message(message: object) -> dict[str, Any]:
 
 
 def _check_tools_are_in(text: str, tools: Sequence[object]) -> None:
-    """By their names, where these are plain enough to be written as they are."""
+    """Raises if a tool's name is not in the text. Names that may have been escaped are skipped."""
     functions = (tool.get("function", tool) for tool in tools if isinstance(tool, dict))
     names = (str(function.get("name", "")) for function in functions if isinstance(function, dict))
     if any(name.isascii() and name.isidentifier() and name not in text for name in names):
@@ -119,6 +119,8 @@ def _find_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
 
 
 class ChatTemplate:
+    """A model's chat templates, which are compiled on first use and run in a sandbox."""
+
     def __init__(self, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
         self._folder = folder
         self._sources = _find_templates(folder, config)
@@ -155,7 +157,11 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[object], tools: object, arguments: object, after_answer: bool
     ) -> Rendered:
-        """With `after_answer`, only what follows an answer, which is never tokenised again."""
+        """Renders the messages, rearranged if the template would otherwise lose any.
+
+        With `after_answer`, the messages continue an earlier answer, and the result has only the
+        text that follows that answer. The answer itself is never tokenised again.
+        """
         if not messages:
             raise ArgumentError("the list of messages is empty")
         quote = self.quoting.quoter()
@@ -190,7 +196,11 @@ class ChatTemplate:
     def _variables(
         self, tools: object, arguments: object, quote: Callable[[Any, str], Any]
     ) -> dict[str, Any]:
-        """A template is a stranger's code, so it gets plain copies and no object to call."""
+        """Returns the template's variables.
+
+        A template is untrusted code, so it gets plain copies of the values and no object that it
+        could call.
+        """
         if not isinstance(arguments, Mapping):
             _checks.wrong_type("chat_template_kwargs", "a dict", arguments)
         if tools is not None:

@@ -1,4 +1,4 @@
-"""Checks of arguments' types. Ranges are the core's to check, once a value fits its C++ type."""
+"""Checks the types of arguments. The core checks a value's range once it fits its C++ type."""
 
 import difflib
 import numbers
@@ -24,7 +24,7 @@ def wrong_type(name: str, expected: str, value: object) -> NoReturn:
 
 
 def hint(name: str, known: Collection[str]) -> str:
-    """For a name that is not among the known ones."""
+    """Returns a sentence that suggests the closest known name, or else lists all known names."""
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Known: {', '.join(sorted(known))}."
 
@@ -78,7 +78,7 @@ def text(name: str, value: object) -> str:
 
 
 def api_key(name: str, value: object) -> str:
-    """No message quotes it."""
+    """Checks an API key. The error never quotes the key, which is a secret."""
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
         raise ArgumentError(f"{name} must be printable ASCII, without spaces, and not empty")
     return value
@@ -97,7 +97,7 @@ def choice(name: str, value: object, *allowed: str) -> str:
 
 
 def path(name: str, value: object) -> bytes:
-    """In the file system's encoding, with ~ expanded."""
+    """Returns the path in the file system's encoding, with ~ expanded."""
     if not isinstance(value, str | os.PathLike):
         wrong_type(name, "a path", value)
     encoded = os.fsencode(os.path.expanduser(value))  # noqa: PTH111, which would turn "" into ".".
@@ -111,7 +111,7 @@ def optional(check: Callable[[str, Any], _T], name: str, value: object) -> _T | 
 
 
 def device(value: object) -> str:
-    """The core checks it too, but only after a download."""
+    """Checks a device's name early, since the core checks it only after the model's download."""
     name = text("device", value)
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
         raise ArgumentError(
@@ -142,7 +142,7 @@ def token_ids(name: str, value: object, expected: str = "a list of token ids") -
 
 
 def plain(name: str, value: object, depth: int = 0) -> Any:
-    """A copy in JSON's types."""
+    """Returns a deep copy that has only JSON's types, and raises if the value has any other."""
     if depth > _MAX_NESTING:
         raise ArgumentError(f"{name} nests deeper than the limit of {_MAX_NESTING} levels")
     if isinstance(value, Mapping):
@@ -157,7 +157,7 @@ def plain(name: str, value: object, depth: int = 0) -> Any:
 
 
 def size(name: str, value: object) -> int:
-    """Bytes, from a number or from text such as "2GiB" or "500 mb"."""
+    """Returns a number of bytes, given as a number or as text such as "2GiB" or "500 mb"."""
     if isinstance(value, str):
         match = _SIZE.fullmatch(value)
         if not match:

@@ -1,4 +1,4 @@
-"""Compiles grammars for one engine, within limits of time and memory, and keeps the recent ones."""
+"""Compiles grammars for one engine, within limits of time and memory, and caches the results."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 from . import _core
 from ._errors import ArgumentError, Error, missing_extra
 
-_Key = tuple[str, str]  # A namespace with its salt, and a grammar.
+_Key = tuple[str, str]  # A cache key is a namespace, including its salt, and the text of a grammar.
 _MOST_TEXT_BYTES = 2**18
 _TRIAL_SECONDS = 1
 _TRIAL_BYTES = 2**27
@@ -32,20 +32,23 @@ class Constraints:
         self._library = str(_lib.__file__)
         self._compiler = _core.GrammarCompiler(engine, os.fsencode(self._library))
         self._lock = threading.Lock()
-        # By namespace, so that timing tells one nothing about another's schemas. A refusal is kept
-        # too, as its reason, since clients try again.
+        # The cache is keyed by namespace, so that timing tells a tenant nothing about another
+        # tenant's schemas. A refused grammar is cached too, as the reason for refusing it, since
+        # clients retry.
         self._recent: OrderedDict[_Key, tuple[_core.Constraint | str, int]] = OrderedDict()
         self._bytes = 0
         self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
 
     def of(self, lark: str, namespace: str) -> _core.Constraint:
+        """Returns the compiled grammar, from the cache if possible, or raises ArgumentError."""
         if len(lark.encode()) > _MOST_TEXT_BYTES or "\0" in lark:
             raise ArgumentError("a schema or a grammar has at most 256 KiB, and no zero byte")
         key, tenant = (namespace, lark), namespace.partition("\0")[0]
         if (found := self._find(key)) is None:
             with self._lock:
                 turn = self._turns.setdefault(tenant, threading.Semaphore())
-            with turn:  # A namespace keeps at most one processor busy with this.
+            # Each namespace compiles one grammar at a time, so it keeps at most one processor busy.
+            with turn:
                 found = self._find(key) or self._compile(key, tenant)
         if isinstance(found, str):
             raise ArgumentError(f"cannot enforce this schema or grammar: {found}")
@@ -73,7 +76,10 @@ class Constraints:
         return made
 
     def _try(self, lark: str) -> tuple[str, int]:
-        """The grammar that is to be compiled here, and about the bytes that it will take."""
+        """Compiles the grammar on trial in a child process, which has limits of time and memory.
+
+        Returns the grammar that this process should compile, and an estimate of its size in bytes.
+        """
         script = Path(__file__).with_name("_grammar_trial.py")
         command = [sys.executable, "-I", "-S", script, self._library, _TRIAL_SECONDS, _TRIAL_BYTES]
         done = subprocess.run(list(map(str, command)), input=lark.encode(), capture_output=True)

@@ -1,4 +1,4 @@
-"""The exceptions. The extension looks them up here by name."""
+"""The package's exceptions. The C++ extension looks them up in this module by name."""
 
 
 class Error(Exception):
@@ -58,7 +58,10 @@ class MissingExtraError(Error, ImportError):
 
 
 def missing_extra(feature: str, extra: str, cause: ModuleNotFoundError) -> MissingExtraError:
-    """It names the extra's own packages, since installing ours again would compile it again."""
+    """Returns the error for a missing extra, with the pip command that installs it.
+
+    The command names the extra's packages, since reinstalling this package would recompile it.
+    """
     import shlex
     from importlib import metadata
 

@@ -1,4 +1,4 @@
-"""Reads small files: those of a model's folder, and those that users write."""
+"""Reads text files, both those in a model's folder and those that users write."""
 
 import json
 from pathlib import Path
@@ -30,7 +30,7 @@ def read_user_file(path: Path) -> str:
 
 
 def read_text(path: Path) -> str:
-    """Without a byte-order mark, and with Windows line ends turned into newlines."""
+    """Reads a model's UTF-8 file. A byte-order mark is dropped, and line ends become newlines."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -40,7 +40,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Reads a model's JSON object. The result is empty if there is no such file."""
     if not path.exists():
         return {}
     try:
@@ -53,7 +53,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json over special_tokens_map.json, with named tokens as plain strings."""
+    """Merges tokenizer_config.json over special_tokens_map.json, with tokens as plain strings."""
     config = read_json(folder / "special_tokens_map.json")
     for key, value in read_json(folder / "tokenizer_config.json").items():
         if value is not None:

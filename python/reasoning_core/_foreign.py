@@ -1,4 +1,4 @@
-"""What other engines' options are called here."""
+"""Advice for users who pass an option of another engine, keyed by that option's name."""
 
 from collections.abc import Mapping
 

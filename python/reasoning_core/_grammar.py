@@ -1,4 +1,4 @@
-"""JSON schemas as grammars, in llguidance's dialect of Lark."""
+"""Turns JSON schemas into grammars, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Mapping
@@ -12,9 +12,10 @@ _SPACE_IN_JSON = r"( |\n[ \t]{0,32})"
 
 
 def json_rule(schema: object, *, lenient: bool = False, name: str = "the schema") -> str:
-    """What stands after a rule's colon, alone on that line.
+    """Returns the body of a Lark rule that matches the schema. It must be alone on its line.
 
-    If `lenient`, what cannot be enforced is left out. Otherwise it is refused, under `name`.
+    If `lenient`, keywords that cannot be enforced are left out. Otherwise the schema is refused,
+    and the error calls it `name`.
     """
     if not isinstance(schema, Mapping):
         _checks.wrong_type("a JSON schema", "a dict, such as Model.model_json_schema()", schema)
@@ -28,7 +29,10 @@ def json_rule(schema: object, *, lenient: bool = False, name: str = "the schema"
 
 
 def from_gbnf(text: str) -> str:
-    """llama.cpp's form. It is translated as it is compiled, where the time for that has a limit."""
+    """Wraps a grammar in GBNF, which is llama.cpp's format.
+
+    The translation to Lark happens later, in the trial process, where it has a time limit.
+    """
     return f"start: %gbnf {json.dumps(text)}"
 
 

@@ -2,9 +2,11 @@
 
 Nothing can interrupt llguidance while it compiles, and a short pattern can keep it busy for hours.
 
-The arguments are llguidance's library, the seconds and the bytes. It reads a grammar, and writes
-a JSON object: either "error", or "bytes" and the "grammar" without what lenient schemas had to give
-up. It imports nothing from this package, and little else, so that it starts quickly.
+The script's arguments are the path of llguidance's library, the time limit in seconds and the
+memory limit in bytes. It reads a grammar from standard input, and prints a JSON object. That object
+has either "error", or "bytes" and "grammar", which is the input without the keywords that lenient
+schemas had to give up. The script imports nothing from this package, and little else, so that it
+starts quickly.
 """
 
 import importlib.machinery
@@ -19,20 +21,21 @@ import types
 from collections.abc import Callable, Iterator
 
 Schema = dict[str, object]
-Check = Callable[[str], str]  # From a grammar to its fault, or to nothing if it has none.
+# A check takes a grammar, and returns its error message, which is empty for a valid grammar.
+Check = Callable[[str], str]
 
 _JSON_RULE = re.compile(r"^(\w+: %json )(\{.*\})$", re.MULTILINE)
 _GBNF_RULE = re.compile(r'^(\w+: )%gbnf (".*")$', re.MULTILINE)
 _HAS_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _HAS_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf")
-# These cannot be judged apart from the rest of the schema.
+# These keywords cannot be checked apart from the rest of the schema.
 _NEEDS_THE_REST = ("$ref", "oneOf")
 # llguidance recurses along chains of references, with no limit but the stack.
 _LEAST_STACK, _STACK_FOR_EACH_BYTE = 2**23, 2048
 
 
 def _subschemas(schema: object, place: str = "#") -> Iterator[tuple[str, Schema]]:
-    """The schema and all those within it, each with its JSON pointer."""
+    """Yields the schema and every schema within it, each after its JSON pointer."""
     if isinstance(schema, list):
         for index, item in enumerate(schema):
             yield from _subschemas(item, f"{place}/{index}")
@@ -49,13 +52,19 @@ def _subschemas(schema: object, place: str = "#") -> Iterator[tuple[str, Schema]
 
 
 def _fault_of(schema: Schema, check: Check) -> str:
-    """A part that allows nothing is no fault, since the whole may do without it."""
+    """Returns why llguidance refuses the schema, or an empty string if it accepts it.
+
+    An unsatisfiable schema counts as accepted, since the schema around it may not need that part.
+    """
     fault = check(f"start: %json {json.dumps(schema)}")
     return "" if "Unsatisfiable" in fault else fault.rpartition("JSON schema: ")[2]
 
 
 def _faulty_keywords(schema: Schema, check: Check) -> Iterator[tuple[str, str]]:
-    """Of this one level, with the reasons. Each is tried with the sound ones before it."""
+    """Yields each keyword at this level of the schema that cannot be enforced, with the reason.
+
+    Each keyword is tried together with the accepted keywords before it.
+    """
     own = {
         keyword: dict.fromkeys(value, True)
         if keyword in _HAS_SCHEMAS_BY_NAME and isinstance(value, dict)
@@ -74,7 +83,7 @@ def _faulty_keywords(schema: Schema, check: Check) -> Iterator[tuple[str, str]]:
 
 
 def _faulty_one_of(root: Schema, check: Check) -> Iterator[tuple[str, str]]:
-    """The places of the oneOf whose branches may overlap, with the reasons."""
+    """Yields the JSON pointer of each oneOf whose branches may overlap, with the reason."""
     shared = {name: root[name] for name in ("$defs", "definitions") if name in root}
     for place, schema in reversed(list(_subschemas(root))):
         if "oneOf" in schema and "oneOf" in _fault_of(schema | shared, check):
@@ -82,7 +91,7 @@ def _faulty_one_of(root: Schema, check: Check) -> Iterator[tuple[str, str]]:
 
 
 def _fitted(root: Schema, check: Check) -> Schema:
-    """Takes what cannot be enforced out of a lenient schema, and refuses it in a strict one."""
+    """Removes what cannot be enforced from a lenient schema, or raises for a strict schema."""
     settings = root.get("x-guidance")
     is_lenient = isinstance(settings, dict) and settings.get("lenient")
 
@@ -95,7 +104,8 @@ def _fitted(root: Schema, check: Check) -> Schema:
             if not is_lenient or keyword == "type":  # A wrong type is a mistake in any schema.
                 refuse(keyword, place, reason)
             del schema[keyword]
-            if keyword == "patternProperties":  # Its keys would now count as additional ones.
+            # The keys that it matched would count as additional properties once it is gone.
+            if keyword == "patternProperties":
                 schema.pop("additionalProperties", None)
     for place, reason in () if is_lenient else _faulty_one_of(root, check):
         refuse("oneOf", place, reason)
@@ -103,7 +113,7 @@ def _fitted(root: Schema, check: Check) -> Schema:
 
 
 def _as_lark(gbnf: str, library: types.ModuleType) -> str:
-    import runpy  # Here, since few grammars need it.
+    import runpy  # It is imported here, since few grammars need it.
 
     folder = str(library.__file__).rpartition("/")[0]
     translate = runpy.run_path(f"{folder}/gbnf_to_lark.py")["gbnf_to_lark"]
@@ -120,8 +130,10 @@ def _resident_bytes() -> int:
 
 
 def _judge(grammar: str, library: types.ModuleType) -> dict[str, object]:
+    """Compiles the grammar, and returns the JSON object that the script prints."""
+
     def check(text: str) -> str:
-        # After the cause, a message quotes the grammar.
+        # llguidance's message quotes the grammar after the cause, and only the cause is kept.
         fault: str = library.LLMatcher.validate_grammar(text)
         return " ".join(re.split(r"\n +\d+ \| ", fault)[0].split())
 
@@ -130,7 +142,8 @@ def _judge(grammar: str, library: types.ModuleType) -> dict[str, object]:
         return rule[0] if is_sound else rule[1] + json.dumps(_fitted(json.loads(rule[2]), check))
 
     tokenizer = library.LLTokenizer("byte")
-    library.LLMatcher(tokenizer, 'start: %json {"pattern": "a"}')  # What is made once is made now.
+    # This first matcher makes the library's one-time allocations, so they are not counted.
+    library.LLMatcher(tokenizer, 'start: %json {"pattern": "a"}')
     before = _resident_bytes()
     try:
         grammar = _GBNF_RULE.sub(
@@ -155,7 +168,7 @@ def main(path: str, seconds: str, most_bytes: str) -> None:
     if hard == resource.RLIM_INFINITY or hard > stack + int(most_bytes):
         resource.setrlimit(resource.RLIMIT_DATA, (stack + int(most_bytes), hard))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # The timer counts processor time, so that a busy machine judges as an idle one does.
+    # The timer counts processor time, so that a busy machine gives the same verdict as an idle one.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     signal.setitimer(signal.ITIMER_PROF, float(seconds))

@@ -11,7 +11,7 @@ from ._errors import ArgumentError, Error, ModelError, ModelNotFoundError
 from ._files import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# In a page's address, or before a slash, a tag or a revision.
+# This finds a hub id within a web address, or before a trailing slash, tag or revision.
 _ID_WITHIN = re.compile(
     r"(?:(?:https?://)?(?:huggingface|hf)\.co/|hf://)?(?P<id>(?!\w+\.co/)\w[\w.-]*/\w[\w.-]*)"
     r"(?:/|[:@?].*|/(?:tree|blob|resolve)/.*)?"
@@ -27,12 +27,13 @@ _SETTINGS = (
 
 
 def resolve(model: str | os.PathLike[str], argument: str = "model") -> Path:
+    """Returns the local folder for a path or a hub id. Errors call the value `argument`."""
     if not isinstance(model, str | os.PathLike):
         _checks.wrong_type(argument, "a hub id or a folder", model)
     name = os.fsdecode(model)
     if not name or "\0" in name:
         raise ArgumentError(f"{argument} must be a hub id or a folder, got {name!r}")
-    # The os.path functions answer False where pathlib's raise, as for a name that is too long.
+    # The os.path functions return False where pathlib's raise, as for a name that is too long.
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
         return Path(path)
@@ -63,7 +64,7 @@ def _shards(folder: Path) -> list[str]:
 
 
 def _find_cached(hub_id: str) -> Path | None:
-    """A download that can be run, found without the network."""
+    """Returns the cached folder of a model if it has enough to run. It uses no network."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(hub_id, "config.json")
@@ -77,12 +78,16 @@ def _find_cached(hub_id: str) -> Path | None:
 
 
 def _is_head(folder: Path) -> bool:
-    """An EAGLE-3 head, which has no tokenizer or settings of its own."""
+    """Returns whether the folder holds an EAGLE-3 head, which has no tokenizer or settings."""
     return _core.is_eagle_config(os.fsencode(folder / "config.json"))
 
 
 def _has_settings(folder: Path) -> bool:
-    """If not, another program may have fetched only a part, and the hub is asked for the rest."""
+    """Returns whether the folder has the tokenizer's settings, a template and sampling defaults.
+
+    If it does not, another program may have downloaded only a part of the model, so the caller asks
+    the hub for the rest.
+    """
     config = read_json(folder / "tokenizer_config.json")
     has_template = "chat_template" in config or (folder / "chat_template.jinja").exists()
     return bool(config) and has_template and (folder / "generation_config.json").exists()
@@ -114,9 +119,11 @@ def _download(hub_id: str) -> Path:
             "model, and give that folder."
         )
     config = Path(hf_hub_download(hub_id, "config.json"))
-    _core.check_config(os.fsencode(config))  # Before gigabytes are fetched for nothing.
+    # An unsupported model is refused here, before gigabytes of weights are downloaded.
+    _core.check_config(os.fsencode(config))
     folder = config.parent
-    # A snapshot's folder is named after its commit, which keeps all the files of one version.
+    # A snapshot's folder is named after its commit. Asking for that commit keeps all the files at
+    # the same version.
     for file in _small_files(available):
         hf_hub_download(hub_id, file, revision=folder.name)
     for file in [_WEIGHTS] if _WEIGHTS in available else _shards(folder):
@@ -139,13 +146,13 @@ def _explain(hub_id: str, error: Exception) -> str:
 
 
 def _guess(name: str) -> str:
-    """A sentence, after a space, on what may have been meant. Empty if nothing suggests itself."""
+    """Returns a space and a sentence on what the user may have meant, or else an empty string."""
     from huggingface_hub import constants
 
     if "gguf" in name.lower():
         return " GGUF is not read."
     if os.path.isdir(name.partition("/")[0]):  # noqa: PTH112
-        return ""  # A folder was meant.
+        return ""  # The user meant a folder, so no advice about hub ids would help.
     if (within := _ID_WITHIN.fullmatch(name.strip())) and within["id"] != name:
         return f" Did you mean {within['id']}?"
     stored = Path(constants.HF_HUB_CACHE).glob("models--*--*")

@@ -1,4 +1,4 @@
-"""A loaded model: the core's engine, and the means to turn prompts into ids for it."""
+"""A loaded model: the core's engine, with the tokenizer and template that make its prompts."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ if TYPE_CHECKING:
 
 Tokens = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-# A long text is counted in pieces of so many characters. A cut adds at most a few tokens.
+# The tokens of a long text are counted in pieces of _PIECE characters. Cutting the text adds at
+# most _TOKENS_FROM_CUT tokens for each piece.
 _PIECE = 2**15
 _TOKENS_FROM_CUT = 64
 
 
 class ChatIds(list[int]):
-    """A templated chat's ids. The first `history` are its messages, where a marker is only text.
+    """The token ids of a templated chat, which remember where the chat's messages end.
 
-    They keep that when they are passed back as a prompt, which the ids alone could not always tell.
+    The first `history` ids are the messages, in which a thinking marker is only text. The count
+    survives when a user passes the ids back as a prompt. It cannot always be told from the ids.
     """
 
     history = 0
@@ -44,7 +46,11 @@ def refuse_template_options(options: Mapping[str, Any]) -> None:
 
 
 def _close(engine: _core.Engine) -> None:
-    """The garbage collector may run on a thread that the engine would wait for."""
+    """Closes the engine when its Model is collected.
+
+    The garbage collector may run on a thread that is calling the remote store. The engine waits for
+    those threads as it closes, so in that case another thread closes it.
+    """
     if _core.is_in_store_call():
         threading.Thread(target=engine.close, daemon=False).start()
     else:
@@ -52,7 +58,10 @@ def _close(engine: _core.Engine) -> None:
 
 
 class Model:
-    """The Generator, its trees and its runs share this. The engine closes when the last lets go."""
+    """The state that a Generator shares with its trees and runs.
+
+    The engine closes when the last of them is gone.
+    """
 
     def __init__(self, folder: Path, engine: _core.Engine) -> None:
         self.engine = engine
@@ -77,7 +86,7 @@ class Model:
     def checked_text(self, name: str, value: object, most: int | None) -> str:
         """Refuses a text that is sure to have more than `most` tokens, without tokenising it all.
 
-        A tokenizer takes hundreds of bytes for each token.
+        This bounds memory, since a tokenizer takes hundreds of bytes for each token.
         """
         text = _checks.text(name, value)
         if most is None or len(text) <= max(most, _PIECE):
@@ -91,7 +100,10 @@ class Model:
         return text
 
     def too_long(self, name: str, tokens: object, most: int) -> CapacityError:
-        """For the context, it has OpenAI's words, which clients look for."""
+        """Returns the error for a long text.
+
+        For the context's limit, the message uses OpenAI's wording, which clients look for.
+        """
         limit = (
             "This model's maximum context length" if most == self.context_length else "The limit"
         )
@@ -100,7 +112,7 @@ class Model:
         )
 
     def prompt_ids(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
-        """Text and ids are taken as given. Only a list of messages is templated."""
+        """Returns a prompt's token ids. The chat template applies only to a list of messages."""
         given = prompt
         if not isinstance(prompt, str):
             prompt = _checks.items("the prompt", prompt, "text, token ids or a list of messages")
@@ -130,7 +142,8 @@ class Model:
     ) -> ChatIds:
         template, tokenizer = self._chat_template, self.tokenizer
         arguments = options.get("chat_template_kwargs", {})
-        # A template copies its text many times. It may drop an answer's thinking, but nothing else.
+        # Long messages are refused before rendering, since a template copies its text many times.
+        # Answers are exempt, because a template may drop their thinking. It drops nothing else.
         for message in messages:
             fields = message if isinstance(message, Mapping) else {}
             if fields.get("role") != "assistant" and isinstance(
@@ -150,7 +163,7 @@ class Model:
     def next_turn_ids(
         self, messages: Sequence[object], options: Mapping[str, Any], eos: Sequence[int]
     ) -> ChatIds:
-        """What the template puts after an answer, without the `eos` that the answer ended with."""
+        """Returns the ids that follow an answer, without any `eos` that the answer ended with."""
         ids = self.chat_ids(messages, options, self.context_length, after_answer=True)
         written = ids.index(eos[0]) + 1 if eos and eos[0] in ids[:2] else 0
         del ids[:written]

@@ -1,7 +1,8 @@
-"""Keeps what messages say as text, so that nobody can forge a turn with a special token.
+"""Keeps special tokens in messages as text, so that nobody can forge a turn with them.
 
-Before the template runs, a random word is put into each control token that a message spells. The
-template then has the only whole ones. The word is taken out again as the text is tokenised.
+Before the template runs, a random word is inserted into each control token that a message spells
+out. This is called quoting. The only intact control tokens are then the template's own. The word is
+removed again when the text is tokenised.
 """
 
 import itertools
@@ -14,16 +15,18 @@ from ._errors import ArgumentError
 from ._tokenizer import Tokenizer, any_of
 
 _WINDOW = 2**13
-_MOST_QUOTED = 2**16  # Each makes the text longer by the whole word.
+# The number of quoted tokens is limited, since each adds the whole word to the text.
+_MOST_QUOTED = 2**16
 _TAG = re.compile(r"<.+>|\[.+\]")
-# A model writes these within its own turn, and instructions show it how.
+# A model writes the tags that match this within its own turn, and instructions may show it how.
 _MODEL_S_OWN = re.compile("think|thought|tool", re.IGNORECASE)
 
 
 class Quoting:
-    """Control tokens are the special ones, and the added tags that `template` builds turns from.
+    """Quotes the control tokens in messages, and tokenises the template's output.
 
-    The second kind matters since some models, such as DeepSeek-R1, do not mark theirs as special.
+    Control tokens are the special tokens, and the added tags that `template` builds turns from. The
+    second kind matters since some models, such as DeepSeek-R1, do not mark theirs as special.
     """
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
@@ -42,9 +45,9 @@ class Quoting:
         self._word = f"q{secrets.token_hex(12)}"
 
     def quoter(self) -> Callable[[Any, str], Any]:
-        """Gives a function from a value in JSON's types, and its role, to a quoted copy.
+        """Returns a function that takes a JSON value and its role, and returns a quoted copy.
 
-        It is for one chat, since it counts the tokens that it quotes.
+        Each chat needs a new function, since the function counts the tokens that it quotes.
         """
         count = 0
 
@@ -56,7 +59,7 @@ class Quoting:
                 return [quote(item, role) for item in value]
             if not isinstance(value, str):
                 return value
-            # The system and the assistant keep the model's own tags.
+            # System and assistant messages may use the model's own tags, so those stay intact.
             keeps_own = role in ("system", "developer", "assistant")
             start = self._start_of_others if keeps_own else self._start_of_any
             cuts = [0, *self._after_first_characters(start, value), len(value)]
@@ -67,7 +70,10 @@ class Quoting:
         return quote
 
     def _after_first_characters(self, start: re.Pattern[str], text: str) -> Iterator[int]:
-        """It searches window by window, since one search keeps the GIL until it has a match."""
+        """Yields the offset just after the first character of each control token in the text.
+
+        The search goes window by window, since one search holds the GIL until it finds a match.
+        """
         for first in range(0, len(text), _WINDOW):
             for match in start.finditer(text, first, first + _WINDOW + self._longest):
                 if match.start() < first + _WINDOW:
@@ -77,7 +83,10 @@ class Quoting:
         return text.replace(self._word, "")
 
     def encode(self, text: str, encode_start: Callable[[str], list[int]]) -> list[int]:
-        """A template's output. `encode_start` takes all of it unless something was quoted."""
+        """Tokenises a template's output, with the quoted control tokens as ordinary text.
+
+        `encode_start` encodes the text before the first quoted part, or all of it if there is none.
+        """
         if self._word not in text:
             return encode_start(text)
         ids: list[int] = []

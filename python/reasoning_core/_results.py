@@ -1,4 +1,4 @@
-"""What comes back from the engine."""
+"""The results and statistics that the engine returns."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -15,15 +15,17 @@ GovernorName = Literal[
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
+    """The token counts of one request or node."""
+
     prompt_tokens: int
-    """The tokens on the path that this call did not sample."""
+    """The number of tokens on the path that this call did not sample."""
     cached_tokens: int
-    """Those of them that it did not have to compute."""
+    """The number of prompt tokens that were found in the cache, and so were not computed."""
     completion_tokens: int
     reasoning_tokens: int
-    """Those of the completion's tokens that are thinking, without its markers."""
+    """The number of completion tokens that are thinking, not counting the thinking markers."""
     probe_tokens: int
-    """Decoded by an AnswerProbe, beside the completion."""
+    """The number of tokens that an AnswerProbe decoded, in addition to the completion."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,33 +33,40 @@ class Completion:
     """The output of one request."""
 
     text: str
-    """The answer: without thinking, special tokens, or the stop and what follows it."""
+    """The answer, without thinking, special tokens, the stop or anything after the stop."""
     reasoning: str
     """The text between the thinking markers."""
     text_with_reasoning: str = field(repr=False)
-    """Both as they came, with the markers."""
+    """The reasoning and the answer in the order that the model wrote them, with the markers."""
     raw_text: str = field(repr=False)
-    """Everything, untrimmed."""
+    """The text of every token, with nothing trimmed."""
     token_ids: list[int] = field(repr=False)
     logprobs: list[float] = field(repr=False)
-    """Of each sampled token: the model's own, before penalties, temperature and filters."""
+    """The model's log-probability of each sampled token, before penalties, temperature and filters.
+    """
     top_logprobs: list[dict[int, float]] = field(repr=False)
-    """For each sampled token, the likeliest ids, best first. Empty unless asked for."""
+    """The likeliest ids at each sampled token, best first. The list is empty unless requested."""
     prompt_logprobs: list[dict[int, float]] = field(repr=False)
-    """If asked for, for each prompt token but the first: the likeliest ids there, and its own."""
+    """The likeliest ids and the actual id at each prompt token but the first, if requested."""
     entropies: list[float] = field(repr=False)
-    """Of each token's distribution, in nats. Empty without `signals` or a ConfidenceGovernor."""
+    """The entropy of each token's distribution, in nats.
+
+    The list is empty without `signals` or a ConfidenceGovernor.
+    """
     confidences: list[float] = field(repr=False)
-    """The same, for minus the mean of the 20 largest log-probabilities."""
+    """Minus the mean of the 20 largest log-probabilities, at each token.
+
+    The list is empty without `signals` or a ConfidenceGovernor.
+    """
     forced_indices: list[int] = field(repr=False)
-    """Of the tokens that were fed in place of sampling: those of a landing, or a "Wait"."""
+    """The indices of the tokens that were fed and not sampled, as in a landing or a "Wait"."""
     seed: int | None
     finish_reason: FinishReason | None
-    """None if no run ended here, as for a snapshot or a prompt."""
+    """Why the run ended. It is None if no run ended here, as for a snapshot or a prompt."""
     thinking_end: ThinkingEnd | None
-    """Set if thinking closed here."""
+    """Why the thought ended. It is None unless the thought closed within this output."""
     governor: GovernorName | None
-    """The last that landed, stopped or pruned the run."""
+    """The last governor that landed, stopped or pruned the run."""
     usage: Usage
 
 
@@ -76,21 +85,21 @@ class Delta:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    """The cache and the scheduler now, and counts since the Generator was made."""
+    """The current state of the cache and the scheduler, and counts since the Generator was made."""
 
     pages_live: int
-    """Held by a node or a run."""
+    """The number of pages that a node or a run holds."""
     pages_cached: int
-    """Kept for reuse, and the first to be evicted."""
+    """The number of pages that are only kept for reuse. They are the first to be evicted."""
     pages_free: int
     page_tokens: int
     page_bytes: int
     pages_copied: int
     pages_evicted: int
     tokens_computed: int
-    """Rows of the model that wrote KV, without wrong guesses."""
+    """The number of rows of the model that wrote KV, not counting rejected draft tokens."""
     tokens_recomputed: int
-    """Those of them that replaced KV evicted from a live page."""
+    """The number of computed tokens that replaced KV which was evicted from a live page."""
     tokens_cached: int
     """The sum of every usage's `cached_tokens`."""
     tokens_generated: int
@@ -99,17 +108,20 @@ class Stats:
     runs_running: int
     runs_waiting: int
     draft_tokens_proposed: int
-    """Guesses that the model was asked to verify."""
+    """The number of draft tokens that the model was asked to verify."""
     draft_tokens_accepted: int
-    """Those that were right, each of which saved its run a step."""
+    """The number of draft tokens that the model accepted. Each saved its run a step."""
     draft_pages_live: int
-    """In the draft model's or head's own cache."""
+    """The number of live pages in the draft model's or the head's own cache."""
     device_bytes: int
-    """This and the like: what the tier holds."""
+    """The bytes of KV on the device. `host_bytes` and `disk_bytes` count the other tiers."""
     device_bytes_live: int
-    """This and the like: the part that a node or a run holds."""
+    """The part of `device_bytes` that a node or a run holds. `host_bytes_live` is the host's."""
     device_hits: int
-    """This and the like: pages found in the tier by a run that started or resumed."""
+    """The number of pages that runs found on the device when they started or resumed.
+
+    The other fields that end in `_hits` count the same for their tiers.
+    """
     host_bytes: int
     host_bytes_live: int
     host_hits: int
@@ -117,38 +129,43 @@ class Stats:
     disk_hits: int
     disk_bytes_written: int
     disk_errors: int
-    """Pages that were damaged, or could not be read or written."""
+    """The number of pages that were damaged, or could not be read or written."""
     transfers_pending: int
     remote_available: int
-    """1 while there is a remote cache that answers and is fast enough to read."""
+    """This is 1 while there is a remote cache that answers and is fast enough to read, or else 0.
+    """
     remote_hits: int
     remote_bytes_written: int
     remote_errors: int
-    """Outages, and pages that were damaged or refused."""
+    """The number of outages, plus the number of pages that were damaged or refused."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Histogram:
-    """Durations in seconds."""
+    """A histogram of durations, in seconds."""
 
     bounds: list[float]
     counts: list[int]
-    """Of those up to each bound that exceed the one before it, and last of those beyond all."""
+    """The number of durations in each bucket.
+
+    Bucket i has those above bound i - 1 and up to bound i. One more bucket at the end has those
+    above all bounds.
+    """
     sum: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Latencies:
-    """Of the runs that sample, since the Generator was made."""
+    """The latencies of the runs that sample tokens, since the Generator was made."""
 
     queue: Histogram
-    """Until a run first has a place in the batch."""
+    """The time until a run first has a place in the batch."""
     prefill: Histogram
-    """From then until its first token."""
+    """The time from a run's first place in the batch until its first token."""
     decode: Histogram
-    """From then until its last, if it was not cancelled or pruned."""
+    """The time from a run's first token until its last, unless it was cancelled or pruned."""
     between_tokens: Histogram
-    """From one step that gives a run tokens to the next that does."""
+    """The time between two successive steps that each gave a run tokens."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -157,24 +174,24 @@ class Info:
 
     architecture: str
     device: str
-    """Either "cpu", or such as "cuda:0"."""
+    """The device's name, which is "cpu" or a GPU such as "cuda:0"."""
     arithmetic_id: str
-    """Generators with equal ids give equal bits for one checkpoint."""
+    """Generators with equal ids compute bit-identical results for the same checkpoint."""
     threads: int
     context_length: int
     vocab_size: int
-    """Rows of the output matrix, which may be more than the tokenizer has ids."""
+    """The number of rows in the output matrix, which may exceed the tokenizer's number of ids."""
     hidden_size: int
     layers: int
     weight_bytes: int
     kv_cache_bytes: int
-    """On the CPU, it includes the host cache."""
+    """The size of the KV cache. On the CPU, it includes the host cache."""
     host_cache_bytes: int
     disk_cache_bytes: int
 
 
 class _LazyRanks(Sequence[dict[int, float]]):
-    """It makes a position's dict each time that one is read."""
+    """A read-only list of top log-probabilities, which builds a position's dict on each access."""
 
     def __init__(self, ranks: _core.Ranks) -> None:
         self._ranks = ranks
@@ -197,7 +214,10 @@ class _LazyRanks(Sequence[dict[int, float]]):
 
 
 def ranks_from(ranks: _core.Ranks, is_lazy: bool) -> list[dict[int, float]]:
-    """With `is_lazy` it can be read like a list, but not changed."""
+    """Returns the top log-probabilities at each position.
+
+    With `is_lazy`, the result can be read like a list, but not changed.
+    """
     lazy = _LazyRanks(ranks)
     return cast(list[dict[int, float]], lazy) if is_lazy else lazy[:]
 

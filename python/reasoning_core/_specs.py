@@ -1,4 +1,4 @@
-"""Strategies, scorers and governors by name, as in beam:width=2,scorer=judge."""
+"""Builds strategies, scorers and governors from specs such as beam:width=2,scorer=judge."""
 
 import dataclasses
 import json
@@ -12,7 +12,8 @@ from ._errors import ArgumentError
 from ._governors import AnswerProbe, ConfidenceGovernor, LoopGovernor
 from ._value_head import ValueHead
 
-Kinds = Mapping[str, tuple[Any, dict[str, Any]]]  # A class, and settings that the name implies.
+# Each name maps to a class, and to the settings that the name implies.
+Kinds = Mapping[str, tuple[Any, dict[str, Any]]]
 STRATEGIES: Kinds = {
     "sample": (search.Vote, {"n": 1}),
     "best-of-n": (search.BestOfN, {}),
@@ -42,6 +43,7 @@ def unescape(text: str) -> str:
 
 
 def split(spec: str) -> tuple[str, dict[str, str]]:
+    """Splits a spec into its name and its settings, whose values are still text."""
     name, _, rest = spec.partition(":")
     settings = {}
     for setting in filter(None, re.split(r",\s*(?=[\w-]+=)", rest)):
@@ -64,7 +66,10 @@ def make(
     kinds: Kinds,
     find_scorer: Callable[[str], search.Scorer] | None = None,
 ) -> Any:
-    """A setting is text, or already of its type."""
+    """Builds the object that `name` stands for in `kinds`. Errors call it a `what`.
+
+    Each of the `given` settings may be text to parse, or a value that already has the right type.
+    """
     typed, name = name, name.strip().lower().replace("_", "-")
     if name not in kinds:
         raise unknown(what, typed, list(kinds))

@@ -1,4 +1,4 @@
-"""What the charts share."""
+"""SVG helpers for the charts of `eval` and `simulate`."""
 
 from collections.abc import Iterable
 from html import escape

@@ -1,4 +1,4 @@
-"""Text to token ids. The way back is the core's."""
+"""Turns text into token ids. The core does the reverse."""
 
 import json
 import re
@@ -11,26 +11,26 @@ from ._errors import ModelError
 from ._files import read_json, read_text
 
 _Encode = Callable[[str, bool], list[int]]
-# A protocol buffer that merges into a SentencePiece model when appended to it:
+# Appending this protocol buffer to a SentencePiece model merges these settings into the model:
 # normalizer_spec { add_dummy_prefix: false, remove_extra_whitespaces: false }
 _KEEP_SPACES = b"\x1a\x04\x18\x00\x20\x00"
 
 
 class Tokenizer(Protocol):
     def encode_prompt(self, text: str) -> list[int]:
-        """The start of a text, with one beginning-of-sequence token if the model uses one."""
+        """Encodes a raw prompt, with one beginning-of-sequence token if the model uses one."""
 
     def encode_rendered(self, text: str) -> list[int]:
-        """A chat template's output, which has its own special tokens."""
+        """Encodes a chat template's output, which already has its special tokens."""
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Text in the middle of a path, with no token or space put before it."""
+        """Encodes text in the middle of a path, with no token or space put before it."""
 
     def encode_plain(self, text: str) -> list[int]:
-        """The same, with added tokens spelt out as ordinary text."""
+        """Encodes as `encode_continuation` does, but treats added tokens as ordinary text."""
 
     def added_tokens(self) -> dict[str, bool]:
-        """Whether each is special."""
+        """Returns the text of each added token, mapped to whether that token is special."""
 
 
 def load(folder: Path, config: dict[str, Any]) -> Tokenizer:
@@ -40,7 +40,7 @@ def load(folder: Path, config: dict[str, Any]) -> Tokenizer:
 
 
 def any_of(tokens: Iterable[str]) -> str:
-    """A pattern for the longest of them that fits. Without tokens, it matches nothing."""
+    """Returns a pattern that matches the longest token that fits, or nothing if there are none."""
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
@@ -53,7 +53,7 @@ def _with_one_bos(ids: list[int], bos: int | None, required: bool) -> list[int]:
 
 
 def _drop_leading_space(step: Any) -> bool:
-    """Stops a normalizer or pre-tokenizer from adding a space. True if it had been adding one."""
+    """Edits a normalizer or pre-tokenizer so that it adds no space. Returns whether it had to."""
     if isinstance(step, list):
         kept = [inner for inner in step if inner.get("type") != "Prepend"]
         changes = [len(kept) < len(step), *map(_drop_leading_space, kept)]
@@ -86,19 +86,21 @@ class _JsonTokenizer:
 
         try:
             tokenizer = tokenizers.Tokenizer.from_str(source)
-            if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+            # Releases of tokenizers from 1.0 on have this method.
+            if hasattr(tokenizer, "compile"):
                 tokenizer.padding = tokenizer.truncation = None
                 encode = tokenizer.compile().encode_batch
             else:
                 tokenizer.no_padding()
                 tokenizer.no_truncation()
-                encode = tokenizer.encode_batch_fast  # Unlike encode(), it lets go of the GIL.
+                # Unlike encode(), this method releases the GIL.
+                encode = tokenizer.encode_batch_fast
         except Exception as error:  # The library raises nothing more specific.
             raise ModelError(f"cannot load {self._path}: {error}") from None
         return lambda text, special: list(encode([text], add_special_tokens=special)[0].ids)
 
     def _settings_without_space(self) -> tuple[dict[str, Any], bool]:
-        """Its settings with no space put before a text, and whether they had put one there."""
+        """Returns settings that put no space before a text, and whether the original ones did."""
         settings = json.loads(self._source)
         normalizers = [settings["normalizer"]] if settings.get("normalizer") else []
         changes = [
@@ -156,7 +158,7 @@ class _SentencePieceTokenizer:
         self._adds_bos = config.get("add_bos_token") is not False
 
     def _find_added_tokens(self, folder: Path, config: dict[str, Any]) -> dict[str, int]:
-        """SentencePiece never finds these in text by itself."""
+        """Returns the ids of the tokens that SentencePiece never finds in text by itself."""
         model = self._first
         added = {
             model.id_to_piece(token): token

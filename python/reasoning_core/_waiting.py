@@ -1,4 +1,4 @@
-"""Waiting for the core's runs, on a thread or in an event loop. An interrupted wait cancels."""
+"""Waits for the core's runs, on a thread or in an event loop. An interrupt cancels the runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from . import _core
 if TYPE_CHECKING:
     import asyncio
 
-# Python sees Ctrl-C only between calls into the core.
+# A wait is cut into slices, since Python sees Ctrl-C only between calls into the core.
 _SLICE_MILLISECONDS = 100
 
 
@@ -32,7 +32,10 @@ def wait(
     tokens: int | None = None,
     on_tick: Callable[[], object] | None = None,
 ) -> None:
-    """Until each run has ended, or has more than `tokens` tokens."""
+    """Waits until each run has ended or has more than `tokens` tokens.
+
+    It calls `on_tick` after each slice of the wait.
+    """
     with _cancelling_on_error(runs):
         for run in runs:
             while not run.wait(_SLICE_MILLISECONDS, tokens):
@@ -46,7 +49,7 @@ def finished(run: _core.Run) -> _core.Run:
 
 
 class _LoopWaker:
-    """One pipe for all the runs that one event loop waits for, so that none needs a thread."""
+    """Wakes an event loop for all its runs through one pipe, so that no run needs a thread."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -68,7 +71,8 @@ class _LoopWaker:
                 future.set_result(None)
 
 
-# By the loop's id. The loop owns its waker, through the reader, until it closes.
+# The wakers are keyed by the id of their loop. A loop keeps its waker alive through the reader
+# callback, until the loop closes.
 _wakers: weakref.WeakValueDictionary[int, _LoopWaker] = weakref.WeakValueDictionary()
 
 

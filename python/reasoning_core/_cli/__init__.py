@@ -22,7 +22,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # Its tables cut long defaults short.
+    rich_markup_mode=None,  # Rich's help tables would cut long defaults short.
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 

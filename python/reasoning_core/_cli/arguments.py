@@ -1,4 +1,4 @@
-"""Arguments and options that several commands have."""
+"""The arguments and options that several commands share."""
 
 import sys
 from pathlib import Path

@@ -122,7 +122,8 @@ def _solve(
     if not attempts:
         return
     generator = load()
-    generator.clear_cache()  # So that no strategy gains from the one before it.
+    # The cache is cleared so that no strategy gains from the one before it.
+    generator.clear_cache()
     too_long: list[Outcome] = []
 
     def on_error(index: int, error: Exception) -> None:
@@ -149,7 +150,11 @@ def _solve(
 
 
 def _take_over(journal: Journal, attempts: Sequence[Attempt], spec: str) -> None:
-    """One grader judges all that is reported together, whichever release recorded it."""
+    """Grades a journal's outcomes again if another grader judged them.
+
+    One grader then judges everything that is reported together. A note is printed if any outcomes
+    were recorded in format 1.
+    """
     if journal.needs_grading:
         by_key = {attempt.key: attempt for attempt in attempts}
         journal.outcomes = {key: graded_again(one, by_key) for key, one in journal.outcomes.items()}
@@ -167,7 +172,7 @@ def _fill(
     solve: Callable[[Sequence[Attempt]], Iterator[Outcome]],
     show: Callable[[int, int, str], None],
 ) -> None:
-    """Adds the outcomes that it lacks."""
+    """Runs the attempts that the journal lacks, and adds their outcomes to it."""
     known = [journal.outcomes[one.key].correct for one in attempts if one.key in journal.outcomes]
     done, right = len(known), sum(known)
     show(done, len(attempts), f"({right} right)")

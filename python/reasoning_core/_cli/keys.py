@@ -1,4 +1,4 @@
-"""The API keys of `reasoning-core serve`. No message quotes one."""
+"""Reads the API keys of `reasoning-core serve`. No error message quotes a key."""
 
 import hashlib
 import json
@@ -18,7 +18,10 @@ _LONGEST_WORD = 19
 
 
 def gather_keys(given: list[str], file: Path | None) -> dict[str, str] | None:
-    """A variable that is set but empty is an error, and not a server without keys."""
+    """Returns each key's namespace, or None if the server is to run without keys.
+
+    A variable that is set but empty is an error, so that it cannot leave a server open by accident.
+    """
     if not given and KEY_VARIABLE in os.environ:
         given = [os.environ[KEY_VARIABLE].strip()]
     keys: dict[str, str] = {}
@@ -52,7 +55,10 @@ def _read_keys(file: Path) -> Iterator[tuple[str, str]]:
 
 
 def _checked(where: str, key: str, namespace: str) -> tuple[str, str]:
-    """A header, a title or a swapped column would make a key of a word that anyone can guess."""
+    """Returns the key and its namespace, unless the key looks like a word or a name.
+
+    A header, a title or swapped columns would otherwise create a key that anyone can guess.
+    """
     is_header = namespace.lower() in _NAMESPACE_HEADERS and not re.search(r"\d|^sk-", key)
     is_swapped = _looks_like_key(namespace) and not _looks_like_key(key)
     if is_header or is_swapped or _is_guessable(key):
@@ -64,20 +70,20 @@ def _checked(where: str, key: str, namespace: str) -> tuple[str, str]:
 
 
 def _looks_like_key(text: str) -> bool:
-    """Whether it starts as many keys do, or has a long stretch of mixed characters."""
+    """Returns whether the text starts with "sk-", or has a long stretch of mixed characters."""
     stretches = re.findall(r"[A-Za-z0-9]{12,}", text)
     changes = r"(?=[a-z][A-Z]|[A-Za-z]\d|\d[A-Za-z])"
     return text.startswith("sk-") or any(len(re.findall(changes, one)) >= 4 for one in stretches)
 
 
 def _is_guessable(key: str) -> bool:
-    """Whether it is only words, perhaps numbered, such as "team-a", "tenant2" or "API_key"."""
+    """Returns whether the key is only words and numbers, as in "team-a", "tenant2" or "API_key"."""
     if _looks_like_key(key):
         return False
     parts = re.findall(r"[a-z0-9]+", key.lower())
     if set(parts) <= _HEADER_WORDS:
         return True
-    if not _KEY_WORDS.isdisjoint(parts):  # Such as "alice-key", which is no key by accident.
+    if not _KEY_WORDS.isdisjoint(parts):  # A name such as "alice-key" was meant as a key.
         return False
     is_words = all(re.fullmatch(rf"[a-z]{{0,{_LONGEST_WORD}}}\d{{0,8}}", part) for part in parts)
     return is_words and not re.fullmatch(r"[A-Za-z]\d+", key)

@@ -48,7 +48,10 @@ class Loading:
 def with_loading_options(
     command: Callable[..., None], without: Collection[str] = ()
 ) -> Callable[..., None]:
-    """Shows Typer the fields of a command's first parameter, a Loading, as its last options."""
+    """Adds the loading options to a command whose first parameter is a Loading.
+
+    Typer sees the fields of Loading, except those in `without`, as the command's last options.
+    """
     _, *own = inspect.signature(command).parameters.values()
     fields = inspect.signature(Loading).parameters
     shared = {name: field for name, field in fields.items() if name not in without}

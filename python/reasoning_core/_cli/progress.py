@@ -1,4 +1,4 @@
-"""Shows how far a command has come: redrawn on a terminal, and a line now and then in a log."""
+"""Shows a command's progress, redrawn on a terminal or as an occasional line in a log."""
 
 import contextlib
 import sys
@@ -16,7 +16,11 @@ _SECONDS_BETWEEN_LINES = 5
 def showing(
     console: Console, status: Callable[[], str], picture: Callable[[], list[Text]]
 ) -> Iterator[None]:
-    """On a terminal, the status stands below as much of the picture's end as fits."""
+    """Shows progress while the block runs.
+
+    A terminal gets the status line below as many of the picture's last lines as fit. Without a
+    terminal, only the status is printed, every few seconds.
+    """
     if console.is_terminal:
 
         def screen() -> Group:

@@ -27,7 +27,7 @@ from .view import printable
 
 
 def _print_stream(run: Run[Completion]) -> Completion:
-    """The answer goes to standard output, and thinking to standard error."""
+    """Prints the answer to standard output, and the thinking to standard error."""
     notes = Console(stderr=True, soft_wrap=True)
     for delta in run:
         if delta.reasoning:

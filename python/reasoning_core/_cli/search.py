@@ -70,7 +70,7 @@ def search(
 
 
 class _Watch:
-    """What a search has done so far. Other threads ask it while the search runs."""
+    """Reports a search's progress. The display's threads call it while the search runs."""
 
     def __init__(self, generator: Generator, max_tokens: int) -> None:
         self._generator = generator
@@ -116,7 +116,10 @@ def _answer(result: Result) -> str:
 
 
 def _final_answer(result: Result) -> str | None:
-    """None for such as an essay, whose last number is neither stated as an answer nor agreed on."""
+    """Returns the final answer to show, or None if it is neither stated nor agreed on.
+
+    This keeps the last number in an essay from being shown as its answer.
+    """
     agreeing = sum(same_answer(result.answer, ending.answer) for ending in result.endings)
     if result.answer is None or (agreeing < 2 and not stated_answer(result.text)):
         return None
@@ -128,7 +131,7 @@ def _one_line(text: str) -> str:
 
 
 def _label(state: Search, branch: Node | _core.Run, room: int, chosen: bool) -> tuple[str, str]:
-    """Its text and its style."""
+    """Returns the text and the style of a branch's line in the tree."""
     if isinstance(branch, _core.Run):
         output = branch.output()
         mark = "…      "
@@ -145,7 +148,10 @@ def _label(state: Search, branch: Node | _core.Run, room: int, chosen: bool) -> 
 
 
 def _branches_below(node: Node, chosen: Collection[Node]) -> list[Node | _core.Run]:
-    """Pruned ones first, so that the list ends where the search is. A judge's are left out."""
+    """Returns the children and the runs to draw below a node, without a judge's nodes.
+
+    Pruned children come first, so that the list ends where the search is working.
+    """
     shown = [
         child
         for child in node.children

@@ -112,6 +112,7 @@ def _warn_if_it_cannot_chat(gen: Generator) -> None:
 
 
 def _limit(setting: str, known: list[str]) -> tuple[str, Any]:
+    """Parses one --limit option, such as n=16, into its name and its value."""
     name, _, text = setting.partition("=")
     name = name.strip().replace("-", "_")
     if name not in known:

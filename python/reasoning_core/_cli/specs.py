@@ -41,13 +41,17 @@ def strategy(spec: str) -> search.Strategy:
 def governing(
     budget: int | None, specs: Sequence[str] | None, answer_tokens: int | None = None
 ) -> Options:
+    """Returns the options for the thinking budget, the answer's tokens and the governors."""
     governors: list[Governor] = [make("governor", *split(spec), GOVERNORS) for spec in specs or ()]
     thinking = Thinking(budget, answer_tokens=answer_tokens)
     return {"thinking": None if thinking == Thinking() else thinking, "governors": governors}
 
 
 def digests(specs: Sequence[str]) -> list[str]:
-    """Of the files that they name, since a head may be trained again under its old name."""
+    """Returns a hash of each value head's file that the specs name.
+
+    `eval` records the hashes, since a head may be trained again under the same file name.
+    """
     values = [
         value
         for spec in specs

@@ -13,7 +13,8 @@ from .arguments import Model
 from .loading import Loading, with_loading_options
 from .view import Stages, printable
 
-# Pages that a cache supplies have no features, and the engine records them in place of a drafter.
+# Training cannot use these options. Pages that come from a cache have no features, and the engine
+# records features in the place that a drafter would take.
 _UNUSABLE = ("disk_cache", "disk_cache_size", "remote_cache", "speculation", "draft")
 
 

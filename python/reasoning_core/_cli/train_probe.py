@@ -54,7 +54,7 @@ def train_probe(
     options |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     with loading.load(model) as generator, Stages() as stages:
         with generator.tree(chosen[0].messages) as tree:
-            tree.root.hidden(layer)  # A wrong layer is better found now.
+            tree.root.hidden(layer)  # This reports a wrong layer before any answers are sampled.
         examples = value_head.collect(
             generator,
             chosen,
@@ -93,7 +93,7 @@ def train_probe(
 
 
 def _check_output(out: Path, step: str) -> None:
-    """Before the long part."""
+    """Checks the output path and the step, so that neither fails after the long training."""
     if os.path.lexists(out):
         raise ArgumentError(f"{out} exists. Name a new file, or delete it.")
     if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):

@@ -1,4 +1,4 @@
-"""Text and progress, as the commands show them."""
+"""Formats text and progress for the terminal."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """A model's text must not be able to command the terminal."""
+    """Replaces control characters, so that a model's text cannot command the terminal."""
     return _CONTROL.sub("\ufffd", text.replace("\r", ""))
 
 
@@ -22,7 +22,7 @@ def format_bytes(count: float) -> str:
 
 
 class Stages:
-    """Bars on a terminal, and a line now and then in a log."""
+    """Shows the progress of named stages, as bars on a terminal or as occasional lines in a log."""
 
     def __init__(self) -> None:
         console = Console(stderr=True)

@@ -1,1 +1,1 @@
-"""Problems with known answers: reading them, and measuring a strategy on them."""
+"""Reads problems with known answers, and measures strategies on them."""

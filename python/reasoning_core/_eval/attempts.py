@@ -12,7 +12,7 @@ from .problems import Problem
 
 @dataclasses.dataclass(frozen=True)
 class Attempt:
-    """One search for a problem's answer. A problem that is listed again gets a fresh one."""
+    """One search for a problem's answer. `repeat` numbers the attempts at one problem from 0."""
 
     problem: Problem
     repeat: int
@@ -22,7 +22,11 @@ class Attempt:
         return f"{self.problem.key}-{self.repeat}" if self.repeat else self.problem.key
 
     def seed(self, first: int) -> int:
-        """A hash, so that the repeats under one seed are not the attempts under the next."""
+        """Returns the attempt's seed, given the seed of the problem's first attempt.
+
+        Repeats use a hash, so that the repeats under one seed differ from those under the next
+        seed.
+        """
         digest = hashlib.sha256(f"{first} {self.repeat}".encode()).digest()
         return int.from_bytes(digest[:6]) if self.repeat else first
 
@@ -59,6 +63,7 @@ class Attempt:
 
 
 def attempts_at(problems: Iterable[Problem], samples: int) -> list[Attempt]:
+    """Returns `samples` attempts for each problem. A problem that is listed again gets new ones."""
     listed: Counter[str] = Counter()
     attempts: list[Attempt] = []
     for problem in problems:
@@ -68,5 +73,9 @@ def attempts_at(problems: Iterable[Problem], samples: int) -> list[Attempt]:
 
 
 def graded_again(outcome: Outcome, attempts: Mapping[str, Attempt]) -> Outcome:
-    """Its problem may no longer be listed, and then the answer that it records is all there is."""
+    """Grades a recorded outcome with the current grader.
+
+    If the outcome's problem is no longer listed, it is graded against the expected answer that the
+    outcome itself records.
+    """
     return attempts.get(outcome.key, Attempt(Problem([], outcome.expected), 0)).graded(outcome)

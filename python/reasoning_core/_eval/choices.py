@@ -1,4 +1,4 @@
-"""Multiple choice: finds a row's choices, and which of them its answer means."""
+"""Finds the choices of a multiple-choice row, and which of them the row's answer means."""
 
 import ast
 import re
@@ -9,18 +9,19 @@ from typing import Any
 
 from .._errors import ArgumentError
 
-Choices = dict[str, str]  # From the file's own label to the text.
+Choices = dict[str, str]  # This maps each label that the file uses to the choice's text.
 LETTERS = string.ascii_uppercase
 _LISTS = ("choices", "options", "answer_choices", "endings")
 _COLUMN_PREFIXES = ("", "option_", "choice_", "option", "choice", "answer_", "op", "ending")
 
 
 def list_field(row: Mapping[str, Any]) -> str | None:
+    """Returns the name of the row's field that has a list of choices, if there is one."""
     return next((name for name in _LISTS if row.get(name)), None)
 
 
 def choices_of(where: str, row: Mapping[str, Any]) -> Choices:
-    """Empty if it has none."""
+    """Returns the row's choices, from a list or from columns. The result may be empty."""
     if field := list_field(row):
         return _listed(f"{where}: {field}", row[field])
     row = {name.strip("()."): value for name, value in row.items()}
@@ -38,14 +39,16 @@ def choices_of(where: str, row: Mapping[str, Any]) -> Choices:
 
 
 def written(choices: Choices) -> str:
+    """Returns the choices as they appear in the prompt, with letters and an instruction."""
     lines = (f"{letter}. {text}" for letter, text in zip(LETTERS, choices.values(), strict=False))
     return "\n".join(lines) + "\n\nAnswer with the letter of the right choice."
 
 
 def right_places(rows: Sequence[tuple[str, Choices, object]]) -> list[int]:
-    """For rows of (where, choices, answer). One way of reading answers has to suit them all.
+    """Returns the index of the right choice for each row of (where, choices, answer).
 
-    Where counting from 0 and from 1 both do, it is from 0, as the published data sets count.
+    An answer may be a label, a choice's text or a number, but one of these readings has to fit
+    every row. If numbers fit both from 0 and from 1, they count from 0, as published data sets do.
     """
     if not rows:
         return []
@@ -91,7 +94,11 @@ def _listed(where: str, value: Any) -> Choices:
 
 
 def _list_in_cell(where: str, cell: str) -> object:
-    """NumPy writes a list without commas, which Python would read as one long string."""
+    """Parses a list that a table holds as text.
+
+    NumPy writes a list without commas, which Python would read as one long string, so commas are
+    put between the items first.
+    """
     try:
         return ast.literal_eval(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", cell.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

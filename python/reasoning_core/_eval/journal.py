@@ -1,4 +1,4 @@
-"""One strategy's results, as a file that grows by a line for each attempt at a problem.
+"""The journal, which is a file of one strategy's results with a line for each attempt.
 
 Format 2 is JSON Lines: {"format": "reasoning_core eval", "version": 2, "grader": "...",
 "settings": {...}}, and then an object with Outcome's fields for each attempt, in the order they
@@ -22,7 +22,7 @@ _VERSION = 2
 
 @dataclasses.dataclass(frozen=True)
 class PathOutcome:
-    """One of the paths that a strategy took to its end."""
+    """The result of one path that a strategy took to its end."""
 
     answer: str | None
     correct: bool
@@ -33,20 +33,25 @@ class PathOutcome:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """The result of one attempt at a problem."""
+
     key: str
-    """Of the question and its answer, so that order does not matter. Repeats add their number."""
+    """A hash of the question and its answer, so that the order of problems does not matter.
+
+    A repeated attempt has its number appended.
+    """
     expected: str
     answer: str | None
     correct: bool
     tokens: int
     tokens_pruned: int
     seconds: float
-    """Since the outcome before it. Problems run together, so only the sum means anything."""
+    """The time since the previous outcome. Problems run together, so only the sum is meaningful."""
     text: str
     finish_reason: str | None = None
-    """Of the path that the strategy chose."""
+    """The finish reason of the path that the strategy chose."""
     paths: list[PathOutcome] | None = None
-    """None in what format 1 recorded."""
+    """The result of each path. It is None in outcomes that were recorded in format 1."""
 
 
 def _outcome_from(line: bytes) -> Outcome:
@@ -57,14 +62,17 @@ def _outcome_from(line: bytes) -> Outcome:
 
 
 class Journal:
+    """Opens and locks a journal, and reads the outcomes in it, so that an evaluation can resume."""
+
     def __init__(self, path: Path, settings: Mapping[str, Any], grader: str) -> None:
         self._path = path
         self._header: dict[str, Any] = {"format": _FORMAT, "version": _VERSION, "grader": grader}
         self._header["settings"] = json.loads(json.dumps(settings))
-        self._is_current = True  # Whether the file has that header.
+        # This is false while the file has another header, and so must be rewritten.
+        self._is_current = True
         self.outcomes: dict[str, Outcome] = {}
         self.needs_grading = False
-        """Whether another grader judged the outcomes that were there."""
+        """This is true if another grader judged the outcomes that the file had."""
         self._file = self._open(path)
         try:
             self._read()
@@ -125,7 +133,8 @@ class Journal:
     def _check_settings(self, was: dict[str, Any]) -> None:
         settings = self._header["settings"]
         for name in settings | was:
-            # Format 1 cut thoughts off, so it resumes with that setting and with the default.
+            # Format 1 has no answer_tokens, and always cut thoughts off. Its results resume both
+            # with 0, which does the same, and with the default.
             is_format_1 = name == "answer_tokens" and name not in was and not settings[name]
             if settings.get(name) != was.get(name) and not is_format_1:
                 raise ArgumentError(
@@ -134,7 +143,10 @@ class Journal:
                 )
 
     def _rewrite(self) -> None:
-        """In today's format. The old file stays until the new one is whole."""
+        """Rewrites the file in the current format.
+
+        The old file stays until the new one is whole.
+        """
         new = self._path.with_suffix(".partial")
         with self._file:
             self._file = self._open(new)

@@ -1,4 +1,4 @@
-"""Which fields of a file hold the questions and the answers."""
+"""Finds which fields of a file hold the questions and the answers."""
 
 import dataclasses
 import re
@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from .._errors import ArgumentError
 
 _QUESTIONS = ("question", "problem", "prompt", "input", "query", "messages")
-# These go before a question that was found by its name.
+# These fields are put before the question, unless the user names the question's fields.
 _CONTEXTS = ("instruction", "body", "context", "passage")
 _ANSWERS = (
     *("answer", "final_answer", "gold", "target", "label", "ground_truth", "solution"),
@@ -16,21 +16,26 @@ _ANSWERS = (
 
 
 def field_name(key: object) -> str:
+    """Normalises a field's name, so that "Final Answer" and "final_answer" are the same field."""
     return re.sub(r"[\s-]+", "_", str(key).strip().casefold())
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Fields that are not named are looked for under their usual names."""
+    """Describes a file's fields.
+
+    Those that the user did not name are found by their usual names.
+    """
 
     question_fields: Sequence[str] = ()
     answer_field: str | None = None
     instruction: str = ""
     needs_answer: bool = True
     has_choices: bool = True
-    """Whether to look for them."""
+    """If this is false, no field is read as the choices of a multiple-choice question."""
 
     def questions(self, names: Collection[str]) -> list[str]:
+        """Returns those of `names` that make up the question, in order."""
         if self.question_fields:
             wanted = list(map(field_name, self.question_fields))
             return wanted if set(wanted) <= set(names) else []
@@ -43,6 +48,7 @@ class Layout:
         return contexts + found if found or "instruction" in names else []
 
     def answer(self, names: Collection[str]) -> str | None:
+        """Returns the name of the answer's field, if `names` has one."""
         wanted = [field_name(self.answer_field)] if self.answer_field else _ANSWERS
         return next((name for name in wanted if name in names), None)
 

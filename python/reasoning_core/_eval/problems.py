@@ -25,7 +25,7 @@ class Problem:
     messages: list[dict[str, Any]]
     answer: str
     choice: str | None = None
-    """For multiple choice, where `answer` is a letter: the right choice's text."""
+    """The text of the right choice, in a multiple-choice problem. `answer` is then its letter."""
 
     @functools.cached_property
     def key(self) -> str:
@@ -181,7 +181,7 @@ def _question(where: str, parts: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _answer(where: str, value: object) -> str:
-    """A worked solution gives its final answer."""
+    """Returns an answer as text. If the value is a worked solution, returns its final answer."""
     if isinstance(value, list) and len(value) == 1:
         (value,) = value
     if isinstance(value, Decimal) and abs(value.adjusted()) < _LONGEST_PLAIN_ANSWER:

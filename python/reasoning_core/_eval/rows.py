@@ -76,7 +76,11 @@ def _json_rows(text: str, layout: Layout, is_lines: bool) -> list[Row]:
 
 
 def _rows_in_object(value: dict[str, Any], layout: Layout) -> list[Any]:
-    """Columns as pandas writes them, one problem, a list under some key, or problems by id."""
+    """Returns the rows of a file that is one JSON object.
+
+    The object may hold columns as pandas writes them, a single problem, a list of problems under
+    some key, or problems keyed by id.
+    """
     named = {field_name(key): item for key, item in value.items()}
     answers = named.get(layout.answer(named) or next(iter(layout.questions(named)), ""))
     is_chat = isinstance(answers, list) and any(isinstance(one, dict) for one in answers)
@@ -103,7 +107,11 @@ def _rows_in_object(value: dict[str, Any], layout: Layout) -> list[Any]:
 
 
 def _table_rows(text: str, layout: Layout) -> Iterator[Row]:
-    """The header is the first row that names a question, under whichever delimiter shows one."""
+    """Yields the rows of a CSV file, each as a dict.
+
+    The header is the first line that names the needed fields, and the delimiter is whichever makes
+    it do so.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 2**24))
     lines = io.StringIO(text).readlines()
     for delimiter in ",;\t|":
@@ -126,7 +134,11 @@ def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
 def _records(
     lines: list[str], start: int, delimiter: str, columns: int
 ) -> Iterator[tuple[str, list[str]]]:
-    """Those after line `start`. One that spans lines must be well formed, or it may be several."""
+    """Yields the place and the cells of each record after line `start`.
+
+    A record that spans lines must be strictly well formed, since an unclosed quote would otherwise
+    merge several records in silence.
+    """
     reader = _reader(lines[start:], delimiter)
     first = start
     try:
@@ -135,7 +147,8 @@ def _records(
             if len(own) > 1 or any("\n" in cell for cell in row):
                 tidy = (re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line) for line in own)
                 list(_reader(tidy, delimiter, strict=True))
-                # A quote that ends a later line, such as a mark for inches, may have closed it.
+                # The first line looks like a whole row with an unclosed quote. A quote on a later
+                # line, such as a mark for inches, may have closed it by accident.
                 ends_as_row = re.search(rf"[.?]{re.escape(delimiter)}[-\w.]+$", own[0])
                 if (
                     ends_as_row
@@ -171,7 +184,10 @@ def _table_row(
 
 
 def _as_number(where: str, answer: str, delimiter: str) -> str:
-    """Undoes a spreadsheet's formats. Those write semicolons where a comma is the decimal mark."""
+    """Turns a spreadsheet's number format into a plain number, and refuses an ambiguous one.
+
+    Spreadsheets separate cells with semicolons in the locales where a comma is the decimal mark.
+    """
     if re.fullmatch(r"(?i)nan|n/a|#[a-z/0]+[!?]?|\([\d.,]+\)|[\d.,]+-", answer):
         raise ArgumentError(
             f"{where}: the answer {answer} is not clear. Write it as a plain number."

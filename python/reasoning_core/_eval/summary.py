@@ -1,4 +1,4 @@
-"""Accuracy against tokens and time."""
+"""Summarises a strategy's accuracy and its cost in tokens and time, and plots them."""
 
 import dataclasses
 import math
@@ -8,14 +8,14 @@ from statistics import fmean, stdev
 from .. import _svg
 from .journal import Outcome
 
-_Z = 1.96  # For 95%.
+_Z = 1.96  # This is the z-score of a 95% confidence interval.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#666666"]
 _WIDTH, _HEIGHT, _GAP, _TOP = 300, 200, 60, 30
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """Each distinct problem counts once, with the mean of its attempts.
+    """A strategy's results. Each distinct problem counts once, with the mean of its attempts.
 
     Tokens and seconds are for one attempt. Intervals are 95%, and accuracy's is Wilson's.
     """
@@ -40,13 +40,13 @@ class Summary:
 
 
 def _verdicts(attempts: Sequence[Outcome]) -> list[bool]:
-    """An attempt that records no paths counts as one."""
+    """Returns whether each path was right. An attempt that records no paths counts as one path."""
     each = ([path.correct for path in one.paths or ()] or [one.correct] for one in attempts)
     return [verdict for verdicts in each for verdict in verdicts]
 
 
 def summarise(name: str, problems: Sequence[Sequence[Outcome]]) -> Summary:
-    """`problems` has the attempts at each."""
+    """Summarises a strategy's results. Each item of `problems` has the attempts at one problem."""
     count = len(problems)
     outcomes = [outcome for attempts in problems for outcome in attempts]
     paths = [path for outcome in outcomes for path in outcome.paths or ()]
@@ -75,7 +75,7 @@ def summarise(name: str, problems: Sequence[Sequence[Outcome]]) -> Summary:
 
 
 def _round_up(value: float) -> float:
-    """To a top whose quarters are short numbers."""
+    """Rounds the end of an axis up to a value whose quarters make short labels."""
     unit = 10.0 ** math.floor(math.log10(max(value, 1e-6)))
     return next(top * unit for top in (1, 1.2, 1.6, 2, 2.4, 4, 6, 8, 10) if top * unit >= value)
 
@@ -101,7 +101,7 @@ def _panel(
 
 
 def draw(summaries: Sequence[Summary]) -> str:
-    """As SVG."""
+    """Returns an SVG plot of accuracy against tokens and against time."""
     panels = [
         _panel("tokens a problem", summaries, lambda summary: summary.tokens),
         _panel("seconds a problem", summaries, lambda summary: summary.seconds),

@@ -8,7 +8,7 @@ _VALKEY_SCHEMES = ("valkey", "valkeys", "redis", "rediss")
 
 
 def open_store(url: object) -> Store:
-    """It does not connect yet."""
+    """Returns the store that the URL names, without connecting to it yet."""
     if not isinstance(url, str):
         raise ArgumentTypeError(f"remote_cache must be a URL, got {type(url).__name__}")
     address = Address.parse(url)

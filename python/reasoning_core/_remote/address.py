@@ -1,4 +1,4 @@
-"""A store's URL. No message quotes it, since it may hold a password."""
+"""Parses a store's URL. No error message quotes the URL, since it may hold a password."""
 
 import dataclasses
 import re
@@ -9,7 +9,8 @@ from urllib.parse import parse_qsl, unquote
 from .. import _checks
 from .._errors import ArgumentError
 
-# A password runs to the last @, so that one which was not percent-encoded is still not the host.
+# A password extends to the last @, so that no part of a password that lacks percent-encoding is
+# taken for the host.
 _URL = re.compile(
     r"(?P<scheme>\w+)://(?:(?P<user>[^:?]*)(?::(?P<password>.*))?@)?"
     r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?"

@@ -1,4 +1,4 @@
-"""Mooncake Store, which reads and writes the engine's own pages."""
+"""A store on Mooncake, whose client reads and writes the engine's pages in place."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,8 @@ from .address import Address
 from .store import Store, Value
 
 _USUAL_PORT = 50051
-_LOCAL_BUFFER_BYTES = 2**20  # Only calls that copy would use it.
+# This buffer can be small, since only calls that copy data would use it.
+_LOCAL_BUFFER_BYTES = 2**20
 _FULL = -200
 _TRANSFER_FAILED = -800
 _OUTAGES = {
@@ -25,7 +26,8 @@ _OUTAGES = {
     -900: "the master does not answer",
     -901: "the master does not answer",
 }
-# After 60 s a call returns without stopping its transfers, which may then write at any time.
+# After 60 s, Mooncake returns from a call without stopping its transfers, which may then write at
+# any time. A call that took longer than this limit is assumed to have done so.
 _GIVES_UP_SECONDS = 55
 _LONGEST_TIMEOUT = 10
 _GLOG_LEAST_LEVEL = "_ZN3fLI17FLAGS_minloglevelE"
@@ -33,7 +35,10 @@ _GLOG_FATAL = 3
 
 
 def _silence(library: Any) -> None:
-    """It logs each failed key, where the engine warns once, and no setting turns that off."""
+    """Turns Mooncake's log off through glog's own variable, since no setting does that.
+
+    Mooncake would log every failed key, whereas the engine warns once.
+    """
     with contextlib.suppress(OSError, ValueError):
         level = ctypes.c_int32.in_dll(ctypes.CDLL(library.__file__), _GLOG_LEAST_LEVEL)
         level.value = _GLOG_FATAL
@@ -45,7 +50,10 @@ def _first_process() -> int:
 
 
 def _import_client(timeout: float) -> Any:
-    """It reads its settings from the environment, once. The user's own come first."""
+    """Imports Mooncake, after setting the environment variables that it reads only once.
+
+    A variable that the user has already set is left alone.
+    """
     if _first_process() != os.getpid():
         raise StateError('Mooncake does not work after a fork. Start workers with "spawn".')
     timeout = min(timeout, _LONGEST_TIMEOUT)
@@ -56,7 +64,8 @@ def _import_client(timeout: float) -> Any:
         "MC_HANDSHAKE_CONNECT_TIMEOUT": seconds,
         "MC_TCP_STATUS_TIMEOUT_SEC": seconds,
         "MC_TCP_PROGRESS_TIMEOUT_SEC": seconds,
-        # Queued transfers to a frozen holder time out one after another, and the rest together.
+        # Queued transfers to a frozen peer time out one after another, and those that await
+        # admission time out together. So the queue is kept short.
         "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "4",
         "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "16384",
         "MC_TCP_ADMISSION_TIMEOUT_MS": milliseconds,
@@ -94,7 +103,10 @@ def _checked(statuses: list[int]) -> list[int]:
 def _without_wrong_sizes(
     client: Any, keys: list[str], sizes: list[list[int]], read: list[int]
 ) -> list[int]:
-    """A value that is too short fails in the same way as a holder that has died, but is a miss."""
+    """Returns the statuses of a read, with a miss in place of each value of the wrong size.
+
+    Mooncake reports the same failure for a value that is too short as for a peer that has died.
+    """
     return [
         0 if got == _TRANSFER_FAILED and _checked([client.get_size(key)]) != [sum(size)] else got
         for key, size, got in zip(keys, sizes, read, strict=True)
@@ -119,7 +131,10 @@ class MooncakeStore(Store):
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
-        """Once it has connected, it finds a master that restarts by itself."""
+        """Yields the client, and connects first if need be.
+
+        A client that has connected once finds a restarted master by itself.
+        """
         with self._changed:
             self._changed.wait_for(lambda: not self._closing)
             self._connected = client = self._connected or self._connect()
@@ -132,7 +147,9 @@ class MooncakeStore(Store):
                 self._calls -= 1
                 self._changed.notify_all()
             if time.monotonic() - start > _GIVES_UP_SECONDS:
-                self.close()  # Only this ends its transfers, before their memory is used again.
+                # Only closing ends the call's transfers, which must end before their memory is
+                # reused.
+                self.close()
 
     def _connect(self) -> Any:
         master = self._address.host, self._address.port or _USUAL_PORT
@@ -170,8 +187,9 @@ class MooncakeStore(Store):
                     statuses = _without_wrong_sizes(client, keys, sizes, read)
             finally:
                 # Over RDMA, a read whose submission failed half way returns while the rest of it is
-                # still being written. Only closing ends that, and the slots are ours until we
-                # return. Over TCP, a failure is reported only once its socket is closed.
+                # still being written. Only closing the client ends those writes, and it must happen
+                # before this call gives the slots back. Over TCP, a failure is reported only once
+                # its socket is closed.
                 if self._protocol == "rdma" and _TRANSFER_FAILED in read:
                     self.close()
         return [got == sum(size) for got, size in zip(_checked(statuses), sizes, strict=True)]
@@ -189,7 +207,7 @@ class MooncakeStore(Store):
             return [status == 0 for status in _checked(client.batch_remove(keys, True))]
 
     def close(self) -> None:
-        """It waits for the calls under way. A later one connects again."""
+        """Waits for the calls in progress, and closes the client. A later call connects again."""
         with self._changed:
             self._closing += 1
             self._changed.wait_for(lambda: self._calls == 0)

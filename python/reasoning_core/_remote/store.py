@@ -1,23 +1,27 @@
-"""What the core asks of a store. include/reasoning_core/remote_store.h has the contract."""
+"""The interface of a remote store. include/reasoning_core/remote_store.h has the contract."""
 
 import abc
 import threading
 
 from .address import Address
 
-Memory = tuple[int, int]  # An address and a size.
-Value = tuple[Memory, Memory]  # Its body and its trailer.
+Memory = tuple[int, int]  # A region of memory is an address and a size.
+Value = tuple[Memory, Memory]  # A value is stored as its body and then its trailer.
 
 
 class Store(abc.ABC):
-    """The core's threads call it, several at once. Each method gives whether each key was done."""
+    """A remote store, which several of the core's threads call at once.
+
+    Each method that takes keys returns whether it succeeded for each key.
+    """
 
     def __init__(self, address: Address, usual_port: int) -> None:
         self.timeout = address.timeout
         self.endpoint = address.endpoint(usual_port)
         self._password = address.password
         self._registered: list[Memory] = []
-        # Two transfers at once are slower than one after the other, while the core checks sums.
+        # These locks allow one read and one write at a time. Two transfers at once are slower than
+        # one after the other, which overlaps with the core's checksums.
         self._reading, self._writing = threading.Lock(), threading.Lock()
 
     @abc.abstractmethod
@@ -34,13 +38,16 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """It may be called twice."""
+        """Closes the connections. It is safe to call this twice."""
 
     def register(self, memory: Memory) -> None:
         self._registered.append(memory)
 
     def describe(self, error: BaseException) -> str:
-        """For the log. A server may quote the command that it refused."""
+        """Returns the error's text for the log, with the password hidden.
+
+        A server may quote the command that it refused, and that command may have the password.
+        """
         text = str(error) or type(error).__name__
         if self._password:
             text = text.replace(self._password, "***")

@@ -1,4 +1,4 @@
-"""Valkey and Redis, through valkey-py."""
+"""A store on Valkey or Redis, through valkey-py."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from .address import Address
 from .store import Memory, Store, Value
 
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-# Each read of the socket lets go of the GIL, and may have to wait to get it back.
+# Reads are large, since each read of the socket releases the GIL and may wait to get it back.
 _READ_BYTES = 2**20
 
 
@@ -26,7 +26,10 @@ def _view(memory: Memory) -> memoryview:
 
 
 def _packed_set(key: str, value: Value) -> list[bytes | memoryview]:
-    """The client's own packing would need the value in one piece, and so a copy of each page."""
+    """Returns a SET command in the wire protocol, in pieces that refer to the page in place.
+
+    The client's own packing needs the value in one piece, which would copy each page.
+    """
     body, trailer = map(_view, value)
     head = f"*3\r\n$3\r\nSET\r\n${len(key)}\r\n{key}\r\n${len(body) + len(trailer)}\r\n"
     return [head.encode(), body, bytes(trailer) + b"\r\n"]
@@ -41,7 +44,10 @@ def _was_stored(connection: Any) -> bool:
 
 
 class _SocketWithDeadline:
-    """A socket's own timeout is for each read, so a store that trickles would never meet it."""
+    """Wraps a socket so that it times out at its connection's deadline.
+
+    A socket's own timeout applies to each read, so a store that trickles data would never reach it.
+    """
 
     def __init__(self, socket: Any, connection: Any) -> None:
         self._socket, self._connection = socket, connection
@@ -91,13 +97,16 @@ class ValkeyStore(Store):
         )
 
     def exists(self, keys: list[str]) -> list[bool]:
-        """TOUCH also counts as a use, so a prefix that is in demand is the last to be evicted."""
+        """Looks the keys up with TOUCH.
+
+        That counts as a use, so a prefix that is in demand is the last to be evicted.
+        """
         with self._connection() as connection:
             connection.send_packed_command(connection.pack_commands(("TOUCH", key) for key in keys))
             return [connection.read_response() == 1 for _ in keys]
 
     def get(self, keys: list[str], values: list[Value]) -> list[bool]:
-        """Each reply is let go before the next is read, so its memory is used again."""
+        """Reads the values one at a time, so that one reply's memory is reused for the next."""
         done = []
         with self._reading, self._connection() as connection:
             connection.send_packed_command(connection.pack_commands(("MGET", key) for key in keys))
@@ -121,7 +130,7 @@ class ValkeyStore(Store):
         try:
             yield connection
         except BaseException:
-            connection.disconnect()  # It may have replies that were not read.
+            connection.disconnect()  # The connection may still have unread replies.
             raise
         finally:
             connection.deadline = math.inf

@@ -23,7 +23,10 @@ _WITH_THOUSANDS = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+"
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """Rates are those that an engine reaches, not the peaks. Several GPUs count as one."""
+    """A simulated machine, in which several GPUs count as one.
+
+    Its rates are those that an engine reaches, and not the hardware's peaks.
+    """
 
     flops_per_second: float
     bytes_per_second: float
@@ -34,20 +37,20 @@ class Machine:
     disk_bytes: float = 0
     disk_bytes_per_second: float = 2e9
     remote_bytes: float = 0
-    """What each worker adds to the store that all share."""
+    """The capacity that each worker adds to the remote store, which all workers share."""
     remote_bytes_per_second: float = 10e9
     remote_seconds: float = 0
     fabric_bytes_per_second: float = 0
-    """Of all the workers' links together. 0 is no limit."""
+    """The limit on the bandwidth of all the workers' links together. With 0 there is no limit."""
 
 
-# Assumed, not measured: half of the peak arithmetic, three quarters of the peak bandwidth, and
-# 25 GB/s over each GPU's bus.
+# These figures are assumed, not measured. They are half of the peak arithmetic, three quarters of
+# the peak bandwidth, and 25 GB/s over each GPU's bus.
 _EIGHT_GPUS = Machine(4000e12, 20e12, 500e9, 2e-3, 1000e9, 200e9)
 MACHINES = {
     "h100": Machine(500e12, 2.5e12, 55e9, 1e-3, 128e9, 25e9),
     "8xh100": _EIGHT_GPUS,
-    # With local disks, and another terabyte for a shared store, over a 400 Gb/s link.
+    # This machine adds local disks, and a terabyte for a shared store over a 400 Gb/s link.
     "8xh100-cluster": dataclasses.replace(
         _EIGHT_GPUS,
         disk_bytes=4e12,
@@ -93,7 +96,10 @@ def _amount(name: str, value: object, above_zero: bool = False) -> float:
 
 
 def read_machine(name: str) -> Machine:
-    """One of MACHINES, or a JSON file of Machine's fields. Bytes may be text such as "2GiB"."""
+    """Returns the machine that MACHINES has under `name`, or else reads the JSON file `name`.
+
+    The file has Machine's fields. A number of bytes may be text such as "2GiB".
+    """
     if name.lower() in MACHINES:
         return MACHINES[name.lower()]
     given = _json_object(_read(name, f"a machine ({', '.join(MACHINES)}) or a JSON file"), name)
@@ -116,10 +122,13 @@ def _tokens(name: str, value: object) -> int:
 
 
 def _check_thousands(path: str, lines: list[str]) -> None:
-    """Split at its comma, 1,024 would be the length 1 with the weight 24."""
+    """Refuses a file in which a comma may either mark thousands or separate columns.
+
+    Split at its comma, 1,024 would be read as the length 1 with the weight 24.
+    """
     rows = [line.strip() for line in lines]
     has_two_columns = any(re.match(r"\"?[A-Za-z][^,]*,\W*[A-Za-z]", row) for row in rows)
-    # A row such as 4096,120 or 64,0.5 shows that the comma does part two columns.
+    # A row such as 4096,120 or 64,0.5 shows that the comma does separate two columns.
     has_two_columns |= any(
         re.fullmatch(r"\d+, *[^,]+", row) and not re.fullmatch(_WITH_THOUSANDS, row) for row in rows
     )
@@ -144,9 +153,9 @@ def _histogram(path: str) -> tuple[list[int], list[float]]:
     for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
         cells = [cell.strip() for cell in row if cell.strip()]
         if not cells or cells[0][0] == "#" or (not lengths and cells[0][0].isalpha()):
-            continue  # A blank line, a comment or the header.
+            continue  # The row is blank, a comment or the header.
         columns = columns or len(cells)
-        # Where semicolons part the columns, a comma is the decimal mark.
+        # Where semicolons separate the columns, a comma is the decimal mark.
         if delimiter != ";" and re.fullmatch(_WITH_THOUSANDS, cells[0]):
             cells[0] = cells[0].replace(",", "")
         try:
@@ -166,7 +175,10 @@ def _histogram(path: str) -> tuple[list[int], list[float]]:
 
 
 def draw_lengths(source: str, count: int, generator: random.Random) -> list[int]:
-    """From "N", from "LOW-HIGH" evenly, or from a CSV file of lengths and their probabilities."""
+    """Draws `count` lengths from `source`.
+
+    The source is "N", a uniform range "LOW-HIGH", or a CSV file of lengths and their probabilities.
+    """
     plain = re.sub(rf"\b{_WITH_THOUSANDS}\b", lambda number: number[0].replace(",", ""), source)
     if match := re.fullmatch(r"([0-9]{1,12})(?:-([0-9]{1,12}))?", plain):
         low, high = sorted(_tokens("a length", int(end)) for end in match.groups(match[1]))
@@ -175,7 +187,7 @@ def draw_lengths(source: str, count: int, generator: random.Random) -> list[int]
 
 
 def draw_requests(prompts: str, outputs: str, count: int, seed: int) -> list[Request]:
-    """They arrive at random, about one a second."""
+    """Draws requests with Poisson arrivals, at a mean rate of one a second."""
     generator = random.Random(seed)
     lengths = [draw_lengths(source, count, generator) for source in (prompts, outputs)]
     requests, clock = [], 0.0
@@ -186,7 +198,10 @@ def draw_requests(prompts: str, outputs: str, count: int, seed: int) -> list[Req
 
 
 def read_trace(path: str, count: int) -> list[Request]:
-    """JSON lines of timestamp (ms), input_length, output_length and perhaps hash_ids."""
+    """Reads up to `count` requests from a JSON Lines file.
+
+    Each line has timestamp (in milliseconds), input_length, output_length and perhaps hash_ids.
+    """
     requests: list[Request] = []
     block_numbers: dict[int, int] = {}
     for number, line in enumerate(_read(path, "a trace").splitlines(), 1):

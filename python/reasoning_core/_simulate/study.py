@@ -1,4 +1,4 @@
-"""Runs the policies at each load, and sums up what came of them."""
+"""Simulates each scheduling policy at each load, and summarises the results."""
 
 import bisect
 import dataclasses
@@ -17,21 +17,26 @@ SATURATED = math.inf
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """The result of simulating one policy at one load. Times are in seconds."""
+
     policy: str
     load: float
-    """Arrivals, as a share of the better baseline's capacity. If SATURATED, all come at once."""
+    """The arrival rate, as a share of the better baseline's capacity.
+
+    If it is SATURATED, all requests arrive at once.
+    """
     tokens_per_second: float
-    """Over the whole run or, if saturated, until the last request starts."""
+    """The throughput over the whole simulation or, if saturated, until the last request starts."""
     memory_used: float | None
     """The mean share of the device's pool that running requests held while others waited."""
     short_of_memory: float
-    """The share of the run for which they did."""
+    """The share of the simulated time during which requests waited for memory."""
     first_token_p99: float
     completion_p50: float
     completion_p99: float
     longest_gap_p99: float
     stalled: float
-    """The share of the requests' time since their start that they waited for transfers."""
+    """The share of the requests' time, from their start, that they spent waiting for transfers."""
     suspensions: int
     tokens_recomputed: int
     bytes_moved: float
@@ -44,6 +49,8 @@ def percentile(values: list[float], share: float) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
+    """A model, a machine and a list of requests, to be simulated under several policies."""
+
     config: bytes
     machine: Machine
     requests: Sequence[Request]
@@ -56,7 +63,11 @@ class Study:
     def run(
         self, loads: Sequence[float], threads: int, on_done: Callable[[], None]
     ) -> list[Result]:
-        """Saturated first, which gives the capacity that `loads` are shares of."""
+        """Runs every policy saturated, and then at each load.
+
+        The saturated results come first, since they measure the capacity that `loads` are shares
+        of.
+        """
 
         def run_one(policy: str, load: float, stretch: float) -> Result:
             result = self._run_policy(policy, load, stretch)

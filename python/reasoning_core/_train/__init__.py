@@ -1,1 +1,1 @@
-"""Trains EAGLE-3 heads, with torch, and value heads, without."""
+"""Trains EAGLE-3 heads, which needs torch, and value heads, which does not."""

@@ -1,4 +1,7 @@
-"""Has the engine write the text that a head learns from, and keeps it with its features."""
+"""Generates the text that an EAGLE-3 head learns from, and stores it with its features.
+
+Features are the target model's hidden states, which the head reads.
+"""
 
 import itertools
 import os
@@ -16,18 +19,20 @@ from .._errors import ArgumentError, CapacityError, Error
 from .prompts import Chat
 
 TOP_TOKENS = 8
-_BATCH_POSITIONS = 65_536  # The engine keeps the features of so many.
+_BATCH_POSITIONS = 65_536  # The engine keeps the features of this many positions.
 
 
 class Example(TypedDict):
-    tokens: Tensor  # [length]: the prompt and the answer.
-    features: Tensor  # [length - 1, 3 * hidden_size], in bfloat16.
-    top_ids: Tensor  # [answer, TOP_TOKENS]: what the model thought each token would be.
+    tokens: Tensor  # This has the prompt and the answer, as [length].
+    features: Tensor  # The shape is [length - 1, 3 * hidden_size], in bfloat16.
+    # These are the model's likeliest tokens at each position of the answer, as [answer_length,
+    # TOP_TOKENS].
+    top_ids: Tensor
     top_logprobs: Tensor
 
 
 def save_whole(value: object, path: Path) -> None:
-    """A kill leaves the old file or the new one."""
+    """Saves the value atomically, so that a killed process leaves the old file or the new one."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         torch.save(value, file)
@@ -37,7 +42,7 @@ def save_whole(value: object, path: Path) -> None:
 
 
 def load_examples(folder: Path) -> list[Example]:
-    """They are mapped, so they need not fit in memory."""
+    """Loads the folder's examples through memory maps, so that they need not fit in memory."""
     shards = sorted(folder.glob("examples-*.pt"))
     return [one for shard in shards for one in torch.load(shard, mmap=True, weights_only=True)]
 
@@ -47,6 +52,8 @@ def _length(examples: list[Example]) -> int:
 
 
 class Writer:
+    """Has the model answer the prompts, and writes the answers to disk as examples."""
+
     def __init__(
         self, generator: Generator, prompts: list[Chat], max_tokens: int, temperature: float
     ) -> None:
@@ -71,7 +78,7 @@ class Writer:
         return ids
 
     def write(self, folder: Path, tokens: int, report: Callable[[int], None]) -> None:
-        """Goes on from what the folder has until it has `tokens`, or a little more."""
+        """Adds examples to the folder until it has `tokens` tokens in all, or a little more."""
         examples = load_examples(folder)
         count, done = len(examples), _length(examples)
         needed = (tokens - done) * 3 * self.shape["hidden_size"] * 2
@@ -102,7 +109,8 @@ class Writer:
     def _answer(
         self, prompts: list[list[int]], seed: int, report: Callable[[int], None]
     ) -> list[Example]:
-        self._generator.clear_cache()  # A cached position would give no features.
+        # A cached position would not be computed, and so would have no features.
+        self._generator.clear_cache()
         runs = [
             self._generator.stream(
                 prompt,

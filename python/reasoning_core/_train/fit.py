@@ -1,5 +1,8 @@
-"""Fits a head to examples, by the training-time test of EAGLE-3: deeper guesses are fed its own
-outputs, as they will be when it drafts."""
+"""Fits an EAGLE-3 head to examples.
+
+It uses EAGLE-3's training-time test, in which the deeper positions of a draft are fed the head's
+own outputs, as they will be when the head drafts.
+"""
 
 import random
 import time
@@ -15,19 +18,20 @@ from .examples import Example, save_whole
 from .head import Head
 
 DEPTHS = 3
-_DEEPER_SHARE = 0.5  # Of the drafts, those that go past the first depth.
+_DEEPER_SHARE = 0.5  # In training, this share of the drafts goes past the first depth.
 _BATCH_TOKENS = 3500
 _LEARNING_RATE = 2e-3
 _WEIGHT_DECAY = 0.1
 _WARM_UP_STEPS = 20
-_LATE_START_SHARE = 0.1  # After a cache hit, a head starts in the middle of a text.
+# This share of the examples starts in the middle, as a head does after a cache hit.
+_LATE_START_SHARE = 0.1
 _COVERAGE = 0.995
 _MOST_VOCABULARY = 32_000
 _SECONDS_BETWEEN_SAVES = 60
 
 
 def choose_vocabulary(examples: list[Example], vocab_size: int) -> Tensor:
-    """The fewest tokens that make up nearly all that the model expected."""
+    """Returns the fewest tokens that cover nearly all of the probability that the model gave."""
     mass = torch.zeros(vocab_size, dtype=torch.float64)
     for example in examples:
         chances = example["top_logprobs"].double().exp()
@@ -52,7 +56,8 @@ class Fitter:
         self._bfloat16 = _has_fast_bfloat16(self._device)
         self.head = head.to(self._device)
         self._draft_ids = torch.where(head.t2d, head.t2d.cumsum(0) - 1, -1)
-        # Features differ in size by orders of magnitude. Their scales go into `fc` at the end.
+        # Features differ in size by orders of magnitude, so they are normalised for training.
+        # `finish` folds these scales into the head's `fc` layer.
         sample = torch.cat([one["features"][-len(one["top_ids"]) :] for one in examples[:64]])
         sizes = sample.float().square().mean(0).sqrt()
         self._scales = 1 / sizes.clamp(min=sizes.mean().item() / 100 + 1e-6).to(self._device)
@@ -65,7 +70,7 @@ class Fitter:
         named = dict(self.head.named_parameters())
         inner = [one for name, one in named.items() if one.dim() == 2 and "lm_head" not in name]
         rest = [one for name, one in named.items() if one.dim() != 2 or "lm_head" in name]
-        # Muon needs far fewer steps, but computes in bfloat16.
+        # Muon needs far fewer steps than AdamW, but is used only where bfloat16 is fast.
         for_inner = (
             torch.optim.Muon(inner, weight_decay=_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")
             if self._bfloat16
@@ -80,7 +85,10 @@ class Fitter:
         checkpoint: Path,
         report: Callable[[int, int, float], None],
     ) -> None:
-        """Goes on from any checkpoint. Reports the steps done, of how many, and the loss."""
+        """Trains the head, and resumes from the checkpoint if there is one.
+
+        After each step, `report` gets the steps done, the total number of steps, and the loss.
+        """
         batches = [batch for epoch in range(epochs) for batch in _batches(examples, epoch)]
         saved_at = time.monotonic()
         for step in range(self._restore(checkpoint), len(batches)):
@@ -99,7 +107,10 @@ class Fitter:
 
     @torch.no_grad()
     def agreement(self, examples: list[Example]) -> list[float]:
-        """How often it has the model's likeliest token, at each depth of a draft that was right."""
+        """Returns how often the head picks the model's likeliest token, at each depth of a draft.
+
+        Each depth is measured as if the draft had been right until then.
+        """
         rates = [self._evaluate(batch, None)[1] for batch in _batches(examples, 0)]
         return [sum(depth) / len(depth) for depth in zip(*rates, strict=False)]
 
@@ -120,7 +131,7 @@ class Fitter:
         state: dict[str, Any] = torch.load(checkpoint, self._device, weights_only=True)
         self.head.load_state_dict(state["head"])
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
-            # Another machine may have chosen another kind.
+            # The checkpoint may come from a machine that chose another kind of optimiser.
             if saved["param_groups"][0].keys() == optimiser.param_groups[0].keys():
                 optimiser.load_state_dict(saved)
         return int(state["steps"])
@@ -128,6 +139,7 @@ class Fitter:
     def _evaluate(
         self, batch: list[Example], chance: random.Random | None
     ) -> tuple[Tensor, list[float]]:
+        """Returns a batch's loss and, without the `rng` of training, its agreement by depth."""
         texts = [_rows(example, chance) for example in batch]
         tokens, features, top_ids, top_logprobs, left = (
             torch.cat(part).to(self._device) for part in zip(*texts, strict=True)
@@ -157,8 +169,12 @@ class Fitter:
 
 
 def _rows(example: Example, chance: random.Random | None) -> tuple[Tensor, ...]:
-    """For each row: a token, the features before it, the model's view of the next token, and how
-    many rows from here on have such a view, which is 0 in the prompt."""
+    """Returns an example's training rows, as five tensors.
+
+    Each row has a token, the features of the position before it, the model's top ids and top
+    log-probabilities for the next token, and the number of rows from this one on that have such a
+    target. That number is 0 in the prompt.
+    """
     length, guessed = len(example["tokens"]) - 2, len(example["top_ids"]) - 1
     prompt_rows = (0, 0, length - guessed, 0)
     parts = (

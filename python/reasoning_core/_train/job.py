@@ -1,4 +1,4 @@
-"""One run of `train-draft`, from prompts to a head's folder. Running it again resumes it.
+"""The work of `train-draft`, from prompts to a head's folder. Running it again resumes it.
 
 In format 1, its work folder has settings.json, a list of Examples in each examples-<first>.pt, and
 the Fitter's state in head-<examples>-<epochs>.pt.
@@ -27,7 +27,8 @@ _WORK_FORMAT = 1
 _HELD_OUT_SHARE = 0.01
 _ROPE_THETA = 10_000.0
 
-Report = Callable[[str, int, int, str], None]  # A stage, how far it is, of how much, and a remark.
+# A report takes a stage's name, the amount done, the total amount and a remark.
+Report = Callable[[str, int, int, str], None]
 
 
 @dataclasses.dataclass
@@ -46,7 +47,7 @@ class Job:
         return self.out / "training"
 
     def run(self, load: Callable[[], Generator], report: Report) -> list[float]:
-        """Gives the head's agreement with the model on held-out text, at each depth."""
+        """Trains the head, and returns its agreement with the model on held-out text, by depth."""
         self._claim_folder()
         with load() as generator:
             device = generator.info().device if torch.cuda.is_available() else "cpu"
@@ -72,7 +73,10 @@ class Job:
         return agreement
 
     def _claim_folder(self) -> None:
-        """Examples are reused only if they would come out the same. Nothing else is replaced."""
+        """Prepares the output folder, or raises if that would replace anything.
+
+        Earlier examples are reused only if the settings would generate the same ones.
+        """
         settings = {
             "format": _WORK_FORMAT,
             "model": str(self.model_folder.resolve()),
@@ -112,7 +116,10 @@ class Job:
         return Fitter(Head(config, embedding, vocabulary), examples, outputs[vocabulary], device)
 
     def _read_first(self, *names: str) -> Tensor:
-        """Tied embeddings are stored under either name."""
+        """Returns the first named tensor that the model has.
+
+        Tied embeddings may have either name.
+        """
         for name in names:
             for path in sorted(self.model_folder.glob("model*.safetensors")):
                 with safe_open(path, "pt") as file:

@@ -22,9 +22,9 @@ _RESAMPLES = 500
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """One sampled answer."""
+    """One sampled answer, with its hidden states, its verdict and its mean log-probability."""
 
-    hidden: Floats  # [step][hidden_size]. The last is at the answer's end.
+    hidden: Floats  # The shape is [step, hidden_size], and the last step is the answer's end.
     correct: bool
     logprob: float
 
@@ -51,6 +51,7 @@ def collect(
     on_problem: Callable[[int], None],
     **options: Unpack[Options],
 ) -> Examples:
+    """Samples answers to each problem, and returns their hidden states and their verdicts."""
     states: dict[Node, Floats] = {}
     answers: dict[Node, str | None] = {}
 
@@ -82,7 +83,10 @@ def collect(
 
 
 def _step_ends(gen: Generator, node: Node, step: str) -> list[int]:
-    """As token counts: the last, and others spread evenly."""
+    """Returns where steps end, as token counts.
+
+    The result has the answer's end, and an evenly spread selection of the earlier ends.
+    """
     ends, tail = [], ""
     for count, token in enumerate(node.token_ids[:-1], 1):
         tail = tail[len(tail) - min(len(tail), len(step) - 1) :] + gen.detokenize([token])
@@ -93,7 +97,7 @@ def _step_ends(gen: Generator, node: Node, step: str) -> list[int]:
 
 
 def train(examples: Examples) -> Head:
-    """With the penalty that does best on problems left out in turn."""
+    """Fits a head, with the L2 penalty that does best in cross-validation over problems."""
     labels = [example.correct for problem in examples for example in problem]
     if min(sum(labels), len(labels) - sum(labels)) < _FOLDS or len(examples) < _FOLDS:
         raise ArgumentError(
@@ -114,7 +118,10 @@ def train(examples: Examples) -> Head:
 
 
 def _fit(examples: Examples, penalty: float) -> Head:
-    """Newton's method on standardised features. Each answer counts once, however many steps."""
+    """Fits a logistic regression by Newton's method on standardised features.
+
+    Each answer has the same total weight, however many steps it has.
+    """
     flat = [example for problem in examples for example in problem]
     steps = [len(example.hidden) for example in flat]
     labels = numpy.repeat([float(example.correct) for example in flat], steps)
@@ -137,7 +144,10 @@ def _fit(examples: Examples, penalty: float) -> Head:
 
 
 def auroc(examples: Examples, score: Score) -> tuple[float, float, float]:
-    """The chance that a right answer outscores a wrong one, and its 95% interval over problems."""
+    """Returns the AUROC, and the ends of its 95% bootstrap interval over problems.
+
+    The AUROC is the probability that a right answer scores higher than a wrong one.
+    """
     scored = [numpy.array([(score(one), one.correct) for one in problem]) for problem in examples]
     random = numpy.random.default_rng(0)
     resampled = [

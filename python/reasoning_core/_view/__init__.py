@@ -1,7 +1,7 @@
-"""The page that draws a tree: live on the server, in a file, or in a notebook.
+"""Builds the HTML page that draws a tree, live on the server, in a file or in a notebook.
 
-Text from a model or a user travels as JSON, and enters the page only through `textContent`. Should
-that ever fail, the page's policy lets no script run but its own.
+Text from a model or a user travels as JSON, and enters the page only through `textContent`. As a
+second defence, the page's Content Security Policy lets no script run but its own.
 """
 
 import base64
@@ -24,6 +24,7 @@ def _asset(name: str) -> str:
 
 
 def _allowing(source: str) -> str:
+    """Returns the hash by which a Content Security Policy allows this inline script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
@@ -46,14 +47,14 @@ def live_page(settings: Mapping[str, object]) -> str:
 
 
 def frame(tree: Mapping[str, object]) -> str:
-    """It keeps the page apart from the notebook's styles and scripts."""
+    """Returns the page in an iframe, which isolates it from a notebook's styles and scripts."""
     page = html.escape(_page(tree, live=False))
     style = "width:100%;height:560px;border:0"
     return f'<iframe sandbox="allow-scripts" srcdoc="{page}" style="{style}"></iframe>'
 
 
 def save(path: bytes, tree: Mapping[str, object]) -> None:
-    """A failure leaves an earlier file whole."""
+    """Writes the page to a file atomically, so that a failure leaves any earlier file intact."""
     file = Path(os.path.realpath(os.fsdecode(path)))
     partial = file.parent / f".{secrets.token_hex(8)}.partial"
     if os.path.lexists(file) and not file.is_file():
