@@ -38,7 +38,7 @@ def arrange(chat: Chat, write: Callable[[Chat], str]) -> tuple[Chat, str]:
     merged = _with_one_system_message(chat)
     trial = _try(merged, write)
     if not trial.is_whole:
-        merged = _as_the_user_s(merged, trial.lost)
+        merged = _as_user_messages(merged, trial.lost)
         trial = _try(merged, write)
     return (merged, trial.text) if trial.is_whole else (chat, as_given.text)
 
@@ -84,17 +84,17 @@ def _with_one_system_message(chat: Chat) -> Chat:
     return [{"role": "system", "content": text}, *rest]
 
 
-def _as_the_user_s(chat: Chat, places: Collection[int]) -> Chat:
+def _as_user_messages(chat: Chat, places: Collection[int]) -> Chat:
     """Turns the messages at `places` into user messages, and merges them with adjacent ones."""
     arranged: Chat = []
     for place, message in enumerate(chat):
         moved = {"role": "user", "content": message["content"]} if place in places else message
         may_join = arranged and (place in places or place - 1 in places)
-        if may_join and all(map(_is_user_s_text, (arranged[-1], moved))):
+        if may_join and all(map(_is_user_text, (arranged[-1], moved))):
             moved = moved | {"content": f"{arranged.pop()['content']}\n\n{moved['content']}"}
         arranged.append(moved)
     return arranged
 
 
-def _is_user_s_text(message: dict[str, Any]) -> bool:
+def _is_user_text(message: dict[str, Any]) -> bool:
     return message["role"] == "user" and isinstance(message["content"], str)

@@ -90,7 +90,7 @@ def _faulty_one_of(root: Schema, check: Check) -> Iterator[tuple[str, str]]:
             yield place, "its branches may overlap. Use anyOf"
 
 
-def _fitted(root: Schema, check: Check) -> Schema:
+def _without_unenforceable(root: Schema, check: Check) -> Schema:
     """Removes what cannot be enforced from a lenient schema, or raises for a strict schema."""
     settings = root.get("x-guidance")
     is_lenient = isinstance(settings, dict) and settings.get("lenient")
@@ -129,7 +129,7 @@ def _resident_bytes() -> int:
     return (resident - from_files) * mmap.PAGESIZE
 
 
-def _judge(grammar: str, library: types.ModuleType) -> dict[str, object]:
+def _compile(grammar: str, library: types.ModuleType) -> dict[str, object]:
     """Compiles the grammar, and returns the JSON object that the script prints."""
 
     def check(text: str) -> str:
@@ -139,7 +139,11 @@ def _judge(grammar: str, library: types.ModuleType) -> dict[str, object]:
 
     def fit(rule: re.Match[str]) -> str:
         is_sound = not check(f"start: %json {rule[2]}")
-        return rule[0] if is_sound else rule[1] + json.dumps(_fitted(json.loads(rule[2]), check))
+        return (
+            rule[0]
+            if is_sound
+            else rule[1] + json.dumps(_without_unenforceable(json.loads(rule[2]), check))
+        )
 
     tokenizer = library.LLTokenizer("byte")
     # This first matcher makes the library's one-time allocations, so they are not counted.
@@ -173,7 +177,7 @@ def main(path: str, seconds: str, most_bytes: str) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     signal.setitimer(signal.ITIMER_PROF, float(seconds))
     threading.stack_size(stack)
-    threading.Thread(target=lambda: print(json.dumps(_judge(grammar, library)))).start()
+    threading.Thread(target=lambda: print(json.dumps(_compile(grammar, library)))).start()
 
 
 if __name__ == "__main__":

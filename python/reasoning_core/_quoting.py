@@ -19,7 +19,7 @@ _WINDOW = 2**13
 _MOST_QUOTED = 2**16
 _TAG = re.compile(r"<.+>|\[.+\]")
 # A model writes the tags that match this within its own turn, and instructions may show it how.
-_MODEL_S_OWN = re.compile("think|thought|tool", re.IGNORECASE)
+_MODEL_TAGS = re.compile("think|thought|tool", re.IGNORECASE)
 
 
 class Quoting:
@@ -39,7 +39,7 @@ class Quoting:
         self._longest = max(map(len, control), default=0)
         self._control = re.compile(f"({any_of(control)})")
         self._start_of_any = re.compile(f"(?={any_of(control)})(?s:.)")
-        others = (token for token in control if not _MODEL_S_OWN.search(token))
+        others = (token for token in control if not _MODEL_TAGS.search(token))
         self._start_of_others = re.compile(f"(?={any_of(others)})(?s:.)")
         # Only letters and digits come through a template's tojson and repr unchanged.
         self._word = f"q{secrets.token_hex(12)}"

@@ -29,7 +29,7 @@ Skip = Annotated[int, typer.Option(min=0, help="Leave out so many problems at th
 Limit = Annotated[int | None, typer.Option(min=1, help="Use only so many problems.")]
 
 
-def opening(system: str | None) -> list[dict[str, Any]]:
+def system_messages(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
@@ -40,4 +40,4 @@ def read_prompt(prompt: str, raw: bool, system: str | None) -> str | list[dict[s
         prompt = decode_user_text(sys.stdin.buffer.read(), "the prompt on standard input")
     if not (prompt or raw or system):
         raise typer.BadParameter("the prompt is empty")
-    return prompt if raw else [*opening(system), {"role": "user", "content": prompt}]
+    return prompt if raw else [*system_messages(system), {"role": "user", "content": prompt}]

@@ -13,17 +13,17 @@ Folder = Annotated[str, typer.Argument(metavar="FOLDER", help="What --disk-cache
 
 
 def _show(folder: str, verify: bool) -> None:
-    shelves = _core.inspect_disk_cache(_checks.path("FOLDER", folder), verify)
-    if not shelves:
+    groups = _core.inspect_disk_cache(_checks.path("FOLDER", folder), verify)
+    if not groups:
         print("The cache is empty.")
-    for shelf in shelves:
-        contents = f"{shelf['pages']:,} pages of {format_bytes(shelf['page_bytes'])}"
-        if not shelf["readable"]:
-            contents = f"format {shelf['format']}, which this release does not read"
+    for group in groups:
+        contents = f"{group['pages']:,} pages of {format_bytes(group['page_bytes'])}"
+        if not group["readable"]:
+            contents = f"format {group['format']}, which this release does not read"
         elif verify:
-            contents += f", {shelf['damaged']:,} damaged"
-        print(f"{format_bytes(shelf['bytes']):>10}  {contents}")
-    if any(shelf["damaged"] for shelf in shelves):
+            contents += f", {group['damaged']:,} damaged"
+        print(f"{format_bytes(group['bytes']):>10}  {contents}")
+    if any(group["damaged"] for group in groups):
         print("Damaged pages are never used: they are computed again.")
         raise typer.Exit(1)
 

@@ -95,8 +95,8 @@ def evaluate(
         stages = stack.enter_context(Stages())
         for spec, journal in journals.items():
             solve = functools.partial(_solve, load, named[spec], concurrency, options)
-            _take_over(journal, attempts, spec)
-            _fill(journal, attempts, solve, functools.partial(stages, printable(spec)))
+            _grade_again(journal, attempts, spec)
+            _run_missing(journal, attempts, solve, functools.partial(stages, printable(spec)))
             by_problem: dict[str, list[Outcome]] = {}
             for attempt in attempts:
                 by_problem.setdefault(attempt.problem.key, []).append(journal.outcomes[attempt.key])
@@ -149,7 +149,7 @@ def _solve(
     yield from too_long
 
 
-def _take_over(journal: Journal, attempts: Sequence[Attempt], spec: str) -> None:
+def _grade_again(journal: Journal, attempts: Sequence[Attempt], spec: str) -> None:
     """Grades a journal's outcomes again if another grader judged them.
 
     One grader then judges everything that is reported together. A note is printed if any outcomes
@@ -166,7 +166,7 @@ def _take_over(journal: Journal, attempts: Sequence[Attempt], spec: str) -> None
         print(printable(note), file=sys.stderr)
 
 
-def _fill(
+def _run_missing(
     journal: Journal,
     attempts: Sequence[Attempt],
     solve: Callable[[Sequence[Attempt]], Iterator[Outcome]],

@@ -18,8 +18,8 @@ from .arguments import (
     System,
     Temperature,
     TopP,
-    opening,
     read_prompt,
+    system_messages,
 )
 from .loading import Loading, with_loading_options
 from .specs import Budget, Governors, governing
@@ -94,10 +94,10 @@ def chat(
     options = governing(thinking_budget, governors)
     options |= {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
     with loading.load(model) as generator:
-        messages = opening(system)
+        messages = system_messages(system)
         while (line := _ask()) is not None:
             if line == "/clear":
-                messages = opening(system)
+                messages = system_messages(system)
             if line in ("", "/clear"):
                 continue
             asked = [*messages, {"role": "user", "content": line}]

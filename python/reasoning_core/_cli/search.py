@@ -44,11 +44,11 @@ def search(
     print(printable(f"Loading {model} …"), file=sys.stderr, flush=True)
     with loading.load(model) as generator:
         problem = generator.tokenize(request) if isinstance(request, str) else request
-        watch = _Watch(generator, max_tokens)
-        with showing(console, watch.status, lambda: watch.lines(console.width)):
-            watch.state = state = Search(generator, problem, **options)
+        progress = _SearchProgress(generator, max_tokens)
+        with showing(console, progress.status, lambda: progress.lines(console.width)):
+            progress.state = state = Search(generator, problem, **options)
             result = state.run(chosen)
-        seconds = watch.seconds()
+        seconds = progress.seconds()
         stats = generator.stats()
     console.print(Group(*_tree_lines(state, console.width, set(result.path))))
     console.print(Text("★ the answer's path   ● kept   ✗ pruned   ∎ ended", "dim"))
@@ -69,7 +69,7 @@ def search(
     console.print(Text(summary), soft_wrap=True)
 
 
-class _Watch:
+class _SearchProgress:
     """Reports a search's progress. The display's threads call it while the search runs."""
 
     def __init__(self, generator: Generator, max_tokens: int) -> None:

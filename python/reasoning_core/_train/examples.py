@@ -31,7 +31,7 @@ class Example(TypedDict):
     top_logprobs: Tensor
 
 
-def save_whole(value: object, path: Path) -> None:
+def save_atomically(value: object, path: Path) -> None:
     """Saves the value atomically, so that a killed process leaves the old file or the new one."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
@@ -91,7 +91,7 @@ class Writer:
         while done < tokens:
             prompts = list(self._next_batch(count, tokens - done))
             batch = self._answer(prompts, seed=count, report=lambda n, d=done: report(d + n))  # type: ignore[misc]
-            save_whole(batch, folder / f"examples-{count:09}.pt")
+            save_atomically(batch, folder / f"examples-{count:09}.pt")
             count, done = count + len(batch), done + _length(batch)
 
     def _next_batch(self, first: int, tokens_left: int) -> Iterator[list[int]]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .examples import Example, save_whole
+from .examples import Example, save_atomically
 from .head import Head
 
 DEPTHS = 3
@@ -34,8 +34,8 @@ def choose_vocabulary(examples: list[Example], vocab_size: int) -> Tensor:
     """Returns the fewest tokens that cover nearly all of the probability that the model gave."""
     mass = torch.zeros(vocab_size, dtype=torch.float64)
     for example in examples:
-        chances = example["top_logprobs"].double().exp()
-        mass.index_add_(0, example["top_ids"].flatten(), chances.flatten())
+        probabilities = example["top_logprobs"].double().exp()
+        mass.index_add_(0, example["top_ids"].flatten(), probabilities.flatten())
     ranked = mass.sort(descending=True)
     count = int((ranked.values.cumsum(0) < _COVERAGE * mass.sum()).sum()) + 1
     return ranked.indices[: min(count, _MOST_VOCABULARY)].sort().values
@@ -121,7 +121,7 @@ class Fitter:
 
     def _save(self, checkpoint: Path, steps: int) -> None:
         states = [one.state_dict() for one in self._optimisers]
-        save_whole(
+        save_atomically(
             {"steps": steps, "head": self.head.state_dict(), "optimisers": states}, checkpoint
         )
 
@@ -137,16 +137,16 @@ class Fitter:
         return int(state["steps"])
 
     def _evaluate(
-        self, batch: list[Example], chance: random.Random | None
+        self, batch: list[Example], rng: random.Random | None
     ) -> tuple[Tensor, list[float]]:
         """Returns a batch's loss and, without the `rng` of training, its agreement by depth."""
-        texts = [_rows(example, chance) for example in batch]
+        texts = [_rows(example, rng) for example in batch]
         tokens, features, top_ids, top_logprobs, left = (
             torch.cat(part).to(self._device) for part in zip(*texts, strict=True)
         )
         deeper = torch.ones_like(left, dtype=torch.bool)
-        if chance:
-            drawn = torch.rand(len(left), generator=torch.manual_seed(chance.getrandbits(32)))
+        if rng:
+            drawn = torch.rand(len(left), generator=torch.manual_seed(rng.getrandbits(32)))
             deeper = (drawn < _DEEPER_SHARE).to(self._device)
         wanted = [(left > depth) & (deeper | (depth == 0)) for depth in range(DEPTHS)]
         anchors = [one.nonzero()[:, 0] for one in wanted if one.any()]
@@ -158,17 +158,17 @@ class Fitter:
                 self.head(tokens, features * self._scales, lengths, anchors)
             ):
                 ids = self._draft_ids[top_ids[anchors[depth] + depth]]
-                chances = top_logprobs[anchors[depth] + depth].exp() * (ids >= 0)
+                probabilities = top_logprobs[anchors[depth] + depth].exp() * (ids >= 0)
                 logprobs = functional.log_softmax(logits, 1, dtype=torch.float32).gather(
                     1, ids.clamp(min=0)
                 )
-                loss = loss - 0.6**depth * (chances * logprobs).sum(1).mean()
-                if not chance:
+                loss = loss - 0.6**depth * (probabilities * logprobs).sum(1).mean()
+                if not rng:
                     agreement.append((logits.argmax(1) == ids[:, 0]).float().mean().item())
         return loss, agreement
 
 
-def _rows(example: Example, chance: random.Random | None) -> tuple[Tensor, ...]:
+def _rows(example: Example, rng: random.Random | None) -> tuple[Tensor, ...]:
     """Returns an example's training rows, as five tensors.
 
     Each row has a token, the features of the position before it, the model's top ids and top
@@ -184,7 +184,7 @@ def _rows(example: Example, chance: random.Random | None) -> tuple[Tensor, ...]:
         functional.pad(example["top_logprobs"][1:], prompt_rows),
         functional.pad(torch.arange(guessed, 0, -1), prompt_rows[2:]),
     )
-    first = chance.randrange(length) if chance and chance.random() < _LATE_START_SHARE else 0
+    first = rng.randrange(length) if rng and rng.random() < _LATE_START_SHARE else 0
     return tuple(part[first:] for part in parts)
 
 

@@ -55,21 +55,21 @@ def collect(
     states: dict[Node, Floats] = {}
     answers: dict[Node, str | None] = {}
 
-    def sample_and_look(search: Search) -> Node:
+    def sample_and_read_states(search: Search) -> Node:
         nodes = search.sample(samples)
         with ThreadPoolExecutor(samples * _STEPS_IN_EXAMPLE) as threads:
-            looks = [
+            reads = [
                 [threads.submit(node.at(end).hidden, layer) for end in _step_ends(gen, node, step)]
                 for node in nodes
             ]
-            for node, own in zip(nodes, looks, strict=True):
-                states[node] = numpy.stack([look.result() for look in own])
+            for node, own in zip(nodes, reads, strict=True):
+                states[node] = numpy.stack([read.result() for read in own])
         answers.update((node, search.answer(node)) for node in nodes)
         return nodes[0]
 
     examples: dict[int, list[Example]] = {}
     messages = [problem.messages for problem in problems]
-    for index, result in solve_as_completed(gen, messages, sample_and_look, **options):
+    for index, result in solve_as_completed(gen, messages, sample_and_read_states, **options):
         examples[index] = [
             Example(
                 states.pop(node),
@@ -132,9 +132,9 @@ def _fit(examples: Examples, penalty: float) -> Head:
     ridge = numpy.append(numpy.full(len(mean), penalty), 1e-3)
     weights = numpy.zeros(len(ridge))
     for _ in range(25):
-        chances = (1 + numpy.tanh(features @ weights / 2)) / 2
-        slope = features.T @ (shares * (chances - labels)) + ridge * weights
-        scaled = features * numpy.sqrt(shares * chances * (1 - chances))[:, None]
+        probabilities = (1 + numpy.tanh(features @ weights / 2)) / 2
+        slope = features.T @ (shares * (probabilities - labels)) + ridge * weights
+        scaled = features * numpy.sqrt(shares * probabilities * (1 - probabilities))[:, None]
         change = numpy.linalg.solve(scaled.T @ scaled + numpy.diag(ridge), slope)
         weights -= change
         if slope @ change < 1e-3:

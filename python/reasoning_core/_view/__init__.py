@@ -23,7 +23,7 @@ def _asset(name: str) -> str:
     return resources.files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _allowing(source: str) -> str:
+def _csp_hash(source: str) -> str:
     """Returns the hash by which a Content Security Policy allows this inline script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
@@ -31,7 +31,7 @@ def _allowing(source: str) -> str:
 def _page(data: object, live: bool) -> str:
     style = _asset("view.css")
     script = _asset("view.js") + (_asset("live.js") if live else "show(pageData);\n")
-    policy = f"default-src 'none'; style-src {_allowing(style)}; script-src {_allowing(script)}"
+    policy = f"default-src 'none'; style-src {_csp_hash(style)}; script-src {_csp_hash(script)}"
     return string.Template(_asset("page.html")).substitute(
         policy=f"{policy}; img-src data:; base-uri 'none'"
         + ("; connect-src 'self'" if live else ""),

@@ -64,7 +64,7 @@ class Judge:
                 asked.append(node.at(len(node.token_ids) - 1) if is_end else node)
             questions = [self._ask(node) for node in asked]
             _waiting.wait([run for runs in questions for run in runs])
-            return list(map(_chance, questions))
+            return list(map(_probability_of_yes, questions))
         finally:
             for node in set(asked) - set(nodes):
                 node.prune()
@@ -79,7 +79,7 @@ class Judge:
             return []
 
 
-def _chance(runs: list[_core.Run]) -> float:
+def _probability_of_yes(runs: list[_core.Run]) -> float:
     if not runs:
         return 0.0
     yes, no = (math.fsum(array.array("f", run.value_bytes())) for run in runs)

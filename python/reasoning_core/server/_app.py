@@ -15,7 +15,8 @@ import reasoning_core as rc
 
 from .. import _checks, _specs, _view
 from . import _bodies, _tokenizing
-from ._completions import Answering
+from ._access_log import AccessLogMiddleware, record_of
+from ._completions import CompletionHandler
 from ._encoding import LazyArray
 from ._errors import Refusal
 from ._exchange import Channel, Exchange
@@ -28,7 +29,6 @@ from ._remote_tree import RemoteTree
 from ._requests import Translator
 from ._service import Caller, Service
 from ._trees import Trees, checked_worker_name
-from ._visits import Visits, visit_of
 
 _SET_BY_REQUESTS = {
     *("namespace", "cache_salt", "index", "tools", "grammar", "keep_stop", "keep_special_tokens"),
@@ -154,7 +154,7 @@ def _monitored_app(service: Service, cors_origins: Sequence[str] = ()) -> FastAP
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
-    app.add_middleware(Visits, metrics=service.metrics)
+    app.add_middleware(AccessLogMiddleware, metrics=service.metrics)
     app.state.metrics = service.metrics
     _add_models(app, service)
     add_monitoring(app, service)
@@ -162,21 +162,21 @@ def _monitored_app(service: Service, cors_origins: Sequence[str] = ()) -> FastAP
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    visit = visit_of(request.scope)
+    record = record_of(request.scope)
     if not isinstance(error, HTTPException):
-        return visit.refuse(error).response()
+        return record.refuse(error).response()
     message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
     if error.status_code == 404:
         paths = sorted({route.path for route in request.app.routes if "{" not in route.path})
         message += f". The routes are {', '.join(paths)}."
-    response = visit.refuse(Refusal(error.status_code, message)).response()
+    response = record.refuse(Refusal(error.status_code, message)).response()
     response.headers.update(error.headers or {})
     return response
 
 
 def _add_completions(app: FastAPI, service: Service, translator: Translator) -> None:
     def answer(caller: Caller, body: _bodies.Chat | _bodies.Text) -> Response:
-        return Exchange(caller, Answering(caller, body, translator), streams=body.stream)
+        return Exchange(caller, CompletionHandler(caller, body, translator), streams=body.stream)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -237,7 +237,7 @@ def _add_trees(app: FastAPI, service: Service, trees: Trees) -> None:
     @app.get("/v1/trees/{tree_id}")
     async def read_tree(request: Request, tree_id: str) -> Response:
         caller = service.caller(request)
-        caller.visit.is_routine = True
+        caller.record.is_routine = True
         return using(caller, tree_id, lambda tree: tree.describe(caller))
 
     @app.delete("/v1/trees/{tree_id}")
@@ -254,7 +254,7 @@ def _add_trees(app: FastAPI, service: Service, trees: Trees) -> None:
     @app.post("/v1/trees/{tree_id}/keep")
     async def keep_tree(request: Request, tree_id: str) -> Response:
         caller = service.caller(request)
-        caller.visit.is_routine = True
+        caller.record.is_routine = True
         body = await caller.read(_bodies.Keep)
         tree = trees.find(caller, tree_id)
         with tree.in_use():

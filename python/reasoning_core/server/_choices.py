@@ -7,7 +7,7 @@ import reasoning_core as rc
 
 from ._encoding import array
 from ._errors import Refusal
-from ._logprobs import Prompt, Stretch, TokenNames
+from ._logprobs import Prompt, TokenLogprobs, TokenNames
 from ._tools import CallReader
 
 Json = dict[str, Any]
@@ -16,7 +16,7 @@ _CHARACTERS_IN_ENTRY = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class OutputOptions:
     """The optional outputs that a request asks for in addition to the text."""
 
     names: TokenNames
@@ -53,24 +53,26 @@ def _ending(result: rc.Completion) -> Json:
     }
 
 
-def _token_ids(wanted: Wanted, name: str, ids: list[int]) -> Json:
-    return {name: array(ids, len(ids))} if wanted.token_ids else {}
+def _token_ids(outputs: OutputOptions, name: str, ids: list[int]) -> Json:
+    return {name: array(ids, len(ids))} if outputs.token_ids else {}
 
 
-def about_prompt(wanted: Wanted, prompt: Prompt) -> Json:
+def about_prompt(outputs: OutputOptions, prompt: Prompt) -> Json:
     """Returns the prompt's ids and log-probabilities, if the request asked for them.
 
     A chat has these fields beside its choices, and a text completion has them in each choice.
     """
-    fields = _token_ids(wanted, "prompt_token_ids", prompt.ids)
-    if wanted.prompt_logprobs:
-        fields["prompt_logprobs"] = wanted.names.by_id(prompt)
+    fields = _token_ids(outputs, "prompt_token_ids", prompt.ids)
+    if outputs.prompt_logprobs:
+        fields["prompt_logprobs"] = outputs.names.by_id(prompt)
     return fields
 
 
 class ChatChoice:
-    def __init__(self, wanted: Wanted, shows_reasoning: bool, reader: CallReader | None) -> None:
-        self._wanted = wanted
+    def __init__(
+        self, outputs: OutputOptions, shows_reasoning: bool, reader: CallReader | None
+    ) -> None:
+        self._outputs = outputs
         self._shows_reasoning = shows_reasoning
         self._reader = reader
         self._calls_sent = 0
@@ -83,19 +85,19 @@ class ChatChoice:
         return {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
 
     def piece(self, delta: Piece) -> Json | None:
-        news = self._answer(delta.text, last=False)
+        changes = self._answer(delta.text, last=False)
         if delta.reasoning and self._shows_reasoning:
-            news |= self._reasoning(delta.reasoning)
-        tokens = _token_ids(self._wanted, "token_ids", delta.token_ids)
-        if self._wanted.logprobs:
-            tokens["logprobs"] = self._wanted.names.for_chat(Stretch.of(delta))
-        return {"delta": news, **tokens, "finish_reason": None} if news or tokens else None
+            changes |= self._reasoning(delta.reasoning)
+        tokens = _token_ids(self._outputs, "token_ids", delta.token_ids)
+        if self._outputs.logprobs:
+            tokens["logprobs"] = self._outputs.names.for_chat(TokenLogprobs.of(delta))
+        return {"delta": changes, **tokens, "finish_reason": None} if changes or tokens else None
 
     def closing(self, result: rc.Completion) -> Json:
         return {"delta": self._answer("", last=True), **self._ending(result)}
 
     def whole(self, result: rc.Completion) -> Json:
-        wanted = self._wanted
+        outputs = self._outputs
         message: Json = {"role": "assistant", "content": result.text, "refusal": None}
         if self._reader:
             content = self._reader.read(result.text, last=True)
@@ -104,8 +106,10 @@ class ChatChoice:
         message |= self._reasoning(result.reasoning if self._shows_reasoning else "")
         return {
             "message": message,
-            "logprobs": wanted.names.for_chat(Stretch.of(result)) if wanted.logprobs else None,
-            **_token_ids(wanted, "token_ids", result.token_ids),
+            "logprobs": outputs.names.for_chat(TokenLogprobs.of(result))
+            if outputs.logprobs
+            else None,
+            **_token_ids(outputs, "token_ids", result.token_ids),
             **self._ending(result),
         }
 
@@ -117,11 +121,11 @@ class ChatChoice:
         if not self._reader:
             return {"content": text} if text else {}
         content = self._reader.read(text, last)
-        news: Json = {"content": content} if content else {}
+        changes: Json = {"content": content} if content else {}
         if calls := list(enumerate(self._reader.calls[self._calls_sent :], self._calls_sent)):
-            news["tool_calls"] = [{"index": index, **call} for index, call in calls]
+            changes["tool_calls"] = [{"index": index, **call} for index, call in calls]
             self._calls_sent += len(calls)
-        return news
+        return changes
 
     def _ending(self, result: rc.Completion) -> Json:
         ending = _ending(result)
@@ -133,24 +137,24 @@ class ChatChoice:
 class TextChoice:
     """A choice of /v1/completions. Its text includes the thinking and its markers."""
 
-    def __init__(self, wanted: Wanted, prompt: Prompt) -> None:
-        self._wanted = wanted
+    def __init__(self, outputs: OutputOptions, prompt: Prompt) -> None:
+        self._outputs = outputs
         self._prompt = prompt
         self._offset = prompt.first_offset
 
     def entries(self, piece: Piece) -> int:
-        return len(piece.token_ids) if self._wanted.logprobs else 0
+        return len(piece.token_ids) if self._outputs.logprobs else 0
 
     def opening(self) -> Json | None:
-        about = about_prompt(self._wanted, self._prompt)
+        about = about_prompt(self._outputs, self._prompt)
         if self._prompt.echo is None and not about:
             return None
         chunk = self._chunk(self._prompt.echo or "", self._echoed())
-        return chunk | _token_ids(self._wanted, "token_ids", []) | about
+        return chunk | _token_ids(self._outputs, "token_ids", []) | about
 
     def piece(self, delta: Piece) -> Json | None:
-        chunk = self._chunk(delta.text_with_reasoning, [Stretch.of(delta)])
-        ids = _token_ids(self._wanted, "token_ids", delta.token_ids)
+        chunk = self._chunk(delta.text_with_reasoning, [TokenLogprobs.of(delta)])
+        ids = _token_ids(self._outputs, "token_ids", delta.token_ids)
         return chunk | ids if chunk["text"] or chunk["logprobs"] or ids else None
 
     def closing(self, result: rc.Completion) -> Json:
@@ -159,18 +163,18 @@ class TextChoice:
     def whole(self, result: rc.Completion) -> Json:
         text = (self._prompt.echo or "") + result.text_with_reasoning
         return {
-            **self._chunk(text, [*self._echoed(), Stretch.of(result)]),
-            **_token_ids(self._wanted, "token_ids", result.token_ids),
-            **about_prompt(self._wanted, self._prompt),
+            **self._chunk(text, [*self._echoed(), TokenLogprobs.of(result)]),
+            **_token_ids(self._outputs, "token_ids", result.token_ids),
+            **about_prompt(self._outputs, self._prompt),
             **_ending(result),
         }
 
-    def _echoed(self) -> list[Stretch]:
+    def _echoed(self) -> list[TokenLogprobs]:
         return [self._prompt.scored] if self._prompt.scored else []
 
-    def _chunk(self, text: str, stretches: list[Stretch]) -> Json:
+    def _chunk(self, text: str, spans: list[TokenLogprobs]) -> Json:
         logprobs = None
-        if self._wanted.logprobs:
-            logprobs = self._wanted.names.for_text(stretches, self._offset)
-            self._offset += sum(one.characters(self._wanted.names) for one in stretches)
+        if self._outputs.logprobs:
+            logprobs = self._outputs.names.for_text(spans, self._offset)
+            self._offset += sum(one.characters(self._outputs.names) for one in spans)
         return {"text": text, "logprobs": logprobs, "finish_reason": None}

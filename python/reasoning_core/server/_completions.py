@@ -11,7 +11,7 @@ import reasoning_core as rc
 
 from ._bodies import Chat, Text
 from ._choices import Choice, Json, Piece, about_prompt
-from ._encoding import ENTRIES_IN_PLACE, array
+from ._encoding import ENTRIES_ON_EVENT_LOOP, array
 from ._exchange import Channel, all_or_none
 from ._logprobs import Prompt
 from ._options import Plan, plan_of
@@ -38,18 +38,18 @@ class _Sequence:
     reply_bytes: int = 0
 
 
-class Answering:
+class CompletionHandler:
     """Handles one completion request. An Exchange calls it to sample or to search."""
 
     def __init__(self, caller: Caller, body: Chat | Text, translator: Translator) -> None:
         caller.service.check_model(body.model)
-        caller.visit.offer_id(body.request_id)
+        caller.record.offer_id(body.request_id)
         self._caller = caller
         self._service = caller.service
         self._body = body
         self._translator = translator
         self._turn = asyncio.Lock()
-        self._envelope = _envelope(body, caller.service.model, caller.visit.id)
+        self._envelope = _envelope(body, caller.service.model, caller.record.id)
         self._in_first_chunk: Json = {}
 
     async def __call__(self, channel: Channel) -> Json:
@@ -91,7 +91,7 @@ class Answering:
                 await channel.start_stream()
             scored = await self._score(prepared, scoring)
             if isinstance(self._body, Chat):
-                self._in_first_chunk = about_prompt(prepared.wanted, prepared.prompts[0])
+                self._in_first_chunk = about_prompt(prepared.outputs, prepared.prompts[0])
             for index, run in enumerate(sampling):
                 prompt = prepared.prompts[index // self._body.n]
                 sequences.append(_Sequence(run, prepared.choice_for(prompt)))
@@ -142,7 +142,7 @@ class Answering:
             prompt.top = self._body.prompt_logprobs or 0
             prompt.ranks_known = prepared.scored_top or 0
             prompt.take_scores(
-                result.prompt_logprobs, prepared.wanted.names, prepared.wanted.logprobs
+                result.prompt_logprobs, prepared.outputs.names, prepared.outputs.logprobs
             )
             return result.usage
 
@@ -159,7 +159,7 @@ class Answering:
         assert run is not None
         delta = await anext(run, None)
         if delta:
-            metrics.first_token.observe(time.monotonic() - self._caller.visit.arrival)
+            metrics.first_token.observe(time.monotonic() - self._caller.record.arrival)
         if self._body.stream:
             await self._stream(channel, index, run, choice, delta)
         await run.ended()
@@ -219,7 +219,7 @@ class Answering:
         ending: Json = await self._write(choice, write, result)
         if self._body.stream:
             await self._send(channel, index, ending)
-        seconds = time.monotonic() - self._caller.visit.arrival
+        seconds = time.monotonic() - self._caller.record.arrival
         self._service.metrics.count_end(ending["finish_reason"], result, seconds)
         return {"index": index, **ending}
 
@@ -228,7 +228,7 @@ class Answering:
 
     async def _work(self, entries: int, work: Callable[[], _T]) -> _T:
         """Does small work on the event loop, since a thread would cost more than the work."""
-        return work() if entries <= ENTRIES_IN_PLACE else await self._caller.compute(work)
+        return work() if entries <= ENTRIES_ON_EVENT_LOOP else await self._caller.compute(work)
 
     async def _send(self, channel: Channel, index: int, chunk: Json | None) -> None:
         if chunk:
@@ -251,7 +251,7 @@ class Answering:
         self._service.metrics.longest_output.observe(max(one.completion_tokens for one in usages))
         prompt = sum(usage.prompt_tokens for usage in by_prompt)
         completion = sum(usage.completion_tokens for usage in usages)
-        self._caller.visit.tokens = prompt, completion
+        self._caller.record.tokens = prompt, completion
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -13,10 +13,10 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from ._access_log import access_log
 from ._errors import Refusal
 from ._limits import Limits
 from ._metrics import Metrics
-from ._visits import access_log
 
 KEEP_ALIVE_SECONDS = 75  # This is longer than clients and proxies keep an idle connection.
 _SECONDS_BETWEEN_DISCARDS = 0.001
@@ -30,14 +30,14 @@ class _Shared:
 
     limits: Limits
     metrics: Metrics
-    idle: OrderedDict["_Guarded", None] = dataclasses.field(default_factory=OrderedDict)
+    idle: OrderedDict["_LimitedProtocol", None] = dataclasses.field(default_factory=OrderedDict)
     """The connections that wait for their client to send a request or to read, oldest first."""
     discarding: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
 
-def guarded_protocol(limits: Limits, metrics: Metrics) -> Any:
+def limited_protocol(limits: Limits, metrics: Metrics) -> Any:
     """Returns a protocol factory for the `http` setting of one uvicorn server."""
-    return functools.partial(_Guarded, _Shared(limits, metrics))
+    return functools.partial(_LimitedProtocol, _Shared(limits, metrics))
 
 
 class _ParserWithoutUpgrades:
@@ -65,7 +65,7 @@ class _ParserWithoutUpgrades:
             self._parser.feed_data(b"\r\n".join([*lines, b"", data[offer.args[0] :]]))
 
 
-class _Guarded(HttpToolsProtocol):
+class _LimitedProtocol(HttpToolsProtocol):
     """Extends uvicorn's HTTP protocol, which sets none of this module's limits itself."""
 
     def __init__(self, shared: _Shared, **arguments: Any) -> None:
@@ -153,13 +153,13 @@ class _Guarded(HttpToolsProtocol):
         super().on_message_complete()
         # The request was refused before all of its body had arrived.
         if self.cycle.response_complete:
-            self._rest()
+            self._start_keep_alive()
 
     def on_response_complete(self) -> None:
         has_next = bool(self.pipeline)
         super().on_response_complete()
         if not has_next:
-            self._rest()
+            self._start_keep_alive()
 
     def send_400_response(self, msg: str) -> None:
         if not self._is_over:
@@ -185,7 +185,7 @@ class _Guarded(HttpToolsProtocol):
             cycle.disconnected = True
             self.transport.abort()
 
-    def _rest(self) -> None:
+    def _start_keep_alive(self) -> None:
         """Starts the keep-alive timer between requests.
 
         uvicorn closes the connection a second sooner, unless the client is not even reading.

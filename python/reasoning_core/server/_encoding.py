@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Iterable, Iterator
 
 # The work of encoding is counted in entries. An entry, such as one token's log-probability, takes a
-# few microseconds. Work of up to ENTRIES_IN_PLACE is done at once on the event loop.
-ENTRIES_IN_PLACE = 256
+# few microseconds. Work of up to ENTRIES_ON_EVENT_LOOP is done at once on the event loop.
+ENTRIES_ON_EVENT_LOOP = 256
 _ENTRIES_IN_BATCH = 1024
 _CHARACTERS_IN_BATCH = 2**16
 _PLACEHOLDER = secrets.token_hex(16)
@@ -51,7 +51,7 @@ def array(items: Iterable[object], count: int, entries: int = 1) -> list[object]
 
     There are `count` items, and each costs `entries` to encode.
     """
-    if count * entries <= ENTRIES_IN_PLACE:
+    if count * entries <= ENTRIES_ON_EVENT_LOOP:
         return list(items)
     return LazyArray(items, max(1, _ENTRIES_IN_BATCH // entries))
 

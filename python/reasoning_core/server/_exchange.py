@@ -104,7 +104,7 @@ class Channel:
                 await self._send(message)
         except OSError as error:  # TimeoutError is an OSError too.
             is_stall = isinstance(error, TimeoutError)
-            self._caller.visit.abort = "stalled" if is_stall else "disconnected"
+            self._caller.record.abort = "stalled" if is_stall else "disconnected"
             raise _ClientLost from error
 
 
@@ -144,7 +144,7 @@ class Exchange(Response):
             if not working.cancelled():
                 await channel.finish(working.result())
                 return
-            self._caller.visit.abort = "disconnected"
+            self._caller.record.abort = "disconnected"
             if not channel.started:
                 # The client is gone, but the middleware of an app that mounts this one expects a
                 # response.
@@ -159,7 +159,7 @@ class Exchange(Response):
         except _ClientLost:
             raise
         except Exception as error:
-            return self._caller.visit.refuse(error).response()
+            return self._caller.record.refuse(error).response()
         return None
 
 

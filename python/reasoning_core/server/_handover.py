@@ -22,7 +22,7 @@ from ._limits import Limits
 
 HEARTBEAT_SECONDS = 0.5  # A prefill worker sends a keep-alive at this interval.
 _SILENT_SECONDS = 3
-_REST_SECONDS = 5
+_BACK_OFF_SECONDS = 5
 _MOST_UNREAD = 3
 _BLOCK_TOKENS = 128
 _MOST_BLOCKS = 2**16
@@ -36,7 +36,7 @@ class _Declined(Exception):
 class _Worker:
     url: httpx2.URL
     prompts: int = 0
-    rests_until: float = 0
+    retry_at: float = 0
     is_failing: bool = False
 
 
@@ -108,10 +108,10 @@ class Handover:
         """Returns whether a prefill worker computed the prompt, or None if no worker was asked."""
         if self._new_tokens(prompt) < self._limits.prefill_tokens:
             return None
-        awake = [worker for worker in self._workers if worker.rests_until <= time.monotonic()]
-        if not awake or not self._gen.stats().remote_available:
+        available = [worker for worker in self._workers if worker.retry_at <= time.monotonic()]
+        if not available or not self._gen.stats().remote_available:
             return None
-        worker = min(awake, key=lambda worker: worker.prompts)
+        worker = min(available, key=lambda worker: worker.prompts)
         own_id = self._gen.info().arithmetic_id
         body = {
             "prompt": prompt.ids,
@@ -127,7 +127,7 @@ class Handover:
             worker.is_failing = False
             return True
         except (httpx2.HTTPError, TimeoutError, _Declined) as error:
-            self._rest(worker, str(error) or "it took too long")
+            self._back_off(worker, str(error) or "it took too long")
             return False
         finally:
             worker.prompts -= 1
@@ -166,9 +166,9 @@ class Handover:
         if reply.status_code != 200 or '"published_tokens"' not in reply.text:
             raise _Declined(f"it answered {reply.status_code}, {reply.text.strip()[-300:]!r}")
 
-    def _rest(self, worker: _Worker, cause: str) -> None:
+    def _back_off(self, worker: _Worker, cause: str) -> None:
         """Leaves a failing worker unused for a few seconds, and warns at its first failure."""
-        worker.rests_until = time.monotonic() + _REST_SECONDS
+        worker.retry_at = time.monotonic() + _BACK_OFF_SECONDS
         if not worker.is_failing:
             logging.getLogger(__package__).warning(
                 "the prefill worker %s cannot be used: %s. Prompts are computed here meanwhile.",

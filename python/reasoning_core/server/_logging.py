@@ -11,7 +11,7 @@ _MOST_WAITING = 10_000
 _SECONDS_TO_FLUSH = 1
 
 
-class _Unblocking(logging.Handler):
+class _NonBlockingHandler(logging.Handler):
     """A log handler that writes on its own thread.
 
     If nobody reads the log, the handler drops lines and stalls no request.
@@ -58,8 +58,8 @@ def configure(level: str) -> None:
         format="%(asctime)s %(levelname)s %(name)s: %(message)s",
         level=max(number, logging.WARNING),
         handlers=[
-            _Unblocking(1, range(logging.WARNING)),
-            _Unblocking(2, range(logging.WARNING, logging.CRITICAL + 1)),
+            _NonBlockingHandler(1, range(logging.WARNING)),
+            _NonBlockingHandler(2, range(logging.WARNING, logging.CRITICAL + 1)),
         ],
         force=True,
     )

@@ -21,7 +21,7 @@ def finite(logprob: float) -> float:
 
 
 @dataclasses.dataclass
-class Stretch:
+class TokenLogprobs:
     """Consecutive tokens with their log-probabilities.
 
     A prompt's first token has no log-probability, so `logprobs` and `tops` may be shorter than
@@ -73,7 +73,7 @@ class Prompt:
     """
     ranked: Sequence[Ranked] = ()
     """The ranked log-probabilities at each token but the first, if they were requested."""
-    scored: Stretch | None = None
+    scored: TokenLogprobs | None = None
     """The prompt's tokens with their log-probabilities, if the request echoes both."""
     first_offset: int = 0
 
@@ -82,7 +82,7 @@ class Prompt:
         if self.echo is None or not logprobs:
             return
         own = [top[token] for token, top in zip(self.ids[1:], ranked, strict=True)]
-        self.scored = Stretch(self.ids, own, ranked)
+        self.scored = TokenLogprobs(self.ids, own, ranked)
         # The echoed text lacks what the tokenizer put before it, such as a BOS token.
         self.first_offset = len(self.echo) - self.scored.characters(names)
 
@@ -119,28 +119,28 @@ class TokenNames:
     def characters(self, token: int) -> int:
         return self._piece(token)[2]
 
-    def for_chat(self, stretch: Stretch) -> Json:
+    def for_chat(self, span: TokenLogprobs) -> Json:
         def entry(token: int, logprob: float) -> Json:
             data = self._piece(token)[1]
             return {"token": self.name(token), "logprob": finite(logprob), "bytes": list(data)}
 
         content = (
             entry(token, logprob or 0.0) | {"top_logprobs": [entry(*one) for one in top.items()]}
-            for token, logprob, top in stretch.positions()
+            for token, logprob, top in span.positions()
         )
-        return {"content": array(content, len(stretch.ids), stretch.entries), "refusal": None}
+        return {"content": array(content, len(span.ids), span.entries), "refusal": None}
 
-    def for_text(self, stretches: list[Stretch], offset: int) -> Json:
+    def for_text(self, spans: list[TokenLogprobs], offset: int) -> Json:
         """Returns the `logprobs` of /v1/completions. `offset` is the first token's in the text."""
-        count = sum(len(one.ids) for one in stretches)
+        count = sum(len(one.ids) for one in spans)
 
         def ids() -> Iterator[int]:
-            return (token for one in stretches for token in one.ids)
+            return (token for one in spans for token in one.ids)
 
-        own = (value for one in stretches for value in one.own())
+        own = (value for one in spans for value in one.own())
         tops = (
             None if logprob is None else self._by_name(top, token, logprob)
-            for one in stretches
+            for one in spans
             for token, logprob, top in one.positions()
         )
         starts = itertools.accumulate(map(self.characters, ids()), initial=offset)

@@ -9,9 +9,9 @@ from fastapi.responses import JSONResponse
 
 import reasoning_core as rc
 
+from ._access_log import record_of
 from ._errors import Refusal
 from ._service import Service
-from ._visits import visit_of
 
 
 class _Watchdog:
@@ -49,14 +49,14 @@ def _load_of(service: Service, stats: rc.Stats) -> dict[str, object]:
 def add_monitoring(app: FastAPI, service: Service) -> None:
     watchdog = _Watchdog()
 
-    def look(request: Request) -> tuple[rc.Stats, float]:
-        visit_of(request.scope).is_routine = True
+    def read_stats(request: Request) -> tuple[rc.Stats, float]:
+        record_of(request.scope).is_routine = True
         stats = service.gen.stats()
         return stats, watchdog.seconds_stalled(stats)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
-        _, stalled = look(request)
+        _, stalled = read_stats(request)
         service.gen.generate_many([])  # This call raises once the engine is closed.
         if stalled > service.limits.health_seconds:
             message = f"the engine has work, and has made no progress for {stalled:.0f} s"
@@ -65,14 +65,14 @@ def add_monitoring(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
-        look(request)
+        read_stats(request)
         text = prometheus_client.generate_latest(service.metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     @app.get("/v1/loads")
     async def loads(request: Request) -> Response:
         now = datetime.datetime.now(datetime.UTC).isoformat()
-        stats, _ = look(request)
+        stats, _ = read_stats(request)
         load = _load_of(service, stats) | {"steps": stats.steps}
         return JSONResponse({"timestamp": now, "dp_rank_count": 1, "loads": [load]})
 

@@ -132,15 +132,15 @@ def _first_fault(error: ValidationError) -> Refusal:
     faults = error.errors(include_url=False, include_input=False)
     field = faults[0]["loc"][:1]
     fault = max((one for one in faults if one["loc"][:1] == field), key=lambda one: len(one["loc"]))
-    steps = _steps(fault["loc"])
-    param = ".".join(steps)
+    parts = _path_of(fault["loc"])
+    param = ".".join(parts)
     if fault["type"] == "extra_forbidden":
         return Refusal(400, f"{param} is not supported.", param=param, code="unsupported_parameter")
-    wanted = dict.fromkeys(one["msg"] for one in faults if _steps(one["loc"]) == steps)
+    wanted = dict.fromkeys(one["msg"] for one in faults if _path_of(one["loc"]) == parts)
     return invalid(param, f"{param}: " + " or ".join(wanted).replace("or Input should be", "or"))
 
 
-def _steps(location: tuple[Any, ...]) -> list[str]:
+def _path_of(location: tuple[Any, ...]) -> list[str]:
     """Returns an error's path in the body, without the parts that only name a member of a union."""
-    steps = map(str, location)
-    return [step for step in steps if "[" not in step and step != "str" and not step[:1].isupper()]
+    parts = map(str, location)
+    return [part for part in parts if "[" not in part and part != "str" and not part[:1].isupper()]

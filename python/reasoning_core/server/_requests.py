@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _tools
 from ._bodies import Chat, Completing, Text
-from ._choices import ChatChoice, Choice, TextChoice, Wanted
+from ._choices import ChatChoice, Choice, OutputOptions, TextChoice
 from ._errors import invalid
 from ._logprobs import Prompt, TokenNames, Vocabulary
 from ._messages import Template
@@ -29,7 +29,7 @@ class Prepared:
 
     prompts: list[Prompt]
     options: dict[str, Any]
-    wanted: Wanted
+    outputs: OutputOptions
     scored_top: int | None
     """How many of the likeliest tokens to score the prompts with, or None not to score them."""
     choice_for: Callable[[Prompt], Choice]
@@ -98,13 +98,13 @@ class Translator:
         if allowed:
             options["grammar"] = _tools.grammar(chat, template.dialect, options.get("grammar"))
         dialect = template.dialect if allowed else None
-        wanted = self._wanted(chat, chat.top_logprobs)
+        outputs = self._outputs(chat, chat.top_logprobs)
 
         def choice_for(_prompt: Prompt) -> Choice:
             reader = _tools.CallReader(dialect, allowed) if dialect else None
-            return ChatChoice(wanted, chat.include_reasoning, reader)
+            return ChatChoice(outputs, chat.include_reasoning, reader)
 
-        return Prepared([Prompt(ids)], options, wanted, chat.prompt_logprobs, choice_for)
+        return Prepared([Prompt(ids)], options, outputs, chat.prompt_logprobs, choice_for)
 
     def _text(self, text: Text) -> Prepared:
         if text.best_of not in (None, text.n):
@@ -113,10 +113,10 @@ class Translator:
         options |= {"stop_scope": "all", "top_logprobs": text.logprobs}
         options["chat_template_kwargs"] = None
         prompts = [self._prompt(one, text) for one in prompts_of(text)]
-        wanted = self._wanted(text, text.logprobs)
+        outputs = self._outputs(text, text.logprobs)
         tops = (text.prompt_logprobs, text.logprobs if text.echo else None)
         scored_top = max((top for top in tops if top is not None), default=None)
-        return Prepared(prompts, options, wanted, scored_top, lambda one: TextChoice(wanted, one))
+        return Prepared(prompts, options, outputs, scored_top, lambda one: TextChoice(outputs, one))
 
     def _prompt(self, given: str | list[int], text: Text) -> Prompt:
         gen, most = self._service.gen, self._service.context_length
@@ -126,8 +126,8 @@ class Translator:
         # The engine will refuse a prompt that is too long, so no text is made beyond the context.
         return Prompt(given, gen.detokenize(given[:most]) if text.echo else None)
 
-    def _wanted(self, body: Chat | Text, top: int | None) -> Wanted:
-        return Wanted(
+    def _outputs(self, body: Chat | Text, top: int | None) -> OutputOptions:
+        return OutputOptions(
             TokenNames(self._vocabulary, body.return_tokens_as_token_ids, top or 0),
             logprobs=wants_logprobs(body),
             token_ids=body.return_token_ids,

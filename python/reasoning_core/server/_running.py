@@ -21,12 +21,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import reasoning_core as rc
 
-from ._connections import KEEP_ALIVE_SECONDS, guarded_protocol
+from ._access_log import record_of
+from ._connections import KEEP_ALIVE_SECONDS, limited_protocol
 from ._errors import Refusal
 from ._limits import Limits
-from ._visits import visit_of
 
-_SECONDS_FOR_LAST_WORDS = 5
+_SECONDS_TO_SEND_ERRORS = 5
 # While another thread is busy, the event loop waits this long for the GIL after each system call.
 _SWITCH_SECONDS = 0.001
 # This is a quarter of the usual stack, since a tenant may have hundreds of threads.
@@ -82,7 +82,7 @@ def _for_local_names(app: ASGIApp) -> ASGIApp:
         except ValueError:
             is_local = False
         message = "without an API key, this server answers only as localhost. Give it --api-key."
-        answer = app if is_local else visit_of(scope).refuse(Refusal(403, message)).response()
+        answer = app if is_local else record_of(scope).refuse(Refusal(403, message)).response()
         await answer(scope, receive, send)
 
     return guarded
@@ -135,13 +135,13 @@ def run(
     """
     config = uvicorn.Config(
         app,
-        http=guarded_protocol(limits, app.state.metrics),
+        http=limited_protocol(limits, app.state.metrics),
         lifespan="off",
         ws="none",
         log_config=None,
         access_log=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=drain_seconds + _SECONDS_FOR_LAST_WORDS,
+        timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SEND_ERRORS,
     )
     sys.setswitchinterval(_SWITCH_SECONDS)
     threading.stack_size(_STACK_BYTES)

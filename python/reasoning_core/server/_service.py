@@ -16,6 +16,7 @@ import reasoning_core as rc
 from .. import _checks, _grammar
 from .._specs import SCORERS
 from . import _receiving
+from ._access_log import record_of
 from ._errors import Refusal
 from ._fields import FieldRule
 from ._handover import Handover, Prompt
@@ -23,7 +24,6 @@ from ._limits import Limits
 from ._metrics import Metrics
 from ._receiving import Kind
 from ._tenants import Lease, Tenants
-from ._visits import visit_of
 
 _T = TypeVar("_T")
 # Threads are made as they are needed. The limits on each tenant bound their number, so this limit
@@ -145,10 +145,10 @@ class Caller:
     def __init__(self, service: Service, request: Request, namespace: str) -> None:
         self.service = service
         self.tenant = service.tenants.named(namespace)
-        self.visit = visit_of(request.scope)
-        self.visit.namespace = namespace
-        self.lease = self.visit.cleanup.enter_context(Lease(self.tenant))
-        self.visit.cleanup.enter_context(self.tenant.place_for_request())
+        self.record = record_of(request.scope)
+        self.record.namespace = namespace
+        self.lease = self.record.cleanup.enter_context(Lease(self.tenant))
+        self.record.cleanup.enter_context(self.tenant.place_for_request())
         self.lease.add(_BYTES_FOR_REQUEST)
         self.has_large_body = False
         self._request = request
@@ -158,7 +158,7 @@ class Caller:
         try:
             data = await _receiving.receive(self._request, self.tenant, self.lease)
         except ClientDisconnect:
-            self.visit.abort = "disconnected"
+            self.record.abort = "disconnected"
             raise Refusal(400, "the body stopped before its end") from None
         await self.tenant.take_turn()
         self.has_large_body = len(data) > _LARGE_BODY_BYTES
@@ -185,7 +185,7 @@ class Caller:
             self.lease.take(size, is_new_work=False)
         except Refusal:
             await self.tenant.reading_beyond_limit.acquire()
-            self.visit.cleanup.callback(self.tenant.reading_beyond_limit.release)
+            self.record.cleanup.callback(self.tenant.reading_beyond_limit.release)
 
     async def prepare(self, work: Callable[[], _T], undo: Callable[[_T], Any] | None = None) -> _T:
         """Runs work that grows with the body on a thread.

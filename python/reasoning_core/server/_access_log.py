@@ -16,12 +16,12 @@ from ._errors import Refusal, loggable, refusal_for
 from ._metrics import Metrics
 
 access_log = logging.getLogger(f"{__package__}.access")
-_IN_SCOPE = "reasoning_core.visit"
+_IN_SCOPE = "reasoning_core.request_record"
 _CLIENT_LOST = 499  # This is nginx's status for a client that disconnected.
 
 
 @dataclasses.dataclass
-class Visit:
+class RequestRecord:
     """What the log and the metrics record about one request. It never holds a prompt or a key."""
 
     id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(12))
@@ -60,12 +60,12 @@ class Visit:
         return self.refusal
 
 
-def visit_of(scope: Scope) -> Visit:
-    visit: Visit = scope[_IN_SCOPE]
-    return visit
+def record_of(scope: Scope) -> RequestRecord:
+    record: RequestRecord = scope[_IN_SCOPE]
+    return record
 
 
-class Visits:
+class AccessLogMiddleware:
     """The outermost middleware, which gives each request its record, and logs it at the end."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
@@ -76,34 +76,34 @@ class Visits:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        visit = scope[_IN_SCOPE] = Visit()
-        visit.offer_id(Headers(scope=scope).get("x-request-id"))
+        record = scope[_IN_SCOPE] = RequestRecord()
+        record.offer_id(Headers(scope=scope).get("x-request-id"))
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
+                record.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         except Exception as error:
-            refusal = visit.refuse(error)
-            if visit.status is None:
+            refusal = record.refuse(error)
+            if record.status is None:
                 await refusal.response()(scope, receive, send_with_id)
         finally:
-            visit.cleanup.close()
-            self._record(scope, visit)
+            record.cleanup.close()
+            self._log(scope, record)
 
-    def _record(self, scope: Scope, visit: Visit) -> None:
-        status = visit.refusal.status if visit.refusal else visit.status or _CLIENT_LOST
-        if visit.abort:
+    def _log(self, scope: Scope, record: RequestRecord) -> None:
+        status = record.refusal.status if record.refusal else record.status or _CLIENT_LOST
+        if record.abort:
             status = _CLIENT_LOST
-            self._metrics.count_abort(visit.abort)
+            self._metrics.count_abort(record.abort)
         self._metrics.count_reply(status)
-        level = _level_of(status, visit.is_routine)
+        level = _level_of(status, record.is_routine)
         if access_log.isEnabledFor(level):
-            access_log.log(level, "%s", _line(scope, visit, status))
+            access_log.log(level, "%s", _line(scope, record, status))
 
 
 def _level_of(status: int, is_routine: bool) -> int:
@@ -112,16 +112,16 @@ def _level_of(status: int, is_routine: bool) -> int:
     return logging.DEBUG if is_routine else logging.INFO
 
 
-def _line(scope: Scope, visit: Visit, status: int) -> str:
+def _line(scope: Scope, record: RequestRecord, status: int) -> str:
     """Formats a line of the access log, without the query, where some clients put their key."""
-    seconds = time.monotonic() - visit.arrival
+    seconds = time.monotonic() - record.arrival
     words = [
         loggable(str((scope.get("client") or ["-"])[0])),
         f"{loggable(scope['method'])} {loggable(scope['path'])} {status} {seconds:.3f}s",
-        f"id={visit.id}",
-        visit.namespace and f"namespace={json.dumps(visit.namespace)}",
-        visit.tokens and "prompt_tokens={} completion_tokens={}".format(*visit.tokens),
-        visit.refusal.for_log() if visit.refusal else None,
-        visit.abort and f"abort={visit.abort}",
+        f"id={record.id}",
+        record.namespace and f"namespace={json.dumps(record.namespace)}",
+        record.tokens and "prompt_tokens={} completion_tokens={}".format(*record.tokens),
+        record.refusal.for_log() if record.refusal else None,
+        record.abort and f"abort={record.abort}",
     ]
     return " ".join(filter(None, words))
