@@ -7,6 +7,7 @@ option(REASONING_CORE_TESTS "Build the C++ tests" OFF)
 option(REASONING_CORE_BENCH "Build reasoning-bench" OFF)
 option(REASONING_CORE_FUZZ "Build the fuzzer, with Clang" OFF)
 option(REASONING_CORE_WERROR "Treat warnings as errors" OFF)
+option(REASONING_CORE_UNITY "Compile each folder's sources as one unit" ON)
 set(REASONING_CORE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO if nvcc works")
 set(REASONING_CORE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
@@ -47,6 +48,16 @@ endif()
 if(REASONING_CORE_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
+
+# Adds sources to a target, to be compiled as one unit. Most of a source's time goes to parsing and
+# instantiating the same headers, so this builds several times as fast. The names in the sources'
+# anonymous namespaces must then differ.
+function(add_unit target unit)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${unit})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${REASONING_CORE_UNITY}
+                                             UNITY_BUILD_MODE GROUP)
+endfunction()
 
 include(third_party/nlohmann_json.cmake)
 include(third_party/cuda.cmake)

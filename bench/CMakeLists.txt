@@ -1,4 +1,5 @@
-add_executable(reasoning-bench host_workloads.cpp length_workloads.cpp limit_meter.cpp main.cpp
+add_executable(reasoning-bench)
+add_unit(reasoning-bench bench host_workloads.cpp length_workloads.cpp limit_meter.cpp main.cpp
                                model_workloads.cpp report.cpp)
 add_isa_builds(reasoning-bench probes probes.cpp)
 target_link_libraries(reasoning-bench PRIVATE reasoning_core reasoning_core_internals

@@ -4,8 +4,9 @@
 #include <sstream>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/transformer.h"
+#include "backend/layers/load_model.h"
 #include "base/fail.h"
+#include "model/checkpoint.h"
 #include "model/random_tensors.h"
 #include "model/safetensors.h"
 #include "workloads.h"
@@ -58,7 +59,7 @@ class ModelBench {
     auto device = std::make_unique<ProfiledDevice>(
         spec_, cpu::settle_device(spec_, weights, settings.engine));
     device_ = device.get();
-    auto backend = std::make_unique<Transformer<ProfiledDevice>>(std::move(device), spec_, weights);
+    auto backend = load_model(std::move(device), spec_, weights);
     engine_ = std::make_unique<Engine>(
         EngineCore::create(describe_without_tokenizer(spec_), std::move(backend), settings.engine));
 
@@ -78,7 +79,7 @@ class ModelBench {
 
  private:
   double attention_flops(double positions) const {
-    return 4.0 * spec_.layers * spec_.query_size() * positions;
+    return 4.0 * spec_.total_query_size() * positions;
   }
 
   Measurement timed(const std::function<std::vector<Run>()>& start, int tokens_each) {
@@ -97,12 +98,12 @@ class ModelBench {
     Measurement measurement = timed([&] { return engine_->generate({&prompt, 1}, options); }, 1);
     engine_->clear_cache();
     const double for_each_token = 2 * layer_parameters_ + attention_flops(tokens / 2.0);
-    const double last_layer_kv = 4.0 * spec_.hidden_size * spec_.kv_size();
+    const double last_layer_kv = 4.0 * spec_.hidden_size * spec_.attentions().back()->kv_size();
     measurement.tokens = tokens;
     measurement.bytes = measurement.weight_bytes = weight_bytes_;
     measurement.flops =
         2 * head_parameters_ +
-        tokens * (for_each_token * (spec_.layers - 1) / spec_.layers + last_layer_kv);
+        tokens * (for_each_token * (spec_.layer_count() - 1) / spec_.layer_count() + last_layer_kv);
     return measurement;
   }
 

@@ -11,7 +11,7 @@
 namespace reasoning_core::draft {
 namespace {
 
-constexpr float kLeastChance = 0.01F;
+constexpr float kLeastProbability = 0.01F;
 
 std::vector<Token> read_ids(const std::string& text) {
   std::istringstream stream(text);
@@ -27,8 +27,8 @@ struct Replay {
     Context context = suffix.learn_given(scope, {}, prompt);
     for (int done = 0; done < count_of(answer); ++steps) {
       tree.reset(context, most_drafts);
-      tree.grow(suffix, scope, most_drafts, kLeastChance);
-      tree.rank(most_drafts, kLeastChance, ranked);
+      tree.grow(suffix, scope, most_drafts, kLeastProbability);
+      tree.rank(most_drafts, kLeastProbability, ranked);
       for (const int node : ranked) tree.nodes[node].chosen = true;
       int node = 0;
       do {

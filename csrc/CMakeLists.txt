@@ -1,105 +1,40 @@
 find_package(Threads REQUIRED)
 
-#Gives a target the core's private headers.
+# Gives a target the core's private headers.
 add_library(reasoning_core_internals INTERFACE)
 target_include_directories(reasoning_core_internals INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}
                                                               ${PROJECT_SOURCE_DIR}/include)
 
-add_library(reasoning_core STATIC
-  base/digest.cpp
-  base/file.cpp
-  base/machine.cpp
-  base/memory.cpp
-  base/thread_pool.cpp
-  base/utf8.cpp
-  model/eagle.cpp
-  model/fingerprint.cpp
-  model/folder.cpp
-  model/generation_config.cpp
-  model/json.cpp
-  model/random_tensors.cpp
-  model/rope.cpp
-  model/safetensors.cpp
-  model/spec.cpp
-  model/tensor.cpp
-  model/tokenizer_files.cpp
-  model/vocabulary.cpp
-  model/weights.cpp
-  cache/page_pool.cpp
-  cache/radix_tree.cpp
-  backend/attention_plan.cpp
-  backend/choose.cpp
-  backend/startup_check.cpp
-  backend/step_plan.cpp
-  backend/cpu/attention.cpp
-  backend/cpu/cpu_backend.cpp
-  backend/cpu/device.cpp
-  backend/cpu/dispatch.cpp
-  backend/cpu/packing.cpp
-  backend/cpu/sampler.cpp
-  tiers/disk_folder.cpp
-  tiers/disk_index.cpp
-  tiers/disk_store.cpp
-  tiers/disk_tier.cpp
-  tiers/file_system.cpp
-  tiers/mover.cpp
-  tiers/remote_health.cpp
-  tiers/remote_link.cpp
-  tiers/remote_tier.cpp
-  tiers/storage.cpp
-  tiers/tiers.cpp
-  decode/checks.cpp
-  decode/constrained_answer.cpp
-  decode/landing.cpp
-  decode/novelty.cpp
-  decode/probe_answer.cpp
-  decode/quota.cpp
-  decode/run_rules.cpp
-  decode/saved_tree.cpp
-  decode/supervisor.cpp
-  decode/text_decoder.cpp
-  decode/trace.cpp
-  schedule/admission.cpp
-  schedule/arrivals.cpp
-  schedule/run_queue.cpp
-  schedule/scheduler.cpp
-  schedule/step_builder.cpp
-  schedule/tentative_rows.cpp
-  draft/candidate_mixer.cpp
-  draft/draft_model.cpp
-  draft/draft_tree.cpp
-  draft/speculation_policy.cpp
-  draft/features.cpp
-  draft/acceptance_model.cpp
-  draft/speculator.cpp
-  draft/step_cost.cpp
-  draft/suffix.cpp
-  simulate/carriers.cpp
-  simulate/simulation.cpp
-  simulate/worker.cpp
-  engine/core.cpp
-  engine/engine.cpp
-  engine/forest.cpp
-  engine/governing.cpp
-  engine/latency_meter.cpp
-  engine/load.cpp
-  engine/mask_threads.cpp
-  engine/node.cpp
-  engine/notifier.cpp
-  engine/probe.cpp
-  engine/run.cpp
-  engine/step_work.cpp)
+add_library(reasoning_core STATIC)
+
+# Every source in these folders belongs to the core, so a new file needs no line here.
+function(add_folders unit)
+  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  add_unit(reasoning_core ${unit} ${sources})
+endfunction()
+add_folders(model base model model/families)
+add_folders(backend backend backend/cpu)
+add_folders(memory cache tiers schedule)
+add_folders(decode decode)
+add_folders(draft draft simulate)
+add_folders(engine engine)
+
+# model/checkpoint.cpp learns from this list which families there are.
+file(GLOB families CONFIGURE_DEPENDS model/families/*.cpp)
+list(TRANSFORM families REPLACE "^.*/(.+)\\.cpp$" "RC_FAMILY(\\1)")
+list(JOIN families "\n" families)
+file(CONFIGURE OUTPUT generated/model/family_list.inc CONTENT "${families}\n")
+target_include_directories(reasoning_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 add_library(reasoning_core::reasoning_core ALIAS reasoning_core)
 target_compile_features(reasoning_core PUBLIC cxx_std_20)
 target_include_directories(reasoning_core PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(reasoning_core PRIVATE reasoning_core_internals nlohmann_json::nlohmann_json
                                              Threads::Threads)
-#Parsing these is much of each source's time.
-target_precompile_headers(reasoning_core PRIVATE <algorithm> <chrono> <cmath> <deque> <filesystem>
-  <functional> <map> <memory> <mutex> <optional> <span> <sstream> <unordered_map> <variant> <vector>)
 
-#Compiles `source` into `target` for one instruction set, with the flags that follow.The source
-#defines one symbol, RC_ISA_TABLE, which is named < name> _ < isa>.
+# Compiles `source` into `target` for one instruction set, with the flags that follow. The source
+# defines one symbol, RC_ISA_TABLE, which is named <name>_<isa>.
 function(add_isa_build target name source isa)
   string(TOUPPER ${isa} upper)
   add_library(${name}_${isa} OBJECT ${source})
@@ -129,12 +64,10 @@ endif()
 
 if(REASONING_CORE_PYTHON)
   include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
-  add_library(bindings OBJECT bindings/engine.cpp bindings/governors.cpp bindings/grammar.cpp
-                              bindings/handles.cpp bindings/inspection.cpp bindings/module.cpp
-                              bindings/remote.cpp bindings/simulate.cpp bindings/training.cpp
-                              bindings/values.cpp)
+  add_library(bindings OBJECT)
+  file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+  add_unit(bindings bindings ${sources})
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
-  target_precompile_headers(bindings PRIVATE bindings/bindings.h)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)
 #The process may hold another CUDA runtime, such as PyTorch's.

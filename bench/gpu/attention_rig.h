@@ -6,6 +6,7 @@
 #include "backend/cuda/attention.h"
 #include "backend/cuda/buffer.h"
 #include "backend/cuda/kv_pages.h"
+#include "backend/formats.h"
 
 namespace reasoning_core::bench {
 
@@ -54,23 +55,28 @@ struct Branches {
 
 struct AttentionRig {
   AttentionRig(const ModelSpec& spec, Precision precision, int slots, std::size_t wave_bytes)
-      : spec(spec), pages(spec, precision), attention(spec, wave_bytes) {
+      : spec(spec), pages(spec, kv_format(precision)), attention(spec, wave_bytes) {
     pages.allocate(slots);
   }
+
+  // Every layer of the model must have this attention.
+  const AttentionSpec& shape() const { return *spec.layers.front().attention(); }
 
   // The caller fills the pages and attention.queries().
   void plan(std::span<const StepPage> step_pages, std::span<const Row> rows) {
     AttentionPlan plan;
     plan.build(step_pages, rows, attention.task_limits());
     attention.reserve(count_of(rows));
-    out.reserve(count_of(rows), spec.query_size(), stream);
+    out.reserve(count_of(rows), shape().query_size(), stream);
     io.clear();
     attention.add_to_upload(plan, io, uploaded);
     io.upload();
     stream.wait();
   }
 
-  void enqueue(int layer) { attention.run(uploaded, io, pages.layer(layer), out.rows(), queue); }
+  void enqueue(int layer) {
+    attention.run(uploaded, io, cuda::heads_of(shape()), pages.layer(layer), out.rows(), queue);
+  }
 
   ModelSpec spec;
   cuda::Stream stream;

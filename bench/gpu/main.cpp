@@ -6,6 +6,7 @@
 #include "backend/cuda/device.h"
 #include "base/fail.h"
 #include "gpu/attention_rig.h"
+#include "model/checkpoint.h"
 #include "model/random_tensors.h"
 #include "workloads.h"
 
@@ -143,14 +144,15 @@ class GpuBench {
     rig.plan(planned.pages, planned.rows);
     fill_with_noise(rig.pages.layer(0).data, rig.pages.page_bytes() * rig.pages.slots(),
                     rig.stream);
-    fill_with_noise(rig.attention.queries(),
-                    sizeof(cuda::Half) * tree.rows.size() * spec_.heads * cuda::padded_dim(spec_),
-                    rig.stream);
+    fill_with_noise(
+        rig.attention.queries(),
+        sizeof(cuda::Half) * tree.rows.size() * rig.shape().heads * cuda::padded_dim(rig.shape()),
+        rig.stream);
     const auto launch = [&] {
-      for (int layer = 0; layer < spec_.layers; ++layer) rig.enqueue(layer);
+      for (int layer = 0; layer < spec_.layer_count(); ++layer) rig.enqueue(layer);
       rig.queue.launch_as_graph();
     };
-    return gpu_seconds(rig.stream, launch) / spec_.layers;
+    return gpu_seconds(rig.stream, launch) / spec_.layer_count();
   }
 
   Engine& engine() {

@@ -12,13 +12,15 @@ namespace reasoning_core {
 // spans are folded in order, so its arithmetic does not depend on the queries beside it.
 constexpr int kSpanPages = 8;
 
-// The most that one task gets. They change which queries go together, and so no result.
+// These limit the size of one task. They change which queries go together, which changes no result.
 struct TaskLimits {
   int rows;
-  int visits = std::numeric_limits<int>::max();  // At least kSpanPages.
+  // This must be at least kSpanPages.
+  int visits = std::numeric_limits<int>::max();
 };
 
-// Which queries read which pages together. It is made once a step and run for every layer.
+// The plan says which queries read which pages together. It is made once a step and run for every
+// layer.
 //
 // Rows are put in depth-first order of the page forest. Then the rows that see a page are a range,
 // at every level of the tree, and the page is read once for all of them.
@@ -28,14 +30,16 @@ class AttentionPlan {
     int row;
     int position;
   };
-  // One page, for queries [begin, end).
+  // A visit takes the queries [begin, end) through one page.
   struct Visit {
     Slot slot;
     int first_position;
-    int positions;  // So many of its first positions are written, and no query sees more.
+    // This many of the page's first positions are written, and no query sees more.
+    int positions;
     int begin, end;
   };
-  // One span, for queries [begin, end). Each query's tasks are in the order of their spans.
+  // A task takes the queries [begin, end) through one span. Each query's tasks are in the order of
+  // their spans.
   struct Task {
     int span;
     int begin, end;
@@ -49,14 +53,19 @@ class AttentionPlan {
   std::vector<Task> tasks;
 
  private:
+  // This describes a page together with all the pages below it.
   struct Subtree {
     int depth = 0;
-    int rows = 0;           // On this page and below it.
-    int last_position = 0;  // Of those rows.
-    int begin = 0;          // In `queries`.
-    int next = 0;           // The first place in its range that is not taken yet.
+    // The subtree has this many rows, and the latest of them is at `last_position`.
+    int rows = 0;
+    int last_position = 0;
+    // The rows' range in `queries` starts at `begin`, and `next` is its first place that is free.
+    int begin = 0;
+    int next = 0;
+    // The page's span starts at the page `span_root`. The pages of one span root form a list, with
+    // parents first, and the root knows the list's last page.
     int span_root = 0;
-    int next_in_span = -1;  // A list of the pages under one span_root, parents first.
+    int next_in_span = -1;
     int last_in_span = 0;
   };
 

@@ -1,3 +1,4 @@
+// The boundary between the scheduler, which never sees a tensor, and the code that runs a model.
 #pragma once
 
 #include <algorithm>
@@ -13,40 +14,45 @@ namespace reasoning_core {
 // A page's size is a multiple of this, so that the disk can read and write it in place.
 constexpr std::size_t kPageAlignment = 4096;
 
-// In one step of a draft model.
+// One step of a draft model has at most this many rows.
 constexpr int kMostDraftRows = 4096;
 
-// How many pages the disk's threads work on at once, and each of a remote store's.
+// The disk and the network cannot reach a GPU's memory, so pages pass through staging slots on the
+// host. This returns how many pages the disk's threads work on at once, together. Each of a remote
+// store's threads works on as many.
 constexpr int staging_pages(std::size_t page_bytes) {
   return static_cast<int>(std::clamp<std::size_t>((std::size_t{32} << 20) / page_bytes, 4, 64));
 }
-// Half of them fetch and half publish. While one checks sums or copies, another uses the network.
+// Half of a remote store's threads fetch and half publish. So while one thread checks sums or
+// copies, another can use the network.
 constexpr int kRemoteThreads = 4;
-// The disk's come first.
+// Returns the number of staging slots. The disk's are numbered before the remote store's.
 constexpr int staging_slots(std::size_t page_bytes, bool has_disk, bool has_remote) {
   return staging_pages(page_bytes) * (has_remote ? 1 + kRemoteThreads : has_disk ? 1 : 0);
 }
 
-// Slots are numbered through the device's pool, then the host's, then the staging ones. A GPU has
-// the last if it has a disk or a remote tier. Steps can use a page in either pool, though on the
-// host slowly.
+// Slots are numbered through the device's pool, then the host's pool, and then the staging slots,
+// which a GPU has if there is a disk or a remote tier. A step can use a page in either pool, though
+// it reads the host's slowly.
 struct BackendInfo {
   std::string device;
   std::string arithmetic_id;
   int threads = 1;
-  int prefill_chunk = 128;  // What suits it.
-  int free_rows = 7;        // About how many rows take no longer than reading the weights does.
+  // This is the number of prompt tokens in a step that suits the device.
+  int prefill_chunk = 128;
+  // About this many rows take no longer than reading the weights does.
+  int free_rows = 7;
   int pool_pages = 0;
   int host_pages = 0;
   std::size_t page_bytes = 0;
   std::size_t weight_bytes = 0;
 };
 
-// Copies whole pages between a device and the host, beside the steps. For one thread.
+// Copies whole pages between a device and the host, while steps run. One thread uses a copier.
 class PageCopier {
  public:
   virtual ~PageCopier() = default;
-  // Returns when they are done.
+  // Returns when the copies are done.
   virtual void copy(std::span<const PageCopy> copies) = 0;
 };
 
@@ -60,14 +66,15 @@ class Backend {
   virtual BackendInfo info() const = 0;
   // Starts a step, and may return before it is done. `step` must not change until wait() returns.
   virtual void launch(const Step& step) = 0;
-  // The result is the caller's until the next launch.
+  // Waits for the step. The caller may use and change the result until the next launch.
   virtual StepResult& wait() = 0;
-  // From any thread, at shutdown: this step and later ones may throw instead of finishing.
+  // Any thread may call this at shutdown. This step and later ones may then throw, not finish.
   virtual void abandon() {}
 
-  // Null for a slot on a GPU. From any thread.
+  // Returns null for a slot on a GPU. Any thread may call this.
   virtual std::byte* host_address(Slot /*slot*/) const { return nullptr; }
-  // Null if all slots have an address on the host, and there is no host pool to move pages to.
+  // Returns null if all slots have an address on the host, and there is no host pool to move pages
+  // to.
   virtual std::unique_ptr<PageCopier> new_copier() const { return nullptr; }
 };
 

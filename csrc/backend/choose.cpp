@@ -7,6 +7,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/kv_pages.h"
 #include "backend/cuda/gpu.h"
+#include "backend/formats.h"
 #include "backend/startup_check.h"
 #include "base/fail.h"
 #include "base/numeric.h"
@@ -23,12 +24,13 @@ struct Models {
   const DraftCheckpoint* draft;
 };
 
-// Its pool is to hold about as many tokens as the target's, within an eighth of the memory.
+// A draft's pool holds about as many tokens as the target's, within an eighth of the memory.
 EngineOptions options_for_draft(const ModelSpec& target, const ModelSpec& draft,
                                 EngineOptions options, std::size_t memory_bytes) {
-  const std::size_t page = cpu::page_bytes(draft, options.kv_dtype);
+  const KvFormat format = kv_format(options.kv_dtype);
+  const std::size_t page = cpu::page_layout(draft, format).page_bytes();
   const std::size_t pages =
-      options.kv_cache_bytes.value_or(memory_bytes) / cpu::page_bytes(target, options.kv_dtype);
+      options.kv_cache_bytes.value_or(memory_bytes) / cpu::page_layout(target, format).page_bytes();
   options.kv_cache_bytes =
       page * std::max(kLeastDraftPages, std::min(pages, memory_bytes / 8 / page));
   options.prefill_chunk = kMostDraftRows;
@@ -99,7 +101,7 @@ Backends on_gpu(const cuda::Survey& survey, int ordinal, const Models& models,
   return load_with(std::bind_front(cuda::make_backend, gpu), models, options, gpu.memory_bytes);
 }
 
-// Empty if the CPU is to be used.
+// Returns no backends if the CPU is to be used.
 Backends try_gpu(const Models& models, const EngineOptions& options) {
   const int ordinal = gpu_ordinal(options.device);
   const bool optional = options.device == "auto";

@@ -1,3 +1,4 @@
+// Chooses between the CPU and a GPU, and loads the models there.
 #pragma once
 
 #include <memory>
@@ -8,15 +9,17 @@
 
 namespace reasoning_core {
 
+// A draft model or an EAGLE-3 head that has been found but not yet loaded.
 struct DraftCheckpoint {
   ModelSpec spec;
   Weights weights;
 };
 
-// They share a device and threads, so they must take turns.
+// The two backends share a device and threads, so they must take turns.
 struct Backends {
   std::unique_ptr<Backend> target;
-  std::unique_ptr<Backend> draft;  // Null without one.
+  // This is null if there is no draft checkpoint.
+  std::unique_ptr<Backend> draft;
 };
 
 // Loads the models on `options.device`. A GPU is used only once it has passed the start-up check.

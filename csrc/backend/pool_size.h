@@ -1,3 +1,4 @@
+// Turns the sizes that the user asked for into numbers of pages, or refuses them.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +20,8 @@ inline int host_pages(std::size_t page_bytes, std::size_t asked, std::size_t fre
   return static_cast<int>(std::min(asked / page_bytes, kMaxPages));
 }
 
-// How many pages a device's pool gets, when it has `spare` bytes beside the model.
+// Returns how many pages a device's pool gets, when it has `spare` bytes beside the model. The pool
+// takes `usual` bytes unless the user asked for a size.
 inline int pool_pages(std::size_t page_bytes, std::optional<std::size_t> asked, std::size_t usual,
                       std::size_t spare) {
   if (usual < page_bytes && !asked) {

@@ -1,4 +1,4 @@
-// int8 weights, rounded alike for every backend.
+// The rounding of weights to int8, which is the same for every backend.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,8 @@
 
 namespace reasoning_core {
 
-// The bf16 scale, rounded up so that no weight exceeds 127 times it. Not finite if one is not.
+// Returns the group's scale in bf16, rounded up so that no weight exceeds 127 times it. If a weight
+// is not finite, neither is the scale.
 inline std::uint16_t group_scale(std::span<const float> weights) {
   std::uint32_t peak = 0;  // Magnitudes order as their bits do, with NaN on top.
   for (const float weight : weights) {

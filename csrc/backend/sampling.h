@@ -8,6 +8,20 @@
 
 namespace reasoning_core {
 
+// The numeric sampling options alone, as plain data that can be copied to a GPU.
+struct SamplingNumbers {
+#define RC_FIELD(type, name, ...) type name;
+  RC_SAMPLING_NUMBERS(RC_FIELD)
+#undef RC_FIELD
+};
+
+inline SamplingNumbers numbers_of(const SamplingOptions& options) {
+#define RC_COPY(type, name, ...) .name = options.name,
+  return {RC_SAMPLING_NUMBERS(RC_COPY)};
+#undef RC_COPY
+}
+
+// A temperature below this takes the likeliest token.
 constexpr float kGreedyBelow = 1e-6F;
 // A logit this far below the peak has no weight. The bound keeps -infinity out of an entropy.
 constexpr float kWidestGap = 128;
@@ -17,8 +31,8 @@ inline bool ranks_before(const TokenLogprob& a, const TokenLogprob& b) {
   return a.logprob != b.logprob ? a.logprob > b.logprob : a.token < b.token;
 }
 
-// 31 random bits for a token, or for a vector of them. Each round is MurmurHash3's finaliser.
-// It is static for the sake of the CPU's kernels, which may share no code.
+// Returns 31 random bits for a token, or for a vector of them. Each round is MurmurHash3's
+// finaliser. The function is static for the sake of the CPU's kernels, which may share no code.
 template <class Words>
 static constexpr Words noise_for(Words tokens, std::uint64_t key) {
   const auto scramble = [](Words x) {
@@ -31,7 +45,7 @@ static constexpr Words noise_for(Words tokens, std::uint64_t key) {
          1;
 }
 
-// The logit of a token that the path holds, `count` times after the prompt.
+// Returns the logit of a token that is on the path, and occurs `count` times after the prompt.
 template <class Options>
 constexpr float penalised(float logit, int count, const Options& options) {
   logit = logit > 0 ? logit / options.repetition_penalty : logit * options.repetition_penalty;

@@ -9,30 +9,45 @@
 #include "backend/cpu/dispatch.h"
 #include "base/fail.h"
 #include "base/hash.h"
+#include "model/checkpoint.h"
 #include "model/random_tensors.h"
 
 namespace reasoning_core {
 namespace {
 
-constexpr int kLength = kSpanPages * kPageTokens + 7;  // Two spans, and a ragged last page.
+// The text has two spans and a ragged last page.
+constexpr int kLength = kSpanPages * kPageTokens + 7;
 constexpr int kLastPage = pages_for(kLength) - 1;
-constexpr int kFirstRows = 40;  // So that there are steps of few rows, of some and of many.
+// With a first step of this size, the trial has steps of few rows, of some and of many.
+constexpr int kFirstRows = 40;
 constexpr int kCheckedRows = 3;
-// Of the logits' spread. In int8, a key that differs slightly may round to another level.
+// The tolerances are shares of the logits' spread. In int8, a key that differs slightly may round
+// to another level, so more is allowed.
 constexpr double kTolerance = 0.01;
 constexpr double kInt8KvTolerance = 0.02;
 
 using Distributions = std::vector<std::vector<float>>;
 
+LayerSpec shrunk(LayerSpec layer) {
+  if (AttentionSpec* attention = layer.attention()) {
+    const int group = std::min(attention->group_size(), 8);
+    attention->kv_heads = std::min(attention->kv_heads, 2);
+    attention->heads = attention->kv_heads * group;
+  }
+  if (MlpSpec* mlp = layer.mlp()) mlp->size = 136;
+  return layer;
+}
+
+// The tiny model has one layer of each kind that the real one has, and two layers at least.
 ModelSpec tiny_spec(const ModelSpec& real) {
   ModelSpec spec = real;
   spec.vocab_size = 200;
   spec.hidden_size = 72;
-  spec.mlp_size = 136;
-  spec.layers = 2;
-  spec.kv_heads = std::min(real.kv_heads, 2);
-  spec.heads = spec.kv_heads * std::min(real.group_size(), 8);
-  spec.layer_has_rope.assign(spec.layers, true);
+  spec.layers.clear();
+  for (const LayerSpec& layer : real.layers) {
+    if (std::ranges::count(spec.layers, shrunk(layer)) == 0) spec.layers.push_back(shrunk(layer));
+  }
+  if (spec.layers.size() == 1) spec.layers.push_back(shrunk(real.layers.front()));
   return spec;
 }
 
@@ -47,7 +62,7 @@ void check_draw(const Sample& sample, const SampleResult& result) {
        "it failed the start-up check: it did not draw the token that the CPU did");
 }
 
-// One fixed text, on pages in reverse order.
+// A trial runs one fixed text on a backend, with its pages in the slots in reverse order.
 class Trial {
  public:
   Trial(std::unique_ptr<Backend> backend, int vocab_size)
@@ -59,7 +74,7 @@ class Trial {
     options_.top_p = 0.7F;
   }
 
-  // Gives the distributions of the last rows.
+  // Returns the distributions of the last rows.
   Distributions run_all() {
     add_rows(0, kFirstRows, kLastPage);
     run();
@@ -81,7 +96,8 @@ class Trial {
     return backwards;
   }
 
-  // The same rows as a draft tree, whose right path leaves a wrong one for a page of its own.
+  // Computes the same rows as a draft tree, whose right path leaves a wrong one for a page of its
+  // own.
   Distributions run_drafts() {
     constexpr int kRoot = kLength - kCheckedRows;
     const Slot wrong = count_of(step_.pages);

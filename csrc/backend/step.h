@@ -15,60 +15,73 @@ namespace reasoning_core {
 // The pages that a step reads form a forest, in which a shared page stands once.
 struct StepPage {
   Slot slot;
-  int parent;  // An earlier entry of Step::pages, or -1 for a sequence's first page.
+  // This is an earlier entry of Step::pages, or -1 for a path's first page.
+  int parent;
 };
 
-// One token through the model. It attends to positions [0, position] along its page's path.
+// A row is one token that goes through the model. It attends to positions [0, position] along its
+// page's path.
 struct Row {
   Token token;
   int position;
-  int page;        // In Step::pages.
-  bool writes_kv;  // False to get the output of a cached position again.
+  // This is an index into Step::pages.
+  int page;
+  // This is false for a row that only computes the output of a cached position again.
+  bool writes_kv;
 };
 
-// A row's KV goes to this slot too, since a draft that branches needs a page for each path.
+// A mirror sends a row's KV to a further slot, since a draft tree needs a page for each path.
 struct Mirror {
   int row;
   Slot slot;
 };
 
-// Copies happen in order, before any row is computed.
+// A copy takes the first `positions` of a page. Copies happen in order, before any row is computed.
 struct PageCopy {
   Slot from;
   Slot to;
   int positions;
 };
 
+// This says that a token is on a path, for the penalties.
 struct TokenCount {
   Token token;
-  int after_prompt;  // 0 if it occurs only in the tree's prompt.
+  // The token occurs this many times after the tree's prompt.
+  int after_prompt;
 };
 
 constexpr Token kNoToken = -1;
 constexpr int kNoSample = -1;
 
-// One use of a row's logits. A row may have many. What it points to outlives the step.
+// A sample is one use of a row's logits, and a row may have many. Whatever a sample points to must
+// outlive the step.
 struct Sample {
   int row = 0;
-  Token forced = kNoToken;  // If set, it is scored and nothing is drawn.
+  // If this is set, the token is scored and nothing is drawn.
+  Token forced = kNoToken;
   const SamplingOptions* options = nullptr;
+  // The draw's random numbers are a hash of this key and of each candidate token.
   std::uint64_t noise_key = 0;
-  std::span<const TokenCount> seen;        // For the penalties.
-  std::span<const std::uint32_t> allowed;  // A bit for each token. Empty allows all.
+  std::span<const TokenCount> seen;
+  // This has a bit for each token that may be drawn. If it is empty, every token may be.
+  std::span<const std::uint32_t> allowed;
+  // These three ask for more of the model's own distribution, before any penalty or filter.
   int top_logprobs = 0;
   bool all_logprobs = false;
   bool entropy = false;
-  // For a draft: an earlier sample, on an earlier row, which has to give this row's token for this
-  // sample to count. Drafts with one parent differ in their tokens.
+  // A sample on a draft's row has a parent, which is an earlier sample on an earlier row. It counts
+  // only if the parent draws this row's token. The drafts of one parent differ in their tokens.
   int parent = kNoSample;
 };
 
-// Asks for a row's residual stream as it enters `layer`. One past the last layer is its output.
+// A tap asks for a row's residual stream as it enters `layer`. The layer after the last stands for
+// the last one's output.
 struct Tap {
   int row;
   int layer;
 };
 
+// A step is one forward pass of the model.
 struct Step {
   std::vector<PageCopy> copies;
   std::vector<StepPage> pages;
@@ -76,8 +89,8 @@ struct Step {
   std::vector<Mirror> mirrors;
   std::vector<Sample> samples;
   std::vector<Tap> taps;
-  // For an EAGLE head alone, [row][width]: the target's features at the position before each row,
-  // or else the head's own output there.
+  // Only an EAGLE head has inputs, of the shape [row][width]. They are the target's features at the
+  // position before each row, or else the head's own output there.
   std::vector<float> inputs;
   bool inputs_are_features = false;
 
@@ -92,7 +105,7 @@ struct Step {
   }
 };
 
-// It fills the page in slot 0, which shows what a page costs to compute.
+// Returns a step that fills the page in slot 0. Timing it shows what a page costs to compute.
 inline Step one_page_step() {
   Step step;
   step.pages.push_back({0, -1});
@@ -102,11 +115,13 @@ inline Step one_page_step() {
 }
 
 struct SampleResult {
-  Token token = kNoToken;  // Stays so if the logits are not finite, or every token is ruled out.
+  // There is no token if the logits are not finite, or if every token is ruled out.
+  Token token = kNoToken;
   float logprob = 0;
   std::vector<TokenLogprob> top_logprobs;
   std::vector<float> all_logprobs;
-  int next = kNoSample;  // The draft that guessed this token. Drafts off that path have no result.
+  // This is the sample of the draft that guessed the token. Drafts off that path have no result.
+  int next = kNoSample;
   float entropy = 0;
 };
 

@@ -18,6 +18,7 @@ namespace py = pybind11;
 
 void bind_governors(py::module_& module);
 void bind_grammar(py::module_& module);
+void bind_options(py::module_& module);
 void bind_values(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_handles(py::module_& module);
@@ -26,7 +27,8 @@ void bind_simulate(py::module_& module);
 void bind_training(py::module_& module);
 
 // Before Python 3.14, a daemon thread that asks for the GIL while the interpreter is exiting is
-// unwound, which aborts the process if it is in a destructor. Park it instead, as 3.14 does.
+// unwound, which aborts the process if it is in a destructor. This parks the thread
+// instead, as 3.14 does.
 inline void take_gil(PyThreadState* state) {
   try {
     PyEval_RestoreThread(state);
@@ -57,8 +59,9 @@ class WithoutGil {
     if (raised) std::rethrow_exception(raised);
   }
 
-  // For this thread to call often. It runs Python's signal handlers, and throws what they raise,
-  // such as KeyboardInterrupt. Not every time, since taking the GIL from a busy thread costs 5 ms.
+  // Returns a function for this thread to call often. It runs Python's signal handlers, and throws
+  // what they raise, such as KeyboardInterrupt. It does so only every 50 ms, since taking the GIL
+  // from a busy thread costs 5 ms.
   std::function<void()> signal_checker() {
     return [this] {
       if (std::chrono::steady_clock::now() < next_check_) return;

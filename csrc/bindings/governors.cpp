@@ -2,7 +2,7 @@
 #include <array>
 
 #include "bindings/bindings.h"
-#include "decode/novelty.h"
+#include "decode/loop_detector.h"
 
 namespace reasoning_core::python {
 namespace {

@@ -76,6 +76,7 @@ void bind_run(py::class_<Run>& run) {
       .def("land", &Run::land)
       .def("cancel", &Run::cancel)
       .def("node", &Run::node)
+      .def("published_tokens", &Run::published_tokens)
       .def("value_bytes", [](const Run& self) {
         const std::vector<float> values = self.values();
         return py::bytearray(reinterpret_cast<const char*>(values.data()),

@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "base/memory.h"
 #include "bindings/bindings.h"
+#include "model/checkpoint.h"
 #include "model/eagle.h"
 #include "tiers/disk_folder.h"
 
@@ -43,10 +44,10 @@ py::list inspect(const std::string& folder, bool verify) {
     return inspect_disk_cache(folder, verify, released.signal_checker());
   }();
   py::list shelves;
-  for (const ShelfReport& report : reports) {
-    shelves.append(py::dict("format"_a = report.shelf.format,
-                            "readable"_a = report.shelf.format == kDiskFormat,
-                            "page_bytes"_a = report.shelf.page_bytes, "bytes"_a = report.bytes,
+  for (const FilePairReport& report : reports) {
+    shelves.append(py::dict("format"_a = report.file_pair.format,
+                            "readable"_a = report.file_pair.format == kDiskFormat,
+                            "page_bytes"_a = report.file_pair.page_bytes, "bytes"_a = report.bytes,
                             "pages"_a = report.pages, "damaged"_a = report.damaged));
   }
   return shelves;

@@ -48,6 +48,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(translate);
   bind_governors(module);
   bind_values(module);
+  bind_options(module);
   bind_handles(module);
   bind_engine(module);
   bind_grammar(module);

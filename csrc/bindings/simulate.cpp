@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "bindings/bindings.h"
+#include "model/checkpoint.h"
 #include "simulate/simulation.h"
 
 namespace reasoning_core::python {

@@ -19,13 +19,17 @@ py::dict record_features(Engine& engine, int positions) {
     fail(ErrorCode::kState, "features are recorded once, by an engine without a draft model");
   core.speculator().set_features(std::make_unique<draft::FeatureStore>(
       usual_feature_layers(spec), spec.hidden_size, positions));
-  return py::dict("hidden_size"_a = spec.hidden_size, "intermediate_size"_a = spec.mlp_size,
-                  "num_attention_heads"_a = spec.heads, "num_key_value_heads"_a = spec.kv_heads,
-                  "head_dim"_a = spec.head_dim, "vocab_size"_a = spec.vocab_size,
-                  "rms_norm_eps"_a = spec.norm_epsilon);
+  // The head's one layer takes the shape of the model's first.
+  const AttentionSpec& attention = *spec.attentions().front();
+  const auto& mlp = std::get<MlpSpec>(spec.layers.front().feed_forward);
+  return py::dict("hidden_size"_a = spec.hidden_size, "intermediate_size"_a = mlp.size,
+                  "num_attention_heads"_a = attention.heads,
+                  "num_key_value_heads"_a = attention.kv_heads, "head_dim"_a = attention.head_dim,
+                  "vocab_size"_a = spec.vocab_size, "rms_norm_eps"_a = spec.norm_epsilon);
 }
 
-// [token][3 * hidden_size] floats, for a path in the default namespace that was just computed.
+// Returns floats of the shape [token][3 * hidden_size]. The path must be in the default namespace,
+// and must have just been computed.
 py::bytearray features_of(Engine& engine, const std::vector<Token>& tokens) {
   EngineCore& core = core_of(engine);
   std::vector<float> values;

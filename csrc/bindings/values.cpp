@@ -1,4 +1,4 @@
-// Options go in as objects. Results come out as dicts, from which Python builds its dataclasses.
+// Results come out of the core as dicts, from which Python builds its dataclasses.
 #include "bindings/values.h"
 
 #include <array>
@@ -85,84 +85,6 @@ void bind_values(py::module_& module) {
           entries[py::int_(token)] = logprob;
         return entries;
       });
-
-  const auto is_int8 = [](Precision EngineOptions::* field) {
-    return [=](const EngineOptions& options) { return options.*field == Precision::kInt8; };
-  };
-  const auto set_int8 = [](Precision EngineOptions::* field) {
-    return [=](EngineOptions& options, bool int8) {
-      options.*field = int8 ? Precision::kInt8 : Precision::kAuto;
-    };
-  };
-  py::class_<EngineOptions>(module, "EngineOptions")
-      .def(py::init<>())
-      .def_property("int8_weights", is_int8(&EngineOptions::weights),
-                    set_int8(&EngineOptions::weights))
-      .def_property("int8_kv", is_int8(&EngineOptions::kv_dtype),
-                    set_int8(&EngineOptions::kv_dtype))
-      .def_property(
-          "disk_cache", [](const EngineOptions& options) { return py::bytes(options.disk_cache); },
-          [](EngineOptions& options, const std::string& folder) { options.disk_cache = folder; })
-      .def_property("int8_draft", is_int8(&EngineOptions::draft_weights),
-                    set_int8(&EngineOptions::draft_weights))
-      .def_property(
-          "draft", [](const EngineOptions& options) { return py::bytes(options.draft); },
-          [](EngineOptions& options, const std::string& folder) { options.draft = folder; })
-      .def_property(
-          "speculation",
-          [](const EngineOptions& options) { return static_cast<int>(options.speculation); },
-          [](EngineOptions& options, int index) {
-            options.speculation = static_cast<Speculation>(index);
-          })
-      .def_readwrite("device", &EngineOptions::device)
-      .def_readwrite("threads", &EngineOptions::threads)
-      .def_readwrite("kv_cache_bytes", &EngineOptions::kv_cache_bytes)
-      .def_readwrite("host_cache_bytes", &EngineOptions::host_cache_bytes)
-      .def_readwrite("host_numa_node", &EngineOptions::host_numa_node)
-      .def_readwrite("disk_cache_bytes", &EngineOptions::disk_cache_bytes)
-      .def_readwrite("remote_timeout_seconds", &EngineOptions::remote_timeout_seconds)
-      .def_readwrite("prefill_chunk", &EngineOptions::prefill_chunk)
-      .def_readwrite("max_batch", &EngineOptions::max_batch)
-      .def_readwrite("load_policy", &EngineOptions::load_policy)
-      .def_readwrite("max_queue", &EngineOptions::max_queue);
-
-  py::class_<SamplingOptions>(module, "SamplingOptions")
-      .def_readwrite("temperature", &SamplingOptions::temperature)
-      .def_readwrite("top_k", &SamplingOptions::top_k)
-      .def_readwrite("top_p", &SamplingOptions::top_p)
-      .def_readwrite("min_p", &SamplingOptions::min_p)
-      .def_readwrite("repetition_penalty", &SamplingOptions::repetition_penalty)
-      .def_readwrite("presence_penalty", &SamplingOptions::presence_penalty)
-      .def_readwrite("frequency_penalty", &SamplingOptions::frequency_penalty)
-      .def_readwrite("logit_bias", &SamplingOptions::logit_bias);
-
-  py::class_<RunOptions>(module, "RunOptions")
-      .def_readwrite("sampling", &RunOptions::sampling)
-      .def_readwrite("max_tokens", &RunOptions::max_tokens)
-      .def_readwrite("min_tokens", &RunOptions::min_tokens)
-      .def_readwrite("ignore_eos", &RunOptions::ignore_eos)
-      .def_readwrite("seed", &RunOptions::seed)
-      .def_readwrite("stop", &RunOptions::stop)
-      .def_property(
-          "stop_in_thinking",
-          [](const RunOptions& options) { return options.stop_scope == StopScope::kAll; },
-          [](RunOptions& options, bool all) {
-            options.stop_scope = all ? StopScope::kAll : StopScope::kAnswer;
-          })
-      .def_readwrite("stop_token_ids", &RunOptions::stop_token_ids)
-      .def_readwrite("keep_stop", &RunOptions::keep_stop)
-      .def_readwrite("keep_special_tokens", &RunOptions::keep_special_tokens)
-      .def_readwrite("top_logprobs", &RunOptions::top_logprobs)
-      .def_readwrite("prompt_logprobs", &RunOptions::prompt_logprobs)
-      .def("constrain",
-           [](RunOptions& options, std::shared_ptr<Constraint> constraint) {
-             options.constraint = std::move(constraint);
-           })
-      .def_readwrite("signals", &RunOptions::signals)
-      .def_readwrite("thinking", &RunOptions::thinking)
-      .def_readwrite("step", &RunOptions::step)
-      .def_readwrite("governors", &RunOptions::governors)
-      .def_readwrite("priority", &RunOptions::priority);
 }
 
 }  // namespace reasoning_core::python

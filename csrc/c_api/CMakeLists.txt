@@ -2,8 +2,8 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-add_library(reasoning_core_shared SHARED boundary.cpp engine.cpp node.cpp options.cpp results.cpp
-                                         run.cpp)
+add_library(reasoning_core_shared SHARED)
+add_unit(reasoning_core_shared c_api boundary.cpp engine.cpp node.cpp options.cpp results.cpp run.cpp)
 configure_file(exports.map.in exports.map)
 set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 set_target_properties(reasoning_core_shared PROPERTIES

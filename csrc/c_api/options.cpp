@@ -16,8 +16,8 @@ namespace {
 constexpr std::size_t kLargestStruct = 4096;
 constexpr double kNoBound = std::numeric_limits<double>::quiet_NaN();
 
-// `kFirstSize` is where a struct ended in the first release that had it. None ends in padding, in
-// which a new field could hide.
+// `kFirstSize` is where a struct ended in the first release that had it. No struct ends in
+// padding, in which a new field could hide.
 template <class Struct>
 struct Tagged;
 
@@ -126,48 +126,64 @@ rc_remote_store remote_defaults() {
 
 rc_run_options run_defaults(const Engine& engine) {
   const RunOptions defaults = engine.default_options();
-  const SamplingOptions& usual = defaults.sampling;
   rc_run_options options{};
   options.seed = defaults.seed;
   options.max_tokens = RC_UNSET;
-  options.temperature = usual.temperature;
-  options.top_k = usual.top_k;
-  options.top_p = usual.top_p;
-  options.min_p = usual.min_p;
-  options.repetition_penalty = usual.repetition_penalty;
-  options.presence_penalty = usual.presence_penalty;
-  options.frequency_penalty = usual.frequency_penalty;
+#define RC_COPY(type, name, ...) options.name = defaults.sampling.name;
+  RC_SAMPLING_NUMBERS(RC_COPY)
+#undef RC_COPY
   return options;
 }
 
-rc_thinking thinking_defaults() { return {0, RC_UNSET, 0, RC_UNSET, {}, {}, {}, {}, {}}; }
+rc_thinking thinking_defaults() {
+  rc_thinking thinking{};
+  thinking.budget = RC_UNSET;
+  thinking.answer_tokens = RC_UNSET;
+  return thinking;
+}
 
 rc_loop_governor loop_defaults() {
   const LoopGovernor usual;
-  return {0, usual.ngram, usual.window, usual.threshold, RC_ACTION_LAND};
+  return {.size = 0,
+          .ngram = usual.ngram,
+          .window = usual.window,
+          .threshold = usual.threshold,
+          .action = RC_ACTION_LAND};
 }
 
 rc_confidence_governor confidence_defaults() {
   static const ConfidenceGovernor kUsual;
-  return {0,        kUsual.window, RC_ACTION_LAND, kNoBound,           kNoBound,
-          kNoBound, kNoBound,      kNoBound,       kUsual.step.c_str()};
+  return {.size = 0,
+          .window = kUsual.window,
+          .action = RC_ACTION_LAND,
+          .entropy_below = kNoBound,
+          .entropy_trend_below = kNoBound,
+          .confidence_above = kNoBound,
+          .confidence_below = kNoBound,
+          .confidence_trend_below = kNoBound,
+          .step = kUsual.step.c_str()};
 }
 
 rc_answer_probe probe_defaults() {
   const AnswerProbe usual;
-  return {0, usual.every, usual.agree, usual.max_tokens, RC_ACTION_LAND, {}};
+  return {.size = 0,
+          .every = usual.every,
+          .agree = usual.agree,
+          .max_tokens = usual.max_tokens,
+          .action = RC_ACTION_LAND,
+          .cue = {}};
 }
 
 rc_value_head head_defaults() {
   static const ValueHead kUsual;
-  return {0,
-          nullptr,
-          0,
-          kUsual.bias,
-          kUsual.threshold,
-          kUsual.layer,
-          RC_ACTION_LAND,
-          kUsual.step.c_str()};
+  return {.size = 0,
+          .weights = nullptr,
+          .weight_count = 0,
+          .bias = kUsual.bias,
+          .threshold = kUsual.threshold,
+          .layer = kUsual.layer,
+          .action = RC_ACTION_LAND,
+          .step = kUsual.step.c_str()};
 }
 
 Thinking converted(const rc_thinking& given) {
@@ -184,47 +200,49 @@ Thinking converted(const rc_thinking& given) {
 }
 
 Governor converted(const rc_loop_governor& given) {
-  return LoopGovernor{given.ngram, given.window, given.threshold, action_of(given.action)};
+  return LoopGovernor{.ngram = given.ngram,
+                      .window = given.window,
+                      .threshold = given.threshold,
+                      .action = action_of(given.action)};
 }
 
 Governor converted(const rc_confidence_governor& given) {
   const auto bound = [](double value) {
     return std::isnan(value) ? std::nullopt : std::optional(value);
   };
-  return ConfidenceGovernor{given.window,
-                            bound(given.entropy_below),
-                            bound(given.entropy_trend_below),
-                            bound(given.confidence_above),
-                            bound(given.confidence_below),
-                            bound(given.confidence_trend_below),
-                            required(given.step, "step"),
-                            action_of(given.action)};
+  return ConfidenceGovernor{.window = given.window,
+                            .entropy_below = bound(given.entropy_below),
+                            .entropy_trend_below = bound(given.entropy_trend_below),
+                            .confidence_above = bound(given.confidence_above),
+                            .confidence_below = bound(given.confidence_below),
+                            .confidence_trend_below = bound(given.confidence_trend_below),
+                            .step = required(given.step, "step"),
+                            .action = action_of(given.action)};
 }
 
 Governor converted(const rc_answer_probe& given) {
-  return AnswerProbe{tokens_of(given.cue, "cue"), given.every, given.agree, given.max_tokens,
-                     action_of(given.action)};
+  return AnswerProbe{.cue = tokens_of(given.cue, "cue"),
+                     .every = given.every,
+                     .agree = given.agree,
+                     .max_tokens = given.max_tokens,
+                     .action = action_of(given.action)};
 }
 
 Governor converted(const rc_value_head& given) {
   const auto weights = list_of(given.weights, given.weight_count, "weights");
-  return ValueHead{{weights.begin(), weights.end()},
-                   given.bias,
-                   given.layer,
-                   given.threshold,
-                   required(given.step, "step"),
-                   action_of(given.action)};
+  return ValueHead{.weights = {weights.begin(), weights.end()},
+                   .bias = given.bias,
+                   .layer = given.layer,
+                   .threshold = given.threshold,
+                   .step = required(given.step, "step"),
+                   .action = action_of(given.action)};
 }
 
 SamplingOptions sampling_of(const rc_run_options& given) {
-  SamplingOptions sampling{given.temperature,
-                           given.top_k,
-                           given.top_p,
-                           given.min_p,
-                           given.repetition_penalty,
-                           given.presence_penalty,
-                           given.frequency_penalty,
-                           {}};
+  SamplingOptions sampling;
+#define RC_COPY(type, name, ...) sampling.name = given.name;
+  RC_SAMPLING_NUMBERS(RC_COPY)
+#undef RC_COPY
   for (const auto [token, bias] : list_of(given.logit_bias, given.logit_bias_count, "logit_bias"))
     sampling.logit_bias.emplace_back(token, bias);
   return sampling;
@@ -260,7 +278,7 @@ Loading from_c(const rc_engine_options* given) {
   options.kv_dtype = choice("kv_dtype", from.kv_dtype, Precision::kInt8);
   options.draft_weights = choice("draft_weights", from.draft_weights, Precision::kInt8);
   options.speculation = choice("speculation", from.speculation, Speculation::kDraft);
-  if (from.load_floor != RC_UNSET) options.load_policy = LoadPolicy{from.load_floor};
+  if (from.load_floor != RC_UNSET) options.load_policy = LoadPolicy{.floor = from.load_floor};
   if (from.remote_store) {
     const rc_remote_store store = read(from.remote_store, remote_defaults());
     options.remote_store = std::make_shared<CallbackStore>(store);
@@ -298,7 +316,7 @@ Sampling from_c(const rc_run_options* given, const Engine& engine) {
   add(from.confidence, confidence_defaults());
   add(from.answer_probe, probe_defaults());
   add(from.value_head, head_defaults());
-  return {std::move(options), from.index};
+  return {.options = std::move(options), .index = from.index};
 }
 
 }  // namespace reasoning_core::c_api

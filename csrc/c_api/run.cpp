@@ -73,6 +73,13 @@ rc_status rc_run_values(rc_run* run, const float** values, size_t* count) {
   });
 }
 
+rc_status rc_run_published_tokens(const rc_run* run, int32_t* tokens) {
+  return guarded([&] {
+    int32_t* result = required(tokens, "tokens");
+    *result = run_of(run).published_tokens();
+  });
+}
+
 rc_status rc_events_create(rc_events** events) {
   return give(events, [] { return new rc_events{std::make_shared<Notifier>()}; });
 }

@@ -15,7 +15,6 @@ namespace {
 constexpr int kMaxStepRows = 4096;
 constexpr int kMaxStops = 64;
 constexpr int kMaxTopLogprobs = 1024;
-constexpr float kLargest = 1e6;  // Keeps every adjusted logit finite.
 constexpr int kMaxGovernors = 16;
 constexpr int kMaxWindow = 65'536;
 constexpr int kMaxNgram = 256;
@@ -27,13 +26,10 @@ bool is_valid_utf8(const std::string& text) {
 }
 
 void check_sampling(const SamplingOptions& sampling, const Vocabulary& vocabulary) {
-  check_range("temperature", sampling.temperature, 0.0F, kLargest);
-  check_range("top_k", sampling.top_k, 0, kAnyCount);
-  check_range("top_p", sampling.top_p, 0.0F, 1.0F);
-  check_range("min_p", sampling.min_p, 0.0F, 1.0F);
-  check_range("repetition_penalty", sampling.repetition_penalty, 1 / kLargest, kLargest);
-  check_range("presence_penalty", sampling.presence_penalty, -kLargest, kLargest);
-  check_range("frequency_penalty", sampling.frequency_penalty, -kLargest, kLargest);
+#define RC_CHECK(type, name, usual, lowest, highest) \
+  check_range<type>(#name, sampling.name, lowest, highest);
+  RC_SAMPLING_NUMBERS(RC_CHECK)
+#undef RC_CHECK
   std::unordered_set<Token> biased;
   for (const auto& [token, bias] : sampling.logit_bias) {
     check_tokens({&token, 1}, vocabulary, "logit_bias");
@@ -214,8 +210,8 @@ void check_markers(const Markers& markers) {
 }
 
 int checked_layer(int layer, const ModelSpec& spec) {
-  check_range("layer", layer, -spec.layers - 1, spec.layers);
-  return layer < 0 ? layer + spec.layers + 1 : layer;
+  check_range("layer", layer, -spec.layer_count() - 1, spec.layer_count());
+  return layer < 0 ? layer + spec.layer_count() + 1 : layer;
 }
 
 }  // namespace reasoning_core

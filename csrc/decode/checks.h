@@ -1,4 +1,4 @@
-// What callers may pass. Each check throws kArgument.
+// Checks of what callers pass in. A check that fails throws kArgument, with a message for the user.
 #pragma once
 
 #include <limits>
@@ -12,9 +12,10 @@
 namespace reasoning_core {
 
 constexpr int kAnyCount = std::numeric_limits<int>::max();
-constexpr int kMaxFedTokens = 1024;  // In a marker, a cue or the like, and in a probe.
+// This limits each text that the engine feeds, such as a marker or a cue, and a probe's answer.
+constexpr int kMaxFedTokens = 1024;
 
-// Written so that NaN fails.
+// The comparison is written so that NaN fails.
 template <class T>
 void check_range(const char* name, T value, T low, T high) {
   if (value >= low && value <= high) return;
@@ -23,17 +24,17 @@ void check_range(const char* name, T value, T low, T high) {
        unbounded ? concat("at least ", low) : concat("from ", low, " to ", high), ", got ", value);
 }
 
-// Throws kArgument, naming `what`, unless the tokenizer has every one of them.
+// Checks that the tokenizer has every one of the tokens. The message calls them `what`.
 void check_tokens(std::span<const Token> tokens, const Vocabulary& vocabulary, const char* what);
 
 void check_engine_options(const EngineOptions& options);
-// All but the governors, some of which need the model's shape.
+// Checks everything but the governors, some of which need the model's shape.
 void check_run_options(const RunOptions& options, const Vocabulary& vocabulary);
 void check_governors(std::span<const Governor> governors, const Vocabulary& vocabulary,
                      const ModelSpec& spec);
 void check_loop_governor(const LoopGovernor& governor);
 void check_markers(const Markers& markers);
-// Gives it counted from the first.
+// Returns the layer counted from the first, where the caller may have counted back from the last.
 int checked_layer(int layer, const ModelSpec& spec);
 
 }  // namespace reasoning_core

@@ -40,7 +40,7 @@ ConstrainedAnswer::ConstrainedAnswer(const RunRules& rules, const Trace& first,
 }
 
 bool ConstrainedAnswer::is_due(const Trace& trace) {
-  return !trace.text.thinking() && !trace.thought.owes_tokens();
+  return !trace.text.thinking() && !trace.thought.has_tokens_to_feed();
 }
 
 bool ConstrainedAnswer::is_undecided(const Trace& trace) {

@@ -42,15 +42,15 @@ void NamespaceQuotas::check(const std::string& name) const {
          "\" has used up its quota of tokens");
 }
 
-void Allowance::open(Quota& tree, Quota& space, int most_tokens,
-                     std::optional<std::int64_t> share) {
+void QuotaAccount::open(Quota& tree, Quota& space, int most_tokens,
+                        std::optional<std::int64_t> share) {
   quotas_ = {&tree, &space};
   share_ = share;
   promised_ = std::min<std::int64_t>(most_tokens, share.value_or(most_tokens));
   for (Quota* quota : quotas_) quota->promised += promised_;
 }
 
-void Allowance::close() {
+void QuotaAccount::close() {
   for (Quota* quota : std::exchange(quotas_, {})) {
     if (!quota) return;
     quota->promised -= promised_;
@@ -58,7 +58,7 @@ void Allowance::close() {
   }
 }
 
-void Allowance::charge() {
+void QuotaAccount::charge() {
   // A probe's tokens are charged too, so a run can take more tokens than it was promised.
   const int promised = promised_ > 0 ? 1 : 0;
   for (Quota* quota : quotas_) {
@@ -70,14 +70,14 @@ void Allowance::charge() {
   ++taken_;
 }
 
-bool Allowance::is_spent() const {
+bool QuotaAccount::is_spent() const {
   return (share_ && taken_ >= *share_) || std::ranges::any_of(quotas_, &Quota::is_spent);
 }
 
 // A quota that has enough left for all that it has promised is ignored here. The runs of one call
 // are then limited only by their equal shares, so their output does not depend on how their tokens
 // fall into steps.
-std::optional<std::int64_t> Allowance::room(int wanted) const {
+std::optional<std::int64_t> QuotaAccount::room(int wanted) const {
   std::int64_t room = share_ ? *share_ - taken_ : wanted;
   for (const Quota* quota : quotas_) {
     if (quota->left && *quota->left < quota->promised)

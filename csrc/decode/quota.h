@@ -10,7 +10,7 @@
 namespace reasoning_core {
 
 // A Quota limits how many more tokens a tree or a namespace may generate. Runs draw on it through
-// their Allowance. The engine's mutex guards all the types in this header.
+// their QuotaAccount. The engine's mutex guards all the types in this header.
 struct Quota {
   bool is_spent() const { return left && *left <= 0; }
   void set(std::optional<std::int64_t> tokens);
@@ -41,15 +41,15 @@ class NamespaceQuotas {
   std::map<std::string, std::shared_ptr<Quota>> quotas_;
 };
 
-// An Allowance charges one run's tokens to its tree's quota and to its namespace's. Both quotas
+// A QuotaAccount charges one run's tokens to its tree's quota and to its namespace's. Both quotas
 // must stay alive until close() has been called.
-class Allowance {
+class QuotaAccount {
  public:
   // Registers a run that may generate up to `most_tokens` with the quotas of its tree and its
   // namespace. `share` is the run's part of what the tree has left, and is unset if the tree has no
   // limit.
   void open(Quota& tree, Quota& space, int most_tokens, std::optional<std::int64_t> share);
-  // Removes the run from both quotas' counts. It does nothing if the allowance is not open.
+  // Removes the run from both quotas' counts. It does nothing if the account is not open.
   void close();
   // Charges one generated token to both quotas.
   void charge();

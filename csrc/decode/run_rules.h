@@ -17,17 +17,18 @@ namespace reasoning_core {
 // A token's confidence is minus the mean of this many of the largest log-probabilities.
 constexpr int kConfidenceTokens = 20;
 
-// A run's options, checked, and what follows from them. The runs of one call share it.
+// The rules are a run's options, once they have been checked, and what follows from them. They
+// never change, so all the runs of one call share them.
 class RunRules {
  public:
   RunRules(RunOptions options, const Vocabulary& vocabulary, const ModelSpec& spec = {});
 
-  // With the defaults filled in, and layers counted from the first.
+  // These options have their defaults filled in, and their layers counted from the first.
   const RunOptions& options() const { return options_; }
   const Vocabulary& vocabulary() const { return *vocabulary_; }
-  // Null if the run keeps its parent's.
+  // Returns null if the run keeps its parent's thinking markers.
   const std::shared_ptr<const Markers>& markers() const { return markers_; }
-  // The first governor of this kind, or null.
+  // Returns the first governor of this kind, or null.
   template <class Kind>
   const Kind* find() const {
     for (const Governor& governor : options_.governors) {
@@ -35,20 +36,23 @@ class RunRules {
     }
     return nullptr;
   }
-  // Only the options that decide where its text stops. A node keeps these, and not the large rest.
+  // Returns only the options that decide where the text stops. A node keeps these, since the rest
+  // may be large.
   const std::shared_ptr<const RunOptions>& stop_options() const { return stop_options_; }
   bool has_penalties() const;
-  // Whether the logit bias bans every token that `allowed`, a mask as below, lets through.
+  // Says whether the logit bias bans every token that the mask `allowed` lets through.
   bool bans_all(std::span<const std::uint32_t> allowed) const;
-  // A bit for each token that may come after the run's first `tokens`. Empty if all may.
+  // Returns a mask with a bit for each token that may come after the run's first `tokens`. The mask
+  // is empty if every token may.
   std::span<const std::uint32_t> allowed(int tokens) const;
-  // The same while the trace must answer: without those that would end the turn or begin another.
-  // Once it has reopened its thinking in place of answering, it cannot do that again either.
+  // Returns the mask for a trace that must answer now. It leaves out the tokens that would end the
+  // turn or begin another. If the trace has reopened its thinking in place of answering, the mask
+  // also keeps it from doing that again.
   std::vector<std::uint32_t> allowed_in_answer(const Trace& trace) const;
   bool may_stop(const Trace& trace) const;
-  // The stop strings, and then the end of a step.
+  // Returns the stop strings, followed by the text that ends a step of a search.
   TextDecoder::Stops stops() const { return stops_; }
-  // Those of them that may end the trace at its present length.
+  // Returns those of the stops that may end the trace at its present length.
   TextDecoder::Stops active_stops(const Trace& trace) const;
   // Keeps what the options ask for of the next token's distribution. `ranked` has the best first.
   void record(float entropy, std::vector<TokenLogprob> ranked, Trace& trace) const;
@@ -61,7 +65,8 @@ class RunRules {
   const Vocabulary* vocabulary_;
   std::shared_ptr<const Markers> markers_;
   std::vector<std::string> stops_;
-  std::vector<std::uint32_t> allowed_early_;  // Before min_tokens.
+  // This mask applies before the run has min_tokens.
+  std::vector<std::uint32_t> allowed_early_;
 };
 
 }  // namespace reasoning_core

@@ -150,7 +150,7 @@ void put_trace(Writer& out, const Trace& trace) {
   out.put_list(trace.top_logprobs);
   out.put_choice(trace.finish_reason);
   out.put(trace.follows_stop);
-  put_stops(out, trace.stopped_by.get());
+  put_stops(out, trace.stop_options.get());
   put_governing(out, trace);
 }
 
@@ -228,7 +228,7 @@ Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens
                   is_whole_or_empty(trace.entropies) &&
                   trace.confidences.size() == trace.entropies.size());
   if (rules) {
-    trace.stopped_by = rules->stop_options();
+    trace.stop_options = rules->stop_options();
     trace.text.watch_for(rules->stops(), rules->options().stop_scope);
   }
   for (std::size_t i = 0; i < tokens.size(); ++i) {

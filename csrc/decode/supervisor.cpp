@@ -32,7 +32,7 @@ double value_of(const ValueHead& head, std::span<const float> hidden) {
 
 Supervisor::Supervisor(const RunRules& rules)
     : rules_(&rules), thinking_(&rules.options().thinking) {
-  if (const auto* loop = rules.find<LoopGovernor>()) novelty_.emplace(*loop);
+  if (const auto* loop = rules.find<LoopGovernor>()) loop_detector_.emplace(*loop);
   for (const Governor& governor : rules.options().governors) {
     if (const auto* confidence = std::get_if<ConfidenceGovernor>(&governor))
       signals_wanted_ = std::max(signals_wanted_, 2 * confidence->window);
@@ -49,7 +49,7 @@ void Supervisor::observe(const Trace& trace) {
     *this = Supervisor(*rules_);
     return;
   }
-  if (novelty_) novelty_->add(trace.tokens.back());
+  if (loop_detector_) loop_detector_->add(trace.tokens.back());
   if (signals_wanted_ > 0) add_signals(trace.entropies.back(), trace.confidences.back());
 }
 
@@ -63,15 +63,15 @@ Verdict Supervisor::review(const Trace& trace, Token drawn, const Situation& now
   const Closing closing = trace.text.would_close(bytes);
   const bool too_soon = thought.tokens - thought.marker_tokens < thinking_->minimum;
   const bool ends_turn = vocabulary.is_eos(drawn) && !rules_->options().ignore_eos;
-  if (closing != Closing::kNo && !thought.owes_tokens() && !too_soon &&
+  if (closing != Closing::kNo && !thought.has_tokens_to_feed() && !too_soon &&
       closes_into_constraint(trace, bytes)) {
     return {Action::kClose};
   }
   // If the model closes its thought at this very token, no limit needs to cut the thought short.
-  if (closing == Closing::kAtOnce && !thought.owes_tokens() && !too_soon) return {};
+  if (closing == Closing::kAtOnce && !thought.has_tokens_to_feed() && !too_soon) return {};
   if (const Verdict verdict = check_limits(trace, now); verdict.action != Action::kGoOn)
     return verdict;
-  if (thought.owes_tokens()) return {};
+  if (thought.has_tokens_to_feed()) return {};
   if (const Verdict verdict = ask_governors(trace, now); verdict.action != Action::kGoOn)
     return verdict;
   if (too_soon && (closing != Closing::kNo || ends_turn)) return {Action::kWait};
@@ -183,7 +183,7 @@ Verdict Supervisor::ask_governors(const Trace& trace, const Situation& now) cons
 }
 
 Verdict Supervisor::ask(const LoopGovernor& loop, const Trace& trace) const {
-  if (!novelty_ || !novelty_->is_looping(loop.threshold)) return {};
+  if (!loop_detector_ || !loop_detector_->is_looping(loop.threshold)) return {};
   // An answer that keeps to a schema or a grammar is data, whatever it looks like.
   if (trace.thought.constrained && *trace.thought.constrained < kDataWindows * loop.window)
     return {};

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "decode/landing.h"
-#include "decode/novelty.h"
+#include "decode/loop_detector.h"
 #include "decode/run_rules.h"
 #include "decode/signal_history.h"
 #include "decode/trace.h"
@@ -66,10 +66,10 @@ class Supervisor {
   // A run that starts in the middle of a stretch needs its ancestors' state. The engine passes the
   // loop governor's state to inherit(), and the signals of up to the last signals_wanted() tokens
   // to add_signals(), oldest first.
-  void inherit(const Novelty& novelty) { novelty_ = novelty; }
+  void inherit(const LoopDetector& loop_detector) { loop_detector_ = loop_detector; }
   int signals_wanted() const { return signals_wanted_; }
   void add_signals(float entropy, float confidence);
-  const std::optional<Novelty>& novelty() const { return novelty_; }
+  const std::optional<LoopDetector>& loop_detector() const { return loop_detector_; }
 
   // Judges `drawn`, the token that the model has sampled to follow `trace`.
   Verdict review(const Trace& trace, Token drawn, const Situation& now) const;
@@ -99,7 +99,7 @@ class Supervisor {
 
   const RunRules* rules_;
   const Thinking* thinking_;
-  std::optional<Novelty> novelty_;
+  std::optional<LoopDetector> loop_detector_;
   int signals_wanted_ = 0;
   SignalHistory entropies_, confidences_;
 };

@@ -52,11 +52,11 @@ struct Intervention {
 // A Thought is the thinking state of a path within its current turn. A child inherits a copy of its
 // parent's.
 struct Thought {
-  // Returns whether an intervention still has tokens to feed. If so, owed_token() returns the next
-  // one.
-  bool owes_tokens() const { return feed != nullptr; }
+  // Returns whether an intervention still has tokens to feed. If so, next_token_to_feed() returns
+  // the next one.
+  bool has_tokens_to_feed() const { return feed != nullptr; }
   bool is_landing() const { return feed && feed->kind == Intervention::Kind::kLanding; }
-  Token owed_token() const { return feed->tokens[fed]; }
+  Token next_token_to_feed() const { return feed->tokens[fed]; }
 
   // This counts the turn's thinking tokens, without given tokens, markers and landings.
   int tokens = 0;

@@ -152,15 +152,15 @@ TextDecoder::Pushed Trace::add(Token token, Source source, const Vocabulary& voc
 }
 
 bool Trace::next_may_stop() const {
-  if (!thought.owes_tokens()) return true;
+  if (!thought.has_tokens_to_feed()) return true;
   return thought.is_landing() && text.thinking() && thought.fed >= thought.feed->wrap_up_tokens;
 }
 
 void Trace::add_sampled(Token token, float logprob, const Vocabulary& vocabulary) {
   const bool may_stop = next_may_stop();
   const auto pushed =
-      add(token, thought.owes_tokens() ? Source::kFed : Source::kSampled, vocabulary);
-  thought.undecided = text.may_open() && !thought.owes_tokens() ? thought.undecided + 1 : 0;
+      add(token, thought.has_tokens_to_feed() ? Source::kFed : Source::kSampled, vocabulary);
+  thought.undecided = text.may_open() && !thought.has_tokens_to_feed() ? thought.undecided + 1 : 0;
   if (!may_stop) text.forget_for_stops();
   logprobs.push_back(logprob);
   ++usage.completion_tokens;
@@ -172,7 +172,7 @@ void Trace::add_sampled(Token token, float logprob, const Vocabulary& vocabulary
   } else if (pushed.closed && !thinking_end) {
     thinking_end = ThinkingEnd::kNatural;
   }
-  if (!thought.owes_tokens()) return;
+  if (!thought.has_tokens_to_feed()) return;
   forced_indices.push_back(count_of(tokens) - 1);
   if (++thought.fed == count_of(thought.feed->tokens)) thought.feed = nullptr;
 }

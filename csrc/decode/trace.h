@@ -75,7 +75,7 @@ struct Trace {
   // The fields of this group, together with the tokens, are enough to rebuild `text` and `thought`.
   //
   // These options have the run's stop conditions. The pointer is null if no stops were watched for.
-  std::shared_ptr<const RunOptions> stopped_by;
+  std::shared_ptr<const RunOptions> stop_options;
   // This is true if prefix() made this trace from all the tokens of a node that had reached a stop.
   // No later stop may begin in that text.
   bool follows_stop = false;

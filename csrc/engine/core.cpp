@@ -16,7 +16,7 @@ namespace reasoning_core {
 namespace {
 
 constexpr std::chrono::seconds kLongestFlush{30};
-// A step waits for masks for this share of the last step's time, or else for these seconds.
+// A step waits for masks for this share of the last step's time, and for these seconds at least.
 constexpr double kShareOfStepForMasks = 0.125;
 constexpr double kLeastSecondsForMasks = 0.002;
 
@@ -62,10 +62,11 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       forest_(cache_, speculator_.model_cache(), scheduler_, model_.spec.context_length,
               options.max_queue),
       masks_(mutex_, forest_, [this] { wake(); }),
-      governing_(forest_, scheduler_, masks_, options.load_policy, model_.spec.context_length),
-      step_work_(cache_, tiers_.remote(), scheduler_, forest_, governing_, speculator_,
-                 model_.final_norm,
-                 options.max_batch + options.prefill_chunk.value_or(backend_info_.prefill_chunk)) {
+      governors_(forest_, scheduler_, masks_, options.load_policy, model_.spec.context_length),
+      drafts_(cache_, scheduler_, forest_, speculator_,
+              options.max_batch + options.prefill_chunk.value_or(backend_info_.prefill_chunk)),
+      features_(scheduler_, speculator_),
+      outputs_(scheduler_, forest_, governors_, drafts_, features_, model_.final_norm) {
   storage_->mover.on_finish = [this] {
     const std::scoped_lock held(mutex_);
     wake();
@@ -130,13 +131,13 @@ Stats EngineCore::stats() const {
   tiers_.report(stats);
   scheduler_.report(stats);
   forest_.report(stats);
-  step_work_.report(stats);
+  drafts_.report(stats);
   return stats;
 }
 
 void EngineCore::await_work(std::unique_lock<std::mutex>& lock) {
   const auto woken = [this] { return woken_; };
-  if (const std::optional<double> seconds = tiers_.remote().patience()) {
+  if (const std::optional<double> seconds = tiers_.remote().seconds_until_due()) {
     work_.wait_for(lock, std::chrono::duration<double>(*seconds), woken);
   } else {
     work_.wait(lock, woken);
@@ -155,13 +156,15 @@ void EngineCore::serve() {
       recover(error.what());
       woken_ = true;
     }
-    step_work_.end();
-    tiers_.keep_spare(step_work_.slots_wanted());
+    drafts_.end_step();
+    outputs_.end_step();
+    tiers_.keep_spare(drafts_.slots_wanted());
   }
   finish_writing(held);
 }
 
-// So that the next engine finds the pages of this one's last steps.
+// Waits for the writes that are due, so that the next engine finds the pages of this one's last
+// steps.
 void EngineCore::finish_writing(std::unique_lock<std::mutex>& lock) {
   const auto deadline = std::chrono::steady_clock::now() + kLongestFlush;
   try {
@@ -179,7 +182,7 @@ void EngineCore::finish_writing(std::unique_lock<std::mutex>& lock) {
 // Runs need no drafts, so a failure here ends none.
 void EngineCore::make_drafts(std::unique_lock<std::mutex>& lock) {
   try {
-    step_work_.draft([&](Backend& backend, const Step& step) -> StepResult& {
+    drafts_.propose([&](Backend& backend, const Step& step) -> StepResult& {
       return run_unlocked(backend, step, lock);
     });
   } catch (const std::exception& error) {
@@ -196,25 +199,27 @@ void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
   make_drafts(lock);
   const double start = speculator_.now();
   scheduler_.schedule();
-  step_work_.describe();
+  outputs_.request();
   if (const Step& step = scheduler_.step(); !step.rows.empty() || !step.copies.empty()) {
-    woken_ = true;  // What it fills is to be written behind.
+    // Another round must follow, to start saving the pages that this step fills.
+    woken_ = true;
     const int prefill_rows = scheduler_.is_prefilling() ? count_of(step.rows) : 0;
     StepResult& result = run_unlocked(*backend_, step, lock);
     last_step_seconds_ = speculator_.now() - start;
     tiers_.remote().note_prefill(prefill_rows, last_step_seconds_);
-    step_work_.commit(result, last_step_seconds_);
+    outputs_.deliver(result);
+    drafts_.record_step(last_step_seconds_);
   }
   // Otherwise nothing can happen until there is new work, a transfer ends or a mask is ready.
-  if (step_work_.complete() || (!scheduler_.idle() && !tiers_.busy() && !masks_.busy()))
+  if (outputs_.end_completed_runs() || (!scheduler_.idle() && !tiers_.busy() && !masks_.busy()))
     woken_ = true;
 }
 
-// The step's positions were counted as computed when it was built.
+// A failed step's positions were counted as computed when it was built, so no KV can be trusted.
 void EngineCore::recover(const char* cause) {
   const Error error(ErrorCode::kInternal, concat("a step of the model failed: ", cause));
   for (ScheduledRun* run : scheduler_.running()) {
-    forest_.fail_job(*std::shared_ptr(job_of(run)), error);
+    forest_.fail_run(*std::shared_ptr(shared_state_of(run)), error);
   }
   cache_.drop_all_kv();
 }

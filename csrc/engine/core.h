@@ -12,14 +12,14 @@
 #include "base/warn.h"
 #include "draft/speculator.h"
 #include "engine/forest.h"
-#include "engine/step_work.h"
+#include "engine/step_outputs.h"
 #include "model/spec.h"
 
 namespace reasoning_core {
 
 class Engine;
 
-// All of a model but its weights.
+// Everything that the engine knows about a model, apart from the weights that the backend has.
 struct ModelDescription {
   ModelSpec spec;
   Vocabulary vocabulary;
@@ -27,40 +27,44 @@ struct ModelDescription {
   FinalNorm final_norm{};
 };
 
-// The engine's thread, and the mutex over everything that it shares with callers.
+// The core owns the engine's parts, the thread that runs the steps, and the one mutex over
+// everything that the thread shares with callers.
 //
-// The thread has the mutex to schedule and to commit, and not while the model runs. So forking,
-// pruning, cancelling and reading take effect at once, and never wait for a step.
+// The thread has the mutex to build a step and to deliver its results, and not while the model
+// runs. So forking, pruning, cancelling and reading take effect at once, and never wait for a step.
 class EngineCore {
  public:
-  static std::shared_ptr<EngineCore> create(
-      ModelDescription model, std::unique_ptr<Backend> backend, const EngineOptions& options,
-      // By default it has the backend's host pool, and no disk.
-      std::unique_ptr<Storage> storage = nullptr, draft::Drafters drafters = {});
+  // The default storage has the backend's host pool, and no disk.
+  static std::shared_ptr<EngineCore> create(ModelDescription model,
+                                            std::unique_ptr<Backend> backend,
+                                            const EngineOptions& options,
+                                            std::unique_ptr<Storage> storage = nullptr,
+                                            draft::Drafters drafters = {});
   EngineCore(const EngineCore&) = delete;
   EngineCore& operator=(const EngineCore&) = delete;
 
   // A child of fork() has none of the threads, and the mutex may be locked for ever.
   bool in_forked_child() const;
-  // Throws in a forked child.
+  // All three ways to take the mutex throw in a forked child.
   std::unique_lock<std::mutex> lock();
-  // Throws after close() too. The thread looks for new work once the lock is let go.
+  // This is for adding work, so it throws after close(). The thread looks for the new work once the
+  // lock is let go.
   std::unique_lock<std::mutex> lock_for_work();
-  // The same, for ending work, which is allowed after close() and may let other work start.
+  // This is for ending work, which is allowed after close() and may let other work start.
   std::unique_lock<std::mutex> lock_to_end_work();
   void close();
 
   const ModelDescription& model() const { return model_; }
   const BackendInfo& backend_info() const { return backend_info_; }
   int disk_pages() const { return storage_->index.capacity(); }
-  // These need the lock.
+  // The caller of the methods below must have the mutex.
   Forest& forest() { return forest_; }
   RadixTree& cache() { return cache_; }
   Tiers& tiers() { return tiers_; }
   draft::Speculator& speculator() { return speculator_; }
-  int slots_held_by_drafts() const { return step_work_.slots_held(); }
+  int slots_held_by_drafts() const { return drafts_.slots_held(); }
   Stats stats() const;
-  const Latencies& latencies() const { return step_work_.latencies(); }
+  const Latencies& latencies() const { return outputs_.latencies(); }
   bool is_at_rest() const { return !woken_ && scheduler_.idle() && !tiers_.busy(); }
 
  private:
@@ -86,7 +90,8 @@ class EngineCore {
   std::condition_variable work_;
   bool closed_ = false;
   double last_step_seconds_ = 0;
-  bool woken_ = false;  // There may be something new to do.
+  // This is true if there may be something new for the thread to do.
+  bool woken_ = false;
   RadixTree cache_;
   std::unique_ptr<Storage> storage_;
   Tiers tiers_;
@@ -95,8 +100,10 @@ class EngineCore {
   draft::Speculator speculator_;
   Forest forest_;
   MaskThreads masks_;
-  Governing governing_;
-  StepWork step_work_;
+  GovernorRunner governors_;
+  DraftVerifier drafts_;
+  FeatureRecorder features_;
+  StepOutputs outputs_;
 
   std::once_flag joined_;
   std::thread thread_;
@@ -104,7 +111,7 @@ class EngineCore {
 
 EngineCore& core_of(Engine& engine);
 
-// Shared by the handles into one tree. It closes the tree when the last of them goes.
+// All the handles into one tree share its owner, which closes the tree when the last of them goes.
 class TreeOwner {
  public:
   explicit TreeOwner(std::shared_ptr<EngineCore> core, int priority = 0);

@@ -44,7 +44,7 @@ void check_tree_quota(std::int64_t left, std::int64_t runs) {
     fail(ErrorCode::kQuota, "the tree's quota has ", left, " tokens left, and each run needs one");
 }
 
-// It has 53 bits, so that it survives JSON.
+// A seed has 53 bits, so that it survives JSON.
 std::uint64_t draw_seed() {
   std::uint64_t bits = 0;
   if (::getentropy(&bits, sizeof bits) != 0)
@@ -83,7 +83,7 @@ Run Engine::open_tree(std::span<const Token> prompt, const std::string& cache_na
           forest.start_prefill(forest.open(tree->state(), cache_namespace), std::move(trace))};
 }
 
-// It generates nothing, so no quota applies.
+// A prefill generates nothing, so no quota applies.
 Run Engine::prefill(std::span<const Token> prompt, const std::string& cache_namespace,
                     int priority) {
   Trace trace = read_prompt(*core_, prompt, 0, cache_namespace);
@@ -92,7 +92,7 @@ Run Engine::prefill(std::span<const Token> prompt, const std::string& cache_name
   Forest& forest = core_->forest();
   forest.check_queue_room(1);
   return {tree, forest.start_publishing(forest.open(tree->state(), cache_namespace),
-                                        std::move(trace), core_->tiers().remote().now())};
+                                        std::move(trace), core_->tiers().remote())};
 }
 
 std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const RunOptions& options,
@@ -109,7 +109,7 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
   const auto rules = rules_for(*core_, options);
   std::vector<Run> runs;
   runs.reserve(nodes.size() * count);
-  std::vector<Start> starts;  // [node]
+  std::vector<RunStart> starts;  // [node]
   starts.reserve(nodes.size());
   for (const Node& node : nodes) {
     if (&node.tree_->core() != core_.get()) {
@@ -133,7 +133,7 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
     std::optional<std::int64_t> share = parent.tree->quota.left;
     if (share) *share /= runs_under_quota[parent.tree];
     for (int child = 0; child < count; ++child) {
-      Start start = child + 1 < count ? Start(starts[i]) : std::move(starts[i]);
+      RunStart start = child + 1 < count ? RunStart(starts[i]) : std::move(starts[i]);
       runs.push_back({nodes[i].tree_, forest.start_sampling(parent, std::move(start), rules,
                                                             index + started[&parent]++, share)});
     }
@@ -146,7 +146,7 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   check_run_count(prompts.size());
   const auto rules = rules_for(*core_, options);
   std::vector<std::shared_ptr<const Trace>> traces;
-  std::vector<Start> starts;
+  std::vector<RunStart> starts;
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     const Prompt& prompt = prompts[i];
     if (i > 0 && prompt.tokens == prompts[i - 1].tokens &&
@@ -242,7 +242,7 @@ EngineInfo Engine::info() const {
           .context_length = spec.context_length,
           .vocab_size = spec.vocab_size,
           .hidden_size = spec.hidden_size,
-          .layers = spec.layers,
+          .layers = spec.layer_count(),
           .weight_bytes = backend.weight_bytes,
           .kv_cache_bytes = backend.page_bytes * backend.pool_pages,
           .host_cache_bytes = backend.page_bytes * backend.host_pages,

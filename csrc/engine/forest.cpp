@@ -1,3 +1,4 @@
+// The half of Forest that deals with trees and nodes. forest_runs.cpp has the half for runs.
 #include "engine/forest.h"
 
 #include <algorithm>
@@ -5,11 +6,7 @@
 #include <ranges>
 #include <utility>
 
-#include "base/clock.h"
 #include "base/fail.h"
-#include "base/hash.h"
-#include "base/numeric.h"
-#include "engine/probe.h"
 
 namespace reasoning_core {
 
@@ -107,7 +104,7 @@ void Forest::set_user_pin(NodeState& node, bool user_pinned) {
     cache_->change_user_pins(path_of(node), user_pinned ? 1 : -1);
 }
 
-// `node` must be attached. The tip is held.
+// Returns a held tip for the path of an attached node, extended by `tokens`.
 Tip Forest::extend(NodeState& node, std::span<const Token> tokens) {
   Tip tip{cache_->fork(node.tip.cursor), node.tip.pending};
   for (const Token token : tokens) {
@@ -117,7 +114,7 @@ Tip Forest::extend(NodeState& node, std::span<const Token> tokens) {
   return tip;
 }
 
-// A node's parent is attached, since a job has started from it.
+// A node's parent is attached, since a run has started from it.
 void Forest::attach(NodeState& node) {
   if (!node.tip.cursor.page) node.tip = extend(*node.parent, node.trace->tokens);
 }
@@ -126,7 +123,7 @@ void Forest::detach(NodeState& node, Release how) {
   set_user_pin(node, false);
   if (node.tip.cursor.page) cache_->release(std::exchange(node.tip, {}).cursor, how);
   release(node.draft_cursor, how);
-  node.novelty.reset();
+  node.loop_detector.reset();
 }
 
 draft::DraftCursor Forest::fork(const draft::DraftCursor& draft_cursor) {
@@ -139,237 +136,6 @@ void Forest::release(draft::DraftCursor& draft_cursor, Release how) {
   draft_cursor = {};
 }
 
-std::shared_ptr<Job> Forest::new_job(JobKind kind, NodeState& parent, Trace trace) {
-  auto job = std::make_shared<Job>();
-  job->kind = kind;
-  job->id = ++parent.tree->last_id;
-  job->parent = &parent;
-  job->trace = std::make_shared<Trace>(std::move(trace));
-  job->place = parent.jobs.insert(parent.jobs.end(), job);
-  attach(parent);
-  const Tip tip = extend(parent, job->trace->tokens);
-  job->cursor = tip.cursor;
-  job->pending = tip.pending;
-  return job;
-}
-
-void Forest::enqueue(Job& job, int priority) {
-  job.priority = priority;
-  job.times.last_event = seconds_now();
-  scheduler_->add(&job);
-}
-
-std::shared_ptr<Job> Forest::start_prefill(NodeState& parent, Trace trace) {
-  auto job = new_job(JobKind::kPrefill, parent, std::move(trace));
-  enqueue(*job, parent.tree->priority);
-  return job;
-}
-
-std::shared_ptr<Job> Forest::start_publishing(NodeState& parent, Trace trace, double now) {
-  auto job = new_job(JobKind::kPublish, parent, std::move(trace));
-  job->offered_since = now;
-  cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
-  enqueue(*job, parent.tree->priority);
-  return job;
-}
-
-std::shared_ptr<Job> Forest::start_sampling(NodeState& parent, Start start,
-                                            std::shared_ptr<const RunRules> rules,
-                                            std::uint64_t index,
-                                            std::optional<std::int64_t> share) {
-  auto job = new_job(JobKind::kSample, parent, std::move(start.trace));
-  if (start.answer) job->answer = std::make_shared<ConstrainedAnswer>(std::move(*start.answer));
-  job->rules = std::move(rules);
-  const RunOptions& options = job->rules->options();
-  job->noise_seed = hash_step(hash_step(0, options.seed), index);
-  job->trace->seed = options.seed;
-  job->trace->stopped_by = job->rules->stop_options();
-  job->trace->text.keep(options.keep_stop, options.keep_special_tokens);
-  job->trace->text.watch_for(job->rules->stops(), options.stop_scope);
-  const bool scores_prompt = options.prompt_logprobs && job->cursor.length > 0;
-  const auto limit = limit_reached(*job);
-  if (limit && !scores_prompt) {
-    finish_sampling(*job, *limit);
-    return job;
-  }
-  job->next_output = scores_prompt ? 0 : job->cursor.length;
-  if (!limit) cache_->advance(job->cursor, std::exchange(job->pending, kNoToken));
-  const int longest = longest_path();
-  job->most_tokens = std::min(options.max_tokens.value_or(longest), longest - job->cursor.length);
-  // Penalties count the path's tokens. The drafters read them too, but only once in each tree.
-  if (job->rules->has_penalties() || parent.tree->closes_with_run)
-    job->setup_tokens = job->cursor.length;
-  job->allowance.open(parent.tree->quota, *parent.tree->namespace_quota, job->most_tokens, share);
-  enqueue(*job, options.priority);
-  return job;
-}
-
-std::shared_ptr<Job> Forest::start_query(NodeState& parent, Query query) {
-  auto job = new_job(query.kind, parent, {});
-  job->targets = std::move(query.targets);
-  job->layer = query.layer;
-  if (job->targets.empty()) {
-    complete(*job);
-    return job;
-  }
-  job->next_output = job->cursor.length;
-  for (const Token target : job->targets) {
-    cache_->advance(job->cursor, std::exchange(job->pending, target));
-  }
-  enqueue(*job, parent.tree->priority);
-  return job;
-}
-
-std::optional<FinishReason> Forest::limit_reached(const Job& job) const {
-  const Trace& trace = *job.trace;
-  if (job.rules->options().max_tokens == count_of(trace.tokens) ||
-      trace.path_length >= context_length_) {
-    return FinishReason::kLength;
-  }
-  if (pages_for(trace.path_length) > cache_->pool().capacity()) return FinishReason::kCapacity;
-  return std::nullopt;
-}
-
-void Forest::count_cached_tokens(Job& job) {
-  job.trace->usage.cached_tokens = std::max(0, job.cursor.length - job.rows_written);
-  tokens_cached_ += job.trace->usage.cached_tokens;
-}
-
-void Forest::count_generated(Job& job) {
-  ++tokens_generated_;
-  ++job.parent->tree->tokens_generated;
-  job.allowance.charge();
-}
-
-void Forest::accept_scored(Job& job, SampleResult& scored) {
-  Trace& trace = *job.trace;
-  auto& ranked = trace.prompt_logprobs.emplace_back(std::move(scored.top_logprobs));
-  if (std::ranges::count(ranked, scored.token, &TokenLogprob::token) == 0)
-    ranked.push_back({scored.token, scored.logprob});
-  if (count_of(trace.prompt_logprobs) + 1 < trace.path_length) return;
-  if (const auto reason = limit_reached(job)) finish_sampling(job, *reason);
-}
-
-void Forest::accept(Job& job, SampleResult& sampled) {
-  Trace& trace = *job.trace;
-  if (trace.tokens.empty()) count_cached_tokens(job);
-  count_generated(job);
-  job.rules->record(sampled.entropy, std::move(sampled.top_logprobs), trace);
-  if (job.counts) job.counts->add(sampled.token, true);
-  auto reason = job.rules->accept(sampled.token, sampled.logprob, trace);
-  job.supervisor->observe(trace);
-  if (job.probed.page && job.cursor.length > job.probed.length + kPageTokens)
-    release_probed(*cache_, job);
-  if (!reason) reason = limit_reached(job);
-  if (reason) {
-    job.pending = sampled.token;
-    finish_sampling(job, *reason);
-    return;
-  }
-  cache_->advance(job.cursor, sampled.token, job.running);
-  job.wake_watchers();
-}
-
-void Forest::start_probe(Job& job, std::span<const Token> tokens) {
-  leave_on_probe(*cache_, job, tokens);
-}
-
-void Forest::accept_probed(Job& job, Token token, bool last) {
-  count_generated(job);
-  if (last) {
-    return_from_probe(*cache_, job);
-  } else {
-    cache_->advance(job.cursor, token, job.running);
-  }
-}
-
-void Forest::end_by(Job& job, FinishReason reason, std::optional<GovernorKind> governor) {
-  job.trace->governor = governor;
-  finish_sampling(job, reason);
-}
-
-void Forest::complete(Job& job) {
-  if (job.kind == JobKind::kPrefill) {
-    count_cached_tokens(job);
-    job.node = &new_node(*job.parent, job.id, job.trace);
-    hand_over_path(job);
-  }
-  // What a query wrote would keep a pruned path's pages from being freed.
-  retire(job, job.kind == JobKind::kPublish ? Release::kKeep : Release::kDiscard);
-}
-
-void Forest::finish_sampling(Job& job, FinishReason reason) {
-  TreeState& tree = *job.parent->tree;
-  Trace& trace = *job.trace;
-  const bool interrupted = reason == FinishReason::kCancelled || reason == FinishReason::kPruned;
-  return_from_probe(*cache_, job);
-  trace.text.finish(job.rules->active_stops(trace), !tree.closes_with_run);
-  const bool stopped_at_end = reason == FinishReason::kLength && trace.text.stopped();
-  trace.finish_reason = stopped_at_end ? FinishReason::kStop : reason;
-  job.node = &new_node(*job.parent, job.id, job.trace);
-  job.node->pruned = reason == FinishReason::kPruned;
-  job.node->left_pages_cached = reason == FinishReason::kCancelled;
-  if (!interrupted) hand_over_path(job);
-  retire(job, reason == FinishReason::kCancelled ? Release::kKeep : Release::kDiscard);
-  if (tree.closes_with_run) close(tree);
-}
-
-void Forest::hand_over_path(Job& job) {
-  NodeState& node = *job.node;
-  if (job.supervisor && job.supervisor->novelty())
-    node.novelty = std::make_unique<Novelty>(*job.supervisor->novelty());
-  // A run that ends between two tokens has its last one in the cursor, where a node does not.
-  if (job.pending == kNoToken) {
-    const int length = job.cursor.length - 1;
-    node.tip = {cache_->fork(RadixTree::shortened(job.cursor, length)),
-                RadixTree::path_tokens(job.cursor, length).front()};
-    return;
-  }
-  node.tip = {cache_->fork(job.cursor), job.pending};
-  if (job.branch) node.draft_cursor = fork(job.branch->draft_cursor);
-}
-
-void Forest::interrupt(Job& job, FinishReason reason) {
-  if (job.kind == JobKind::kSample) {
-    finish_sampling(job, reason);
-    return;
-  }
-  const bool pruned = reason == FinishReason::kPruned;
-  if (!job.error) {
-    job.error.emplace(ErrorCode::kState,
-                      pruned ? "the node was pruned before this call finished"
-                             : "the tree was closed or the call cancelled before it finished");
-  }
-  retire(job, pruned ? Release::kDiscard : Release::kKeep);
-}
-
-// The caller must own a reference to the job, since its parent's goes here.
-void Forest::retire(Job& job, Release how) {
-  scheduler_->remove(&job);
-  release_probed(*cache_, job);
-  cache_->release(job.cursor, how);
-  job.allowance.close();
-  job.answer.reset();
-  // So that the node's children need not copy what only they share.
-  if (job.supervisor && job.supervisor->novelty()) job.supervisor.reset();
-  if (const auto branch = std::exchange(job.branch, nullptr)) {
-    release(branch->draft_cursor, how);
-    branch->ended = true;
-  }
-  job.ended = true;
-  job.wake_watchers();
-  job.parent->jobs.erase(job.place);
-}
-
-void Forest::cancel(Job& job) {
-  if (!job.ended) interrupt(job, FinishReason::kCancelled);
-}
-
-void Forest::fail_job(Job& job, const Error& error) {
-  job.error = error;
-  cancel(job);
-}
-
 void Forest::prune(NodeState& top) {
   if (top.pruned || top.tree->closed) return;
   std::vector<NodeState*> subtree{&top};
@@ -377,11 +143,11 @@ void Forest::prune(NodeState& top) {
     std::ranges::copy_if(subtree[i]->children, std::back_inserter(subtree),
                          [](const NodeState* child) { return !child->pruned; });
   }
-  // Children first, while their parents are still attached.
+  // Children go first, while their parents are still attached.
   for (NodeState* node : std::views::reverse(subtree)) {
     node->pruned = true;
-    while (!node->jobs.empty())
-      interrupt(*std::shared_ptr(node->jobs.front()), FinishReason::kPruned);
+    while (!node->runs.empty())
+      interrupt(*std::shared_ptr(node->runs.front()), FinishReason::kPruned);
     if (node->left_pages_cached) {
       Tip tip = extend(*node->parent, node->trace->tokens);
       cache_->advance(tip.cursor, tip.pending);
@@ -394,10 +160,10 @@ void Forest::prune(NodeState& top) {
 void Forest::close(TreeState& tree) {
   if (std::exchange(tree.closed, true)) return;
   open_trees_.erase(&tree);
-  // By index, since cancelled runs add nodes.
+  // This loop goes by index, since cancelled runs add nodes.
   for (std::size_t i = 0; i < tree.nodes.size(); ++i) {  // NOLINT(modernize-loop-convert)
     NodeState& node = tree.nodes[i];
-    while (!node.jobs.empty()) cancel(*std::shared_ptr(node.jobs.front()));
+    while (!node.runs.empty()) cancel(*std::shared_ptr(node.runs.front()));
     detach(node, Release::kKeep);
   }
   tree.namespace_quota.reset();
@@ -406,22 +172,6 @@ void Forest::close(TreeState& tree) {
 
 void Forest::close_all() {
   while (!open_trees_.empty()) close(**open_trees_.begin());
-}
-
-// Those that wait would otherwise compute their prompts for nothing.
-void Forest::end_runs_without_quota() {
-  std::vector<std::shared_ptr<Job>> spent;
-  for (const TreeState* tree : open_trees_) {
-    if (!tree->quota.is_spent() && !tree->namespace_quota->is_spent()) continue;
-    for (const NodeState& node : tree->nodes) {
-      std::ranges::copy_if(node.jobs, std::back_inserter(spent),
-                           [](const auto& job) { return job->kind == JobKind::kSample; });
-    }
-  }
-  for (const auto& job : spent) {
-    // A request's end closes its tree, and so ends any other run there.
-    if (!job->ended) end_by(*job, FinishReason::kLength, GovernorKind::kQuota);
-  }
 }
 
 void Forest::report(Stats& stats) const {

@@ -14,21 +14,20 @@ void observe(Histogram& histogram, double seconds) {
 
 }  // namespace
 
-void LatencyMeter::note_start(Job& job, double now) {
-  if (job.kind != JobKind::kSample) return;
-  observe(latencies_.queue, now - std::exchange(job.times.last_event, now));
+void LatencyMeter::note_start(SamplingRun& run, double now) {
+  observe(latencies_.queue, now - std::exchange(run.times.last_event, now));
 }
 
-void LatencyMeter::note_step(Job& job, double now) {
-  Job::Times& times = job.times;
-  const std::size_t before = std::exchange(times.tokens, job.trace->tokens.size());
+void LatencyMeter::note_step(SamplingRun& run, double now) {
+  SamplingRun::Times& times = run.times;
+  const std::size_t before = std::exchange(times.tokens, run.trace->tokens.size());
   if (times.tokens == 0) return;
   if (before == 0) times.first_token = now;
   if (times.tokens > before) {
     observe(before == 0 ? latencies_.prefill : latencies_.between_tokens,
             now - std::exchange(times.last_event, now));
   }
-  if (job.ended) observe(latencies_.decode, now - times.first_token);
+  if (run.ended) observe(latencies_.decode, now - times.first_token);
 }
 
 }  // namespace reasoning_core

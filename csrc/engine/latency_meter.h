@@ -1,16 +1,16 @@
 #pragma once
 
-#include "engine/state.h"
+#include "engine/sampling_run.h"
 #include "reasoning_core/results.h"
 
 namespace reasoning_core {
 
-// Times the stages of the jobs that sample. The caller has the engine's mutex.
+// Times the stages of the runs that sample. The caller has the engine's mutex.
 class LatencyMeter {
  public:
-  void note_start(Job& job, double now);
-  // After each step in which the job had a sample, whether or not it took a token.
-  void note_step(Job& job, double now);
+  void note_start(SamplingRun& run, double now);
+  // Call this after each step that drew for the run, whether or not the run took the token.
+  void note_step(SamplingRun& run, double now);
   const Latencies& latencies() const { return latencies_; }
 
  private:

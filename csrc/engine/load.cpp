@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "decode/checks.h"
+#include "model/checkpoint.h"
 #include "model/eagle.h"
 #include "model/folder.h"
 #include "model/generation_config.h"
@@ -23,10 +24,11 @@ constexpr int kFeaturePositions = 2 * kLongestEagleWindow;
 struct FoundDraft {
   DraftCheckpoint checkpoint;
   std::vector<Token> target_ids;
-  std::vector<int> feature_layers{};  // Empty unless it is a head.
+  // This is empty unless the draft is an EAGLE-3 head.
+  std::vector<int> feature_layers{};
 };
 
-// The two may differ in how many rows of padding they have.
+// The two vocabularies may differ in how many rows of padding they have.
 void check_same_vocabulary(const Vocabulary& draft, const Vocabulary& target) {
   const auto describe = [](const Vocabulary& vocabulary, Token token) {
     return vocabulary.contains(token) ? concat('"', vocabulary.decode({&token, 1}), '"')
@@ -84,10 +86,16 @@ std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
   model.spec = read_model_spec(find_config(folder));
   model.sampling_defaults = read_sampling_defaults(folder);
   const Weights weights = find_weights(model.spec, *open_safetensors(folder));
-  model.final_norm = {std::vector<float>(model.spec.hidden_size), model.spec.layers,
-                      model.spec.norm_epsilon};
-  weights.final_norm.read_rows_as_floats(0, 1, model.final_norm.weights.data());
+  model.final_norm = {.weights = weights.final_norm.floats(),
+                      .layers = model.spec.layer_count(),
+                      .epsilon = model.spec.norm_epsilon};
   model.vocabulary = read_vocabulary(folder, model.spec.vocab_size);
+
+  if (!model.spec.context_cut_by.empty()) {
+    or_stderr(options.on_warning)(concat("this model's context is limited to ",
+                                         model.spec.context_length, " tokens, since ",
+                                         model.spec.context_cut_by));
+  }
 
   const auto uses = [&](Speculation drafter) {
     return options.speculation == drafter || options.speculation == Speculation::kAuto;

@@ -7,7 +7,7 @@
 
 namespace reasoning_core {
 
-// The model in `folder`, with the tiers and the drafters that the options ask for.
+// Loads the model in `folder`, with the tiers and the drafters that the options ask for.
 std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
                                         const EngineOptions& options);
 

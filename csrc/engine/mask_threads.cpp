@@ -26,8 +26,8 @@ void yield_to_the_model() {
 MaskThreads::MaskThreads(std::mutex& mutex, Forest& forest, std::function<void()> on_ready)
     : mutex_(&mutex), forest_(&forest), on_ready_(std::move(on_ready)) {}
 
-void MaskThreads::request(const std::shared_ptr<Job>& job) {
-  const Tenant* tenant = job->cursor.page->tenant;
+void MaskThreads::request(SamplingRun& run) {
+  const Tenant* tenant = run.cursor.page->tenant;
   auto line = std::ranges::find(lines_, tenant, &Line::tenant);
   if (line == lines_.end()) {
     if (threads_.size() <= lines_.size() && threads_.size() < kMostThreads)
@@ -35,8 +35,8 @@ void MaskThreads::request(const std::shared_ptr<Job>& job) {
     line = lines_.insert(lines_.begin(), {tenant});
     requested_.notify_one();
   }
-  line->jobs.push_back(job);
-  job->sits_out = true;
+  line->runs.emplace_back(shared_state_of(&run), &run);
+  run.sits_out = true;
 }
 
 void MaskThreads::wait(std::unique_lock<std::mutex>& lock, double seconds) {
@@ -66,22 +66,22 @@ void MaskThreads::serve() {
       continue;
     }
     line->is_served = true;
-    make_mask(*line->jobs.front(), lock);
+    make_mask(*line->runs.front(), lock);
     line->is_served = false;
-    line->jobs.pop_front();
+    line->runs.pop_front();
     lines_.splice(lines_.end(), lines_, line);
-    if (line->jobs.empty()) {
+    if (line->runs.empty()) {
       lines_.pop_back();
       line_done_.notify_one();
     }
   }
 }
 
-void MaskThreads::make_mask(Job& job, std::unique_lock<std::mutex>& lock) {
-  if (!job.ended) {
+void MaskThreads::make_mask(SamplingRun& run, std::unique_lock<std::mutex>& lock) {
+  if (!run.ended) {
     std::optional<Error> failure;
-    // The job may end meanwhile, and then lets go of its answer.
-    std::shared_ptr<ConstrainedAnswer> answer = job.answer;
+    // The run may end meanwhile, and then lets go of its answer.
+    std::shared_ptr<ConstrainedAnswer> answer = run.answer;
     lock.unlock();
     try {
       answer->make_mask();
@@ -92,8 +92,8 @@ void MaskThreads::make_mask(Job& job, std::unique_lock<std::mutex>& lock) {
     }
     answer.reset();
     lock.lock();
-    job.sits_out = false;
-    if (failure && !job.ended) forest_->fail_job(job, *failure);
+    run.sits_out = false;
+    if (failure && !run.ended) forest_->fail_run(run, *failure);
   }
   on_ready_();
 }

@@ -12,7 +12,7 @@
 namespace reasoning_core {
 namespace {
 
-// A parent was asked for before its children.
+// A parent was asked for before its children, so it comes before them.
 std::vector<NodeState*> nodes_by_id(TreeState& tree) {
   std::vector<NodeState*> nodes;
   for (NodeState& node : tree.nodes) {
@@ -37,16 +37,19 @@ std::unique_lock<std::mutex> lock_to_use(EngineCore& core, const NodeState& node
   return lock;
 }
 
-std::shared_ptr<Job> start_query(EngineCore& core, NodeState& node, Query query) {
+std::shared_ptr<RunState> start_query(EngineCore& core, NodeState& node,
+                                      const std::shared_ptr<QueryRun>& query) {
   const auto lock = lock_to_use(core, node);
   core.forest().check_queue_room(1);
-  return core.forest().start_query(node, std::move(query));
+  core.forest().start_query(node, query);
+  return query;
 }
 
-// It scores any one token, which asks for the row of the node's last.
-std::shared_ptr<Job> query_end(EngineCore& core, NodeState& node, JobKind kind, int layer = 0) {
+// Starts a query about the last token of the node's path.
+std::shared_ptr<RunState> query_end(EngineCore& core, NodeState& node,
+                                    const std::shared_ptr<QueryRun>& query) {
   core.forest().check_fits(node.trace->path_length, "the path");
-  return start_query(core, node, {kind, {0}, layer});
+  return start_query(core, node, query);
 }
 
 }  // namespace
@@ -74,8 +77,8 @@ std::vector<Node> Node::children() const {
 std::vector<Run> Node::runs() const {
   std::vector<Run> runs;
   const auto lock = tree_->core().lock();
-  for (const auto& job : state_->jobs) {
-    if (job->kind == JobKind::kSample) runs.push_back({tree_, job});
+  for (const auto& run : state_->runs) {
+    if (run->as_sampling()) runs.push_back({tree_, run});
   }
   return runs;
 }
@@ -133,17 +136,18 @@ Run Node::score(std::span<const Token> tokens) const {
   EngineCore& core = tree_->core();
   core.forest().check_fits(state_->trace->path_length + tokens.size(), "the path to score");
   check_tokens(tokens, core.model().vocabulary, "the text to score");
-  return {tree_, start_query(core, *state_, {JobKind::kScore, {tokens.begin(), tokens.end()}})};
+  return {tree_, start_query(core, *state_, std::make_shared<ScoreQuery>(tokens))};
 }
 
 Run Node::next_logprobs() const {
-  return {tree_, query_end(tree_->core(), *state_, JobKind::kNextLogprobs)};
+  return {tree_, query_end(tree_->core(), *state_, std::make_shared<NextLogprobsQuery>())};
 }
 
 Run Node::hidden(int layer) const {
   EngineCore& core = tree_->core();
   return {tree_,
-          query_end(core, *state_, JobKind::kHidden, checked_layer(layer, core.model().spec))};
+          query_end(core, *state_,
+                    std::make_shared<HiddenStateQuery>(checked_layer(layer, core.model().spec)))};
 }
 
 void Node::prune() const {

@@ -4,31 +4,31 @@
 
 namespace reasoning_core {
 
-void leave_on_probe(RadixTree& cache, Job& job, std::span<const Token> tokens) {
-  job.probe = std::make_unique<Probe>(Probe{cache.fork(job.cursor)});
-  for (const Token token : tokens) cache.advance(job.cursor, token, job.running);
-  job.next_output = job.cursor.length - 1;
+void leave_on_probe(RadixTree& cache, SamplingRun& run, std::span<const Token> tokens) {
+  run.probe = std::make_unique<Probe>(Probe{cache.fork(run.cursor)});
+  for (const Token token : tokens) cache.advance(run.cursor, token, run.running);
+  run.next_output = run.cursor.length - 1;
 }
 
-void return_from_probe(RadixTree& cache, Job& job) {
-  if (!job.probe) return;
-  const Probe probe = *std::exchange(job.probe, nullptr);
+void return_from_probe(RadixTree& cache, SamplingRun& run) {
+  if (!run.probe) return;
+  const Probe probe = *std::exchange(run.probe, nullptr);
   using Kind = Intervention::Kind;
-  job.trace->intervene({.kind = probe.is_whole ? Kind::kProbe : Kind::kAbandonedProbe,
+  run.trace->intervene({.kind = probe.is_whole ? Kind::kProbe : Kind::kAbandonedProbe,
                         .answer = probe.answer.hash(),
                         .probe_tokens = probe.tokens});
-  if (job.running) {
+  if (run.running) {
     cache.pin(probe.home);
-    cache.unpin(job.cursor);
+    cache.unpin(run.cursor);
   }
-  cache.release(std::exchange(job.cursor, probe.home), Release::kDiscard);
-  job.next_output = job.cursor.length - 1;
-  release_probed(cache, job);
-  job.probed = cache.fork(job.cursor);
+  cache.release(std::exchange(run.cursor, probe.home), Release::kDiscard);
+  run.next_output = run.cursor.length - 1;
+  release_probed(cache, run);
+  run.probed = cache.fork(run.cursor);
 }
 
-void release_probed(RadixTree& cache, Job& job) {
-  if (job.probed.page) cache.release(std::exchange(job.probed, {}), Release::kDiscard);
+void release_probed(RadixTree& cache, SamplingRun& run) {
+  if (run.probed.page) cache.release(std::exchange(run.probed, {}), Release::kDiscard);
 }
 
 }  // namespace reasoning_core

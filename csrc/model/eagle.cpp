@@ -4,7 +4,9 @@
 #include <numeric>
 
 #include "base/numeric.h"
+#include "model/checkpoint.h"
 #include "model/json.h"
+#include "model/llama_tensors.h"
 
 namespace reasoning_core {
 namespace {
@@ -12,7 +14,8 @@ namespace {
 constexpr int kMostLayers = 1024;
 constexpr const char* kLayersKey = "eagle_aux_hidden_state_layer_ids";
 
-// At the top they are the layers that the features enter. In "eagle_config", those they leave.
+// At the top of the config, the list names the layers that the features enter. In "eagle_config",
+// it names the layers that they leave.
 std::vector<int> read_feature_layers(const Fields& config) {
   const bool at_top = config.find(kLayersKey) != nullptr;
   const Fields holder = at_top ? config : config.object("eagle_config");
@@ -36,7 +39,8 @@ void check_fits(const EagleConfig& config, const ModelSpec& target) {
   require(config.target_hidden_size == target.hidden_size, "a hidden size of ",
           config.target_hidden_size, target.hidden_size);
   for (const int layer : config.feature_layers)
-    require(layer <= target.layers, "a number of layers of at least ", layer, target.layers);
+    require(layer <= target.layer_count(), "a number of layers of at least ", layer,
+            target.layer_count());
 }
 
 std::vector<Token> read_target_ids(const TensorSource& source, int count, int target_vocab_size) {
@@ -54,6 +58,12 @@ std::vector<Token> read_target_ids(const TensorSource& source, int count, int ta
   return ids;
 }
 
+// The head's attention reads the token's embedding and the hidden state side by side.
+AttentionWeights find_eagle_attention(TensorLoader& loader, const std::string& prefix,
+                                      const AttentionSpec& spec, int hidden_size) {
+  return find_attention_over(2 * hidden_size, loader, prefix, spec, hidden_size);
+}
+
 // A product with [embedding, hidden state] is the sum of two products. The first keeps the bias.
 Linear split_off_second_half(Linear& both) {
   const Tensor whole = both.weight;
@@ -65,8 +75,8 @@ Linear split_off_second_half(Linear& both) {
 }  // namespace
 
 std::vector<int> usual_feature_layers(const ModelSpec& target) {
-  const int last = target.layers - 1;
-  return {std::min(2, last), target.layers / 2, std::max(0, target.layers - 3)};
+  const int last = target.layer_count() - 1;
+  return {std::min(2, last), target.layer_count() / 2, std::max(0, target.layer_count() - 3)};
 }
 
 bool is_eagle_config(const std::filesystem::path& config_path) {
@@ -90,8 +100,8 @@ EagleConfig read_eagle_config(const std::filesystem::path& config_path) {
   EagleConfig head{.spec = read_model_spec(layer_config),
                    .feature_layers = read_feature_layers(config),
                    .norm_before_residual = config.flag("norm_before_residual").value_or(false)};
-  if (head.spec.layers != 1)
-    config.reject("num_hidden_layers", "1 in an EAGLE-3 head", head.spec.layers);
+  if (head.spec.layer_count() != 1)
+    config.reject("num_hidden_layers", "1 in an EAGLE-3 head", head.spec.layer_count());
   head.target_vocab_size = head.spec.vocab_size;
   head.target_hidden_size =
       config.integer("target_hidden_size", 1, kMaxVocabulary).value_or(head.spec.hidden_size);
@@ -105,27 +115,28 @@ EagleHead find_eagle_head(const EagleConfig& config, const TensorSource& source,
   check_fits(config, target);
   const ModelSpec& spec = config.spec;
   const int hidden = spec.hidden_size;
-  const auto matrix = [&](const char* name, int rows, int columns) {
-    return Linear{source.get(name, {rows, columns}), std::nullopt};
-  };
   const std::string prefix =
       source.contains("layers.0.hidden_norm.weight") ? "layers.0." : "midlayer.";
-  LayerWeights layer = find_layer(spec, source, prefix, 2 * hidden);
-
   Weights weights;
-  weights.eagle = {.fuse = matrix("fc.weight", hidden, 3 * target.hidden_size),
-                   .hidden_norm = source.get(prefix + "hidden_norm.weight", {hidden}),
-                   .query = split_off_second_half(layer.query),
-                   .key = split_off_second_half(layer.key),
-                   .value = split_off_second_half(layer.value),
+  TensorLoader loader(source, weights.inventory);
+  LayerWeights& layer = weights.layers.emplace_back(
+      find_layer(loader, prefix, spec.layers.front(), hidden, {.attention = find_eagle_attention}));
+  auto& attention = std::get<AttentionWeights>(layer.mixer);
+  weights.eagle = {.fuse = {.weight = loader.matrix("fc.weight", hidden, 3 * target.hidden_size),
+                            .may_quantise = false},
+                   .hidden_norm = loader.vector(prefix + "hidden_norm.weight", hidden),
+                   .query = split_off_second_half(attention.query),
+                   .key = split_off_second_half(attention.key),
+                   .value = split_off_second_half(attention.value),
                    .norm_before_residual = config.norm_before_residual};
-  weights.eagle->fuse.may_quantise = false;
-  weights.layers.push_back(std::move(layer));
-  weights.final_norm = source.get("norm.weight", {hidden});
-  weights.head = matrix("lm_head.weight", spec.vocab_size, hidden);
-  weights.embedding = source.contains("embed_tokens.weight") || hidden != target.hidden_size
-                          ? matrix("embed_tokens.weight", target.vocab_size, hidden)
-                          : target_embedding;
+  weights.final_norm = loader.vector("norm.weight", hidden);
+  weights.head = loader.linear("lm_head", spec.vocab_size, hidden);
+  if (source.contains("embed_tokens.weight") || hidden != target.hidden_size) {
+    weights.embedding = loader.linear("embed_tokens", target.vocab_size, hidden);
+  } else {
+    weights.embedding = target_embedding;
+    weights.inventory.matrices.push_back(target_embedding.weight);
+  }
   return {spec, std::move(weights),
           config.feature_layers.empty() ? usual_feature_layers(target) : config.feature_layers,
           read_target_ids(source, spec.vocab_size, target.vocab_size)};

@@ -6,25 +6,32 @@
 
 #include "model/spec.h"
 #include "model/weights.h"
-#include "reasoning_core/options.h"
+#include "reasoning_core/token.h"
 
 namespace reasoning_core {
 
+// A head is a model of one layer that drafts for a larger one, its target. It reads the target's
+// features, which are the hidden states that enter three of the target's layers.
 struct EagleConfig {
-  ModelSpec spec;  // Its vocab_size is the head's reduced one.
+  // The spec's vocab_size is the head's own, which may be smaller than the target's.
+  ModelSpec spec;
   int target_vocab_size = 0;
   int target_hidden_size = 0;
-  std::vector<int> feature_layers;  // Empty: the usual ones.
+  // If this is empty, the head reads the usual layers.
+  std::vector<int> feature_layers;
   bool norm_before_residual = false;
 };
 
 struct EagleHead {
   ModelSpec spec;
   Weights weights;
-  std::vector<int> feature_layers;  // Of the target. The features are what enters them.
-  std::vector<Token> target_ids;    // [spec.vocab_size]
+  // The features are the hidden states that enter these layers of the target.
+  std::vector<int> feature_layers;
+  // This has the target's id for each token of the head's vocabulary.
+  std::vector<Token> target_ids;
 };
 
+// Returns the layers that EAGLE-3 reads by default: an early, a middle and a late one.
 std::vector<int> usual_feature_layers(const ModelSpec& target);
 
 bool is_eagle_config(const std::filesystem::path& config_path);

@@ -1,6 +1,7 @@
 #include "model/fingerprint.h"
 
 #include <algorithm>
+#include <ranges>
 #include <vector>
 
 #include "base/numeric.h"
@@ -8,33 +9,80 @@
 namespace reasoning_core {
 namespace {
 
-constexpr std::size_t kPieceBytes = std::size_t{1} << 20;
+constexpr std::size_t kChecksumPiece = std::size_t{1} << 20;
 
-void add_spec(Sha256& hash, const ModelSpec& spec) {
-  // All of its fields by name, so that a new one does not compile until it is considered here.
-  const auto& [architecture, vocab_size, hidden_size, mlp_size, layers, heads, kv_heads, head_dim,
-               context_length, norm_epsilon, tied, qkv_bias, output_bias, mlp_bias, qk_norm, rope,
-               layer_has_rope] = spec;
-  hash.add_list(architecture).add(norm_epsilon).add_list(rope.frequencies).add(rope.magnitude);
-  for (const int size : {vocab_size, hidden_size, mlp_size, layers, heads, kv_heads, head_dim}) {
-    hash.add(size);
-  }
-  for (const bool flag : {tied, qkv_bias, output_bias, mlp_bias, qk_norm}) hash.add(flag);
-  for (const bool flag : layer_has_rope) hash.add(flag);
+// Each function below unpacks all of a struct's fields by name, so that a new field does not
+// compile until it has been considered here.
+
+void add_part(Sha256& /*hash*/, Absent /*part*/) {}
+
+void add_part(Sha256& hash, const Rope& rope) {
+  const auto& [frequencies, magnitude] = rope;
+  hash.add_list(frequencies).add(magnitude);
 }
 
-std::vector<const Tensor*> all_tensors(const Weights& weights) {
-  std::vector<const Tensor*> tensors = weights.matrices();
-  tensors.push_back(&weights.final_norm);
-  for (const LayerWeights& layer : weights.layers) {
-    tensors.insert(tensors.end(), {&layer.attention_norm, &layer.mlp_norm});
-    for (const auto* tensor :
-         {&layer.query_norm, &layer.key_norm, &layer.query.bias, &layer.key.bias, &layer.value.bias,
-          &layer.output.bias, &layer.gate.bias, &layer.up.bias, &layer.down.bias}) {
-      if (*tensor) tensors.push_back(&**tensor);
-    }
+void add_part(Sha256& hash, const AttentionSpec& attention) {
+  const auto& [heads, kv_heads, head_dim, qkv_bias, output_bias, qk_norm, rope, query_multiplier,
+               window] = attention;
+  hash.add(heads).add(kv_heads).add(head_dim).add(qkv_bias).add(output_bias).add(qk_norm);
+  hash.add(query_multiplier).add(window.value_or(0));
+  add_part(hash, rope.value_or(Rope{}));
+}
+
+void add_part(Sha256& hash, const MlpSpec& mlp) {
+  const auto& [size, bias] = mlp;
+  hash.add(size).add(bias);
+}
+
+void add_layer(Sha256& hash, const LayerSpec& layer) {
+  const auto& [mixer, feed_forward, residual_multiplier] = layer;
+  const auto add = [&](const auto& part) { add_part(hash, part); };
+  hash.add(mixer.index()).add(feed_forward.index()).add(residual_multiplier);
+  std::visit(add, mixer);
+  std::visit(add, feed_forward);
+}
+
+// Stored pages are named by the fingerprint, so what is hashed for a model must never change. Disk
+// cache 1 and remote page 1 describe a model by one plain layer, and by which layers use RoPE. This
+// hashes that summary, and returns the layers that it describes.
+std::vector<LayerSpec> add_summary(Sha256& hash, const ModelSpec& spec) {
+  AttentionSpec first;
+  MlpSpec mlp;
+  Rope rope;
+  for (const LayerSpec& layer : std::views::reverse(spec.layers)) {
+    if (layer.mlp()) mlp = *layer.mlp();
+    if (layer.attention()) first = *layer.attention();
+    if (first.rope) rope = *first.rope;
   }
-  return tensors;
+  hash.add_list(spec.architecture).add(spec.norm_epsilon);
+  hash.add_list(rope.frequencies).add(rope.magnitude);
+  hash.add(spec.vocab_size).add(spec.hidden_size).add(mlp.size).add(spec.layer_count());
+  hash.add(first.heads).add(first.kv_heads).add(first.head_dim).add(spec.tied_embeddings);
+  hash.add(first.qkv_bias).add(first.output_bias).add(mlp.bias).add(first.qk_norm);
+  std::vector<LayerSpec> described;
+  for (const LayerSpec& layer : spec.layers) {
+    const bool has_rope = layer.attention() && layer.attention()->rope;
+    hash.add(has_rope);
+    described.push_back({AttentionSpec{.heads = first.heads,
+                                       .kv_heads = first.kv_heads,
+                                       .head_dim = first.head_dim,
+                                       .qkv_bias = first.qkv_bias,
+                                       .output_bias = first.output_bias,
+                                       .qk_norm = first.qk_norm,
+                                       .rope = has_rope ? std::optional(rope) : std::nullopt},
+                         MlpSpec{.size = mlp.size, .bias = mlp.bias}});
+  }
+  return described;
+}
+
+// Whatever the summary does not describe follows it. The context's length changes no result.
+void add_spec(Sha256& hash, const ModelSpec& spec) {
+  const auto& [architecture, vocab_size, hidden_size, context_length, context_cut_by, norm_epsilon,
+               tied_embeddings, embedding_multiplier, logit_multiplier, layers] = spec;
+  const std::vector<LayerSpec> described = add_summary(hash, spec);
+  if (layers == described && embedding_multiplier == 1 && logit_multiplier == 1) return;
+  hash.add(embedding_multiplier).add(logit_multiplier);
+  for (const LayerSpec& layer : layers) add_layer(hash, layer);
 }
 
 }  // namespace
@@ -44,17 +92,20 @@ Digest fingerprint(const ModelSpec& spec, const Weights& weights, ThreadPool& po
                    const std::function<void()>& between_tensors) {
   Sha256 hash;
   add_spec(hash, spec);
-  std::vector<std::vector<std::byte>> buffers(pool.threads(), std::vector<std::byte>(kPieceBytes));
-  for (const Tensor* tensor : all_tensors(weights)) {
+  std::vector<std::vector<std::byte>> buffers(pool.threads(),
+                                              std::vector<std::byte>(kChecksumPiece));
+  const auto add_tensor = [&](const Tensor& tensor) {
     if (between_tensors) between_tensors();
-    std::vector<std::uint64_t> sums(ceil_div(tensor->bytes(), kPieceBytes));
+    std::vector<std::uint64_t> sums(ceil_div(tensor.bytes(), kChecksumPiece));
     pool.run(count_of(sums), [&](int piece, int thread) {
-      const std::size_t bytes = std::min(kPieceBytes, tensor->bytes() - piece * kPieceBytes);
-      tensor->read(piece * kPieceBytes, bytes, buffers[thread].data());
+      const std::size_t bytes = std::min(kChecksumPiece, tensor.bytes() - piece * kChecksumPiece);
+      tensor.read(piece * kChecksumPiece, bytes, buffers[thread].data());
       sums[piece] = checksum(std::span(buffers[thread]).first(bytes));
     });
-    hash.add(static_cast<int>(tensor->dtype)).add_list(sums);
-  }
+    hash.add(static_cast<int>(tensor.dtype)).add_list(sums);
+  };
+  std::ranges::for_each(weights.inventory.matrices, add_tensor);
+  std::ranges::for_each(weights.inventory.vectors, add_tensor);
   return hash.finish();
 }
 

@@ -9,8 +9,10 @@
 
 namespace reasoning_core {
 
-// Of every weight, and every setting that changes what the model computes. It reads all the
-// weights, and calls `between_tensors`, which may be empty, on this thread.
+// Returns a digest of every tensor in the weights' inventory, and of every setting that changes
+// what the model computes. Pages on disk and in a remote store are shared only between models with
+// equal fingerprints. This reads all the weights, and calls `between_tensors`, which may be empty,
+// on the caller's thread.
 Digest fingerprint(const ModelSpec& spec, const Weights& weights, ThreadPool& pool,
                    const std::function<void()>& between_tensors);
 

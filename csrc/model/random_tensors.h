@@ -6,14 +6,14 @@
 
 namespace reasoning_core {
 
-// Seeded weights of any shape, made as they are read, for tests and benchmarks. Matrices keep the
-// size of their input, and vectors lie around 1.
+// Seeded weights of any shape, made as they are read, for tests and benchmarks. A matrix's outputs
+// are about as large as its inputs, and a vector's elements lie around 1.
 class RandomTensors final : public TensorSource {
  public:
   explicit RandomTensors(std::uint64_t seed, DType dtype = DType::kBf16)
       : seed_(seed), dtype_(dtype) {}
 
-  // It has no optional tensors, so tied embeddings stay tied.
+  // This source has no optional tensors, so tied embeddings stay tied.
   bool contains(const std::string& /*name*/) const override { return false; }
   Tensor get(const std::string& name, const std::vector<int>& shape) const override;
   std::vector<std::int64_t> integers(const std::string& /*name*/, int count) const override {

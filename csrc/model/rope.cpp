@@ -25,7 +25,8 @@ double nonzero_or(const Fields& settings, const std::string& key, double fallbac
   return value != 0 ? value : fallback;
 }
 
-// Rounded to float at the same points as in transformers, since an error here grows with position.
+// These are rounded to float at the same points as in transformers, since an error here grows with
+// position.
 std::vector<float> plain_frequencies(double theta, int head_dim) {
   std::vector<float> frequencies(head_dim / 2);
   for (int pair = 0; pair < count_of(frequencies); ++pair) {
@@ -35,7 +36,7 @@ std::vector<float> plain_frequencies(double theta, int head_dim) {
   return frequencies;
 }
 
-// `share` 0 keeps the frequency, and 1 divides it by `factor`.
+// A `share` of 0 keeps the frequency, and one of 1 divides it by `factor`.
 float slowed(float frequency, double factor, double share) {
   share = std::clamp(share, 0.0, 1.0);
   return static_cast<float>(frequency * (1 - share + share / factor));
@@ -61,11 +62,13 @@ double yarn_magnitude(const Fields& settings, double factor) {
   return weight != 0 && all_dims_weight != 0 ? gain(weight) / gain(all_dims_weight) : gain(1);
 }
 
-void scale_yarn(const Fields& settings, double theta, double trained_length, ModelSpec& spec) {
+void scale_yarn(const Fields& settings, double theta, double trained_length, Rope& rope,
+                ModelSpec& spec) {
   const double factor = positive(settings, "factor", spec.context_length / trained_length);
-  // The pair that makes this many turns over the trained length.
+  const int dims = 2 * count_of(rope.frequencies);
+  // This finds the pair that makes so many turns over the trained length.
   const auto pair_with = [&](double turns) {
-    return spec.head_dim * std::log(trained_length / (turns * kTurn)) / (2 * std::log(theta));
+    return dims * std::log(trained_length / (turns * kTurn)) / (2 * std::log(theta));
   };
   double first = pair_with(nonzero_or(settings, "beta_fast", 32));
   double last = pair_with(nonzero_or(settings, "beta_slow", 1));
@@ -74,21 +77,51 @@ void scale_yarn(const Fields& settings, double theta, double trained_length, Mod
     last = std::ceil(last);
   }
   first = std::max(first, 0.0);
-  last = std::min(last, spec.head_dim - 1.0);
+  last = std::min(last, dims - 1.0);
   const double ramp = last == first ? 0.001 : last - first;
-  for (int pair = 0; pair < count_of(spec.rope.frequencies); ++pair) {
-    spec.rope.frequencies[pair] =
-        slowed(spec.rope.frequencies[pair], factor, (pair - first) / ramp);
+  for (int pair = 0; pair < count_of(rope.frequencies); ++pair) {
+    rope.frequencies[pair] = slowed(rope.frequencies[pair], factor, (pair - first) / ramp);
   }
-  spec.rope.magnitude = static_cast<float>(yarn_magnitude(settings, factor));
+  rope.magnitude = static_cast<float>(yarn_magnitude(settings, factor));
   // Qwen's model cards turn YaRN on without raising max_position_embeddings.
   const double extended = std::min<double>(trained_length * factor, kMaxContext);
   spec.context_length = std::max(spec.context_length, static_cast<int>(extended));
 }
 
+// transformers changes to the long factors, for every position, once a sequence outgrows the
+// original length. A position's logits would then depend on what follows it, which exactness rules
+// out. So the context ends where the short factors do.
+void scale_longrope(const Fields& settings, double trained_length, Rope& rope, ModelSpec& spec) {
+  const Json& factors = settings.array("short_factor");
+  const auto is_positive = [](const Json& one) { return one.is_number() && one.get<float>() > 0; };
+  if (factors.size() != rope.frequencies.size() || !std::ranges::all_of(factors, is_positive)) {
+    settings.reject("short_factor", concat(rope.frequencies.size(), " numbers above 0"), factors);
+  }
+  for (std::size_t pair = 0; pair < factors.size(); ++pair)
+    rope.frequencies[pair] /= factors[pair].get<float>();
+  const double factor = positive(settings, "factor", spec.context_length / trained_length);
+  const double gain = factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(trained_length));
+  rope.magnitude = static_cast<float>(settings.number("attention_factor").value_or(gain));
+  spec.cut_context(static_cast<int>(std::clamp<double>(trained_length, 1, kMaxContext)),
+                   "LongRoPE's factors for longer texts are not supported");
+}
+
+// Returns how many of a head's dimensions rotate.
+int rotated_dims(const Fields& config, const Fields& settings, const RopeRules& rules,
+                 int head_dim) {
+  const std::string key = "partial_rotary_factor";
+  const double share = positive(settings, key, config.number(key).value_or(1));
+  if (share != 1 && !rules.may_be_partial)
+    fail(ErrorCode::kModel, config.source(), ": a ", key, " other than 1 is not supported");
+  const int dims = share > 1 ? 0 : static_cast<int>(head_dim * share);
+  if (dims < 2 || dims % 2 != 0)
+    config.reject(key, "at most 1, and give an even number of dimensions", share);
+  return dims;
+}
+
 }  // namespace
 
-void read_rope(const Fields& config, double default_theta, ModelSpec& spec) {
+Rope read_rope(const Fields& config, const RopeRules& rules, int head_dim, ModelSpec& spec) {
   const Fields scaling = config.object("rope_scaling");
   const Fields settings = scaling.json().empty() ? config.object("rope_parameters") : scaling;
   for (const auto& [key, value] : settings.json().items()) {
@@ -97,30 +130,34 @@ void read_rope(const Fields& config, double default_theta, ModelSpec& spec) {
            "\") are not supported");
     }
   }
-  const std::string partial = "partial_rotary_factor";
-  if (positive(settings, partial, config.number(partial).value_or(1)) != 1) {
-    fail(ErrorCode::kModel, config.source(), ": a ", partial, " other than 1 is not supported");
-  }
+  const int dims = rotated_dims(config, settings, rules, head_dim);
   const double theta =
-      positive(settings, "rope_theta", config.number("rope_theta").value_or(default_theta));
+      positive(settings, "rope_theta", config.number("rope_theta").value_or(rules.theta));
   const std::string original = "original_max_position_embeddings";
   const double trained_length =
-      positive(config, original, settings.number(original).value_or(spec.context_length));
-  spec.rope.frequencies = plain_frequencies(theta, spec.head_dim);
+      positive(config, original,
+               rules.longrope_length ? *rules.longrope_length
+                                     : settings.number(original).value_or(spec.context_length));
+  Rope rope{plain_frequencies(theta, dims)};
 
   const std::string kind =
       settings.text("rope_type").value_or(settings.text("type").value_or("default"));
-  if (kind == "linear") {
+  if (kind == "default") return rope;
+  // Early configs of LongRoPE call it "su" or "yarn".
+  if (rules.longrope_length && (kind == "longrope" || kind == "su" || kind == "yarn")) {
+    scale_longrope(settings, trained_length, rope, spec);
+  } else if (kind == "linear") {
     const double factor = positive(settings, "factor");
-    for (float& frequency : spec.rope.frequencies) frequency = slowed(frequency, factor, 1);
+    for (float& frequency : rope.frequencies) frequency = slowed(frequency, factor, 1);
   } else if (kind == "llama3") {
-    scale_llama3(settings, trained_length, spec.rope);
+    scale_llama3(settings, trained_length, rope);
   } else if (kind == "yarn") {
-    scale_yarn(settings, theta, trained_length, spec);
-  } else if (kind != "default") {
+    scale_yarn(settings, theta, trained_length, rope, spec);
+  } else {
     fail(ErrorCode::kModel, config.source(), ": the RoPE kind \"", kind,
          "\" is not supported. Supported: default, linear, llama3, yarn.");
   }
+  return rope;
 }
 
 }  // namespace reasoning_core

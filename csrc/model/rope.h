@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "model/json.h"
 #include "model/spec.h"
 
@@ -8,8 +10,18 @@ namespace reasoning_core {
 // Positions are multiplied as floats, which count exactly up to here.
 constexpr int kMaxContext = 1 << 24;
 
-// Sets spec.rope from either spelling of the settings, and lengthens spec.context_length where
-// YaRN does. spec.head_dim and spec.context_length must be set.
-void read_rope(const Fields& config, double default_theta, ModelSpec& spec);
+// How a family reads its RoPE settings.
+struct RopeRules {
+  // This applies where config.json has no "rope_theta".
+  double theta = 10000;
+  // This is true if the family honours "partial_rotary_factor". Others are refused with one.
+  bool may_be_partial = false;
+  // This is set for a family whose only scaling is LongRoPE, and is its default original length.
+  std::optional<int> longrope_length{};
+};
+
+// Reads either spelling of the settings. `spec.context_length` must be set. YaRN may lengthen it,
+// and LongRoPE shortens it.
+Rope read_rope(const Fields& config, const RopeRules& rules, int head_dim, ModelSpec& spec);
 
 }  // namespace reasoning_core

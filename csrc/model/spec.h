@@ -1,55 +1,104 @@
+// The description of a model that everything outside model/ works from. A family's file builds it
+// from config.json, so no other code needs to know which family a model belongs to.
 #pragma once
 
-#include <cstddef>
-#include <filesystem>
+#include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 namespace reasoning_core {
 
-class Fields;
-
 constexpr int kMaxVocabulary = 1 << 22;
 constexpr int kMaxHeadDim = 512;
 
-// Every kind of RoPE comes down to this.
+// Every kind of rotary position embedding comes down to a frequency for each pair of dimensions.
 struct Rope {
-  std::vector<float> frequencies;  // [head_dim / 2], radians a position
-  float magnitude = 1;             // Multiplies both cosine and sine.
+  // These are in radians for each position. With n frequencies, dimension i of a head pairs with
+  // dimension n + i, and the dimensions from 2n on are left as they are.
+  std::vector<float> frequencies;
+  // This multiplies both the cosine and the sine.
+  float magnitude = 1;
+
+  bool operator==(const Rope&) const = default;
 };
 
-// The shape of a decoder-only transformer. Families differ only in these fields.
-struct ModelSpec {
-  std::string architecture;
-  int vocab_size = 0;
-  int hidden_size = 0;
-  int mlp_size = 0;
-  int layers = 0;
+// Causal grouped-query attention, whose keys and values are kept in the pages.
+struct AttentionSpec {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  int context_length = 0;
-  float norm_epsilon = 0;
-  bool tied_embeddings = false;
   bool qkv_bias = false;
   bool output_bias = false;
-  bool mlp_bias = false;
+  // If this is set, each head of the queries and of the keys has an RMS norm before RoPE.
   bool qk_norm = false;
-  Rope rope;
-  std::vector<bool> layer_has_rope;  // [layers]
+  std::optional<Rope> rope{};
+  // Scores are multiplied by this, in addition to the usual 1 / sqrt(head_dim).
+  float query_multiplier = 1;
+  // A query sees this many positions, its own included. No kernel masks a window, so the model's
+  // context is never longer than a window is.
+  std::optional<int> window{};
 
   int group_size() const { return heads / kv_heads; }
   int query_size() const { return heads * head_dim; }
   int kv_size() const { return kv_heads * head_dim; }
-  // How many weights the layers' matrices have, and the output matrix.
-  double layer_weights() const {
-    return 1.0 * layers * hidden_size * (2.0 * query_size() + 2.0 * kv_size() + 3.0 * mlp_size);
-  }
-  double head_weights() const { return 1.0 * vocab_size * hidden_size; }
+  bool operator==(const AttentionSpec&) const = default;
 };
 
-// Reads a config.json as transformers does, and refuses by name what the engine cannot run.
-ModelSpec read_model_spec(const std::filesystem::path& config_path);
-ModelSpec read_model_spec(const Fields& config);
+// A dense SwiGLU feed-forward network, whose inner width is `size`.
+struct MlpSpec {
+  int size = 0;
+  bool bias = false;
+
+  bool operator==(const MlpSpec&) const = default;
+};
+
+// A layer may lack its mixer or its feed-forward network.
+using Absent = std::monostate;
+
+// A layer has two parts. Each reads the normalised residual stream and adds its output to it. The
+// mixer looks at earlier positions, and the feed-forward network works on each position alone.
+struct LayerSpec {
+  std::variant<Absent, AttentionSpec> mixer;
+  std::variant<Absent, MlpSpec> feed_forward;
+  // Each part's output is multiplied by this before it is added to the residual stream.
+  float residual_multiplier = 1;
+
+  // These return null if the part is of another kind.
+  const AttentionSpec* attention() const { return std::get_if<AttentionSpec>(&mixer); }
+  AttentionSpec* attention() { return std::get_if<AttentionSpec>(&mixer); }
+  const MlpSpec* mlp() const { return std::get_if<MlpSpec>(&feed_forward); }
+  MlpSpec* mlp() { return std::get_if<MlpSpec>(&feed_forward); }
+  bool operator==(const LayerSpec&) const = default;
+};
+
+// The shape of a decoder-only language model.
+struct ModelSpec {
+  // This is the class's name in transformers, such as "LlamaForCausalLM".
+  std::string architecture;
+  int vocab_size = 0;
+  int hidden_size = 0;
+  int context_length = 0;
+  // If the engine allows a shorter context than config.json does, this says why.
+  std::string context_cut_by;
+  float norm_epsilon = 0;
+  bool tied_embeddings = false;
+  float embedding_multiplier = 1;
+  float logit_multiplier = 1;
+  std::vector<LayerSpec> layers;
+
+  int layer_count() const { return static_cast<int>(layers.size()); }
+  // Shortens the context to `length` if it is longer, and records the reason.
+  void cut_context(int length, const std::string& reason);
+  // Returns the attention of each layer that has one, in order.
+  std::vector<const AttentionSpec*> attentions() const;
+
+  // These two add up the widths of all the layers, which is what one position costs.
+  double total_query_size() const;
+  double total_kv_size() const;
+  // These two count the weights in the layers' matrices, and in the output matrix.
+  double layer_weights() const;
+  double head_weights() const { return 1.0 * vocab_size * hidden_size; }
+};
 
 }  // namespace reasoning_core

@@ -6,6 +6,14 @@
 
 namespace reasoning_core {
 
+Tensor Tensor::some_rows(int first, int count) const {
+  return {dtype, count, columns,
+          [whole = read, start = first * row_bytes()](std::uint64_t offset, std::size_t bytes,
+                                                      void* out) {
+            whole(start + offset, bytes, out);
+          }};
+}
+
 Tensor Tensor::some_columns(int first, int count) const {
   const std::size_t skipped = first * dtype_bytes(dtype);
   const std::size_t width = count * dtype_bytes(dtype);
@@ -47,6 +55,12 @@ void Tensor::read_rows_as_floats(int first, int count, float* out) const {
   } else {
     std::ranges::transform(narrow, out, [](std::uint16_t bits) { return f16_to_float(bits); });
   }
+}
+
+std::vector<float> Tensor::floats() const {
+  std::vector<float> values(columns);
+  read_rows_as_floats(0, 1, values.data());
+  return values;
 }
 
 bool same_contents(const Tensor& a, const Tensor& b) {

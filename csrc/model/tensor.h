@@ -13,33 +13,42 @@ enum class DType { kBf16, kF16, kF32 };
 
 constexpr std::size_t dtype_bytes(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
 
-// A tensor that is still in its checkpoint. Backends read it piece by piece into their own layout.
+// A tensor that is still in its checkpoint. Backends read it piece by piece into their own layout,
+// so a model is never in memory twice.
 struct Tensor {
   DType dtype = DType::kF32;
-  int rows = 0;  // A vector has one row.
+  // A vector has one row.
+  int rows = 0;
   int columns = 0;
-  // Safe from many threads.
+  // Reads some of the tensor's bytes, in row-major order. Many threads may call it at once.
   std::function<void(std::uint64_t offset, std::size_t bytes, void* out)> read;
 
   std::size_t row_bytes() const { return columns * dtype_bytes(dtype); }
   std::size_t bytes() const { return rows * row_bytes(); }
-  // A vector, with a row for each element.
-  Tensor as_column() const { return {dtype, columns, 1, read}; }
+
+  // These three return views, which read from this tensor when they are read.
+  Tensor some_rows(int first, int count) const;
   Tensor some_columns(int first, int count) const;
+  // The view of a vector has a row for each of its elements.
+  Tensor as_column() const { return {dtype, columns, 1, read}; }
+
   static Tensor identity(int size);
   void read_rows(int first, int count, void* out) const;
   void read_rows_as_floats(int first, int count, float* out) const;
+  // Reads a whole vector.
+  std::vector<float> floats() const;
 };
 
 bool same_contents(const Tensor& a, const Tensor& b);
 
+// A checkpoint's tensors, by name.
 class TensorSource {
  public:
   virtual ~TensorSource() = default;
   virtual bool contains(const std::string& name) const = 0;
-  // `shape` is [columns] or [rows, columns]. Throws if the tensor is missing or has another.
+  // `shape` is [columns] or [rows, columns]. Throws if the tensor is missing or has another shape.
   virtual Tensor get(const std::string& name, const std::vector<int>& shape) const = 0;
-  // A vector of int64.
+  // Reads a tensor of `count` 64-bit integers.
   virtual std::vector<std::int64_t> integers(const std::string& name, int count) const = 0;
 };
 

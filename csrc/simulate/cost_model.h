@@ -9,31 +9,39 @@
 
 namespace reasoning_core::simulate {
 
-// Rates are those that an engine reaches, not the peaks. Several GPUs count as one.
+// One simulated worker. Its rates are those that an engine reaches, and not the hardware's peaks.
+// Several GPUs count as one.
 struct Machine {
   double flops_per_second = 0;
   double bytes_per_second = 0;
-  double step_seconds = 0;  // What every step costs besides.
+  // Every step takes this long in addition to its arithmetic and its reading.
+  double step_seconds = 0;
   double kv_bytes = 0;
   double host_bytes = 0;
-  double host_bytes_per_second = 0;  // In each direction.
+  // The bus has this rate in each direction.
+  double host_bytes_per_second = 0;
   double disk_bytes = 0;
   double disk_bytes_per_second = 0;
-  double remote_bytes = 0;             // What each worker adds to the store that all share.
-  double remote_bytes_per_second = 0;  // Of one worker's link, in each direction.
-  double remote_seconds = 0;           // What each call costs besides.
-  double fabric_bytes_per_second = 0;  // Of all the links together. 0 is no limit.
+  // Each worker adds this much room to the store that all of them share.
+  double remote_bytes = 0;
+  // One worker's link has this rate in each direction.
+  double remote_bytes_per_second = 0;
+  // Each call to the store takes this long in addition to its transfer.
+  double remote_seconds = 0;
+  // All the links together have this rate. A rate of 0 sets no limit.
+  double fabric_bytes_per_second = 0;
 };
 
-// Two rooflines, one for the matrices and one for attention, with 16-bit weights and KV.
+// Estimates a step's time from two rooflines, one for the matrices and one for attention. It
+// assumes that weights and KV have 16 bits.
 class CostModel {
  public:
   CostModel(const ModelSpec& spec, const Machine& machine)
       : machine_(machine),
         layer_weights_(spec.layer_weights()),
         head_weights_(spec.head_weights()),
-        position_bytes_(4.0 * spec.layers * spec.kv_size()),
-        position_flops_(4.0 * spec.layers * spec.query_size()) {}
+        position_bytes_(4.0 * spec.total_kv_size()),
+        position_flops_(4.0 * spec.total_query_size()) {}
 
   double page_bytes() const { return position_bytes_ * kPageTokens; }
   int pages_in(double bytes) const {

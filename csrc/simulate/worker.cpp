@@ -110,7 +110,7 @@ void Worker::begin_round() {
     if (scheduler_.is_prefilling()) tiers_.remote().note_prefill(count_of(step.rows), seconds);
     round_ends_ = now_ + seconds;
   } else {
-    const double patience = std::max(0.0, tiers_.remote().patience().value_or(kNever));
+    const double patience = std::max(0.0, tiers_.remote().seconds_until_due().value_or(kNever));
     round_ends_ = scheduler_.idle() || tiers_.busy() ? now_ + patience : now_;
   }
 }

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "schedule/scheduler.h"
-#include "simulate/carriers.h"
+#include "simulate/links.h"
 #include "simulate/simulation.h"
 
 namespace reasoning_core::simulate {

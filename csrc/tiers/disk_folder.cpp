@@ -41,32 +41,32 @@ std::size_t size_of(const fs::path& path) {
   return error ? 0 : size;
 }
 
-std::optional<Shelf> file_pair_of(const fs::path& path) {
+std::optional<FilePair> file_pair_of(const fs::path& path) {
   const std::string name = path.filename();
   const std::size_t dash = name.find('-');
   if (!name.starts_with("kv") || dash == std::string::npos) return {};
-  Shelf shelf{0, 0, path.parent_path()};
-  std::from_chars(&name[2], &name[dash], shelf.format);
-  std::from_chars(&name[dash + 1], name.data() + name.size(), shelf.page_bytes);
-  if (path != shelf.file("pages") && path != shelf.file("index")) return {};
-  return shelf;
+  FilePair file_pair{0, 0, path.parent_path()};
+  std::from_chars(&name[2], &name[dash], file_pair.format);
+  std::from_chars(&name[dash + 1], name.data() + name.size(), file_pair.page_bytes);
+  if (path != file_pair.file("pages") && path != file_pair.file("index")) return {};
+  return file_pair;
 }
 
-void inspect(ShelfReport& report, bool verify, const std::function<void()>& meanwhile) {
-  const Shelf& shelf = report.shelf;
-  if (shelf.format != kDiskFormat || shelf.page_bytes > kLargestPage) return;
+void inspect(FilePairReport& report, bool verify, const std::function<void()>& meanwhile) {
+  const FilePair& file_pair = report.file_pair;
+  if (file_pair.format != kDiskFormat || file_pair.page_bytes > kLargestPage) return;
   FileSystem files;
   const auto entries =
-      read_entries(files.open(shelf.file("index"), O_RDONLY | O_NONBLOCK), kMaxRecords);
-  const Descriptor pages = files.open(shelf.file("pages"), O_RDONLY | O_NONBLOCK);
-  std::vector<std::byte> page(verify ? shelf.page_bytes : 0);
+      read_entries(files.open(file_pair.file("index"), O_RDONLY | O_NONBLOCK), kMaxRecords);
+  const Descriptor pages = files.open(file_pair.file("pages"), O_RDONLY | O_NONBLOCK);
+  std::vector<std::byte> page(verify ? file_pair.page_bytes : 0);
   for (std::size_t record = 0; record < entries.size(); ++record) {
     if (entries[record].positions == 0) continue;
     ++report.pages;
     if (!verify) continue;
     meanwhile();
     Io io{pages.get(), false, page, record * page.size()};
-    carry_out(io);
+    run_blocking(io);
     if (io.error != 0 || page_checksum(entries[record].key, page) != entries[record].checksum) {
       ++report.damaged;
     }
@@ -85,7 +85,7 @@ std::vector<DiskEntry> read_entries(const Descriptor& index, std::size_t most) {
   const auto size = static_cast<std::size_t>(std::max<off_t>(0, ::lseek(index.get(), 0, SEEK_END)));
   std::vector<StoredEntry> stored(std::min(most, size / kEntryBytes));
   Io io{index.get(), false, std::as_writable_bytes(std::span(stored)), 0};
-  carry_out(io);
+  run_blocking(io);
   std::vector<DiskEntry> entries(stored.size());
   std::ranges::transform(stored, entries.begin(), [](const StoredEntry& entry) {
     const bool sound = entry.own_checksum == entry.expected_checksum() && entry.positions > 0 &&
@@ -100,13 +100,15 @@ std::uint64_t page_checksum(const Digest& key, std::span<const std::byte> page) 
   return checksum(page, checksum(std::as_bytes(std::span(key))));
 }
 
-fs::path Shelf::file(const char* extension) const {
+fs::path FilePair::file(const char* extension) const {
   return folder / concat("kv", format, "-", page_bytes, ".", extension);
 }
 
-std::size_t Shelf::bytes_on_disk() const { return size_of(file("pages")) + size_of(file("index")); }
+std::size_t FilePair::bytes_on_disk() const {
+  return size_of(file("pages")) + size_of(file("index"));
+}
 
-void Shelf::remove() const {
+void FilePair::remove() const {
   for (const char* extension : {"index", "pages"}) {
     std::error_code error;
     fs::remove(file(extension), error);
@@ -115,22 +117,22 @@ void Shelf::remove() const {
   }
 }
 
-std::vector<Shelf> file_pairs_in(const fs::path& folder) {
-  std::multimap<fs::file_time_type, Shelf> by_time;
+std::vector<FilePair> file_pairs_in(const fs::path& folder) {
+  std::multimap<fs::file_time_type, FilePair> by_time;
   std::error_code error;
   for (fs::directory_iterator file(folder, error), end; !error && file != end;
        file.increment(error)) {
     std::error_code ignored;
-    if (auto shelf = file_pair_of(file->path()))
-      by_time.emplace(file->last_write_time(ignored), *shelf);
+    if (auto file_pair = file_pair_of(file->path()))
+      by_time.emplace(file->last_write_time(ignored), *file_pair);
   }
   if (error)
     fail(ErrorCode::kStorage, "cannot list the disk cache ", folder.string(), ": ",
          error.message());
-  std::vector<Shelf> file_pairs;
+  std::vector<FilePair> file_pairs;
   for (const auto& entry : by_time) {
     std::erase_if(file_pairs,
-                  [&](const Shelf& known) { return known.file("") == entry.second.file(""); });
+                  [&](const FilePair& known) { return known.file("") == entry.second.file(""); });
     file_pairs.push_back(entry.second);
   }
   return file_pairs;
@@ -151,13 +153,13 @@ FolderLock::FolderLock(const fs::path& folder)
 // Closing the descriptor would not release the lock while a child of fork() has a copy of it.
 FolderLock::~FolderLock() { ::flock(folder_.get(), LOCK_UN); }
 
-std::vector<ShelfReport> inspect_disk_cache(const fs::path& folder, bool verify,
-                                            const std::function<void()>& meanwhile) {
+std::vector<FilePairReport> inspect_disk_cache(const fs::path& folder, bool verify,
+                                               const std::function<void()>& meanwhile) {
   std::optional<FolderLock> lock;
   if (verify) lock.emplace(folder);
-  std::vector<ShelfReport> reports;
-  for (const Shelf& shelf : file_pairs_in(folder)) {
-    reports.push_back({shelf, shelf.bytes_on_disk()});
+  std::vector<FilePairReport> reports;
+  for (const FilePair& file_pair : file_pairs_in(folder)) {
+    reports.push_back({file_pair, file_pair.bytes_on_disk()});
     inspect(reports.back(), verify, meanwhile);
   }
   return reports;
@@ -166,9 +168,9 @@ std::vector<ShelfReport> inspect_disk_cache(const fs::path& folder, bool verify,
 std::size_t clear_disk_cache(const fs::path& folder) {
   const FolderLock lock(folder);
   std::size_t freed = 0;
-  for (const Shelf& shelf : file_pairs_in(folder)) {
-    freed += shelf.bytes_on_disk();
-    shelf.remove();
+  for (const FilePair& file_pair : file_pairs_in(folder)) {
+    freed += file_pair.bytes_on_disk();
+    file_pair.remove();
   }
   return freed;
 }

@@ -36,7 +36,7 @@ std::uint64_t page_checksum(const Digest& key, std::span<const std::byte> page);
 
 // Names the two files that hold the blocks of one size. Their format may be one that this release
 // cannot read.
-struct Shelf {
+struct FilePair {
   int format;
   std::size_t page_bytes;
   std::filesystem::path folder;
@@ -49,7 +49,7 @@ struct Shelf {
 
 // Lists the folder's pairs of files, with the least recently written first. Files with other names
 // are not the cache's, and are never touched.
-std::vector<Shelf> file_pairs_in(const std::filesystem::path& folder);
+std::vector<FilePair> file_pairs_in(const std::filesystem::path& folder);
 
 // An exclusive lock on a cache folder, which lasts as long as this object. The constructor throws
 // kBusy if another engine or command has the lock.
@@ -66,8 +66,8 @@ class FolderLock {
 
 // What inspect_disk_cache() found in one pair of files. `pages` includes the damaged pages, and
 // `damaged` is counted only when verifying.
-struct ShelfReport {
-  Shelf shelf;
+struct FilePairReport {
+  FilePair file_pair;
   std::size_t bytes;
   int pages = 0;
   int damaged = 0;
@@ -75,8 +75,8 @@ struct ShelfReport {
 
 // Reports on each pair of files. With `verify`, it locks the folder, and reads and checks every
 // record. It calls `meanwhile` before each read, and that function may throw to interrupt it.
-std::vector<ShelfReport> inspect_disk_cache(const std::filesystem::path& folder, bool verify,
-                                            const std::function<void()>& meanwhile);
+std::vector<FilePairReport> inspect_disk_cache(const std::filesystem::path& folder, bool verify,
+                                               const std::function<void()>& meanwhile);
 // Locks the folder, removes the cache's files, and returns the bytes freed.
 std::size_t clear_disk_cache(const std::filesystem::path& folder);
 

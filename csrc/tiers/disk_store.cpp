@@ -51,11 +51,12 @@ DiskStore::DiskStore(const fs::path& folder, std::size_t size_cap, std::size_t p
 }
 
 std::size_t DiskStore::make_room(std::size_t size_cap) const {
-  std::vector<Shelf> others = file_pairs_in(file_pair_.folder);
-  std::erase_if(others, [&](const Shelf& other) { return other.file("") == file_pair_.file(""); });
+  std::vector<FilePair> others = file_pairs_in(file_pair_.folder);
+  std::erase_if(others,
+                [&](const FilePair& other) { return other.file("") == file_pair_.file(""); });
   std::size_t taken = 0;
-  for (const Shelf& other : others) taken += other.bytes_on_disk();
-  for (const Shelf& other : others) {
+  for (const FilePair& other : others) taken += other.bytes_on_disk();
+  for (const FilePair& other : others) {
     if (taken <= size_cap / 2) break;
     taken -= std::min(taken, other.bytes_on_disk());
     other.remove();
@@ -113,7 +114,7 @@ void DiskStore::allocate_up_to(std::size_t end) {
 }
 
 // Some file systems accept O_DIRECT when a file is opened, and refuse it when it is used.
-void DiskStore::run_on_pages(Ring* ring, std::span<Io> ios, const Meanwhile& meanwhile) {
+void DiskStore::run_on_pages(Ring* ring, std::span<Io> ios, const OverlappedWork& meanwhile) {
   if (uses_direct_) {
     for (Io& io : ios) io.fd = direct_pages_.get();
     files_->run(ring, ios, meanwhile);

@@ -44,12 +44,12 @@ class DiskStore {
   // an empty string.
   std::string choose_fast_paths();
   void allocate_up_to(std::size_t end);
-  void run_on_pages(Ring* ring, std::span<Io> ios, const Meanwhile& meanwhile);
+  void run_on_pages(Ring* ring, std::span<Io> ios, const OverlappedWork& meanwhile);
   void write_entry(Transfer& transfer);
   // Warns of the first I/O error, and of no later one.
   void report(const Io& io);
 
-  Shelf file_pair_;
+  FilePair file_pair_;
   std::shared_ptr<FileSystem> files_;
   Warn warn_;
   FolderLock lock_;

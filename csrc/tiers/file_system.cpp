@@ -28,7 +28,7 @@ long enter(int ring, unsigned to_submit, unsigned to_await) {
 
 }  // namespace
 
-void carry_out(Io& io) {
+void run_blocking(Io& io) {
   io.error = 0;
   for (std::size_t done = 0; done < io.bytes.size() && io.error == 0;) {
     const std::span<std::byte> rest = io.bytes.subspan(done);
@@ -91,7 +91,7 @@ unsigned Ring::submit(std::span<Io> batch) {
   return static_cast<unsigned>(std::max(0L, taken));
 }
 
-void Ring::run(std::span<Io> batch, const Meanwhile& meanwhile) {
+void Ring::run(std::span<Io> batch, const OverlappedWork& meanwhile) {
   std::array<bool, kEntries> whole{};
   const auto head = counter(queues_.get(), cq_head_);
   const unsigned taken = broken_ ? 0 : submit(batch);
@@ -104,7 +104,7 @@ void Ring::run(std::span<Io> batch, const Meanwhile& meanwhile) {
     whole[result.user_data] = std::cmp_equal(result.res, batch[result.user_data].bytes.size());
   }
   for (std::size_t i = 0; i < batch.size(); ++i) {
-    if (!whole[i]) carry_out(batch[i]);
+    if (!whole[i]) run_blocking(batch[i]);
   }
 }
 
@@ -112,12 +112,12 @@ Descriptor FileSystem::open(const std::filesystem::path& path, int flags) {
   return Descriptor(::open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW, S_IRUSR | S_IWUSR));
 }
 
-void FileSystem::run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile) {
+void FileSystem::run(Ring* ring, std::span<Io> batch, const OverlappedWork& meanwhile) {
   if (ring) {
     ring->run(batch, meanwhile);
   } else {
     if (meanwhile) meanwhile();
-    std::ranges::for_each(batch, carry_out);
+    std::ranges::for_each(batch, run_blocking);
   }
 }
 

@@ -24,10 +24,10 @@ struct Io {
 
 // The calling thread runs this function once after it submits a batch, so that work such as
 // checksums overlaps the I/O. The function may be empty, and must not throw.
-using Meanwhile = std::function<void()>;
+using OverlappedWork = std::function<void()>;
 
 // Does the I/O with blocking calls of pread or pwrite.
-void carry_out(Io& io);
+void run_blocking(Io& io);
 
 // An io_uring. Only one thread may use it.
 class Ring {
@@ -37,8 +37,8 @@ class Ring {
   // Returns null and sets errno if the kernel or the container refuses io_uring.
   static std::unique_ptr<Ring> create();
   // Submits up to kEntries operations at once, and waits for them. Any that the ring does not
-  // complete in full is done again by carry_out().
-  void run(std::span<Io> batch, const Meanwhile& meanwhile);
+  // complete in full is done again by run_blocking().
+  void run(std::span<Io> batch, const OverlappedWork& meanwhile);
 
  private:
   using Mapped = std::unique_ptr<std::byte, Unmap>;
@@ -68,7 +68,7 @@ class FileSystem {
   virtual std::unique_ptr<Ring> new_ring() { return Ring::create(); }
   // Carries out the batch through `ring`, or with blocking calls if `ring` is null. Many threads
   // may call it at once.
-  virtual void run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile);
+  virtual void run(Ring* ring, std::span<Io> batch, const OverlappedWork& meanwhile);
 };
 
 }  // namespace reasoning_core

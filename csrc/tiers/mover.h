@@ -14,10 +14,11 @@
 
 namespace reasoning_core {
 
-// A lane is a group of routes that the same threads serve. Lanes work in parallel. kUp copies from
-// the host to the device, and kDown copies the other way. kDisk does both reads and writes, and
-// reads go first. The last three lanes serve the remote store, and its greetings go on kLookUp.
-enum class Lane : std::uint8_t { kUp, kDown, kDisk, kLookUp, kFetch, kPublish };
+// A lane is a group of routes that the same threads serve. Lanes work in parallel. kHostToDevice
+// copies from the host to the device, and kDeviceToHost copies the other way. kDisk does both reads
+// and writes, and reads go first. The last three lanes serve the remote store, and its greetings go
+// on kLookUp.
+enum class Lane : std::uint8_t { kHostToDevice, kDeviceToHost, kDisk, kLookUp, kFetch, kPublish };
 
 // The Mover has a bounded queue of transfers for each route, between the engine and whatever
 // carries the transfers out. That is normally the Mover's own threads, but a simulation or a test

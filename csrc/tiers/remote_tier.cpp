@@ -121,7 +121,7 @@ bool RemoteTier::give_up(Route route) {
   return true;
 }
 
-std::optional<double> RemoteTier::patience() const {
+std::optional<double> RemoteTier::seconds_until_due() const {
   if (!health_) return std::nullopt;
   if (mover_->pending_remotely() > 0) return kSecondsBetweenChecks;
   if (health_->is_up()) return std::nullopt;

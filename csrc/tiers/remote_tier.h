@@ -31,7 +31,7 @@ class RemoteTier {
   bool check_health();
   // Returns the seconds after which a round is due even if nothing happens, to notice a timeout or
   // to send a greeting. Returns nothing if no such round is needed.
-  std::optional<double> patience() const;
+  std::optional<double> seconds_until_due() const;
 
   // Returns whether the store has a block that has no slot. kUnknown means that the store is being
   // asked, and that the caller should try again in a later round.

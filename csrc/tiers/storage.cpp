@@ -27,7 +27,8 @@ Digest identity_of(const BackendInfo& info, const Digest& model) {
   return Sha256().add(kDiskFormat).add_list(info.arithmetic_id).add_list(model).finish();
 }
 
-// While no slot is in use. On a thread of its own, since a step makes its GPU the current one.
+// Call this only while no slot is in use. The step runs on a thread of its own, since it makes its
+// GPU the thread's current one.
 double seconds_to_compute_page(Backend& backend) {
   const Step step = one_page_step();
   const double start = seconds_now();
@@ -45,7 +46,7 @@ Storage::Storage(std::size_t page_bytes)
 
 void Storage::connect_host(Backend& backend) {
   if (backend.info().host_pages == 0) return;
-  for (const Lane lane : {Lane::kUp, Lane::kDown}) {
+  for (const Lane lane : {Lane::kHostToDevice, Lane::kDeviceToHost}) {
     const std::shared_ptr<PageCopier> copier = backend.new_copier();
     mover.add_thread(lane, kHostBatch,
                      [copier](auto batch) { copy_between_slots(*copier, batch); });

@@ -13,9 +13,10 @@
 
 namespace reasoning_core {
 
-// What lies below the pool, and the means to get there.
+// The storage is everything that lies below the pool, and the threads that move blocks to and from
+// it. Tiers decides what moves.
 struct Storage {
-  // With no disk and no threads.
+  // A new storage has no disk and no threads.
   explicit Storage(std::size_t page_bytes);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
@@ -25,13 +26,14 @@ struct Storage {
   void connect_host(Backend& backend);
   // `model` is the fingerprint of the weights and the settings.
   void connect_disk(Backend& backend, std::unique_ptr<DiskStore> opened, const Digest& model);
-  // It waits for the store's first answer. Without one, the store is tried again later.
+  // This waits for the store's first answer. Without one, the store is tried again later.
   void connect_remote(Backend& backend, std::shared_ptr<RemoteStore> store, const Digest& model,
                       RemoteHealth health, const Warn& warn);
   // Stops the threads, and lets go of the folder and the store.
   void close();
 
-  Digest identity{};  // Where every chain of keys starts.
+  // Every block's key starts from this digest of the format, the arithmetic and the model.
+  Digest identity{};
   DiskIndex index;
   std::unique_ptr<DiskStore> disk;
   std::unique_ptr<RemoteHealth> remote_health;
@@ -39,9 +41,9 @@ struct Storage {
   Mover mover;
 };
 
-// With the backend's host pool, and no disk.
+// Opens a storage with the backend's host pool, and no disk.
 std::unique_ptr<Storage> open_storage(Backend& backend);
-// As the options ask.
+// Opens a storage with the disk cache and the remote store that the options ask for.
 std::unique_ptr<Storage> open_storage(Backend& backend, const ModelSpec& spec,
                                       const Weights& weights, const EngineOptions& options);
 

@@ -328,8 +328,8 @@ RC_PUBLIC rc_status rc_engine_generate(rc_engine* engine, const rc_token* prompt
 RC_PUBLIC rc_status rc_engine_open_tree(rc_engine* engine, const rc_token* prompt, size_t count,
                                         const char* cache_namespace, int32_t priority,
                                         rc_run** run);
-/* Starts to compute a prompt for other engines. The run's one value is the number of its tokens
- * that the remote store has at the end. */
+/* Starts to compute a prompt for other engines. The run's result is rc_run_published_tokens,
+ * which is also its one value. */
 RC_PUBLIC rc_status rc_engine_prefill(rc_engine* engine, const rc_token* prompt, size_t count,
                                       const char* cache_namespace, int32_t priority, rc_run** run);
 /* Starts `count` children, all or none, and fills runs[count]. Child i uses `index + i`. */
@@ -400,6 +400,9 @@ RC_PUBLIC rc_status rc_run_cancel(const rc_run* run);
 /* These two wait for the end. The values are valid until the run is freed. */
 RC_PUBLIC rc_status rc_run_node(const rc_run* run, rc_node** node);
 RC_PUBLIC rc_status rc_run_values(rc_run* run, const float** values, size_t* count);
+/* Waits for a run of rc_engine_prefill to end, and gives the number of the prompt's tokens that the
+ * remote store has. */
+RC_PUBLIC rc_status rc_run_published_tokens(const rc_run* run, int32_t* tokens);
 
 /* ---- Events. One rc_events can serve any number of runs, of any engines. ---- */
 

@@ -28,7 +28,7 @@ namespace reasoning_core {
 
 class EngineCore;
 class TreeOwner;
-struct Job;
+struct RunState;
 struct NodeState;
 class Run;
 
@@ -146,14 +146,17 @@ class RC_PUBLIC Run {
   // result (a prompt, an append or a score).
   Node node() const;
   std::vector<float> values() const;
+  // Waits for a run of Engine::prefill() to end, and returns how many of the prompt's tokens the
+  // remote store has. Throws kArgument for any other run.
+  int published_tokens() const;
 
  private:
   friend class Engine;
   friend class Node;
-  RC_PRIVATE Run(std::shared_ptr<TreeOwner> tree, std::shared_ptr<Job> job);
+  RC_PRIVATE Run(std::shared_ptr<TreeOwner> tree, std::shared_ptr<RunState> run);
 
   std::shared_ptr<TreeOwner> tree_;
-  std::shared_ptr<Job> job_;
+  std::shared_ptr<RunState> run_;
 };
 
 // A Prompt is the input of one request to Engine::generate(). Requests with equal tokens, index and
@@ -195,8 +198,8 @@ class RC_PUBLIC Engine {
   Run open_tree(std::span<const Token> prompt, const std::string& cache_namespace = {},
                 int priority = 0, int history = 0);
   // Computes a prompt's KV for other engines to fetch from the remote store. The run ends once the
-  // store has the prompt's full pages, or cannot take them. Its values() hold one number, which is
-  // how many of the prompt's tokens the store has.
+  // store has the prompt's full pages, or cannot take them. Its result is published_tokens(),
+  // which is also its one value.
   Run prefill(std::span<const Token> prompt, const std::string& cache_namespace = {},
               int priority = 0);
   // Starts `count` runs that each sample a child, for each of `nodes`. Either all the runs start or

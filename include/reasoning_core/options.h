@@ -1,9 +1,11 @@
+// The options of an engine and of its runs.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,101 +19,127 @@
 
 namespace reasoning_core {
 
+// kAuto keeps the usual precision, which each option below names.
 enum class Precision { kAuto, kInt8 };
 
-// Where guesses at the next tokens come from. kAuto uses whichever drafter pays at each step.
+// This says where guesses at the next tokens come from. kAuto uses whichever drafter pays.
 enum class Speculation { kAuto, kOff, kSuffix, kDraft };
 
-// Only the device, `weights`, `kv_dtype` and `load_policy` change any bit of the output.
+// Only `device`, `weights`, `kv_dtype` and `load_policy` can change any bit of the output.
 struct EngineOptions {
-  // "cpu", "cuda" or such as "cuda:1". "auto" is the first GPU if it can be used, or else the CPU.
+  // This is "cpu", "cuda" or such as "cuda:1". "auto" takes the first GPU if that can be used, and
+  // otherwise the CPU.
   std::string device = "auto";
-  Precision weights = Precision::kAuto;   // The checkpoint's own, or quantised while loading.
-  Precision kv_dtype = Precision::kAuto;  // float16, or int8 with a scale a head and position.
-  // Unset: the cores that the process may use, within its cgroup's quota.
+  // The weights keep the checkpoint's own precision, or are quantised while they load.
+  Precision weights = Precision::kAuto;
+  // Keys and values are kept in float16, or in int8 with a scale for each head and position.
+  Precision kv_dtype = Precision::kAuto;
+  // By default, the engine takes the cores that the process may use, within its cgroup's quota.
   std::optional<int> threads{};
-  // Unset: of the memory that is free once the model is loaded, half on the CPU, where it is
-  // touched only when used, and nine tenths on a GPU.
+  // By default, the pool takes a share of the memory that is free once the model is loaded. On a
+  // GPU that is nine tenths. On the CPU it is half, which is touched only when it is used.
   std::optional<std::size_t> kv_cache_bytes{};
-  // Host memory for pages that leave a GPU. Unset: as much as the GPU's pool, within a quarter of
-  // the free memory. On the CPU it is simply more pool, and unset is none.
+  // This is host memory for the pages that leave a GPU. By default it is as large as the GPU's
+  // pool, within a quarter of the free memory. On the CPU it is simply more pool, and by default
+  // none.
   std::optional<std::size_t> host_cache_bytes{};
   std::optional<int> host_numa_node{};
-  // A folder for pages that leave memory, which later engines find again. Empty: none.
+  // If this names a folder, pages that leave memory go there, and later engines find them again.
   std::filesystem::path disk_cache{};
   std::size_t disk_cache_bytes = std::size_t{16} << 30;
-  // Full pages are published there, and looked for there before they are computed. Null: none.
+  // If there is a store, full pages are published to it, and are looked for there before they are
+  // computed.
   std::shared_ptr<RemoteStore> remote_store{};
-  // A store that makes no progress for so long is left alone until it answers again.
+  // A store that makes no progress for this long is left alone until it answers again.
   double remote_timeout_seconds = 2;
-  // The most prompt tokens that one step computes beside its decoding rows. Unset: 128 on the CPU
-  // and 1,024 on a GPU.
+  // One step computes at most this many prompt tokens beside its decoding rows. The default is 128
+  // on the CPU and 1,024 on a GPU.
   std::optional<int> prefill_chunk{};
-  // The most runs that advance together. The others wait their turn.
+  // At most this many runs advance together. The others wait their turn.
   int max_batch = 256;
-  // The most runs that wait to start. A call that would add more throws kBusy.
+  // At most this many runs wait to start. A call that would add more throws kBusy.
   int max_queue = 100'000;
   Speculation speculation = Speculation::kAuto;
-  // The folder of a smaller model with the same vocabulary, or of an EAGLE-3 head. Empty: none.
+  // This may name the folder of a smaller model with the same vocabulary, or of an EAGLE-3 head.
   std::filesystem::path draft{};
   Precision draft_weights = Precision::kInt8;
   std::optional<LoadPolicy> load_policy{};
-  // Called often on the loading thread. An exception from it abandons the load.
+  // The loading thread calls this often. An exception from it abandons the load.
   std::function<void()> while_loading{};
-  // Called from any thread, as when the disk fills. It must not call the engine. Unset: they go to
-  // stderr.
+  // Any thread may call this with a warning, as when the disk fills. It must not call the engine.
+  // If it is unset, warnings go to stderr.
   std::function<void(const std::string&)> on_warning{};
 };
 
-// Applied in this order: penalties, bias, temperature, top_k, top_p, min_p.
+// This is the one table of the numeric sampling options. Each line gives an option's type, name,
+// default, lowest value and highest value. The fields of SamplingOptions, the range checks, the
+// defaults from generation_config.json, and the conversions for C, Python and the GPU all come from
+// it. The limits of a million keep every adjusted logit finite.
+//
+// A temperature of 0 takes the likeliest token. The filters are off at their defaults. The
+// repetition penalty counts the whole path, and the other two count what follows the tree's prompt.
+#define RC_SAMPLING_NUMBERS(OPTION)                         \
+  OPTION(float, temperature, 1, 0, 1e6F)                    \
+  OPTION(int, top_k, 0, 0, std::numeric_limits<int>::max()) \
+  OPTION(float, top_p, 1, 0, 1)                             \
+  OPTION(float, min_p, 0, 0, 1)                             \
+  OPTION(float, repetition_penalty, 1, 1e-6F, 1e6F)         \
+  OPTION(float, presence_penalty, 0, -1e6F, 1e6F)           \
+  OPTION(float, frequency_penalty, 0, -1e6F, 1e6F)
+
+// The penalties apply first, then the bias and the temperature, and then the filters in the
+// table's order.
 struct SamplingOptions {
-  float temperature = 1;  // 0 takes the likeliest token.
-  int top_k = 0;          // 0 is off.
-  float top_p = 1;        // 1 is off.
-  float min_p = 0;
-  float repetition_penalty = 1;  // Over the whole path.
-  float presence_penalty = 0;    // These two: over the path after the tree's prompt.
-  float frequency_penalty = 0;
+#define RC_FIELD(type, name, usual, lowest, highest) type name = usual;
+  RC_SAMPLING_NUMBERS(RC_FIELD)
+#undef RC_FIELD
   std::vector<std::pair<Token, float>> logit_bias;
 };
 
+// This says whether stop strings are looked for in the answer alone, or in the thinking too.
 enum class StopScope { kAnswer, kAll };
 
-// For a run that is one step of a longer path, as in a search.
+// This describes a run that is one step of a longer path, as in a search.
 struct PathStep {
   // The path may have `path_limit` tokens, and had `path_used` before this run. Thinking lands in
-  // time to leave answer_tokens of that limit, or else a quarter of it, up to 1,024.
+  // time to leave Thinking::answer_tokens of that limit, or else a quarter of it, up to 1,024.
   int path_limit = 0;
   int path_used = 0;
-  // One more stop string, which ends the run only once it has `min_tokens`. Empty: none.
+  // Unless it is empty, `end` is one more stop string. It ends the run only after `min_tokens`.
   std::string end{};
   int min_tokens = 0;
 };
 
 struct RunOptions {
   SamplingOptions sampling;
-  std::optional<int> max_tokens;  // Unset: the rest of the context.
-  int min_tokens = 0;             // No end-of-sequence token or stop ends the run sooner.
+  // By default, a run may fill the rest of the context.
+  std::optional<int> max_tokens;
+  // Neither an end-of-sequence token nor a stop ends the run before it has this many tokens.
+  int min_tokens = 0;
   bool ignore_eos = false;
   std::uint64_t seed = 0;
-  std::vector<std::string> stop;  // UTF-8; at most 64, of at most 256 bytes each.
+  // There may be at most 64 stop strings, of at most 256 bytes of UTF-8 each.
+  std::vector<std::string> stop;
   StopScope stop_scope = StopScope::kAnswer;
   std::vector<Token> stop_token_ids;
-  // These two are for generate() alone. They leave in the text the stop that ended the run, and the
-  // special tokens. An end-of-sequence token that ends the run needs both.
+  // Only generate() takes the next two options. The first leaves in the text the stop that ended
+  // the run, and the second leaves the special tokens. An end-of-sequence token needs both to stay.
   bool keep_stop = false;
   bool keep_special_tokens = false;
-  int top_logprobs = 0;  // At most 1,024.
-  // For generate() alone: scores the prompt too, with this many of the likeliest at each position.
+  // The output has this many of the likeliest tokens at each position, up to 1,024.
+  int top_logprobs = 0;
+  // If this is set, generate() scores the prompt too, with this many of the likeliest tokens.
   std::optional<int> prompt_logprobs;
-  // Higher goes first within its namespace. One level is worth 1,024 steps of waiting.
+  // A higher priority goes first within its namespace. One level is worth 1,024 steps of waiting.
   int priority = 0;
-  bool signals = false;  // Records entropies and confidences, as a ConfidenceGovernor also does.
+  // This records each token's entropy and confidence, as a ConfidenceGovernor also does.
+  bool signals = false;
   Thinking thinking;
-  // The first to fire acts. At most 16, with one LoopGovernor and one AnswerProbe.
+  // The first governor to fire acts. There may be 16, with one LoopGovernor and one AnswerProbe.
   std::vector<Governor> governors;
-  // In its state before any token. A child goes on with an answer that its parent began under one,
-  // and after given tokens it starts afresh. Not with min_tokens, ignore_eos or a lead_in.
+  // The constraint must be in its state before any token. A child goes on with an answer that its
+  // parent began under a constraint, but starts afresh after given tokens. A constraint cannot go
+  // with min_tokens, ignore_eos or a lead_in.
   std::shared_ptr<const Constraint> constraint;
   std::optional<PathStep> step{};
 };

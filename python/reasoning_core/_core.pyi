@@ -49,11 +49,11 @@ class LoadPolicy:
 
 class EngineOptions:
     device: str
-    int8_weights: bool
-    int8_kv: bool
-    int8_draft: bool
+    weights: str
+    kv_dtype: str
+    draft_weights: str
     draft: bytes
-    speculation: int
+    speculation: str
     threads: int | None
     kv_cache_bytes: int | None
     host_cache_bytes: int | None
@@ -67,15 +67,8 @@ class EngineOptions:
     load_policy: LoadPolicy | None
     def __init__(self) -> None: ...
 
-class SamplingOptions:
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: list[tuple[int, float]]
+# Its fields are those of _options.py's table, which sets them by name.
+class SamplingOptions: ...
 
 class Ranks:
     def __len__(self) -> int: ...
@@ -87,21 +80,10 @@ class GrammarCompiler:
     def __init__(self, engine: Engine, library: bytes, /) -> None: ...
     def compile(self, lark: str, namespace: str, size: int, /) -> Constraint: ...
 
+# It also has the fields that _options.py's table sets by name.
 class RunOptions:
     sampling: SamplingOptions
-    max_tokens: int | None
-    min_tokens: int
-    ignore_eos: bool
-    seed: int
-    stop: list[str]
-    stop_in_thinking: bool
-    stop_token_ids: list[int]
-    keep_stop: bool
-    keep_special_tokens: bool
-    top_logprobs: int
-    prompt_logprobs: int | None
-    priority: int
-    signals: bool
+    stop_scope: str
     thinking: Thinking
     step: PathStep | None
     governors: Sequence[LoopGovernor | ConfidenceGovernor | AnswerProbe | ValueHead]
@@ -157,6 +139,7 @@ class Run:
     def land(self) -> None: ...
     def cancel(self) -> None: ...
     def node(self) -> Node: ...
+    def published_tokens(self) -> int: ...
     def value_bytes(self) -> bytearray: ...
 
 class Engine:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import functools
 import os
 import sys
@@ -20,7 +19,7 @@ from ._results import Completion, Histogram, Info, Latencies, Stats, completion_
 from ._run import Run
 from ._tree import Tree, load_tree, open_tree
 
-_SPECULATION = ("auto", "off", "suffix", "draft")  # In the order of the core's enum.
+_PRECISIONS = ("auto", "int8")
 
 
 class Generator:
@@ -82,8 +81,8 @@ class Generator:
             raise _options.unknown(name, Generator.__init__.__kwdefaults__ or ())
         options = _core.EngineOptions()
         options.device = _checks.device(device)
-        options.int8_weights = _checks.choice("weights", weights, "auto", "int8") == "int8"
-        options.int8_kv = _checks.choice("kv_dtype", kv_dtype, "auto", "int8") == "int8"
+        options.weights = _checks.choice("weights", weights, *_PRECISIONS)
+        options.kv_dtype = _checks.choice("kv_dtype", kv_dtype, *_PRECISIONS)
         options.threads = _checks.optional(_checks.integer, "threads", threads)
         options.kv_cache_bytes = _checks.optional(_checks.size, "kv_cache", kv_cache)
         options.host_cache_bytes = _checks.optional(_checks.size, "host_cache", host_cache)
@@ -93,11 +92,9 @@ class Generator:
         options.prefill_chunk = _checks.optional(_checks.integer, "prefill_chunk", prefill_chunk)
         options.max_batch = _checks.integer("max_batch", max_batch)
         options.max_queue = _checks.integer("max_queue", max_queue)
-        mode = _checks.choice("speculation", speculation, *_SPECULATION)
-        options.speculation = _SPECULATION.index(mode)
-        options.int8_draft = (
-            _checks.choice("draft_weights", draft_weights, "auto", "int8") == "int8"
-        )
+        mode = _checks.choice("speculation", speculation, "auto", "off", "suffix", "draft")
+        options.speculation = mode
+        options.draft_weights = _checks.choice("draft_weights", draft_weights, *_PRECISIONS)
         if load_policy is not None:
             if not isinstance(load_policy, LoadPolicy):
                 _checks.wrong_type("load_policy", "such as rc.LoadPolicy(floor=512)", load_policy)
@@ -213,7 +210,7 @@ class Generator:
             _options.namespace(_options.given({"namespace": namespace, "cache_salt": cache_salt})),
             _checks.integer("priority", priority),
         )
-        return int(array.array("f", _waiting.finished(run).value_bytes())[0])
+        return _waiting.finished(run).published_tokens()
 
     def load_tree(self, path: str | os.PathLike[str]) -> Tree:
         """Opens what `Tree.save` wrote. KV is found or computed when a node is next used."""

@@ -1,9 +1,13 @@
-"""The options of a request, and their way into the core."""
+"""The options of a request, and their way into the core.
+
+The TypedDicts below are the one table of options in Python. Each line gives the type that users
+see, and a `Rule` from which the checks, the conversions, the options of saved trees and the
+server's sampling fields all follow. The defaults and the ranges are the core's.
+"""
 
 import dataclasses
-import json
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
 from . import _checks, _core, _foreign, _grammar
 from ._errors import ArgumentError, ArgumentTypeError
@@ -12,52 +16,16 @@ from ._model import Model
 from ._value_head import ValueHead
 
 Governor = LoopGovernor | ConfidenceGovernor | AnswerProbe | ValueHead
-# Saved trees have these names.
-_GOVERNORS = {"loop": LoopGovernor, "confidence": ConfidenceGovernor, "answer_probe": AnswerProbe}
 
 
-class RunOptions(TypedDict, total=False):
-    """The options of `expand` and `start`. None is the same as leaving one out."""
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How one option is checked, and where it goes."""
 
-    max_tokens: int | None
-    min_tokens: int | None
-    ignore_eos: bool | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    index: int | None
-    stop: str | Sequence[str] | None
-    stop_scope: Literal["answer", "all"] | None
-    stop_token_ids: Sequence[int] | None
-    top_logprobs: int | None
-    priority: int | None
-    signals: bool | None
-    thinking: Thinking | None
-    governors: Sequence[Governor] | None
-    json_schema: Mapping[str, Any] | None
-    grammar: str | None
-
-
-class Options(RunOptions, total=False):
-    """The options of a request or a tree. None is the same as leaving one out."""
-
-    namespace: str | None
-    cache_salt: str | None
-    prompt_logprobs: int | None
-    keep_stop: bool | None
-    keep_special_tokens: bool | None
-    lazy_logprobs: bool | None
-    chat_template_kwargs: Mapping[str, Any] | None
-    tools: Sequence[Mapping[str, Any]] | None
-
-
-_SAVED = RunOptions.__optional_keys__ | {"chat_template_kwargs", "tools"}
+    check: Callable[[str, Any], Any]
+    """Takes the option's name and value, and returns the value in plain types or raises."""
+    owner: Literal["sampling", "run"] | None = None
+    """The core's struct that has a field of the option's name. Without one, code reads it."""
 
 
 def _stops(name: str, value: object) -> list[str]:
@@ -81,47 +49,89 @@ def _governors(name: str, value: object) -> list[Governor]:
     return _checks.instances(name, value, Governor, "a list of governors", each)
 
 
-def _governor_to_json(governor: Governor) -> list[object]:
-    if isinstance(governor, ValueHead):
-        return ["value_head", governor._to_json()]
-    name = next(name for name, kind in _GOVERNORS.items() if isinstance(governor, kind))
-    return [name, dataclasses.asdict(governor)]
+def _thinking(name: str, value: object) -> Thinking:
+    if not isinstance(value, Thinking):
+        _checks.wrong_type(name, "such as rc.Thinking(budget=1000)", value)
+    return value
 
 
-def _governor_from_json(name: str, stored: dict[str, Any]) -> object:
-    return ValueHead._from_json(stored) if name == "value_head" else _GOVERNORS[name](**stored)
+def _stop_scope(name: str, value: object) -> str:
+    return _checks.choice(name, value, "answer", "all")
 
 
-_Converter = Callable[[str, Any], object]
-_SAMPLING_FIELDS: dict[str, _Converter] = {
-    "temperature": _checks.real,
-    "top_k": _checks.integer,
-    "top_p": _checks.real,
-    "min_p": _checks.real,
-    "repetition_penalty": _checks.real,
-    "presence_penalty": _checks.real,
-    "frequency_penalty": _checks.real,
-    "logit_bias": _bias,
+def _seed(name: str, value: object) -> int:
+    return _checks.integer(name, value, range(2**64))
+
+
+def _index(name: str, value: object) -> int:
+    return _checks.integer(name, value, range(2**63))
+
+
+def _tools(name: str, value: Any) -> Any:
+    return _checks.plain(name, list(value))
+
+
+class SamplingNumbers(TypedDict, total=False):
+    """The options of the core's table RC_SAMPLING_NUMBERS, which the server takes too."""
+
+    temperature: Annotated[float | None, Rule(_checks.real, "sampling")]
+    top_k: Annotated[int | None, Rule(_checks.integer, "sampling")]
+    top_p: Annotated[float | None, Rule(_checks.real, "sampling")]
+    min_p: Annotated[float | None, Rule(_checks.real, "sampling")]
+    repetition_penalty: Annotated[float | None, Rule(_checks.real, "sampling")]
+    presence_penalty: Annotated[float | None, Rule(_checks.real, "sampling")]
+    frequency_penalty: Annotated[float | None, Rule(_checks.real, "sampling")]
+
+
+class RunOptions(SamplingNumbers, total=False):
+    """The options of `expand` and `start`. None is the same as leaving one out."""
+
+    logit_bias: Annotated[Mapping[int, float] | None, Rule(_bias, "sampling")]
+    max_tokens: Annotated[int | None, Rule(_checks.integer, "run")]
+    min_tokens: Annotated[int | None, Rule(_checks.integer, "run")]
+    ignore_eos: Annotated[bool | None, Rule(_checks.flag, "run")]
+    seed: Annotated[int | None, Rule(_seed, "run")]
+    index: Annotated[int | None, Rule(_index)]
+    stop: Annotated[str | Sequence[str] | None, Rule(_stops, "run")]
+    stop_scope: Annotated[Literal["answer", "all"] | None, Rule(_stop_scope, "run")]
+    stop_token_ids: Annotated[Sequence[int] | None, Rule(_checks.token_ids, "run")]
+    top_logprobs: Annotated[int | None, Rule(_checks.integer, "run")]
+    priority: Annotated[int | None, Rule(_checks.integer, "run")]
+    signals: Annotated[bool | None, Rule(_checks.flag, "run")]
+    thinking: Annotated[Thinking | None, Rule(_thinking)]
+    governors: Annotated[Sequence[Governor] | None, Rule(_governors)]
+    json_schema: Annotated[Mapping[str, Any] | None, Rule(_checks.plain)]
+    grammar: Annotated[str | None, Rule(_checks.text)]
+
+
+class Options(RunOptions, total=False):
+    """The options of a request or a tree. None is the same as leaving one out."""
+
+    namespace: Annotated[str | None, Rule(_checks.text)]
+    cache_salt: Annotated[str | None, Rule(_checks.text)]
+    prompt_logprobs: Annotated[int | None, Rule(_checks.integer, "run")]
+    keep_stop: Annotated[bool | None, Rule(_checks.flag, "run")]
+    keep_special_tokens: Annotated[bool | None, Rule(_checks.flag, "run")]
+    lazy_logprobs: Annotated[bool | None, Rule(_checks.flag)]
+    chat_template_kwargs: Annotated[Mapping[str, Any] | None, Rule(_checks.plain)]
+    tools: Annotated[Sequence[Mapping[str, Any]] | None, Rule(_tools)]
+
+
+_RULES: dict[str, Rule] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Options, include_extras=True).items()
 }
-_RUN_FIELDS: dict[str, _Converter] = {
-    "max_tokens": _checks.integer,
-    "min_tokens": _checks.integer,
-    "ignore_eos": _checks.flag,
-    "stop": _stops,
-    "stop_token_ids": _checks.token_ids,
-    "keep_stop": _checks.flag,
-    "keep_special_tokens": _checks.flag,
-    "top_logprobs": _checks.integer,
-    "prompt_logprobs": _checks.integer,
-    "priority": _checks.integer,
-    "signals": _checks.flag,
-}
+
+
+def checked(options: Mapping[str, Any], name: str, default: object = None) -> Any:
+    """Returns one option after its rule's check, or `default` if the option is not set."""
+    return _RULES[name].check(name, options[name]) if name in options else default
 
 
 def given(
     options: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__
 ) -> dict[str, Any]:
-    """The options that are set. An unknown name is an error."""
+    """Returns the options that are set. An unknown name is an error."""
     for name in options:
         if name in known:
             continue
@@ -141,22 +151,18 @@ def unknown(name: str, known: Collection[str]) -> ArgumentTypeError:
 
 
 def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core.RunOptions:
-    """`options`, which come from `given`, over the model's defaults."""
+    """Returns the model's defaults, overridden by `options`, which come from `given`."""
     converted = model.engine.default_options()
-    for target, fields in ((converted.sampling, _SAMPLING_FIELDS), (converted, _RUN_FIELDS)):
-        for name in fields.keys() & options.keys():
-            setattr(target, name, fields[name](name, options[name]))
-    if "thinking" in options:
-        if not isinstance(options["thinking"], Thinking):
-            _checks.wrong_type("thinking", "such as rc.Thinking(budget=1000)", options["thinking"])
-        converted.thinking = options["thinking"]._for_core(model)
-    governors = _governors("governors", options.get("governors", ()))
-    converted.governors = [governor._for_core(model) for governor in governors]
+    converted.stop_scope = stop_scope
+    owners = {"sampling": converted.sampling, "run": converted}
+    for name in options:
+        if owner := _RULES[name].owner:
+            setattr(owners[owner], name, checked(options, name))
+    if thinking := checked(options, "thinking"):
+        converted.thinking = thinking._for_core(model)
+    converted.governors = [one._for_core(model) for one in checked(options, "governors", ())]
     if (lark := _lark(options)) is not None:
         converted.constrain(model.constraints.of(lark, namespace(options)))
-    scope = _checks.choice("stop_scope", options.get("stop_scope", stop_scope), "answer", "all")
-    converted.stop_in_thinking = scope == "all"
-    converted.seed = _whole("seed", options.get("seed", converted.seed))
     return converted
 
 
@@ -169,54 +175,19 @@ def _lark(options: Mapping[str, Any]) -> str | None:
 
 
 def check(model: Model, options: Mapping[str, Any]) -> None:
-    """Has the core check their ranges, by expanding no nodes."""
+    """Has the core check the options' ranges, by asking it to expand no nodes."""
     model.engine.expand([], 1, for_core(model, options, stop_scope="all"), index(options))
 
 
-def to_json(options: Mapping[str, Any]) -> bytes:
-    """A tree's, which have passed `check`. The core keeps its namespace."""
-    converters = _SAMPLING_FIELDS | _RUN_FIELDS | {"seed": _whole, "index": _whole}
-    converters["thinking"] = lambda _, thinking: dataclasses.asdict(thinking)
-    converters["governors"] = lambda _, governors: list(map(_governor_to_json, governors))
-    converters |= dict.fromkeys(("json_schema", "chat_template_kwargs"), _checks.plain)
-    converters["tools"] = lambda name, tools: _checks.plain(name, list(tools))
-    plain = {
-        name: converters.get(name, _checks.text)(name, value)
-        for name, value in options.items()
-        if name in _SAVED
-    }
-    return json.dumps({"options": plain}).encode()
-
-
-def from_json(note: bytes) -> dict[str, Any]:
-    """Empty for a tree that a C++ program saved with a note of its own."""
-    try:
-        options = dict(json.loads(note)["options"])
-        if "logit_bias" in options:
-            options["logit_bias"] = dict(options["logit_bias"])
-        if "thinking" in options:
-            options["thinking"] = Thinking(**options["thinking"])
-        if "governors" in options:
-            options["governors"] = [_governor_from_json(*one) for one in options["governors"]]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return {}
-    return given(options, _SAVED)
-
-
-def _whole(name: str, value: object) -> int:
-    return _checks.integer(name, value, range(2**64))
-
-
 def index(options: Mapping[str, Any]) -> int:
-    return _checks.integer("index", options.get("index", 0), range(2**63))
+    return int(checked(options, "index", 0))
 
 
 def namespace(options: Mapping[str, Any]) -> str:
-    """As the core takes it, with any salt after a zero byte."""
-    name = _checks.text("namespace", options.get("namespace", ""))
-    salt = _checks.text("cache_salt", options.get("cache_salt", ""))
-    return f"{name}\0{salt}" if salt else name
+    """Returns the namespace as the core takes it, with any salt after a zero byte."""
+    name, salt = checked(options, "namespace", ""), checked(options, "cache_salt", "")
+    return f"{name}\0{salt}" if salt else str(name)
 
 
 def is_lazy(options: Mapping[str, Any]) -> bool:
-    return _checks.flag("lazy_logprobs", options.get("lazy_logprobs", False))
+    return bool(checked(options, "lazy_logprobs", False))

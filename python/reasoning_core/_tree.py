@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from . import _checks, _core, _describe, _options, _view, _waiting
+from . import _checks, _core, _describe, _options, _saved_options, _view, _waiting
 from ._errors import ArgumentError, StorageNotFoundError
 from ._model import Messages, Model, Tokens, history_of
 from ._options import RunOptions
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _PACKED = {"token_ids": "i", "logprobs": "f", "entropies": "f", "confidences": "f"}
 
 
-class _Family:
+class _TreeContext:
     """What the nodes of one tree share. It owns none of them, so a dropped tree closes at once."""
 
     def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
@@ -81,13 +81,13 @@ class Node:
     Once it is pruned or its tree is closed it can still be read, but computing on it raises.
     """
 
-    def __init__(self, family: _Family, handle: _core.Node) -> None:
-        self._family = family
+    def __init__(self, context: _TreeContext, handle: _core.Node) -> None:
+        self._context = context
         self._handle = handle
 
     def expand(self, n: int = 1, **options: Unpack[RunOptions]) -> list[Node]:
         """Samples `n` children and waits for them. Child i uses `index + i`."""
-        return self._family.expand([self], n, options)[0]
+        return self._context.expand([self], n, options)[0]
 
     def start(self, **options: Unpack[RunOptions]) -> Run[Node]:
         """Starts sampling one child, without waiting."""
@@ -95,10 +95,10 @@ class Node:
 
     def start_many(self, n: int, **options: Unpack[RunOptions]) -> list[Run[Node]]:
         """Starts `n` children or none, as `expand` does, but does not wait."""
-        family = self._family
+        context = self._context
         return [
-            Run(handle, lambda run: family.node(run.snapshot()), family.is_lazy)
-            for handle in family.start([self], n, options)
+            Run(handle, lambda run: context.node(run.snapshot()), context.is_lazy)
+            for handle in context.start([self], n, options)
         ]
 
     def append(self, tokens: Tokens | Messages) -> Node:
@@ -106,23 +106,23 @@ class Node:
 
         A list of messages ends the model's turn, and goes through the chat template.
         """
-        family = self._family
+        context = self._context
         if not isinstance(tokens, str):
             tokens = _checks.items("what is appended", tokens, "text, token ids or messages")
         if tokens and isinstance(tokens[0], Mapping):
             eos = self.token_ids[-1:] if self.finish_reason == "eos" else []
-            ids: list[int] = family.model.next_turn_ids(tokens, family.defaults, eos)
+            ids: list[int] = context.model.next_turn_ids(tokens, context.defaults, eos)
         else:
-            ids = family.model.continuation_ids("what is appended", tokens)
-        return family.finish([self._handle.append(ids, history_of(ids))])[0]
+            ids = context.model.continuation_ids("what is appended", tokens)
+        return context.finish([self._handle.append(ids, history_of(ids))])[0]
 
     def at(self, count: int) -> Node:
         """Backtracks: a new sibling with the first `count` of this node's own tokens."""
-        return self._family.node(self._handle.at(_checks.integer("count", count)))
+        return self._context.node(self._handle.at(_checks.integer("count", count)))
 
     def score(self, tokens: Tokens) -> list[float]:
         """The log-probability of each token, were this text or these ids to come next."""
-        ids = self._family.model.continuation_ids("what is scored", tokens)
+        ids = self._context.model.continuation_ids("what is scored", tokens)
         return array.array("f", _waiting.finished(self._handle.score(ids)).value_bytes()).tolist()
 
     def next_logprobs(self) -> NDArray[numpy.float32]:
@@ -157,12 +157,12 @@ class Node:
     @property
     def parent(self) -> Node | None:
         handle = self._handle.parent()
-        return None if handle is None else self._family.node(handle)
+        return None if handle is None else self._context.node(handle)
 
     @property
     def children(self) -> list[Node]:
         """In the order they were asked for, pruned ones included."""
-        return [self._family.node(handle) for handle in self._handle.children()]
+        return [self._context.node(handle) for handle in self._handle.children()]
 
     @property
     def pruned(self) -> bool:
@@ -224,7 +224,7 @@ class Node:
     @property
     def top_logprobs(self) -> list[dict[int, float]]:
         ranks = self._output.top_logprobs
-        return ranks if self._family.is_lazy else ranks[:]
+        return ranks if self._context.is_lazy else ranks[:]
 
     @property
     def entropies(self) -> list[float]:
@@ -269,7 +269,7 @@ class Tree:
     """A prompt and the branches below it. Leaving its `with` block closes it."""
 
     def __init__(self, root: Node) -> None:
-        self._family = root._family
+        self._context = root._context
         self._root = root
 
     @property
@@ -280,7 +280,7 @@ class Tree:
     @property
     def nodes(self) -> list[Node]:
         """All of them, in the order they were asked for, pruned ones included."""
-        return [self._family.node(handle) for handle in self._root._handle.tree_nodes()]
+        return [self._context.node(handle) for handle in self._root._handle.tree_nodes()]
 
     def expand(
         self, nodes: Iterable[Node], n: int = 1, **options: Unpack[RunOptions]
@@ -290,7 +290,7 @@ class Tree:
         A node that is listed again takes the next indices, and so gets other children.
         """
         parents = _checks.items("nodes", nodes, "a list of nodes")
-        return self._family.expand(list(map(self._own, parents)), n, options)
+        return self._context.expand(list(map(self._own, parents)), n, options)
 
     def set_quota(self, tokens: int | None) -> None:
         """As Generator.set_quota, for this tree. The runs of one call get equal shares."""
@@ -302,7 +302,7 @@ class Tree:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the nodes and the tree's options, atomically. Runs still going are left out."""
-        note = _options.to_json(self._family.defaults)
+        note = _saved_options.to_json(self._context.defaults)
         self._root._handle.save_tree(_checks.path("path", path), note)
 
     def describe(
@@ -315,7 +315,7 @@ class Tree:
         by_id = {self._own(node).id: score for node, score in dict(scores or {}).items()}
         described = _describe.tree(self._root._handle, by_id)
         described["best"] = None if best is None else self._own(best).id
-        described["memory"] = _describe.memory(self._family.model.engine)
+        described["memory"] = _describe.memory(self._context.model.engine)
         return described
 
     def save_html(
@@ -335,7 +335,7 @@ class Tree:
     def _own(self, node: object) -> Node:
         if not isinstance(node, Node):
             _checks.wrong_type("each node", "a Node", node)
-        if node._family is not self._family:
+        if node._context is not self._context:
             raise ArgumentError(f"{node!r} belongs to another tree")
         return node
 
@@ -351,14 +351,14 @@ class Tree:
 
 
 def open_tree(model: Model, prompt: Sequence[int], defaults: Mapping[str, Any]) -> Tree:
-    family = _Family(model, defaults)
+    context = _TreeContext(model, defaults)
     namespace, priority = _options.namespace(defaults), defaults.get("priority", 0)
     prefill = model.engine.open_tree(prompt, namespace, priority, history_of(prompt))
-    return Tree(family.node(_waiting.finished(prefill).node()))
+    return Tree(context.node(_waiting.finished(prefill).node()))
 
 
 def load_tree(model: Model, path: bytes) -> Tree:
     if not os.path.lexists(path):
         raise StorageNotFoundError(f"there is no saved tree at {os.fsdecode(path)}")
     root, note = model.engine.load_tree(path)
-    return Tree(_Family(model, _options.from_json(note)).node(root))
+    return Tree(_TreeContext(model, _saved_options.from_json(note)).node(root))

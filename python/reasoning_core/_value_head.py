@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from . import _checks, _core
 from ._errors import ArgumentError, StorageError, StorageNotFoundError
@@ -20,14 +20,21 @@ from ._governors import Action, prunes
 from ._model import Model
 
 if TYPE_CHECKING:
-    from ._tree import Node
+    import numpy
+    from numpy.typing import NDArray
 
 FORMAT = {"format": "reasoning_core value head", "version": 1}
 _MOST_THREADS = 64
 
 
+class HasHiddenState(Protocol):
+    """What a head needs from a node. Nodes take heads as options, so this file cannot name them."""
+
+    def hidden(self, layer: int = -1) -> NDArray[numpy.float32]: ...
+
+
 class ValueHead:
-    """The chance that a path leads to the right answer, from its last hidden state.
+    """Estimates the probability that a path leads to the right answer, from its last hidden state.
 
     As a governor, at the end of each step, it lands at a value of at least `threshold` (0.9) or,
     with `action="prune"`, prunes below `threshold` (0.1). As a scorer, call it with a node.
@@ -50,7 +57,7 @@ class ValueHead:
             raise StorageError(f"cannot load the value head {file}: {error}") from None
         self._act(threshold, action)
 
-    def __call__(self, node: Node) -> float:
+    def __call__(self, node: HasHiddenState) -> float:
         hidden = node.hidden(self._layer)
         if len(hidden) != len(self._weights):
             raise ArgumentError(
@@ -59,8 +66,8 @@ class ValueHead:
             )
         return (1 + math.tanh((float(hidden @ self._weights) + self._bias) / 2)) / 2
 
-    def many(self, nodes: Sequence[Node]) -> list[float]:
-        """On threads, so that they share a batch."""
+    def many(self, nodes: Sequence[HasHiddenState]) -> list[float]:
+        """Scores the nodes on many threads, so that their queries share a batch."""
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(_MOST_THREADS) as threads:
@@ -98,7 +105,7 @@ class ValueHead:
         )
 
     def _to_json(self) -> dict[str, Any]:
-        """With the weights, so that a saved tree does not need the file."""
+        """Includes the weights, so that a saved tree does not need the head's file."""
         names = ("weights", "bias", "layer", "step", "threshold", "action")
         return FORMAT | {name: getattr(self, f"_{name}") for name in names}
 

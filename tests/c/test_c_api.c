@@ -474,6 +474,9 @@ static void test_remote_store(const char* folder) {
     OK(rc_engine_prefill(engine, prompt, 70, NULL, 0, &run));
     OK(rc_run_values(run, &published, &count));
     CHECK(count == 1 && published[0] == (turn == 2 ? 0 : 64));
+    int32_t tokens;
+    OK(rc_run_published_tokens(run, &tokens));
+    CHECK(tokens == (turn == 2 ? 0 : 64));
     CHECK(stats_of(engine).remote_hits == (turn == 1 ? 2 : 0));
     rc_run_free(run);
     rc_engine_free(engine);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 
+#include "model/checkpoint.h"
 #include "model/random_tensors.h"
 #include "reference_model.h"
 #include "support.h"
@@ -20,27 +21,39 @@ struct Target {
 
 std::vector<Target> targets();
 
+// The extras are biases, norms of the queries and keys, and a RoPE that also scales.
+inline AttentionSpec tiny_attention(int heads, int kv_heads, int head_dim, bool extras) {
+  Rope rope{.frequencies = {}, .magnitude = extras ? 1.1F : 1};
+  for (int pair = 0; pair < head_dim / 2; ++pair)
+    rope.frequencies.push_back(std::pow(0.6F, static_cast<float>(pair)));
+  return {.heads = heads,
+          .kv_heads = kv_heads,
+          .head_dim = head_dim,
+          .qkv_bias = extras,
+          .output_bias = extras,
+          .qk_norm = extras,
+          .rope = rope};
+}
+
 struct TinyModel {
   TinyModel(int hidden, int heads, int kv_heads, int head_dim, DType dtype, bool extras,
             int vocab_size = 259) {
+    spec.architecture = "LlamaForCausalLM";
     spec.vocab_size = vocab_size;
     spec.hidden_size = hidden;
-    spec.mlp_size = hidden + 13;
-    spec.layers = 2;
-    spec.heads = heads;
-    spec.kv_heads = kv_heads;
-    spec.head_dim = head_dim;
     spec.context_length = 4096;
     spec.norm_epsilon = 1e-5F;
     spec.tied_embeddings = !extras;
-    spec.qkv_bias = spec.output_bias = spec.mlp_bias = spec.qk_norm = extras;
-    spec.layer_has_rope = {true, !extras};
-    spec.rope.magnitude = extras ? 1.1F : 1;
-    for (int pair = 0; pair < head_dim / 2; ++pair) {
-      spec.rope.frequencies.push_back(std::pow(0.6F, static_cast<float>(pair)));
-    }
+    spec.layers.assign(2, {tiny_attention(heads, kv_heads, head_dim, extras),
+                           MlpSpec{.size = hidden + 13, .bias = extras}});
+    if (extras) spec.layers[1].attention()->rope.reset();
     weights = find_weights(spec, RandomTensors(hidden, dtype));
   }
+
+  AttentionWeights& attention(int layer) {
+    return std::get<AttentionWeights>(weights.layers[layer].mixer);
+  }
+  MlpWeights& mlp(int layer) { return std::get<MlpWeights>(weights.layers[layer].feed_forward); }
 
   std::unique_ptr<Backend> backend(const Target& target, int pages) const {
     return target.make(spec, weights, options, pages);
@@ -63,6 +76,22 @@ struct TinyModel {
   Weights weights;
   EngineOptions options;
 };
+
+// No two of its layers agree: in their parts, heads, RoPE, width or multipliers.
+inline TinyModel model_of_unlike_layers() {
+  TinyModel model(45, 4, 1, 80, DType::kBf16, true);
+  AttentionSpec partial = tiny_attention(3, 3, 24, true);
+  partial.rope->frequencies = {0.9F, 0.2F, 0.03F, 0.001F};
+  partial.query_multiplier = 1.7F;
+  model.spec.layers = {model.spec.layers[0],
+                       {Absent{}, MlpSpec{.size = 150, .bias = false}, 0.5F},
+                       {partial, Absent{}, 0.7F},
+                       {tiny_attention(6, 2, 8, false), MlpSpec{.size = 9, .bias = true}, 1.3F}};
+  model.spec.embedding_multiplier = 3;
+  model.spec.logit_multiplier = 0.8F;
+  model.weights = find_weights(model.spec, RandomTensors(3));
+  return model;
+}
 
 inline void fill(Tensor& tensor, float value) {
   tensor.dtype = DType::kF32;

@@ -31,7 +31,7 @@ std::shared_ptr<EngineCore> make_core(FakeBackend* backend, const EngineOptions&
   model.spec.context_length = context_length;
   model.spec.vocab_size = count_of(vocabulary.pieces);
   model.spec.hidden_size = FakeBackend::kHiddenSize;
-  model.spec.layers = 3;
+  model.spec.layers.resize(3);
   model.vocabulary = std::move(vocabulary);
   return EngineCore::create(std::move(model), std::unique_ptr<Backend>(backend), options,
                             std::move(storage), std::move(drafters));

@@ -10,6 +10,7 @@
 #include "backend/choose.h"
 #include "base/numeric.h"
 #include "draft/features.h"
+#include "model/checkpoint.h"
 #include "model/eagle.h"
 #include "model/safetensors.h"
 

@@ -83,7 +83,7 @@ class ManualTiers : public FakeEngine {
   }
 
   void take_new() {
-    for (const Lane lane : {Lane::kUp, Lane::kDown, Lane::kDisk, Lane::kDisk}) {
+    for (const Lane lane : {Lane::kHostToDevice, Lane::kDeviceToHost, Lane::kDisk, Lane::kDisk}) {
       for (Transfer* transfer : mover_->take(lane, 1 << 20)) {
         taken_.push_back(transfer);
         if (transfer->to != kNoSlot)

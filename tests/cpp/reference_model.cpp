@@ -42,15 +42,15 @@ Rows normalise(Rows rows, const Tensor& tensor, double epsilon) {
   return rows;
 }
 
-void rotate(const ModelSpec& spec, Rows& rows) {
-  const std::size_t half = spec.head_dim / 2;
+void rotate(const Rope& rope, int head_dim, Rows& rows) {
+  const std::size_t half = rope.frequencies.size();
   for (std::size_t position = 0; position < rows.size(); ++position) {
-    for (std::size_t head = 0; head < rows[position].size(); head += spec.head_dim) {
+    for (std::size_t head = 0; head < rows[position].size(); head += head_dim) {
       double* x = &rows[position][head];
       for (std::size_t i = 0; i < half; ++i) {
-        const double angle = static_cast<double>(position) * spec.rope.frequencies[i];
-        x[half + i] *= spec.rope.magnitude;
-        const double first = x[i] * spec.rope.magnitude;
+        const double angle = static_cast<double>(position) * rope.frequencies[i];
+        x[half + i] *= rope.magnitude;
+        const double first = x[i] * rope.magnitude;
         x[i] = first * std::cos(angle) - x[half + i] * std::sin(angle);
         x[half + i] = x[half + i] * std::cos(angle) + first * std::sin(angle);
       }
@@ -65,7 +65,7 @@ Doubles log_softmax(Doubles values) {
   return values;
 }
 
-Rows attend(const ModelSpec& spec, const Rows& q, const Rows& k, const Rows& v) {
+Rows attend(const AttentionSpec& spec, const Rows& q, const Rows& k, const Rows& v) {
   Rows out(q.size(), Doubles(spec.query_size()));
   for (std::size_t position = 0; position < q.size(); ++position) {
     for (int head = 0; head < spec.heads; ++head) {
@@ -75,7 +75,7 @@ Rows attend(const ModelSpec& spec, const Rows& q, const Rows& k, const Rows& v) 
       Doubles scores;
       for (std::size_t seen = 0; seen <= position; ++seen) {
         scores.push_back(std::inner_product(query, query + spec.head_dim, &k[seen][shared], 0.0) /
-                         std::sqrt(spec.head_dim));
+                         std::sqrt(spec.head_dim) * spec.query_multiplier);
       }
       scores = log_softmax(scores);
       for (std::size_t seen = 0; seen <= position; ++seen) {
@@ -96,23 +96,45 @@ Rows combine(Rows a, const Rows& b, const Operation& operation) {
   return a;
 }
 
-Rows run_layer(const ModelSpec& spec, const LayerWeights& layer, bool has_rope, Rows x) {
-  Rows normed = normalise(x, layer.attention_norm, spec.norm_epsilon);
-  Rows q = project(layer.query, normed);
-  Rows k = project(layer.key, normed);
-  if (layer.query_norm) q = normalise(q, *layer.query_norm, spec.norm_epsilon);
-  if (layer.key_norm) k = normalise(k, *layer.key_norm, spec.norm_epsilon);
-  if (has_rope) {
-    rotate(spec, q);
-    rotate(spec, k);
+Rows scaled(Rows rows, double multiplier) {
+  for (Doubles& row : rows) {
+    for (double& value : row) value *= multiplier;
   }
-  x = combine(x, project(layer.output, attend(spec, q, k, project(layer.value, normed))),
-              std::plus());
-  normed = normalise(x, layer.mlp_norm, spec.norm_epsilon);
-  const Rows hidden =
-      combine(project(layer.gate, normed), project(layer.up, normed),
-              [](double gate, double up) { return gate / (1 + std::exp(-gate)) * up; });
-  return combine(x, project(layer.down, hidden), std::plus());
+  return rows;
+}
+
+Rows run_attention(const AttentionSpec& spec, const AttentionWeights& weights, double epsilon,
+                   const Rows& in) {
+  Rows q = project(weights.query, in);
+  Rows k = project(weights.key, in);
+  if (weights.query_norm) q = normalise(q, *weights.query_norm, epsilon);
+  if (weights.key_norm) k = normalise(k, *weights.key_norm, epsilon);
+  if (spec.rope) {
+    rotate(*spec.rope, spec.head_dim, q);
+    rotate(*spec.rope, spec.head_dim, k);
+  }
+  return project(weights.output, attend(spec, q, k, project(weights.value, in)));
+}
+
+Rows run_mlp(const MlpWeights& weights, const Rows& in) {
+  return project(weights.down,
+                 combine(project(weights.gate, in), project(weights.up, in),
+                         [](double gate, double up) { return gate / (1 + std::exp(-gate)) * up; }));
+}
+
+Rows run_layer(const LayerSpec& spec, const LayerWeights& weights, double epsilon, Rows x) {
+  const auto add = [&](const Rows& output) {
+    x = combine(x, scaled(output, spec.residual_multiplier), std::plus());
+  };
+  if (const AttentionSpec* attention = spec.attention()) {
+    add(run_attention(*attention, std::get<AttentionWeights>(weights.mixer), epsilon,
+                      normalise(x, weights.mixer_norm, epsilon)));
+  }
+  if (spec.mlp()) {
+    add(run_mlp(std::get<MlpWeights>(weights.feed_forward),
+                normalise(x, weights.feed_forward_norm, epsilon)));
+  }
+  return x;
 }
 
 }  // namespace
@@ -125,11 +147,13 @@ ReferenceOutput run_reference(const ModelSpec& spec, const Weights& weights,
     weights.embedding.weight.read_rows_as_floats(token, 1, row.data());
     x.emplace_back(row.begin(), row.end());
   }
-  for (int layer = 0; layer < spec.layers; ++layer) {
-    x = run_layer(spec, weights.layers[layer], spec.layer_has_rope[layer], x);
+  x = scaled(x, spec.embedding_multiplier);
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    x = run_layer(spec.layers[layer], weights.layers[layer], spec.norm_epsilon, x);
   }
   Rows logprobs = project(weights.head.value_or(weights.embedding),
                           normalise(x, weights.final_norm, spec.norm_epsilon));
+  logprobs = scaled(logprobs, spec.logit_multiplier);
   for (Doubles& row : logprobs) row = log_softmax(row);
   return {logprobs, x};
 }

@@ -69,7 +69,7 @@ class LikeGpu final : public Backend {
 // One operation in 30 fails, and one read in 30 gives a wrong bit.
 class FlakyDisk final : public FileSystem {
  public:
-  void run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile) override {
+  void run(Ring* ring, std::span<Io> batch, const OverlappedWork& meanwhile) override {
     FileSystem::run(ring, batch, meanwhile);
     for (Io& io : batch) {
       const unsigned turn = turns_++ % 30;
@@ -157,7 +157,7 @@ class SoakRig {
     return {model_.spec,
             byte_vocabulary(model_.spec.vocab_size),
             {},
-            {std::vector<float>(hidden, 1), model_.spec.layers, model_.spec.norm_epsilon}};
+            {std::vector<float>(hidden, 1), model_.spec.layer_count(), model_.spec.norm_epsilon}};
   }
 
   std::unique_ptr<Storage> storage_for(Backend& backend) {
@@ -192,7 +192,7 @@ class SoakRig {
     std::iota(own.target_ids.begin(), own.target_ids.begin() + kLikelyTokens, 0);
     if (kind == 2) {
       EagleConfig config{spec, spec.vocab_size, spec.hidden_size, {}};
-      config.spec.layers = 1;
+      config.spec.layers.resize(1);
       config.spec.vocab_size = kLikelyTokens;
       own = find_eagle_head(config, RandomTensors(2), spec, model_.weights.embedding);
       drafters.features =

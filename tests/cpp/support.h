@@ -3,9 +3,11 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <random>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "backend/cpu/dispatch.h"
@@ -112,6 +114,8 @@ inline Output generate(Engine& engine, const Tokens& tokens, const RunOptions& o
   return submit(engine, tokens, options, index, cache_namespace).node().output();
 }
 
+inline bool ended(const Run& run) { return run.wait({}); }
+
 inline void check_same(const Output& ours, const Output& plain) {
   REQUIRE(ours.tokens == plain.tokens);
   REQUIRE(ours.logprobs == plain.logprobs);
@@ -123,6 +127,16 @@ inline void check_same(const Output& ours, const Output& plain) {
   REQUIRE(ours.thinking_end == plain.thinking_end);
   REQUIRE(ours.governor == plain.governor);
   REQUIRE(ours.usage.completion_tokens == plain.usage.completion_tokens);
+}
+
+// Waits for another thread to make `holds` true, and fails the test if that takes a minute.
+template <class Condition>
+void await_condition(const Condition& holds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (!holds()) {
+    REQUIRE_MESSAGE(std::chrono::steady_clock::now() < deadline, "the wait passed its deadline");
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
 }
 
 template <class Body>

@@ -37,9 +37,29 @@ TEST_CASE("a backend matches a float64 model, on ragged shapes") {
   check_against_reference({1031, 2, 1, 40, DType::kBf16, true}, 3);  // Longer than any pipeline.
 }
 
+TEST_CASE("layers that differ in every way match a float64 model") {
+  check_against_reference(model_of_unlike_layers(), kSpanPages * kPageTokens + 41);
+}
+
+TEST_CASE("layers that differ keep their bits through forks, which copy a page of them") {
+  TinyModel model = model_of_unlike_layers();
+  for (const Precision precision : {Precision::kAuto, Precision::kInt8}) {
+    model.options.weights = model.options.kv_dtype = precision;
+    for (const Target& target : targets()) {
+      INFO(target.name);
+      Engine forking = model.engine(target, 2, 7);
+      const Node root = forking.open_tree(some_tokens(45)).node();
+      const Output forked = expand(forking, root, 3, for_tokens(6)).back().output();
+      CHECK(forking.stats().pages_copied > 0);
+      Engine plain = model.engine(target);
+      check_same(forked, generate(plain, some_tokens(45), for_tokens(6), 2));
+    }
+  }
+}
+
 TEST_CASE("activations beyond the range of float16 are carried, as real models need") {
   TinyModel model(20, 1, 1, 8, DType::kF32, true);
-  for (Linear* part : {&model.weights.layers[0].gate, &model.weights.layers[0].up}) {
+  for (Linear* part : {&model.mlp(0).gate, &model.mlp(0).up}) {
     fill(*part->bias, 700);
   }
   check_against_reference(model, 3);
@@ -210,7 +230,7 @@ TEST_CASE("a tap gives the residual stream") {
   for (const Target& target : targets()) {
     StepMaker maker;
     maker.extend(-1, tokens, 0, count_of(tokens));
-    maker.step.taps = {{5, model.spec.layers}, {2, 0}};
+    maker.step.taps = {{5, model.spec.layer_count()}, {2, 0}};
     const StepResult result = maker.run(*model.backend(target, StepMaker::kSlots));
     CHECK(largest_gap(result.taps[0], last) < 2.5 * target.tolerance);
     CHECK(result.taps[1] == embedding);
@@ -356,12 +376,12 @@ TEST_CASE("penalties, bias and masks change the choice but not the log-probabili
 }
 
 TEST_CASE("a key or a value beyond float16 fails its run, and one within it does not") {
-  for (const auto part : {&LayerWeights::key, &LayerWeights::value}) {
+  for (const auto part : {&AttentionWeights::key, &AttentionWeights::value}) {
     for (const float size : {2e4F, 7e4F, -1e9F}) {
       TinyModel model(16, 1, 1, 8, DType::kF32, true);
-      model.spec.qk_norm = false;
+      for (LayerSpec& layer : model.spec.layers) layer.attention()->qk_norm = false;
       model.weights = find_weights(model.spec, RandomTensors(16, DType::kF32));
-      fill(*(model.weights.layers[1].*part).bias, size);
+      fill(*(model.attention(1).*part).bias, size);
       for (const Target& target : targets()) {
         INFO(target.name, ", ", size);
         Engine engine = model.engine(target);
@@ -377,7 +397,7 @@ TEST_CASE("a key or a value beyond float16 fails its run, and one within it does
 
 TEST_CASE("a model that gives NaN gives no token") {
   TinyModel model(16, 1, 1, 8, DType::kF32, true);
-  fill(*model.weights.layers[0].value.bias, NAN);
+  fill(*model.attention(0).value.bias, NAN);
   for (const Precision precision : {Precision::kAuto, Precision::kInt8}) {
     model.options.kv_dtype = precision;
     for (const Target& target : targets()) {

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/formats.h"
 #include "conformance.h"
 
 namespace reasoning_core::test {
@@ -50,7 +51,8 @@ TEST_CASE("many rows over several stretches of inputs give the bits of few, on a
 }
 
 TEST_CASE("attention ignores NaN in unseen positions, and survives huge scores over many waves") {
-  const ModelSpec spec = TinyModel(8, 2, 1, 8, DType::kF32, false).spec;
+  const ModelSpec model = TinyModel(8, 2, 1, 8, DType::kF32, false).spec;
+  const AttentionSpec& spec = *model.layers[0].attention();
   constexpr int kPages = 90 * kSpanPages;
   constexpr int kRows = 101;
   constexpr int kLength = kPages * kPageTokens - 7;
@@ -64,14 +66,14 @@ TEST_CASE("attention ignores NaN in unseen positions, and survives huge scores o
   Precision precision = Precision::kAuto;
   SUBCASE("f16") {}
   SUBCASE("int8") { precision = Precision::kInt8; }
-  const cpu::KvPages pages(spec, precision, kPages);
+  const cpu::KvPages pages(model, kv_format(precision), kPages);
   std::memset(pages.head(0, 0, 0), 0xFF, pages.page_bytes() * kPages);
   for (int position = 0; position < kLength; ++position) {
     // Scores rise by hundreds from one position to the next at the end, where the last seen wins.
     const int late = std::max(0, position - (kLength - 2 * kRows));
     const std::vector<float> key(spec.head_dim, static_cast<float>(late));
     const std::vector<float> value(spec.head_dim, static_cast<float>(position % 97));
-    kernels.write_kv(pages.shape(), key.data(), value.data(), position % kPageTokens,
+    kernels.write_kv(pages.shape(0), key.data(), value.data(), position % kPageTokens,
                      pages.head(path[position / kPageTokens].slot, 0, 0));
   }
   cpu::Buffer q;
@@ -120,7 +122,8 @@ TEST_CASE("pools fit a small container, and sizes that cannot fit are refused") 
   const MachineLimits limits{2, std::size_t{512} << 20};
   const cpu::DeviceSettings settings = cpu::settle_device(model.spec, model.weights, {}, limits);
   CHECK(settings.threads == 2);
-  const std::size_t pool = cpu::page_bytes(model.spec, Precision::kAuto) * settings.pool_pages;
+  const std::size_t pool =
+      cpu::page_layout(model.spec, KvFormat::kF16).page_bytes() * settings.pool_pages;
   CHECK(pool > limits.memory_bytes / 4);
   CHECK(pool < limits.memory_bytes / 2);
   EngineOptions options;

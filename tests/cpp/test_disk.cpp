@@ -8,6 +8,7 @@
 
 #include "conformance.h"
 #include "manual_tiers.h"
+#include "nudged_tensors.h"
 
 namespace reasoning_core::test {
 namespace {
@@ -29,7 +30,7 @@ class FaultyFiles final : public FileSystem {
     return ring_error == 0 ? Ring::create() : nullptr;
   }
 
-  void run(Ring* ring, std::span<Io> batch, const Meanwhile& meanwhile) override {
+  void run(Ring* ring, std::span<Io> batch, const OverlappedWork& meanwhile) override {
     if (!instead) return FileSystem::run(ring, batch, meanwhile);
     if (meanwhile) meanwhile();
     const std::scoped_lock lock(mutex_);
@@ -68,7 +69,7 @@ struct Cache {
   }
 
   fs::path file(const char* extension) const {
-    return Shelf{kDiskFormat, kPageAlignment, folder}.file(extension);
+    return FilePair{kDiskFormat, kPageAlignment, folder}.file(extension);
   }
   std::size_t bytes() const {
     std::size_t total = 0;
@@ -136,7 +137,7 @@ TEST_CASE("pages outlive the engine, in private files, with or without the fast 
 TEST_CASE("O_DIRECT that is refused only when it is used costs a warning and no page") {
   Cache cache;
   cache.files->instead = [](Io& io) {
-    if ((::fcntl(io.fd, F_GETFL) & O_DIRECT) == 0) return carry_out(io);
+    if ((::fcntl(io.fd, F_GETFL) & O_DIRECT) == 0) return run_blocking(io);
     io.error = EINVAL;
   };
   cache.serve(kPrompt);
@@ -192,22 +193,23 @@ TEST_CASE("a change to any weight, the RoPE or a precision gives no hit") {
     Engine engine = model.engine(targets().front());
     return generate(engine, some_tokens(64), for_tokens(1)).usage.cached_tokens;
   };
-  const auto nudge = [](Tensor& tensor) {
-    tensor.read = [read = tensor.read, end = tensor.bytes()](std::uint64_t offset,
-                                                             std::size_t bytes, void* out) {
-      read(offset, bytes, out);
-      if (offset + bytes == end) static_cast<char*>(out)[bytes - 4] ^= 1;
+  const auto nudge = [](const std::string& name) {
+    return [=](TinyModel& model) {
+      model.weights = find_weights(model.spec, NudgedTensors(16, name));
     };
   };
   CHECK(cached_with([](TinyModel&) {}) == 0);
-  CHECK(cached_with([&](TinyModel& model) { nudge(model.weights.layers[0].down.weight); }) == 0);
-  CHECK(cached_with([&](TinyModel& model) { nudge(*model.weights.layers[1].key.bias); }) == 0);
-  CHECK(cached_with([&](TinyModel& model) { nudge(model.weights.layers[1].attention_norm); }) == 0);
-  CHECK(cached_with([](TinyModel& model) { model.spec.rope.frequencies[1] *= 2; }) == 0);
+  CHECK(cached_with(nudge("model.layers.0.mlp.down_proj.weight")) == 0);
+  CHECK(cached_with(nudge("model.layers.1.self_attn.k_proj.bias")) == 0);
+  CHECK(cached_with(nudge("model.layers.1.input_layernorm.weight")) == 0);
+  CHECK(cached_with([](TinyModel& model) {
+          model.spec.layers[0].attention()->rope->frequencies[1] *= 2;
+        }) == 0);
   CHECK(cached_with([](TinyModel& model) { model.spec.norm_epsilon *= 2; }) == 0);
   CHECK(cached_with([](TinyModel& model) { model.options.kv_dtype = Precision::kInt8; }) == 0);
   CHECK(cached_with([](TinyModel& model) { model.options.weights = Precision::kInt8; }) == 0);
   CHECK(cached_with([](TinyModel&) {}) == 64);
+  CHECK(cached_with(nudge("no such tensor")) == 64);
 }
 
 TEST_CASE("a second engine on the folder is refused, until the first closes") {
@@ -258,10 +260,10 @@ TEST_CASE("when the disk fills during a write, runs go on with one warning and n
   cache.files->refuses_direct = true;
   cache.files->instead = [](Io& io) {
     constexpr std::size_t kRoom = 6 * kPageAlignment + 100;
-    if (!io.write || io.offset + io.bytes.size() <= kRoom) return carry_out(io);
+    if (!io.write || io.offset + io.bytes.size() <= kRoom) return run_blocking(io);
     Io part{io.fd, true, io.bytes.first(kRoom - std::min<std::size_t>(kRoom, io.offset)),
             io.offset};
-    carry_out(part);
+    run_blocking(part);
     io.error = ENOSPC;
   };
   std::mt19937 random(1);
@@ -271,7 +273,7 @@ TEST_CASE("when the disk fills during a write, runs go on with one warning and n
     CHECK(fake.engine.stats().disk_errors > 0);
   }
   CHECK(cache.warnings_about("No space left") == 1);
-  const ShelfReport report = inspect_disk_cache(cache.folder, true, [] {}).at(0);
+  const FilePairReport report = inspect_disk_cache(cache.folder, true, [] {}).at(0);
   CHECK(report.pages == 6);
   CHECK(report.damaged == 0);
 }
@@ -288,12 +290,12 @@ TEST_CASE("torn and lost writes, flipped bytes and I/O errors never give a wrong
       if (fault == 0 && io.write) real.bytes = io.bytes.first(below(random, count_of(io.bytes)));
       if (fault == 1 && io.write) return;
       if (fault == 2) real.offset += io.bytes.size() * (io.offset == 0 ? 1 : -1);
-      carry_out(real);
+      run_blocking(real);
       io.error = fault == 3 ? EIO : fault == 4 ? ENOSPC : real.error;
       if (fault != 5) return;
       std::byte flipped = ~io.bytes[0];
       Io flip{io.fd, true, {&flipped, 1}, io.offset};
-      carry_out(flip);
+      run_blocking(flip);
     };
     std::mt19937 random(seed);
     for (int life = 0; life < 4; ++life) {

@@ -48,7 +48,7 @@ draft::Drafters make_drafters(std::string_view kind, const TinyModel& model, con
   std::iota(own.target_ids.begin(), own.target_ids.begin() + 256, 0);
   if (kind == "head") {
     EagleConfig config{model.spec, model.spec.vocab_size, model.spec.hidden_size, {}};
-    config.spec.layers = 1;
+    config.spec.layers.resize(1);
     config.spec.vocab_size = kLikely;
     own = find_eagle_head(config, RandomTensors(2), model.spec, model.weights.embedding);
     drafters.features =

@@ -6,8 +6,6 @@
 namespace reasoning_core::test {
 namespace {
 
-bool ended(const Run& run) { return run.wait({}); }
-
 std::vector<Run> submit_many(FakeEngine& fake, int count, const RunOptions& options,
                              const std::string& name, int prompt_tokens = 1) {
   std::vector<Prompt> prompts;

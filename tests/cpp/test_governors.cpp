@@ -3,7 +3,7 @@
 #include <set>
 
 #include "base/fail.h"
-#include "decode/novelty.h"
+#include "decode/loop_detector.h"
 #include "decode/probe_answer.h"
 #include "thinker.h"
 

@@ -6,11 +6,11 @@
 namespace reasoning_core::test {
 namespace {
 
-const std::string kEndless = repeated("abcdefghij", 60);
+const std::string kEndlessThought = repeated("abcdefghij", 60);
 const std::string kLanding = "\n\nEnd.\n]\n";
 
 // Its default landing is kLanding, and it answers "OK" after that or after a bare closer.
-Script warned(const std::string& text = kEndless) {
+Script warned(const std::string& text = kEndlessThought) {
   return {.text = text,
           .replies = {{']', 'O'}, {'\n', 'O'}, {'O', 'K'}, {'K', '$'}},
           .vocabulary = thinking_vocabulary("\n\nEnd.\n", "\n")};
@@ -135,7 +135,7 @@ TEST_CASE("the steps of a path land where a request with the path's limit would"
 }
 
 TEST_CASE("a step's end stops it only once it is long enough, in a loaded tree too") {
-  Thinker thinker({kEndless});
+  Thinker thinker({kEndlessThought});
   RunOptions options = thinking({});
   options.stop_scope = StopScope::kAll;
   options.step = {.path_limit = 500, .end = "c", .min_tokens = 5};

@@ -32,9 +32,7 @@ struct Cluster {
     return {backend.release(), std::move(storage)};
   }
 
-  int publish(const Tokens& prompt) {
-    return static_cast<int>(start().engine.prefill(prompt).values().at(0));
-  }
+  int publish(const Tokens& prompt) { return start().engine.prefill(prompt).published_tokens(); }
 
   // On a new worker. Gives the cached tokens.
   int serve(const Tokens& prompt, const std::string& cache_namespace = {}) {
@@ -114,7 +112,7 @@ TEST_CASE("a prefill publishes again what the store has lost") {
   worker.engine.prefill(long_prompt()).values();
   cluster.store->change([](Values& values) { values.clear(); });
   cluster.time += 1;
-  CHECK(worker.engine.prefill(long_prompt()).values().at(0) == kPages * kPageTokens);
+  CHECK(worker.engine.prefill(long_prompt()).published_tokens() == kPages * kPageTokens);
   CHECK(worker.engine.stats().tokens_computed == count_of(long_prompt()));
   CHECK(cluster.serve(long_prompt()) == kPages * kPageTokens);
 }
@@ -160,7 +158,7 @@ TEST_CASE("a frozen store holds up one prompt until the timeout, and no other ru
     CHECK(!held_up.wait({}));
     cluster.pass_time_until([&] { return held_up.wait({}); });
     check_output(long_prompt(), held_up.output());
-    CHECK(worker.engine.prefill(some_tokens(64, 1)).values().at(0) == 0);
+    CHECK(worker.engine.prefill(some_tokens(64, 1)).published_tokens() == 0);
     CHECK(cluster.warnings == 1);
 
     // The reads that were given up now write into their slots.

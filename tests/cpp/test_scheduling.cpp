@@ -11,8 +11,6 @@ EngineOptions batches_of(int runs) {
   return options;
 }
 
-bool ended(const Run& run) { return run.wait(milliseconds(0)); }
-
 TEST_CASE("other branches advance at every step of a 4,096-token append") {
   FakeEngine fake;
   const Node root = fake.engine.open_tree(some_tokens(2000)).node();

@@ -112,9 +112,11 @@ TEST_CASE("a page that is pruned during its read does not lend its slot until th
     fake.finish_all_transfers();
     const auto carry = std::exchange(fake.while_settling, [] {});
     const Run restore = start(fake.engine, doomed, {});
-    while (fake.transfers_under_way(Route::kToDevice) + fake.transfers_under_way(Route::kFromDisk) <
-           4) {
-    }
+    await_condition([&] {
+      return fake.transfers_under_way(Route::kToDevice) +
+                 fake.transfers_under_way(Route::kFromDisk) >=
+             4;
+    });
     doomed.prune();
     const Run next = submit(fake.engine, some_tokens(9, 1), for_tokens(200));
     for (int step = 0; step < 100; ++step) fake.step();
@@ -247,8 +249,7 @@ TEST_CASE("cancelling a run that waits for a restore lets the next one start") {
   fake.while_settling = [] {};
   const Run stalled = start(fake.engine, parked, {});
   const Run next = submit(fake.engine, {1}, for_tokens(3));
-  while (fake.transfers_under_way(Route::kToDevice) < 4) {
-  }
+  await_condition([&] { return fake.transfers_under_way(Route::kToDevice) >= 4; });
   stalled.cancel();
   check_output({1}, fake.finish(next).output());
 }

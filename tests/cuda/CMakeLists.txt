@@ -4,8 +4,9 @@ get_property(kernels GLOBAL PROPERTY REASONING_CORE_CUDA_KERNELS)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 set_source_files_properties(${kernels} test_emulator.cpp PROPERTIES COMPILE_OPTIONS
   "-O2;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
-add_library(emulator OBJECT ${kernels} emulator/fiber.cpp emulator/instructions.cpp
-  emulator/memory.cpp emulator/runtime.cpp emulator/streams.cpp emulator/threads.cpp)
+add_library(emulator OBJECT ${kernels} emulator/fiber.cpp)
+add_unit(emulator emulator emulator/instructions.cpp emulator/memory.cpp emulator/runtime.cpp
+                           emulator/streams.cpp emulator/threads.cpp)
 target_include_directories(emulator BEFORE PUBLIC emulator/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(emulator PUBLIC reasoning_core reasoning_core_internals cuda_headers)
 target_sources(emulator INTERFACE $<TARGET_OBJECTS:cuda_host>)
@@ -15,11 +16,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 endif()
 
 # What runs both on the emulator and on a GPU.
-add_library(cuda_conformance OBJECT test_kernels.cpp)
+add_library(cuda_conformance OBJECT)
+add_test_unit(cuda_conformance kernels test_kernels.cpp)
 target_include_directories(cuda_conformance PUBLIC ${PROJECT_SOURCE_DIR}/bench)
 target_link_libraries(cuda_conformance PUBLIC test_support cuda_headers)
 
-add_executable(emulated_cuda_tests test_emulator.cpp test_host.cpp)
+add_executable(emulated_cuda_tests test_emulator.cpp)
+add_test_unit(emulated_cuda_tests host test_host.cpp)
 target_link_libraries(emulated_cuda_tests PRIVATE emulator cuda_conformance test_support)
 if(CMAKE_CROSSCOMPILING)  # Under qemu the whole suite takes 18 minutes.
   set(cases "--test-case=the emulator*,*fragments*,every kernel*,prefill*,a tap*")
@@ -36,7 +39,8 @@ else()
 endif()
 
 if(CUDA_COMPILER)
-  add_executable(gpu_tests test_gpu.cpp)
+  add_executable(gpu_tests)
+  add_test_unit(gpu_tests gpu test_gpu.cpp)
   target_link_libraries(gpu_tests PRIVATE cuda_conformance test_support)
 endif()
 

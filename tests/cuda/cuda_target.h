@@ -1,7 +1,8 @@
 #pragma once
 
 #include "backend/cuda/device.h"
-#include "backend/transformer.h"
+#include "backend/formats.h"
+#include "backend/layers/load_model.h"
 #include "conformance.h"
 
 namespace reasoning_core::test {
@@ -20,13 +21,12 @@ inline Target cuda_target(
                         int pages) {
     prepare();
     cuda::DeviceSettings settings = cuda::settle_device(first_gpu(), options);
-    settings.kv_cache_bytes = cuda::KvPages(spec, options.kv_dtype).page_bytes() * pages;
+    settings.kv_cache_bytes = cuda::KvPages(spec, kv_format(options.kv_dtype)).page_bytes() * pages;
     settings.host_cache_bytes = options.host_cache_bytes.value_or(0);
     settings.gpu.multiprocessors = cramped ? 1 : 1000;
     settings.wave_bytes = cramped ? 0 : 1 << 20;
     if (cramped) settings.step_rows = settings.batch = 1;
-    return std::make_unique<Transformer<cuda::CudaDevice>>(
-        std::make_unique<cuda::CudaDevice>(spec, settings), spec, weights);
+    return load_model(std::make_unique<cuda::CudaDevice>(spec, settings), spec, weights);
   };
   return {name + (cramped ? ", cramped" : ""), 2e-2, make};
 }

@@ -33,12 +33,9 @@ std::int64_t kv_bytes_loaded(const ModelSpec& spec, Precision precision,
 TEST_CASE("attention loads shared pages once for a tile of queries, at Llama-3-8B's head shape") {
   const OnMachine machine({.memory_bytes = 256 << 20});
   ModelSpec spec;
-  spec.layers = 1;
-  spec.heads = 32;
-  spec.kv_heads = 8;
-  spec.head_dim = 128;
+  spec.layers.push_back({AttentionSpec{.heads = 32, .kv_heads = 8, .head_dim = 128}, Absent{}});
   const auto share_of_per_branch = [&](const char* name, const bench::Branches& tree) {
-    const double per_branch = 4.0 * spec.kv_size() * tree.length * count_of(tree.rows);
+    const double per_branch = 4.0 * spec.total_kv_size() * tree.length * count_of(tree.rows);
     const double share = kv_bytes_loaded(spec, Precision::kAuto, tree) / per_branch;
     MESSAGE(std::string(name), ": ", share, " of the bytes of per-branch attention");
     CHECK(share * count_of(tree.rows) >= 1);
@@ -211,7 +208,7 @@ TEST_CASE("a weight that float16 cannot hold is refused") {
   const OnMachine machine;
   for (const float weight : {1e5F, NAN}) {
     EmulatedModel model;
-    fill(model.weights.layers[1].down.weight, weight);
+    fill(model.mlp(1).down.weight, weight);
     CHECK(error_of([&] { model.load_unchecked(); }) == ErrorCode::kModel);
   }
 }

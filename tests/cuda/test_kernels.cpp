@@ -35,7 +35,7 @@ void write_positions(bench::AttentionRig& rig, const std::vector<Position>& posi
   for (const auto& [position, slot, query, key, value] : positions) {
     rows.push_back({0, position, count_of(slots), count_of(slots) + 1});
     slots.push_back(slot);
-    for (const float part : {query, key, value}) qkv.insert(qkv.end(), rig.spec.head_dim, part);
+    for (const float part : {query, key, value}) qkv.insert(qkv.end(), rig.shape().head_dim, part);
   }
   const cuda::DeviceMemory device_rows = on_gpu(rows, rig.stream);
   const cuda::DeviceMemory device_slots = on_gpu(slots, rig.stream);
@@ -45,9 +45,10 @@ void write_positions(bench::AttentionRig& rig, const std::vector<Position>& posi
   job.pages = rig.pages.layer(0);
   job.rows = device_rows.data<cuda::DeviceRow>();
   job.slots = device_slots.data<Slot>();
-  job.qkv = {device_qkv.data<float>(), 3 * rig.spec.head_dim};
+  job.qkv = {device_qkv.data<float>(), 3 * rig.shape().head_dim};
   job.queries = rig.attention.queries();
-  job.heads = cuda::heads_of(rig.spec);
+  job.heads = cuda::heads_of(rig.shape());
+  job.rotated_pairs = rig.shape().head_dim / 2;
   job.row_count = count_of(rows);
   rig.queue.add(cuda::launch_of(job));
   rig.queue.launch_each();
@@ -128,8 +129,8 @@ TEST_CASE("every kernel, with pipelines that reuse their stages, agrees across b
     for (const auto& [hidden, head_dim, length] :
          {std::tuple{900, 64, 110}, {16, 128, 270}, {16, 64, 170}}) {
       TinyModel model(hidden, 4, 1, head_dim, DType::kBf16, true);
-      model.spec.layers = 1;
-      model.spec.mlp_size = 20;
+      model.spec.layers.resize(1);
+      model.spec.layers[0].mlp()->size = 20;
       model.weights = find_weights(model.spec, RandomTensors(1));
       model.options.weights = model.options.kv_dtype = precision;
       Engine engine = model.engine(targets().at(1), 1, 70);
@@ -144,7 +145,7 @@ TEST_CASE("through the host and the disk, crowded runs and a long branch keep th
   TinyModel model(24, 2, 1, 8, DType::kBf16, true);
   const Target target = targets().front();
   const TemporaryFolder folder;
-  const std::size_t page_bytes = cuda::KvPages(model.spec, Precision::kAuto).page_bytes();
+  const std::size_t page_bytes = cuda::KvPages(model.spec, KvFormat::kF16).page_bytes();
   int pool = 12;
   int tokens = 88;
   std::vector<Prompt> prompts;
@@ -177,7 +178,7 @@ TEST_CASE("a prompt goes from one GPU to another through a remote store") {
   Engine alone = model.engine(target);
   model.options.remote_store = std::make_shared<MemoryStore>();
   model.options.remote_timeout_seconds = 600;
-  CHECK(model.engine(target).prefill(prompt).values().at(0) == 3 * kPageTokens);
+  CHECK(model.engine(target).prefill(prompt).published_tokens() == 3 * kPageTokens);
   Engine other = model.engine(target);
   const Output output = generate(other, prompt, for_tokens(4));
   CHECK(output.usage.cached_tokens == 3 * kPageTokens);

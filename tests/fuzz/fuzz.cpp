@@ -10,10 +10,10 @@
 
 #include "base/digest.h"
 #include "decode/saved_tree.h"
+#include "model/checkpoint.h"
 #include "model/eagle.h"
 #include "model/generation_config.h"
 #include "model/safetensors.h"
-#include "model/spec.h"
 #include "reasoning_core/error.h"
 #include "sealed.h"
 #include "tiers/disk_index.h"
@@ -67,19 +67,24 @@ void fuzz_config(Input input) {
     return;
   }
   const ModelSpec spec = read_model_spec(path);
-  require(spec.group_size() > 0 && std::ssize(spec.layer_has_rope) == spec.layers);
+  require(!spec.layers.empty() && spec.context_length > 0);
+  for (const AttentionSpec* attention : spec.attentions()) {
+    require(attention->group_size() > 0);
+    require(!attention->rope ||
+            2 * std::ssize(attention->rope->frequencies) <= attention->head_dim);
+  }
 }
 
 // The input is an index of entries without their own checksums, and is also the pages' file.
 void fuzz_disk_cache(Input input) {
   constexpr std::size_t kSealed = kEntryBytes - sizeof(std::uint64_t);
-  const Shelf shelf{kDiskFormat, kPageAlignment, scratch()};
+  const FilePair file_pair{kDiskFormat, kPageAlignment, scratch()};
   std::string entries;
   for (Input rest = input.substr(0, 40 * kSealed); rest.size() >= kSealed;
        rest.remove_prefix(kSealed))
     entries += sealed(rest.substr(0, kSealed));
-  written(shelf.file("index"), entries + std::string(input.substr(0, input.size() % 100)));
-  written(shelf.file("pages"), input);
+  written(file_pair.file("index"), entries + std::string(input.substr(0, input.size() % 100)));
+  written(file_pair.file("pages"), input);
   inspect_disk_cache(scratch(), true, [] {});
   const DiskStore store(scratch(), 32 * (kPageAlignment + kEntryBytes), kPageAlignment,
                         std::make_shared<FileSystem>(), [](const std::string&) {});

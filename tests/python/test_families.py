@@ -31,6 +31,12 @@ ROPES = {
     "yarn-mscale": {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 0.5}
     | ORIGINAL,
 }
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.5,
+}
 
 
 def scores(folder):
@@ -68,6 +74,9 @@ def edit_weights(folder, change):
         ("qwen3", {"head_dim": 32, "attention_bias": True}),
         ("smollm3", {"num_hidden_layers": 4}),
         ("smollm3", {"no_rope_layers": [0, 1]}),
+        ("mistral", {"head_dim": 24, "sliding_window": None}),
+        ("phi3", {}),
+        ("granite", MULTIPLIERS | {"attention_bias": True, "mlp_bias": True}),
     ],
 )
 def test_family(tmp_path, family, settings):
@@ -117,6 +126,59 @@ def test_the_comparison_would_notice_a_missing_bias(tmp_path, projection):
     expected = expected_scores(save(random_model("qwen2"), tmp_path))
     edit_weights(tmp_path, lambda t: t[f"model.layers.0.self_attn.{projection}.bias"].zero_())
     assert gap(scores(tmp_path), expected) > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", MULTIPLIERS)
+def test_the_comparison_would_notice_a_missing_multiplier(tmp_path, name):
+    model = random_model("granite", tie_word_embeddings=True, **MULTIPLIERS)
+    expected = expected_scores(save(model, tmp_path))
+    assert gap(scores(tmp_path), expected) < TOLERANCE
+    edit_json(tmp_path / "config.json", remove=[name])
+    assert gap(scores(tmp_path), expected) > 10 * TOLERANCE
+    edit_json(tmp_path / "config.json", **{name: 0})
+    with pytest.raises(rc.ModelError, match=name):
+        rc.Generator(tmp_path)
+
+
+def test_multipliers_leave_hidden_states_as_transformers_has_them(tmp_path):
+    model = random_model("granite", **MULTIPLIERS)
+    with torch.no_grad():
+        expected = model(torch.tensor([IDS]), output_hidden_states=True).hidden_states
+    with rc.Generator(save(model, tmp_path)) as gen, gen.tree(IDS) as tree:
+        for layer, states in enumerate(expected):
+            assert gap(tree.root.hidden(layer), states[0, -1].numpy()) < TOLERANCE
+
+
+def assert_context_is_cut(folder, length, cause):
+    with pytest.warns(RuntimeWarning, match=f"limited to {length} tokens.*{cause}"):
+        assert_matches_transformers(folder)
+    with pytest.warns(RuntimeWarning), rc.Generator(folder) as gen:
+        assert gen.info().context_length == length
+        with pytest.raises(rc.CapacityError, match=f"maximum context length is {length}"):
+            gen.generate([5] * (length + 1))
+
+
+@pytest.mark.parametrize("family", ["mistral", "phi3"])
+def test_the_context_ends_where_a_window_would_slide(tmp_path, family):
+    save(random_model(family, sliding_window=len(IDS)), tmp_path)
+    assert_context_is_cut(tmp_path, len(IDS), "window")
+
+
+@pytest.mark.parametrize(("kind", "share"), [("longrope", 1.0), ("longrope", 0.75), ("su", 0.5)])
+def test_longrope_and_partial_rotation_within_the_original_length(tmp_path, kind, share):
+    pairs = range(int(8 * share))
+    factors = {"short_factor": [1 + i / 2 for i in pairs], "long_factor": [9.0 for _ in pairs]}
+    edit_json(
+        save(random_model("phi3"), tmp_path) / "config.json",
+        remove=["rope_parameters"],
+        rope_scaling={"type": kind} | factors,
+        partial_rotary_factor=share,
+        original_max_position_embeddings=len(IDS),
+    )
+    assert_context_is_cut(tmp_path, len(IDS), "LongRoPE")
+    edit_json(tmp_path / "config.json", rope_scaling={"type": kind, "short_factor": [1.0]})
+    with pytest.raises(rc.ModelError, match="short_factor"):
+        rc.Generator(tmp_path)
 
 
 def test_yarn_lengthens_the_context(folder):

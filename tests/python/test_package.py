@@ -1,5 +1,7 @@
 """The layout's rules, the types that users see, and the code in the docs."""
 
+import ast
+import graphlib
 import re
 import runpy
 import subprocess
@@ -10,6 +12,7 @@ import pytest
 from checkpoints import edit_json
 
 import reasoning_core as rc
+from reasoning_core import _core, _options
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
@@ -37,6 +40,33 @@ def test_includes_point_one_way():
         assert layer == "bindings" or not re.search(r"pybind11|Python\.h", path.read_text()), path
 
 
+def modules_imported_by(path):
+    """Relative imports anywhere in the file, even those that only a type checker follows."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for one in (source, *(source / alias.name for alias in node.names)):
+                if one.with_suffix(".py").exists():
+                    yield one.with_suffix(".py")
+
+
+def test_python_s_imports_have_no_circle():
+    graph = {path: set(modules_imported_by(path)) for path in ROOT.glob("python/**/*.py")}
+    assert (
+        ROOT / "python/reasoning_core/_options.py" in graph[ROOT / "python/reasoning_core/_tree.py"]
+    )
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_the_model_folder_knows_a_family_s_name():
+    families = [path.stem for path in (ROOT / "csrc/model/families").iterdir()]
+    assert "llama" in families
+    for path in (ROOT / "csrc").glob("*/**/*.*"):
+        if path.relative_to(ROOT / "csrc").parts[0] != "model":
+            code = re.sub(r"//.*", "", path.read_text()).lower()
+            assert not [name for name in families if name in code], path
+
+
 def test_type_checkers_see_the_options(tmp_path):
     (tmp_path / "user.py").write_text(
         "import reasoning_core as rc\n"
@@ -51,14 +81,18 @@ def test_type_checkers_see_the_options(tmp_path):
 
 
 def test_the_extension_s_stub_names_what_it_has():
-    from reasoning_core import _core
-
     stub = (ROOT / "python/reasoning_core/_core.pyi").read_text()
     classes = [value for value in vars(_core).values() if isinstance(value, type)]
     real = {name for owner in [_core, *classes] for name in vars(owner) if name[0] != "_"}
     # Not the parameters of a function, which end in commas.
     declared = r"^(?:class |def |    def |    (?=\w+:.*[^,\n]$))([a-zA-Z]\w*)"
-    assert set(re.findall(declared, stub, re.MULTILINE)) == real
+    set_by_name = {name for name, rule in _options._RULES.items() if rule.owner}
+    assert set(re.findall(declared, stub, re.MULTILINE)) | set_by_name == real
+
+
+def test_both_tables_have_the_same_sampling_numbers():
+    in_core = {name for name in vars(_core.SamplingOptions) if name[0] != "_"}
+    assert in_core == {*_options.SamplingNumbers.__annotations__, "logit_bias"}
 
 
 @pytest.mark.usefixtures("smollm")

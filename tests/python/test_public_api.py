@@ -99,12 +99,19 @@ def c_declarations():
             yield one if "=" in one else f"{one} = {place}"
 
 
+def with_table_expanded(header):
+    rows = re.findall(r"^  OPTION\((\w+), (\w+), ([^,]+),", header, re.MULTILINE)
+    fields = "".join(f"{kind} {name} = {usual};" for kind, name, usual in rows)
+    return header.replace("RC_SAMPLING_NUMBERS(RC_FIELD)", fields)
+
+
 def cpp_declarations():
     """Each public member and constant, after the name of its type."""
     for path in sorted((ROOT / "include/reasoning_core").glob("*.h")):
         if path.name in ("c_api.h", "export.h"):
             continue
-        header = re.sub(r"//.*|^#.*|RC_PUBLIC ", "", path.read_text(), flags=re.MULTILINE)
+        header = with_table_expanded(path.read_text())
+        header = re.sub(r"//.*|^#.*|RC_PUBLIC ", "", header, flags=re.MULTILINE)
         header = re.sub(r" { return [^}]*}|(?<=\))\s+: [^{;]*{}", ";", header)
         header = re.sub(r"^ private:.*?(?=^};)", "", header, flags=re.MULTILINE | re.DOTALL)
         yield from (" ".join(one.split()) for one in re.findall(r"^using [^;]*", header, re.M))

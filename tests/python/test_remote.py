@@ -209,10 +209,13 @@ def test_a_corrupted_value_is_replaced(kind, worker, check, monkeypatch, capfd):
 def test_a_full_store_costs_no_token(kind, worker, check, capfd):
     with kind(2) as store, worker(store.url) as first:
         published = [first.prefill(prompt_of(4096, seed)) for seed in range(12)]  # 24 MiB.
+        # Mooncake may evict, where this Valkey refuses.
+        warned = warnings_in(capfd)
+        assert ["full" in line for line in warned] == [True] * (min(published) < 4096)
         check(first, prompt_of(4096, 99))
         assert first.stats().remote_available
-        # Mooncake may evict, where this Valkey refuses.
-        assert ["full" in line for line in warnings_in(capfd)] == [True] * (min(published) < 4096)
+        # Mooncake may refuse a page of that last prompt although it took all the others.
+        assert ["full" in line for line in warned + warnings_in(capfd)] in ([], [True])
         with worker(store.url) as second:
             assert 0 < sum(check(second, prompt_of(4096, seed)) for seed in range(12)) < 12 * 4096
 

@@ -7,7 +7,8 @@ namespace {
 
 constexpr int kTaskQueries = 192;
 constexpr std::size_t kWaveBytes = std::size_t{2} << 20;
-constexpr int kItemsForThread = 4;  // With fewer, threads wait for each other.
+// With fewer items of work than this for each thread, the threads wait for each other.
+constexpr int kItemsForThread = 4;
 constexpr int kFoldRows = 16;
 // With fewer states than this, a fold takes less time than sharing it out.
 constexpr int kParallelFoldStates = 256;
@@ -15,19 +16,29 @@ constexpr int kParallelFoldStates = 256;
 }  // namespace
 
 Attention::Attention(const Kernels& kernels, const KvPages& pages, ThreadPool& pool)
-    : kernels_(&kernels),
-      pages_(&pages),
-      pool_(&pool),
-      task_rows_(ceil_div(kTaskQueries, pages.shape().group)),
-      state_size_(pages.shape().padded_dim + kStateExtra),
-      row_size_(state_size_ * pages.shape().group) {
-  const std::size_t row_bytes = sizeof(float) * row_size_ * pages.kv_heads();
-  const int tasks_for_all_threads = ceil_div(kItemsForThread * pool.threads(), pages.kv_heads());
+    : kernels_(&kernels), pages_(&pages), pool_(&pool) {
+  int largest_group = 1;
+  int widest_row = 0;
+  for (int layer = 0; layer < pages.layout().layers(); ++layer) {
+    const HeadShape& shape = pages.shape(layer);
+    largest_group = std::max(largest_group, shape.group);
+    widest_row = std::max(widest_row, shape.group * shape.head_dim);
+  }
+  task_rows_ = ceil_div(kTaskQueries, largest_group);
+  scratch_.reserve(pool.threads(), task_rows_ * widest_row);
+}
+
+void Attention::choose_layer(int layer) {
+  layer_ = layer;
+  shape_ = pages_->shape(layer);
+  kv_heads_ = pages_->layout()[layer].kv_heads;
+  state_size_ = shape_.padded_dim + kStateExtra;
+  row_size_ = state_size_ * shape_.group;
+  const std::size_t row_bytes = sizeof(float) * row_size_ * kv_heads_;
+  const int tasks_for_all_threads = ceil_div(kItemsForThread * pool_->threads(), kv_heads_);
   wave_rows_ =
       std::max(static_cast<int>(kWaveBytes / row_bytes), task_rows_ * tasks_for_all_threads);
-  partials_ = Mapping(wave_rows_ * row_bytes);
-  const HeadShape& shape = pages.shape();
-  scratch_.reserve(pool.threads(), task_rows_ * shape.group * shape.head_dim);
+  partials_.grow_to(wave_rows_ * row_bytes);
 }
 
 float* Attention::partial(int task, int bundle) const {
@@ -36,17 +47,18 @@ float* Attention::partial(int task, int bundle) const {
 }
 
 float* Attention::total(int kv_head, int query) const {
-  return totals_.data<float>() + (query * pages_->kv_heads() + kv_head) * row_size_;
+  return totals_.data<float>() + (query * kv_heads_ + kv_head) * row_size_;
 }
 
 void Attention::run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out) {
+  choose_layer(layer);
   const int rows = count_of(plan.queries);
-  totals_.grow_to(sizeof(float) * row_size_ * rows * pages_->kv_heads());
+  totals_.grow_to(sizeof(float) * row_size_ * rows * kv_heads_);
   for (Tasks remaining = plan.tasks; !remaining.empty();) {
     plan_wave(remaining);
     remaining = remaining.subspan(wave_.size());
     pool_->run(count_of(wave_) * bundles(),
-               [&](int item, int thread) { compute(layer, plan, qkv, item, thread); });
+               [&](int item, int thread) { compute(plan, qkv, item, thread); });
 
     const auto fold_rows = [&](int item, int /*thread*/) {
       const int bundle = item % bundles();
@@ -55,7 +67,7 @@ void Attention::run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buf
       for (int task = 0; task < count_of(wave_); ++task) fold(task, bundle, begin, end);
       if (remaining.empty()) finish(plan, bundle, begin, end, out);
     };
-    const int states = wave_starts_.back() * pages_->kv_heads() * pages_->shape().group;
+    const int states = wave_starts_.back() * kv_heads_ * shape_.group;
     pool_->run_if(states >= kParallelFoldStates, ceil_div(rows, kFoldRows) * bundles(), fold_rows);
   }
 }
@@ -73,36 +85,34 @@ void Attention::plan_wave(Tasks remaining) {
 
   // With few queries the wait is for memory, which serves a page's heads faster in one run.
   const auto suits = [&](int heads) {
-    return pages_->kv_heads() % heads == 0 && heads * most_rows <= task_rows_ / 4 &&
-           count_of(wave_) * (pages_->kv_heads() / heads) >= kItemsForThread * pool_->threads();
+    return kv_heads_ % heads == 0 && heads * most_rows <= task_rows_ / 4 &&
+           count_of(wave_) * (kv_heads_ / heads) >= kItemsForThread * pool_->threads();
   };
-  bundle_heads_ = pages_->kv_heads();
+  bundle_heads_ = kv_heads_;
   while (bundle_heads_ > 1 && !suits(bundle_heads_)) --bundle_heads_;
 }
 
-void Attention::compute(int layer, const AttentionPlan& plan, const Buffer& qkv, int item,
-                        int thread) {
-  const HeadShape& shape = pages_->shape();
+void Attention::compute(const AttentionPlan& plan, const Buffer& qkv, int item, int thread) {
   const int tasks = count_of(wave_);
   const int task = item % tasks;
   const int bundle = item / tasks;
   const int next = std::min(item + 1, tasks * bundles() - 1);
   const Slot next_slot = plan.visits[wave_[next % tasks].first_visit].slot;
-  kernels_->attend({.shape = shape,
+  kernels_->attend({.shape = shape_,
                     .task = &wave_[task],
                     .visits = plan.visits.data(),
                     .queries = plan.queries.data(),
-                    .q = qkv.row(0) + bundle * bundle_heads_ * shape.group * shape.head_dim,
+                    .q = qkv.row(0) + bundle * bundle_heads_ * shape_.group * shape_.head_dim,
                     .q_stride = qkv.stride(),
-                    .kv = pages_->head(0, layer, bundle * bundle_heads_),
+                    .kv = pages_->head(0, layer_, bundle * bundle_heads_),
                     .page_bytes = pages_->page_bytes(),
-                    .kv_after = pages_->head(next_slot, layer, next / tasks * bundle_heads_),
+                    .kv_after = pages_->head(next_slot, layer_, next / tasks * bundle_heads_),
                     .states = partial(task, bundle),
                     .scratch = scratch_.row(thread),
                     .kv_heads = bundle_heads_});
 }
 
-// Of the task's queries, those in [begin, end).
+// Folds the states of those of the task's queries that are in [begin, end).
 void Attention::fold(int task, int bundle, int begin, int end) {
   const float* states = partial(task, bundle);
   const AttentionPlan::Task& range = wave_[task];
@@ -116,7 +126,7 @@ void Attention::fold(int task, int bundle, int begin, int end) {
         continue;
       }
       for (std::ptrdiff_t at = 0; at < row_size_; at += state_size_) {
-        kernels_->fold_state(pages_->shape(), from + at, to + at);
+        kernels_->fold_state(shape_, from + at, to + at);
       }
     }
   }
@@ -124,13 +134,12 @@ void Attention::fold(int task, int bundle, int begin, int end) {
 
 void Attention::finish(const AttentionPlan& plan, int bundle, int begin, int end,
                        Buffer& out) const {
-  const HeadShape& shape = pages_->shape();
-  const int heads = bundle_heads_ * shape.group;
+  const int heads = bundle_heads_ * shape_.group;
   for (int query = begin; query < end; ++query) {
     const float* totals = total(bundle * bundle_heads_, query);
-    float* outputs = out.row(plan.queries[query].row) + bundle * heads * shape.head_dim;
+    float* outputs = out.row(plan.queries[query].row) + bundle * heads * shape_.head_dim;
     for (int head = 0; head < heads; ++head) {
-      kernels_->finish_state(shape, totals + head * state_size_, outputs + head * shape.head_dim);
+      kernels_->finish_state(shape_, totals + head * state_size_, outputs + head * shape_.head_dim);
     }
   }
 }

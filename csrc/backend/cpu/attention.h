@@ -11,23 +11,28 @@
 
 namespace reasoning_core::cpu {
 
-// Runs an AttentionPlan on the threads. Tasks go in waves, each folded into the queries' totals
-// before the next starts, so that memory does not grow with the context.
+// Runs an AttentionPlan on the threads, for one layer at a time.
+//
+// A task gives each of its queries a partial softmax state. Tasks go in waves, and each wave's
+// states are folded into the queries' totals before the next starts, so that memory does not grow
+// with the context.
 class Attention {
  public:
   Attention(const Kernels& kernels, const KvPages& pages, ThreadPool& pool);
 
+  // One plan serves all the layers, so this is the most rows that a task may have in any of them.
   int task_rows() const { return task_rows_; }
   void run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out);
 
  private:
   using Tasks = std::span<const AttentionPlan::Task>;
 
+  void choose_layer(int layer);
   void plan_wave(Tasks remaining);
-  void compute(int layer, const AttentionPlan& plan, const Buffer& qkv, int item, int thread);
+  void compute(const AttentionPlan& plan, const Buffer& qkv, int item, int thread);
   void fold(int task, int bundle, int begin, int end);
   void finish(const AttentionPlan& plan, int bundle, int begin, int end, Buffer& out) const;
-  int bundles() const { return pages_->kv_heads() / bundle_heads_; }
+  int bundles() const { return kv_heads_ / bundle_heads_; }
   float* partial(int task, int bundle) const;
   float* total(int kv_head, int query) const;
 
@@ -35,16 +40,25 @@ class Attention {
   const KvPages* pages_;
   ThreadPool* pool_;
   int task_rows_;
-  std::ptrdiff_t state_size_;  // In floats, for one query.
-  std::ptrdiff_t row_size_;    // In floats, for one row's group of queries.
-  int wave_rows_;
+
+  // These describe the layer that is running.
+  int layer_ = 0;
+  HeadShape shape_{};
+  int kv_heads_ = 0;
+  // One query's state has state_size_ floats, and one row has row_size_ for each KV head.
+  std::ptrdiff_t state_size_ = 0;
+  std::ptrdiff_t row_size_ = 0;
+  // The tasks of a wave have at most this many rows together.
+  int wave_rows_ = 0;
 
   Tasks wave_;
-  int bundle_heads_ = 1;          // A thread takes a task for this many KV heads at once.
-  std::vector<int> wave_starts_;  // [task in the wave]: its first row in partials_.
-  Mapping partials_;              // [bundle][wave_rows_][bundle_heads_][row_size_]
-  Mapping totals_;                // [plan's query][kv head][row_size_]
-  Buffer scratch_;                // [thread]
+  // A bundle is this many KV heads, which a thread takes through a task at once.
+  int bundle_heads_ = 1;
+  // This has the row of partials_ at which each of the wave's tasks starts, and then their end.
+  std::vector<int> wave_starts_;
+  Mapping partials_;  // [bundle][wave_rows_][bundle_heads_][row_size_]
+  Mapping totals_;    // [plan's query][kv head][row_size_]
+  Buffer scratch_;    // [thread]
 };
 
 }  // namespace reasoning_core::cpu

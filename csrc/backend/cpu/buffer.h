@@ -8,12 +8,12 @@
 
 namespace reasoning_core::cpu {
 
-// Rows of floats, reused from step to step.
+// A buffer holds rows of floats, and is reused from step to step.
 class Buffer {
  public:
-  // The contents are not kept.
+  // Makes room for so many rows, and does not keep the contents.
   void reserve(int rows, int columns) {
-    // An odd number of cache lines, so that a tile's rows do not compete for one cache set.
+    // A row takes an odd number of cache lines, so that a tile's rows fall in different sets.
     stride_ = round_up(columns, kRowPadding) + 16;
     memory_.grow_to(rows * stride_ * sizeof(float));
   }

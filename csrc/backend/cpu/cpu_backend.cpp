@@ -3,21 +3,21 @@
 #include <algorithm>
 
 #include "backend/cpu/dispatch.h"
+#include "backend/formats.h"
+#include "backend/layers/load_model.h"
 #include "backend/pool_size.h"
-#include "backend/transformer.h"
 #include "base/fail.h"
 
 namespace reasoning_core::cpu {
 namespace {
 
-constexpr std::size_t kWorkingBytes = std::size_t{64} << 20;  // Activations, logits and the tree.
+// This much is left for the activations, the logits and the radix tree.
+constexpr std::size_t kWorkingBytes = std::size_t{64} << 20;
 
 std::size_t packed_bytes(const Weights& weights, Precision precision) {
   std::size_t total = 0;
-  for (const Tensor* matrix : weights.matrices()) {
-    const std::size_t count = matrix->bytes() / dtype_bytes(matrix->dtype);
-    total += precision == Precision::kInt8 ? count + count / kScaleGroup * 2 : matrix->bytes();
-  }
+  for (const Tensor& matrix : weights.inventory.matrices)
+    total += matrix.rows * bytes_for_output(weight_format(matrix.dtype, precision), matrix.columns);
   return total;
 }
 
@@ -38,7 +38,7 @@ int size_pool(std::size_t page_bytes, std::size_t weight_bytes, std::size_t host
 
 DeviceSettings settle_device(const ModelSpec& spec, const Weights& weights,
                              const EngineOptions& options, const MachineLimits& limits) {
-  const std::size_t page = page_bytes(spec, options.kv_dtype);
+  const std::size_t page = page_layout(spec, kv_format(options.kv_dtype)).page_bytes();
   const int on_host = host_pages(page, options.host_cache_bytes.value_or(0), limits.memory_bytes);
   return {.kernels = &chosen_kernels(),
           .threads = options.threads.value_or(limits.threads()),
@@ -53,8 +53,7 @@ DeviceSettings settle_device(const ModelSpec& spec, const Weights& weights,
 
 std::unique_ptr<Backend> make_backend(const ModelSpec& spec, const Weights& weights,
                                       const DeviceSettings& settings) {
-  return std::make_unique<Transformer<CpuDevice>>(std::make_unique<CpuDevice>(spec, settings), spec,
-                                                  weights);
+  return load_model(std::make_unique<CpuDevice>(spec, settings), spec, weights);
 }
 
 }  // namespace reasoning_core::cpu

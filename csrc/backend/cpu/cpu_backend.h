@@ -1,3 +1,4 @@
+// The CPU backend, as the rest of the core sees it.
 #pragma once
 
 #include <memory>
@@ -10,7 +11,8 @@
 
 namespace reasoning_core::cpu {
 
-// Settles the kernels, the threads and the pool's size, and refuses what cannot fit.
+// Chooses the kernels, the number of threads and the pool's size. Throws kCapacity if the model or
+// the pool cannot fit the memory.
 DeviceSettings settle_device(const ModelSpec& spec, const Weights& weights,
                              const EngineOptions& options,
                              const MachineLimits& limits = read_machine_limits());

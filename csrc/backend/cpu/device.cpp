@@ -5,17 +5,20 @@
 #include <cstring>
 #include <limits>
 
+#include "backend/device.h"
+#include "backend/formats.h"
 #include "base/fail.h"
 
 namespace reasoning_core::cpu {
 namespace {
 
-// Raise it with any change to the order or the rounding of the arithmetic.
+// Raise this with any change to the order or the rounding of the arithmetic.
 constexpr int kKernelVersion = 1;
 constexpr int kRowsInTask = 8;
-constexpr int kLeastRowsToDivide = 32;  // With fewer, reading a block twice costs more than a wait.
+// With fewer rows than this, two threads that read one block lose more than one that waits.
+constexpr int kLeastRowsToDivide = 32;
 
-// At most `count`.
+// Returns the product for at most `count` of the rows, from `first` on.
 Matmul some_rows(Matmul product, int first, int count) {
   product.rows = std::min(count, product.rows - first);
   product.in += first * product.in_stride;
@@ -23,31 +26,40 @@ Matmul some_rows(Matmul product, int first, int count) {
   return product;
 }
 
+void multiply_in_place(float* values, int count, float multiplier) {
+  if (multiplier == 1) return;
+  for (int i = 0; i < count; ++i) values[i] *= multiplier;
+}
+
 }  // namespace
+
+static_assert(Device<CpuDevice>);
 
 CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
     : spec_(spec),
+      ropes_(spec),
+      arithmetic_id_(arithmetic_id(concat("cpu-", settings.kernels->name), settings.weights,
+                                   kv_format(settings.kv_dtype), kKernelVersion)),
       kernels_(settings.kernels),
       pool_(settings.shared_threads ? settings.shared_threads
                                     : std::make_shared<ThreadPool>(settings.threads)),
       packer_(kernels_->lanes, settings.weights, weights_, *pool_, settings.while_loading),
-      pages_(spec, settings.kv_dtype, settings.pool_pages + settings.host_pages),
+      pages_(spec, kv_format(settings.kv_dtype), settings.pool_pages + settings.host_pages),
       attention_(*kernels_, pages_, *pool_),
-      samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)) {
+      samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)),
+      angles_(ropes_.distinct.size()) {
   if (!settings.host_numa_node) return;
   bind_to_numa_node({host_address(settings.pool_pages), settings.host_pages * pages_.page_bytes()},
                     *settings.host_numa_node);
 }
 
 BackendInfo CpuDevice::info() const {
-  return {
-      .device = "cpu",
-      .arithmetic_id = concat("cpu-", kernels_->name, packer_.quantises() ? "-int8" : "",
-                              pages_.shape().int8 ? "-kv_int8" : "-kv_f16", "-v", kKernelVersion),
-      .threads = pool_->threads(),
-      .pool_pages = pages_.slots(),
-      .page_bytes = pages_.page_bytes(),
-      .weight_bytes = weights_.bytes_allocated()};
+  return {.device = "cpu",
+          .arithmetic_id = arithmetic_id_,
+          .threads = pool_->threads(),
+          .pool_pages = pages_.slots(),
+          .page_bytes = pages_.page_bytes(),
+          .weight_bytes = weights_.bytes_allocated()};
 }
 
 PackedMatrix CpuDevice::load(std::initializer_list<const Linear*> stacked_parts) {
@@ -58,11 +70,10 @@ PackedMatrix CpuDevice::load_gated(const Linear& gate, const Linear& up) {
   return packer_.gated(gate, up);
 }
 
-CpuDevice::Vector CpuDevice::load_vector(const Tensor& tensor) {
-  const std::size_t size = tensor.columns;
-  auto* values = reinterpret_cast<float*>(weights_.allocate(size * sizeof(float)));
-  tensor.read_rows_as_floats(0, 1, values);
-  return {values, size};
+CpuDevice::Vector CpuDevice::load_vector(const std::vector<float>& values) {
+  auto* kept = reinterpret_cast<float*>(weights_.allocate(values.size() * sizeof(float)));
+  std::ranges::copy(values, kept);
+  return {kept, values.size()};
 }
 
 template <class Body>
@@ -82,36 +93,38 @@ void CpuDevice::begin(const StepPlan& plan) {
     if (plan.step->samples[sample].parent == kNoSample) reached_.push_back(sample);
   }
   copy_pages(plan.step->copies);
-  angles_.reserve(count_of(plan.rows), spec_.head_dim);
-  for_rows(count_of(plan.rows), [&](int row) { compute_angles(row); });
+  for (std::size_t i = 0; i < angles_.size(); ++i) compute_angles(ropes_.distinct[i], angles_[i]);
 }
 
 // Threads share out layers and not copies, since one copy may read what an earlier one wrote.
 // Keys lie across positions, so whole pages are copied.
 void CpuDevice::copy_pages(std::span<const PageCopy> copies) {
   if (copies.empty()) return;
-  pool_->run(spec_.layers, [&](int layer, int /*thread*/) {
+  pool_->run(spec_.layer_count(), [&](int layer, int /*thread*/) {
     for (const PageCopy& copy : copies) {
       std::memcpy(pages_.head(copy.to, layer, 0), pages_.head(copy.from, layer, 0),
-                  pages_.shape().bytes * spec_.kv_heads);
+                  pages_.layout()[layer].bytes());
     }
   });
 }
 
-void CpuDevice::compute_angles(int row) {
-  const Rope& rope = spec_.rope;
+void CpuDevice::compute_angles(const Rope& rope, Buffer& angles) {
   const int pairs = count_of(rope.frequencies);
-  float* angles = angles_.row(row);
-  for (int pair = 0; pair < pairs; ++pair) {
-    const float angle = static_cast<float>(plan_->rows[row].position) * rope.frequencies[pair];
-    angles[pair] = std::cos(angle) * rope.magnitude;
-    angles[pairs + pair] = std::sin(angle) * rope.magnitude;
-  }
+  angles.reserve(count_of(plan_->rows), 2 * pairs);
+  for_rows(count_of(plan_->rows), [&](int row) {
+    float* out = angles.row(row);
+    for (int pair = 0; pair < pairs; ++pair) {
+      const float angle = static_cast<float>(plan_->rows[row].position) * rope.frequencies[pair];
+      out[pair] = std::cos(angle) * rope.magnitude;
+      out[pairs + pair] = std::sin(angle) * rope.magnitude;
+    }
+  });
 }
 
-void CpuDevice::embed(const Matrix& table, Buffer& out) {
+void CpuDevice::embed(const Matrix& table, float multiplier, Buffer& out) {
   for_rows(count_of(plan_->rows), [&](int row) {
     unpack_row(table, kernels_->lanes, plan_->rows[row].token, out.row(row));
+    multiply_in_place(out.row(row), table.inputs, multiplier);
   });
 }
 
@@ -130,9 +143,16 @@ void CpuDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, B
   });
 }
 
-void CpuDevice::multiply(Epilogue epilogue, const Buffer& in, int rows, const Matrix& matrix,
-                         Buffer& out) {
-  const Matmul product{matrix, epilogue, rows, in.row(0), in.stride(), out.row(0), out.stride()};
+void CpuDevice::multiply(Epilogue epilogue, float multiplier, const Buffer& in, int rows,
+                         const Matrix& matrix, Buffer& out) {
+  const Matmul product{.matrix = matrix,
+                       .epilogue = epilogue,
+                       .multiplier = multiplier,
+                       .rows = rows,
+                       .in = in.row(0),
+                       .in_stride = in.stride(),
+                       .out = out.row(0),
+                       .out_stride = out.stride()};
   const int threads = pool_->threads();
   matmul_scratch_.reserve(threads, (kWidenedInputs + rows) * 4 * kernels_->lanes);
   if (rows < kLeastRowsToDivide) {
@@ -161,32 +181,37 @@ void CpuDevice::multiply(Epilogue epilogue, const Buffer& in, int rows, const Ma
 }
 
 void CpuDevice::matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out) {
-  multiply(Epilogue::kStore, in, rows, matrix, out);
+  multiply(Epilogue::kStore, 1, in, rows, matrix, out);
 }
 
-void CpuDevice::matmul_add(const Buffer& in, int rows, const Matrix& matrix, Buffer& out) {
-  multiply(Epilogue::kAdd, in, rows, matrix, out);
+void CpuDevice::matmul_add(const Buffer& in, int rows, const Matrix& matrix, float multiplier,
+                           Buffer& out) {
+  multiply(Epilogue::kAdd, multiplier, in, rows, matrix, out);
 }
 
 void CpuDevice::matmul_swiglu(const Buffer& in, int rows, const Matrix& gated, Buffer& out) {
-  multiply(Epilogue::kSwiglu, in, rows, gated, out);
+  multiply(Epilogue::kSwiglu, 1, in, rows, gated, out);
 }
 
 void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
-  const int size = spec_.head_dim;
+  const auto& spec = std::get<AttentionSpec>(spec_.layers[layer].mixer);
+  const int size = spec.head_dim;
+  const int rope = ropes_.of_layer[layer];
+  const int rotated = spec.rope ? 2 * count_of(spec.rope->frequencies) : 0;
   for_rows(count_of(plan_->rows), [&](int index) {
     // The key heads follow the query heads.
-    for (int head = 0; head < spec_.heads + spec_.kv_heads; ++head) {
+    for (int head = 0; head < spec.heads + spec.kv_heads; ++head) {
       float* values = qkv.row(index) + head * size;
-      const Vector norm = head < spec_.heads ? query_norm : key_norm;
+      const Vector norm = head < spec.heads ? query_norm : key_norm;
       if (!norm.empty()) kernels_->rms_norm(values, norm.data(), size, spec_.norm_epsilon, values);
-      if (spec_.layer_has_rope[layer]) kernels_->rotate(values, angles_.row(index), size);
+      if (rotated > 0) kernels_->rotate(values, angles_[rope].row(index), rotated);
     }
+    multiply_in_place(qkv.row(index), spec.query_size(), spec.query_multiplier);
     const int offset = plan_->rows[index].position % kPageTokens;
     for (const Slot slot : plan_->slots_of(index)) {
-      for (int head = 0; head < spec_.kv_heads; ++head) {
-        const float* key = qkv.row(index) + spec_.query_size() + head * size;
-        kernels_->write_kv(pages_.shape(), key, key + spec_.kv_size(), offset,
+      for (int head = 0; head < spec.kv_heads; ++head) {
+        const float* key = qkv.row(index) + spec.query_size() + head * size;
+        kernels_->write_kv(pages_.shape(layer), key, key + spec.kv_size(), offset,
                            pages_.head(slot, layer, head));
       }
     }

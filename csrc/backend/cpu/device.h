@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backend/backend.h"
@@ -13,6 +14,7 @@
 #include "backend/cpu/kv_pages.h"
 #include "backend/cpu/packing.h"
 #include "backend/cpu/sampler.h"
+#include "backend/rope_table.h"
 #include "backend/step_plan.h"
 #include "base/thread_pool.h"
 #include "model/spec.h"
@@ -20,75 +22,73 @@
 
 namespace reasoning_core::cpu {
 
+// The engine's options, once every default has been resolved for this machine and model.
 struct DeviceSettings {
   const Kernels* kernels;
   int threads;
   int pool_pages;
-  int host_pages;  // Simply more pool, which is used last.
+  // On the CPU, the host cache is simply more pool, which is used last.
+  int host_pages;
   std::optional<int> host_numa_node;
   Precision weights;
   Precision kv_dtype;
   std::function<void()> while_loading;
-  // For models that take turns, since an idle pool's threads spin for a while. Null: its own.
+  // Models that take turns share their threads, since idle ones spin for a while. If this is null,
+  // the device starts its own.
   std::shared_ptr<ThreadPool> shared_threads{};
 };
 
-// The operations that Transformer is written over. Here each is done when it returns.
+// The Device of backend/device.h, which documents these operations. Here each of them is done by
+// the time that it returns.
 class CpuDevice {
  public:
   using Matrix = PackedMatrix;
   using Vector = std::span<const float>;
   using Buffer = cpu::Buffer;
-  using Operand = cpu::Buffer;  // What a matrix is multiplied by.
-  // Logits are large, so they exist for this many rows at a time.
+  using Operand = cpu::Buffer;
   static constexpr int kLogitRows = 64;
 
   CpuDevice(const ModelSpec& spec, const DeviceSettings& settings);
   BackendInfo info() const;
-  std::byte* host_address(Slot slot) const { return pages_.head(slot, 0, 0); }
+  std::byte* host_address(Slot slot) const { return pages_.page(slot); }
   static std::unique_ptr<PageCopier> new_copier() { return nullptr; }
   TaskLimits task_limits() const { return {.rows = attention_.task_rows()}; }
 
-  // What these return lives as long as the device.
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);
-  Vector load_vector(const Tensor& tensor);
-  // A device may call reserve_buffers(rows, outputs), to take now what its largest step needs.
-  template <class ReserveBuffers>
-  void finish_loading(const ReserveBuffers& /*reserve_buffers*/) {}
-
+  Vector load_vector(const std::vector<float>& values);
+  // The pool's size does not depend on the buffers, so they can grow with the steps.
+  static void finish_loading(const std::function<void(int, int)>& /*reserve_buffers*/) {}
   static void reserve(Buffer& buffer, int rows, int columns) { buffer.reserve(rows, columns); }
-  // Takes in the plan, which stands until finish(), and makes its page copies.
+
   void begin(const StepPlan& plan);
-  // Follows a step's last operation.
   void submit() {}
   StepResult& finish() { return result_; }
 
-  void embed(const Matrix& table, Buffer& out);
-  // The step's inputs, into a Buffer or an Operand.
+  void embed(const Matrix& table, float multiplier, Buffer& out);
   void read_inputs(Buffer& out);
-  // Rows [first, first + rows) of `in` go to the first rows of `out`.
   void rms_norm(const Buffer& in, int first, int rows, Vector weight, Buffer& out);
   void matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
-  void matmul_add(const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
+  void matmul_add(const Buffer& in, int rows, const Matrix& matrix, float multiplier, Buffer& out);
   void matmul_swiglu(const Buffer& in, int rows, const Matrix& gated, Buffer& out);
-  // Normalises and rotates queries and keys in place, and stores keys and values in their pages.
   void rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv);
   void attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out);
   void tap(int layer, const Buffer& residual);
-  // Serves the samples on rows [first, first + rows), whose logits start at row 0 of `logits`.
-  // A draft is sampled only once it has been reached.
+  // A draft's sample is served only once its parent has drawn the token that the draft guessed.
   void sample(Buffer& logits, int first, int rows);
 
  private:
-  void multiply(Epilogue epilogue, const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
+  void multiply(Epilogue epilogue, float multiplier, const Buffer& in, int rows,
+                const Matrix& matrix, Buffer& out);
   void copy_pages(std::span<const PageCopy> copies);
-  void compute_angles(int row);
+  void compute_angles(const Rope& rope, Buffer& angles);
   int accepted_draft(int sample) const;
   template <class Body>
   void for_rows(int rows, const Body& body);
 
   ModelSpec spec_;
+  RopeTable ropes_;
+  std::string arithmetic_id_;
   const Kernels* kernels_;
   std::shared_ptr<ThreadPool> pool_;
   Arena weights_;
@@ -98,9 +98,11 @@ class CpuDevice {
   std::vector<Sampler> samplers_;  // [thread]
 
   const StepPlan* plan_ = nullptr;
-  Buffer matmul_scratch_;     // [thread]
-  Buffer angles_;             // [rows, head_dim]
-  std::vector<int> reached_;  // Samples that are yet to be served.
+  Buffer matmul_scratch_;  // [thread]
+  // For each RoPE, this has each row's cosines and then its sines.
+  std::vector<Buffer> angles_;
+  // These samples count, since they are no drafts or were guessed right, and are yet to be served.
+  std::vector<int> reached_;
   std::vector<int> due_samples_;
   StepResult result_;
 };

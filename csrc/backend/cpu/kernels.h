@@ -1,25 +1,23 @@
-// The boundary between ordinary code and code built for one instruction set. Only plain data
-// crosses it. Each kernel runs on the calling thread.
+// The boundary between ordinary code and the code in kernels/, which is compiled once for each
+// instruction set. Only plain data crosses it. Each kernel runs on the calling thread.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "backend/attention_plan.h"
+#include "backend/weight_format.h"
 
 namespace reasoning_core::cpu {
 
 // Rows of activations are padded to this many floats, so any instruction set writes whole blocks.
 constexpr int kRowPadding = 64;
 
-enum class WeightFormat { kBf16, kF16, kF32, kInt8 };
-constexpr int kScaleGroup = 32;  // Inputs that share a scale in int8.
-
-// A weight matrix in panels of two vectors of outputs: [panel][input][2 * lanes]. In a gated matrix
-// the first vector is the gate's and the second is the up projection's.
+// A weight matrix, cut into panels of two vectors of outputs: [panel][input][2 * lanes]. In a gated
+// matrix, a panel's first vector is the gate's and its second is the up projection's.
 //
 // In bf16, outputs j and lanes + j share a 32-bit word, so that a shift and a mask widen them.
-// In int8, each group of inputs starts with its scales, laid out like one input in bf16.
+// In int8, each group of inputs starts with its scales, which are laid out like one input in bf16.
 struct PackedMatrix {
   WeightFormat format = WeightFormat::kF32;
   int inputs = 0;
@@ -31,13 +29,17 @@ struct PackedMatrix {
   const float* bias = nullptr;  // [panel][2 * lanes], or null.
 };
 
+// What a product does with its sums: store them, add them to the output, or apply SwiGLU to them.
 enum class Epilogue { kStore, kAdd, kSwiglu };
 
-constexpr int kWidenedInputs = 640;  // So many of a block stay in the second-level cache as floats.
+// This many of a block's inputs fit the second-level cache once they are widened to floats.
+constexpr int kWidenedInputs = 640;
 
 struct Matmul {
   PackedMatrix matrix;
   Epilogue epilogue;
+  // kAdd multiplies the sums by this first.
+  float multiplier;
   int rows;
   const float* in;
   std::ptrdiff_t in_stride;
@@ -45,40 +47,50 @@ struct Matmul {
   std::ptrdiff_t out_stride;
 };
 
-// One layer's and KV head's share of a page, in f16 or int8:
+// This describes one KV head's share of one layer of a page, which is laid out as follows:
 //   keys    [head_dim][kPageTokens]
 //   values  [padded_dim / kPageTokens][kPageTokens positions][kPageTokens dims]
 //   scales  [2][kPageTokens] floats, of the keys and the values, in int8 only
 // So scores and outputs are the same product, over a matrix that is kPageTokens wide.
 struct HeadShape {
   int head_dim;
-  int padded_dim;  // A multiple of kPageTokens.
-  int group;       // Query heads to a KV head.
-  bool int8;
+  // This is head_dim, rounded up to a multiple of kPageTokens.
+  int padded_dim;
+  // This many query heads read each KV head.
+  int group;
+  KvFormat format;
   std::size_t bytes;
 };
 
-// A query's softmax so far: [padded_dim] weighted values, [16] sums of weights by lane, and then
-// the power of two that scores are measured from.
+// A state is a query's softmax so far. It has padded_dim weighted values and then kStateExtra more
+// floats: the sums of weights for up to 16 lanes, and the power of two that scores are measured
+// from.
 constexpr int kStateSums = 0;
 constexpr int kStateReference = 16;
 constexpr int kStateExtra = 32;
 
+// One task of an AttentionPlan, for `kv_heads` consecutive KV heads, which lie together in a page.
 struct AttentionTask {
   HeadShape shape;
   const AttentionPlan::Task* task;
-  const AttentionPlan::Visit* visits;   // The whole plan's.
-  const AttentionPlan::Query* queries;  // The whole plan's.
-  const float* q;  // Row 0 of the first KV head's queries: [kv_heads][group][head_dim].
+  // The task indexes these two arrays, which are those of the whole plan.
+  const AttentionPlan::Visit* visits;
+  const AttentionPlan::Query* queries;
+  // This points into row 0, at the queries of the first KV head: [kv_heads][group][head_dim].
+  const float* q;
   std::ptrdiff_t q_stride;
-  const std::byte* kv;  // This layer's and the first KV head's share of slot 0.
+  // This points into slot 0, at the first KV head of the layer.
+  const std::byte* kv;
   std::size_t page_bytes;
-  const std::byte* kv_after;  // What the thread is likely to read next.
-  float* states;              // Out: [kv_heads][task's rows][group][padded_dim + kStateExtra].
-  float* scratch;             // [kv_heads][task's rows][group][head_dim]
-  int kv_heads;               // Consecutive ones, which lie together in each page.
+  // The kernel prefetches this at its end, since the thread is likely to read it next.
+  const std::byte* kv_after;
+  // The kernel writes its results here: [kv_heads][task's rows][group][padded_dim + kStateExtra].
+  float* states;
+  float* scratch;  // [kv_heads][task's rows][group][head_dim]
+  int kv_heads;
 };
 
+// The kernels of one instruction set, whose vectors have `lanes` floats.
 struct Kernels {
   const char* name;
   int lanes;
@@ -89,22 +101,26 @@ struct Kernels {
   // `angles` is [size / 2] cosines and then as many sines.
   void (*rotate)(float* head, const float* angles, int size);
 
+  // Stores one position's key and value, at `offset` within a head's share of a page.
   void (*write_kv)(const HeadShape& shape, const float* key, const float* value, int offset,
                    std::byte* head);
   void (*attend)(const AttentionTask& task);
+  // Merges the state of a query's next span into its total.
   void (*fold_state)(const HeadShape& shape, const float* span, float* total);
+  // Turns a query's total state into its output.
   void (*finish_state)(const HeadShape& shape, const float* total, float* out);
 
-  // Here `size` is a multiple of kRowPadding.
+  // The rest serve the sampler. For them, `size` is a multiple of kRowPadding.
   float (*max)(const float* values, int size);
   // Writes exp((logit - peak) * sharpness), and returns their sum.
   float (*softmax_weights)(const float* logits, int size, float peak, float sharpness, float* out);
-  // The sum of weight * (peak - logit), for those weights at a sharpness of 1.
+  // Returns the sum of weight * (peak - logit), for those weights at a sharpness of 1.
   float (*sum_of_gaps)(const float* logits, const float* weights, int size, float peak);
+  // Returns the sum of the weights that are at least `floor`.
   float (*sum_from)(const float* weights, int size, float floor);
-  // The first index from `start` on whose value is at least `floor`, or `size`.
+  // Returns the first index from `start` on whose value is at least `floor`, or `size`.
   int (*find_from)(const float* values, int start, int size, float floor);
-  // Draws among the weights of at least `floor`, which is above 0. -1 if there are none.
+  // Draws among the weights of at least `floor`, which is above 0. Returns -1 if there are none.
   int (*draw)(const float* weights, int size, float floor, std::uint64_t noise_key);
 };
 

@@ -1,50 +1,53 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
-#include "backend/backend.h"
 #include "backend/cpu/kernels.h"
+#include "backend/page_layout.h"
 #include "base/memory.h"
 #include "base/numeric.h"
-#include "model/spec.h"
 
 namespace reasoning_core::cpu {
 
-inline HeadShape head_shape(const ModelSpec& spec, Precision precision) {
+inline HeadShape head_shape(const AttentionSpec& spec, KvFormat format) {
   const int padded = round_up(spec.head_dim, kPageTokens);
-  const bool int8 = precision == Precision::kInt8;
   const std::size_t elements = spec.head_dim + padded;
-  const std::size_t position_bytes = int8 ? elements + 2 * sizeof(float) : 2 * elements;
-  return {spec.head_dim, padded, spec.group_size(), int8, position_bytes * kPageTokens};
+  const std::size_t position_bytes =
+      format == KvFormat::kInt8 ? elements + 2 * sizeof(float) : 2 * elements;
+  return {.head_dim = spec.head_dim,
+          .padded_dim = padded,
+          .group = spec.group_size(),
+          .format = format,
+          .bytes = position_bytes * kPageTokens};
 }
 
-inline std::size_t page_bytes(const ModelSpec& spec, Precision precision) {
-  return round_up(head_shape(spec, precision).bytes * spec.layers * spec.kv_heads, kPageAlignment);
+inline PageLayout page_layout(const ModelSpec& spec, KvFormat format) {
+  return {spec, [=](const AttentionSpec& layer) { return head_shape(layer, format).bytes; }};
 }
 
-// The pool's memory: [slot][layer][kv head][HeadShape].
+// The memory of the pool, which is an array of slots that each hold one page's KV.
 class KvPages {
  public:
-  KvPages(const ModelSpec& spec, Precision precision, int slots)
-      : shape_(head_shape(spec, precision)),
-        kv_heads_(spec.kv_heads),
-        page_bytes_(cpu::page_bytes(spec, precision)),
-        slots_(slots),
-        memory_(page_bytes_ * slots) {}
+  KvPages(const ModelSpec& spec, KvFormat format, int slots)
+      : layout_(page_layout(spec, format)), slots_(slots), memory_(page_bytes() * slots) {
+    for (const LayerSpec& layer : spec.layers)
+      shapes_.push_back(layer.attention() ? head_shape(*layer.attention(), format) : HeadShape{});
+  }
 
-  const HeadShape& shape() const { return shape_; }
-  int kv_heads() const { return kv_heads_; }
-  std::size_t page_bytes() const { return page_bytes_; }
+  const PageLayout& layout() const { return layout_; }
+  const HeadShape& shape(int layer) const { return shapes_[layer]; }
+  std::size_t page_bytes() const { return layout_.page_bytes(); }
   int slots() const { return slots_; }
 
+  std::byte* page(Slot slot) const { return memory_.data() + slot * page_bytes(); }
   std::byte* head(Slot slot, int layer, int kv_head) const {
-    return memory_.data() + slot * page_bytes_ + (layer * kv_heads_ + kv_head) * shape_.bytes;
+    return page(slot) + layout_[layer].offset + kv_head * layout_[layer].head_bytes;
   }
 
  private:
-  HeadShape shape_;
-  int kv_heads_;
-  std::size_t page_bytes_;
+  PageLayout layout_;
+  std::vector<HeadShape> shapes_;  // [layer]
   int slots_;
   Mapping memory_;
 };

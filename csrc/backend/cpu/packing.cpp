@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/formats.h"
 #include "backend/quantise.h"
 #include "base/numeric.h"
 
@@ -14,12 +15,12 @@ namespace {
 
 constexpr int kPanelsAtOnce = 256;
 
-// Where an output's weight stands among the 2 * lanes that a panel has for one input.
+// Returns where an output's weight stands among the 2 * lanes that a panel has for one input.
 int place_in_panel(WeightFormat format, int lanes, int column) {
   return format == WeightFormat::kBf16 ? column % lanes * 2 + column / lanes : column;
 }
 
-// rows: [2 * lanes][inputs]
+// `rows` has the shape [2 * lanes][inputs]
 template <class Element>
 void transpose(const PackedMatrix& matrix, int lanes, const Element* rows, std::byte* panel) {
   constexpr int kInputsAtOnce = 64;  // So that the scattered writes stay in the first-level cache.
@@ -35,21 +36,16 @@ void transpose(const PackedMatrix& matrix, int lanes, const Element* rows, std::
   }
 }
 
-// For one output.
-std::size_t bytes_in_panel(WeightFormat format, int inputs) {
-  if (format == WeightFormat::kInt8) return inputs + ceil_div(inputs, kScaleGroup) * 2;
-  return static_cast<std::size_t>(inputs) * (format == WeightFormat::kF32 ? 4 : 2);
-}
-
-// Where an output's scale and first weight stand in an int8 panel, for the group at input `first`.
+// Returns where an output's scale and first code stand in an int8 panel, for the group of inputs
+// that starts at `first`.
 std::pair<std::size_t, std::size_t> group_offsets(int lanes, int column, int first) {
   const std::size_t width = 2 * lanes;
-  const std::size_t start = width * bytes_in_panel(WeightFormat::kInt8, first);
+  const std::size_t start = width * bytes_for_output(WeightFormat::kInt8, first);
   return {start + 2 * place_in_panel(WeightFormat::kBf16, lanes, column),
           start + 2 * width + column};
 }
 
-// rows: [2 * lanes][inputs]
+// `rows` has the shape [2 * lanes][inputs]
 void quantise(int inputs, int lanes, std::span<const float> rows, std::byte* panel) {
   for (int first = 0; first < inputs; first += kScaleGroup) {
     for (int column = 0; column < 2 * lanes; ++column) {
@@ -83,7 +79,7 @@ void dequantise(int inputs, int lanes, const std::byte* panel, int column, float
 Packer::Packer(int lanes, Precision precision, Arena& arena, ThreadPool& pool,
                std::function<void()> between_pieces)
     : lanes_(lanes),
-      quantises_(precision == Precision::kInt8),
+      precision_(precision),
       arena_(&arena),
       pool_(&pool),
       between_pieces_(std::move(between_pieces)) {}
@@ -114,25 +110,14 @@ PackedMatrix Packer::gated(const Linear& gate, const Linear& up) {
   });
 }
 
-// Without quantising, nothing is rounded.
-WeightFormat Packer::format_for(std::span<const Linear* const> parts) const {
-  const auto all_are = [&](DType dtype) {
-    return std::ranges::all_of(parts,
-                               [&](const Linear* part) { return part->weight.dtype == dtype; });
-  };
-  if (quantises_ && parts.front()->may_quantise) return WeightFormat::kInt8;
-  if (all_are(DType::kBf16)) return WeightFormat::kBf16;
-  return all_are(DType::kF16) ? WeightFormat::kF16 : WeightFormat::kF32;
-}
-
 PackedMatrix Packer::pack(std::span<const Linear* const> parts, int panels,
                           const SlicesOfPanel& slices) {
   const std::size_t width = 2 * lanes_;
   PackedMatrix matrix;
-  matrix.format = format_for(parts);
+  matrix.format = weight_format(parts, precision_);
   matrix.inputs = parts.front()->weight.columns;
   matrix.blocks = ceil_div(panels, 2);
-  matrix.panel_bytes = width * bytes_in_panel(matrix.format, matrix.inputs);
+  matrix.panel_bytes = width * bytes_for_output(matrix.format, matrix.inputs);
   float* bias = nullptr;
   if (parts.front()->bias) {
     bias = reinterpret_cast<float*>(arena_->allocate(2 * width * matrix.blocks * sizeof(float)));
@@ -159,14 +144,13 @@ void Packer::pack_panel(const PackedMatrix& matrix, std::span<const Slice> slice
     }
   }
   const std::size_t inputs = matrix.inputs;
-  const bool int8 = matrix.format == WeightFormat::kInt8;
-  if (matrix.format == WeightFormat::kF32 || int8) {
+  if (matrix.format == WeightFormat::kF32 || matrix.format == WeightFormat::kInt8) {
     std::vector<float> rows(inputs * 2 * lanes_);
     for (const Slice& slice : slices) {
       slice.part->weight.read_rows_as_floats(slice.first_row, slice.rows,
                                              &rows[slice.column * inputs]);
     }
-    if (int8) {
+    if (matrix.format == WeightFormat::kInt8) {
       quantise(matrix.inputs, lanes_, rows, panel);
     } else {
       transpose(matrix, lanes_, rows.data(), panel);

@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/thread_pool.h"
 #include "model/weights.h"
+#include "reasoning_core/options.h"
 
 namespace reasoning_core::cpu {
 
@@ -17,14 +18,13 @@ class Packer {
   Packer(int lanes, Precision precision, Arena& arena, ThreadPool& pool,
          std::function<void()> between_pieces);
 
-  bool quantises() const { return quantises_; }
-
-  // The parts' outputs, one after another.
+  // The matrix has the parts' outputs, one part after another.
   PackedMatrix stacked(std::span<const Linear* const> parts);
+  // The matrix pairs each output of the gate with that of the up projection.
   PackedMatrix gated(const Linear& gate, const Linear& up);
 
  private:
-  // Consecutive rows of one part, which land at `column` of a panel.
+  // A slice is some consecutive rows of one part, which fill a panel from `column` on.
   struct Slice {
     const Linear* part;
     int first_row, rows;
@@ -32,19 +32,18 @@ class Packer {
   };
   using SlicesOfPanel = std::function<std::vector<Slice>(int panel)>;
 
-  WeightFormat format_for(std::span<const Linear* const> parts) const;
   PackedMatrix pack(std::span<const Linear* const> parts, int panels, const SlicesOfPanel& slices);
   void pack_panel(const PackedMatrix& matrix, std::span<const Slice> slices, std::byte* panel,
                   float* bias) const;
 
   int lanes_;
-  bool quantises_;
+  Precision precision_;
   Arena* arena_;
   ThreadPool* pool_;
   std::function<void()> between_pieces_;
 };
 
-// One output's weights, which for an embedding table is one token's vector.
+// Reads back one output's weights. For an embedding table, they are one token's vector.
 void unpack_row(const PackedMatrix& matrix, int lanes, int row, float* out);
 
 }  // namespace reasoning_core::cpu

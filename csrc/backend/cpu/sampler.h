@@ -7,8 +7,8 @@
 
 namespace reasoning_core::cpu {
 
-// One thread's means of turning a row of logits into a SampleResult. Nothing is sorted but the
-// few tokens that top_k and top_logprobs keep.
+// Turns a row of logits into a SampleResult. Each thread has a sampler of its own, for its scratch
+// memory. Nothing is sorted but the few tokens that top_k and top_logprobs keep.
 class Sampler {
  public:
   Sampler(const Kernels& kernels, int vocab_size);
@@ -17,9 +17,10 @@ class Sampler {
   void run(const float* logits, const Sample& sample, SampleResult& result);
 
  private:
+  // Returns the logits after penalties, biases and the mask.
   const float* adjusted(const float* logits, const Sample& sample);
   Token draw(float total_weight, const Sample& sample);
-  // Leaves the `count` largest in best_, in no order. Lower ids win ties.
+  // Leaves the `count` largest values in best_, in no order. Lower ids win ties.
   void select_best(const float* values, int count);
 
   const Kernels* kernels_;

@@ -7,22 +7,25 @@
 
 namespace reasoning_core::cuda {
 
-Attention::Attention(const ModelSpec& spec, std::size_t wave_bytes)
-    : heads_(heads_of(spec)),
-      padded_dim_(padded_dim(spec)),
-      row_bytes_(sizeof(Half) * spec.heads * padded_dim_),
-      wave_rows_(static_cast<int>(wave_bytes / row_bytes_)) {}
+Attention::Attention(const ModelSpec& spec, std::size_t wave_bytes) {
+  for (const AttentionSpec* layer : spec.attentions()) {
+    most_heads_ = std::max(most_heads_, layer->heads);
+    largest_group_ = std::max(largest_group_, layer->group_size());
+    row_width_ = std::max<std::size_t>(row_width_, layer->heads * padded_dim(*layer));
+  }
+  wave_rows_ = static_cast<int>(wave_bytes / (sizeof(Half) * row_width_));
+}
 
 TaskLimits Attention::task_limits() const {
-  return {.rows = std::max(1, kTileQueries / heads_.group()), .visits = kTaskVisits};
+  return {.rows = std::max(1, kTileQueries / largest_group_), .visits = kTaskVisits};
 }
 
 void Attention::reserve(int rows) {
   wave_rows_ = std::max(wave_rows_, rows);
-  queries_.grow_to(rows * row_bytes_);
-  span_values_.grow_to(wave_rows_ * row_bytes_);
-  span_weights_.grow_to(sizeof(SpanWeight) * wave_rows_ * heads_.queries);
-  fold_states_.grow_to(sizeof(FoldState) * rows * heads_.queries * (padded_dim_ / 4));
+  queries_.grow_to(sizeof(Half) * rows * row_width_);
+  span_values_.grow_to(sizeof(Half) * wave_rows_ * row_width_);
+  span_weights_.grow_to(sizeof(SpanWeight) * wave_rows_ * most_heads_);
+  fold_states_.grow_to(sizeof(FoldState) * rows * (row_width_ / 4));
 }
 
 void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded) {
@@ -43,8 +46,8 @@ void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& u
   uploaded.visits = io.add(plan.visits);
 }
 
-void Attention::run(const Uploaded& plan, const StepIo& io, const LayerPages& pages, Rows<Half> out,
-                    LaunchQueue& queue) const {
+void Attention::run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
+                    Rows<Half> out, LaunchQueue& queue) const {
   const auto* queries = io.uploaded<AttentionPlan::Query>(plan.queries);
   const int spans = count_of(plan.span_starts) - 1;
   const int spans_in_wave = wave_rows_ / plan.rows;
@@ -59,14 +62,14 @@ void Attention::run(const Uploaded& plan, const StepIo& io, const LayerPages& pa
                .queries = queries,
                .q = queries_.data<Half>(),
                .wave = wave,
-               .heads = heads_,
+               .heads = heads,
                .task_count = plan.span_starts[end] - plan.span_starts[first]}));
     queue.add(launch_of(FoldSpans{.queries = queries,
                                   .wave = wave,
                                   .states = fold_states_.data<FoldState>(),
                                   .out = out,
-                                  .heads = heads_,
-                                  .padded_dim = padded_dim_,
+                                  .heads = heads,
+                                  .padded_dim = pages.padded_dim,
                                   .query_count = plan.rows}));
   }
 }

@@ -14,30 +14,34 @@ namespace reasoning_core::cuda {
 // memory does not grow with the context.
 class Attention {
  public:
-  // A plan as a step uploads it, with its tasks in the order of their spans.
+  // This says where a plan is in the step's upload. Its tasks are in the order of their spans.
   struct Uploaded {
     WordRange queries, tasks, visits;
     int rows = 0;
-    std::vector<int> span_starts;  // [span], and one more: its first task.
+    // This has the first task of each span, and then the number of tasks.
+    std::vector<int> span_starts;
   };
 
-  // `wave_bytes` is what the spans of one wave may take, unless one span needs more.
+  // The spans of one wave may take `wave_bytes`, unless a single span needs more.
   Attention(const ModelSpec& spec, std::size_t wave_bytes);
 
   TaskLimits task_limits() const;
   void reserve(int rows);
-  // Where RopeAndKv puts them.
+  // The RopeAndKv kernel writes a layer's queries here.
   Half* queries() const { return queries_.data<Half>(); }
 
   void add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded);
-  void run(const Uploaded& plan, const StepIo& io, const LayerPages& pages, Rows<Half> out,
-           LaunchQueue& queue) const;
+  void run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
+           Rows<Half> out, LaunchQueue& queue) const;
 
  private:
-  Heads heads_;
-  int padded_dim_;
-  std::size_t row_bytes_;  // Of one row's heads, in f16.
-  int wave_rows_;          // Rows times spans.
+  // The plan and the memory serve every layer, so these three are the largest of any layer. A
+  // row's width counts the padded dimensions of all its query heads.
+  int most_heads_ = 1;
+  int largest_group_ = 1;
+  std::size_t row_width_ = 1;
+  // A wave's rows times its spans may not exceed this.
+  int wave_rows_;
   std::vector<AttentionPlan::Task> by_span_;
   std::vector<int> next_in_span_;
   DeviceMemory queries_, span_values_, span_weights_, fold_states_;

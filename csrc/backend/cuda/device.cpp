@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/device.h"
+#include "backend/formats.h"
 #include "backend/pool_size.h"
 #include "base/fail.h"
 #include "base/machine.h"
@@ -9,14 +11,14 @@
 namespace reasoning_core::cuda {
 namespace {
 
-// Raise it with any change to the order or the rounding of the arithmetic.
+// Raise this with any change to the order or the rounding of the arithmetic.
 constexpr int kKernelVersion = 1;
-// Enough rows to reach the arithmetic's peak, and few enough to keep the runs beside them smooth.
+// These rows are enough to reach the arithmetic's peak, and few enough to keep decoding smooth.
 constexpr int kPrefillChunk = 1024;
 constexpr int kFreeRows = 128;
 constexpr std::size_t kWaveBytes = std::size_t{128} << 20;
 
-// A stream of its own, so that its copies run beside the steps and the other direction's.
+// A copier has a stream of its own, so that it works beside the steps and the other copier.
 class StreamCopier final : public PageCopier {
  public:
   StreamCopier(const KvPages& pages, int ordinal) : pages_(&pages), ordinal_(ordinal) {}
@@ -44,6 +46,8 @@ class StreamCopier final : public PageCopier {
 
 }  // namespace
 
+static_assert(Device<CudaDevice>);
+
 DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options) {
   return {.gpu = gpu,
           .threads = options.threads.value_or(read_machine_limits().threads()),
@@ -65,12 +69,14 @@ CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
       settings_(settings),
       packer_(std::in_place, settings.weights, settings.threads, stream_, weights_,
               settings.while_loading),
-      frequencies_(packer_->vector(spec.rope.frequencies)),
-      pages_(spec, settings.kv_dtype),
+      ropes_(spec),
+      pages_(spec, kv_format(settings.kv_dtype)),
       io_(stream_),
       queue_(stream_),
       attention_(spec, settings.wave_bytes),
-      sampler_(spec.vocab_size) {}
+      sampler_(spec.vocab_size) {
+  for (const Rope& rope : ropes_.distinct) frequencies_.push_back(load_vector(rope.frequencies));
+}
 
 // A step may have been abandoned on its way.
 CudaDevice::~CudaDevice() { cudaStreamSynchronize(stream_.get()); }
@@ -79,9 +85,8 @@ BackendInfo CudaDevice::info() const {
   std::size_t weight_bytes = 0;
   for (const DeviceMemory& memory : weights_) weight_bytes += memory.size();
   return {.device = concat("cuda:", settings_.gpu.ordinal),
-          .arithmetic_id = concat("cuda-", settings_.gpu.arithmetic,
-                                  settings_.weights == Precision::kInt8 ? "-int8" : "",
-                                  pages_.int8() ? "-kv_int8" : "-kv_f16", "-v", kKernelVersion),
+          .arithmetic_id = arithmetic_id("cuda-" + settings_.gpu.arithmetic, settings_.weights,
+                                         pages_.format(), kKernelVersion),
           .threads = 1,
           .prefill_chunk = kPrefillChunk,
           .free_rows = kFreeRows,
@@ -100,14 +105,12 @@ PackedMatrix CudaDevice::load_gated(const Linear& gate, const Linear& up) {
   return packer_->gated(gate, up);
 }
 
-CudaDevice::Vector CudaDevice::load_vector(const Tensor& tensor) {
-  std::vector<float> values(tensor.columns);
-  tensor.read_rows_as_floats(0, 1, values.data());
+CudaDevice::Vector CudaDevice::load_vector(std::vector<float> values) {
   return packer_->vector(std::move(values));
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
-// It comes last, so that it is sized from what is really left.
+// The pool comes last, so that it is sized from what is really left.
 void CudaDevice::allocate_pool() {
   attention_.reserve(settings_.step_rows);
   sampler_.reserve(settings_.step_rows, stream_);
@@ -166,9 +169,20 @@ void CudaDevice::upload_step() {
   upload_moves();
   const WordRange copies = io_.add(step.copies);
   io_.upload();
-  if (step.copies.empty()) return;
-  queue_.add(
-      launch_of(CopyPages{pages_.layer(0), io_.uploaded<PageCopy>(copies), count_of(step.copies)}));
+  if (!step.copies.empty()) copy_pages(copies);
+}
+
+// The kernel needs to know a head's size, so it is launched for each stretch of layers that agree.
+void CudaDevice::copy_pages(WordRange copies) {
+  for (int layer = 0; layer < spec_.layer_count();) {
+    CopyPages job{.pages = pages_.layer(layer),
+                  .bytes = 0,
+                  .copies = io_.uploaded<PageCopy>(copies),
+                  .count = count_of(plan_->step->copies)};
+    while (layer < spec_.layer_count() && pages_.layer(layer).padded_dim == job.pages.padded_dim)
+      job.bytes += pages_.layout()[layer++].bytes();
+    if (job.bytes > 0) queue_.add(launch_of(job));
+  }
   queue_.launch_each();
 }
 
@@ -210,10 +224,10 @@ StepResult& CudaDevice::finish() {
   return result_;
 }
 
-void CudaDevice::embed(const Matrix& table, Buffer& out) {
+void CudaDevice::embed(const Matrix& table, float multiplier, Buffer& out) {
   if (rows_.empty()) return;
   queue_.add(launch_of(Embed{table, io_.uploaded<DeviceRow>(uploaded_rows_), out.rows(),
-                             count_of(rows_), spec_.hidden_size}));
+                             count_of(rows_), spec_.hidden_size, multiplier}));
 }
 
 template <class Element>
@@ -230,7 +244,7 @@ void CudaDevice::move_inputs(BufferOf<Element>& out) {
 
 void CudaDevice::read_inputs(Buffer& out) { move_inputs(out); }
 
-// No norm bounds them either.
+// No norm bounds the features, so they get the same headroom as SwiGLU's output.
 void CudaDevice::read_inputs(Operand& out) {
   out.scale = kSwigluHeadroom;
   move_inputs(out);
@@ -241,26 +255,29 @@ void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, 
       RmsNorm{in.read(first), weight, out.rows(), rows, spec_.hidden_size, spec_.norm_epsilon}));
 }
 
-void CudaDevice::multiply(Epilogue epilogue, const Operand& in, int rows, const Matrix& matrix,
-                          Rows<float> out, Rows<Half> hidden) {
+void CudaDevice::multiply(Epilogue epilogue, float multiplier, const Operand& in, int rows,
+                          const Matrix& matrix, Rows<float> out, Rows<Half> hidden) {
   queue_.add(launch_of(Matmul{matrix, in.read(), out, hidden, epilogue, rows, in.scale,
-                              settings_.gpu.multiprocessors}));
+                              settings_.gpu.multiprocessors, multiplier}));
 }
 
 void CudaDevice::matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out) {
-  multiply(Epilogue::kStore, in, rows, matrix, out.rows(), {});
+  multiply(Epilogue::kStore, 1, in, rows, matrix, out.rows(), {});
 }
 
-void CudaDevice::matmul_add(const Operand& in, int rows, const Matrix& matrix, Buffer& out) {
-  multiply(Epilogue::kAdd, in, rows, matrix, out.rows(), {});
+void CudaDevice::matmul_add(const Operand& in, int rows, const Matrix& matrix, float multiplier,
+                            Buffer& out) {
+  multiply(Epilogue::kAdd, multiplier, in, rows, matrix, out.rows(), {});
 }
 
 void CudaDevice::matmul_swiglu(const Operand& in, int rows, const Matrix& gated, Operand& out) {
   out.scale = kSwigluHeadroom;
-  multiply(Epilogue::kSwiglu, in, rows, gated, {}, out.rows());
+  multiply(Epilogue::kSwiglu, 1, in, rows, gated, {}, out.rows());
 }
 
 void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
+  const auto& spec = std::get<AttentionSpec>(spec_.layers[layer].mixer);
+  const std::optional<Rope>& rope = spec.rope;
   queue_.add(
       launch_of(RopeAndKv{.pages = pages_.layer(layer),
                           .rows = io_.uploaded<DeviceRow>(uploaded_rows_),
@@ -269,16 +286,19 @@ void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm
                           .queries = attention_.queries(),
                           .query_norm = query_norm,
                           .key_norm = key_norm,
-                          .frequencies = spec_.layer_has_rope[layer] ? frequencies_ : nullptr,
-                          .heads = heads_of(spec_),
+                          .frequencies = rope ? frequencies_[ropes_.of_layer[layer]] : nullptr,
+                          .heads = heads_of(spec),
                           .row_count = count_of(rows_),
-                          .magnitude = spec_.rope.magnitude,
+                          .rotated_pairs = rope ? count_of(rope->frequencies) : spec.head_dim / 2,
+                          .magnitude = rope ? rope->magnitude : 1,
+                          .query_multiplier = spec.query_multiplier,
                           .epsilon = spec_.norm_epsilon}));
 }
 
 void CudaDevice::attend(int layer, const AttentionPlan& plan, const Buffer& /*qkv*/, Operand& out) {
   attention_.run(plan.queries.size() == rows_.size() ? for_all_ : for_outputs_, io_,
-                 pages_.layer(layer), out.rows(), queue_);
+                 heads_of(std::get<AttentionSpec>(spec_.layers[layer].mixer)), pages_.layer(layer),
+                 out.rows(), queue_);
 }
 
 void CudaDevice::tap(int layer, const Buffer& residual) {

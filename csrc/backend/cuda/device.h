@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <optional>
 #include <vector>
@@ -11,14 +12,19 @@
 #include "backend/cuda/kv_pages.h"
 #include "backend/cuda/packing.h"
 #include "backend/cuda/sampler.h"
+#include "backend/rope_table.h"
 
 namespace reasoning_core::cuda {
 
+// The engine's options, once the defaults that do not depend on free memory have been resolved.
 struct DeviceSettings {
   Gpu gpu;
-  int threads;    // For loading.
-  int step_rows;  // Memory for steps of this many rows is taken before the pool's.
-  int batch;      // Steps of up to this many rows, all with outputs, go as graphs.
+  // These threads pack the weights while the model loads.
+  int threads;
+  // The memory for a step of this many rows is taken before the pool's.
+  int step_rows;
+  // A step of up to this many rows, all with outputs, is launched as a graph.
+  int batch;
   std::size_t wave_bytes;
   std::optional<std::size_t> kv_cache_bytes;
   std::optional<std::size_t> host_cache_bytes;
@@ -32,7 +38,7 @@ struct DeviceSettings {
 
 DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options);
 
-// The operations that Transformer is written over, which CpuDevice documents. Here they are only
+// The Device of backend/device.h, which documents these operations. Here they are only
 // queued, until submit(). The settings' GPU must be the current one while the model loads.
 class CudaDevice {
  public:
@@ -54,9 +60,8 @@ class CudaDevice {
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);
-  Vector load_vector(const Tensor& tensor);
-  template <class ReserveBuffers>
-  void finish_loading(const ReserveBuffers& reserve_buffers) {
+  Vector load_vector(std::vector<float> values);
+  void finish_loading(const std::function<void(int, int)>& reserve_buffers) {
     reserve_buffers(settings_.step_rows, settings_.step_rows);
     allocate_pool();
   }
@@ -70,12 +75,12 @@ class CudaDevice {
   void submit();
   StepResult& finish();
 
-  void embed(const Matrix& table, Buffer& out);
+  void embed(const Matrix& table, float multiplier, Buffer& out);
   void read_inputs(Buffer& out);
   void read_inputs(Operand& out);
   void rms_norm(const Buffer& in, int first, int rows, Vector weight, Operand& out);
   void matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out);
-  void matmul_add(const Operand& in, int rows, const Matrix& matrix, Buffer& out);
+  void matmul_add(const Operand& in, int rows, const Matrix& matrix, float multiplier, Buffer& out);
   void matmul_swiglu(const Operand& in, int rows, const Matrix& gated, Operand& out);
   void rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv);
   void attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Operand& out);
@@ -87,17 +92,20 @@ class CudaDevice {
   void allocate_pool();
   void upload_step();
   void upload_moves();
+  void copy_pages(WordRange copies);
   template <class Element>
   void move_inputs(BufferOf<Element>& out);
-  void multiply(Epilogue epilogue, const Operand& in, int rows, const Matrix& matrix,
-                Rows<float> out, Rows<Half> hidden);
+  void multiply(Epilogue epilogue, float multiplier, const Operand& in, int rows,
+                const Matrix& matrix, Rows<float> out, Rows<Half> hidden);
 
   ModelSpec spec_;
   DeviceSettings settings_;
   Stream stream_;
   std::vector<DeviceMemory> weights_;
-  std::optional<Packer> packer_;  // Only while loading.
-  Vector frequencies_;
+  // The packer exists only while the model loads.
+  std::optional<Packer> packer_;
+  RopeTable ropes_;
+  std::vector<Vector> frequencies_;  // [distinct RoPE]
   KvPages pages_;
   int host_pages_ = 0;
   StepIo io_;
@@ -109,8 +117,10 @@ class CudaDevice {
   std::vector<DeviceRow> rows_;
   WordRange uploaded_rows_{}, uploaded_slots_{}, uploaded_inputs_{}, uploaded_moves_{};
   Attention::Uploaded for_all_, for_outputs_;
-  std::vector<RowMove> moves_;  // The taps, by layer, and then the inputs.
-  int tap_answers_ = 0;         // The first word in the download.
+  // This has the moves for the taps, sorted by layer, and then those for the step's inputs.
+  std::vector<RowMove> moves_;
+  // The tapped hidden states start at this word of the download.
+  int tap_answers_ = 0;
   StepResult result_;
 };
 

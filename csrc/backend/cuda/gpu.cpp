@@ -1,7 +1,7 @@
 #include "backend/cuda/gpu.h"
 
 #include "backend/cuda/device.h"
-#include "backend/transformer.h"
+#include "backend/layers/load_model.h"
 #include "base/fail.h"
 #include "base/memory.h"
 
@@ -41,12 +41,11 @@ Gpu describe(int ordinal, const cudaDeviceProp& properties) {
           properties.totalGlobalMem};
 }
 
-// So that a model that cannot fit is refused before it is read.
+// A model that cannot fit is refused before it is read.
 void check_fits(const Gpu& gpu, const Weights& weights, Precision precision) {
   std::size_t needed = 0;
-  for (const Tensor* matrix : weights.matrices()) {
-    needed += packed_bytes(matrix->rows, matrix->columns, precision);
-  }
+  for (const Tensor& matrix : weights.inventory.matrices)
+    needed += packed_bytes(matrix.rows, matrix.columns, precision);
   if (needed <= free_memory()) return;
   fail(ErrorCode::kCapacity, "the weights need ", format_bytes(needed), ", but the ", gpu.name,
        " has ", format_bytes(free_memory()),
@@ -76,14 +75,14 @@ std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, con
     fail(ErrorCode::kDevice, "the ", gpu.name, " is sm_", gpu.capability,
          ", and the kernels need sm_", kOldestCapability, " or later");
   }
-  if (spec.head_dim > kLargestHead) {
-    fail(ErrorCode::kDevice, "the model's head size is ", spec.head_dim, ", and the kernels take ",
-         kLargestHead, " at most");
+  for (const AttentionSpec* attention : spec.attentions()) {
+    if (attention->head_dim <= kLargestHead) continue;
+    fail(ErrorCode::kDevice, "the model's head size is ", attention->head_dim,
+         ", and the kernels take ", kLargestHead, " at most");
   }
   const CurrentGpu current(gpu.ordinal);
   check_fits(gpu, weights, options.weights);
-  return std::make_unique<Transformer<CudaDevice>>(
-      std::make_unique<CudaDevice>(spec, settle_device(gpu, options)), spec, weights);
+  return load_model(std::make_unique<CudaDevice>(spec, settle_device(gpu, options)), spec, weights);
 }
 
 }  // namespace reasoning_core::cuda

@@ -14,16 +14,20 @@ namespace reasoning_core::cuda {
 struct Gpu {
   int ordinal = 0;
   std::string name;
-  int capability = 0;      // 80 for sm_80.
-  std::string arithmetic;  // Its part of the arithmetic id.
+  // This is the compute capability, such as 80 for sm_80.
+  int capability = 0;
+  // This is the part of the arithmetic id that names the GPU and the compiler.
+  std::string arithmetic;
   int multiprocessors = 0;
   std::size_t memory_bytes = 0;
 };
 
+// The GPUs that the driver offers or, if there are none, the reason.
 struct Survey {
   std::vector<Gpu> gpus;
   std::string why_none;
-  bool surprising = false;  // There is none, though the machine seems to have one.
+  // This is true if no GPU can be used although the machine seems to have one.
+  bool surprising = false;
 };
 
 Survey survey_gpus();

@@ -7,14 +7,16 @@
 #include "backend/attention_plan.h"
 #include "backend/cuda/launch.h"
 #include "backend/cuda/layout.h"
+#include "backend/sampling.h"
 
 namespace reasoning_core::cuda {
 
-// A Row of the step, with its page looked up.
+// A Row of the step, as the kernels see it.
 struct DeviceRow {
   Token token;
   int position;
-  int first_slot, end_slot;  // Where its KV goes, in RopeAndKv::slots.
+  // The row's KV goes to the slots in this range of RopeAndKv::slots.
+  int first_slot, end_slot;
 };
 
 struct Embed {
@@ -23,12 +25,14 @@ struct Embed {
   Rows<float> out;
   int row_count;
   int size;
+  double multiplier;
 };
 Launch launch_of(const Embed& arguments);
 
 struct RmsNorm {
   Rows<const float> in;
-  const float* weight;  // Padded like a row.
+  // The weights are padded with zeros, like a row.
+  const float* weight;
   Rows<Half> out;
   int rows;
   int size;
@@ -60,33 +64,47 @@ constexpr float kSwigluHeadroom = 16;
 struct Matmul {
   PackedMatrix matrix;
   Rows<const Half> in;
-  Rows<float> out;    // For kStore and kAdd.
-  Rows<Half> hidden;  // For kSwiglu.
+  // kStore and kAdd write to `out`, and kSwiglu writes to `hidden`.
+  Rows<float> out;
+  Rows<Half> hidden;
   Epilogue epilogue;
   int rows;
-  float in_scale;       // What `in` has to be multiplied by.
-  int multiprocessors;  // It chooses the shape of the tiles, which changes no result.
+  // The true inputs are this many times the stored ones.
+  float in_scale;
+  // The number of multiprocessors chooses the shape of the tiles, which changes no result.
+  int multiprocessors;
+  // kAdd multiplies the product by this first.
+  double multiplier = 1;
 };
 Launch launch_of(const Matmul& arguments);
 
+// Normalises and rotates the queries and the keys, and stores the keys and values in their pages.
 struct RopeAndKv {
   LayerPages pages;
   const DeviceRow* rows;
   const Slot* slots;
   Rows<const float> qkv;
-  Half* queries;             // Out: [row][head][padded_dim].
-  const float* query_norm;   // Null if the family has none.
-  const float* key_norm;     // The same.
-  const float* frequencies;  // Null in a layer without RoPE.
+  // The kernel writes the queries here: [row][head][padded_dim].
+  Half* queries;
+  // The norms are null in a layer that has none, and so are the frequencies.
+  const float* query_norm;
+  const float* key_norm;
+  const float* frequencies;
   Heads heads;
   int row_count;
+  // A layer without RoPE gives half of its head's dimensions here.
+  int rotated_pairs;
   float magnitude;
+  float query_multiplier = 1;
   float epsilon;
 };
 Launch launch_of(const RopeAndKv& arguments);
 
+// Makes the step's page copies for some consecutive layers, whose heads have one padded size.
 struct CopyPages {
-  LayerPages pages;  // Layer 0's.
+  // These are the first layer's pages, and the layers' shares take `bytes` together.
+  LayerPages pages;
+  std::size_t bytes;
   const PageCopy* copies;
   std::int64_t count;
 };
@@ -96,13 +114,15 @@ Launch launch_of(const CopyPages& arguments);
 constexpr int kTileQueries = 64;
 constexpr int kTaskVisits = 2 * kSpanPages;
 
-// One query's softmax over one span, beside its values, which are divided by `weight` already.
+// This describes one query's softmax over one span. The span's values are stored apart, and are
+// divided by `weight` already.
 struct alignas(8) SpanWeight {
-  float peak;  // In base 2.
+  // This is the largest score, as a power of 2.
+  float peak;
   float weight;
 };
 
-// What a run of consecutive spans gives: [plan's query][span - first_span][head].
+// A wave has the results of some consecutive spans: [plan's query][span - first_span][head].
 struct Wave {
   Half* values;  // [...][padded_dim]
   SpanWeight* weights;
@@ -112,7 +132,8 @@ struct Wave {
 
 struct Attend {
   LayerPages pages;
-  const AttentionPlan::Task* tasks;  // The wave's.
+  // These are the tasks of the wave.
+  const AttentionPlan::Task* tasks;
   const AttentionPlan::Visit* visits;
   const AttentionPlan::Query* queries;
   const Half* q;  // [row][head][padded_dim]
@@ -122,45 +143,49 @@ struct Attend {
 };
 Launch launch_of(const Attend& arguments);
 
-// The spans so far, for four dimensions of one query.
+// This is the fold of the spans so far, for four dimensions of one query.
 struct FoldState {
   float values[4];
   SpanWeight total;
 };
 
+// Folds a wave's spans, in order, into each query's total.
 struct FoldSpans {
   const AttentionPlan::Query* queries;
   Wave wave;
-  FoldState* states;  // [plan's query][head][padded_dim / 4], between waves.
-  Rows<Half> out;     // A query's row is written by the wave that holds its last span.
+  // The totals wait here between waves: [plan's query][head][padded_dim / 4].
+  FoldState* states;
+  // A query's row is written by the wave that holds its last span.
+  Rows<Half> out;
   Heads heads;
   int padded_dim;
   std::int64_t query_count;
 };
 Launch launch_of(const FoldSpans& arguments);
 
-// Part of the step's upload, in words.
+// A range of the step's upload, which is counted in 32-bit words.
 struct WordRange {
   int first;
   int count;
 };
 
-// A Sample. Its answer is a TokenLogprob, then `top_logprobs` more in any order, then perhaps the
-// whole distribution, and then perhaps its entropy.
+// A Sample, as the kernel sees it. Its answer is a TokenLogprob, then `top_logprobs` more in any
+// order, then the whole distribution if that was asked for, and then the entropy if that was.
 struct SampleRequest {
   std::uint64_t noise_key;
-  int row;  // In the plan.
+  // This is a row of the plan, and not of the step.
+  int row;
   Token forced;
-  float temperature, top_p, min_p;
-  int top_k;
-  float repetition_penalty, presence_penalty, frequency_penalty;
-  WordRange seen;     // Of TokenCount.
-  WordRange bias;     // Of TokenLogprob.
-  WordRange allowed;  // Of bits.
+  SamplingNumbers options;
+  // These ranges hold TokenCounts, TokenLogprobs and a bit for each token.
+  WordRange seen;
+  WordRange bias;
+  WordRange allowed;
   int top_logprobs;
   int all_logprobs;
   int entropy;
-  int answer;  // Its first word in the step's download.
+  // The answer starts at this word of the step's download.
+  int answer;
 };
 
 // So many samples are drawn at once, and each needs scratch for the whole vocabulary.
@@ -174,7 +199,8 @@ struct DrawSamples {
   Rows<float> scores;    // [block]
   Rows<int> candidates;  // [block]
   int request_count;
-  int first_row;  // The row of the plan that logits[0] belongs to.
+  // The first row of `logits` belongs to this row of the plan.
+  int first_row;
   std::int64_t vocab_size;
 };
 Launch launch_of(const DrawSamples& arguments);
@@ -182,15 +208,17 @@ Launch launch_of(const DrawSamples& arguments);
 // A Sample's place in its draft tree.
 struct DraftLink {
   int parent, first_child, next_sibling;
-  Token guess;  // Its row's token.
-  int answer;   // As in SampleRequest.
+  // The guess is the token of the sample's row, and `answer` is as in its SampleRequest.
+  Token guess;
+  int answer;
 };
 
 // Walks each tree from its root, for as long as a child guessed the token that was drawn.
 struct AcceptDrafts {
   const DraftLink* links;  // [sample]
   const Word* download;
-  int* next;  // Out: [sample], for those on an accepted path.
+  // The kernel writes SampleResult::next here, for each sample on an accepted path.
+  int* next;
   std::int64_t sample_count;
 };
 Launch launch_of(const AcceptDrafts& arguments);

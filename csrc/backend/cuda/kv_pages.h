@@ -1,52 +1,59 @@
 #pragma once
 
-#include "backend/backend.h"
+#include <optional>
+#include <vector>
+
 #include "backend/cuda/layout.h"
 #include "backend/cuda/runtime.h"
-#include "base/numeric.h"
-#include "model/spec.h"
+#include "backend/page_layout.h"
 
 namespace reasoning_core::cuda {
 
-inline int padded_dim(const ModelSpec& spec) { return spec.head_dim <= 64 ? 64 : kLargestHead; }
-inline Heads heads_of(const ModelSpec& spec) { return {spec.heads, spec.kv_heads, spec.head_dim}; }
+inline int padded_dim(const AttentionSpec& spec) { return spec.head_dim <= 64 ? 64 : kLargestHead; }
+inline Heads heads_of(const AttentionSpec& spec) {
+  return {.queries = spec.heads, .kv = spec.kv_heads, .dim = spec.head_dim};
+}
 
-// The pool's memory. It is never cleared: no kernel reads a position that was not written.
+// The memory of the pool, on the GPU and on the host. It is never cleared, since no kernel reads a
+// position that was not written.
 class KvPages {
  public:
-  KvPages(const ModelSpec& spec, Precision precision)
-      : padded_dim_(padded_dim(spec)),
-        int8_(precision == Precision::kInt8),
-        layer_bytes_(std::size_t{1} * spec.kv_heads * head_bytes(padded_dim_, int8_)),
-        page_bytes_(round_up(layer_bytes_ * spec.layers, kPageAlignment)) {}
+  KvPages(const ModelSpec& spec, KvFormat format)
+      : format_(format), layout_(spec, [=](const AttentionSpec& attention) {
+          return head_bytes(padded_dim(attention), format);
+        }) {
+    for (const LayerSpec& layer : spec.layers)
+      padded_dims_.push_back(layer.attention() ? padded_dim(*layer.attention()) : 0);
+  }
 
-  void allocate(int slots) { memory_ = DeviceMemory(page_bytes_ * slots); }
+  void allocate(int slots) { memory_ = DeviceMemory(page_bytes() * slots); }
   void allocate_on_host(int slots, std::optional<int> numa_node) {
-    host_.allocate(page_bytes_ * slots, numa_node);
+    host_.allocate(page_bytes() * slots, numa_node);
   }
 
-  bool int8() const { return int8_; }
-  std::size_t page_bytes() const { return page_bytes_; }
-  int slots() const { return static_cast<int>(memory_.size() / page_bytes_); }
+  KvFormat format() const { return format_; }
+  const PageLayout& layout() const { return layout_; }
+  std::size_t page_bytes() const { return layout_.page_bytes(); }
+  // This counts the slots on the GPU. Those on the host are numbered after them.
+  int slots() const { return static_cast<int>(memory_.size() / page_bytes()); }
   LayerPages layer(int index) const {
-    const std::size_t offset = index * layer_bytes_;
-    return {memory_.data() + offset,
-            host_.on_gpu() ? host_.on_gpu() + offset : nullptr,
-            page_bytes_,
-            slots(),
-            static_cast<std::int16_t>(padded_dim_),
-            static_cast<std::int16_t>(int8_)};
+    const std::size_t offset = layout_[index].offset;
+    return {.data = memory_.data() + offset,
+            .host_data = host_.on_gpu() ? host_.on_gpu() + offset : nullptr,
+            .page_bytes = page_bytes(),
+            .device_slots = slots(),
+            .padded_dim = static_cast<std::int16_t>(padded_dims_[index]),
+            .format = format_};
   }
-  std::byte* device_address(Slot slot) const { return memory_.data() + slot * page_bytes_; }
+  std::byte* device_address(Slot slot) const { return memory_.data() + slot * page_bytes(); }
   std::byte* host_address(Slot slot) const {
-    return slot < slots() ? nullptr : host_.data() + (slot - slots()) * page_bytes_;
+    return slot < slots() ? nullptr : host_.data() + (slot - slots()) * page_bytes();
   }
 
  private:
-  int padded_dim_;
-  bool int8_;
-  std::size_t layer_bytes_;
-  std::size_t page_bytes_;
+  KvFormat format_;
+  PageLayout layout_;
+  std::vector<int> padded_dims_;  // [layer]
   DeviceMemory memory_;
   MappedMemory host_;
 };

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "backend/formats.h"
 #include "backend/quantise.h"
 #include "base/fail.h"
 #include "base/numeric.h"
@@ -23,15 +24,16 @@ void check_range(std::span<const float> weights) {
        "GPU computes. The checkpoint may be damaged; if it is not, use device=\"cpu\".");
 }
 
-void pack_halves(const float* weights, int output, std::byte* group) {
+void narrow_group(const float* weights, int output, std::byte* group) {
   Half halves[kGroupInputs];
   std::transform(weights, weights + kGroupInputs, halves, float_to_f16);
   for (int input = 0; input < kGroupInputs; input += 2) {
-    std::memcpy(group + 2 * weight_place(false, output, input), &halves[input], sizeof(Word));
+    std::memcpy(group + 2 * weight_place(WeightFormat::kF16, output, input), &halves[input],
+                sizeof(Word));
   }
 }
 
-void quantise(const float* weights, int output, std::byte* group) {
+void quantise_group(const float* weights, int output, std::byte* group) {
   const float wanted = bf16_to_float(group_scale({weights, kGroupInputs}));
   Half scale = float_to_f16(wanted);
   if (f16_to_float(scale) < wanted) ++scale;  // Only a tiny one loses bits.
@@ -39,21 +41,24 @@ void quantise(const float* weights, int output, std::byte* group) {
   const float inverse = 1 / f16_to_float(scale);
   for (int input = 0; input < kGroupInputs; ++input) {
     const int level = nearest_int8(weights[input] * inverse) + kInt8Bias;
-    group[weight_place(true, output, input)] = static_cast<std::byte>(level);
+    group[weight_place(WeightFormat::kInt8, output, input)] = static_cast<std::byte>(level);
   }
 }
+
+// Tensor cores multiply float16, so that is the format of every matrix that is not quantised.
+WeightFormat format_on_gpu(Precision precision) { return weight_format(DType::kF16, precision); }
 
 }  // namespace
 
 std::size_t packed_bytes(int outputs, int inputs, Precision precision) {
   const std::size_t panels = round_up(outputs, kMatrixPadding) / kPanelOutputs;
   return panels * (round_up(inputs, kMatrixPadding) / kGroupInputs) *
-         group_bytes(precision == Precision::kInt8);
+         group_bytes(format_on_gpu(precision));
 }
 
 Packer::Packer(Precision precision, int threads, const Stream& stream,
                std::vector<DeviceMemory>& kept, std::function<void()> between_pieces)
-    : int8_(precision == Precision::kInt8),
+    : precision_(precision),
       pool_(threads),
       stream_(&stream),
       kept_(&kept),
@@ -84,14 +89,15 @@ PackedMatrix Packer::gated(const Linear& gate, const Linear& up) {
 
 PackedMatrix Packer::pack(std::vector<Source> sources, int outputs) {
   const int inputs = sources.front().part->weight.columns;
-  const bool int8 = int8_ && sources.front().part->may_quantise;
+  const WeightFormat format =
+      format_on_gpu(sources.front().part->may_quantise ? precision_ : Precision::kAuto);
   sources.resize(round_up(count_of(sources), kMatrixPadding));
   PackedMatrix matrix{.bias = pack_bias(sources),
                       .outputs = outputs,
                       .panels = count_of(sources) / kPanelOutputs,
                       .groups = round_up(inputs, kMatrixPadding) / kGroupInputs,
-                      .int8 = int8 ? 1 : 0};
-  const std::size_t panel_bytes = std::size_t{1} * matrix.groups * group_bytes(int8);
+                      .format = format};
+  const std::size_t panel_bytes = std::size_t{1} * matrix.groups * group_bytes(format);
   std::byte* data = kept_->emplace_back(matrix.panels * panel_bytes).data();
   matrix.data = data;
   const int at_once = static_cast<int>(ceil_div(kPieceBytes, panel_bytes));
@@ -100,14 +106,16 @@ PackedMatrix Packer::pack(std::vector<Source> sources, int outputs) {
     send(data + first * panel_bytes, panels * panel_bytes, [&](std::byte* piece) {
       pool_.run(panels, [&](int panel, int /*thread*/) {
         pack_panel(std::span(sources).subspan((first + panel) * kPanelOutputs, kPanelOutputs),
-                   inputs, int8, piece + panel * panel_bytes);
+                   inputs, format, piece + panel * panel_bytes);
       });
     });
   }
   return matrix;
 }
 
-void Packer::pack_panel(std::span<const Source> sources, int inputs, bool int8, std::byte* panel) {
+void Packer::pack_panel(std::span<const Source> sources, int inputs, WeightFormat format,
+                        std::byte* panel) {
+  const auto pack_group = format == WeightFormat::kInt8 ? quantise_group : narrow_group;
   std::vector<float> weights(round_up(inputs, kMatrixPadding));
   for (int output = 0; output < kPanelOutputs; ++output) {
     if (const auto [part, row] = sources[output]; part) {
@@ -117,8 +125,7 @@ void Packer::pack_panel(std::span<const Source> sources, int inputs, bool int8, 
       std::ranges::fill(weights, 0);
     }
     for (int group = 0; group < count_of(weights) / kGroupInputs; ++group) {
-      (int8 ? quantise : pack_halves)(&weights[group * kGroupInputs], output,
-                                      panel + group * group_bytes(int8));
+      pack_group(&weights[group * kGroupInputs], output, panel + group * group_bytes(format));
     }
   }
 }

@@ -9,14 +9,15 @@
 #include "backend/cuda/runtime.h"
 #include "base/thread_pool.h"
 #include "model/weights.h"
+#include "reasoning_core/options.h"
 
 namespace reasoning_core::cuda {
 
-// What Packer takes on the GPU for a matrix.
+// Returns the bytes that a matrix will take on the GPU.
 std::size_t packed_bytes(int outputs, int inputs, Precision precision);
 
 // Reads tensors from a checkpoint into the GPU's layout. One piece is packed on the threads while
-// the last crosses the bus. It is needed only while loading, and `kept` owns what it returns.
+// the last crosses the bus. A packer is needed only while loading, and `kept` owns what it returns.
 class Packer {
  public:
   // `between_pieces` is called on this thread every few megabytes.
@@ -26,14 +27,14 @@ class Packer {
   Packer& operator=(const Packer&) = delete;
   ~Packer();
 
-  // The parts' outputs, one after another.
+  // The matrix has the parts' outputs, one part after another.
   PackedMatrix stacked(std::span<const Linear* const> parts);
   PackedMatrix gated(const Linear& gate, const Linear& up);
-  // Padded with zeros like a row of activations.
+  // The vector is padded with zeros, like a row of activations.
   const float* vector(std::vector<float> values);
 
  private:
-  // Where an output's weights come from. Padding has no part.
+  // A source says where an output's weights come from. For padding, `part` is null.
   struct Source {
     const Linear* part;
     int row;
@@ -44,12 +45,13 @@ class Packer {
   };
 
   PackedMatrix pack(std::vector<Source> sources, int outputs);
-  static void pack_panel(std::span<const Source> sources, int inputs, bool int8, std::byte* panel);
+  static void pack_panel(std::span<const Source> sources, int inputs, WeightFormat format,
+                         std::byte* panel);
   const float* pack_bias(std::span<const Source> sources);
   // Has `fill` write `bytes` on the host, and sends them to `to`.
   void send(std::byte* to, std::size_t bytes, const std::function<void(std::byte*)>& fill);
 
-  bool int8_;
+  Precision precision_;
   ThreadPool pool_;
   const Stream* stream_;
   std::vector<DeviceMemory>* kept_;

@@ -43,13 +43,7 @@ SampleRequest Sampler::describe(const Sample& sample, int row, StepIo& io) {
 
   const SamplingOptions& options = *sample.options;
   request.noise_key = sample.noise_key;
-  request.temperature = options.temperature;
-  request.top_p = options.top_p;
-  request.min_p = options.min_p;
-  request.top_k = options.top_k;
-  request.repetition_penalty = options.repetition_penalty;
-  request.presence_penalty = options.presence_penalty;
-  request.frequency_penalty = options.frequency_penalty;
+  request.options = numbers_of(options);
   request.seen = io.add(sample.seen);
   request.bias = add_once(options.logit_bias, io);
   request.allowed = add_once(sample.allowed, io);

@@ -21,7 +21,7 @@ class Sampler {
   // Serves the samples on rows [first, first + rows), whose logits start at row 0 of `logits`.
   void run(Rows<const float> logits, int first, int rows, const StepIo& io,
            LaunchQueue& queue) const;
-  // Follows the last run().
+  // This must follow the step's last run().
   void accept_drafts(const StepIo& io, LaunchQueue& queue) const;
   void read(const StepIo& io, std::vector<SampleResult>& results) const;
 
@@ -32,12 +32,16 @@ class Sampler {
   WordRange add_once(const Items& items, StepIo& io);
 
   int vocab_size_;
-  std::vector<int> order_;               // The step's samples, by row.
-  std::vector<SampleRequest> requests_;  // [order_]
+  // This lists the step's samples in the order of their rows, which is that of requests_.
+  std::vector<int> order_;
+  std::vector<SampleRequest> requests_;
   WordRange uploaded_{};
-  std::vector<DraftLink> links_;  // [step's samples], or empty if there is no draft.
+  // This has an entry for each of the step's samples, or none if the step has no draft.
+  std::vector<DraftLink> links_;
   WordRange uploaded_links_{};
-  int next_answers_ = 0;  // The first word in the download.
+  // The results of AcceptDrafts start at this word of the download.
+  int next_answers_ = 0;
+  // These masks and biases are in the upload already, so that siblings can share them.
   std::vector<std::pair<std::span<const std::byte>, WordRange>> shared_lists_;
   BufferOf<float> scores_;
   BufferOf<int> candidates_;

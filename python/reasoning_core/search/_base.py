@@ -344,7 +344,7 @@ class Search:
         self, parent: Node, count: int, options: Mapping[str, Any], step: _core.PathStep
     ) -> Sequence[_core.Run | Node]:
         try:
-            return parent._family.start([parent], count, options, step)
+            return parent._context.start([parent], count, options, step)
         except StateError:
             if self._is_excluded(parent):
                 return [parent] * count
@@ -357,7 +357,7 @@ class Search:
         if self._is_stopped:
             self.stop()
         try:
-            children = iter(self.root._family.finish(runs))
+            children = iter(self.root._context.finish(runs))
         finally:
             self._runs = []
         if self._is_stopped:

@@ -71,7 +71,7 @@ class Judge:
 
     def _ask(self, node: Node) -> list[_core.Run]:
         """Starts the runs that score yes and no. There are none if the path fills the context."""
-        ids_of = node._family.model.continuation_ids
+        ids_of = node._context.model.continuation_ids
         try:
             words = [ids_of("the judge's prompt", self.prompt + one) for one in (self.yes, self.no)]
             return [node._handle.score(ids) for ids in words]

@@ -1,9 +1,10 @@
 """What a request may hold. Null leaves a field out, and `_fields.py` judges those not listed."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
+from .._options import SamplingNumbers
 from ._errors import invalid
 
 _T = TypeVar("_T")
@@ -59,16 +60,18 @@ class StructuredOutputs(Body):
     disable_fallback: bool = False
 
 
-class Sampling(Body):
-    """These have the same names in the library."""
+# The library's table declares the sampling numbers. A type checker cannot follow a class that is
+# made at run time, and no code here reads those fields by name.
+if TYPE_CHECKING:
+    _Numbers = Body
+else:
+    _fields = {name: (kind, None) for name, kind in get_type_hints(SamplingNumbers).items()}
+    _Numbers = create_model("SamplingNumbers", __base__=Body, **_fields)
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+
+class Sampling(_Numbers):
+    """These fields have the same names as the library's options."""
+
     max_tokens: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None

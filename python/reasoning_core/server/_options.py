@@ -36,7 +36,7 @@ def options_of(
         options["priority"] = max(-_HIGHEST_PRIORITY, min(-body.priority, _HIGHEST_PRIORITY))
     if body.seed is not None:
         options["seed"] = body.seed % 2**64
-    if body.top_k == -1:
+    if options.get("top_k") == -1:
         options["top_k"] = 0
     if body.stop == "":
         options["stop"] = []

@@ -137,9 +137,9 @@ RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const i
   multiply_page<false>(q, scores, count, keys, shape.head_dim, upcoming);
   const Element* values = keys + shape.head_dim * kPageTokens;
   const auto* scales = reinterpret_cast<const float*>(values + shape.padded_dim * kPageTokens);
-  if (shape.int8) scale_scores(memory, count, scales);
+  if (shape.format == KvFormat::kInt8) scale_scores(memory, count, scales);
   for (int i = 0; i < count; ++i) weigh_scores(shape, scores[i], visible[i], states[i]);
-  if (shape.int8) scale_scores(memory, count, scales + kPageTokens);
+  if (shape.format == KvFormat::kInt8) scale_scores(memory, count, scales + kPageTokens);
   // A value beyond a query's last position must never be read, since it may be NaN and 0 times NaN
   // is not 0. So queries are multiplied together only if they see the same positions.
   for (int first = 0, end = 0; first < count; first = end) {
@@ -219,7 +219,7 @@ void attend_pages(const AttentionTask& task) {
 }
 
 void attend(const AttentionTask& task) {
-  if (task.shape.int8) {
+  if (task.shape.format == KvFormat::kInt8) {
     attend_pages<std::int8_t>(task);
   } else {
     attend_pages<std::uint16_t>(task);

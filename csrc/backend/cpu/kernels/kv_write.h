@@ -7,7 +7,7 @@
 namespace reasoning_core::cpu {
 namespace {
 
-// The vector at `dim`, with zeros beyond the head's end.
+// Returns the vector at `dim`, with zeros beyond the head's end.
 RC_INLINE Floats load_head(const float* head, int dim, int head_dim) {
   if (dim + kLanes <= head_dim) return load(head + dim);
   Floats values{};
@@ -32,7 +32,8 @@ RC_INLINE bool fits_halves(const float* head, int head_dim) {
 struct ToBytes {
   ToBytes(const float* head, int head_dim) {
     Floats peak{};
-    Floats poison{};  // NaN if any value is not finite, which the scale then passes on.
+    // This becomes NaN if any value is not finite, and the scale then passes that on.
+    Floats poison{};
     for (int dim = 0; dim < head_dim; dim += kLanes) {
       const Floats values = load_head(head, dim, head_dim);
       peak = max(peak, max(values, -values));
@@ -68,7 +69,7 @@ RC_INLINE void store_kv(const HeadShape& shape, const float* key, const Round& r
 
 void write_kv(const HeadShape& shape, const float* key, const float* value, int offset,
               std::byte* head) {
-  if (!shape.int8) {
+  if (shape.format == KvFormat::kF16) {
     auto* halves = reinterpret_cast<std::uint16_t*>(head);
     store_kv(shape, key, ToHalves{}, value, ToHalves{}, offset, halves);
     // A NaN in the value reaches exactly the queries that see this position, and fails their runs.

@@ -73,7 +73,8 @@ RC_INLINE void write_outputs(const Matmul& product, int row, int panel, WeightPa
     return;
   }
   if (product.epilogue == Epilogue::kAdd) {
-    sums = {sums.low + load(out), sums.high + load(out + kLanes)};
+    sums = {sums.low * product.multiplier + load(out),
+            sums.high * product.multiplier + load(out + kLanes)};
   }
   store(out, sums.low);
   store(out + kLanes, sums.high);

@@ -1,3 +1,4 @@
+// Kernels that work on one row, or on one head of it.
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set, with RC_ISA_NAME and RC_ISA_TABLE naming it.
+// This file is compiled once for each instruction set, which RC_ISA_NAME and RC_ISA_TABLE name.
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/kv_write.h"

@@ -21,13 +21,13 @@ constexpr int kFoldThreads = 128;
 
 // A Format has the sizes for one head dimension and KV type. Shared memory holds kStages pages,
 // which are in the pool's layout but swizzled, followed by the task's visits.
-template <int kPaddedDim, bool kQuantised>
+template <int kPaddedDim, KvFormat kFormat>
 struct Format {
   static constexpr int kDim = kPaddedDim;
-  static constexpr bool kInt8 = kQuantised;
-  static constexpr int kRowChunks = position_bytes(kDim, kInt8) / kChunkBytes;
+  static constexpr bool kInt8 = kFormat == KvFormat::kInt8;
+  static constexpr int kRowChunks = position_bytes(kDim, kFormat) / kChunkBytes;
   static constexpr int kPeaksAt = 2 * kPageTokens * kRowChunks * kChunkBytes;
-  static constexpr int kStageBytes = head_bytes(kDim, kInt8);
+  static constexpr int kStageBytes = head_bytes(kDim, kFormat);
   static constexpr int kSharedBytes = kStages * kStageBytes + kTaskVisits * sizeof(Visit);
   // A "slice" is the dimensions that one ldmatrix instruction loads. It has this many tiles of 8
   // dimensions.
@@ -306,11 +306,13 @@ __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const FoldSpans job)
 }  // namespace
 
 Launch launch_of(const Attend& job) {
-  const bool int8 = job.pages.int8 != 0;
+  const bool int8 = job.pages.format == KvFormat::kInt8;
   if (job.pages.padded_dim == 64) {
-    return int8 ? launch_format<Format<64, true>>(job) : launch_format<Format<64, false>>(job);
+    return int8 ? launch_format<Format<64, KvFormat::kInt8>>(job)
+                : launch_format<Format<64, KvFormat::kF16>>(job);
   }
-  return int8 ? launch_format<Format<128, true>>(job) : launch_format<Format<128, false>>(job);
+  return int8 ? launch_format<Format<128, KvFormat::kInt8>>(job)
+              : launch_format<Format<128, KvFormat::kF16>>(job);
 }
 
 Launch launch_of(const FoldSpans& job) {

@@ -1,4 +1,4 @@
-// What writes to the pool: new positions, and copies of pages.
+// The kernels that write to the pool, which store new positions and copy pages.
 #include "backend/cuda/kernels/common.h"
 
 namespace reasoning_core::cuda {
@@ -7,7 +7,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
 
-// One head, across a warp: element i of a lane stands at place 32 i + lane of the padded head.
+// A warp holds one head. Element i of a lane stands at place 32 i + lane of the padded head.
 template <int kDim>
 struct Head {
   static constexpr int kElements = kDim / kWarpLanes;
@@ -23,13 +23,16 @@ struct Head {
     return head;
   }
 
-  // Pads each half by itself, so that one lane holds both dimensions that RoPE mixes. Queries and
-  // keys are stored in this order, which does not change their products.
-  RC_DEVICE static Head paired(const float* from, int dim) {
+  // Splits the head into two halves, so that one lane holds both dimensions that RoPE mixes. The
+  // first `rotated` pairs are RoPE's, and any other dimensions pair with their neighbours. Queries
+  // and keys are stored in this order, which does not change their products.
+  RC_DEVICE static Head paired(const float* from, int dim, int rotated) {
     Head head;
     RC_UNROLL for (int i = 0; i < kElements; ++i) {
       const int pair = place(i % (kElements / 2));
-      head.elements[i] = pair < dim / 2 ? from[i / (kElements / 2) * (dim / 2) + pair] : 0;
+      const int half = i / (kElements / 2);
+      const int at = pair < rotated ? half * rotated + pair : 2 * pair + half;
+      head.elements[i] = pair < dim / 2 ? from[at] : 0;
     }
     return head;
   }
@@ -41,10 +44,9 @@ struct Head {
     return reduce_lanes(total, combine);
   }
 
-  RC_DEVICE void normalise(const float* weight, int dim, float epsilon) {
+  RC_DEVICE void normalise(const Head& weights, int dim, float epsilon) {
     const float squares = reduce([](float x) { return x * x; }, Sum{});
     const float scale = 1 / sqrtf(squares / static_cast<float>(dim) + epsilon);
-    const Head weights = paired(weight, dim);
     RC_UNROLL for (int i = 0; i < kElements; ++i) {
       elements[i] = elements[i] * scale * weights.elements[i];
     }
@@ -52,8 +54,8 @@ struct Head {
 
   RC_DEVICE void rotate(const RopeAndKv& job, int position) {
     RC_UNROLL for (int i = 0; i < kElements / 2; ++i) {
-      if (place(i) >= job.heads.dim / 2) continue;
-      // Rounded to float as in transformers, and then reduced without further loss.
+      if (place(i) >= job.rotated_pairs) continue;
+      // The angle is rounded to float as in transformers, and then reduced without further loss.
       const float angle = static_cast<float>(position) * job.frequencies[place(i)];
       const double turns = angle * (std::numbers::inv_pi / 2);
       float sine = 0;
@@ -88,15 +90,16 @@ struct Head {
 };
 
 template <int kDim>
-RC_DEVICE void store_kv(Head<kDim> key, Head<kDim> value, bool int8, int offset, std::byte* page) {
+RC_DEVICE void store_kv(Head<kDim> key, Head<kDim> value, KvFormat format, int offset,
+                        std::byte* page) {
   // Values must be stored finite. So if anything is beyond float16, the key becomes NaN, which
   // reaches exactly the queries that see this position.
   const auto zero_or_nan = [](float x) { return fabsf(x) <= kLargestHalf ? 0.0F : NAN; };
   const float poison = key.reduce(zero_or_nan, Sum{}) + value.reduce(zero_or_nan, Sum{});
   key.saturate();
   value.saturate();
-  const auto row = [&](int index) { return page + index * position_bytes(kDim, int8); };
-  if (int8) {
+  const auto row = [&](int index) { return page + index * position_bytes(kDim, format); };
+  if (format == KvFormat::kInt8) {
     auto* peaks = reinterpret_cast<float*>(row(2 * kPageTokens)) + offset;
     key.store_bytes(row(offset), peaks, poison);
     value.store_bytes(row(kPageTokens + offset), peaks + kPageTokens);
@@ -106,7 +109,8 @@ RC_DEVICE void store_kv(Head<kDim> key, Head<kDim> value, bool int8, int offset,
   }
 }
 
-// A warp for each query head and each KV head of each row. The key heads follow the query heads.
+// One warp serves each query head and each KV head of each row. The key heads follow the query
+// heads.
 template <int kDim>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
   const Heads& heads = job.heads;
@@ -119,17 +123,21 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
   if (!is_query && where.first_slot == where.end_slot) return;
 
   const float* source = job.qkv[row] + head * heads.dim;
-  auto values = Head<kDim>::paired(source, heads.dim);
+  const auto paired = [&](const float* from) {
+    return Head<kDim>::paired(from, heads.dim, job.rotated_pairs);
+  };
+  auto values = paired(source);
   const float* norm = is_query ? job.query_norm : job.key_norm;
-  if (norm) values.normalise(norm, heads.dim, job.epsilon);
+  if (norm) values.normalise(paired(norm), heads.dim, job.epsilon);
   if (job.frequencies) values.rotate(job, where.position);
   if (is_query) {
+    RC_UNROLL for (float& x : values.elements) x *= job.query_multiplier;
     values.store_halves(job.queries + (std::ptrdiff_t{row} * heads.queries + head) * kDim);
     return;
   }
   const auto value = Head<kDim>::padded(source + heads.kv * heads.dim, heads.dim);
   for (int i = where.first_slot; i < where.end_slot; ++i) {
-    store_kv(values, value, job.pages.int8 != 0, where.position % kPageTokens,
+    store_kv(values, value, job.pages.format, where.position % kPageTokens,
              job.pages.head(job.slots[i], head - heads.queries));
   }
 }
@@ -138,10 +146,9 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
 __global__ void __launch_bounds__(kThreads) copy_pages_kernel(const CopyPages job) {
   const LayerPages& pages = job.pages;
   const std::size_t at = (std::size_t{kThreads} * block_index() + thread_index()) * kChunkBytes;
-  if (at >= pages.page_bytes) return;
-  const bool int8 = pages.int8 != 0;
-  const int row = static_cast<int>(at % head_bytes(pages.padded_dim, int8)) /
-                  position_bytes(pages.padded_dim, int8);
+  if (at >= job.bytes) return;
+  const int row = static_cast<int>(at % head_bytes(pages.padded_dim, pages.format)) /
+                  position_bytes(pages.padded_dim, pages.format);
   const int position = row < 2 * kPageTokens ? row % kPageTokens : 0;  // The peaks go whole.
   for (int i = 0; i < job.count; ++i) {
     const PageCopy copy = job.copies[i];
@@ -158,7 +165,7 @@ Launch launch_of(const RopeAndKv& job) {
 }
 
 Launch launch_of(const CopyPages& job) {
-  const auto blocks = ceil_div<std::size_t>(job.pages.page_bytes, kThreads * kChunkBytes);
+  const auto blocks = ceil_div<std::size_t>(job.bytes, kThreads * kChunkBytes);
   return {handle_of(copy_pages_kernel), static_cast<int>(blocks), kThreads, 0, job};
 }
 

@@ -23,8 +23,8 @@ struct Shape {
 
   // A stage is the rows' inputs, swizzled, and then [panel][group] of weights. Rounding keeps the
   // next stage's rows at the start of the banks.
-  static constexpr int stage_bytes(bool int8) {
-    return round_up(kInputBytes + kBlockPanels * kGroups * group_bytes(int8), 128);
+  static constexpr int stage_bytes(WeightFormat format) {
+    return round_up(kInputBytes + kBlockPanels * kGroups * group_bytes(format), 128);
   }
   static constexpr int blocks(const Matmul& product) {
     return ceil_div(product.rows, kBlockRows) * (product.matrix.panels / kBlockPanels);
@@ -37,12 +37,12 @@ using FewRows = Shape<1, 1, 4, 6>;
 using SomeRows = Shape<2, 4, 2, 5>;
 using ManyRows = Shape<4, 8, 2, 3>;  // 96 KiB, which is all that sm_86 and sm_89 allow a block.
 
-// This thread's share of bringing in a block's operands, stage after stage.
-template <class S, bool kInt8>
+// A loader does this thread's share of bringing in a block's operands, stage after stage.
+template <class S, WeightFormat kFormat>
 class Loader {
  public:
   RC_DEVICE Loader(const Matmul& product, int first_row, int first_panel)
-      : panel_bytes_(product.matrix.groups * group_bytes(kInt8)),
+      : panel_bytes_(product.matrix.groups * group_bytes(kFormat)),
         pass_stride_(kPassRows * static_cast<int>(product.in.stride)),
         rows_left_(product.rows - first_row - row()),
         weights_(product.matrix.data + std::ptrdiff_t{first_panel} * panel_bytes_ +
@@ -72,7 +72,7 @@ class Loader {
   // A pass is one chunk from each thread.
   static constexpr int kPassBytes = kThreads * kChunkBytes;
   static constexpr int kPassRows = kThreads / S::kRowChunks;
-  static constexpr int kPanelShare = S::kGroups * group_bytes(kInt8);  // Bytes in a stage.
+  static constexpr int kPanelShare = S::kGroups * group_bytes(kFormat);  // Bytes in a stage.
 
   RC_DEVICE static int row() { return thread_index() / S::kRowChunks; }
   RC_DEVICE static int chunk() { return thread_index() % S::kRowChunks; }
@@ -84,9 +84,9 @@ class Loader {
   const Half* inputs_;
 };
 
-template <bool kInt8>
+template <WeightFormat kFormat>
 RC_DEVICE void load_weights(const std::byte* group, Word (&operands)[2][4]) {
-  if constexpr (kInt8) {
+  if constexpr (kFormat == WeightFormat::kInt8) {
     const auto bytes = load<Chunk>(group + lane_index() * kChunkBytes);
     const auto scales = load<Word>(group + kGroupWeights + lane_index() / 4 * sizeof(Word));
     RC_UNROLL for (int i = 0; i < 4; ++i) {
@@ -102,7 +102,7 @@ RC_DEVICE void load_weights(const std::byte* group, Word (&operands)[2][4]) {
   }
 }
 
-template <class S, bool kInt8>
+template <class S, WeightFormat kFormat>
 RC_DEVICE void multiply_stage(const std::byte* stage, int warp_row, int warp_panel,
                               float (&sums)[S::kPanels][S::kTiles][4]) {
   RC_UNROLL for (int group = 0; group < S::kGroups; ++group) {
@@ -113,7 +113,7 @@ RC_DEVICE void multiply_stage(const std::byte* stage, int warp_row, int warp_pan
     RC_UNROLL for (int panel = 0; panel < S::kPanels; ++panel) {
       const int place = (warp_panel + panel) * S::kGroups + group;
       Word weights[2][4];
-      load_weights<kInt8>(stage + S::kInputBytes + place * group_bytes(kInt8), weights);
+      load_weights<kFormat>(stage + S::kInputBytes + place * group_bytes(kFormat), weights);
       RC_UNROLL for (int step = 0; step < 2; ++step) {
         RC_UNROLL for (int tile = 0; tile < S::kTiles; ++tile) {
           mma(sums[panel][tile], weights[step], inputs[tile][2 * step], inputs[tile][2 * step + 1]);
@@ -153,9 +153,10 @@ RC_DEVICE void write_panel(const Matmul& product, int first_row, int panel,
       product.hidden[row][gate] = to_half(silu(low) * high * (1 / kSwigluHeadroom));
     });
   } else if (product.epilogue == Epilogue::kAdd) {
+    const auto multiplier = static_cast<float>(product.multiplier);
     for_each_row(product, first_row, output, sums, [&](int row, float low, float high) {
-      if (output < outputs) add_in_memory(product.out[row] + output, low);
-      if (output + 8 < outputs) add_in_memory(product.out[row] + output + 8, high);
+      if (output < outputs) add_in_memory(product.out[row] + output, low * multiplier);
+      if (output + 8 < outputs) add_in_memory(product.out[row] + output + 8, high * multiplier);
     });
   } else {
     for_each_row(product, first_row, output, sums, [&](int row, float low, float high) {
@@ -165,7 +166,7 @@ RC_DEVICE void write_panel(const Matmul& product, int first_row, int panel,
   }
 }
 
-template <class S, bool kInt8>
+template <class S, WeightFormat kFormat>
 __global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul product) {
   // Neighbouring blocks share their weights, which then come from memory once.
   const int row_blocks = ceil_div(product.rows, int{S::kBlockRows});
@@ -173,16 +174,16 @@ __global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul produc
   const int first_panel = block_index() / row_blocks * S::kBlockPanels;
   const int warp_row = warp_index() / 2 * S::kTiles * kTileRows;
   const int warp_panel = warp_index() % 2 * S::kPanels;
-  const auto stage_at = [](int stage) { return shared_memory() + stage * S::stage_bytes(kInt8); };
+  const auto stage_at = [](int stage) { return shared_memory() + stage * S::stage_bytes(kFormat); };
 
-  Loader<S, kInt8> loader(product, first_row, first_panel);
+  Loader<S, kFormat> loader(product, first_row, first_panel);
   float sums[S::kPanels][S::kTiles][4] = {};
   pipeline<S::kStages>(
       product.matrix.groups / S::kGroups,
       [&](int /*item*/, int stage) { loader.load_next(stage_at(stage)); },
       [&](int /*item*/, int stage) {
         if (first_row + warp_row >= product.rows) return;
-        multiply_stage<S, kInt8>(stage_at(stage), warp_row, warp_panel, sums);
+        multiply_stage<S, kFormat>(stage_at(stage), warp_row, warp_panel, sums);
       });
 
   RC_UNROLL for (int panel = 0; panel < S::kPanels; ++panel) {
@@ -192,9 +193,10 @@ __global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul produc
 
 template <class S>
 Launch launch_shape(const Matmul& product) {
-  const bool int8 = product.matrix.int8 != 0;
-  return {handle_of(int8 ? matmul_kernel<S, true> : matmul_kernel<S, false>), S::blocks(product),
-          kThreads, S::kStages * S::stage_bytes(int8), product};
+  const WeightFormat format = product.matrix.format;
+  return {handle_of(format == WeightFormat::kInt8 ? matmul_kernel<S, WeightFormat::kInt8>
+                                                  : matmul_kernel<S, WeightFormat::kF16>),
+          S::blocks(product), kThreads, S::kStages * S::stage_bytes(format), product};
 }
 
 }  // namespace

@@ -7,12 +7,11 @@ namespace {
 constexpr int kThreads = 256;
 
 RC_DEVICE float read_weight(const PackedMatrix& matrix, int output, int input) {
-  const bool int8 = matrix.int8 != 0;
   const std::ptrdiff_t index =
       std::ptrdiff_t{output / kPanelOutputs} * matrix.groups + input / kGroupInputs;
-  const std::byte* group = matrix.data + index * group_bytes(int8);
-  const int place = weight_place(int8, output % kPanelOutputs, input % kGroupInputs);
-  if (!int8) return low_half(load<Half>(group + 2 * place));
+  const std::byte* group = matrix.data + index * group_bytes(matrix.format);
+  const int place = weight_place(matrix.format, output % kPanelOutputs, input % kGroupInputs);
+  if (matrix.format == WeightFormat::kF16) return low_half(load<Half>(group + 2 * place));
   const auto scale = load<Half>(group + kGroupWeights + 2 * scale_place(output % kPanelOutputs));
   return low_half(scale) * static_cast<float>(static_cast<int>(group[place]) - kInt8Bias);
 }
@@ -20,11 +19,12 @@ RC_DEVICE float read_weight(const PackedMatrix& matrix, int output, int input) {
 __global__ void __launch_bounds__(kThreads) embed_kernel(const Embed job) {
   const Token token = job.rows[block_index()].token;
   for (int i = thread_index(); i < job.size; i += kThreads) {
-    job.out[block_index()][i] = read_weight(job.table, token, i);
+    job.out[block_index()][i] =
+        read_weight(job.table, token, i) * static_cast<float>(job.multiplier);
   }
 }
 
-// The norm, its weight and the rounding to f16. The product before it has added the residual.
+// Normalises a row, applies the weights and rounds to f16.
 __global__ void __launch_bounds__(kThreads) rms_norm_kernel(const RmsNorm job) {
   const float* in = job.in[block_index()];
   float squares = 0;

@@ -127,7 +127,7 @@ RC_DEVICE Scores adjust(const DrawSamples& job, const SampleRequest& request, Sc
   });
   sync_block();
   for_each_item<TokenCount>(job, request.seen, [&](TokenCount seen) {
-    scores[seen.token] = penalised(scores[seen.token], seen.after_prompt, request);
+    scores[seen.token] = penalised(scores[seen.token], seen.after_prompt, request.options);
   });
   for_each_item<TokenLogprob>(job, request.bias,
                               [&](TokenLogprob bias) { scores[bias.token] += bias.logprob; });
@@ -154,21 +154,21 @@ RC_DEVICE Token race(const Scores& scores, const Weigh& weigh, float floor, std:
 
 RC_DEVICE Token draw(const DrawSamples& job, const SampleRequest& request, const Scores& scores,
                      float peak) {
-  const float sharpness = kLog2E / request.temperature;
+  const float sharpness = kLog2E / request.options.temperature;
   const auto weigh = [=](float score) { return fast_exp2((score - peak) * sharpness); };
   const auto weight_from = [&](float floor) {
     return scores.sum([&](float score) { return weigh(score) >= floor ? weigh(score) : 0; });
   };
   float floor = kSmallestWeight;
-  if (request.top_k > 0 && request.top_k < job.vocab_size) {
-    const Token last = token_of(scores.kth(request.top_k, job.candidates[block_index()]));
+  if (request.options.top_k > 0 && request.options.top_k < job.vocab_size) {
+    const Token last = token_of(scores.kth(request.options.top_k, job.candidates[block_index()]));
     floor = fmaxf(floor, weigh(scores[last]));
   }
-  const float nucleus = request.top_p < 1 ? request.top_p * weight_from(floor) : 0;
-  floor = fmaxf(floor, request.min_p);
+  const float nucleus = request.options.top_p < 1 ? request.options.top_p * weight_from(floor) : 0;
+  floor = fmaxf(floor, request.options.min_p);
   while (true) {
     const Token winner = race(scores, weigh, floor, request.noise_key);
-    if (winner < 0 || request.top_p >= 1 || weigh(scores[winner]) >= 1) return winner;
+    if (winner < 0 || request.options.top_p >= 1 || weigh(scores[winner]) >= 1) return winner;
     floor = nextafterf(weigh(scores[winner]), kInfinity);
     if (weight_from(floor) < nucleus) return winner;
   }
@@ -181,7 +181,8 @@ RC_DEVICE Token choose(const DrawSamples& job, const SampleRequest& request, Sco
     best = scores.best();
   }
   if (!(fabsf(scores[best]) < kInfinity)) return kNoToken;
-  return request.temperature < kGreedyBelow ? best : draw(job, request, scores, scores[best]);
+  return request.options.temperature < kGreedyBelow ? best
+                                                    : draw(job, request, scores, scores[best]);
 }
 
 RC_DEVICE TokenLogprob serve(const DrawSamples& job, const SampleRequest& request,

@@ -1,4 +1,4 @@
-#include "simulate/carriers.h"
+#include "simulate/links.h"
 
 #include <algorithm>
 
@@ -32,8 +32,8 @@ void Fabric::serve(Transfer& transfer) {
 Links::Links(Mover& mover, Fabric& fabric, const Machine& machine, double page_bytes)
     : mover_(&mover),
       fabric_(&fabric),
-      links_{{Lane::kUp, 0, page_bytes / machine.host_bytes_per_second},
-             {Lane::kDown, 0, page_bytes / machine.host_bytes_per_second},
+      links_{{Lane::kHostToDevice, 0, page_bytes / machine.host_bytes_per_second},
+             {Lane::kDeviceToHost, 0, page_bytes / machine.host_bytes_per_second},
              {Lane::kDisk, 0, page_bytes / machine.disk_bytes_per_second}} {
   if (!fabric.has_store()) return;
   links_.push_back({Lane::kLookUp, machine.remote_seconds, 0});

@@ -8,13 +8,13 @@
 
 namespace reasoning_core {
 
-// A Start is the initial decoding state that a sampling run derives from its parent node. Building
-// it can be slow, so the engine does that without holding its mutex.
-struct Start {
+// A RunStart is the initial decoding state that a sampling run derives from its parent node.
+// Building it can be slow, so the engine does that without holding its mutex.
+struct RunStart {
   // `path()` returns the traces from the root to the parent. It is called only if the run changes
   // the thinking markers or has a constraint, so that a plain fork takes constant time.
   template <class Path>
-  Start(const Trace& parent, const Path& path, const RunRules& rules) : trace(parent.fork()) {
+  RunStart(const Trace& parent, const Path& path, const RunRules& rules) : trace(parent.fork()) {
     const auto& markers = rules.markers();
     if (markers && *markers != *trace.text.markers())
       trace.switch_markers(markers, ends_in_thinking(path(), markers, rules.vocabulary()));

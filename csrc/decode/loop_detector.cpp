@@ -1,4 +1,4 @@
-#include "decode/novelty.h"
+#include "decode/loop_detector.h"
 
 #include <algorithm>
 #include <utility>
@@ -76,18 +76,18 @@ bool SharedHashSet::insert(std::uint64_t hash) {
   return true;
 }
 
-Novelty::Novelty(const LoopGovernor& settings)
+LoopDetector::LoopDetector(const LoopGovernor& settings)
     : ngram_(settings.ngram), repeated_(settings.window) {}
 
-bool Novelty::suits(const LoopGovernor& settings) const {
+bool LoopDetector::suits(const LoopGovernor& settings) const {
   return std::cmp_equal(settings.ngram, ngram_) && settings.window == window();
 }
 
-std::span<const Token> Novelty::last(std::size_t count) const {
+std::span<const Token> LoopDetector::last(std::size_t count) const {
   return std::span(recent_).last(std::min(count, recent_.size()));
 }
 
-void Novelty::add(Token token) {
+void LoopDetector::add(Token token) {
   const std::size_t kept = std::max(ngram_, kSampleTokens);
   if (recent_.size() == 2 * kept)
     recent_.erase(recent_.begin(), recent_.begin() + static_cast<std::ptrdiff_t>(kept));
@@ -106,10 +106,10 @@ void Novelty::add(Token token) {
 
 std::optional<std::size_t> find_loop(const LoopGovernor& governor, std::span<const Token> tokens) {
   check_loop_governor(governor);
-  Novelty novelty(governor);
+  LoopDetector loop_detector(governor);
   for (std::size_t i = 0; i < tokens.size(); ++i) {
-    novelty.add(tokens[i]);
-    if (novelty.is_looping(governor.threshold)) return i;
+    loop_detector.add(tokens[i]);
+    if (loop_detector.is_looping(governor.threshold)) return i;
   }
   return std::nullopt;
 }

@@ -36,12 +36,12 @@ class SharedHashSet {
 // repeated without a break for this many of the governor's windows.
 constexpr int kDataWindows = 8;
 
-// Novelty counts the repeated n-grams in one stretch of tokens, which is a thought or an answer.
-// Adding a token and copying the object take no longer as the stretch grows, except that the trie
-// gains a level each time the stretch grows sixteenfold.
-class Novelty {
+// LoopDetector counts the repeated n-grams in one stretch of tokens, which is a thought or an
+// answer. Adding a token and copying the object take no longer as the stretch grows, except that
+// the trie gains a level each time the stretch grows sixteenfold.
+class LoopDetector {
  public:
-  explicit Novelty(const LoopGovernor& settings);
+  explicit LoopDetector(const LoopGovernor& settings);
 
   void add(Token token);
   // Returns whether at least the fraction `threshold` of the window's positions count as repeats.

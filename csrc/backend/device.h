@@ -1,0 +1,80 @@
+// What a device must offer for the models in backend/layers/ to run on it. CpuDevice and CudaDevice
+// satisfy this concept, and tests/cpp/test_conformance.cpp checks what their operations compute.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/step_plan.h"
+#include "model/weights.h"
+
+namespace reasoning_core {
+
+// A device has four types of its own, and the models never look inside them:
+//
+// - A Matrix and a Vector are loaded weights. They live as long as the device, and are cheap to
+//   copy. A Vector that was constructed by default stands for a weight that the model lacks.
+// - A Buffer holds rows of float32 activations.
+// - An Operand holds rows that a matrix will multiply, in the precision that the products read.
+//
+// Every operation must give a row the same bits whichever rows are beside it. A device may merely
+// queue its operations, since only finish() has to wait for them.
+template <class D>
+concept Device = requires(
+    D device, const D::Matrix matrix, const D::Vector vector, D::Buffer buffer, D::Operand operand,
+    const Linear linear, const StepPlan plan, const AttentionPlan attention_plan,
+    std::function<void(int rows, int sampled_rows)> reserve_buffers, Slot slot, int layer,
+    int first, int rows, int columns, float multiplier) {
+  // These three are the device's side of the Backend methods of the same names.
+  { device.info() } -> std::same_as<BackendInfo>;
+  { device.host_address(slot) } -> std::same_as<std::byte*>;
+  { device.new_copier() } -> std::same_as<std::unique_ptr<PageCopier>>;
+  // This says how large the tasks of an attention plan may be.
+  { device.task_limits() } -> std::same_as<TaskLimits>;
+  // Logits are large, so they exist for only this many rows at a time.
+  { D::kLogitRows } -> std::convertible_to<int>;
+
+  // load() stacks the outputs of its parts, and load_gated() makes a matrix for matmul_swiglu().
+  { device.load({&linear, &linear}) } -> std::same_as<typename D::Matrix>;
+  { device.load_gated(linear, linear) } -> std::same_as<typename D::Matrix>;
+  { device.load_vector(std::vector<float>()) } -> std::same_as<typename D::Vector>;
+  // This follows the last load. A device that sizes its pool from the memory that is left first
+  // calls `reserve_buffers`, with the rows of its largest step.
+  device.finish_loading(reserve_buffers);
+  // These make room for so many rows, and do not keep the contents. A buffer's width never changes.
+  device.reserve(buffer, rows, columns);
+  device.reserve(operand, rows, columns);
+
+  // A step is begin(), the operations, submit() and finish(). begin() makes the step's page copies,
+  // and the plan must stay unchanged until finish() returns.
+  device.begin(plan);
+  device.submit();
+  { device.finish() } -> std::same_as<StepResult&>;
+
+  // Looks up the token of each of the plan's rows in a table.
+  device.embed(matrix, multiplier, buffer);
+  // These bring in Step::inputs, which only an EAGLE head has.
+  device.read_inputs(buffer);
+  device.read_inputs(operand);
+  // Normalises the rows from `first` on into the first rows of the operand.
+  device.rms_norm(buffer, first, rows, vector, operand);
+  // These store a product, add a multiple of it, and store silu(gate) * up.
+  device.matmul(operand, rows, matrix, buffer);
+  device.matmul_add(operand, rows, matrix, multiplier, buffer);
+  device.matmul_swiglu(operand, rows, matrix, operand);
+  // The buffer has each row's queries, keys and values. This normalises the first two with the two
+  // vectors, rotates them, and stores the keys and values in the row's pages.
+  device.rope_and_write_kv(layer, vector, vector, buffer);
+  // Attends with the queries that rope_and_write_kv() prepared from the same buffer.
+  device.attend(layer, attention_plan, buffer, operand);
+  // Serves the step's taps on the residual stream as it enters this layer.
+  device.tap(layer, buffer);
+  // Serves the samples on the rows from `first` on, whose logits start at the buffer's first row.
+  device.sample(buffer, first, rows);
+};
+
+}  // namespace reasoning_core

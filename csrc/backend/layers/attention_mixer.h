@@ -1,0 +1,52 @@
+#pragma once
+
+#include "backend/layers/parts.h"
+#include "backend/layers/workspace.h"
+
+namespace reasoning_core {
+
+// Grouped-query attention over the pages. The device knows the shape of each layer's heads.
+template <Device D>
+class AttentionMixer final : public Mixer {
+ public:
+  AttentionMixer(Workspace<D>& work, int layer, const AttentionSpec& spec,
+                 const AttentionWeights& weights)
+      : work_(&work),
+        layer_(layer),
+        qkv_matrix_(work.device->load({&weights.query, &weights.key, &weights.value})),
+        query_norm_(work.load_vector(weights.query_norm)),
+        key_norm_(work.load_vector(weights.key_norm)),
+        output_matrix_(work.device->load({&weights.output})),
+        qkv_(work.projected.of(spec.query_size() + 2 * spec.kv_size())),
+        attended_(work.attended.of(spec.query_size())) {}
+
+  void write_cache(int rows) override {
+    project(rows);
+    store_kv();
+  }
+
+  void add_output(int rows, float multiplier) override {
+    D& device = *work_->device;
+    device.attend(layer_, work_->plan.attention(rows), *qkv_, *attended_);
+    device.matmul_add(*attended_, rows, output_matrix_, multiplier, work_->residual);
+  }
+
+  // These are the two halves of write_cache(). Between them, a caller may add to the queries, keys
+  // and values, which project() returns.
+  typename D::Buffer& project(int rows) {
+    work_->device->matmul(work_->normed, rows, qkv_matrix_, *qkv_);
+    return *qkv_;
+  }
+  void store_kv() { work_->device->rope_and_write_kv(layer_, query_norm_, key_norm_, *qkv_); }
+
+ private:
+  Workspace<D>* work_;
+  int layer_;
+  typename D::Matrix qkv_matrix_;
+  typename D::Vector query_norm_, key_norm_;
+  typename D::Matrix output_matrix_;
+  typename D::Buffer* qkv_;
+  typename D::Operand* attended_;
+};
+
+}  // namespace reasoning_core

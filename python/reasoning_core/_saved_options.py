@@ -1,0 +1,50 @@
+"""A tree's options as JSON, which a saved tree keeps as its note."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from . import _options
+from ._governors import AnswerProbe, ConfidenceGovernor, LoopGovernor, Thinking
+from ._value_head import ValueHead
+
+# The core saves the namespace itself.
+_SAVED = _options.RunOptions.__optional_keys__ | {"chat_template_kwargs", "tools"}
+# These names are part of the format.
+_GOVERNORS = {"loop": LoopGovernor, "confidence": ConfidenceGovernor, "answer_probe": AnswerProbe}
+
+
+def to_json(options: Mapping[str, Any]) -> bytes:
+    plain = {name: _options.checked(options, name) for name in options if name in _SAVED}
+    if "thinking" in plain:
+        plain["thinking"] = dataclasses.asdict(plain["thinking"])
+    if "governors" in plain:
+        plain["governors"] = [_governor_to_json(one) for one in plain["governors"]]
+    return json.dumps({"options": plain}).encode()
+
+
+def from_json(note: bytes) -> dict[str, Any]:
+    """Returns no options for a tree that a C++ program saved with a note of its own."""
+    try:
+        options = dict(json.loads(note)["options"])
+        if "logit_bias" in options:
+            options["logit_bias"] = dict(options["logit_bias"])
+        if "thinking" in options:
+            options["thinking"] = Thinking(**options["thinking"])
+        if "governors" in options:
+            options["governors"] = [_governor_from_json(*one) for one in options["governors"]]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return {}
+    return _options.given(options, _SAVED)
+
+
+def _governor_to_json(governor: _options.Governor) -> list[object]:
+    if isinstance(governor, ValueHead):
+        return ["value_head", governor._to_json()]
+    name = next(name for name, kind in _GOVERNORS.items() if isinstance(governor, kind))
+    return [name, dataclasses.asdict(governor)]
+
+
+def _governor_from_json(name: str, stored: dict[str, Any]) -> object:
+    return ValueHead._from_json(stored) if name == "value_head" else _GOVERNORS[name](**stored)
