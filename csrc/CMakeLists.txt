@@ -70,7 +70,7 @@ if(REASONING_CORE_PYTHON)
   target_link_libraries(bindings PRIVATE pybind11::module reasoning_core_internals)
   target_compile_options(bindings PRIVATE -O1)  # Nothing here runs for each token, and it builds faster.
   pybind11_add_module(_core NO_EXTRAS $<TARGET_OBJECTS:bindings>)
-#The process may hold another CUDA runtime, such as PyTorch's.
+  # The process may hold another CUDA runtime, such as PyTorch's.
   target_link_libraries(_core PRIVATE reasoning_core ${CMAKE_DL_LIBS} -Wl,--exclude-libs,ALL)
   if(SKBUILD)
     install(TARGETS _core LIBRARY DESTINATION reasoning_core COMPONENT python EXCLUDE_FROM_ALL)
