@@ -30,7 +30,8 @@ void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> 
   }
 }
 
-// A page's range has its children's ranges first and its own rows last.
+// Puts the rows into `queries` in depth-first order of the page forest. A page's range of queries
+// starts with the ranges of its children, and ends with the page's own rows.
 void AttentionPlan::order_queries(std::span<const StepPage> pages, std::span<const Row> rows) {
   subtrees_.assign(pages.size(), {});
   const auto count_in = [&](int page, int count, int last_position) {
@@ -56,7 +57,9 @@ void AttentionPlan::order_queries(std::span<const StepPage> pages, std::span<con
   }
 }
 
-// Rows that share few of a span's pages would make one long task, so they are halved.
+// Adds the tasks that take the queries [begin, end) through the span that starts at `span_root`.
+// Queries that share few of the span's pages would make one long task, so the range is halved until
+// each task has at most `most_visits` visits.
 void AttentionPlan::add_tasks(std::span<const StepPage> pages, int span_root, int begin, int end,
                               int most_visits) {
   const int first_visit = count_of(visits);

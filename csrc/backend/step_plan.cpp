@@ -34,7 +34,8 @@ void StepPlan::order_rows(int layers) {
   for (int row = 0; row < count_of(step->rows); ++row) add(row);
 }
 
-// Each row's range is filled from its end.
+// Lists the slots that each row writes its KV to. first_slot[row] first marks the end of the row's
+// range in `slots`. The range is then filled backwards, which leaves first_slot[row] at its start.
 void StepPlan::list_slots() {
   first_slot.assign(rows.size() + 1, 0);
   for (int row = 0; row < count_of(rows); ++row) first_slot[row] = rows[row].writes_kv ? 1 : 0;

@@ -1,3 +1,6 @@
+// The files in this folder make up the Python extension module reasoning_core._core, which the
+// Python package wraps. This header declares the function that registers each file's bindings, and
+// the helpers for releasing Python's global interpreter lock (the GIL).
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -26,9 +29,9 @@ void bind_inspection(py::module_& module);
 void bind_simulate(py::module_& module);
 void bind_training(py::module_& module);
 
-// Before Python 3.14, a daemon thread that asks for the GIL while the interpreter is exiting is
-// unwound, which aborts the process if it is in a destructor. This parks the thread
-// instead, as 3.14 does.
+// Takes the GIL back for this thread. Before Python 3.14, a daemon thread that asks for the GIL
+// while the interpreter is exiting has its stack unwound, which aborts the process if the thread is
+// in a destructor. This function blocks such a thread for ever instead, as Python 3.14 does.
 inline void take_gil(PyThreadState* state) {
   try {
     PyEval_RestoreThread(state);
@@ -37,7 +40,7 @@ inline void take_gil(PyThreadState* state) {
   }
 }
 
-// Lets go of the GIL for a scope.
+// A WithoutGil releases the GIL when it is constructed, and takes it back when it is destroyed.
 class WithoutGil {
  public:
   WithoutGil() = default;
@@ -45,7 +48,8 @@ class WithoutGil {
   WithoutGil& operator=(const WithoutGil&) = delete;
   ~WithoutGil() { take_gil(state_); }
 
-  // What `body` throws is thrown with the GIL let go again.
+  // Runs `body` with the GIL held. If `body` throws, the GIL is released again before the exception
+  // is rethrown.
   template <class Body>
   void with_gil(const Body& body) {
     take_gil(state_);
@@ -77,6 +81,7 @@ class WithoutGil {
   std::chrono::steady_clock::time_point next_check_;
 };
 
+// A binding that is defined with ReleasesGil() runs its C++ function without the GIL.
 using ReleasesGil = py::call_guard<WithoutGil>;
 
 }  // namespace reasoning_core::python

@@ -9,13 +9,15 @@ namespace {
 
 using Tokens = std::vector<Token>;
 
-// Paths are in the file system's encoding.
+// Loads an engine, and passes the warnings that arise while it loads to the Python function `warn`.
+// `folder` and the paths in `options` are bytes in the file system's encoding.
 std::unique_ptr<Engine> load(const std::string& folder, EngineOptions options,
                              const py::object& store, const py::function& warn) {
   if (!store.is_none()) options.remote_store = remote_store_of(store);
   WithoutGil released;
   options.while_loading = released.signal_checker();
-  // Later ones come from the engine's threads, which must never wait for the GIL.
+  // Only the warnings from loading are collected for Python. Later warnings go to stderr, because
+  // they come from the engine's threads, which must never wait for the GIL.
   const auto early = std::make_shared<std::optional<std::vector<std::string>>>(std::in_place);
   options.on_warning = [early](const std::string& message) {
     if (*early) {
@@ -40,7 +42,8 @@ py::tuple load_tree(Engine& engine, const std::string& path) {
   return py::make_tuple(tree.root, py::bytes(tree.note));
 }
 
-// Each run names its prompt by a place in `distinct`, so that a repeated one is converted once.
+// `distinct` has each prompt's tokens and Prompt::history. Each entry of `runs` has a position in
+// `distinct` and a Prompt::index, so that a repeated prompt is converted from Python only once.
 std::vector<Run> generate(Engine& engine, const std::vector<std::pair<Tokens, int>>& distinct,
                           const std::vector<std::pair<std::size_t, std::uint64_t>>& runs,
                           const RunOptions& options, const std::string& cache_namespace) {

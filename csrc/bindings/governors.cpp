@@ -1,4 +1,5 @@
-// Python checks the types, and passes each governor's fields in order.
+// This file binds the thinking options and the governors. The Python package checks the types of
+// their fields, and passes the fields to these constructors by position.
 #include <array>
 
 #include "bindings/bindings.h"

@@ -1,5 +1,8 @@
-// Constraints by llguidance. Its Python package exports its C API, so no Python runs for a token,
-// and it is not needed to build.
+// This file implements constrained decoding with llguidance. The extension module of llguidance's
+// Python package exports its C API, which we look up at run time. So no Python code runs for each
+// token, and llguidance is not needed to build the engine.
+//
+// A "matcher" is llguidance's parser for one grammar, together with its state after some tokens.
 #include <dlfcn.h>
 #include <pthread.h>
 
@@ -18,7 +21,8 @@
 namespace reasoning_core::python {
 namespace {
 
-// LlgTokenizerInitV2, which has its size in it and so stays valid in later versions.
+// This struct has the layout of llguidance's LlgTokenizerInitV2. It starts with its own size, so it
+// stays valid in later versions of llguidance.
 struct TokenizerSettings {
   std::size_t size = sizeof(TokenizerSettings);
   std::uint32_t vocab_size = 0;
@@ -28,14 +32,16 @@ struct TokenizerSettings {
   const char* json = nullptr;
   bool assumes_text = false;
   void* tokenize = nullptr;
-  bool tokenizes_greedily = true;  // So it forces no tokens, and allows every spelling of a text.
+  // With this set, llguidance forces no tokens, and allows every tokenisation of a text.
+  bool tokenizes_greedily = true;
   void* user_data = nullptr;
   void* slices = nullptr;
   const Token* more_eos = nullptr;
   std::uint32_t more_eos_count = 0;
 };
 
-// The start of LlgConstraintInit, and ample room for the rest, which llguidance fills.
+// This struct has the first fields of llguidance's LlgConstraintInit, and ample room for the other
+// fields, which llguidance fills.
 struct MatcherSettings {
   const void* tokenizer;
   std::uint32_t buffer_log_level;
@@ -43,8 +49,9 @@ struct MatcherSettings {
   std::array<std::uint64_t, 128> rest;
 };
 
+// A Library holds the functions of llguidance's C API.
 struct Library {
-  // It is never unloaded.
+  // Python must already have loaded the shared library at `path`. The library is never unloaded.
   explicit Library(const std::string& path) {
     void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD);
     const auto find = [&]<class Function>(Function*& function, const char* name) {
@@ -82,7 +89,7 @@ Handle tokenizer_for(const Library& library, const Vocabulary& vocabulary) {
   for (const Piece& piece : vocabulary.pieces) {
     const std::size_t start = bytes.size();
     const auto token = static_cast<Token>(lengths.size());
-    // This mark keeps a token from matching text.
+    // llguidance never matches a token that starts with the byte 0xff against text.
     if (piece.kind == TokenKind::kSpecial || vocabulary.is_eos(token)) bytes += '\xff';
     bytes += piece.bytes;
     lengths.push_back(bytes.size() - start);
@@ -103,15 +110,17 @@ Handle tokenizer_for(const Library& library, const Vocabulary& vocabulary) {
   return tokenizer;
 }
 
-// Estimates of the memory that one namespace's grammars take, in bytes.
+// An Account holds estimates of the bytes that one namespace's compiled grammars and their runs'
+// matchers take.
 struct Account {
   std::atomic<std::int64_t> compiled = 0;
   std::atomic<std::int64_t> matchers = 0;
 };
 constexpr std::int64_t kMostCompiledBytes = 160 << 20;
 constexpr std::int64_t kMostMatcherBytes = 96 << 20;
-// A matcher remembers the states of its lexer, and does not tell how many it has. The patterns that
-// make the most add about this many bytes for each second that they work.
+// A matcher caches the states of its lexer, and does not report how many it has, so we estimate its
+// memory from its CPU time. The patterns that create the most states add about this many bytes for
+// each second of work.
 constexpr double kMatcherBytesInSecond = 128e6;
 
 struct GrammarCompiler {
@@ -133,7 +142,8 @@ struct GrammarCompiler {
   std::map<std::string, std::shared_ptr<Account>> accounts;
 };
 
-// After the cause, a message has the parser's state and the whole grammar.
+// Throws kArgument if the matcher has an error. llguidance's message states the cause and then
+// dumps the parser's state and the whole grammar, so only the cause is kept.
 void check(const Library& library, void* matcher) {
   constexpr std::size_t kLongest = 500;
   const char* error = library.get_error(matcher);
@@ -143,7 +153,8 @@ void check(const Library& library, void* matcher) {
   fail(ErrorCode::kArgument, message.substr(0, end));
 }
 
-// A grammar before any token. Its runs work on copies of its matcher.
+// This struct holds a compiled grammar, which is charged to its namespace's account while it
+// exists. `blank` is its matcher before any token, and each run works on a copy of that matcher.
 struct Compiled {
   Compiled(std::shared_ptr<GrammarCompiler> by, const std::string& cache_namespace,
            std::int64_t size)
@@ -170,8 +181,9 @@ double thread_seconds() {
   return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
 
-// The tokens are its state, and its matcher is a cache of them. So when a namespace's matchers take
-// too much memory, one can be dropped, and is made again for its next token.
+// A Grammar's state is the list of tokens that it has accepted, and its matcher is only a cache of
+// that state. So when a namespace's matchers take too much memory, a Grammar can drop its matcher,
+// and rebuild it from the tokens when it is next needed.
 class Grammar final : public Constraint {
  public:
   explicit Grammar(std::shared_ptr<const Compiled> compiled)
@@ -195,7 +207,8 @@ class Grammar final : public Constraint {
       fail(ErrorCode::kArgument, "llguidance gave no mask");
     }
     charge(static_cast<std::int64_t>(kMatcherBytesInSecond * (thread_seconds() - start)));
-    // The first mask is made for runs that have yet to start, and they go on with copies.
+    // The first mask is made on behalf of runs that have not started yet. Those runs continue with
+    // clones of this Grammar, so its own matcher is not worth keeping.
     const bool is_first = !std::exchange(has_made_mask_, true);
     if (is_first || compiled_->account->matchers > kMostMatcherBytes) drop_matcher();
   }
@@ -240,11 +253,13 @@ class Grammar final : public Constraint {
   bool has_made_mask_ = false;
 };
 
-// llguidance recurses along chains of references, with no limit but the stack.
+// llguidance recurses along chains of references in a grammar, with no limit but the stack. So a
+// grammar is compiled on a thread whose stack grows with the length of the grammar's source.
 constexpr std::size_t kLeastStack = std::size_t{8} << 20;
 constexpr std::size_t kStackForEachByte = 2048;
 
-// Only as much of the stack as is used takes memory. `work` must not throw.
+// Runs `work` on a new thread with a stack of `bytes`, and waits for it. Only the part of the stack
+// that is used takes memory. `work` must not throw.
 void run_with_stack(std::size_t bytes, std::function<void()> work) {
   pthread_attr_t attributes;
   ::pthread_attr_init(&attributes);
@@ -260,7 +275,8 @@ void run_with_stack(std::size_t bytes, std::function<void()> work) {
   ::pthread_join(thread, nullptr);
 }
 
-// `bytes` is the memory that the grammar took when it was compiled on trial.
+// Compiles a grammar in Lark syntax. The Python package has already compiled it once as a trial,
+// and `bytes` is the memory that it took then.
 std::shared_ptr<Constraint> compile(const std::shared_ptr<GrammarCompiler>& compiler,
                                     const std::string& lark, const std::string& cache_namespace,
                                     std::int64_t bytes) {

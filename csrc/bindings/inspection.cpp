@@ -1,4 +1,4 @@
-// Looks at the machine, a model's config or a disk cache, without an engine.
+// These bindings inspect the machine, a model's config or a disk cache, without loading an engine.
 #include "backend/cpu/dispatch.h"
 #include "backend/cuda/gpu.h"
 #include "base/fail.h"
@@ -29,7 +29,8 @@ py::dict machine_info() {
                   "why_no_gpu"_a = survey.why_none);
 }
 
-// Throws kModel unless the engine can run the model or the head that it describes.
+// Throws kModel unless the engine can run the model or the EAGLE-3 head that the config file at
+// `path` describes.
 void check_config(const std::string& path) {
   if (is_eagle_config(path)) {
     read_eagle_config(path);

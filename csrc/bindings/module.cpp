@@ -33,7 +33,7 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    // A message may quote a damaged file.
+    // The message may quote a damaged file, so it may not be valid UTF-8.
     const py::object message = py::bytes(error.what()).attr("decode")("utf-8", "replace");
     py::set_error(py::module_::import("reasoning_core._errors").attr(exception_name(error.code())),
                   message);

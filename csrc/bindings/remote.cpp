@@ -1,4 +1,5 @@
-// A Python object as a remote store. The mover's threads take the GIL for it, once for each batch.
+// This file implements the engine's RemoteStore interface with a Python object. The threads that
+// move pages take the GIL to call that object, once for each batch of items.
 #include "bindings/remote.h"
 
 #include <stdexcept>
@@ -31,7 +32,8 @@ class PythonStore final : public RemoteStore {
     with_python([&] { store_.attr("register")(address_of(memory)); });
   }
 
-  // The engine makes no call after the first of these.
+  // The engine makes no other call to the store once it starts to unregister memory, so the first
+  // call of this method can close the store.
   void unregister_memory(std::span<std::byte> /*memory*/) noexcept override {
     try {
       with_python([&] { store_.attr("close")(); });

@@ -1,3 +1,5 @@
+// These functions let a Python object serve as the engine's remote store, which is the key-value
+// store through which engines share pages of KV cache.
 #pragma once
 
 #include <memory>
@@ -6,9 +8,11 @@
 
 namespace reasoning_core::python {
 
-// `store` is a reasoning_core._remote.store.Store.
+// Returns a RemoteStore that forwards its calls to `store`, which must be a
+// reasoning_core._remote.store.Store.
 std::shared_ptr<RemoteStore> remote_store_of(py::object store);
-// Whether an engine waits for this thread, which therefore must not wait for one.
+// Returns whether this thread is inside a call from an engine to its Python store. An engine waits
+// for such threads when it closes, so closing an engine on one could deadlock.
 bool is_in_store_call();
 
 }  // namespace reasoning_core::python

@@ -25,7 +25,8 @@ py::dict to_dict(const simulate::Report& report) {
       "bytes_moved"_a = report.bytes_moved, "prompt_tokens_cached"_a = report.prompt_tokens_cached);
 }
 
-// It runs on any thread, where signals do not come, so it asks `stop` instead.
+// A simulation may run on any thread, and Python handles signals only on the main one. So the
+// simulation calls `stop` regularly, and ends with kState if that returns true.
 py::dict run_simulation(const std::string& config, const std::map<std::string, double>& machine,
                         const std::string& policy, std::tuple<int, int, int, int> limits,
                         std::tuple<int, bool> cluster,

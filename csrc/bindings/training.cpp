@@ -1,4 +1,5 @@
-// What `reasoning-core train-draft` needs of an engine: the features that a head would be fed.
+// These bindings let `reasoning-core train-draft` record features and read them back. Features are
+// the target model's hidden states that an EAGLE-3 head takes as input.
 #include "base/fail.h"
 #include "base/hash.h"
 #include "base/numeric.h"
@@ -19,7 +20,7 @@ py::dict record_features(Engine& engine, int positions) {
     fail(ErrorCode::kState, "features are recorded once, by an engine without a draft model");
   core.speculator().set_features(std::make_unique<draft::FeatureStore>(
       usual_feature_layers(spec), spec.hidden_size, positions));
-  // The head's one layer takes the shape of the model's first.
+  // The head's single layer has the same shape as the model's first layer.
   const AttentionSpec& attention = *spec.attentions().front();
   const auto& mlp = std::get<MlpSpec>(spec.layers.front().feed_forward);
   return py::dict("hidden_size"_a = spec.hidden_size, "intermediate_size"_a = mlp.size,

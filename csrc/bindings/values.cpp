@@ -1,4 +1,4 @@
-// Results come out of the core as dicts, from which Python builds its dataclasses.
+// This file converts the engine's results to dicts, from which Python builds its dataclasses.
 #include "bindings/values.h"
 
 #include <array>

@@ -1,11 +1,14 @@
+// These functions convert the engine's results to dicts, from which the Python package builds its
+// dataclasses.
 #pragma once
 
 #include "bindings/bindings.h"
 
 namespace reasoning_core::python {
 
-// The likeliest tokens at each position. Python makes dicts of them only as it reads them, since
-// those take ten times the memory, and making them all in one call would keep the GIL for long.
+// Ranks holds the likeliest tokens at each position. Python converts a position to a dict only when
+// it reads that position, because dicts take ten times the memory, and because making them all in
+// one call would hold the GIL for a long time.
 struct Ranks {
   std::vector<std::vector<TokenLogprob>> positions;
 };

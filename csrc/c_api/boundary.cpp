@@ -7,7 +7,7 @@
 namespace reasoning_core::c_api {
 namespace {
 
-// Not a string, so that reporting cannot fail in turn.
+// The message is kept in a fixed array, so that reporting an error cannot itself fail to allocate.
 thread_local std::array<char, 2048> last_error{};
 
 rc_status report(rc_status status, const char* message) {

@@ -1,4 +1,5 @@
-// What stands behind the C API's handles, and the guard that no exception gets past.
+// This header defines the structs behind the C API's opaque handles, and the helpers with which
+// each C function checks its arguments and turns C++ exceptions into a status.
 #pragma once
 
 #include <memory>
@@ -18,6 +19,7 @@ struct rc_engine {
       : engine(folder, options), info(engine.info()) {}
 
   reasoning_core::Engine engine;
+  // The strings of rc_info point into this copy, so they last as long as the handle.
   const reasoning_core::EngineInfo info;
 };
 
@@ -33,10 +35,14 @@ struct rc_run {
   explicit rc_run(reasoning_core::Run started) : run(std::move(started)) {}
 
   const reasoning_core::Run run;
-  std::mutex mutex;  // For the rest.
+  // The mutex guards all the fields below it.
+  std::mutex mutex;
   reasoning_core::ReadPosition position;
+  // `delta` and `values` own the memory that rc_run_read() and rc_run_values() lend to the caller.
   std::unique_ptr<reasoning_core::c_api::OwnedDelta> delta;
   std::optional<std::vector<float>> values;
+  // rc_events_watch() sets `watcher` and `key`, and rc_run_read() uses them to ask for the next
+  // notification.
   std::shared_ptr<reasoning_core::Notifier> watcher;
   std::uint64_t key = 0;
 };
@@ -44,9 +50,11 @@ struct rc_run {
 
 namespace reasoning_core::c_api {
 
-// For the exception that is being handled. It also sets rc_last_error().
+// Returns the status for the exception that is being handled, and saves its message for
+// rc_last_error(). It may be called only within a catch block.
 rc_status current_status() noexcept;
 
+// Runs `body`, and returns RC_OK or the status of what it throws, so that no exception reaches C.
 template <class Body>
 rc_status guarded(const Body& body) noexcept {
   try {
@@ -63,7 +71,8 @@ Value* required(Value* pointer, const char* name) {
   return pointer;
 }
 
-// No list that the engine takes is longer, and a count such as (size_t)-1 is a mistake.
+// The engine takes no list that is longer than this, so a larger count, such as (size_t)-1, is the
+// caller's mistake.
 constexpr std::size_t kMostItems = std::size_t{1} << 30;
 
 template <class Item>
@@ -73,7 +82,8 @@ std::span<Item> list_of(Item* items, std::size_t count, const char* name) {
   return {count == 0 ? items : required(items, name), count};
 }
 
-// Sets `*place` to what `make` returns, or else to null.
+// Sets `*place` to what `make` returns. If `make` throws, `*place` is null and the error's status
+// is returned.
 template <class Handle, class Make>
 rc_status give(Handle** place, const Make& make) noexcept {
   return guarded([&] {
@@ -82,7 +92,8 @@ rc_status give(Handle** place, const Make& make) noexcept {
   });
 }
 
-// A handle for each value, or for none.
+// Wraps each value in a new handle, for as many values as `places` has room for. If an allocation
+// fails, no place is written and no handle leaks.
 template <class Handle, class Value>
 void give_each(std::span<Handle*> places, std::vector<Value> values) {
   std::vector<std::unique_ptr<Handle>> handles;

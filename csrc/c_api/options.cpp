@@ -16,8 +16,9 @@ namespace {
 constexpr std::size_t kLargestStruct = 4096;
 constexpr double kNoBound = std::numeric_limits<double>::quiet_NaN();
 
-// `kFirstSize` is where a struct ended in the first release that had it. No struct ends in
-// padding, in which a new field could hide.
+// Tagged describes a C struct whose first field is its size. `kFirstSize` is the size that the
+// struct had in the first release that had it, which is the smallest size a caller may pass. No
+// struct may end in padding, because a field added there would not change the struct's size.
 template <class Struct>
 struct Tagged;
 
@@ -55,7 +56,8 @@ void initialise(Struct* theirs, std::size_t size, const Struct& defaults) {
   theirs->size = size;
 }
 
-// Fields that the caller's release lacks keep their defaults.
+// Returns the defaults in `ours`, overwritten by the caller's struct. Fields that the caller's
+// release lacks keep their defaults. Fields that only the caller's release has must be zero.
 template <class Struct>
 Struct read(const Struct* theirs, Struct ours) {
   if (!theirs) return ours;

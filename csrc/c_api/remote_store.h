@@ -7,7 +7,8 @@
 
 namespace reasoning_core::c_api {
 
-// An embedder's callbacks, as a store.
+// A CallbackStore implements the engine's RemoteStore interface with the C callbacks of an
+// rc_remote_store. An error message that a callback returns is thrown as an exception.
 class CallbackStore final : public RemoteStore {
  public:
   explicit CallbackStore(const rc_remote_store& store) : store_(store) {

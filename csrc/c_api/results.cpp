@@ -7,7 +7,7 @@
 namespace reasoning_core::c_api {
 namespace {
 
-// Each C enum is its C++ twin, after a first value for "none".
+// Each C enum lists the values of the matching C++ enum in order, after a first value for "none".
 static_assert(RC_FINISH_CAPACITY == 1 + static_cast<int>(FinishReason::kCapacity));
 static_assert(RC_THINKING_END_LOAD == 1 + static_cast<int>(ThinkingEnd::kLoad));
 static_assert(RC_GOVERNOR_LOAD == 1 + static_cast<int>(GovernorKind::kLoad));
@@ -24,7 +24,9 @@ const Item* data_or_null(const std::vector<Item>& items) {
 
 rc_text view_of(const std::string& text) { return {text.c_str(), text.size()}; }
 
-// The fields that a delta and an output share. A damaged saved tree may have ragged rows.
+// Fills the fields that rc_delta and rc_output share. `top` receives the flattened top
+// log-probabilities. A damaged saved tree may have lists of unequal lengths, so all are cut to the
+// shortest.
 template <class View, class Source>
 void fill_shared(View& view, const Source& source, std::vector<rc_token_value>& top) {
   view.text = view_of(source.text);

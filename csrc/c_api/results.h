@@ -1,4 +1,5 @@
-// The C views of results, each with the memory that it points to.
+// This header converts the engine's results to the C API's structs. A C struct only points to its
+// data, so OwnedDelta and OwnedOutput each extend one with the memory that it points to.
 #pragma once
 
 #include <vector>
@@ -30,6 +31,7 @@ class OwnedOutput : public rc_output {
   std::vector<rc_token_value> top_;
 };
 
+// The strings of the result point into `info`, which must outlive it.
 rc_info to_c(const EngineInfo& info);
 rc_stats to_c(const Stats& stats);
 

@@ -1,4 +1,5 @@
-// Runs, and the events that say when to read them.
+// This file implements the C API's functions for runs, and for the events that say when to read
+// them.
 #include <chrono>
 
 #include "c_api/boundary.h"
@@ -35,7 +36,8 @@ rc_status rc_run_read(rc_run* run, const rc_delta** delta) {
   return give(delta, [&] {
     const std::scoped_lock lock(required(run, "run")->mutex);
     run->delta = std::make_unique<OwnedDelta>(run->run.read(run->position));
-    // New tokens have used up the last request to be told. Without any, it still stands.
+    // A notification is posted only once. If this read returned tokens, the last one has been
+    // posted, so we ask for another. If it returned none, the last request is still pending.
     if (run->watcher && run->delta->tokens.count > 0 && run->delta->last == 0)
       run->run.notify(run->watcher, run->key, run->position.tokens);
     return run->delta.get();

@@ -12,9 +12,11 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
-constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+// The safetensors format itself sets this limit.
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
 
-// The file is a 64-bit header length, a JSON header, and the data.
+// A Shard is one safetensors file, which consists of a 64-bit header length, a JSON header, and the
+// tensors' data.
 class Shard {
  public:
   explicit Shard(const std::filesystem::path& path)
@@ -163,7 +165,8 @@ class Safetensors final : public TensorSource {
     }
   }
 
-  std::string listing_;  // The file that lists the tensors.
+  // This is the path of the file that lists the tensors, for use in error messages.
+  std::string listing_;
   std::map<std::string, Shard> shards_;
   std::map<std::string, const Shard*> owners_;
 };

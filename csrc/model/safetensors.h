@@ -7,7 +7,9 @@
 
 namespace reasoning_core {
 
-// Opens model.safetensors, or else the shards that model.safetensors.index.json names.
+// Opens a checkpoint's weights, which are in `folder` as model.safetensors, or else as the shards
+// that model.safetensors.index.json names. Only the files' headers are read here, and a tensor's
+// data is read on demand. Throws kNotFound if the folder has neither file.
 std::unique_ptr<TensorSource> open_safetensors(const std::filesystem::path& folder);
 
 }  // namespace reasoning_core

@@ -1,17 +1,30 @@
-/* The C API. It takes token ids, and gives ids and text. docs/embedding.md is the guide, and the
- * C++ headers beside this one say more about each option.
+/* This is the C API of the engine. It takes token ids, and returns ids and text. docs/embedding.md
+ * is the guide, and the C++ headers beside this one say more about each option.
  *
- * - A function that can fail returns a status. It then leaves null in a handle that it was to give,
- *   and rc_last_error() says why.
- * - Any thread may call any function, except to free a handle that another thread is using. None
- *   waits for a step of the model unless it says so.
- * - Every handle and rc_output is freed once, in any order. Freeing null does nothing. A tree
- *   closes, and its runs end, when the last handle into it is freed.
- * - Nothing that is passed in is needed after the call, except what callbacks use.
- * - A struct that starts with `size` is set up by its _init function, which is told sizeof it.
- *   Later releases only add fields at the end, so a program keeps working without a rebuild.
- * - Text that comes back is UTF-8 and ends with a zero byte. A model can also write zero bytes.
- */
+ * An engine keeps trees of token sequences that share their KV cache. A node's "path" is all the
+ * tokens from the root of its tree to the node's end. A "step" is one forward pass of the model. A
+ * "page" is the unit of the KV cache, and covers 32 token positions. A "namespace" identifies a
+ * tenant: cached KV is shared only within a namespace, and the batch and the KV pool are divided
+ * fairly between namespaces.
+ *
+ * A "thought" is the text between the model's thinking markers, such as <think> and </think>. A
+ * "governor" is a rule that ends a thought or prunes its run. To "land" is to close a thought for
+ * the model, by feeding it a wrap-up sentence and the closing marker, so that an answer follows.
+ *
+ * These rules hold for the whole API:
+ * - A function that can fail returns a status. On failure it stores null in any handle that it was
+ *   to return, and rc_last_error() says why.
+ * - Any thread may call any function, but no thread may free a handle that another is using. No
+ *   function waits for a step unless its comment says so.
+ * - The caller frees every handle and every rc_output once, in any order. Freeing null does
+ *   nothing. A tree closes, and its runs end, when the last handle to any of its nodes or runs is
+ *   freed.
+ * - The library needs no argument's memory after the call returns, except what callbacks use.
+ * - A struct whose first field is `size` must be set up by its _init function, which takes the
+ *   struct's sizeof. Later releases only add fields at the end, so a program keeps working without
+ *   a rebuild.
+ * - Returned text is UTF-8 and ends with a zero byte. A model can also write zero bytes within its
+ *   text. */
 #pragma once
 
 /* NOLINTBEGIN(modernize-*,readability-identifier-naming): this is C. */
@@ -24,39 +37,64 @@
 extern "C" {
 #endif
 
+/* A token is an id in the model's vocabulary. */
 typedef int32_t rc_token;
+/* An engine owns a model, its KV cache, and the thread that batches all runs into steps. */
 typedef struct rc_engine rc_engine;
-typedef struct rc_node rc_node;     /* An immutable stretch of tokens in a tree. */
-typedef struct rc_run rc_run;       /* Work in progress. It always ends. */
-typedef struct rc_events rc_events; /* Tells an event loop which runs to read. */
+/* A node is an immutable sequence of tokens in a tree, which continues its parent's path. */
+typedef struct rc_node rc_node;
+/* A run is one piece of work in progress, such as sampling, a prefill or a score. Every run
+ * ends. */
+typedef struct rc_run rc_run;
+/* An rc_events tells an event loop which runs have new output to read. */
+typedef struct rc_events rc_events;
 
 typedef enum rc_status {
   RC_OK = 0,
-  RC_TIMED_OUT = 1,       /* From rc_run_wait. The run goes on. */
-  RC_ERROR_ARGUMENT = 2,  /* The call was wrong. Nothing changed. */
-  RC_ERROR_NOT_FOUND = 3, /* A model's folder, or a file that it needs, is missing. */
-  RC_ERROR_MODEL = 4,     /* The checkpoint is damaged or not supported. */
-  RC_ERROR_CAPACITY = 5,  /* It can never fit the context or the memory. Nothing changed. */
-  RC_ERROR_STATE = 6,     /* The node is pruned, its tree is closed, or the process has forked. */
-  RC_ERROR_BUSY = 7,      /* The queue is full or the disk cache is in use. Try again later. */
-  RC_ERROR_QUOTA = 8,     /* The tree or the namespace has no tokens left. Nothing changed. */
-  RC_ERROR_STORAGE = 9,   /* A disk cache or a saved tree cannot be read or written. */
-  RC_ERROR_DEVICE = 10,   /* The GPU is missing, unsuitable or gives wrong results. */
-  RC_ERROR_INTERNAL = 11, /* A step failed and its runs ended. Unless a GPU faulted, go on. */
-  RC_ERROR_MEMORY = 12    /* An allocation failed. */
+  /* The time limit of rc_run_wait() has passed. The run continues. */
+  RC_TIMED_OUT = 1,
+  /* The call's arguments were invalid. The call changed nothing. */
+  RC_ERROR_ARGUMENT = 2,
+  /* A model folder, or a file that the model needs, is missing. */
+  RC_ERROR_NOT_FOUND = 3,
+  /* The checkpoint is damaged, or of a kind that is not supported. */
+  RC_ERROR_MODEL = 4,
+  /* The request can never fit the context or the memory. The call changed nothing. */
+  RC_ERROR_CAPACITY = 5,
+  /* The node is pruned, its tree is closed, or the process has forked. */
+  RC_ERROR_STATE = 6,
+  /* The queue is full, or the disk cache is in use. The call can be retried later. */
+  RC_ERROR_BUSY = 7,
+  /* The quota of the tree or the namespace has no tokens left. The call changed nothing. */
+  RC_ERROR_QUOTA = 8,
+  /* A disk cache or a saved tree cannot be read or written. */
+  RC_ERROR_STORAGE = 9,
+  /* The GPU is missing, is unsuitable or computes wrong results. */
+  RC_ERROR_DEVICE = 10,
+  /* A step failed, and the runs in it have ended. Unless a GPU faulted, the engine still works. */
+  RC_ERROR_INTERNAL = 11,
+  /* A memory allocation failed. */
+  RC_ERROR_MEMORY = 12
 } rc_status;
 
-/* Of this thread's last call that failed. It is valid until another one does. */
+/* Returns the error message of the last call that failed on this thread. The message is valid until
+ * another call fails on this thread. */
 RC_PUBLIC const char* rc_last_error(void);
-/* Such as "0.1.0". */
+/* Returns the library's version, such as "0.1.0". */
 RC_PUBLIC const char* rc_version(void);
 
-/* ---- Options. RC_UNSET in an integer that allows it leaves the choice to the engine. ---- */
+/* ---- Options ---- */
 
+/* RC_UNSET stands for "no value" in the integers whose comments allow it. */
 enum { RC_UNSET = -1 };
+/* RC_PRECISION_AUTO keeps the checkpoint's own precision for weights, and float16 for KV. */
 enum { RC_PRECISION_AUTO, RC_PRECISION_INT8 };
+/* These values choose where speculative decoding gets its draft tokens. SUFFIX copies earlier text,
+ * DRAFT uses the model in rc_engine_options.draft, and AUTO uses whichever drafter pays. */
 enum { RC_SPECULATION_AUTO, RC_SPECULATION_OFF, RC_SPECULATION_SUFFIX, RC_SPECULATION_DRAFT };
+/* These values say whether stop strings are matched in the answer alone, or in the thinking too. */
 enum { RC_STOP_IN_ANSWER, RC_STOP_ANYWHERE };
+/* A governor that fires either lands the thought, or ends the run as pruned and frees its pages. */
 enum { RC_ACTION_LAND, RC_ACTION_PRUNE };
 enum { RC_LOG_INFO, RC_LOG_WARNING };
 
@@ -65,94 +103,149 @@ typedef struct rc_tokens {
   size_t count;
 } rc_tokens;
 
+/* This pairs a token with a number, which is a logit bias or a log-probability. */
 typedef struct rc_token_value {
   rc_token token;
   float value;
 } rc_token_value;
 
-/* A value is the bytes of `body` and then those of `trailer`. This struct never grows. */
+/* An item is one key of a call to a remote store, with the memory for its value. The stored value
+ * is the bytes of `body` followed by those of `trailer`. No later release will add fields to this
+ * struct. */
 typedef struct rc_remote_item {
   const char* key;
   void* body;
   size_t body_bytes;
   void* trailer;
   size_t trailer_bytes;
-  int32_t done; /* The callback sets it. */
+  /* The callback sets this to report the item's outcome, as remote_store.h describes. */
+  int32_t done;
 } rc_remote_item;
 
-/* Returns null or, if the store cannot be reached, a message that lasts until this thread's next
- * call. */
+/* A remote store's callback returns null on success. If the store cannot be reached, the callback
+ * returns an error message, which must stay valid until the same thread next calls a callback. */
 typedef const char* (*rc_remote_call)(void* context, rc_remote_item* items, size_t count);
 
-/* A store that engines share pages through. remote_store.h says what each callback must do. They
- * are called from several threads at once, until rc_engine_free returns. */
+/* A remote store is a key-value store through which engines share pages of KV cache. remote_store.h
+ * says what each callback must do. The engine calls the callbacks from several threads at once,
+ * until rc_engine_free() returns, and passes `context` to each. */
 typedef struct rc_remote_store {
   size_t size;
   void* context;
+  /* A store that makes no progress for this long is left alone until it answers again. */
   double timeout_seconds;
   rc_remote_call exists, get, put, remove;
-  const char* (*register_memory)(void* context, void* memory,
-                                 size_t bytes); /* These may be null. */
+  /* `register_memory` and `unregister_memory` may be null. A store that uses RDMA can set them to
+   * learn which memory the items will lie in. */
+  const char* (*register_memory)(void* context, void* memory, size_t bytes);
   void (*unregister_memory)(void* context, void* memory, size_t bytes);
 } rc_remote_store;
 
 typedef struct rc_engine_options {
   size_t size;
-  const char* device;       /* "auto", "cpu", "cuda" or such as "cuda:1". */
-  const char* disk_cache;   /* A folder, or null. */
-  const char* draft;        /* The folder of a smaller model or an EAGLE-3 head, or null. */
-  int64_t kv_cache_bytes;   /* May be RC_UNSET. */
-  int64_t host_cache_bytes; /* May be RC_UNSET. */
+  /* The device is "cpu", "cuda" or a numbered GPU such as "cuda:1". "auto" takes the first GPU if
+   * that can be used, and otherwise the CPU. */
+  const char* device;
+  /* This names a folder for the pages that leave memory. If it is null, there is no disk cache. */
+  const char* disk_cache;
+  /* This names the folder of a smaller model with the same vocabulary, or of an EAGLE-3 head, for
+   * speculative decoding. It may be null. */
+  const char* draft;
+  /* This is the size of the device's KV pool. With RC_UNSET, the engine chooses the size. */
+  int64_t kv_cache_bytes;
+  /* This is host memory for the pages that leave a GPU. With RC_UNSET, the engine chooses the
+   * size. */
+  int64_t host_cache_bytes;
   int64_t disk_cache_bytes;
-  int32_t threads;        /* May be RC_UNSET. */
-  int32_t host_numa_node; /* May be RC_UNSET. */
-  int32_t prefill_chunk;  /* May be RC_UNSET. */
+  /* With RC_UNSET, the engine starts a thread for each core that the process may use. */
+  int32_t threads;
+  /* Unless it is RC_UNSET, this binds the host cache to a NUMA node. */
+  int32_t host_numa_node;
+  /* One step computes at most this many prompt tokens beside its decoding. With RC_UNSET, the limit
+   * is 128 on the CPU and 1,024 on a GPU. */
+  int32_t prefill_chunk;
+  /* At most this many runs advance together. The others wait their turn. */
   int32_t max_batch;
+  /* At most this many runs wait to start. A call that would add more returns RC_ERROR_BUSY. */
   int32_t max_queue;
-  int32_t weights; /* These three: RC_PRECISION_*. */
+  /* `weights`, `kv_dtype` and `draft_weights` each take an RC_PRECISION_* value. */
+  int32_t weights;
   int32_t kv_dtype;
   int32_t draft_weights;
-  int32_t speculation; /* RC_SPECULATION_* */
-  int32_t load_floor;  /* Unless RC_UNSET, thinking budgets shrink under load, down to this. */
-  /* Called from any thread until rc_engine_free returns, with RC_LOG_*. It must not call this API.
-   * If it is null, warnings go to stderr. */
+  /* This takes an RC_SPECULATION_* value. */
+  int32_t speculation;
+  /* Unless this is RC_UNSET, the engine shrinks thinking budgets while it is overloaded, but not
+   * below this many tokens. */
+  int32_t load_floor;
+  /* The engine calls `log` from any thread, until rc_engine_free() returns. `context` is
+   * `log_context`, and `level` is an RC_LOG_* value. The callback must not call this API. If `log`
+   * is null, warnings go to stderr. */
   void (*log)(void* context, int32_t level, const char* message);
   void* log_context;
-  const rc_remote_store* remote_store; /* May be null. */
+  /* If this is null, the engine has no remote store. */
+  const rc_remote_store* remote_store;
 } rc_engine_options;
 
+/* This struct sets a run's thinking budget and markers. `budget` and `minimum` count the thinking
+ * tokens that the path has produced in this turn, without the markers. */
 typedef struct rc_thinking {
   size_t size;
-  int64_t budget; /* May be RC_UNSET. */
+  /* The thought is landed once it has this many tokens. With RC_UNSET, there is no budget. */
+  int64_t budget;
+  /* Until the thought has this many tokens, a token that would end it is replaced by `wait`. */
   int64_t minimum;
-  int64_t answer_tokens; /* May be RC_UNSET. */
-  rc_tokens open;        /* These two: with null ids, the parent's or the model's markers. */
+  /* The thought is landed in time to leave this many of max_tokens for the answer. With RC_UNSET,
+   * no tokens are reserved, except that a request whose budget does not fit reserves a quarter of
+   * its tokens, up to 1,024. */
+  int64_t answer_tokens;
+  /* `open` and `close` are the thinking markers. If their ids are null, the run uses its parent's
+   * markers, which at a root are the model's. */
+  rc_tokens open;
   rc_tokens close;
+  /* These tokens are fed after the closing marker of a turn's first landing. */
   rc_tokens lead_in;
+  /* These tokens replace a token that would end the thought before `minimum`. If the list is empty,
+   * "Wait" is used. */
   rc_tokens wait;
-  rc_tokens wrap_up; /* With null ids, the engine's own. With ids and a count of 0, none. */
+  /* These tokens are fed before the closing marker of a turn's first landing. If the ids are null,
+   * the engine feeds its own sentence, unless `open` or `close` is set. If the ids are not null and
+   * the count is 0, no wrap-up is fed. */
+  rc_tokens wrap_up;
 } rc_thinking;
 
+/* The loop governor detects repetition. It fires when, at a fraction `threshold` of the last
+ * `window` positions, the n-gram of `ngram` tokens that ends there has occurred earlier in the
+ * thought. */
 typedef struct rc_loop_governor {
   size_t size;
   int32_t ngram;
   int32_t window;
   double threshold;
-  int64_t action; /* RC_ACTION_*, here and below. */
+  /* In every governor, `action` takes an RC_ACTION_* value. */
+  int64_t action;
 } rc_loop_governor;
 
+/* The confidence governor fires at the end of a reasoning step, if every bound that is set holds
+ * for the mean over the last `window` tokens. rc_output defines entropy and confidence. A trend is
+ * the mean over the last window minus the mean over the window before it. */
 typedef struct rc_confidence_governor {
   size_t size;
   int32_t window;
   int32_t action;
-  double entropy_below; /* These five: NaN is no bound. At least one must be set. */
+  /* A bound that is NaN is not set. At least one of the five bounds must be set. */
+  double entropy_below;
   double entropy_trend_below;
   double confidence_above;
   double confidence_below;
   double confidence_trend_below;
+  /* This text ends a reasoning step. If it is empty, every token ends one. */
   const char* step;
 } rc_confidence_governor;
 
+/* The answer probe asks the model for its answer so far, each time it has thought for another
+ * `every` tokens. A probe forks the path, closes the thought, feeds `cue`, and greedily decodes at
+ * most `max_tokens` tokens. The governor fires when `agree` probes in a row return the same
+ * answer. */
 typedef struct rc_answer_probe {
   size_t size;
   int32_t every;
@@ -162,6 +255,10 @@ typedef struct rc_answer_probe {
   rc_tokens cue;
 } rc_answer_probe;
 
+/* The value head is a linear classifier over the model's hidden state. At the end of each reasoning
+ * step it computes sigmoid(dot(weights, hidden) + bias), where `hidden` is what rc_node_hidden()
+ * would compute for `layer`. With RC_ACTION_LAND it fires at a value of at least `threshold`, and
+ * with RC_ACTION_PRUNE at a value below `threshold`. */
 typedef struct rc_value_head {
   size_t size;
   const float* weights;
@@ -170,14 +267,18 @@ typedef struct rc_value_head {
   double threshold;
   int32_t layer;
   int32_t action;
+  /* This text ends a reasoning step. If it is empty, every token ends one. */
   const char* step;
 } rc_value_head;
 
 typedef struct rc_run_options {
   size_t size;
   uint64_t seed;
-  uint64_t index;     /* Equal path, seed, index and options give equal tokens. */
-  int32_t max_tokens; /* RC_UNSET is the rest of the context. */
+  /* The index is mixed into the seed. Runs with equal paths, seeds, indices and options produce
+   * equal tokens. */
+  uint64_t index;
+  /* With RC_UNSET, the run may fill the rest of the context. */
+  int32_t max_tokens;
   int32_t min_tokens;
   float temperature;
   int32_t top_k;
@@ -187,16 +288,20 @@ typedef struct rc_run_options {
   float presence_penalty;
   float frequency_penalty;
   int32_t ignore_eos;
-  int32_t stop_scope; /* RC_STOP_* */
+  /* This takes an RC_STOP_* value. */
+  int32_t stop_scope;
+  /* The output has this many of the likeliest tokens at each position, up to 1,024. */
   int32_t top_logprobs;
+  /* A run with a higher priority goes first within its namespace. */
   int32_t priority;
-  int32_t signals; /* Records entropies and confidences. */
+  /* If this is not 0, the run records each token's entropy and confidence. */
+  int32_t signals;
   const rc_token_value* logit_bias;
   size_t logit_bias_count;
   const char* const* stop;
   size_t stop_count;
   rc_tokens stop_token_ids;
-  /* Each may be null. Of the governors, the first to fire acts. */
+  /* `thinking` and each of the four governors may be null. The first governor to fire acts. */
   const rc_thinking* thinking;
   const rc_loop_governor* loop;
   const rc_confidence_governor* confidence;
@@ -204,6 +309,8 @@ typedef struct rc_run_options {
   const rc_value_head* value_head;
 } rc_run_options;
 
+/* Each _init function fills a struct with its defaults. `size` must be the sizeof of that
+ * struct. */
 RC_PUBLIC rc_status rc_engine_options_init(rc_engine_options* options, size_t size);
 RC_PUBLIC rc_status rc_remote_store_init(rc_remote_store* store, size_t size);
 RC_PUBLIC rc_status rc_thinking_init(rc_thinking* thinking, size_t size);
@@ -211,7 +318,8 @@ RC_PUBLIC rc_status rc_loop_governor_init(rc_loop_governor* governor, size_t siz
 RC_PUBLIC rc_status rc_confidence_governor_init(rc_confidence_governor* governor, size_t size);
 RC_PUBLIC rc_status rc_answer_probe_init(rc_answer_probe* probe, size_t size);
 RC_PUBLIC rc_status rc_value_head_init(rc_value_head* head, size_t size);
-/* With the defaults of the model's generation_config.json, and a seed that is drawn anew. */
+/* Fills `options` with the sampling defaults of the model's generation_config.json, and with a new
+ * random seed. */
 RC_PUBLIC rc_status rc_run_options_init(const rc_engine* engine, rc_run_options* options,
                                         size_t size);
 
@@ -248,52 +356,76 @@ enum {
 
 typedef struct rc_text {
   const char* data;
-  size_t bytes; /* Without the final zero. */
+  /* The length does not count the final zero byte. */
+  size_t bytes;
 } rc_text;
 
-/* A piece of a stream. The pieces join to the rc_output's fields of the same names. */
+/* A delta is one piece of a run's stream, as rc_run_read() returns it. Concatenating a field over
+ * all the pieces yields the rc_output field of the same name. */
 typedef struct rc_delta {
-  rc_text text; /* The answer, cut at a stop. */
+  /* `text` is the answer and `reasoning` is the thinking. The answer is cut at a stop. */
+  rc_text text;
   rc_text reasoning;
   rc_tokens tokens;
-  const float* logprobs;              /* [token]. Null if the tokens were given. */
-  const rc_token_value* top_logprobs; /* [token][top_count], best first. */
+  /* This has the log-probability of each token. It is null if the tokens were supplied by the
+   * caller instead of sampled. */
+  const float* logprobs;
+  /* This has the likeliest tokens at each position, best first, as [token][top_count]. */
+  const rc_token_value* top_logprobs;
   size_t top_count;
-  int32_t last; /* The run has ended, and this is its final piece. */
+  /* This is 1 if the run has ended and this is its final piece, and 0 otherwise. */
+  int32_t last;
 } rc_delta;
 
+/* An output describes the tokens of one node or run, without those of its ancestors. The fields
+ * that rc_delta also has mean the same here. The caller frees it with rc_output_free(). */
 typedef struct rc_output {
   rc_text text;
   rc_text reasoning;
-  rc_text raw_text; /* With markers, special tokens and stops. */
+  /* This is the text of all the tokens, including markers, special tokens and stops. */
+  rc_text raw_text;
   rc_tokens tokens;
   const float* logprobs;
   const rc_token_value* top_logprobs;
   size_t top_count;
-  const float* entropies; /* These two: [token], or null if they were not recorded. */
+  /* `entropies` and `confidences` have a value for each token, or are null if they were not
+   * recorded. Entropy is in nats. Confidence is minus the mean of the 20 largest
+   * log-probabilities. */
+  const float* entropies;
   const float* confidences;
-  const int32_t* forced_indices; /* Of the tokens that a governor fed. */
+  /* These are the indices in `tokens` of those that a governor fed in place of sampling. */
+  const int32_t* forced_indices;
   size_t forced_count;
-  int32_t finish_reason; /* RC_FINISH_* */
-  int32_t thinking_end;  /* RC_THINKING_END_* */
-  int32_t governor;      /* RC_GOVERNOR_* */
+  /* This RC_FINISH_* value says why the run ended. */
+  int32_t finish_reason;
+  /* This RC_THINKING_END_* value says why the thought closed. */
+  int32_t thinking_end;
+  /* This RC_GOVERNOR_* value names the last governor that landed, stopped or pruned the run. */
+  int32_t governor;
+  /* The struct Usage in results.h defines the five counts of tokens. */
   int32_t prompt_tokens;
   int32_t cached_tokens;
   int32_t completion_tokens;
   int32_t reasoning_tokens;
   int32_t probe_tokens;
-  uint64_t seed; /* 0 if the tokens were given. */
+  /* The seed is 0 if the tokens were supplied by the caller instead of sampled. */
+  uint64_t seed;
 } rc_output;
 
-/* The text is valid until the engine is freed. */
+/* This struct describes the loaded model and the resources that the engine has for it. Its strings
+ * are valid until the engine is freed. */
 typedef struct rc_info {
   const char* architecture;
   const char* device;
-  const char* arithmetic_id; /* Engines with equal ids give equal bits for one checkpoint. */
+  /* Engines with equal arithmetic ids produce bit-identical results from the same checkpoint. */
+  const char* arithmetic_id;
   int64_t threads, context_length, vocab_size, hidden_size, layers;
   int64_t weight_bytes, kv_cache_bytes, host_cache_bytes, disk_cache_bytes;
 } rc_info;
 
+/* This struct is a snapshot of the engine's counters, which the struct Stats in results.h defines.
+ * `pages_live` and `pages_cached` are sums over the device, the host and the disk, and do not cover
+ * the remote store. */
 typedef struct rc_stats {
   int64_t pages_live, pages_cached, pages_free, page_tokens, page_bytes;
   int64_t pages_copied, pages_evicted;
@@ -307,36 +439,46 @@ typedef struct rc_stats {
 
 RC_PUBLIC void rc_output_free(const rc_output* output);
 
-/* ---- The engine. A null namespace is "", and null options are the defaults. ---- */
+/* ---- The engine. A null namespace means "", and null options mean the defaults. ---- */
 
-/* Loads config.json, the safetensors and the tokenizer's vocabulary, which takes a while. */
+/* Loads config.json, the safetensors and the tokenizer's vocabulary from `folder`. The call blocks
+ * until the model is loaded. */
 RC_PUBLIC rc_status rc_engine_load(const char* folder, const rc_engine_options* options,
                                    rc_engine** engine);
-/* Closes every tree and frees the model. Nodes and runs can still be read. */
+/* Closes every tree and frees the model. The engine's nodes and runs can still be read. */
 RC_PUBLIC void rc_engine_free(rc_engine* engine);
-/* These two fill the first `size` bytes. */
+/* rc_engine_info() and rc_engine_stats() fill the first `size` bytes of the caller's struct, so
+ * `size` should be the sizeof of that struct. */
 RC_PUBLIC rc_status rc_engine_info(const rc_engine* engine, rc_info* info, size_t size);
 RC_PUBLIC rc_status rc_engine_stats(const rc_engine* engine, rc_stats* stats, size_t size);
-/* Gives the text's length, and writes as much as fits, with a final zero, as snprintf does. */
+/* Decodes `tokens` and, as snprintf does, writes as much of the text as fits in `capacity` bytes,
+ * with a final zero. Stores the length of the whole text in `*bytes`, unless `bytes` is null. */
 RC_PUBLIC rc_status rc_engine_detokenize(const rc_engine* engine, const rc_token* tokens,
                                          size_t count, char* text, size_t capacity, size_t* bytes);
-/* Starts a plain request: a tree of one branch, which closes when it ends. */
+/* Starts a request that samples a continuation of `prompt`. A request is a tree with a single run,
+ * and the tree closes when that run ends. */
 RC_PUBLIC rc_status rc_engine_generate(rc_engine* engine, const rc_token* prompt, size_t count,
                                        const rc_run_options* options, const char* cache_namespace,
                                        rc_run** run);
-/* Starts to compute a prompt. The run's node is the root of a new tree. */
+/* Opens a new tree and starts the prefill of its prompt. rc_run_node() returns the tree's root. */
 RC_PUBLIC rc_status rc_engine_open_tree(rc_engine* engine, const rc_token* prompt, size_t count,
                                         const char* cache_namespace, int32_t priority,
                                         rc_run** run);
-/* Starts to compute a prompt for other engines. The run's result is rc_run_published_tokens,
- * which is also its one value. */
+/* Starts to compute a prompt's KV for other engines to fetch from the remote store.
+ * rc_run_published_tokens() returns the run's result, which is also the one value that
+ * rc_run_values() returns. */
 RC_PUBLIC rc_status rc_engine_prefill(rc_engine* engine, const rc_token* prompt, size_t count,
                                       const char* cache_namespace, int32_t priority, rc_run** run);
-/* Starts `count` children, all or none, and fills runs[count]. Child i uses `index + i`. */
+/* Starts `count` runs that each sample a child of `node`, and stores them in `runs`, which must
+ * have room for `count` handles. Either all the runs start or none does. Child i samples with the
+ * index `options->index + i`. */
 RC_PUBLIC rc_status rc_engine_expand(rc_engine* engine, const rc_node* node, size_t count,
                                      const rc_run_options* options, rc_run** runs);
+/* Loads a tree that rc_tree_save() wrote, and returns its root. The file holds no KV, so a node's
+ * KV is found in the cache or computed when the node is next used. */
 RC_PUBLIC rc_status rc_engine_load_tree(rc_engine* engine, const char* path, rc_node** root);
-/* The tokens that the namespace may still generate. RC_UNSET is any number. */
+/* rc_engine_set_quota() sets how many more tokens the namespace may generate, and rc_engine_quota()
+ * returns how many are left. In both, RC_UNSET means that there is no limit. */
 RC_PUBLIC rc_status rc_engine_set_quota(rc_engine* engine, const char* cache_namespace,
                                         int64_t tokens);
 RC_PUBLIC rc_status rc_engine_quota(const rc_engine* engine, const char* cache_namespace,
@@ -344,63 +486,85 @@ RC_PUBLIC rc_status rc_engine_quota(const rc_engine* engine, const char* cache_n
 /* Frees the pages in memory that no node or run holds. */
 RC_PUBLIC rc_status rc_engine_clear_cache(rc_engine* engine);
 
-/* ---- Nodes. Reading always works. Computing on one that is pruned or closed does not. ---- */
+/* ---- Nodes ---- */
+
+/* A node can always be read. Starting work on a node that is pruned, or whose tree is closed,
+ * returns RC_ERROR_STATE. */
 
 RC_PUBLIC void rc_node_free(rc_node* node);
-/* Unique within its tree, so it tells whether two handles are of one node. 0 for null. */
+/* Returns an id that is unique within the node's tree, so two handles into one tree refer to the
+ * same node if their ids are equal. Returns 0 if `node` is null. */
 RC_PUBLIC uint64_t rc_node_id(const rc_node* node);
+/* Returns the node's own tokens and text, without those of its ancestors. */
 RC_PUBLIC rc_status rc_node_output(const rc_node* node, const rc_output** output);
-/* Gives null for a root. */
+/* Stores a new handle to the node's parent in `*parent`, or null if the node is a root. */
 RC_PUBLIC rc_status rc_node_parent(const rc_node* node, rc_node** parent);
-/* These two give the whole count, and write the first `capacity`. */
+/* rc_node_children() and rc_node_path() store the full number of items in `*count`, and write as
+ * many of the first items as `capacity` allows. Each child that is written is a new handle. */
 RC_PUBLIC rc_status rc_node_children(const rc_node* node, rc_node** children, size_t capacity,
                                      size_t* count);
 RC_PUBLIC rc_status rc_node_path(const rc_node* node, rc_token* tokens, size_t capacity,
                                  size_t* count);
 RC_PUBLIC rc_status rc_node_is_pruned(const rc_node* node, int32_t* pruned);
-/* The run's node holds these tokens. */
+/* Starts a prefill of `tokens` after the node. rc_run_node() returns a new child that holds
+ * them. */
 RC_PUBLIC rc_status rc_node_append(const rc_node* node, const rc_token* tokens, size_t count,
                                    rc_run** run);
-/* A new sibling with the first `count` of the node's own tokens. */
+/* Returns a new sibling that has the first `count` of the node's own tokens. */
 RC_PUBLIC rc_status rc_node_at(const rc_node* node, int32_t count, rc_node** sibling);
-/* The run's values are each token's log-probability, were they to come next. */
+/* Starts a run whose values are the log-probability of each of `tokens`, as a continuation of the
+ * node's path. rc_run_values() returns a run's values. */
 RC_PUBLIC rc_status rc_node_score(const rc_node* node, const rc_token* tokens, size_t count,
                                   rc_run** run);
-/* The run's values are the next token's log-probabilities, over the vocabulary. */
+/* Starts a run whose values are the log-probabilities of the next token, over the whole
+ * vocabulary. */
 RC_PUBLIC rc_status rc_node_next_logprobs(const rc_node* node, rc_run** run);
-/* The run's values are the last token's hidden state. Layer -1 is the output. */
+/* Starts a run whose values are the hidden state of the path's last token at the input of `layer`.
+ * Layer -1 selects the output of the final norm. */
 RC_PUBLIC rc_status rc_node_hidden(const rc_node* node, int32_t layer, rc_run** run);
-/* Ends the runs below, and frees the pages that only this subtree used. Twice is harmless. */
+/* Ends every run in the node's subtree, and frees the pages that only the subtree used. Calling it
+ * again is harmless. */
 RC_PUBLIC rc_status rc_node_prune(const rc_node* node);
 
-/* These take any node of the tree. Closing ends its runs and leaves its pages cached. */
+/* The rc_tree_ functions act on a whole tree, and take any of its nodes.
+ *
+ * rc_tree_set_quota() sets how many more tokens the tree may generate, and rc_tree_quota() returns
+ * how many are left. In both, RC_UNSET means that there is no limit. */
 RC_PUBLIC rc_status rc_tree_set_quota(const rc_node* node, int64_t tokens);
 RC_PUBLIC rc_status rc_tree_quota(const rc_node* node, int64_t* tokens);
+/* Writes the tree to a file, atomically. Runs that have not ended are left out. */
 RC_PUBLIC rc_status rc_tree_save(const rc_node* node, const char* path);
+/* Cancels all the runs of the tree, and leaves its pages cached. */
 RC_PUBLIC rc_status rc_tree_close(const rc_node* node);
 
 /* ---- Runs ---- */
 
-/* It goes on while another handle keeps its tree open. To end it, cancel it first. */
+/* Frees the handle. The run continues for as long as another handle keeps its tree open, so call
+ * rc_run_cancel() first to end it. */
 RC_PUBLIC void rc_run_free(rc_run* run);
 enum { RC_UNTIL_END, RC_UNTIL_READABLE };
-/* Waits for one of those. A negative time is no limit. */
+/* Waits until the run has ended or, with RC_UNTIL_READABLE, until it has ended or has tokens that
+ * rc_run_read() has not returned. Returns RC_TIMED_OUT if `milliseconds` pass first. A negative
+ * time means that there is no limit. */
 RC_PUBLIC rc_status rc_run_wait(rc_run* run, int32_t until, int64_t milliseconds);
-/* What has come since the last read, which may be nothing. It is valid until the next. A run that
- * failed gives its last tokens, and then its error. */
+/* Returns the output that the run has produced since the last read, which may be empty. The handle
+ * owns the delta, which is valid until the next read or until the handle is freed. If the run has
+ * failed, reads return its last tokens, and then its error. */
 RC_PUBLIC rc_status rc_run_read(rc_run* run, const rc_delta** delta);
-/* All of it so far. */
+/* Returns all of the run's output so far. */
 RC_PUBLIC rc_status rc_run_output(const rc_run* run, const rc_output** output);
-/* A node with the tokens so far. The run goes on. */
+/* Returns a node with the tokens that the run has sampled so far. The run continues. */
 RC_PUBLIC rc_status rc_run_snapshot(const rc_run* run, rc_node** node);
-/* Closes its thinking at the next token, so that an answer follows. */
+/* Closes the run's thinking at the next token, or as soon as thinking opens, so that an answer
+ * follows. */
 RC_PUBLIC rc_status rc_run_land(const rc_run* run);
-/* Ends it now. Harmless after its end. */
+/* Ends the run now. It is harmless to call this after the run has ended. */
 RC_PUBLIC rc_status rc_run_cancel(const rc_run* run);
-/* These two wait for the end. The values are valid until the run is freed. */
+/* rc_run_node() and rc_run_values() wait for the run to end, and return its result. The values are
+ * valid until the run's handle is freed. */
 RC_PUBLIC rc_status rc_run_node(const rc_run* run, rc_node** node);
 RC_PUBLIC rc_status rc_run_values(rc_run* run, const float** values, size_t* count);
-/* Waits for a run of rc_engine_prefill to end, and gives the number of the prompt's tokens that the
+/* Waits for a run of rc_engine_prefill() to end, and returns how many of the prompt's tokens the
  * remote store has. */
 RC_PUBLIC rc_status rc_run_published_tokens(const rc_run* run, int32_t* tokens);
 
@@ -408,12 +572,16 @@ RC_PUBLIC rc_status rc_run_published_tokens(const rc_run* run, int32_t* tokens);
 
 RC_PUBLIC rc_status rc_events_create(rc_events** events);
 RC_PUBLIC void rc_events_free(rc_events* events);
-/* It polls as readable while there are keys to take. Do not read it or close it. -1 for null. */
+/* Returns a file descriptor that polls as readable while there are keys to take, or -1 if `events`
+ * is null. The caller must not read or close the descriptor. */
 RC_PUBLIC int rc_events_fd(const rc_events* events);
-/* From now on, `key` is posted once whenever the run has something new to read, its end included.
- * A key can still come after its run was freed, so use a number and not a pointer. */
+/* Makes the engine post `key` to `events` when the run has new tokens or has ended. The key is
+ * posted once, and is not posted again until rc_run_read() has returned those tokens. A run's
+ * handle can be watched only once. A key can still arrive after its run was freed, so use a number
+ * as the key, and not a pointer. */
 RC_PUBLIC rc_status rc_events_watch(rc_events* events, rc_run* run, uint64_t key);
-/* Takes up to `capacity` keys, without waiting. */
+/* Moves up to `capacity` of the posted keys into `keys`, oldest first, and stores their number in
+ * `*count`. It does not block. */
 RC_PUBLIC rc_status rc_events_take(rc_events* events, uint64_t* keys, size_t capacity,
                                    size_t* count);
 

@@ -1,3 +1,5 @@
+// The CPU's kernels are compiled once for each instruction set. These functions choose among those
+// builds at run time.
 #pragma once
 
 #include <vector>
@@ -6,9 +8,10 @@
 
 namespace reasoning_core::cpu {
 
-// The builds of the kernels that this processor runs, best first.
+// Returns the builds of the kernels that this processor can run, best first.
 std::vector<const Kernels*> runnable_kernels();
-// The best, or the one that REASONING_CORE_ISA names.
+// Returns the build that the environment variable REASONING_CORE_ISA names, or the best build if
+// the variable is unset or empty. Throws kArgument if this processor cannot run the named build.
 const Kernels& chosen_kernels();
 
 }  // namespace reasoning_core::cpu

@@ -1,4 +1,5 @@
-// What a build without nvcc has in place of the CUDA backend.
+// A build without nvcc links this file in place of the CUDA backend. It reports that no GPU can be
+// used, and why.
 #include <filesystem>
 
 #include "backend/cuda/gpu.h"

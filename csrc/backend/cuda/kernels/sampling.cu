@@ -1,4 +1,5 @@
-// A block serves one sample at a time, by the same steps and with the same noise as cpu::Sampler.
+// These kernels sample tokens from logits, and find which draft tokens are accepted. A thread block
+// serves one sample at a time, with the same algorithm and the same noise as cpu::Sampler.
 #include "backend/cuda/kernels/common.h"
 #include "backend/sampling.h"
 
@@ -7,17 +8,20 @@ namespace {
 
 constexpr int kThreads = 512;
 
-// Orders tokens by value, and equal ones by lower id. 0 is below every token's.
+// A Rank packs a value and a token into one integer. A higher value has a higher rank, and among
+// equal values the lower token id does. The rank 0 is below that of every token.
 using Rank = std::uint64_t;
 
 RC_DEVICE Rank rank_of(float value, Token token) {
-  const Word bits = float_bits(value + 0.0F);  // The sum makes -0 equal to 0.
+  // Adding zero turns -0 into +0, so that the two get the same rank.
+  const Word bits = float_bits(value + 0.0F);
   return Rank{bits >> 31 != 0 ? ~bits : bits | 0x80000000U} << 32 | ~static_cast<Word>(token);
 }
 
 RC_DEVICE Token token_of(Rank rank) { return static_cast<Token>(~static_cast<Word>(rank)); }
 
-// Of rank_at(i) for i below `count`, which are distinct. Thread t is asked for i = t, t + 512...
+// Returns the k-th highest of rank_at(i) for i below `count`. The ranks must be distinct. Thread t
+// calls rank_at() only for i = t, t + kThreads, and so on.
 template <class RankAt>
 RC_DEVICE Rank kth_best(int k, int count, const RankAt& rank_at) {
   Rank floor = 0;
@@ -30,24 +34,27 @@ RC_DEVICE Rank kth_best(int k, int count, const RankAt& rank_at) {
     floor |= bit;
     above = total;
   }
-  Rank worst = 0;  // Inverted.
+  // `worst` holds the complement of the lowest rank, so that a maximum can find that rank.
+  Rank worst = 0;
   for (int i = thread_index(); i < count; i += kThreads) {
     if (rank_at(i) >= floor) worst = Max{}(worst, ~rank_at(i));
   }
   return ~reduce_block<kThreads>(worst, Max{});
 }
 
-// A value for each token. Every thread of the block makes every call, and gets the same answer.
+// Scores is a view of one value for each token of the vocabulary. Every thread of the block must
+// make each call that reduces over the tokens, and all of them get the same result.
 class Scores {
  public:
   RC_DEVICE Scores(const float* values, int size) : values_(values), size_(size) {}
 
   RC_DEVICE float operator[](Token token) const { return values_[token]; }
 
-  // Calls body(token, value) for this thread's share.
+  // Calls body(token, value) for each token in this thread's share of the vocabulary.
   template <class Body>
   RC_DEVICE void for_each(const Body& body) const {
-    constexpr int kBatch = 4;  // Loads in flight for each thread.
+    // Each thread keeps this many loads in flight.
+    constexpr int kBatch = 4;
     constexpr int kStride = 4 * kThreads;
     for (int first = 4 * thread_index(); first < size_; first += kBatch * kStride) {
       FourFloats batch[kBatch] = {};
@@ -71,7 +78,8 @@ class Scores {
 
   RC_DEVICE Token best() const { return token_of(reduce_block<kThreads>(own_best(), Max{})); }
 
-  // Calls body(index, token) for the tokens from `floor` up, in any order, and counts them.
+  // Calls body(index, token) for each token whose rank is at least `floor`, and returns the number
+  // of those tokens. They get the indices from 0 up, in no fixed order.
   template <class Body>
   RC_DEVICE int gather(Rank floor, const Body& body) const {
     int* counter = reinterpret_cast<int*>(shared_memory() + reduction_bytes(kThreads));
@@ -86,8 +94,9 @@ class Scores {
     return reduce_block<kThreads>(own, Sum{});
   }
 
-  // The k-th best of the threads' own bests is a floor that few other tokens pass, so the search
-  // goes over a short list.
+  // Returns the rank of the k-th best token, and uses `candidates` as scratch space. Each thread
+  // first finds the best token of its own share. The k-th best of those is a floor that few other
+  // tokens reach, so the exact search covers only a short list.
   RC_DEVICE Rank kth(int k, int* candidates) const {
     const Rank own = own_best();
     const int threads = std::min(ceil_div(size_, 4), +kThreads);
@@ -116,7 +125,9 @@ RC_DEVICE void for_each_item(const DrawSamples& job, WordRange range, const Body
   sync_block();
 }
 
-// The row may be shared, so changes go to a copy. A banned token stays at -infinity through them.
+// Returns the logits with the token mask, the penalties and the bias applied. Other samples may
+// share the row of logits, so the changes go to a copy. A token that the mask bans stays at
+// -infinity through the penalties and the bias.
 RC_DEVICE Scores adjust(const DrawSamples& job, const SampleRequest& request, Scores logits) {
   float* scores = job.scores[block_index()];
   const Word* allowed = job.upload + request.allowed.first;
@@ -134,8 +145,10 @@ RC_DEVICE Scores adjust(const DrawSamples& job, const SampleRequest& request, Sc
   return {scores, static_cast<int>(job.vocab_size)};
 }
 
-// Token i waits -log(1 - u_i) / weight_i, and the first to arrive wins. The wait is at least
-// u_i / weight_i, which rules out most tokens without a logarithm.
+// Draws one of the tokens whose weight is at least `floor`, by an exponential race, which is
+// equivalent to a Gumbel-max draw. Token i gets uniform noise u_i and waits for -log(1 - u_i) /
+// weight_i, and the token with the shortest wait wins. The wait is at least u_i / weight_i, which
+// rules out most tokens without computing a logarithm.
 template <class Weigh>
 RC_DEVICE Token race(const Scores& scores, const Weigh& weigh, float floor, std::uint64_t key) {
   Rank best = 0;
