@@ -23,7 +23,8 @@ from ._tree import Node, Tree
 from ._value_head import ValueHead
 
 # isort: split
-from . import search  # It is written on the names above.
+# The search package imports the names above from this module, so it has to come last.
+from . import search
 
 __version__ = "0.1.0"
 

@@ -1,4 +1,7 @@
-"""A tree, its search and the memory tiers in JSON's types, for the view and for remote programs."""
+"""Describes a tree, its search and the cache's tiers in JSON's types.
+
+The HTML view and the server's tree API both use these descriptions.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,8 +34,9 @@ def _entry(branch: _core.Node | _core.Run, parent: _core.Node | None) -> dict[st
 
 
 def tree(root: _core.Node, scores: Mapping[int, float]) -> dict[str, Any]:
-    """Parents come before their children."""
-    # Runs first: one that ends meanwhile is then found as a node, and is not lost between the two.
+    """Describes a tree's nodes and its runs in progress, with parents before their children."""
+    # The runs are listed before the nodes. A run that ends between the two lines is then found as a
+    # node, where the other order would miss it.
     entries = {run.id(): _entry(run, node) for node in root.tree_nodes() for run in node.runs()}
     entries |= {node.id(): _entry(node, node.parent()) for node in root.tree_nodes()}
     for number, entry in entries.items():
@@ -47,7 +51,7 @@ def tree(root: _core.Node, scores: Mapping[int, float]) -> dict[str, Any]:
 def outcome(
     answer: str | None, votes: Mapping[str, int], endings: Sequence[_Ending]
 ) -> dict[str, Any]:
-    """Of a search."""
+    """Describes the outcome of a search: its answer, its votes and how its paths ended."""
     return {
         "answer": answer,
         "votes": [{"answer": one, "paths": paths} for one, paths in votes.items()],
@@ -58,7 +62,10 @@ def outcome(
 
 
 def memory(engine: _core.Engine) -> list[dict[str, Any]]:
-    """Of the whole engine. A tier that it does not have is left out."""
+    """Describes the whole engine's use of KV memory on the device, the host and the disk.
+
+    A tier that the engine does not have is left out.
+    """
     info, stats = engine.info(), engine.stats()
     tiers = [
         ("device", "kv_cache_bytes"),

@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The Generator class, which is the entry point of the Python API."""
 
 from __future__ import annotations
 
@@ -23,33 +23,46 @@ _PRECISIONS = ("auto", "int8")
 
 
 class Generator:
-    """A loaded model. Calls are safe from many threads, and share batches and the cache.
+    """A loaded model, with its KV cache and the engine that runs it.
+
+    Many threads may call a Generator at once, and their calls share batches and the cache. A "run"
+    is one piece of work, such as sampling one completion. A "step" is one forward pass of the
+    model. A "page" is the unit of the KV cache, and covers 32 token positions.
 
     Args:
-        model: A hub id, which is downloaded once and then works offline, or a folder.
-        device: "cpu", "cuda" or such as "cuda:1". "auto" is the first GPU if it can be used.
-        threads: By default, the cores that the process may use.
-        weights: "auto" keeps the checkpoint's precision, and "int8" quantises while loading.
-        kv_dtype: "auto" is float16, and "int8" takes about half the memory.
-        kv_cache: Bytes, or text such as "2GiB". By default, half of the free memory, or nine
-            tenths of a GPU's.
-        host_cache: Host memory for pages that leave a GPU. By default, as much as `kv_cache`
-            within a quarter of the free memory. On the CPU it is more pool, and by default none.
-        host_numa_node: Binds the host cache to this node, which may be CXL memory.
-        disk_cache: A folder for pages that leave memory. Later processes find them again.
-        disk_cache_size: The most that the folder holds.
-        remote_cache: A store that shares pages between machines: "valkey://HOST:PORT" or
-            "mooncake://HOST:PORT".
-        prefill_chunk: The most prompt tokens that one step computes beside its decoding. By
-            default, 128 on the CPU and 1,024 on a GPU.
-        max_batch: The most runs that advance together. The others wait their turn.
-        max_queue: The most runs that wait to start. Beyond it, calls raise BusyError.
-        speculation: Guesses several tokens a step, which changes none of them. "auto" uses
-            whichever drafter pays, "suffix" only earlier text, and "draft" only `draft`.
-        draft: The hub id or folder of a smaller model with the same vocabulary, or of an EAGLE-3
-            head.
-        draft_weights: As `weights`, for the draft. It changes no output.
-        load_policy: Shrinks thinking budgets while runs have to wait.
+        model: This is a Hugging Face hub id or a local folder. A hub model is downloaded once, and
+            then loads offline.
+        device: This is "cpu", "cuda" or a numbered GPU such as "cuda:1". "auto" takes the first GPU
+            if that can be used, and otherwise the CPU.
+        threads: This is the number of CPU threads. By default there is one for each core that the
+            process may use.
+        weights: "auto" keeps the checkpoint's precision, and "int8" quantises the weights while
+            they load.
+        kv_dtype: "auto" keeps the KV cache in float16, and "int8" takes about half the memory.
+        kv_cache: This is the size of the KV cache, in bytes or as text such as "2GiB". By default
+            it is half of the free memory on the CPU, or nine tenths of the free memory of a GPU.
+        host_cache: This is the size of the host memory for pages that leave a GPU. By default it is
+            as large as `kv_cache`, but at most a quarter of the free memory. On the CPU it simply
+            adds to `kv_cache`, and by default is zero.
+        host_numa_node: The host cache is bound to this NUMA node, which may be CXL memory.
+        disk_cache: Pages that leave memory go to this folder, where later processes find them
+            again.
+        disk_cache_size: The disk cache holds at most this many bytes.
+        remote_cache: This is the address of a store through which machines share pages, either
+            "valkey://HOST:PORT" or "mooncake://HOST:PORT".
+        prefill_chunk: One step computes at most this many prompt tokens beside its decoding. The
+            default is 128 on the CPU and 1,024 on a GPU.
+        max_batch: At most this many runs advance together. The others wait their turn.
+        max_queue: At most this many runs wait to start. A call that would add more raises
+            BusyError.
+        speculation: Speculative decoding verifies several guessed tokens in each step, and changes
+            no output. "suffix" guesses only from earlier text, "draft" guesses only with the model
+            in `draft`, "auto" uses whichever of the two pays, and "off" makes no guesses.
+        draft: This is the hub id or the folder of a smaller model with the same vocabulary, or of
+            an EAGLE-3 head, for speculative decoding.
+        draft_weights: This sets the draft model's precision, as `weights` does the main model's. It
+            changes no output.
+        load_policy: A LoadPolicy shrinks thinking budgets while runs have to wait.
     """
 
     def __init__(
@@ -117,11 +130,14 @@ class Generator:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The ids that `generate` would use or, as a `continuation`, `append`.
+        """Returns the token ids that `generate` would use for this text or list of messages.
 
         Args:
-            add_special_tokens: If false, plain text gets no beginning-of-sequence token.
-            limit: More tokens than this raise CapacityError, without being worked out in full.
+            continuation: If this is true, the result is the ids that `Node.append` would use for
+                the text.
+            add_special_tokens: If this is false, plain text gets no beginning-of-sequence token.
+            limit: A text with more tokens than this raises CapacityError. A text that is far too
+                long is refused without being tokenised in full.
         """
         model, most = self._model, _checks.optional(_checks.count, "limit", limit)
         options = _options.given({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
@@ -142,19 +158,26 @@ class Generator:
         return ids
 
     def token_bytes(self, token: int) -> bytes:
-        """What one id stands for, which may be part of a character."""
+        """Returns the bytes that one token id stands for, which may be only part of a character."""
         return self._model.engine.token_bytes(_checks.integer("token", token))
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        """The text of these ids, special tokens included."""
+        """Returns the text of these token ids, including special tokens."""
         return self._model.engine.detokenize(_checks.token_ids("ids", ids))
 
     def generate(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Completion:
-        """Continues text or token ids, taken as given."""
+        """Generates a continuation of the prompt, waits for it and returns it.
+
+        Text and token ids are taken as given. Only a list of messages is rendered with the chat
+        template.
+        """
         return self.stream(prompt, **options).result()
 
     def chat(self, messages: str | Messages, **options: Unpack[Options]) -> Completion:
-        """Answers a user's message, or a list of messages, through the chat template."""
+        """Returns the model's reply to a user's message, or to a list of messages.
+
+        The messages are rendered with the model's chat template.
+        """
         given = _options.given(options)
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
@@ -163,14 +186,20 @@ class Generator:
         return self._start([ids], given)[0].result()
 
     def stream(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Run[Completion]:
-        """Starts a request without waiting. Dropping the Run cancels it."""
+        """Starts a request as `generate` does, and returns its Run without waiting.
+
+        Dropping the last reference to the Run cancels the request.
+        """
         given = _options.given(options)
         return self._start([self._model.prompt_ids(prompt, given)], given)[0]
 
     def stream_many(
         self, prompts: Iterable[Tokens | Messages], **options: Unpack[Options]
     ) -> list[Run[Completion]]:
-        """Starts all the prompts or none, as `generate_many` does, but does not wait."""
+        """Starts requests as `generate_many` does, and returns their Runs without waiting.
+
+        Either all the requests start or none does.
+        """
         given = _options.given(options)
         listed = _checks.items("prompts", prompts, "a list of prompts")
         distinct = {id(prompt): prompt for prompt in listed}
@@ -180,13 +209,20 @@ class Generator:
     def generate_many(
         self, prompts: Iterable[Tokens | Messages], **options: Unpack[Options]
     ) -> list[Completion]:
-        """Runs the prompts in shared batches. Repeats of a prompt take successive indices."""
+        """Generates a continuation of each prompt in shared batches, and returns them in order.
+
+        Each repeat of a prompt samples with the next value of the option `index`, so repeats are
+        separate draws.
+        """
         runs = self.stream_many(prompts, **options)
         _wait_with_progress([run._handle for run in runs])
         return [run.result() for run in runs]
 
     def tree(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Tree:
-        """Computes the prompt, as a tree's root. The options are defaults for its expansions."""
+        """Prefills the prompt, and returns a new tree that has the prompt as its root.
+
+        The options become the defaults for every expansion of the tree's nodes.
+        """
         given = _options.given(options)
         return open_tree(self._model, self._model.prompt_ids(prompt, given), given)
 
@@ -200,9 +236,10 @@ class Generator:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
-        """Computes a prompt into the caches, and waits until `remote_cache` has it or has failed.
+        """Computes a prompt's KV into the caches, so that other machines can fetch it.
 
-        Gives how many of its tokens are there, which is in whole pages.
+        The call waits until `remote_cache` has the prompt's pages or has failed. It returns how
+        many of the prompt's tokens the remote store has, which is a whole number of pages.
         """
         options = _options.given({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
         run = self._model.engine.prefill(
@@ -213,36 +250,48 @@ class Generator:
         return _waiting.finished(run).published_tokens()
 
     def load_tree(self, path: str | os.PathLike[str]) -> Tree:
-        """Opens what `Tree.save` wrote. KV is found or computed when a node is next used."""
+        """Opens a tree that `Tree.save` wrote.
+
+        The file holds no KV, so a node's KV is found in the cache or computed when the node is next
+        used.
+        """
         return load_tree(self._model, _checks.path("path", path))
 
     def set_quota(self, tokens: int | None, namespace: str = "") -> None:
-        """From now on, the namespace may generate this many tokens. None is any number.
+        """Sets how many more tokens the namespace may generate. None removes the limit.
 
-        Runs land in time for an answer. When none is left, starting one raises QuotaError.
+        A namespace identifies a tenant, and a call chooses one with the option `namespace`. Runs
+        close their thinking in time to leave tokens for an answer. Once the quota is spent,
+        starting a run that samples raises QuotaError.
         """
         self._model.engine.set_quota(_checks.text("namespace", namespace), _checks.quota(tokens))
 
     def quota(self, namespace: str = "") -> int | None:
-        """The tokens that the namespace has left."""
+        """Returns how many more tokens the namespace may generate, or None if it has no limit."""
         return self._model.engine.quota(_checks.text("namespace", namespace))
 
     def stats(self) -> Stats:
+        """Returns a snapshot of the engine's counters."""
         return Stats(**self._model.engine.stats())
 
     def latencies(self) -> Latencies:
+        """Returns histograms of the latencies of all sampling runs since the model was loaded."""
         measured = self._model.engine.latencies()
         return Latencies(**{stage: Histogram(**fields) for stage, fields in measured.items()})
 
     def info(self) -> Info:
+        """Returns a description of the loaded model and of the engine's resources."""
         return Info(**self._model.engine.info())
 
     def clear_cache(self) -> None:
-        """Frees the pages in memory that no node or run holds. Drafters forget past outputs."""
+        """Frees the pages in memory that no node or run holds.
+
+        It also makes the drafters of speculative decoding forget past outputs.
+        """
         self._model.engine.clear_cache()
 
     def close(self) -> None:
-        """Cancels every run, closes every tree and frees the model. Twice is harmless."""
+        """Cancels every run, closes every tree and frees the model. A second call is harmless."""
         self._model.engine.close()
 
     def __enter__(self) -> Self:
@@ -253,7 +302,8 @@ class Generator:
 
     def _start(self, prompts: list[list[int]], options: Mapping[str, Any]) -> list[Run[Completion]]:
         first_index, is_lazy = _options.index(options), _options.is_lazy(options)
-        # Lists are told apart by identity first, so that a long one that repeats is read once.
+        # Prompts are grouped by identity before they are compared by value, so that a long list
+        # which is passed many times is read only once.
         distinct = {id(ids): ids for ids in prompts}
         places = {key: place for place, key in enumerate(distinct)}
         first_equal: dict[tuple[int, ...], int] = {}
@@ -272,13 +322,14 @@ class Generator:
         so_far = functools.partial(self._completion_so_far, is_lazy)
         return [Run(handle, so_far, is_lazy) for handle in handles]
 
-    # A method, so that a Run keeps its Generator open.
+    # This is a method so that each Run refers to its Generator, which keeps the engine open.
     def _completion_so_far(self, is_lazy: bool, handle: _core.Run) -> Completion:
         return completion_from(handle.output(), is_lazy)
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)  # At the call of Generator().
+    # The stack level attributes the warning to the line that called Generator().
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _wait_with_progress(handles: list[_core.Run]) -> None:
@@ -296,7 +347,7 @@ def _wait_with_progress(handles: list[_core.Run]) -> None:
         task = bar.add_task("Generating", total=len(handles))
 
         def update() -> None:
-            # Runs are admitted in order, so only the first of those left can have ended.
+            # Runs are admitted in order, so it is enough to poll the earliest pending ones.
             pending[:1024] = [handle for handle in pending[:1024] if not handle.wait(0)]
             bar.update(task, completed=len(handles) - len(pending), refresh=True)
 

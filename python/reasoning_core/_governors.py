@@ -1,4 +1,10 @@
-"""What limits a branch's thinking. These are settings only: the governors run in the core."""
+"""The options that limit how long a model thinks.
+
+A "thought" is the text between the thinking markers, such as <think> and </think>. A "governor" is
+a rule that ends a thought or prunes its run. To "land" is to close a thought for the model, by
+feeding it a wrap-up sentence and the closing marker, so that an answer follows. These classes hold
+only settings, and the governors themselves run in the C++ core.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +36,10 @@ def _tokens(name: str, value: object) -> str | tuple[int, ...]:
 
 
 def _settle(settings: object, **checks: Any) -> None:
-    """Checks fields of a frozen dataclass, and leaves them in plain types. None stays."""
+    """Checks the named fields of a frozen dataclass, and stores each back as a plain type.
+
+    A field that is None is left alone if its default is also None.
+    """
     for name, check in checks.items():
         value = getattr(settings, name)
         if value is not None or getattr(type(settings), name, ...) is not None:
@@ -39,21 +48,29 @@ def _settle(settings: object, **checks: Any) -> None:
 
 @dataclass(frozen=True)
 class Thinking:
-    """Limits on the thinking tokens of a turn, counted along the path and without markers.
+    """Limits on how many tokens the model may think for in one turn.
+
+    The tokens are counted over all the nodes of the turn, without the thinking markers. To "land" a
+    thought is to close it for the model: the engine feeds `wrap_up` and the closing marker, and the
+    model's answer follows.
 
     Args:
-        budget: After exactly this many, the thought lands: the wrap-up and the closing marker are
-            fed, and the answer follows.
-        minimum: Before this many, a token that would end the thinking is replaced by `wait`.
-        answer_tokens: Thinking lands in time to leave this many of `max_tokens`. By default, a
-            request whose budget does not fit keeps a quarter of its tokens, up to 1,024, and so
-            does every path of a search. With 0, `max_tokens` simply cuts a thought off.
-        open: With `close`, the markers. By default they are the parent's, and at a root the
-            model's. With "", every turn starts in thinking.
-        lead_in: Fed after the marker when thinking is cut short, such as "Final answer:".
-        wrap_up: Fed before the marker, since a model that is cut off without warning goes on
-            thinking aloud. By default it is a sentence of ours, unless `open` or `close` is given.
-            With "", or a budget of 0, none is fed.
+        budget: The thought is landed after exactly this many tokens. With None, there is no budget.
+        minimum: Until the thought has this many tokens, a token that would end it is replaced by
+            `wait`.
+        answer_tokens: The thought is landed in time to leave this many of `max_tokens` for the
+            answer. By default, a request whose budget does not fit reserves a quarter of its
+            tokens, up to 1,024, and so does every path of a search. With 0, `max_tokens` simply
+            cuts a thought off.
+        open: `open` and `close` are the thinking markers. By default a run uses its parent's
+            markers, which at a root are the model's. If `open` is "", every turn starts in
+            thinking.
+        lead_in: This text, such as "Final answer:", is fed after the closing marker when a thought
+            is landed.
+        wrap_up: This text is fed before the closing marker, because a model that is cut off without
+            warning goes on thinking aloud in its answer. By default the engine feeds its own
+            sentence, unless `open` or `close` is given. With "", or with a budget of 0, no wrap-up
+            is fed.
     """
 
     budget: int | None = None
@@ -88,10 +105,14 @@ class Thinking:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopGovernor:
-    """Fires when a thought has stopped saying anything new. Outside thinking it stops the run.
+    """A rule that ends a thought which has started to repeat itself.
 
-    That is when `threshold` of the last `window` positions end a sequence of `ngram` tokens that
-    the thought has had before. Data, such as a grid, has to repeat itself for eight windows first.
+    The governor fires when, at a fraction `threshold` of the last `window` positions, the sequence
+    of `ngram` tokens that ends there has occurred earlier in the thought. Data, such as a grid, is
+    meant to repeat, so it counts only after it has repeated for eight windows.
+
+    With the action "land", the governor closes the thought so that an answer follows, or stops the
+    run if the model is not thinking. With "prune", it ends the run as pruned.
     """
 
     ngram: int = 16
@@ -104,7 +125,10 @@ class LoopGovernor:
         self.scan([])
 
     def scan(self, token_ids: Sequence[int]) -> int | None:
-        """The index of the token at which it would fire, were these one thought."""
+        """Returns the index of the token at which the governor would fire, or None if at none.
+
+        The tokens are treated as one thought.
+        """
         return self._for_core().scan(_checks.token_ids("token_ids", token_ids))
 
     def _for_core(self, model: Model | None = None) -> _core.LoopGovernor:
@@ -113,11 +137,18 @@ class LoopGovernor:
 
 @dataclass(frozen=True, kw_only=True)
 class ConfidenceGovernor:
-    """Fires at the end of a step if every bound holds for the means over the last `window` tokens.
+    """A rule that ends a thought according to how confident the model is in its tokens.
+
+    The governor fires at the end of a reasoning step, if every bound that is set holds for the mean
+    over the last `window` tokens. `step` is the text that ends a reasoning step, and if it is "",
+    every token ends one.
 
     Entropy is in nats, and confidence is minus the mean of the 20 largest log-probabilities. A
-    trend is the mean less that of the window before. With no bound, it fires on an entropy that is
-    below 0.1 and falling. `step` is the text that ends a step; with "", every token does.
+    trend is the mean over the last window minus the mean over the window before it. If no bound is
+    set, the governor fires when the entropy is below 0.1 and falling.
+
+    With the action "land", the governor closes the thought so that an answer follows. With "prune",
+    it ends the run as pruned.
     """
 
     window: int = 256
@@ -143,10 +174,15 @@ class ConfidenceGovernor:
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerProbe:
-    """Asks for the answer so far after `every` thinking tokens, and fires when it has settled.
+    """A rule that ends a thought once the model's answer has stopped changing.
 
-    A fork closes the thought, adds `cue`, and decodes up to `max_tokens` greedily, to the end of
-    the line or an unmatched "}". It has settled when `agree` answers in a row are equal.
+    Each time the model has thought for another `every` tokens, a probe asks for its answer so far.
+    The probe forks the path, closes the thought, feeds `cue`, and greedily decodes at most
+    `max_tokens` tokens, up to the end of the line or an unmatched "}". The governor fires when
+    `agree` probes in a row return the same answer.
+
+    With the action "land", the governor closes the thought so that an answer follows. With "prune",
+    it ends the run as pruned.
     """
 
     every: int = 256
@@ -167,10 +203,12 @@ class AnswerProbe:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadPolicy:
-    """Multiplies thinking budgets by the share of all runs that are running, down to `floor`.
+    """A policy that shortens thinking while the engine is overloaded.
 
-    At most `runs` count as running. Output then depends on the load, and a result that was cut
-    short has the `thinking_end` "load".
+    The policy multiplies each thinking budget by the fraction of all runs that are running, as
+    opposed to waiting or suspended, but shrinks no budget below `floor` tokens. If `runs` is set,
+    at most that many runs count as running. With a policy, the output depends on the load. A result
+    whose thinking the policy cut short has "load" as its `thinking_end`.
     """
 
     floor: int

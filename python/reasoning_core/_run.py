@@ -1,4 +1,4 @@
-"""A run in progress."""
+"""The handle through which Python reads, awaits and cancels a run in progress."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ Result = TypeVar("Result")
 
 
 class Run(Generic[Result]):
-    """Sampling that goes on in the background, whether or not it is read.
+    """A handle to sampling that continues in the background, whether or not it is read.
 
-    Iterate over it, with `for` or `async for`, for its text as it comes. `result()` or `await`
-    gives a Node if it came from `start` and a Completion if it came from `stream`. Interrupting
-    a wait, by Ctrl-C or by cancelling the task, cancels the run.
+    Iterate over a Run, with `for` or `async for`, to get its output in Deltas as it is generated.
+    Call `result()`, or `await` the Run, to get the whole result. That is a Node if the run came
+    from `Node.start`, and a Completion if it came from `Generator.stream`. Interrupting a wait, by
+    Ctrl-C or by cancelling the task, cancels the run.
     """
 
     def __init__(
@@ -30,32 +31,45 @@ class Run(Generic[Result]):
 
     @property
     def done(self) -> bool:
+        """Whether the run has ended."""
         return self._handle.wait(0)
 
     @property
     def tokens(self) -> int:
-        """How many it has so far."""
+        """The number of tokens that the run has generated so far."""
         return self._handle.tokens()
 
     async def ended(self) -> None:
-        """Waits for the end without making the result, which takes time for each token."""
+        """Waits for the run to end. It skips building the result, which takes time per token."""
         await _waiting.wait_in_loop(self._handle)
 
     def result(self) -> Result:
-        """Waits for the end. A run that was cut short returns what it has."""
-        _waiting.finished(self._handle).node()  # Raises if the run failed.
+        """Waits for the run to end, and returns its result.
+
+        A run that was cut short, as by `cancel`, returns what it had generated. A run that failed
+        raises its error.
+        """
+        # node() raises the run's error if the run failed.
+        _waiting.finished(self._handle).node()
         return self._result_so_far(self._handle)
 
     def snapshot(self) -> Result:
-        """The result so far, while the run goes on. As a Node it can be forked like any other."""
+        """Returns the result so far, and lets the run continue.
+
+        If the result is a Node, it can be expanded like any other node.
+        """
         return self._result_so_far(self._handle)
 
     def land(self) -> None:
-        """Closes its thinking at the next token, or as soon as it opens. An answer follows."""
+        """Closes the run's thinking, so that the model goes on to its answer.
+
+        This takes effect at the next token or, if the model is not thinking yet, as soon as its
+        thinking opens.
+        """
         self._handle.land()
 
     def cancel(self) -> None:
-        """Ends the run now, with the reason `cancelled`. Harmless after its end."""
+        """Ends the run now, with the finish reason "cancelled". It is harmless after the end."""
         self._handle.cancel()
 
     def _read(self) -> Delta | None:

@@ -1,4 +1,4 @@
-"""Trees of token sequences."""
+"""Trees of token sequences, whose branches share the KV cache of their common prefixes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _PACKED = {"token_ids": "i", "logprobs": "f", "entropies": "f", "confidences": "
 
 
 class _TreeContext:
-    """What the nodes of one tree share. It owns none of them, so a dropped tree closes at once."""
+    """Holds what the nodes of one tree share, which is the model and the default options.
+
+    It refers to the nodes only weakly, so a tree closes as soon as the user drops it and its nodes.
+    """
 
     def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
         self.model = model
@@ -37,7 +40,7 @@ class _TreeContext:
         self._lock = threading.Lock()
 
     def node(self, handle: _core.Node) -> Node:
-        """One object for each node, so that `is` and hashing work."""
+        """Returns the one Node object for this handle's node, so that `is` and hashing work."""
         with self._lock:
             return self._nodes.setdefault(handle.id(), Node(self, handle))
 
@@ -70,15 +73,21 @@ class _TreeContext:
 
 
 def _array_from(query: _core.Run) -> NDArray[numpy.float32]:
-    import numpy  # Here, since importing it starts threads.
+    # numpy is imported only when it is needed, because importing it starts threads.
+    import numpy
 
     return numpy.frombuffer(_waiting.finished(query).value_bytes(), numpy.float32)
 
 
 class Node:
-    """An immutable stretch of tokens. It has a Completion's fields, for its own tokens.
+    """An immutable sequence of tokens in a tree, which continues its parent's tokens.
 
-    Once it is pruned or its tree is closed it can still be read, but computing on it raises.
+    A node has the fields of a Completion, and they describe only the node's own tokens. Its "path"
+    is all the tokens from the start of the prompt to the node's end. A "page" is the unit of the KV
+    cache, and covers 32 token positions.
+
+    A node can still be read once it is pruned or its tree is closed, but starting work on it then
+    raises StateError.
     """
 
     def __init__(self, context: _TreeContext, handle: _core.Node) -> None:
@@ -86,15 +95,21 @@ class Node:
         self._handle = handle
 
     def expand(self, n: int = 1, **options: Unpack[RunOptions]) -> list[Node]:
-        """Samples `n` children and waits for them. Child i uses `index + i`."""
+        """Samples `n` children of this node, waits for them and returns them.
+
+        Child i samples with the option `index` increased by i, so each child is a separate draw.
+        """
         return self._context.expand([self], n, options)[0]
 
     def start(self, **options: Unpack[RunOptions]) -> Run[Node]:
-        """Starts sampling one child, without waiting."""
+        """Starts to sample one child, and returns its Run without waiting."""
         return self.start_many(1, **options)[0]
 
     def start_many(self, n: int, **options: Unpack[RunOptions]) -> list[Run[Node]]:
-        """Starts `n` children or none, as `expand` does, but does not wait."""
+        """Starts to sample `n` children as `expand` does, and returns their Runs without waiting.
+
+        Either all the runs start or none does.
+        """
         context = self._context
         return [
             Run(handle, lambda run: context.node(run.snapshot()), context.is_lazy)
@@ -102,9 +117,10 @@ class Node:
         ]
 
     def append(self, tokens: Tokens | Messages) -> Node:
-        """A child with this text or these ids, such as a tool's output. Waits for its prefill.
+        """Returns a new child that holds the given text or token ids, such as a tool's output.
 
-        A list of messages ends the model's turn, and goes through the chat template.
+        The call waits for the child's prefill. A list of messages ends the model's turn, and is
+        rendered with the chat template.
         """
         context = self._context
         if not isinstance(tokens, str):
@@ -117,51 +133,67 @@ class Node:
         return context.finish([self._handle.append(ids, history_of(ids))])[0]
 
     def at(self, count: int) -> Node:
-        """Backtracks: a new sibling with the first `count` of this node's own tokens."""
+        """Backtracks by returning a new sibling with the first `count` of this node's tokens."""
         return self._context.node(self._handle.at(_checks.integer("count", count)))
 
     def score(self, tokens: Tokens) -> list[float]:
-        """The log-probability of each token, were this text or these ids to come next."""
+        """Returns the log-probability of each given token, as a continuation of this path."""
         ids = self._context.model.continuation_ids("what is scored", tokens)
         return array.array("f", _waiting.finished(self._handle.score(ids)).value_bytes()).tolist()
 
     def next_logprobs(self) -> NDArray[numpy.float32]:
-        """The log-probability of each id as the next token."""
+        """Returns the log-probabilities of the next token, indexed by token id."""
         return _array_from(self._handle.next_logprobs())
 
     def hidden(self, layer: int = -1) -> NDArray[numpy.float32]:
-        """The last token's hidden state, numbered as transformers numbers `hidden_states`."""
+        """Returns the hidden state of the path's last token.
+
+        `layer` is an index into what the transformers library calls `hidden_states`, so -1 selects
+        the output of the final norm.
+        """
         return _array_from(self._handle.hidden(_checks.integer("layer", layer)))
 
     def prune(self) -> None:
-        """Ends the runs below, and frees the pages that only this subtree used."""
+        """Ends every run in this node's subtree, and frees the pages that only the subtree used."""
         self._handle.prune()
 
     def pin(self, pinned: bool = True) -> None:
-        """A hint: brings this path's pages to the device, and makes them the last to leave it."""
+        """Asks the cache to bring this path's pages to the device, and to evict them last.
+
+        `pin(False)` removes the pin. This is only a hint, which changes no result and does not
+        wait.
+        """
         self._handle.pin(_checks.flag("pinned", pinned))
 
     def prefetch(self) -> None:
-        """A hint: starts to bring this path's pages to the device."""
+        """Asks the cache to start bringing this path's pages to the device.
+
+        This is only a hint, which changes no result and does not wait.
+        """
         self._handle.prefetch()
 
     def offload(self) -> None:
-        """A hint: unpins, and starts to send down the pages that no other branch shares."""
+        """Unpins this node, and asks the cache to move its branch's pages to a slower tier.
+
+        Pages that another branch shares stay where they are. This is only a hint, which changes no
+        result and does not wait.
+        """
         self._handle.offload()
 
     @property
     def id(self) -> int:
-        """Unique within its tree, and rising in the order that nodes were asked for."""
+        """The node's id, which is unique within its tree. Nodes requested later have higher ids."""
         return self._handle.id()
 
     @property
     def parent(self) -> Node | None:
+        """The node's parent, or None for the root."""
         handle = self._handle.parent()
         return None if handle is None else self._context.node(handle)
 
     @property
     def children(self) -> list[Node]:
-        """In the order they were asked for, pruned ones included."""
+        """The node's children, including pruned ones, in the order in which they were requested."""
         return [self._context.node(handle) for handle in self._handle.children()]
 
     @property
@@ -170,7 +202,7 @@ class Node:
 
     @property
     def path_ids(self) -> list[int]:
-        """From the start of the prompt to this node's end."""
+        """The token ids from the start of the prompt to this node's end."""
         return self._handle.path_tokens()
 
     @property
@@ -180,17 +212,21 @@ class Node:
 
     @property
     def path_answer(self) -> str:
-        """The last turn's `text` over all its nodes. Only this node's stop is trimmed."""
+        """The answer of the path's last turn, which is `text` joined over that turn's nodes.
+
+        A stop string is trimmed only if it ended this node. Those that ended its ancestors stay in
+        the text.
+        """
         return self._handle.path_answer()
 
     @property
     def path_reasoning(self) -> str:
-        """The same, for its `reasoning`."""
+        """The thinking of the path's last turn, joined and trimmed as in `path_answer`."""
         return self._handle.path_reasoning()
 
     @cached_property
     def _output(self) -> Completion:
-        """Its numbers stay packed, since a tree may keep millions of them."""
+        """The node's output, with its numbers in compact arrays, as a tree may keep millions."""
         output = self._handle.output()
         for name, code in _PACKED.items():
             output[name] = array.array(code, output[name])
@@ -218,7 +254,11 @@ class Node:
 
     @property
     def logprobs(self) -> list[float]:
-        """Empty if the tokens were given and not sampled; `parent.score` finds theirs."""
+        """The log-probability of each of the node's tokens.
+
+        The list is empty if the tokens came from a prompt or from `append`. For appended tokens,
+        `node.parent.score(node.token_ids)` computes the log-probabilities.
+        """
         return list(self._output.logprobs)
 
     @property
@@ -266,7 +306,10 @@ class Node:
 
 
 class Tree:
-    """A prompt and the branches below it. Leaving its `with` block closes it."""
+    """A prompt and the branches that continue it, which share the KV of their common prefixes.
+
+    `Generator.tree` and `Generator.load_tree` return a Tree. Leaving its `with` block closes it.
+    """
 
     def __init__(self, root: Node) -> None:
         self._context = root._context
@@ -279,38 +322,47 @@ class Tree:
 
     @property
     def nodes(self) -> list[Node]:
-        """All of them, in the order they were asked for, pruned ones included."""
+        """The tree's nodes, including pruned ones, in the order in which they were requested."""
         return [self._context.node(handle) for handle in self._root._handle.tree_nodes()]
 
     def expand(
         self, nodes: Iterable[Node], n: int = 1, **options: Unpack[RunOptions]
     ) -> list[list[Node]]:
-        """Samples `n` children of each node, in one batch, and waits for them.
+        """Samples `n` children of each node in one batch, and returns a list for each node.
 
-        A node that is listed again takes the next indices, and so gets other children.
+        If a node is listed again, its children's sampling indices continue from where they left
+        off, so it gets different children.
         """
         parents = _checks.items("nodes", nodes, "a list of nodes")
         return self._context.expand(list(map(self._own, parents)), n, options)
 
     def set_quota(self, tokens: int | None) -> None:
-        """As Generator.set_quota, for this tree. The runs of one call get equal shares."""
+        """Sets how many more tokens this tree may generate. None removes the limit.
+
+        This works like `Generator.set_quota`. The runs that one call starts get equal shares of
+        what is left.
+        """
         self._root._handle.set_tree_quota(_checks.quota(tokens))
 
     def quota(self) -> int | None:
-        """The tokens that the tree has left."""
+        """Returns how many more tokens the tree may generate, or None if it has no limit."""
         return self._root._handle.tree_quota()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the nodes and the tree's options, atomically. Runs still going are left out."""
+        """Writes the tree's nodes and options to a file, which `Generator.load_tree` can open.
+
+        The file is written atomically. Runs that have not ended are left out.
+        """
         note = _saved_options.to_json(self._context.defaults)
         self._root._handle.save_tree(_checks.path("path", path), note)
 
     def describe(
         self, scores: Mapping[Node, float] | None = None, best: Node | None = None
     ) -> dict[str, Any]:
-        """The nodes, the runs in progress and the memory in each tier, in JSON's types.
+        """Describes the nodes, the runs in progress and each cache tier's memory, in JSON's types.
 
-        A node's "score" is from `scores` if there are any, and is else its mean log-probability.
+        If `scores` has any entries, each node's "score" comes from there. Otherwise the score is
+        the node's mean log-probability. The id of `best` is reported under "best".
         """
         by_id = {self._own(node).id: score for node, score in dict(scores or {}).items()}
         described = _describe.tree(self._root._handle, by_id)
@@ -324,7 +376,7 @@ class Tree:
         scores: Mapping[Node, float] | None = None,
         best: Node | None = None,
     ) -> None:
-        """Writes a page that draws the tree, and needs no other file."""
+        """Writes a self-contained HTML page that draws the tree, as `describe` reports it."""
         _view.save(_checks.path("path", path), self.describe(scores, best))
 
     def _repr_html_(

@@ -1,4 +1,4 @@
-"""Runs several workers with each added tier, and sums up what came of them."""
+"""Simulates clusters of workers as cache tiers are added one by one, and summarises each result."""
 
 import dataclasses
 import threading
@@ -17,7 +17,7 @@ class ClusterResult:
     workers: int
     tiers: str
     hit_rate: float
-    """The share of the prompts' tokens that were not computed."""
+    """The fraction of the prompts' tokens that came from a cache and were not computed."""
     best_hit_rate: float
     first_token_mean: float
     first_token_p50: float
@@ -28,8 +28,10 @@ class ClusterResult:
 
 
 def best_hit_rate(requests: Sequence[Request]) -> float:
-    """With one cache of no limit, which has every earlier prompt at once."""
-    # By a block's parent and id: its own number, and the most of its tokens that a prompt has had.
+    """Returns the hit rate of one unlimited cache that has every earlier prompt without delay."""
+    # `seen` is a trie of the prompts' blocks. A key is the number of a block's parent and the
+    # block's id. Its value is the block's own number, and the most tokens that any prompt has had
+    # in that block.
     seen: dict[tuple[int, int], tuple[int, int]] = {}
     hits = 0
     for request in requests:
@@ -46,7 +48,10 @@ def best_hit_rate(requests: Sequence[Request]) -> float:
 
 
 def with_each_tier(machine: Machine) -> Iterator[tuple[str, Machine]]:
-    """The device alone, and then with one more of the tiers that the machine has."""
+    """Yields named variants of the machine, starting with one that has only the device's cache.
+
+    Each later variant adds one more of the tiers that the machine has.
+    """
     name, so_far = "device", dataclasses.replace(machine, **dict.fromkeys(_TIERS.values(), 0))
     yield name, so_far
     for tier, field in _TIERS.items():

@@ -1,4 +1,8 @@
-"""An EAGLE-3 head, with the names and shapes of the published checkpoints."""
+"""An EAGLE-3 head in PyTorch, with the tensor names and shapes of the published checkpoints.
+
+The head drafts tokens for a target model from "features", which are the target's hidden states at
+three of its layers.
+"""
 
 import json
 from collections.abc import Iterator
@@ -26,7 +30,10 @@ class _Attention(nn.Module):
         self.theta: float = config["rope_theta"]
 
     def heads(self, projected: Tensor, positions: Tensor | None) -> Tensor:
-        """[rows, heads * head_dim] -> [heads, rows, head_dim], rotated if there are positions."""
+        """Reshapes [rows, heads * head_dim] to [heads, rows, head_dim].
+
+        If `positions` is given, it also applies the rotary position embedding.
+        """
         heads = projected.view(len(projected), -1, self.head_dim).transpose(0, 1)
         if positions is None:
             return heads
@@ -63,7 +70,7 @@ class Head(nn.Module):
     embedding: Tensor
 
     def __init__(self, config: dict[str, Any], embedding: Tensor, vocabulary: Tensor) -> None:
-        """`vocabulary` has the target's ids of the tokens that it can guess, in rising order."""
+        """`vocabulary` has the target's ids of the tokens that the head can draft, ascending."""
         super().__init__()
         self.config = {**config, "draft_vocab_size": len(vocabulary)}
         hidden = config["hidden_size"]
@@ -77,11 +84,16 @@ class Head(nn.Module):
     def forward(
         self, tokens: Tensor, features: Tensor, lengths: list[int], anchors: list[Tensor]
     ) -> Iterator[Tensor]:
-        """Logits for each depth of a draft, as the engine would get them if the drafts were right.
+        """Yields the logits for each depth of a draft, as if all shallower drafts were right.
 
-        Rows are the texts' positions end to end, each with a token and the features before it. A
-        draft starts at each row in `anchors[0]`, and those in `anchors[d]` go on to depth d. Each
-        is in rising order, is part of the one before, and has d more rows in its text.
+        The logits match those that the engine would compute in that case. The rows are the
+        positions of all the texts, end to end, and `lengths` has each text's length. Each row has a
+        token, and the features of the position before that token.
+
+        An "anchor" is a row at which a draft starts. `anchors[0]` lists all of them, and
+        `anchors[d]` lists those whose drafts continue to depth d. Each `anchors[d]` must be in
+        ascending order and a subset of `anchors[d - 1]`, and each of its rows must be followed by
+        at least d more rows of the same text.
         """
         attention = self.midlayer.self_attn
         rows = torch.arange(len(tokens), device=tokens.device)
@@ -89,7 +101,9 @@ class Head(nn.Module):
         text_starts = text_ends - torch.tensor(lengths, device=tokens.device)
         positions = rows - text_starts[torch.bucketize(rows, text_ends, right=True)]
         hidden = self.fc(features).float()
-        seen: list[tuple[Tensor, Tensor, Tensor]] = []  # Each depth's anchors, keys and values.
+        # `seen` has each depth's rows, keys and values. The rows are all rows at depth 0, and the
+        # anchors at later depths.
+        seen: list[tuple[Tensor, Tensor, Tensor]] = []
         for depth, starts in enumerate(anchors):
             if depth > 0:
                 hidden = hidden[torch.searchsorted(anchors[depth - 1], starts)]
@@ -118,7 +132,7 @@ class Head(nn.Module):
 def _attend(
     queries: Tensor, starts: Tensor, seen: list[tuple[Tensor, Tensor, Tensor]], text_ends: Tensor
 ) -> Tensor:
-    """A draft sees its text up to its anchor, and its own earlier depths."""
+    """Computes attention in which a draft sees its text up to its anchor, and its own tokens."""
 
     def by_text(rows: Tensor, *values: Tensor) -> list[tuple[Tensor, ...]]:
         ends = torch.searchsorted(rows, text_ends)

@@ -1,4 +1,8 @@
-"""What a request may hold. Null leaves a field out, and `_fields.py` judges those not listed."""
+"""The pydantic models of the server's request bodies.
+
+A field that is null counts as omitted. `_fields.py` decides what happens to a field that these
+models do not list.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
 
@@ -11,9 +15,12 @@ _T = TypeVar("_T")
 _MOST_KEYS = 256
 _MOST_MESSAGES = 2**14
 
-# Otherwise a long list of wrong items would give as many errors, each larger than its item.
+# A list's validation stops at its first wrong item. Otherwise a long list of wrong items would
+# produce as many errors, each of them larger than its item.
 Items = Annotated[list[_T], Field(fail_fast=True)]
-Spec = str | dict[str, Any]  # "beam:width=2", or {"type": "beam", "width": 2}
+# A Spec names a strategy or a governor with its settings, either as text such as "beam:width=2" or
+# as an object such as {"type": "beam", "width": 2}.
+Spec = str | dict[str, Any]
 Top = Annotated[int, Field(ge=0, le=20)]
 Salt = Annotated[str, Field(max_length=1024)]
 
@@ -32,7 +39,11 @@ class Body(BaseModel):
 
 
 class Open(Body):
-    """Clients keep notes of their own in these, and send back what other servers put there."""
+    """A part of a body in which unknown fields are ignored instead of refused.
+
+    Clients keep notes of their own in such parts, and send back fields that other servers put
+    there.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
@@ -92,7 +103,8 @@ class Generating(Sampling):
     governors: Annotated[Items[Spec], Field(max_length=16)] | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    # These are its parts, as SGLang and earlier releases of vLLM name them.
+    # The fields below are the names that SGLang and earlier releases of vLLM have for the options
+    # in `structured_outputs`.
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
@@ -103,12 +115,13 @@ class Generating(Sampling):
 
 
 class Prompting(Generating):
-    """A request that brings a prompt."""
+    """The fields that are common to the requests which carry a prompt."""
 
     model: str | None = None
     search: Spec | None = None
     cache_salt: Salt | None = None
-    extra_key: Salt | None = None  # SGLang's second salt.
+    # `extra_key` is SGLang's second cache salt, which is combined with `cache_salt`.
+    extra_key: Salt | None = None
 
 
 class StreamOptions(Open):
@@ -124,7 +137,8 @@ class Completing(Prompting):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     include_stop_str_in_output: bool = False
-    no_stop_trim: bool = False  # SGLang's name for the same.
+    # `no_stop_trim` is SGLang's name for `include_stop_str_in_output`.
+    no_stop_trim: bool = False
     skip_special_tokens: bool = True
 
 
@@ -183,7 +197,7 @@ class AllowedTools(Open):
 
 
 class Templated(Body):
-    """What goes to the chat template beside the messages."""
+    """The fields that are passed to the chat template along with the messages."""
 
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None

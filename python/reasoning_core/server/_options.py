@@ -1,4 +1,4 @@
-"""From the fields of a request to the library's options and strategies."""
+"""Converts the fields of a request to the library's options and search strategies."""
 
 import dataclasses
 import hashlib
@@ -15,24 +15,31 @@ from ._errors import invalid
 from ._formats import grammar_of
 from ._service import Service
 
-_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}  # Higher efforts have none.
+# This maps each `reasoning_effort` to a thinking budget. Higher efforts have no budget.
+_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
 _HIGHEST_PRIORITY = 2**31 - 1
-# A search passes its options on for each step of each path, on a thread that is not limited.
+# A search converts its options again for each step of each path, on a thread whose work is not
+# limited, so the size of its `logit_bias` needs a limit of its own.
 _MOST_BIASES_IN_SEARCH = 4096
 _LONGEST_SETTING = 2**14
-# A value head is a file, which only the operator may name.
+# Requests may not ask for a value head, because it is read from a file, and only the operator may
+# name files.
 _GOVERNORS = {name: kind for name, kind in _specs.GOVERNORS.items() if kind[0] is not rc.ValueHead}
 
 
 def options_of(
     body: Generating, defaults: Mapping[str, Any], template: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Over `defaults`. It has a seed, so that all the request's runs share one."""
+    """Returns the library's options for a request, whose fields override `defaults`.
+
+    The result always has a seed, so that all the request's runs share one.
+    """
     options = {"seed": secrets.randbits(53), **defaults}
     options |= body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
     if body.max_completion_tokens is not None:
         options["max_tokens"] = body.max_completion_tokens
-    if body.priority is not None:  # As in vLLM, the lower goes first.
+    # As in vLLM, a request with a lower priority goes first. The library's order is the reverse.
+    if body.priority is not None:
         options["priority"] = max(-_HIGHEST_PRIORITY, min(-body.priority, _HIGHEST_PRIORITY))
     if body.seed is not None:
         options["seed"] = body.seed % 2**64
@@ -60,7 +67,7 @@ def options_of(
 
 
 def cache_options(body: Prompting, namespace: str) -> dict[str, Any]:
-    """A salt can only divide the caller's own namespace."""
+    """Returns the cache options for a request, whose salt only subdivides its own namespace."""
     salt = body.cache_salt
     if body.extra_key or len((salt or "").encode(errors="replace")) > 1024:
         salt = hashlib.sha256(ascii([salt, body.extra_key]).encode()).hexdigest()
@@ -86,29 +93,30 @@ def template_arguments(
 
 
 def for_later_turns(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The template's arguments, without those that say how the first prompt ends."""
+    """Returns the chat template's arguments, without those that say how the first prompt ends."""
     ending = ("continue_final_message", "add_generation_prompt")
     return {name: value for name, value in arguments.items() if name not in ending}
 
 
 def _budget(body: Generating, template: Mapping[str, Any]) -> int | None:
-    """-1 for no limit, and None if the request does not say."""
+    """Returns the request's thinking budget, -1 for no limit, or None if it does not set one."""
     if body.thinking_token_budget is not None:
         return body.thinking_token_budget
-    if template.get("enable_thinking") is False:  # Not every template heeds it.
+    # Not every chat template obeys `enable_thinking`, so a budget of 0 enforces it.
+    if template.get("enable_thinking") is False:
         return 0
     return _BUDGETS.get(body.reasoning_effort, -1) if body.reasoning_effort else None
 
 
 def _with_budget(usual: rc.Thinking, budget: int) -> rc.Thinking:
-    """The operator's budget is a ceiling."""
+    """Returns `usual` with the request's budget, capped at the operator's budget in `usual`."""
     limits = [limit for limit in (budget, usual.budget) if limit is not None and limit >= 0]
     minimum = min([usual.minimum, *limits])
     return dataclasses.replace(usual, budget=min(limits, default=None), minimum=minimum)
 
 
 def _logit_bias(given: Mapping[str, Any]) -> dict[int, float]:
-    """As with OpenAI, the lowest bias bans its token."""
+    """Converts a request's `logit_bias`. As in OpenAI's API, a bias of -100 bans its token."""
     if not all(type(bias) in (int, float) and -100 <= bias <= 100 for bias in given.values()):
         raise invalid("logit_bias", "each logit_bias must be a number from -100 to 100")
     try:
@@ -133,11 +141,13 @@ def _named(param: str, spec: Spec) -> tuple[str, Mapping[str, object]]:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """A request's search strategy, with bounds on its size for the server's limits."""
+
     strategy: rc.search.Strategy
     sequences: int
-    """The most that it runs at once."""
+    """The largest number of runs that the search has in progress at once."""
     nodes: int
-    """The most that it makes."""
+    """The largest number of nodes that the search can create."""
 
 
 def plan_of(body: Prompting, service: Service) -> Plan | None:
@@ -153,7 +163,8 @@ def plan_of(body: Prompting, service: Service) -> Plan | None:
 
     strategy = _specs.make("strategy", *_named("search", body.search), _specs.STRATEGIES, scorer)
     if isinstance(strategy, rc.search.Beam) and strategy.steps is None:
-        # Half of a tree's nodes are left for those who explore it afterwards.
+        # The search may use half of the tree's limit on nodes. The other half is left for clients
+        # that explore the tree afterwards.
         steps = service.limits.tree_nodes // (2 * strategy.width * strategy.children) - 1
         strategy = dataclasses.replace(strategy, steps=max(steps, 1))
     if isinstance(strategy, rc.search.Debate) and strategy.prompt.count("{answers}") > 1:
@@ -165,7 +176,7 @@ def plan_of(body: Prompting, service: Service) -> Plan | None:
 
 
 def _size(strategy: Any) -> tuple[int, int]:
-    """Sequences at once, and how many nodes each of them may come to."""
+    """Returns how many runs a strategy has at once, and the most nodes that it makes for each."""
     if isinstance(strategy, rc.search.Beam):
         return strategy.width * strategy.children, (strategy.steps or 0) + 1
     if isinstance(strategy, rc.search.MCTS):

@@ -1,4 +1,4 @@
-"""One tree that a remote program holds."""
+"""The server's side of a tree that a client builds and explores over HTTP."""
 
 import asyncio
 import contextlib
@@ -22,12 +22,14 @@ from ._service import Caller
 from ._tenants import Lease, bytes_of_tokens
 
 _T = TypeVar("_T")
-_COPIES_OF_TEXT = 6  # Two in the engine, and the four forms of it in Python.
-_DESCRIPTION_S_SHARE = 4  # A tree's description takes at most one part in so many of its memory.
+# A node's text is kept twice in the engine, and in four forms in Python.
+_COPIES_OF_TEXT = 6
+# A tree's description takes at most the tree's own memory divided by this number.
+_DESCRIPTION_S_SHARE = 4
 
 
 def node_json(node: rc.Node) -> Json:
-    """It takes time for each token."""
+    """Returns a node's JSON form. The time that this takes grows with the node's tokens."""
     shown = ("text", "reasoning", "raw_text", "seed", "pruned")
     endings = ("finish_reason", "thinking_end", "governor")
     ids, logprobs, tops = node.token_ids, node.logprobs, node.top_logprobs
@@ -51,7 +53,11 @@ def _bytes_of_content(node: rc.Node) -> int:
 
 
 class RemoteTree:
-    """It closes once no request has used it for `seconds`."""
+    """A tree that the server keeps for a client between requests.
+
+    The tree's memory is charged to the client's tenant. The tree closes once no request has used it
+    for `seconds`.
+    """
 
     def __init__(
         self,
@@ -71,7 +77,8 @@ class RemoteTree:
         self._tree = tree
         self._options = options
         self._on_close = on_close
-        # The request's own estimate covers what the tree keeps of it: the prompt and the options.
+        # The tree takes over the memory that was charged to the request which opened it. That
+        # estimate covers what the tree keeps of the request, which is the prompt and the options.
         self._lease = Lease(caller.tenant)
         self._lease.add(caller.lease.bytes)
         caller.lease.add(-caller.lease.bytes)
@@ -121,7 +128,11 @@ class RemoteTree:
         }
 
     async def describe(self, caller: Caller) -> Json:
-        """The summary is taken first, so that a search that is done has all its nodes here."""
+        """Returns the tree's summary together with a description of its nodes.
+
+        The summary is taken first, so if it says that a search is done, the description has all of
+        that search's nodes.
+        """
         summary, best = self.summary(), self._best
         scores = self._search.scores.copy() if self._search else None
         await caller.make_room_to_read(self._lease.bytes // _DESCRIPTION_S_SHARE)
@@ -131,7 +142,10 @@ class RemoteTree:
         return summary | described | {"nodes": array(nodes, len(nodes), entries)}
 
     def start_search(self, search: MeteredSearch, plan: Plan, place: contextlib.ExitStack) -> None:
-        """It goes on by itself, in its `place` in the queue, and leaves the tree open."""
+        """Starts a search in the background, which leaves the tree open when it ends.
+
+        The search holds `place`, its place in the tenant's queue, until it ends.
+        """
         self._nodes_promised += plan.nodes
         self._search = search.state
         self._scorer = getattr(plan.strategy, "scorer", None)
@@ -161,7 +175,7 @@ class RemoteTree:
         self._best, self._outcome = best, outcome
 
     async def stop(self) -> Json:
-        """Ends the search and the expansions. What they have written stays."""
+        """Ends the search and the expansions in progress. What they have generated is kept."""
         self._stops += 1
         for run in self._expanding:
             run.cancel()
@@ -174,7 +188,7 @@ class RemoteTree:
         known = int(number) if number.isdecimal() and len(number) < 20 else 0
         if known in self._nodes:
             return self._nodes[known]
-        # A search's nodes are taken in only at its end.
+        # A search's nodes enter self._nodes only when the search ends, so look in the tree too.
         found = await caller.compute(lambda: [one for one in self._tree.nodes if one.id == known])
         if not found:
             message = f"this tree has no finished node {number[:20]}"
@@ -203,7 +217,8 @@ class RemoteTree:
                     lambda: bytes_of_tokens(sum(run.tokens for run in runs), body.top_logprobs),
                 )
             except BaseException:
-                # The caller will not learn of them, so nothing else would free their pages.
+                # The client will never learn of these nodes, so nothing else would free their
+                # pages.
                 for run in runs:
                     run.cancel()
                     run.snapshot().prune()
@@ -218,7 +233,8 @@ class RemoteTree:
         is_text = body.response_format and body.response_format.type == "text"
         if is_text and "grammar" in self._options:
             raise invalid("response_format", "this tree has a schema, which cannot be taken away")
-        # The operator's budget is a ceiling, and the tree's only a default.
+        # The operator's thinking budget caps the request's. The tree's budget is only a default,
+        # which a request may exceed.
         inherited = {name: self._options.get(name) for name in ("seed", "governors")}
         if body.thinking_token_budget is not None or body.reasoning_effort:
             inherited["thinking"] = self._service.defaults.get("thinking")
@@ -231,13 +247,15 @@ class RemoteTree:
         search = self._search
         if search and (scorer := self._scorer or search.scorer):
             await self._call(lambda: search.score(nodes, scorer))
-            await self._take_in(lambda: self._tree.nodes)  # A judge leaves nodes of its own.
+            # A scorer that asks the model to judge adds nodes of its own to the tree.
+            await self._take_in(lambda: self._tree.nodes)
 
     async def append(self, caller: Caller, node: rc.Node, body: Append) -> Json:
         given = one_of(body, "text", "token_ids", "messages")
         if body.messages:
             given = (await caller.prepare(lambda: self._template.prepare(given)))[0]
-            # They are tokenised as they are appended, so they take their turn for all of it.
+            # Messages are tokenised within node.append(), so a large body holds the tenant's turn
+            # for large jobs throughout that call.
             async with (
                 self.tenant.large_jobs if caller.has_large_body else contextlib.nullcontext()
             ):
@@ -257,7 +275,9 @@ class RemoteTree:
     async def prune(self, caller: Caller, node: rc.Node, _body: object) -> Json:
         search, best, outcome = self._search, self._best, self._outcome
         await caller.compute(lambda: search.exclude(node) if search else node.prune())
-        if search and best and outcome:  # The search is over, and may have lost its winner.
+        # If the search has ended, this prune may have removed its best node, so its outcome is
+        # computed again.
+        if search and best and outcome:
             self._best, self._outcome = await self._call(
                 lambda: _outcome(outcome["status"], search, search.find_best(lambda _: best))
             )
@@ -296,7 +316,10 @@ class RemoteTree:
     async def _take_in(
         self, listed: Callable[[], Iterable[rc.Node]], node_bytes: int | None = None
     ) -> None:
-        """Counts the nodes that are new against the limits. Pruning one frees only its KV."""
+        """Records the listed nodes that are new, and counts them against the limits.
+
+        A node still counts after it is pruned, because pruning frees only its KV.
+        """
         usual = node_bytes or bytes_of_node(self._options)
 
         def weigh() -> list[tuple[rc.Node, int]]:
@@ -311,7 +334,8 @@ class RemoteTree:
                     self._nodes[node.id] = node
                     self._lease.add(size)
 
-        await asyncio.shield(count())  # They count even if the client leaves meanwhile.
+        # The shield makes sure that the nodes are counted even if the client disconnects meanwhile.
+        await asyncio.shield(count())
 
     @contextlib.contextmanager
     def _room_for(self, nodes: int) -> Iterator[None]:
