@@ -17,8 +17,9 @@ inline ModelSpec instant_spec() {
   return spec;
 }
 
-// Plans each step and draws tokens from the noise alone. It can be held in the middle of a step,
-// which is where a real backend spends nearly all its time.
+// An InstantBackend runs no model, so that a benchmark can measure the engine's own overhead. It
+// plans each step, and draws tokens from the sampling noise alone. It can be held in the middle of
+// a step, which is where a real backend spends nearly all its time.
 class InstantBackend final : public Backend {
  public:
   explicit InstantBackend(int pool_pages = 1 << 20, int host_pages = 0)
@@ -49,6 +50,7 @@ class InstantBackend final : public Backend {
 
   std::unique_ptr<PageCopier> new_copier() const override { return std::make_unique<Copier>(); }
 
+  // While `held` is true, wait() blocks, and sets `waiting` to show that it does.
   std::atomic<bool> held{false};
   std::atomic<bool> waiting{false};
 

@@ -11,11 +11,14 @@ struct Limits {
   double flops_per_second = 0;
 };
 
-// Measures what the machine can do just now. On a shared host that drifts by the minute.
+// A LimitMeter measures the memory bandwidth and the arithmetic rate that the machine can reach at
+// the moment, which the benchmark compares with the engine's. On a shared host, those limits drift
+// from minute to minute.
 class LimitMeter {
  public:
   explicit LimitMeter(int threads);
-  // The best of several ways to read, and float32 multiply-adds.
+  // Returns the best bandwidth among several ways of reading memory, and the best rate of float32
+  // multiply-adds.
   Limits measure();
 
  private:

@@ -4,7 +4,9 @@
 
 namespace reasoning_core::bench {
 
-// Loops that do one thing as fast as a core can. They return a value so as not to be removed.
+// Probes holds the loops with which LimitMeter measures the machine, compiled for one instruction
+// set. Each loop does one thing as fast as a core can, and returns a value so that the compiler
+// cannot remove it.
 struct Probes {
   const char* name;
   // Reads `bytes`, a multiple of 4 KiB, as 1, 2, 4 or 8 interleaved streams.

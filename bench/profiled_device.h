@@ -11,15 +11,16 @@ namespace reasoning_core::bench {
 enum class Operation : std::uint8_t { kMatmul, kAttention, kRopeAndKv, kNorm, kCopies, kSampling };
 constexpr std::array kOperationNames{"matmul", "attention",  "rope+kv",
                                      "norm",   "copy+embed", "sampling"};
-using Profile = std::array<double, kOperationNames.size()>;  // Seconds.
+// A Profile has the seconds spent in each Operation.
+using Profile = std::array<double, kOperationNames.size()>;
 
-// The CPU's operations with a clock round each. Transformer is a template, so hiding them is
-// enough.
+// A ProfiledDevice is a CpuDevice that times each of its operations. Transformer is a template over
+// the device's type, so these methods only have to hide the base's, and need not be virtual.
 class ProfiledDevice : public cpu::CpuDevice {
  public:
   using CpuDevice::CpuDevice;
 
-  // Read it only while the engine is idle.
+  // The engine's thread writes the profile, so read it only while the engine is idle.
   Profile profile{};
 
 #define RC_PROFILED(method, operation)                         \

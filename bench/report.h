@@ -6,7 +6,7 @@
 
 namespace reasoning_core::bench {
 
-// Every figure is the median over the repeats.
+// Prints the benchmark's results, as text or as JSON. Every figure is the median over the repeats.
 void print_report(const EngineInfo& info, const std::vector<ModelResult>& model,
                   const std::vector<HostResult>& host, bool as_json);
 

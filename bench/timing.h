@@ -1,3 +1,4 @@
+// The benchmarks use these helpers to time code and to summarise repeated measurements.
 #pragma once
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// This header declares the workloads of the C++ benchmark, their results, and the helpers that they
+// share. Model workloads run a model on the CPU. Host workloads measure the engine's own overhead.
 #pragma once
 
 #include <cstddef>
@@ -15,19 +17,24 @@
 namespace reasoning_core::bench {
 
 struct Settings {
-  std::filesystem::path model;  // A folder, or a config.json to fill with random weights.
+  // This names a model's folder, or a config.json whose model gets random weights.
+  std::filesystem::path model;
   EngineOptions engine;
   std::vector<std::string> workloads;
   int repeats = 5;
-  int tokens = 32;  // Decoded by each branch in each repeat.
+  // Each branch decodes this many tokens in each repeat.
+  int tokens = 32;
   bool json = false;
 };
 
-// One repeat of a workload, beside the limits measured just before it.
+// A Measurement describes one repeat of a workload, with the machine's limits as measured just
+// before that repeat.
 struct Measurement {
   double tokens = 0;
   double seconds = 0;
-  double bytes = 0;  // The least that has to be read: the weights each step, and each page once.
+  // This is the least memory traffic that the workload needs: each step reads the weights once, and
+  // each page of KV once.
+  double bytes = 0;
   double weight_bytes = 0;
   double flops = 0;
   Limits limits;
@@ -45,13 +52,15 @@ struct HostResult {
   const char* unit;
 };
 
-// The workloads alternate, so that drift falls on all of them alike.
+// Runs the model workloads in turn within each repeat, so that drift in the machine's speed affects
+// all of them alike.
 std::vector<ModelResult> run_model_workloads(const Settings& settings, EngineInfo& info);
-// These two run the engine round a backend that does no arithmetic.
+// run_host_workloads() and run_length_workloads() run the engine with a backend that does no
+// arithmetic. The second measures how the cost of a token or a node grows with a thought or a tree.
 std::vector<HostResult> run_host_workloads();
 std::vector<HostResult> run_length_workloads();
 
-// Every id is a letter of text.
+// Returns a description of the model in which every token's text is the letter "x".
 inline ModelDescription describe_without_tokenizer(const ModelSpec& spec) {
   ModelDescription model{spec, {}, {}};
   model.vocabulary.pieces.assign(spec.vocab_size, {"x", TokenKind::kText});
@@ -65,7 +74,8 @@ inline std::vector<Token> random_tokens(std::mt19937& random, int count, int voc
   return tokens;
 }
 
-// `count` children of each parent, with `tokens` tokens each, that differ from their first.
+// Appends `count` children of `tokens` random tokens to each parent, and returns them. Siblings
+// differ in their first token, so they share none of their own KV.
 inline std::vector<Node> branch_out(const std::vector<Node>& parents, int count, int tokens,
                                     std::mt19937& random, int vocab_size) {
   std::vector<Node> children;
@@ -88,7 +98,7 @@ inline RunOptions sampled(int tokens) {
   return options;
 }
 
-// Waits for runs that must each give `tokens` tokens.
+// Waits for the runs to end, and throws kCapacity unless each produced exactly `tokens` tokens.
 inline void finish_all(const std::vector<Run>& runs, int tokens) {
   for (const Run& run : runs) {
     if (run.node().output().usage.completion_tokens == tokens) continue;

@@ -1,4 +1,4 @@
-// The GPU's attention by itself, for the benchmark and the tests.
+// This rig runs the GPU's attention without the rest of the model, for the benchmark and the tests.
 #pragma once
 
 #include <vector>
@@ -10,10 +10,11 @@
 
 namespace reasoning_core::bench {
 
-// The pages and the decoding rows of some branches. A page's slot is its number.
+// Branches builds the pages of a tree, with one decoding row at the end of each branch. A page's
+// slot in the KV pool is its index in `pages`.
 struct Branches {
-  // `children` under each leaf, or at the top, of `tokens` each. As after a fork, each child has
-  // its own copy of a last page that was not full.
+  // Adds `children` branches of `tokens` tokens under each leaf, or at the top if the tree is
+  // empty. As after a fork, each child has its own copy of a last page that was not full.
   Branches& grow(int children, int tokens) {
     const int whole_pages = length / kPageTokens;
     std::vector<Row> leaves;
@@ -33,7 +34,8 @@ struct Branches {
     return *this;
   }
 
-  // The same slots, but each row lists its own, so that no two rows are planned together.
+  // Returns branches that read the same slots, but in which each row lists its own pages, so that
+  // the attention plan groups no two rows together.
   Branches one_by_one() const {
     Branches apart{{}, rows, length};
     for (Row& row : apart.rows) {
@@ -62,7 +64,8 @@ struct AttentionRig {
   // Every layer of the model must have this attention.
   const AttentionSpec& shape() const { return *spec.layers.front().attention(); }
 
-  // The caller fills the pages and attention.queries().
+  // Plans attention for `rows`, and uploads the plan. The caller fills `pages` and
+  // attention.queries().
   void plan(std::span<const StepPage> step_pages, std::span<const Row> rows) {
     AttentionPlan plan;
     plan.build(step_pages, rows, attention.task_limits());

@@ -1,3 +1,4 @@
+// These fakes let tests run the real engine without a real model, and control each of its steps.
 #pragma once
 
 #include <condition_variable>
@@ -9,19 +10,21 @@
 
 namespace reasoning_core::test {
 
-// A model whose "KV" is a hash of the tokens so far. Each row reads every position that it would
-// attend to, so a page that is stale, missing or somebody else's changes the output. Steps can be
-// let through one at a time.
+// A FakeBackend is a model whose "KV" at each position is a hash of the tokens so far. Each row
+// reads every position that it would attend to, so a page that is stale, missing or from another
+// path changes the output. A test can pause the backend, and let steps through one at a time.
 class FakeBackend final : public Backend {
  public:
-  // With `host_pages`, it is like a GPU: the device's slots can be reached only through a copier.
+  // If `host_pages` is above 0, the backend behaves like a GPU, in that the device's slots can be
+  // reached only through a copier.
   explicit FakeBackend(int pages, int host_pages = 0)
       : pages_(pages),
         host_pages_(host_pages),
         memory_(kPageAlignment * (pages + host_pages + staging_slots(kPageAlignment, true, true))) {
   }
 
-  // What an engine must give after `path`, worked out without one.
+  // These functions compute, without an engine, the token that an engine must sample after `path`,
+  // and the log-probability that it must report for a token there.
   static Token expected_token(const Tokens& path, std::uint64_t seed, std::uint64_t index,
                               int alphabet);
   static float expected_logprob(const Tokens& path, Token token);
@@ -43,24 +46,34 @@ class FakeBackend final : public Backend {
   StepResult& wait() override;
   void abandon() override { resume(); }
 
-  // From now on a step stays in flight until it is let through.
+  // After pause(), each step stays in flight until finish_step() or resume() lets it through.
   void pause();
   void resume();
   bool in_flight();
   void finish_step();
 
-  // Set these while the engine is idle or paused.
+  // A test may set the fields below only while the engine is idle or paused.
+  //
+  // Sampled tokens are below `alphabet`.
   int alphabet = 256;
-  std::function<Token(int position)> script;  // Replaces sampling.
-  std::function<Token(const Row&)> reply;     // Replaces the script, unless it gives kNoToken.
-  // Of the distribution for a position. It is also the first value of a tap there.
+  // If `script` is set, it chooses the token for each position in place of sampling.
+  std::function<Token(int position)> script;
+  // If `reply` is set, it chooses the token that follows a row. If it returns kNoToken, the script
+  // or sampling chooses instead.
+  std::function<Token(const Row&)> reply;
+  // If this is set, it returns the entropy of the distribution for a position. That entropy is also
+  // the first value of the final hidden state from which the position is sampled.
   std::function<float(int position)> entropy;
   std::function<void(const Step&)> on_step;
   int free_rows = 1024;
-  // As a draft model, it has the greedy token first, unless this says to miss at a position.
+  // When the backend serves as a draft model, it ranks the greedy token first, except at the
+  // positions for which `misses` returns true.
   std::function<bool(int position)> misses;
+  // This backend's steps are held while `paused_with` is paused. A draft model points to its
+  // target.
   FakeBackend* paused_with = this;
-  // A tap is the hash in this many floats, so a head that is fed the right ones is always right.
+  // A hidden state is the path's hash, spread over this many floats. So a fake EAGLE head that is
+  // fed the right hidden states always guesses right.
   static constexpr int kHiddenSize = 3;
 
  private:
@@ -82,7 +95,8 @@ class FakeBackend final : public Backend {
   bool held_ = false;
 };
 
-// Drafters for a FakeBackend, on a clock that only steps move.
+// FakeDrafting makes the speculative drafters for a FakeBackend. Their clock is simulated, and
+// advances only when the target or the draft model runs a step.
 struct FakeDrafting {
   enum class Model : std::uint8_t { kNone, kSmall, kHead };
 
@@ -94,24 +108,28 @@ struct FakeDrafting {
   int window = 4096;
   std::function<bool(int position)> misses{};
   std::function<double(int rows)> step_time = [](int /*rows*/) { return 1.0; };
-  double pass_share = 0.001;  // Of that.
+  // A pass of the draft model takes this fraction of `step_time`.
+  double pass_share = 0.001;
 
-  FakeBackend* backend = nullptr;  // The model's.
+  // make() sets this to the draft model's backend, if there is a draft model.
+  FakeBackend* backend = nullptr;
   std::shared_ptr<double> time = std::make_shared<double>();
   std::shared_ptr<int> model_rows = std::make_shared<int>();
 };
 
+// A FakeEngine is a real engine over a FakeBackend, with helpers that drive it step by step.
 struct FakeEngine {
   explicit FakeEngine(int pages = 4096, const EngineOptions& options = {},
                       Vocabulary vocabulary = byte_vocabulary(), int context_length = 1 << 17);
-  // It owns the backend. `storage` is made for that one.
+  // The engine takes ownership of `backend`. `storage` must have been made for that backend.
   FakeEngine(FakeBackend* backend, std::unique_ptr<Storage> storage,
              const EngineOptions& options = {}, draft::Drafters drafters = {},
              Vocabulary vocabulary = byte_vocabulary());
 
-  // With a paused backend: waits until a step is in flight or there is no work. True if one is.
+  // Waits until a step is in flight or the engine has no work, and returns whether a step is in
+  // flight. The backend must be paused.
   bool settle();
-  // Lets one step through, and settles.
+  // Lets one step through, and then returns the result of settle().
   bool step();
   void check_integrity() const;
 

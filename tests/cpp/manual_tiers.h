@@ -7,9 +7,10 @@
 
 namespace reasoning_core::test {
 
-// A FakeEngine whose transfers end only when the test says, in any order. Its disk is a map. A page
-// is read at the end of its transfer, and the target is spoilt at the start, so that any use of
-// either in between shows.
+// ManualTiers is a FakeEngine whose page transfers between tiers finish only when the test says so,
+// and in random order. Its disk is a map in memory. A transfer overwrites its target with rubbish
+// when it starts, and reads its source only when it finishes, so any use of either slot in between
+// changes the output.
 class ManualTiers : public FakeEngine {
  public:
   ManualTiers(int pages, int host_pages, int disk_pages, const EngineOptions& options = {},
@@ -19,7 +20,7 @@ class ManualTiers : public FakeEngine {
   ManualTiers(const ManualTiers&) = delete;
   ManualTiers& operator=(const ManualTiers&) = delete;
 
-  // Closing waits for the last writes.
+  // An engine waits for its last writes when it closes, so the destructor has to finish them.
   ~ManualTiers() {
     {
       const auto lock = core->lock();
@@ -44,7 +45,8 @@ class ManualTiers : public FakeEngine {
     }
   }
 
-  // With no run under way. It returns once the engine has had a round with nothing to start.
+  // Finishes transfers until the engine has had a round in which it found none to start. No run may
+  // be in progress.
   void finish_all_transfers() {
     while (true) {
       finish_some_transfers();
@@ -53,7 +55,8 @@ class ManualTiers : public FakeEngine {
     }
   }
 
-  // Steps and transfers, with a paused backend, until the run ends.
+  // Lets steps and transfers finish until the run ends, and returns the run's node. The backend
+  // must be paused.
   Node finish(const Run& run) {
     while (!run.wait({})) {
       while_settling();
@@ -112,7 +115,7 @@ inline void check_output(const Tokens& prompt, const Output& output, std::uint64
   for (const Token token : output.tokens) path.push_back(token);
   REQUIRE(!output.tokens.empty());
   path.pop_back();
-  // The last token depends on all the KV before it.
+  // The last token depends on all the KV before it, so checking that token checks the whole path.
   CHECK(output.tokens.back() == FakeBackend::expected_token(path, *output.seed, index, 256));
   CHECK(output.logprobs.back() == FakeBackend::expected_logprob(path, output.tokens.back()));
 }

@@ -12,8 +12,9 @@
 
 namespace reasoning_core::test {
 
-// A remote store in a map. As Mooncake does, it keeps a value in place of a later one, and takes
-// only registered memory.
+// A MemoryStore is a remote store for tests, which keeps its values in a map and can be made to
+// hang or fail. Like Mooncake, it ignores a put for a key that already has a value, and accepts
+// only items that lie in registered memory.
 class MemoryStore final : public RemoteStore {
  public:
   using Values = std::map<std::string, std::vector<std::byte>>;
@@ -60,21 +61,24 @@ class MemoryStore final : public RemoteStore {
     change([&](Values&) { registered_.erase(memory.data()); });
   }
 
-  // The settings below are changed through this too.
+  // Calls `how` on the stored values with the mutex held, and wakes the calls that are frozen.
+  // Tests also change the public fields below from within `how`.
   void change(const std::function<void(Values&)>& how) {
     const std::scoped_lock lock(mutex_);
     how(values_);
     changed_.notify_all();
   }
 
-  // A call waits for as long as this is true of it, and then fails if that is.
+  // A call blocks for as long as `freezes` returns true for it, and then throws if `fails` does.
   std::function<bool(Call)> freezes = [](Call) { return false; };
   std::function<bool(Call)> fails = [](Call) { return false; };
+  // If this is true, exists() reports every key as present.
   bool claims_all = false;
   std::size_t capacity = SIZE_MAX;
 
  private:
-  // A read spoils its memory before and after it waits, so that any use of it meanwhile shows.
+  // Starts a call, and returns the held lock. A get overwrites its items' bodies with rubbish both
+  // before and after it blocks, so that a test fails if the engine uses that memory meanwhile.
   std::unique_lock<std::mutex> enter(Call call, std::span<RemoteItem> items) {
     std::unique_lock lock(mutex_);
     const auto spoil = [&] {

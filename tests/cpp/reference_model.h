@@ -1,3 +1,5 @@
+// These are simple, slow implementations of the model and of sampling, against which the tests
+// check the backends.
 #pragma once
 
 #include <span>
@@ -13,16 +15,18 @@ using Doubles = std::vector<double>;
 
 struct ReferenceOutput {
   std::vector<Doubles> logprobs;  // [position][token]
-  std::vector<Doubles> residual;  // [position][hidden_size], after the last layer.
+  // This is the residual stream after the last layer, as [position][hidden_size].
+  std::vector<Doubles> residual;
 };
 
-// The plainest forward pass, in float64.
+// Runs a straightforward forward pass over `tokens`, in float64.
 ReferenceOutput run_reference(const ModelSpec& spec, const Weights& weights,
                               const std::vector<Token>& tokens);
 
-// Tokens from the likeliest down, and equal ones by id.
+// Returns the token ids from the likeliest to the least likely. Ties are ordered by id.
 std::vector<int> by_rank(std::span<const float> logits);
-// Each token's chance under the temperature and the filters, the textbook way: sort, then cut.
+// Returns each token's probability after the temperature and the filters. It uses the textbook
+// method, which sorts the tokens and then cuts the list.
 Doubles filtered(std::span<const float> logits, const SamplingOptions& options);
 
 }  // namespace reasoning_core::test

@@ -1,4 +1,5 @@
-// A model that writes given pieces of text, one a token.
+// This header has a fake model that writes given pieces of text, one piece for each token. Tests
+// use it to check how the engine decodes text, finds stops and streams output.
 #pragma once
 
 #include "fake_backend.h"
@@ -40,7 +41,8 @@ inline bool is_valid_utf8(const std::string& text) {
   return copy == text;
 }
 
-// After `prompt` the model writes `pieces`, one a token, and then ends.
+// After `prompt`, this engine's model writes each of `pieces` as one token, and then writes the
+// end-of-sequence token.
 struct Scripted : FakeEngine {
   explicit Scripted(const Pieces& pieces, Tokens given = ids_of("?"))
       : FakeEngine(64, {}, with_pieces(pieces)), prompt(std::move(given)) {
@@ -50,7 +52,8 @@ struct Scripted : FakeEngine {
     };
   }
 
-  // Reads after every token, and checks that the pieces are valid and join to the result.
+  // Starts a run with `begin`, reads it after every step, and returns its output. It checks that
+  // each delta is valid UTF-8, and that the deltas concatenate to the output.
   Output stream(const std::function<Run()>& begin) {
     backend->pause();
     const Run run = begin();

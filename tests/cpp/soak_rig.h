@@ -1,4 +1,5 @@
-// A tiny real model under every tier and drafter, with faults that come at random.
+// The soak tests use this rig to run a tiny real model with every cache tier and every drafter,
+// while faults are injected at random.
 #pragma once
 
 #include <atomic>
@@ -13,10 +14,13 @@
 
 namespace reasoning_core::test {
 
-// Sampling is biased to these first ids, so that paths meet, loops form and drafts are right.
+// The tests bias sampling towards this many of the first token ids, so that paths coincide, loops
+// form and drafts are accepted.
 constexpr int kLikelyTokens = 4;
 
-// The CPU's backend, with its pool divided as a GPU's is, and a clock on which any draft pays.
+// LikeGpu wraps the CPU's backend, and divides its pool into device and host slots as a GPU's
+// backend does. Each step advances a simulated clock by a fixed cost, whatever its number of rows,
+// so the engine finds every draft worth verifying.
 class LikeGpu final : public Backend {
  public:
   LikeGpu(const ModelSpec& spec, const Weights& weights, EngineOptions options, int device_pages,
@@ -66,7 +70,7 @@ class LikeGpu final : public Backend {
   double step_cost_;
 };
 
-// One operation in 30 fails, and one read in 30 gives a wrong bit.
+// On a FlakyDisk, one operation in 30 fails, and one read in 30 returns a flipped bit.
 class FlakyDisk final : public FileSystem {
  public:
   void run(Ring* ring, std::span<Io> batch, const OverlappedWork& meanwhile) override {
@@ -82,7 +86,8 @@ class FlakyDisk final : public FileSystem {
   std::atomic<unsigned> turns_ = 1;
 };
 
-// Every few milliseconds it freezes, fails, recovers, or damages or loses a value.
+// A FlakyStore has a thread that disturbs a MemoryStore every few milliseconds. It makes the store
+// freeze, fail or recover, and damages or deletes a value.
 class FlakyStore {
  public:
   explicit FlakyStore(unsigned seed)
@@ -116,7 +121,8 @@ class FlakyStore {
   std::jthread thread_;
 };
 
-// Engines that start on the same disk and store, one after another, each with other settings.
+// A SoakRig starts engines one after another, each with different random settings, on the same disk
+// cache and the same remote store.
 class SoakRig {
  public:
   explicit SoakRig(unsigned seed) : random_(seed), remote_(seed) {
@@ -128,14 +134,15 @@ class SoakRig {
 
   const ModelSpec& spec() const { return model_.spec; }
 
-  // With room for everything, and no tier or draft.
+  // Starts a reference engine, which has ample KV memory, no lower tiers and no drafter.
   std::shared_ptr<EngineCore> start_plain() const {
     const auto settings = cpu::settle_device(model_.spec, model_.weights, model_.options);
     return EngineCore::create(
         description(), cpu::make_backend(model_.spec, model_.weights, settings), model_.options);
   }
 
-  // It can hold a path of `longest_pages`.
+  // Starts an engine with random tiers and drafters, and with little more KV memory than a path of
+  // `longest_pages` pages needs.
   std::shared_ptr<EngineCore> start_tight(int longest_pages) {
     EngineOptions options = model_.options;
     options.threads = 1 + below(random_, 2);
@@ -172,7 +179,8 @@ class SoakRig {
           {});
     }
     if (below(random_, 4) > 0) {
-      // A hundred times as fast, so that the store is given up and tried again many times.
+      // This clock runs a hundred times as fast as real time, so that the engine gives up on the
+      // store and retries it many times.
       const auto clock = [] {
         const auto now = std::chrono::steady_clock::now().time_since_epoch();
         return 100 * std::chrono::duration<double>(now).count();

@@ -1,4 +1,6 @@
-// A scripted model that thinks, and the ways of running it that must all give one output.
+// This header has a scripted model that thinks, for the tests of thinking budgets and governors.
+// Its helpers run one script in several ways, such as with drafts or in a chain of nodes, and check
+// that every way produces the same output.
 #pragma once
 
 #include <map>
@@ -7,10 +9,12 @@
 
 namespace reasoning_core::test {
 
-// Bytes stand for the markers, so that scripts are strings and the fake drafters can guess them.
+// Single bytes stand for the thinking markers and the end-of-sequence token, so that a script is a
+// plain string and the fake drafters can guess its tokens.
 constexpr Token kOpener = '[', kCloser = ']', kEnd = '$';
 
-// Its default wrap-up is `wrap_up`, and its template has `after_closer` after a thought.
+// Returns a vocabulary of bytes with thinking markers. Its default wrap-up is `wrap_up`, and
+// `after_closer` is the text that its chat template puts after a closed thought.
 inline Vocabulary thinking_vocabulary(const std::string& wrap_up = "",
                                       const std::string& after_closer = "") {
   Vocabulary vocabulary = byte_vocabulary();
@@ -32,12 +36,16 @@ inline std::string repeated(const std::string& text, int times) {
   return whole;
 }
 
+// A Script says which tokens a FakeBackend writes.
 struct Script {
-  std::string text;  // By position after the prompt. Then it ends.
+  // The model writes one character of `text` at each position after the prompt, and then kEnd.
+  std::string text;
   std::string prompt = "?[";
-  // What follows these tokens, wherever they stand. By default, a closed thought's answer is "OK".
+  // Wherever a key of `replies` occurs, the model writes that key's value next, in place of `text`.
+  // By default, the model answers "OK" after a closed thought, and then ends.
   std::map<char, char> replies{{']', 'O'}, {'O', 'K'}, {'K', '$'}};
-  std::function<Token(int own_position)> after_cue{};  // The cue is "=".
+  // If this is set, it chooses the token that follows "=", which is the cue of the tests' probes.
+  std::function<Token(int own_position)> after_cue{};
   std::function<float(int own_position)> entropy{};
   Vocabulary vocabulary = thinking_vocabulary();
 
@@ -58,6 +66,7 @@ struct Script {
   }
 };
 
+// A Thinker is a FakeEngine whose model follows a Script.
 struct Thinker : FakeEngine {
   explicit Thinker(const Script& script, FakeDrafting drafting = {}, int pages = 4096,
                    const EngineOptions& options = {})
@@ -90,7 +99,8 @@ inline RunOptions governed(std::vector<Governor> governors) {
   return options;
 }
 
-// Without the text, which a chain of nodes has in pieces.
+// Checks that two outputs agree. It does not compare their text, which a chain of nodes has only in
+// pieces.
 inline void check_alike(const Output& ours, const Output& plain) {
   CHECK(spelling(ours.tokens) == spelling(plain.tokens));
   CHECK(ours.logprobs == plain.logprobs);
@@ -116,7 +126,9 @@ inline void extend(Output& whole, const Output& part) {
   whole.usage.probe_tokens += part.usage.probe_tokens;
 }
 
-// A chain of nodes of `length` tokens. `between` may swap each for an equal one.
+// Generates the output as a chain of nodes of at most `length` tokens each, and returns their
+// joined output. If `between` is set, it may replace each node with an equal one before that node
+// is expanded.
 inline Output in_pieces(Thinker& thinker, RunOptions options, int length,
                         const std::function<Node(const Node&)>& between = {}) {
   options.max_tokens = length;
@@ -167,7 +179,8 @@ inline void check_in_pieces(const Script& script, const RunOptions& options, con
   CHECK(thinker.engine.stats().pages_live == 0);
 }
 
-// Six runs that cannot share, in a pool for one and a half.
+// Checks that six runs each produce `plain`, in a pool with room for only one and a half of them.
+// They are in different namespaces, so they cannot share pages.
 inline void check_under_pressure(const Script& script, const RunOptions& options,
                                  const Output& plain) {
   const int pages = pages_for(count_of(script.prompt) + count_of(plain.tokens) + 32);
@@ -183,7 +196,8 @@ inline void check_under_pressure(const Script& script, const RunOptions& options
   tight.check_integrity();
 }
 
-// The plain run, once drafts, forks, backtracking, saving and suspension have all given the same.
+// Returns the output of a plain run of the script, after checking that drafts, forks, backtracking,
+// saving and suspension all produce the same output.
 inline Output in_every_way(const Script& script, const RunOptions& options) {
   Thinker thinker(script);
   const Output plain = thinker.request(options);

@@ -1,3 +1,4 @@
+// These helpers are for the CUDA tests that run only on the emulated GPU.
 #pragma once
 
 #include "cuda_target.h"
@@ -5,7 +6,8 @@
 
 namespace reasoning_core::test {
 
-// A machine for one test. The default one is back afterwards, and nothing may have leaked.
+// An OnMachine installs an emulated machine for the length of one test. Its destructor restores the
+// default machine, and checks that no CUDA resource has leaked.
 struct OnMachine {
   explicit OnMachine(const emulator::Machine& machine = {}) { emulator::install(machine); }
   OnMachine(const OnMachine&) = delete;
@@ -16,7 +18,7 @@ struct OnMachine {
   }
 };
 
-// Empty if it throws nothing.
+// Returns the message of the Error that `body` throws, or an empty string if it throws nothing.
 template <class Body>
 std::string message_of(const Body& body) {
   try {

@@ -1,9 +1,11 @@
-// A stand-in for a GPU and for cudart, which runs the real kernels and host code on the CPU.
+// The emulator stands in for a GPU and for the CUDA runtime library, so that tests can run the real
+// kernels and their host code on the CPU.
 //
-// It is hostile, so that code which is right only by luck fails. Blocks, warps, lanes and streams
-// run in a seeded random order, and as late as the rules allow. New memory is 0xFF, which is NaN.
-// Allocations end at an unmapped page, and the host cannot touch them. A fault is a lasting CUDA
-// error, as on a GPU, and cudaGetErrorString describes it.
+// The emulator is deliberately hostile, so that code which is right only by luck fails. Blocks,
+// warps, lanes and streams run in a seeded random order, and as late as CUDA's rules allow. New
+// memory is filled with 0xFF, which reads as NaN. Each allocation ends at an unmapped page, and
+// host code cannot touch device memory. A fault becomes a sticky CUDA error, as on a GPU, and
+// cudaGetErrorString describes it.
 #pragma once
 
 #include <cstddef>
@@ -13,33 +15,41 @@ namespace reasoning_core::emulator {
 
 struct Machine {
   std::uint64_t seed = 1;
-  int driver_version = 99000;  // 0 if there is none.
+  // A version of 0 means that no driver is installed.
+  int driver_version = 99000;
   int gpus = 1;
   int capability = 80;
   std::size_t memory_bytes = std::size_t{128} << 20;
-  // Faulty hardware: every mma's sums are multiplied by this, or only those in its first column.
+  // These gains simulate faulty hardware. `mma_gain` multiplies all the sums of every mma
+  // instruction, and `first_column_gain` multiplies only the sums in its first column.
   float mma_gain = 1;
   float first_column_gain = 1;
 };
 
 struct Counters {
-  std::int64_t allocations = 0;  // On the GPU or pinned.
-  std::int64_t resources = 0;    // Allocations, streams, events and graphs that are alive.
+  // This counts the allocations of device memory and of pinned host memory.
+  std::int64_t allocations = 0;
+  // This counts the allocations, streams, events and graphs that are currently alive.
+  std::int64_t resources = 0;
   std::int64_t uploads = 0;
   std::int64_t bytes_downloaded = 0;
-  std::int64_t kernel_launches = 0;  // Outside graphs.
+  // This counts only the kernels that were launched outside graphs.
+  std::int64_t kernel_launches = 0;
   std::int64_t graph_launches = 0;
   std::int64_t graphs_built = 0;
   std::int64_t node_updates = 0;
-  std::int64_t async_bytes = 0;     // Read from memory by cp.async.
-  std::int64_t bank_conflicts = 0;  // Tiles that ldmatrix could not read in one pass.
+  // This counts the bytes that cp.async instructions read from memory.
+  std::int64_t async_bytes = 0;
+  // This counts the tiles that ldmatrix could not read in one pass.
+  std::int64_t bank_conflicts = 0;
 };
 
-// Replaces the machine, and clears a fault. Until then it is a default Machine, but for
-// EMULATOR_MEMORY_MIB and EMULATOR_MMA_GAIN in the environment.
+// Replaces the emulated machine, and clears any fault. Before the first call, the machine is a
+// default Machine, as changed by the environment variables EMULATOR_MEMORY_MIB and
+// EMULATOR_MMA_GAIN.
 void install(const Machine& machine);
 Counters counters();
-// The allocation after this many more fails.
+// Lets the next `count` allocations succeed, and makes the one after them fail.
 void fail_allocation_after(int count);
 
 }  // namespace reasoning_core::emulator

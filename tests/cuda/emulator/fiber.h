@@ -4,16 +4,19 @@
 
 namespace reasoning_core::emulator {
 
-// A stack and the registers to resume it with. swapcontext would make a system call each time.
+// A Fiber is a stack, together with the registers needed to resume it. The emulator runs each GPU
+// thread on a fiber. It does not use swapcontext, which would make a system call at each switch.
 class Fiber {
  public:
-  // The thread's own stack, to come back to.
+  // Makes a fiber that stands for the calling thread's own stack, so that other fibers can switch
+  // back to it.
   Fiber() = default;
-  // `entry` calls Fiber::begin() first, and never returns.
+  // Makes a fiber that will run `entry` on `stack`. `entry` must call Fiber::begin() first, and
+  // must never return.
   Fiber(std::byte* stack, std::size_t bytes, void (*entry)());
 
   static void begin();
-  // From this fiber, which is running, to `next`.
+  // Suspends this fiber, which must be the one that is running, and resumes `next`.
   void switch_to(Fiber& next);
 
  private:

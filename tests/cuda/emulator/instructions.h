@@ -1,4 +1,5 @@
-// The instructions that a warp carries out together, as the PTX manual lays out their operands.
+// These functions emulate the instructions that all the lanes of a warp execute together. Each
+// takes a pointer to every lane's operands, which are laid out as the PTX manual describes.
 #pragma once
 
 #include <cstdint>

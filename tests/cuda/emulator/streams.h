@@ -1,4 +1,5 @@
-// Work that waits in streams. Nothing runs until the host waits for something.
+// This header emulates CUDA streams as queues of work. No work runs until the host waits for
+// something.
 #pragma once
 
 #include <chrono>
@@ -11,19 +12,21 @@ struct CUstream_st;
 
 namespace reasoning_core::emulator {
 
-// One recording of an event.
+// A Mark is one recording of a CUDA event in a stream. `reached` is set when the stream gets to it.
 struct Mark {
   CUstream_st* stream;
   std::optional<std::chrono::steady_clock::time_point> reached;
 };
 
+// Work is one entry in a stream's queue. If `after` is set, the stream first waits for that mark.
 struct Work {
   std::function<void()> run;
   std::shared_ptr<Mark> after;
 };
 
 std::shared_ptr<Mark> add_mark(CUstream_st& stream);
-// Each other stream goes first or not at all, by the toss of a coin.
+// Runs the mark's stream until it reaches the mark. Before that, each other stream is either run to
+// its end or left alone, at random.
 void wait_for(const Mark& mark);
 void wait_for_all_streams();
 

@@ -1,4 +1,5 @@
-// Runs a kernel, with a fiber for each thread of a block, and one block at a time.
+// This header runs a kernel on the CPU, one block at a time, with a fiber for each thread of the
+// block.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +10,11 @@ namespace reasoning_core::emulator {
 
 constexpr int kLanes = 32;
 constexpr int kMostThreads = 1024;
-constexpr int kMostSharedBytes = 99 << 10;  // As on sm_86, which has the least.
+// This is a block's limit on sm_86, which has the least shared memory of the supported GPUs.
+constexpr int kMostSharedBytes = 99 << 10;
 
-// What a kernel's handle points to.
+// On the emulator, a kernel's handle points to a Kernel. `call` unpacks the arguments and calls
+// `function`.
 struct Kernel {
   void (*call)(const Kernel& kernel, const void* arguments);
   void (*function)();
@@ -21,8 +24,10 @@ struct Kernel {
 void run_kernel(const Kernel& kernel, const void* arguments, int blocks, int threads,
                 int shared_bytes);
 
-// The rest is for kernels.
+// Only the code of a running kernel may use the declarations below.
 
+// A Place identifies a GPU thread and its block's shared memory. `here` is that of the running
+// thread.
 struct Place {
   int thread;
   int block;
@@ -31,15 +36,18 @@ struct Place {
 extern Place here;
 
 using Site = std::source_location;
-// Carries out an instruction, given each lane's operands.
+// An Instruction executes one warp-wide instruction, given a pointer to each lane's operands.
 using Instruction = void (*)(void* const (&operands)[kLanes]);
 
-// Every lane of the warp, or thread of the block, must come to the same `site`.
+// run_in_warp() waits for every lane of the warp, and wait_for_block() for every thread of the
+// block. All of them must arrive from the same `site` in the source.
 void run_in_warp(Instruction instruction, void* operands, Site site);
 void wait_for_block(Site site);
 
-// The target is poisoned at once, and filled only when the thread waits for it.
-void start_copy(void* to, const void* from);  // `from` is null for zeros.
+// These functions emulate cp.async. start_copy() poisons its target at once, and the target is
+// filled only when the thread waits for the copy in finish_copies(). If `from` is null, the target
+// is filled with zeros.
+void start_copy(void* to, const void* from);
 void commit_copies();
 void finish_copies(int commits_left);
 

@@ -1,4 +1,5 @@
-// Takes the place of csrc's header of this name, which documents each function.
+// When the kernels are compiled for the emulator, this header replaces
+// csrc/backend/cuda/kernels/ptx.h. That header documents each of these functions.
 #pragma once
 
 #include <bit>
@@ -17,7 +18,8 @@
 #undef __shared__
 #define __global__
 #define __launch_bounds__(...)
-// Here it would silently become a variable of each thread's own.
+// Kernels may not use __shared__, because on the emulator such a variable would silently become
+// private to each thread.
 #pragma GCC poison __shared__
 
 #define RC_DEVICE inline
