@@ -15,24 +15,32 @@ CXX_FILES = $(shell find bench csrc examples include tests -name '*.[ch]' -o -na
 
 # $(call cmake_build,folder,options): the core and its tests or benchmark, with CMake alone.
 cmake_build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DREASONING_CORE_WERROR=ON \
-	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(2) && cmake --build build/$(1) -- --quiet
+	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(2) && \
+	scripts/phase build cmake --build build/$(1) -- --quiet
 sanitized = -DREASONING_CORE_TESTS=ON -DREASONING_CORE_SANITIZE=$(1) -DCMAKE_BUILD_TYPE=None \
 	-DCMAKE_CXX_FLAGS="-O1 -g1"
 
 .PHONY: demo test test-full test-arm install lint format test-cpp test-cuda test-python compiled native headers \
-	test-python-local test-python-remote fuzz bench bench-core gpu-check clean
+	prepare test-others fuzz bench bench-core gpu-check clean
 
 demo: install
 	$(BIN)/reasoning-core search "$$MODEL" "$$PROMPT" --strategy beam:width=3,children=3,step_tokens=48
 
-# Two jobs at a time, since pip and most tests use one core. The longest starts first.
-test:
+test: prepare
+	@$(MAKE) --no-print-directory native
+	@$(MAKE) --no-print-directory -j2 --output-sync -o native test-python test-others
+
+# pip uses one core and often waits, so it runs beside the compiler.
+prepare:
 	@$(MAKE) --no-print-directory -j2 --output-sync $(VENV)/.dev-tools compiled
-	@$(MAKE) --no-print-directory -j2 --output-sync test-python lint test-cpp test-cuda
+
+# Each of these uses about one core, so they take turns beside the Python tests.
+test-others:
+	@$(MAKE) --no-print-directory -j1 -o native test-cpp test-cuda lint
 
 test-full: test
 	scripts/tidy --all
-	REASONING_CORE_TEST_SCALE=40 $(BIN)/ctest --test-dir build/native --output-on-failure
+	REASONING_CORE_TEST_SCALE=40 REASONING_CORE_SOAK_SECONDS=60 $(BIN)/ctest --test-dir build/native --output-on-failure
 	$(call cmake_build,asan,$(call sanitized,address$(comma)undefined))
 	$(BIN)/ctest --test-dir build/asan --output-on-failure
 	$(call cmake_build,tsan,$(call sanitized,thread) -DREASONING_CORE_CUDA=OFF)
@@ -56,7 +64,7 @@ $(VENV)/.build-tools: pyproject.toml
 	touch $@
 
 $(VENV)/.dev-tools: $(VENV)/.build-tools requirements-dev.txt
-	$(PIP) install -r requirements-dev.txt
+	scripts/phase pip $(PIP) install --no-compile -r requirements-dev.txt
 	touch $@
 
 # An editable install that keeps its build folder, so that doing it again takes seconds.
@@ -84,9 +92,9 @@ native: compiled
 lint: $(VENV)/.dev-tools native
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	scripts/phase mypy $(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	scripts/tidy
+	scripts/phase clang-tidy scripts/tidy
 
 format: $(VENV)/.dev-tools
 	$(BIN)/ruff check --fix-only
@@ -94,11 +102,11 @@ format: $(VENV)/.dev-tools
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
 test-cpp: native
-	build/native/tests/cpp/core_tests
+	scripts/phase 'C++ tests' build/native/tests/cpp/core_tests
 
 EMULATED := build/native/tests/cuda/emulated_cuda_tests
 test-cuda: native
-	@if [ -x $(EMULATED) ]; then $(EMULATED); \
+	@if [ -x $(EMULATED) ]; then scripts/phase 'CUDA tests' $(EMULATED); \
 	else echo "SKIPPED: the CUDA backend was neither built nor tested, since there is no usable nvcc."; fi
 
 # It uses the machine's own Python, CMake and PyTorch, and installs nothing.
@@ -106,12 +114,10 @@ gpu-check: PATH := $(SYSTEM_PATH):$(PATH)
 gpu-check:
 	$(PYTHON) bench/gpu/check.py $(ARGS)
 
-# In two parts, so that neither of `make test`'s jobs ends long after the other.
-test-python: test-python-local test-python-remote
-test-python-local: $(VENV)/.dev-tools native
-	$(BIN)/pytest --ignore tests/python/test_remote.py
-test-python-remote: $(VENV)/.dev-tools native
-	$(BIN)/pytest tests/python/test_remote.py
+# A file's tests share their models and servers, so each file goes to one worker. With several
+# workers, the threads of PyTorch and NumPy would only spin against each other.
+test-python: $(VENV)/.dev-tools native
+	OMP_NUM_THREADS=1 scripts/phase 'Python tests' $(BIN)/pytest -n $(JOBS) --dist loadfile
 
 bench-core: native
 	build/native/bench/reasoning-bench "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(ARGS)

@@ -1,3 +1,4 @@
+#include <mutex>
 #include <utility>
 
 #include "base/warn.h"
@@ -9,6 +10,32 @@ namespace {
 
 using Tokens = std::vector<Token>;
 
+// Keeps the warnings that come while a model loads, for Python to issue. Later ones go to stderr,
+// since they come from the engine's threads, which must never wait for the GIL. Those threads start
+// before the load has ended, so both methods take a mutex.
+class Warnings {
+ public:
+  void add(const std::string& message) {
+    const std::scoped_lock held(mutex_);
+    if (loading_) {
+      kept_.push_back(message);
+    } else {
+      warn_on_stderr(message);
+    }
+  }
+
+  std::vector<std::string> finish_loading() {
+    const std::scoped_lock held(mutex_);
+    loading_ = false;
+    return std::move(kept_);
+  }
+
+ private:
+  std::mutex mutex_;
+  bool loading_ = true;
+  std::vector<std::string> kept_;
+};
+
 // Loads an engine, and passes the warnings that arise while it loads to the Python function `warn`.
 // `folder` and the paths in `options` are bytes in the file system's encoding.
 std::unique_ptr<Engine> load(const std::string& folder, EngineOptions options,
@@ -16,21 +43,11 @@ std::unique_ptr<Engine> load(const std::string& folder, EngineOptions options,
   if (!store.is_none()) options.remote_store = remote_store_of(store);
   WithoutGil released;
   options.while_loading = released.signal_checker();
-  // Only the warnings from loading are collected for Python. Later warnings go to stderr, because
-  // they come from the engine's threads, which must never wait for the GIL.
-  const auto early = std::make_shared<std::optional<std::vector<std::string>>>(std::in_place);
-  options.on_warning = [early](const std::string& message) {
-    if (*early) {
-      (*early)->push_back(message);
-    } else {
-      warn_on_stderr(message);
-    }
-  };
+  const auto warnings = std::make_shared<Warnings>();
+  options.on_warning = [warnings](const std::string& message) { warnings->add(message); };
   auto engine = std::make_unique<Engine>(folder, options);
-  for (const std::string& message :
-       std::exchange(*early, {}).value_or(std::vector<std::string>{})) {
+  for (const std::string& message : warnings->finish_loading())
     released.with_gil([&] { warn(message); });
-  }
   return engine;
 }
 

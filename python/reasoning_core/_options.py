@@ -72,7 +72,7 @@ def _tools(name: str, value: Any) -> Any:
 
 
 class SamplingNumbers(TypedDict, total=False):
-    """The options of the core's table RC_SAMPLING_NUMBERS, which the server takes too."""
+    """The temperature, the filters and the penalties. The server's fields come from these."""
 
     temperature: Annotated[float | None, Rule(_checks.real, "sampling")]
     top_k: Annotated[int | None, Rule(_checks.integer, "sampling")]

@@ -26,7 +26,7 @@ target_compile_definitions(core_tests PRIVATE FIXTURES="${PROJECT_SOURCE_DIR}/te
 
 # The portable operations in AVX-512's shapes, so that its tiles and layouts run on any machine.
 add_isa_build(core_tests kernels ${PROJECT_SOURCE_DIR}/csrc/backend/cpu/kernels/table.cpp wide
-              -Wno-psabi)
+              -Wno-psabi -O1)
 
 add_test(NAME core_tests COMMAND core_tests)
 

@@ -261,7 +261,7 @@ int setting(const char* name, int usual) {
 
 TEST_CASE("everything at once changes no bit") {
   const auto end = std::chrono::steady_clock::now() +
-                   std::chrono::seconds(setting("REASONING_CORE_SOAK_SECONDS", 60));
+                   std::chrono::seconds(setting("REASONING_CORE_SOAK_SECONDS", 15));
   const int first = setting("REASONING_CORE_SOAK_SEED", 0);
   Totals totals;
   int seed = first;

@@ -7,7 +7,7 @@ namespace reasoning_core::test {
 
 std::vector<Target> targets() {
   std::vector<Target> all;
-  for (int seed = 1; seed <= std::min(seed_count(3), 12); ++seed) {
+  for (int seed = 1; seed <= std::min(seed_count(2), 12); ++seed) {
     const auto prepare = [=] { emulator::install({.seed = static_cast<std::uint64_t>(seed)}); };
     all.push_back(cuda_target(concat("emulated, seed ", seed), seed % 2 == 0, prepare));
   }

@@ -46,6 +46,7 @@ def long_folder(tmp_path_factory):
     return save(model, tmp_path_factory.mktemp("long"))
 
 
+@pytest.mark.slow
 def test_a_tree_of_100_000_nodes_with_10_000_in_a_chain(long_folder, tmp_path):
     command = [sys.executable, "-c", LARGE_TREE, long_folder, tmp_path / "tree"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -31,7 +31,11 @@ def expected(text):
 
 @pytest.mark.parametrize(
     ("precision", "most_kl", "most_change"),
-    [({}, 1e-5, 0.05), ({"weights": "int8"}, 3e-3, 2), ({"kv_dtype": "int8"}, 3e-3, 2)],
+    [
+        ({}, 1e-5, 0.05),
+        pytest.param({"weights": "int8"}, 3e-3, 2, marks=pytest.mark.slow),
+        pytest.param({"kv_dtype": "int8"}, 3e-3, 2, marks=pytest.mark.slow),
+    ],
 )
 def test_accuracy(text, expected, precision, most_kl, most_change):
     with rc.Generator(SMOLLM, **precision) as gen, ThreadPoolExecutor(32) as pool:

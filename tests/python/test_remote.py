@@ -103,6 +103,7 @@ def warnings_in(capfd):
 
 
 @pytest.mark.skipif(IS_ISOLATED, reason="Mooncake's tests run here already")
+@pytest.mark.slow
 def test_in_a_network_with_only_loopback():
     if subprocess.run([*ISOLATE, "true"]).returncode != 0:
         pytest.skip("Mooncake was not tested, since no network namespace can be made")

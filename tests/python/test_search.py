@@ -244,7 +244,11 @@ def test_mistakes_are_named(maze):
     assert maze.stats().pages_live == 0
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES, search.Beam(scorer=search.Judge())], ids=lambda one: type(one).__name__)
+@pytest.mark.parametrize(
+    "strategy",
+    [*STRATEGIES, search.Beam(scorer=search.Judge())],
+    ids=lambda one: type(one).__name__,
+)
 def test_a_search_goes_on_whatever_is_excluded_and_when(maze_folder, strategy, monkeypatch):
     """A branch goes after each call that waits, as if a person had pruned it meanwhile."""
     wait = _waiting.wait

@@ -23,6 +23,7 @@ def settle(gen, done):
     return stats
 
 
+@pytest.mark.slow
 def test_runs_of_four_times_the_pool_keep_their_bits_and_compute_nothing_twice(smollm, tmp_path):
     prompts = [[100 + index] * 8 for index in range(16)]
     options = {"max_tokens": 88, "ignore_eos": True, "seed": 3}

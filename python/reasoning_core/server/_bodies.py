@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hin
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from .._options import SamplingNumbers
+import reasoning_core as rc
+
 from ._errors import invalid
 
 _T = TypeVar("_T")
@@ -76,7 +77,7 @@ class StructuredOutputs(Body):
 if TYPE_CHECKING:
     _Numbers = Body
 else:
-    _fields = {name: (kind, None) for name, kind in get_type_hints(SamplingNumbers).items()}
+    _fields = {name: (kind, None) for name, kind in get_type_hints(rc.SamplingNumbers).items()}
     _Numbers = create_model("SamplingNumbers", __base__=Body, **_fields)
 
 
