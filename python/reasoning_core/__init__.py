@@ -16,7 +16,7 @@ from ._errors import (
 )
 from ._generator import Generator
 from ._governors import AnswerProbe, ConfidenceGovernor, LoadPolicy, LoopGovernor, Thinking
-from ._options import Governor, Options
+from ._options import Governor, Options, SamplingNumbers
 from ._results import Completion, Delta, Histogram, Info, Latencies, Stats, Usage
 from ._run import Run
 from ._tree import Node, Tree
@@ -53,6 +53,7 @@ __all__ = [
     "Options",
     "QuotaError",
     "Run",
+    "SamplingNumbers",
     "StateError",
     "Stats",
     "StorageError",

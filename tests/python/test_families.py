@@ -152,7 +152,9 @@ def test_multipliers_leave_hidden_states_as_transformers_has_them(tmp_path):
 def assert_context_is_cut(folder, length, cause):
     with pytest.warns(RuntimeWarning, match=f"limited to {length} tokens.*{cause}"):
         assert_matches_transformers(folder)
-    with pytest.warns(RuntimeWarning), rc.Generator(folder) as gen:
+    with pytest.warns(RuntimeWarning):
+        gen = rc.Generator(folder)
+    with gen:
         assert gen.info().context_length == length
         with pytest.raises(rc.CapacityError, match=f"maximum context length is {length}"):
             gen.generate([5] * (length + 1))
