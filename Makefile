@@ -38,13 +38,14 @@ prepare:
 test-others:
 	@$(MAKE) --no-print-directory -j1 -o native test-cpp test-cuda lint
 
+long_soak := REASONING_CORE_SOAK_SECONDS=60
 test-full: test
 	scripts/tidy --all
-	REASONING_CORE_TEST_SCALE=40 REASONING_CORE_SOAK_SECONDS=60 $(BIN)/ctest --test-dir build/native --output-on-failure
+	REASONING_CORE_TEST_SCALE=40 $(long_soak) $(BIN)/ctest --test-dir build/native --output-on-failure
 	$(call cmake_build,asan,$(call sanitized,address$(comma)undefined))
-	$(BIN)/ctest --test-dir build/asan --output-on-failure
+	$(long_soak) $(BIN)/ctest --test-dir build/asan --output-on-failure
 	$(call cmake_build,tsan,$(call sanitized,thread) -DREASONING_CORE_CUDA=OFF)
-	setarch -R build/tsan/tests/cpp/core_tests
+	$(long_soak) setarch -R build/tsan/tests/cpp/core_tests
 	$(BIN)/pytest -m slow
 
 CLANG ?= clang++

@@ -73,8 +73,8 @@ ModelSpec read_model_spec(const Fields& config) {
 }
 
 Weights find_weights(const ModelSpec& spec, const TensorSource& source) {
-  return find_llama_like_weights(spec, source,
-                                 find_family(spec.architecture, "", "the model").tensors);
+  const Family& family = find_family(spec.architecture, "", "the model");
+  return family.find_weights(spec, source, family.tensors);
 }
 
 }  // namespace reasoning_core

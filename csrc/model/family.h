@@ -20,7 +20,10 @@ struct Family {
   std::string_view architecture;
   // Where config.json is silent, this must assume what transformers does.
   ModelSpec (*read_spec)(const Fields& config);
+  // A family whose attention or MLP is stored differently from Llama's replaces one of these.
   LayerTensors tensors{};
+  // A family whose embeddings, norms or layers have other names replaces this.
+  decltype(&find_llama_like_weights) find_weights = find_llama_like_weights;
 };
 
 }  // namespace reasoning_core

@@ -77,13 +77,14 @@ std::optional<int> read_window(const Fields& config, std::optional<int> by_defau
 void refuse_optional_window(const Fields& config, const ModelSpec& spec,
                             std::optional<int> default_window, bool some_layer_slides) {
   if (!uses_optional_window(config)) return;
-  const int window = read_window(config, default_window).value_or(spec.context_length);
   if (const Json& types = config.array("layer_types"); !types.empty()) {
     some_layer_slides = std::ranges::any_of(types, [](const Json& type) {
       return !type.is_string() || type.get_ref<const std::string&>() != "full_attention";
     });
   }
-  if (window >= spec.context_length || !some_layer_slides) return;
+  if (!some_layer_slides) return;
+  const int window = read_window(config, default_window).value_or(spec.context_length);
+  if (window >= spec.context_length) return;
   fail(ErrorCode::kModel, config.source(), ": sliding-window attention is not supported ",
        "(use_sliding_window is true, with a sliding_window of ", window, ")");
 }

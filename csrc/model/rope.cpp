@@ -155,7 +155,8 @@ Rope read_rope(const Fields& config, const RopeRules& rules, int head_dim, Model
     scale_yarn(settings, theta, trained_length, rope, spec);
   } else {
     fail(ErrorCode::kModel, config.source(), ": the RoPE kind \"", kind,
-         "\" is not supported. Supported: default, linear, llama3, yarn.");
+         "\" is not supported. Supported: default, linear, llama3, ",
+         rules.longrope_length ? "longrope." : "yarn.");
   }
   return rope;
 }

@@ -16,7 +16,7 @@ struct RopeRules {
   double theta = 10000;
   // This is true if the family honours "partial_rotary_factor". Others are refused with one.
   bool may_be_partial = false;
-  // This is set for a family whose only scaling is LongRoPE, and is its default original length.
+  // This is set for a family that has LongRoPE, and is its default original length.
   std::optional<int> longrope_length{};
 };
 

@@ -224,6 +224,8 @@ def test_unused_and_null_settings(tmp_path):
     edit_json(tmp_path / "config.json", use_sliding_window=True)
     with pytest.raises(rc.ModelError, match="sliding-window"):
         rc.Generator(tmp_path)
+    edit_json(tmp_path / "config.json", sliding_window=0, max_window_layers=100)  # None slides.
+    assert scores(tmp_path) == expected
 
 
 def test_the_index_decides_between_shards(tmp_path):

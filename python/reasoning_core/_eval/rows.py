@@ -24,7 +24,7 @@ def read_rows(path: Path, text: str, layout: Layout) -> list[Row]:
 
     Plain lines have no answers, so they are a format only where the layout needs none.
     """
-    if "\0" in text[:2]:
+    if "\0" in text:
         raise ArgumentError(
             "it has zero bytes, as UTF-32 and UTF-16 without a byte-order mark do. "
             "Save it as UTF-8."
