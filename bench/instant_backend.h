@@ -42,9 +42,12 @@ class InstantBackend final : public Backend {
   }
 
   StepResult& wait() override {
-    waiting = held.load();
-    held.wait(true);
-    waiting = false;
+    // The thread may block only once it has said so, or the benchmark would wait for it forever.
+    if (held) {
+      waiting = true;
+      held.wait(true);
+      waiting = false;
+    }
     return result_;
   }
 
