@@ -98,7 +98,7 @@ Page* RadixTree::page_after(Cursor cursor, Token token) {
   fresh->count = offset + 1;
   fresh->tokens = tokens;
   fresh->hash_before = offset > 0 ? page->hash_before : path_hash(cursor);
-  fresh->place = parent->children.insert(place, fresh.get());
+  fresh->place = add_child(parent, place, fresh.get());
   return fresh.release();
 }
 
@@ -172,7 +172,7 @@ void RadixTree::erase(Page* page) {
     if (--page->tenant->roots == 0) tenants_.erase(tenant_name(name));
   } else {
     page->parent->keepers += page->keepers;
-    page->parent->children.erase(page->place);
+    recycled_entries_.push_back(page->parent->children.extract(page->place));
   }
   recycled_.emplace_back(page);
 }
@@ -184,6 +184,14 @@ std::unique_ptr<Page> RadixTree::new_page() {
   std::destroy_at(page.get());
   std::construct_at(page.get());
   return page;
+}
+
+Siblings::iterator RadixTree::add_child(Page* parent, Siblings::iterator hint, Page* child) {
+  if (recycled_entries_.empty()) return parent->children.insert(hint, child);
+  Siblings::node_type entry = std::move(recycled_entries_.back());
+  recycled_entries_.pop_back();
+  entry.value() = child;
+  return parent->children.insert(hint, std::move(entry));
 }
 
 RadixTree::Donor RadixTree::find_donor(const Page* page, int positions) {

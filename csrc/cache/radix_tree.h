@@ -102,6 +102,7 @@ class RadixTree {
 
  private:
   std::unique_ptr<Page> new_page();
+  Siblings::iterator add_child(Page* parent, Siblings::iterator hint, Page* child);
   // Returns the page in which the cursor's path ends once `token` is added, and creates that page
   // if necessary.
   Page* page_after(Cursor cursor, Token token);
@@ -116,6 +117,8 @@ class RadixTree {
   std::map<std::string, Tenant> tenants_;
   // Erased pages are kept here for reuse, so that a prune does not spend time in free().
   std::vector<std::unique_ptr<Page>> recycled_;
+  // The entries that those pages had among their siblings are kept for the same reason.
+  std::vector<Siblings::node_type> recycled_entries_;
   int pinned_ = 0;
 };
 

@@ -132,11 +132,13 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
     NodeState& parent = *nodes[i].state_;
     std::optional<std::int64_t> share = parent.tree->quota.left;
     if (share) *share /= runs_under_quota[parent.tree];
-    for (int child = 0; child < count; ++child) {
-      RunStart start = child + 1 < count ? RunStart(starts[i]) : std::move(starts[i]);
+    std::uint64_t& siblings = started[&parent];
+    const auto start_child = [&](RunStart&& start) {
       runs.push_back({nodes[i].tree_, forest.start_sampling(parent, std::move(start), rules,
-                                                            index + started[&parent]++, share)});
-    }
+                                                            index + siblings++, share)});
+    };
+    for (int child = 1; child < count; ++child) start_child(RunStart(starts[i]));
+    start_child(std::move(starts[i]));
   }
   return runs;
 }

@@ -54,7 +54,7 @@ class Forest {
   std::shared_ptr<RunState> start_prefill(NodeState& parent, Trace trace);
   std::shared_ptr<RunState> start_publishing(NodeState& parent, Trace trace, RemoteTier& remote);
   // `share` is the run's part of the tree's quota, if the tree has one.
-  std::shared_ptr<RunState> start_sampling(NodeState& parent, RunStart start,
+  std::shared_ptr<RunState> start_sampling(NodeState& parent, RunStart&& start,
                                            std::shared_ptr<const RunRules> rules,
                                            std::uint64_t index,
                                            std::optional<std::int64_t> share = {});
@@ -92,7 +92,7 @@ class Forest {
   void detach(NodeState& node, Release how);
   void release(draft::DraftCursor& draft_cursor, Release how);
 
-  void adopt(NodeState& parent, const std::shared_ptr<RunState>& run, Trace trace);
+  void adopt(NodeState& parent, const std::shared_ptr<RunState>& run, Trace&& trace);
   void enqueue(RunState& run, int priority);
   std::optional<FinishReason> limit_reached(const SamplingRun& run) const;
   void count_cached_tokens(RunState& run);

@@ -12,7 +12,7 @@
 namespace reasoning_core {
 
 // Gives the run its trace, and a cursor at the end of the trace's tokens. The parent owns the run.
-void Forest::adopt(NodeState& parent, const std::shared_ptr<RunState>& run, Trace trace) {
+void Forest::adopt(NodeState& parent, const std::shared_ptr<RunState>& run, Trace&& trace) {
   run->id = ++parent.tree->last_id;
   run->parent = &parent;
   run->trace = std::make_shared<Trace>(std::move(trace));
@@ -44,7 +44,7 @@ std::shared_ptr<RunState> Forest::start_publishing(NodeState& parent, Trace trac
   return run;
 }
 
-std::shared_ptr<RunState> Forest::start_sampling(NodeState& parent, RunStart start,
+std::shared_ptr<RunState> Forest::start_sampling(NodeState& parent, RunStart&& start,
                                                  std::shared_ptr<const RunRules> rules,
                                                  std::uint64_t index,
                                                  std::optional<std::int64_t> share) {
