@@ -80,7 +80,10 @@ class EagleModel final : public DeviceBackend<D> {
     auto& qkv = attention_.project(rows);
     work().normalise(rows, hidden_norm_);
     device().matmul_add(work().normed, rows, hidden_qkv_, 1, qkv);
-    if (identity_) device().matmul(work().normed, rows, *identity_, work().residual);
+    if (identity_) {
+      const typename D::Matrix& identity = *identity_;
+      device().matmul(work().normed, rows, identity, work().residual);
+    }
     attention_.store_kv();
   }
 
