@@ -82,7 +82,7 @@ def test_big_endian_utf_16_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("text", ["One?\nTwo?\n", "Один?\nДва?\n"])
+@pytest.mark.parametrize("text", ["One?\nTwo?\n", "Один?\nПять?\n"])
 def test_an_encoding_that_would_be_misread_is_named(tmp_path, encoding, text):
     (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
     with pytest.raises(rc.ArgumentError, match=r"a\.txt: .*byte-order mark.*Save it as UTF-8"):
