@@ -1,8 +1,9 @@
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+REASONER ?= HuggingFaceTB/SmolLM3-3B
 PROMPT ?= Why is the sky blue? Explain it step by step.
-export MODEL PROMPT
+export MODEL REASONER PROMPT
 
 comma := ,
 VENV := .venv
@@ -132,7 +133,8 @@ $(PEERS)/%/.installed: bench/peers/requirements-%.txt
 	touch $@
 
 bench: install $(PEERS)/llama/.installed $(PEERS)/openvino/.installed
-	$(BIN)/python bench/peers/compare.py "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" $(PEERS) $(ARGS)
+	$(BIN)/python bench/peers/compare.py "$$($(BIN)/python scripts/model_folder.py "$$MODEL")" \
+		"$$($(BIN)/python scripts/model_folder.py "$$REASONER")" $(PEERS) $(ARGS)
 
 clean:
 	rm -rf build dist $(VENV)

@@ -23,7 +23,7 @@ Workloads (by default, a standard set of each kind):
 
 Options:
   --threads N   --repeats N   --tokens N (decoded by each branch)   --prefill-chunk N
-  --weights int8   --kv-dtype int8   --json
+  --weights int8|int4   --kv-dtype int8   --json
 )";
 
 int positive(std::string_view option, std::string_view text) {
@@ -36,9 +36,10 @@ int positive(std::string_view option, std::string_view text) {
 }
 
 Precision precision(std::string_view option, std::string_view text) {
-  if (text != "auto" && text != "int8") {
-    fail(ErrorCode::kArgument, option, " needs auto or int8, got \"", text, "\"");
+  if (text != "auto" && text != "int8" && text != "int4") {
+    fail(ErrorCode::kArgument, option, " needs auto, int8 or int4, got \"", text, "\"");
   }
+  if (text == "int4") return Precision::kInt4;
   return text == "int8" ? Precision::kInt8 : Precision::kAuto;
 }
 

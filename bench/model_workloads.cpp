@@ -7,8 +7,8 @@
 #include "backend/layers/load_model.h"
 #include "base/fail.h"
 #include "model/checkpoint.h"
+#include "model/checkpoint_tensors.h"
 #include "model/random_tensors.h"
-#include "model/safetensors.h"
 #include "workloads.h"
 
 namespace reasoning_core::bench {
@@ -54,8 +54,11 @@ class ModelBench {
   explicit ModelBench(const Settings& settings) : tokens_(settings.tokens) {
     const bool real = std::filesystem::is_directory(settings.model);
     spec_ = read_model_spec(real ? settings.model / "config.json" : settings.model);
-    const Weights weights = real ? find_weights(spec_, *open_safetensors(settings.model))
-                                 : find_weights(spec_, RandomTensors(1));
+    const Weights weights =
+        real ? find_weights(spec_, *open_tensors(settings.model, spec_))
+             : find_weights(spec_,
+                            RandomTensors(1, DType::kBf16,
+                                          spec_.quantisation.value_or(Quantisation{}).schemes));
     auto device = std::make_unique<ProfiledDevice>(
         spec_, cpu::settle_device(spec_, weights, settings.engine));
     device_ = device.get();

@@ -29,8 +29,9 @@ class GpuBench {
   GpuBench(const char* config, int repeats) : spec_(read_model_spec(config)), repeats_(repeats) {
     const cuda::Survey survey = cuda::survey_gpus();
     if (survey.gpus.empty()) fail(ErrorCode::kDevice, survey.why_none);
-    settings_ = cuda::settle_device(survey.gpus.front(), {});
-    std::puts(settings_.gpu.name.c_str());
+    gpu_ = survey.gpus.front();
+    wave_bytes_ = cuda::wave_bytes_for(gpu_);
+    std::puts(gpu_.name.c_str());
   }
 
   double run(const std::string& workload) {
@@ -107,7 +108,7 @@ class GpuBench {
 
   double matmul(int rows, int outputs, int inputs, int copies) {
     const cuda::Stream stream;
-    const std::size_t bytes = cuda::packed_bytes(outputs, inputs, Precision::kAuto);
+    const std::size_t bytes = cuda::packed_bytes({cuda::kF16Format}, outputs, inputs);
     const cuda::DeviceMemory weights(bytes * copies);
     cuda::BufferOf<cuda::Half> in;
     cuda::BufferOf<float> out;
@@ -121,8 +122,8 @@ class GpuBench {
         const cuda::PackedMatrix matrix{
             .data = weights.data() + copy * bytes,
             .outputs = outputs,
-            .panels = round_up(outputs, cuda::kMatrixPadding) / cuda::kPanelOutputs,
-            .groups = round_up(inputs, cuda::kMatrixPadding) / cuda::kGroupInputs};
+            .inputs = inputs,
+            .panels = round_up(outputs, cuda::kMatrixPadding) / cuda::kPanelOutputs};
         queue.add(cuda::launch_of(cuda::Matmul{matrix,
                                                in.read(),
                                                out.rows(),
@@ -130,7 +131,7 @@ class GpuBench {
                                                cuda::Epilogue::kStore,
                                                rows,
                                                1,
-                                               settings_.gpu.multiprocessors}));
+                                               gpu_.multiprocessors}));
       }
       queue.launch_as_graph();
     };
@@ -139,7 +140,7 @@ class GpuBench {
 
   // It goes through every layer, so that no page is still in the cache from the last time.
   double attention(const Branches& tree, bool together) {
-    AttentionRig rig(spec_, Precision::kAuto, count_of(tree.pages), settings_.wave_bytes);
+    AttentionRig rig(spec_, Precision::kAuto, count_of(tree.pages), wave_bytes_);
     const Branches planned = together ? tree : tree.one_by_one();
     rig.plan(planned.pages, planned.rows);
     fill_with_noise(rig.pages.layer(0).data, rig.pages.page_bytes() * rig.pages.slots(),
@@ -202,7 +203,8 @@ class GpuBench {
 
   ModelSpec spec_;
   int repeats_;
-  cuda::DeviceSettings settings_;
+  cuda::Gpu gpu_;
+  std::size_t wave_bytes_ = 0;
   std::unique_ptr<Engine> engine_;
   std::mt19937 random_{1};
 };

@@ -1,10 +1,6 @@
 """Runs the same workloads through reasoning_core and its peers, in turn, and prints the ratios."""
 
 import argparse
-import json
-import subprocess
-import sys
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +8,18 @@ from statistics import median
 from typing import Any
 
 from chart import write_chart
+from engines import OURS, Engines, Worker
 
-HERE = Path(__file__).parent
+Workload = dict[str, Any]
+
 SHORT = {"kind": "decode", "depth": 16, "branches": 1, "tokens": 64}
 BRANCHES = {"kind": "decode", "branches": 16, "tokens": 32}
-INT8_ROW = "decode, int8 weights"
-WORKLOADS = {
+IN_16_BITS = {
     "decode, short context": SHORT,
     "decode at 4,096": SHORT | {"depth": 4096},
     "prefill of 512": {"kind": "prefill", "length": 512},
     "16 branches under 128": BRANCHES | {"depth": 128},
     "16 branches under 2,048": BRANCHES | {"depth": 2048},
-    INT8_ROW: SHORT,
     "beam search": {
         "kind": "beam",
         "length": 1000,
@@ -33,100 +29,95 @@ WORKLOADS = {
         "tokens": 24,
     },
 }
-
-
-class Worker:
-    """An engine in a process of its own, which stays loaded and idle while the others run."""
-
-    def __init__(
-        self, stack: ExitStack, command: list[Any], settings: dict[str, Any], log: Path
-    ) -> None:
-        self.settings, self._log = settings, log
-        pipe = subprocess.PIPE
-        self._process = stack.enter_context(
-            subprocess.Popen(
-                [*command, json.dumps(settings)],
-                stdin=pipe,
-                stdout=pipe,
-                stderr=stack.enter_context(log.open("a")),
-                text=True,
-            )
-        )
-
-    def speed(self, workload: dict[str, Any], seed: int) -> float:
-        assert self._process.stdin
-        assert self._process.stdout
-        time.sleep(0.2)  # Lets the last engine's threads stop spinning.
-        print(json.dumps(workload | {"seed": seed}), file=self._process.stdin, flush=True)
-        answer = self._process.stdout.readline()
-        if not answer:
-            sys.exit(f"an engine failed; see {self._log}")
-        return float(answer)
-
-
-def start_engines(
-    stack: ExitStack, arguments: argparse.Namespace, int8: bool
-) -> dict[str, list[Worker]]:
-    """Each engine, in the settings that are worth trying for it."""
-    store = arguments.peers / "models" / arguments.model.resolve().name
-    store.mkdir(parents=True, exist_ok=True)
-
-    def start(command: list[Any], **settings: object) -> Worker:
-        common = {"model": str(arguments.model), "threads": arguments.threads}
-        worker = Worker(stack, command, common | settings, arguments.peers / "engines.log")
-        worker.speed(SHORT | {"depth": 8}, 0)  # Waits for its conversion and loading.
-        return worker
-
-    llama = [arguments.peers / "llama/bin/python", HERE / "run_llama.py"]
-    engines = {
-        "reasoning_core": [start([sys.executable, HERE / "run_ours.py"], int8=int8)],
-        "llama.cpp": [
-            start(llama, int8=int8, flash=flash, store=str(store)) for flash in (False, True)
-        ],
-    }
-    if not int8:
-        # With no network, since OpenVINO's tools send telemetry.
-        python = ["unshare", "--map-root-user", "--net", arguments.peers / "openvino/bin/python"]
-        engines["OpenVINO"] = [start([*python, HERE / "run_openvino.py"], store=str(store))]
-    return engines
+QUANTISED = {
+    "prefill of 256": {"kind": "prefill", "length": 256},
+    "one branch": SHORT | {"tokens": 32},
+    "16 branches under 256": BRANCHES | {"depth": 256, "tokens": 12},
+    "16 branches under 4,096": BRANCHES | {"depth": 4096, "tokens": 8},
+}
+# In this row alone our engine speculates, on a real thought. The peers decode plainly.
+THINKING = "thinking, with speculation"
+WORKLOADS = {
+    "auto": IN_16_BITS,
+    "int8": QUANTISED,
+    "int4": QUANTISED | {THINKING: QUANTISED["one branch"]},
+}
+# A deeper prompt takes a large model minutes in each of a peer's settings.
+DEEPEST_TRIAL = {"auto": 4096, "int8": 1024, "int4": 1024}
 
 
 @dataclass
 class Row:
     name: str
     speeds: dict[str, list[float]]  # [engine][round]
+    settings: dict[str, str]  # [engine]
 
     def ratios(self) -> list[float]:
         """In each round, over the faster peer of that round."""
         return [ours / max(peers) for ours, *peers in zip(*self.speeds.values(), strict=True)]
 
 
-def measure(name: str, engines: dict[str, list[Worker]], rounds: int) -> Row:
-    workload = WORKLOADS[name]
-    # Trials warm each engine up, and pick its better settings.
+def fastest(workers: list[Worker], workload: Workload, deepest: int) -> Worker:
+    """Warms an engine up, and picks its best settings."""
     trial = workload | {"steps": 1} if workload["kind"] == "beam" else workload
-    best = {
-        engine: max(workers, key=lambda worker: max(worker.speed(trial, -seed) for seed in (1, 2)))
-        for engine, workers in engines.items()
-    }
-    row = Row(name, {engine: [] for engine in best})
+    if trial.get("depth", 0) > deepest and len(workers) > 1:
+        trial = trial | {"depth": deepest}
+    return max(workers, key=lambda one: max(one.ask(trial | {"seed": -seed}) for seed in (1, 2)))
+
+
+def measure(name: str, entrants: dict[str, tuple[Worker, Workload]], rounds: int) -> Row:
+    settings = {engine: worker.label for engine, (worker, _) in entrants.items()}
+    row = Row(name, {engine: [] for engine in entrants}, settings)
     for seed in range(1, rounds + 1):
-        for engine in list(best)[:: 1 if seed % 2 else -1]:
-            row.speeds[engine].append(best[engine].speed(workload, seed))
+        for engine in list(entrants)[:: 1 if seed % 2 else -1]:
+            worker, workload = entrants[engine]
+            row.speeds[engine].append(worker.ask(workload | {"seed": seed}))
     return row
 
 
 def print_row(row: Row) -> None:
-    speeds = [f"{median(speeds):.0f}" for speeds in row.speeds.values()]
+    cells = [
+        f"{median(speeds):.{3 if median(speeds) < 999 else 4}g}"
+        + ("" if engine == OURS else f" ({row.settings[engine]})")
+        for engine, speeds in row.speeds.items()
+    ]
     ratios = row.ratios()
     summary = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    print("|", " | ".join([row.name, *[*speeds, ""][:3], summary]), "|", flush=True)
+    print("|", " | ".join([row.name, *cells, summary]), "|", flush=True)
+
+
+def compare(arguments: argparse.Namespace, weights: str) -> list[Row]:
+    workloads = {name: one for name, one in WORKLOADS[weights].items() if arguments.only in name}
+    if not workloads:
+        return []
+    model = arguments.model if weights == "auto" else arguments.reasoner
+    rows = []
+    with ExitStack() as stack:
+        engines = Engines(stack, model, weights, arguments.peers, arguments.threads)
+        workers = {
+            OURS: [engines.ours()],
+            "llama.cpp": engines.llama(),
+            "OpenVINO": engines.openvino(),
+        }
+        for name, workload in workloads.items():
+            entrants = {
+                engine: (fastest(candidates, workload, DEEPEST_TRIAL[weights]), workload)
+                for engine, candidates in workers.items()
+            }
+            if name == THINKING:
+                entrants[OURS] = (engines.ours(speculation="auto"), {"kind": "think"})
+            title = name if weights == "auto" else f"{weights}, {name}"
+            rows.append(measure(title, entrants, arguments.rounds))
+            print_row(rows[-1])
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a model's folder")
+    parser.add_argument("model", type=Path, help="the folder of the model for the 16-bit rows")
+    parser.add_argument("reasoner", type=Path, help="that of the model for int8 and int4")
     parser.add_argument("peers", type=Path, help="holds the environments llama/ and openvino/")
+    parser.add_argument("--weights", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="the workloads whose names contain this")
@@ -135,16 +126,7 @@ def main() -> None:
 
     print("| workload | reasoning_core | llama.cpp | OpenVINO | ratio to the faster peer |")
     print("|---|---|---|---|---|")
-    rows = []
-    for int8 in (False, True):
-        names = [
-            name for name in WORKLOADS if arguments.only in name and (name == INT8_ROW) == int8
-        ]
-        with ExitStack() as stack:
-            engines = start_engines(stack, arguments, int8) if names else {}
-            for name in names:
-                rows.append(measure(name, engines, arguments.rounds))
-                print_row(rows[-1])
+    rows = [row for weights in arguments.weights for row in compare(arguments, weights)]
     if arguments.chart:
         medians = {
             row.name: {name: median(speeds) for name, speeds in row.speeds.items()} for row in rows

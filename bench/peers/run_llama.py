@@ -20,12 +20,26 @@ class Branch:
     pending: int | None = None  # Sampled, and not yet decoded.
 
 
+def converted(model: Path, kind: str, store: Path) -> Path:
+    """Returns the model's GGUF file. llama.cpp itself makes the small formats, from F16."""
+    path = store / f"{kind}.gguf"
+    if path.exists():
+        return path
+    if kind == "F16":
+        write_gguf(model, path)
+        return path
+    settings = ll.llama_model_quantize_default_params()
+    settings.ftype = getattr(ll, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    partial = path.with_suffix(".partial")
+    if ll.llama_model_quantize(bytes(converted(model, "F16", store)), bytes(partial), settings):
+        sys.exit(f"llama.cpp could not quantise the model to {kind}")
+    return partial.rename(path)
+
+
 class Llama:
-    def __init__(self, model: str, threads: int, int8: bool, flash: bool, store: str) -> None:
-        path = Path(store) / ("q8_0.gguf" if int8 else "f16.gguf")
-        if not path.exists():
-            write_gguf(Path(model), path, int8)
+    def __init__(self, model: str, threads: int, kind: str, flash: bool, store: str) -> None:
         ll.llama_backend_init()
+        path = converted(Path(model), kind, Path(store))
         features = ll.llama_print_system_info().decode()
         if "AVX2 = 1" not in features and "NEON = 1" not in features:
             sys.exit(f"this llama.cpp has neither AVX2 nor NEON, and would flatter us: {features}")
@@ -57,9 +71,18 @@ class Llama:
         if status := ll.llama_decode(self._context, batch):
             sys.exit(f"llama_decode returned {status}")
 
+    def _logits(self, rows: int) -> np.ndarray:
+        return np.ctypeslib.as_array(ll.llama_get_logits(self._context), (rows, self._vocabulary))
+
     def _greedy(self, rows: int) -> Tokens:
-        logits = np.ctypeslib.as_array(ll.llama_get_logits(self._context), (rows, self._vocabulary))
-        return logits.argmax(axis=1).tolist()
+        return self._logits(rows).argmax(axis=1).tolist()
+
+    def logits(self, tokens: Tokens) -> np.ndarray:
+        self.prepare(len(tokens), 1)
+        branch = Branch(self._free.pop(), 0)
+        self._decode([(branch, token, True) for token in tokens])
+        self.drop([branch])
+        return self._logits(len(tokens))
 
     def open(self, prompt: Tokens) -> Branch:
         root = Branch(self._free.pop(), 0)

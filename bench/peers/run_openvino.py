@@ -13,11 +13,11 @@ from worker import Tokens, serve
 
 
 class OpenVino:
-    def __init__(self, model: str, threads: int, store: str) -> None:
-        exported = Path(store) / "openvino"
+    def __init__(self, model: str, threads: int, kind: str, kv: str, store: str) -> None:
+        exported = Path(store) / f"openvino-{kind}"
         if not (exported / "openvino_tokenizer.xml").exists():
             exporter = Path(sys.executable).with_name("optimum-cli")
-            task = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
+            task = ["--task", "text-generation-with-past", "--weight-format", kind]
             subprocess.run(
                 [exporter, "export", "openvino", "-m", model, *task, exported], check=True
             )
@@ -25,7 +25,10 @@ class OpenVino:
         scheduler.cache_size = 2  # GiB
         scheduler.enable_prefix_caching = True
         scheduler.max_num_batched_tokens = 1024
-        properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": openvino.Type.f16}
+        properties = {
+            "INFERENCE_NUM_THREADS": threads,
+            "KV_CACHE_PRECISION": getattr(openvino.Type, kv),
+        }
         self._pipeline = genai.ContinuousBatchingPipeline(exported, scheduler, "CPU", properties)
         self._ids = itertools.count()
 

@@ -1,5 +1,7 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from worker import Tokens, serve
 
 import reasoning_core as rc
@@ -8,14 +10,27 @@ Branch = tuple[rc.Tree, rc.Node]
 
 
 class Ours:
-    def __init__(self, model: str, threads: int, int8: bool) -> None:
+    def __init__(self, model: str, threads: int, weights: str, speculation: str) -> None:
         self._generator = rc.Generator(
-            model,
-            threads=threads,
-            weights="int8" if int8 else "auto",
-            speculation="off",
-            device="cpu",
+            model, threads=threads, weights=weights, speculation=speculation, device="cpu"
         )
+
+    def logits(self, tokens: Tokens) -> np.ndarray:
+        with self._generator.tree(tokens[:1]) as tree, ThreadPoolExecutor(64) as threads:
+            nodes = [tree.root]
+            for token in tokens[1:]:
+                nodes.append(nodes[-1].append([token]))
+            # Requests from many threads share steps.
+            rows = threads.map(lambda node: node.next_logprobs(), nodes)
+            return np.array([np.asarray(row, np.float32) for row in rows])
+
+    def think(self, question: str, seed: int, tokens: int) -> float:
+        """Samples as the model's own settings say. Returns tokens a second, without the prompt."""
+        with self._generator.tree([{"role": "user", "content": question}]) as tree:
+            tree.root.next_logprobs()
+            start = time.perf_counter()
+            (answer,) = tree.root.expand(max_tokens=tokens, seed=seed)
+            return len(answer.token_ids) / (time.perf_counter() - start)
 
     def prepare(self, positions: int, branches: int) -> None:
         pass

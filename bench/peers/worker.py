@@ -12,7 +12,19 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
+
 Tokens = list[int]
+
+QUESTIONS = [
+    "A tank fills in 6 hours through one pipe and in 9 through another, and a drain empties it in "
+    "12. All three open at noon, and the drain is closed at 2 pm. When is the tank full?",
+    "How many positive integers below 1,000 are divisible by 7 and have digits that add up to 16?",
+    "A triangle has sides of 13, 14 and 15. How far is its incentre from its circumcentre?",
+    "Write a Python function that merges overlapping intervals, and explain why it is correct.",
+    "A fair die is rolled until two sixes come in a row. What is the expected number of rolls?",
+]
+THOUGHT_TOKENS = 2048
 
 
 class Engine(Protocol):
@@ -45,7 +57,7 @@ def _tokens(seed: object, count: int) -> Tokens:
 
 
 class Workloads:
-    """Each returns tokens a second."""
+    """Each returns tokens a second. An engine needs `think` and `logits` only if it is asked."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -67,6 +79,13 @@ class Workloads:
         grown, seconds = self._engine.grow([self._roots[key]], _tokens(seed, branches), tokens)
         self._engine.drop(grown)
         return branches * tokens / seconds
+
+    def think(self, seed: int) -> float:
+        return self._engine.think(QUESTIONS[seed % len(QUESTIONS)], seed, THOUGHT_TOKENS)
+
+    def save_logits(self, tokens: Tokens, path: str) -> float:
+        """Writes the logits after each token to a NumPy file."""
+        return len(tokens) / seconds_of(lambda: np.save(path, self._engine.logits(tokens)))
 
     def beam(
         self, seed: int, length: int, width: int, children: int, steps: int, tokens: int

@@ -1,7 +1,8 @@
-"""Converts a one-file bf16 Llama checkpoint for llama.cpp. It has no tokenizer: we feed it ids."""
+"""Converts a bf16 Llama or SmolLM3 checkpoint for llama.cpp, without its tokenizer."""
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import gguf
@@ -20,13 +21,14 @@ def _tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
         yield name, (halves.astype("<u4") << 16).view("<f4").reshape(entry["shape"])
 
 
-def write_gguf(folder: Path, path: Path, int8: bool) -> None:
+def write_gguf(folder: Path, path: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
-    if config["model_type"] != "llama":
-        raise ValueError(f"only Llama models are converted, not {config['model_type']}")
+    family = config["model_type"]
+    if family not in ("llama", "smollm3"):
+        raise ValueError(f"only Llama and SmolLM3 models are converted, not {family}")
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     partial = path.with_suffix(".partial")
-    out = gguf.GGUFWriter(partial, "llama")
+    out = gguf.GGUFWriter(partial, family)
     for key, name in {
         "vocab_size": "vocab_size",
         "context_length": "max_position_embeddings",
@@ -36,18 +38,18 @@ def write_gguf(folder: Path, path: Path, int8: bool) -> None:
         "attention.head_count": "num_attention_heads",
         "attention.head_count_kv": "num_key_value_heads",
     }.items():
-        out.add_uint32(f"llama.{key}", config[name])
-    out.add_float32("llama.rope.freq_base", config["rope_theta"])
-    out.add_float32("llama.attention.layer_norm_rms_epsilon", config["rms_norm_eps"])
+        out.add_uint32(f"{family}.{key}", config[name])
+    out.add_float32(f"{family}.rope.freq_base", config["rope_theta"])
+    out.add_float32(f"{family}.attention.layer_norm_rms_epsilon", config["rms_norm_eps"])
     out.add_string("tokenizer.ggml.model", "none")
 
     renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     # llama.cpp wants the two dimensions that rotate together next to each other.
     pairs = np.arange(head_dim).reshape(2, -1).T.ravel()
-    for name, values in _tensors(folder / "model.safetensors"):
+    for name, values in chain.from_iterable(map(_tensors, sorted(folder.glob("*.safetensors")))):
         if ".q_proj." in name or ".k_proj." in name:
             values = values.reshape(-1, head_dim, values.shape[1])[:, pairs].reshape(values.shape)
-        kind = gguf.GGMLQuantizationType["F32" if values.ndim == 1 else "Q8_0" if int8 else "F16"]
+        kind = gguf.GGMLQuantizationType["F32" if values.ndim == 1 else "F16"]
         stem = renamed.get_name(name.removesuffix(".weight"))
         out.add_tensor(f"{stem}.weight", gguf.quantize(values, kind), raw_dtype=kind)
     for write in (out.write_header_to_file, out.write_kv_data_to_file, out.write_tensors_to_file):

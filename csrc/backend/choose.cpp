@@ -39,6 +39,7 @@ EngineOptions options_for_draft(const ModelSpec& target, const ModelSpec& draft,
   options.disk_cache.clear();
   options.remote_store.reset();
   options.weights = options.draft_weights;
+  options.on_progress = nullptr;
   return options;
 }
 

@@ -10,6 +10,7 @@
 
 #include "backend/backend.h"
 #include "backend/step_plan.h"
+#include "backend/weight_format.h"
 #include "model/weights.h"
 
 namespace reasoning_core {
@@ -35,6 +36,7 @@ concept Device = requires(
   { device.new_copier() } -> std::same_as<std::unique_ptr<PageCopier>>;
   // This says how large the tasks of an attention plan may be.
   { device.task_limits() } -> std::same_as<TaskLimits>;
+  { device.kv_format() } -> std::same_as<KvFormat>;
   // Logits are large, so they exist for only this many rows at a time.
   { D::kLogitRows } -> std::convertible_to<int>;
 
@@ -42,6 +44,8 @@ concept Device = requires(
   { device.load({&linear, &linear}) } -> std::same_as<typename D::Matrix>;
   { device.load_gated(linear, linear) } -> std::same_as<typename D::Matrix>;
   { device.load_vector(std::vector<float>()) } -> std::same_as<typename D::Vector>;
+  // The layer's keys are then stored without this bias; see backend/key_smoothing.h.
+  device.load_key_bias(layer, std::vector<float>());
   // This follows the last load. A device that sizes its pool from the memory that is left first
   // calls `reserve_buffers`, with the rows of its largest step.
   device.finish_loading(reserve_buffers);

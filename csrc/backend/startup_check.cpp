@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/dispatch.h"
@@ -43,6 +44,7 @@ ModelSpec tiny_spec(const ModelSpec& real) {
   ModelSpec spec = real;
   spec.vocab_size = 200;
   spec.hidden_size = 72;
+  spec.context_length = kLength;
   spec.layers.clear();
   for (const LayerSpec& layer : real.layers) {
     if (std::ranges::count(spec.layers, shrunk(layer)) == 0) spec.layers.push_back(shrunk(layer));
@@ -174,7 +176,8 @@ double relative_error(const std::vector<float>& actual, const std::vector<float>
 void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
                        const EngineOptions& options) {
   const ModelSpec spec = tiny_spec(real);
-  const Weights weights = find_weights(spec, RandomTensors(1));
+  const Weights weights = find_weights(
+      spec, RandomTensors(1, DType::kBf16, real.quantisation.value_or(Quantisation{}).schemes));
   EngineOptions small;
   small.weights = options.weights;
   small.kv_dtype = options.kv_dtype;
@@ -186,8 +189,10 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
 
   Trial trial(make(spec, weights, small), spec.vocab_size);
   const Distributions together = trial.run_all();
+  // The CPU would round the activations of quantised weights, which a GPU does not.
+  const Weights floats = as_rounded(weights, std::exchange(small.weights, Precision::kAuto));
   const Distributions expected =
-      Trial(cpu::make_backend(spec, weights, cpu::settle_device(spec, weights, small)),
+      Trial(cpu::make_backend(spec, floats, cpu::settle_device(spec, floats, small)),
             spec.vocab_size)
           .run_all();
   const double tolerance = small.kv_dtype == Precision::kInt8 ? kInt8KvTolerance : kTolerance;

@@ -37,12 +37,20 @@ class Warnings {
 };
 
 // Loads an engine, and passes the warnings that arise while it loads to the Python function `warn`.
+// `progress` gets the share of the weights that has been loaded.
 // `folder` and the paths in `options` are bytes in the file system's encoding.
 std::unique_ptr<Engine> load(const std::string& folder, EngineOptions options,
-                             const py::object& store, const py::function& warn) {
+                             const py::object& store, const py::function& warn,
+                             const py::function& progress) {
   if (!store.is_none()) options.remote_store = remote_store_of(store);
   WithoutGil released;
   options.while_loading = released.signal_checker();
+  // Taking the GIL from a busy thread is slow, so only each new hundredth is reported.
+  options.on_progress = [&, reported = 0](double share) mutable {
+    const auto hundredths = static_cast<int>(100 * share);
+    if (std::exchange(reported, hundredths) != hundredths)
+      released.with_gil([&] { progress(share); });
+  };
   const auto warnings = std::make_shared<Warnings>();
   options.on_warning = [warnings](const std::string& message) { warnings->add(message); };
   auto engine = std::make_unique<Engine>(folder, options);

@@ -45,7 +45,7 @@ void bind_engine_options(py::module_& module) {
       .def_readwrite("max_batch", &EngineOptions::max_batch)
       .def_readwrite("load_policy", &EngineOptions::load_policy)
       .def_readwrite("max_queue", &EngineOptions::max_queue);
-  const std::vector<std::string> precisions{"auto", "int8"};
+  const std::vector<std::string> precisions{"auto", "int8", "int4"};
   def_choice(type, "weights", &EngineOptions::weights, precisions);
   def_choice(type, "kv_dtype", &EngineOptions::kv_dtype, precisions);
   def_choice(type, "draft_weights", &EngineOptions::draft_weights, precisions);

@@ -276,9 +276,9 @@ Loading from_c(const rc_engine_options* given) {
   options.prefill_chunk = count_unless_unset<int>("prefill_chunk", from.prefill_chunk);
   options.max_batch = from.max_batch;
   options.max_queue = from.max_queue;
-  options.weights = choice("weights", from.weights, Precision::kInt8);
+  options.weights = choice("weights", from.weights, Precision::kInt4);
   options.kv_dtype = choice("kv_dtype", from.kv_dtype, Precision::kInt8);
-  options.draft_weights = choice("draft_weights", from.draft_weights, Precision::kInt8);
+  options.draft_weights = choice("draft_weights", from.draft_weights, Precision::kInt4);
   options.speculation = choice("speculation", from.speculation, Speculation::kDraft);
   if (from.load_floor != RC_UNSET) options.load_policy = LoadPolicy{.floor = from.load_floor};
   if (from.remote_store) {

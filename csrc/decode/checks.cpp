@@ -155,6 +155,9 @@ void check_tokens(std::span<const Token> tokens, const Vocabulary& vocabulary, c
 void check_engine_options(const EngineOptions& options) {
   check_range("threads", options.threads.value_or(1), 1, kMaxThreads);
   check_range("prefill_chunk", options.prefill_chunk.value_or(1), 1, kMaxStepRows);
+  if (options.kv_dtype == Precision::kInt4)
+    fail(ErrorCode::kArgument,
+         R"(kv_dtype must be "auto" or "int8", since only weights have int4)");
   check_range("max_queue", options.max_queue, 1, kAnyCount);
   check_range("max_batch", options.max_batch, 1, kMaxStepRows);
   check_range("the remote cache's timeout in seconds", options.remote_timeout_seconds, 0.01,

@@ -9,10 +9,10 @@
 #include "base/numeric.h"
 #include "decode/checks.h"
 #include "model/checkpoint.h"
+#include "model/checkpoint_tensors.h"
 #include "model/eagle.h"
 #include "model/folder.h"
 #include "model/generation_config.h"
-#include "model/safetensors.h"
 
 namespace reasoning_core {
 namespace {
@@ -51,15 +51,15 @@ FoundDraft find_draft(const std::filesystem::path& folder, const ModelDescriptio
   const std::filesystem::path config = find_config(folder);
   if (is_eagle_config(config)) {
     const EagleConfig shape = read_eagle_config(config);
-    EagleHead head =
-        find_eagle_head(shape, *open_safetensors(folder), target.spec, target_weights.embedding);
+    EagleHead head = find_eagle_head(shape, *open_tensors(folder, shape.spec), target.spec,
+                                     target_weights.embedding);
     return {{head.spec, std::move(head.weights)}, std::move(head.target_ids), head.feature_layers};
   }
   const ModelSpec spec = read_model_spec(config);
   check_same_vocabulary(read_vocabulary(folder, spec.vocab_size), target.vocabulary);
   std::vector<Token> ids(spec.vocab_size);
   std::iota(ids.begin(), ids.end(), 0);
-  return {{spec, find_weights(spec, *open_safetensors(folder))}, std::move(ids)};
+  return {{spec, find_weights(spec, *open_tensors(folder, spec))}, std::move(ids)};
 }
 
 void add_draft_model(FoundDraft found, std::unique_ptr<Backend> backend,
@@ -85,7 +85,7 @@ std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
   ModelDescription model;
   model.spec = read_model_spec(find_config(folder));
   model.sampling_defaults = read_sampling_defaults(folder);
-  const Weights weights = find_weights(model.spec, *open_safetensors(folder));
+  const Weights weights = find_weights(model.spec, *open_tensors(folder, model.spec));
   model.final_norm = {.weights = weights.final_norm.floats(),
                       .layers = model.spec.layer_count(),
                       .epsilon = model.spec.norm_epsilon};

@@ -37,13 +37,6 @@ const Family& find_family(const std::string& architecture, const std::string& mo
        model_type, "\") is not supported. Supported: ", supported, ".");
 }
 
-void refuse_quantised(const Fields& config) {
-  if (!config.find("quantization_config") && !config.find("quantization")) return;
-  fail(ErrorCode::kModel, config.source(), ": the quantisation \"",
-       config.object("quantization_config").text("quant_method").value_or("unnamed"),
-       "\" is not supported. Use the model's bf16, f16 or f32 checkpoint.");
-}
-
 // On a path that fits a window, full attention computes just what the window would.
 void cut_context_to_windows(ModelSpec& spec) {
   for (const AttentionSpec* attention : spec.attentions()) {
@@ -65,9 +58,9 @@ ModelSpec read_model_spec(const Fields& config) {
       !listed.empty() && listed[0].is_string() ? listed[0].get<std::string>() : "";
   const Family& family =
       find_family(architecture, config.text("model_type").value_or(""), config.source());
-  refuse_quantised(config);
   ModelSpec spec = family.read_spec(config);
   spec.architecture = family.architecture;
+  spec.quantisation = read_quantisation(config);
   cut_context_to_windows(spec);
   return spec;
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/numeric.h"
+#include "model/quantised_matrix.h"
 
 namespace reasoning_core {
 namespace {
@@ -75,10 +76,12 @@ std::vector<LayerSpec> add_summary(Sha256& hash, const ModelSpec& spec) {
   return described;
 }
 
-// Whatever the summary does not describe follows it. The context's length changes no result.
+// Whatever the summary does not describe follows it. The context's length changes no result, and
+// each quantised matrix has its own scheme hashed.
 void add_spec(Sha256& hash, const ModelSpec& spec) {
   const auto& [architecture, vocab_size, hidden_size, context_length, context_cut_by, norm_epsilon,
-               tied_embeddings, embedding_multiplier, logit_multiplier, layers] = spec;
+               tied_embeddings, embedding_multiplier, logit_multiplier, layers, quantisation] =
+      spec;
   const std::vector<LayerSpec> described = add_summary(hash, spec);
   if (layers == described && embedding_multiplier == 1 && logit_multiplier == 1) return;
   hash.add(embedding_multiplier).add(logit_multiplier);
@@ -94,15 +97,27 @@ Digest fingerprint(const ModelSpec& spec, const Weights& weights, ThreadPool& po
   add_spec(hash, spec);
   std::vector<std::vector<std::byte>> buffers(pool.threads(),
                                               std::vector<std::byte>(kChecksumPiece));
-  const auto add_tensor = [&](const Tensor& tensor) {
-    if (between_tensors) between_tensors();
-    std::vector<std::uint64_t> sums(ceil_div(tensor.bytes(), kChecksumPiece));
+  const auto add_bytes = [&](std::size_t size, const ReadBytes& read) {
+    std::vector<std::uint64_t> sums(ceil_div(size, kChecksumPiece));
     pool.run(count_of(sums), [&](int piece, int thread) {
-      const std::size_t bytes = std::min(kChecksumPiece, tensor.bytes() - piece * kChecksumPiece);
-      tensor.read(piece * kChecksumPiece, bytes, buffers[thread].data());
+      const std::size_t bytes = std::min(kChecksumPiece, size - piece * kChecksumPiece);
+      read(piece * kChecksumPiece, bytes, buffers[thread].data());
       sums[piece] = checksum(std::span(buffers[thread]).first(bytes));
     });
-    hash.add(static_cast<int>(tensor.dtype)).add_list(sums);
+    hash.add_list(sums);
+  };
+  const auto add_tensor = [&](const Tensor& tensor) {
+    if (between_tensors) between_tensors();
+    if (!tensor.quantised) {
+      hash.add(static_cast<int>(tensor.dtype));
+      add_bytes(tensor.bytes(), tensor.read);
+      return;
+    }
+    const auto& [codes, group, has_zeros, factor, order, read_rows, stored, settings] =
+        *tensor.quantised;
+    // A negative number sets this apart from any type of floats.
+    hash.add(-1 - static_cast<int>(codes)).add(group).add(has_zeros).add_list(settings);
+    for (const auto& [size, read] : stored) add_bytes(size, read);
   };
   std::ranges::for_each(weights.inventory.matrices, add_tensor);
   std::ranges::for_each(weights.inventory.vectors, add_tensor);

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
+#include "model/quantisation.h"
 #include "model/tensor.h"
 
 namespace reasoning_core {
@@ -10,8 +13,11 @@ namespace reasoning_core {
 // are about as large as its inputs, and a vector's elements lie around 1.
 class RandomTensors final : public TensorSource {
  public:
-  explicit RandomTensors(std::uint64_t seed, DType dtype = DType::kBf16)
-      : seed_(seed), dtype_(dtype) {}
+  // If there are `schemes`, each matrix is quantised in one of them, which its name picks. A third
+  // of those of integers also have their inputs in an order of their own, as GPTQ's may.
+  explicit RandomTensors(std::uint64_t seed, DType dtype = DType::kBf16,
+                         std::vector<Scheme> schemes = {})
+      : seed_(seed), dtype_(dtype), schemes_(std::move(schemes)) {}
 
   // This source has no optional tensors, so tied embeddings stay tied.
   bool contains(const std::string& /*name*/) const override { return false; }
@@ -23,6 +29,7 @@ class RandomTensors final : public TensorSource {
  private:
   std::uint64_t seed_;
   DType dtype_;
+  std::vector<Scheme> schemes_;
 };
 
 }  // namespace reasoning_core

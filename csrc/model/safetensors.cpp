@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <map>
-#include <span>
 
 #include "base/file.h"
 #include "model/json.h"
@@ -40,45 +39,33 @@ class Shard {
 
   const Json& header() const { return header_; }
 
-  Tensor get(const std::string& name, const std::vector<int>& shape) const {
-    const Fields entry = find(name, shape);
-    Tensor tensor;
-    tensor.dtype = read_dtype(entry);
-    tensor.rows = shape.size() == 2 ? shape.front() : 1;
-    tensor.columns = shape.back();
-    tensor.read = [file = file_, start = start_of(entry, tensor.bytes())](
-                      std::uint64_t offset, std::size_t bytes, void* out) {
-      file->read(start + offset, bytes, out);
-    };
+  StoredTensor get(const std::string& name) const {
+    if (!header_.contains(name)) fail(ErrorCode::kModel, name_, " has no tensor ", name);
+    const Fields entry(header_[name], concat(name_, ": ", name));
+    const auto [begin, end] = byte_range(entry);
+    StoredTensor tensor{.label = entry.source(),
+                        .type = entry.required(entry.text("dtype"), "dtype"),
+                        .shape = {},
+                        .bytes = end - begin,
+                        .read = [file = file_, start = data_start_ + begin](
+                                    std::uint64_t offset, std::size_t bytes, void* out) {
+                          file->read(start + offset, bytes, out);
+                        }};
+    // A double cannot overflow here, and is exact for the size of any real file.
+    auto expected = static_cast<double>(element_bytes(tensor.type));
+    for (const Json& size : entry.array("shape")) {
+      tensor.shape.push_back(entry.as_integer(size, "each size in its shape", 0, INT32_MAX));
+      expected *= static_cast<double>(tensor.shape.back());
+    }
+    if (element_bytes(tensor.type) > 0 && expected != static_cast<double>(tensor.bytes)) {
+      tensor.reject(concat("is damaged: its data is ", tensor.bytes,
+                           " bytes long, which does not fit its shape ",
+                           format_shape(tensor.shape)));
+    }
     return tensor;
   }
 
-  std::vector<std::int64_t> integers(const std::string& name, int count) const {
-    const Fields entry = find(name, {count});
-    if (entry.text("dtype") != "I64")
-      entry.reject("the type", "I64", entry.text("dtype").value_or(""));
-    std::vector<std::int64_t> values(count);
-    const std::size_t bytes = std::span(values).size_bytes();
-    file_->read(start_of(entry, bytes), bytes, values.data());
-    return values;
-  }
-
  private:
-  Fields find(const std::string& name, const std::vector<int>& shape) const {
-    if (!header_.contains(name)) fail(ErrorCode::kModel, name_, " has no tensor ", name);
-    Fields entry(header_[name], concat(name_, ": ", name));
-    if (entry.array("shape") != Json(shape)) {
-      entry.reject("the shape", Json(shape).dump() + " to match config.json", entry.array("shape"));
-    }
-    return entry;
-  }
-
-  std::uint64_t start_of(const Fields& entry, std::size_t bytes) const {
-    const auto [begin, end] = byte_range(entry);
-    if (end - begin != bytes) entry.reject("the data", concat(bytes, " bytes long"), end - begin);
-    return data_start_ + begin;
-  }
-
   static std::pair<std::uint64_t, std::uint64_t> byte_range(const Fields& entry) {
     const Json& range = entry.array("data_offsets");
     if (range.size() == 2 && range[0].is_number_unsigned() && range[1].is_number_unsigned()) {
@@ -87,15 +74,6 @@ class Shard {
       if (begin <= end && end <= INT64_MAX) return {begin, end};
     }
     entry.reject("data_offsets", "a begin and an end", range);
-  }
-
-  static DType read_dtype(const Fields& entry) {
-    const std::string name = entry.required(entry.text("dtype"), "dtype");
-    if (name == "BF16") return DType::kBf16;
-    if (name == "F16") return DType::kF16;
-    if (name == "F32") return DType::kF32;
-    fail(ErrorCode::kModel, entry.source(), " has the type ", name,
-         ", which is not supported. Use the model's bf16, f16 or f32 checkpoint.");
   }
 
   void require_size(std::uint64_t bytes) const {
@@ -111,7 +89,7 @@ class Shard {
   std::uint64_t data_start_ = 0;
 };
 
-class Safetensors final : public TensorSource {
+class Safetensors final : public StoredTensors {
  public:
   explicit Safetensors(const std::filesystem::path& folder) {
     const auto single = folder / "model.safetensors";
@@ -128,13 +106,7 @@ class Safetensors final : public TensorSource {
 
   bool contains(const std::string& name) const override { return owners_.contains(name); }
 
-  Tensor get(const std::string& name, const std::vector<int>& shape) const override {
-    return owner(name).get(name, shape);
-  }
-
-  std::vector<std::int64_t> integers(const std::string& name, int count) const override {
-    return owner(name).integers(name, count);
-  }
+  StoredTensor get(const std::string& name) const override { return owner(name).get(name); }
 
  private:
   const Shard& owner(const std::string& name) const {
@@ -173,7 +145,7 @@ class Safetensors final : public TensorSource {
 
 }  // namespace
 
-std::unique_ptr<TensorSource> open_safetensors(const std::filesystem::path& folder) {
+std::unique_ptr<StoredTensors> open_safetensors(const std::filesystem::path& folder) {
   return std::make_unique<Safetensors>(folder);
 }
 

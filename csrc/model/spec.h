@@ -7,6 +7,8 @@
 #include <variant>
 #include <vector>
 
+#include "model/quantisation.h"
+
 namespace reasoning_core {
 
 constexpr int kMaxVocabulary = 1 << 22;
@@ -86,6 +88,8 @@ struct ModelSpec {
   float embedding_multiplier = 1;
   float logit_multiplier = 1;
   std::vector<LayerSpec> layers;
+  // This is set if the checkpoint was published with quantised weights.
+  std::optional<Quantisation> quantisation;
 
   int layer_count() const { return static_cast<int>(layers.size()); }
   // Shortens the context to `length` if it is longer, and records the reason.

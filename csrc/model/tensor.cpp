@@ -3,10 +3,18 @@
 #include <algorithm>
 
 #include "base/numeric.h"
+#include "model/quantised_matrix.h"
 
 namespace reasoning_core {
 
 Tensor Tensor::some_rows(int first, int count) const {
+  if (quantised) {
+    QuantisedMatrix part = *quantised;
+    part.read = [whole = quantised, first](int from, int wanted) {
+      return whole->read(first + from, wanted);
+    };
+    return as_tensor(std::move(part), count, columns);
+  }
   return {dtype, count, columns,
           [whole = read, start = first * row_bytes()](std::uint64_t offset, std::size_t bytes,
                                                       void* out) {

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <optional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -13,6 +13,11 @@ enum class DType { kBf16, kF16, kF32 };
 
 constexpr std::size_t dtype_bytes(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
 
+// Reads some of a tensor's bytes, in row-major order. Many threads may call it at once.
+using ReadBytes = std::function<void(std::uint64_t offset, std::size_t bytes, void* out)>;
+
+struct QuantisedMatrix;
+
 // A tensor that is still in its checkpoint. Backends read it piece by piece into their own layout,
 // so a model is never in memory twice.
 struct Tensor {
@@ -20,13 +25,15 @@ struct Tensor {
   // A vector has one row.
   int rows = 0;
   int columns = 0;
-  // Reads some of the tensor's bytes, in row-major order. Many threads may call it at once.
-  std::function<void(std::uint64_t offset, std::size_t bytes, void* out)> read;
+  ReadBytes read{};
+  // This is set if the checkpoint has the matrix quantised. `read` then decodes it to float32.
+  std::shared_ptr<const QuantisedMatrix> quantised{};
 
   std::size_t row_bytes() const { return columns * dtype_bytes(dtype); }
   std::size_t bytes() const { return rows * row_bytes(); }
 
-  // These three return views, which read from this tensor when they are read.
+  // These three return views, which read from this tensor when they are read. Only the first keeps
+  // a matrix quantised.
   Tensor some_rows(int first, int count) const;
   Tensor some_columns(int first, int count) const;
   // The view of a vector has a row for each of its elements.

@@ -61,8 +61,32 @@ struct Weights {
   TensorInventory inventory;
 };
 
+// What a matrix does in its model. An embedding that is also the output matrix is kHead.
+enum class MatrixRole {
+  kEmbedding,
+  kHead,
+  kQuery,
+  kKey,
+  kValue,
+  kOutput,
+  kGate,
+  kUp,
+  kDown,
+  kOther
+};
+
+struct ModelMatrix {
+  const Linear* linear;
+  MatrixRole role;
+  // This is 0 for a matrix outside the layers.
+  int layer;
+};
+
+// Lists every matrix that a backend loads.
+std::vector<ModelMatrix> list_matrices(const Weights& weights);
+
 // Families take their tensors from a loader, and never from the checkpoint itself. The loader keeps
-// the inventory that the fingerprint and the memory estimates go by, so they cannot miss a tensor.
+// the inventory that the fingerprint goes by, so that it cannot miss a tensor.
 class TensorLoader {
  public:
   TensorLoader(const TensorSource& source, TensorInventory& inventory)

@@ -88,7 +88,7 @@ RC_PUBLIC const char* rc_version(void);
 /* RC_UNSET stands for "no value" in the integers whose comments allow it. */
 enum { RC_UNSET = -1 };
 /* RC_PRECISION_AUTO keeps the checkpoint's own precision for weights, and float16 for KV. */
-enum { RC_PRECISION_AUTO, RC_PRECISION_INT8 };
+enum { RC_PRECISION_AUTO, RC_PRECISION_INT8, RC_PRECISION_INT4 };
 /* These values choose where speculative decoding gets its draft tokens. SUFFIX copies earlier text,
  * DRAFT uses the model in rc_engine_options.draft, and AUTO uses whichever drafter pays. */
 enum { RC_SPECULATION_AUTO, RC_SPECULATION_OFF, RC_SPECULATION_SUFFIX, RC_SPECULATION_DRAFT };
@@ -168,7 +168,8 @@ typedef struct rc_engine_options {
   int32_t max_batch;
   /* At most this many runs wait to start. A call that would add more returns RC_ERROR_BUSY. */
   int32_t max_queue;
-  /* `weights`, `kv_dtype` and `draft_weights` each take an RC_PRECISION_* value. */
+  /* `weights`, `kv_dtype` and `draft_weights` each take an RC_PRECISION_* value, but `kv_dtype` has
+   * no int4. */
   int32_t weights;
   int32_t kv_dtype;
   int32_t draft_weights;

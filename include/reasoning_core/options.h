@@ -20,7 +20,7 @@
 namespace reasoning_core {
 
 // kAuto keeps the usual precision, which each option below names.
-enum class Precision { kAuto, kInt8 };
+enum class Precision { kAuto, kInt8, kInt4 };
 
 // This says where guesses at the next tokens come from. kAuto uses whichever drafter pays.
 enum class Speculation { kAuto, kOff, kSuffix, kDraft };
@@ -30,9 +30,11 @@ struct EngineOptions {
   // This is "cpu", "cuda" or such as "cuda:1". "auto" takes the first GPU if that can be used, and
   // otherwise the CPU.
   std::string device = "auto";
-  // The weights keep the checkpoint's own precision, or are quantised while they load.
+  // The weights keep the checkpoint's own precision, or are quantised while they load. kInt4 takes
+  // at most 5 bits a weight on average, since it keeps the most sensitive matrices at more.
   Precision weights = Precision::kAuto;
   // Keys and values are kept in float16, or in int8 with a scale for each head and position.
+  // kInt4 is refused here.
   Precision kv_dtype = Precision::kAuto;
   // By default, the engine takes the cores that the process may use, within its cgroup's quota.
   std::optional<int> threads{};
@@ -69,6 +71,9 @@ struct EngineOptions {
   // Any thread may call this with a warning, as when the disk fills. It must not call the engine.
   // If it is unset, warnings go to stderr.
   std::function<void(const std::string&)> on_warning{};
+  // The loading thread calls this with the share of the model's weights that has been loaded, which
+  // rises to 1.
+  std::function<void(double)> on_progress{};
 };
 
 // This is the one table of the numeric sampling options. Each line gives an option's type, name,

@@ -144,7 +144,13 @@ class Run:
 
 class Engine:
     def __init__(
-        self, folder: bytes, options: EngineOptions, store: object, warn: Callable[[str], None], /
+        self,
+        folder: bytes,
+        options: EngineOptions,
+        store: object,
+        warn: Callable[[str], None],
+        progress: Callable[[float], None],
+        /,
     ) -> None: ...
     def load_tree(self, path: bytes, /) -> tuple[Node, bytes]: ...
     def prefill(self, prompt: Sequence[int], namespace: str, priority: int, /) -> Run: ...

@@ -20,8 +20,8 @@ _BY_ADVICE = {
     'Use chat_template_kwargs={"enable_thinking": ...}.': "enable_thinking",
     "Put it in chat_template.jinja, in the model's folder.": "chat_template",
     "Use thinking=rc.Thinking(budget=...).": "thinking_budget thinking_token_budget",
-    'Weights keep their precision, unless the Generator has weights="int8".': (
-        "dtype torch_dtype quantization load_in_8bit"
+    'Weights keep their precision, unless the Generator has weights="int8" or "int4".': (
+        "dtype torch_dtype quantization load_in_8bit load_in_4bit"
     ),
     'Give the Generator such as kv_cache="8GiB".': "gpu_memory_utilization mem_fraction_static",
     "The context is the model's own, and kv_cache sets the memory.": "max_model_len n_ctx",

@@ -15,11 +15,12 @@ from ._errors import ArgumentTypeError
 from ._governors import LoadPolicy
 from ._model import Messages, Model, Tokens, history_of, refuse_template_options
 from ._options import Options
+from ._progress import loading_bar
 from ._results import Completion, Histogram, Info, Latencies, Stats, completion_from
 from ._run import Run
 from ._tree import Tree, load_tree, open_tree
 
-_PRECISIONS = ("auto", "int8")
+_PRECISIONS = ("auto", "int8", "int4")
 
 
 class Generator:
@@ -36,8 +37,8 @@ class Generator:
             if that can be used, and otherwise the CPU.
         threads: This is the number of CPU threads. By default there is one for each core that the
             process may use.
-        weights: "auto" keeps the checkpoint's precision, and "int8" quantises the weights while
-            they load.
+        weights: "auto" keeps the checkpoint's precision, which may be a quantised one. "int8" and
+            "int4" quantise the weights while they load, which makes them smaller and faster.
         kv_dtype: "auto" keeps the KV cache in float16, and "int8" takes about half the memory.
         kv_cache: This is the size of the KV cache, in bytes or as text such as "2GiB". By default
             it is half of the free memory on the CPU, or nine tenths of the free memory of a GPU.
@@ -71,7 +72,7 @@ class Generator:
         *,
         device: str = "auto",
         threads: int | None = None,
-        weights: Literal["auto", "int8"] = "auto",
+        weights: Literal["auto", "int8", "int4"] = "auto",
         kv_dtype: Literal["auto", "int8"] = "auto",
         kv_cache: int | str | None = None,
         host_cache: int | str | None = None,
@@ -84,7 +85,7 @@ class Generator:
         max_queue: int = 100_000,
         speculation: Literal["auto", "off", "suffix", "draft"] = "auto",
         draft: str | os.PathLike[str] | None = None,
-        draft_weights: Literal["auto", "int8"] = "int8",
+        draft_weights: Literal["auto", "int8", "int4"] = "int8",
         load_policy: LoadPolicy | None = None,
         **unknown: Never,
     ) -> None:
@@ -95,7 +96,7 @@ class Generator:
         options = _core.EngineOptions()
         options.device = _checks.device(device)
         options.weights = _checks.choice("weights", weights, *_PRECISIONS)
-        options.kv_dtype = _checks.choice("kv_dtype", kv_dtype, *_PRECISIONS)
+        options.kv_dtype = _checks.choice("kv_dtype", kv_dtype, "auto", "int8")
         options.threads = _checks.optional(_checks.integer, "threads", threads)
         options.kv_cache_bytes = _checks.optional(_checks.size, "kv_cache", kv_cache)
         options.host_cache_bytes = _checks.optional(_checks.size, "host_cache", host_cache)
@@ -118,7 +119,9 @@ class Generator:
         folder = _hub.resolve(model)
         if _checks.optional(_checks.path, "draft", draft) and draft and mode in ("auto", "draft"):
             options.draft = os.fsencode(_hub.resolve(draft, "draft"))
-        self._model = Model(folder, _core.Engine(os.fsencode(folder), options, store, _warn))
+        with loading_bar() as show_progress:
+            engine = _core.Engine(os.fsencode(folder), options, store, _warn, show_progress)
+        self._model = Model(folder, engine)
 
     def tokenize(
         self,

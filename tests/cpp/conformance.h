@@ -35,6 +35,14 @@ inline AttentionSpec tiny_attention(int heads, int kv_heads, int head_dim, bool 
           .rope = rope};
 }
 
+// There is one of these for each format that only published checkpoints have, and for each size of
+// group that the kernels treat differently.
+inline std::vector<Scheme> published_schemes() {
+  return {{CodeType::kInt4, 1, 32},       {CodeType::kInt4, 1, 64, true}, {CodeType::kInt8},
+          {CodeType::kInt8, 1, 32, true}, {CodeType::kFp8, 1, 128},       {CodeType::kFp8},
+          {CodeType::kFp4, 1, 32},        {CodeType::kFp4, 1, 16}};
+}
+
 struct TinyModel {
   TinyModel(int hidden, int heads, int kv_heads, int head_dim, DType dtype, bool extras,
             int vocab_size = 259) {
@@ -48,6 +56,11 @@ struct TinyModel {
                            MlpSpec{.size = hidden + 13, .bias = extras}});
     if (extras) spec.layers[1].attention()->rope.reset();
     weights = find_weights(spec, RandomTensors(hidden, dtype));
+  }
+
+  // Replaces the matrices with quantised ones, each in one of the schemes.
+  void publish(const std::vector<Scheme>& schemes) {
+    weights = find_weights(spec, RandomTensors(spec.hidden_size, DType::kBf16, schemes));
   }
 
   AttentionWeights& attention(int layer) {
@@ -76,6 +89,22 @@ struct TinyModel {
   Weights weights;
   EngineOptions options;
 };
+
+// Makes the test that calls this run once for each kind of weights and KV.
+inline void in_each_precision(TinyModel& model) {
+  SUBCASE("16-bit") {}
+  SUBCASE("int8") { model.options.weights = model.options.kv_dtype = Precision::kInt8; }
+  SUBCASE("int4") { model.options.weights = Precision::kInt4; }
+  SUBCASE("published, with int8 KV that lacks its keys' bias") {
+    for (LayerSpec& layer : model.spec.layers) {
+      if (!layer.attention()) continue;
+      layer.attention()->qk_norm = false;
+      layer.attention()->qkv_bias = true;
+    }
+    model.publish(published_schemes());
+    model.options.kv_dtype = Precision::kInt8;
+  }
+}
 
 // No two of its layers agree: in their parts, heads, RoPE, width or multipliers.
 inline TinyModel model_of_unlike_layers() {

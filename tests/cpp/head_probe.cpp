@@ -11,8 +11,8 @@
 #include "base/numeric.h"
 #include "draft/features.h"
 #include "model/checkpoint.h"
+#include "model/checkpoint_tensors.h"
 #include "model/eagle.h"
-#include "model/safetensors.h"
 
 namespace reasoning_core {
 namespace {
@@ -64,9 +64,10 @@ int main(int count, char** arguments) {
   using namespace reasoning_core;
   const std::vector<std::filesystem::path> words(arguments, arguments + count);
   const ModelSpec spec = read_model_spec(words.at(2) / "config.json");
-  const Weights weights = find_weights(spec, *open_safetensors(words[2]));
-  const EagleHead head = find_eagle_head(read_eagle_config(words.at(3) / "config.json"),
-                                         *open_safetensors(words[3]), spec, weights.embedding);
+  const Weights weights = find_weights(spec, *open_tensors(words[2], spec));
+  const EagleConfig config = read_eagle_config(words.at(3) / "config.json");
+  const EagleHead head =
+      find_eagle_head(config, *open_tensors(words[3], config.spec), spec, weights.embedding);
   const EngineOptions options{
       .device = words[1], .kv_cache_bytes = 1 << 20, .draft_weights = Precision::kAuto};
   const DraftCheckpoint draft{head.spec, head.weights};

@@ -127,6 +127,7 @@ class SoakRig {
  public:
   explicit SoakRig(unsigned seed) : random_(seed), remote_(seed) {
     model_.options.kv_dtype = seed % 4 == 3 ? Precision::kInt8 : Precision::kAuto;
+    model_.options.weights = static_cast<Precision>(seed % 3);
     model_.options.threads = 1;
     model_.options.kv_cache_bytes = std::size_t{64} << 20;
     model_.options.on_warning = [](const std::string&) {};

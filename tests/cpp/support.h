@@ -149,4 +149,15 @@ std::optional<ErrorCode> error_of(const Body& body) {
   return std::nullopt;
 }
 
+// Returns the message of the Error that `body` throws, or an empty string if it throws nothing.
+template <class Body>
+std::string message_of(const Body& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
+}
+
 }  // namespace reasoning_core::test

@@ -25,7 +25,8 @@ std::vector<Target> targets() {
 namespace {
 
 TEST_CASE("a lone row, whose KV heads are read together, equals the same row in a chunk") {
-  const TinyModel model(24, 4, 2, 8, DType::kBf16, false);
+  TinyModel model(24, 4, 2, 8, DType::kBf16, false);
+  in_each_precision(model);
   const Tokens prompt = some_tokens(4 * kSpanPages * kPageTokens + 5);
   Engine engine = model.engine(targets().front());
   const Output alone = generate(engine, prompt, for_tokens(70));

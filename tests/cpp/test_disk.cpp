@@ -208,6 +208,7 @@ TEST_CASE("a change to any weight, the RoPE or a precision gives no hit") {
   CHECK(cached_with([](TinyModel& model) { model.spec.norm_epsilon *= 2; }) == 0);
   CHECK(cached_with([](TinyModel& model) { model.options.kv_dtype = Precision::kInt8; }) == 0);
   CHECK(cached_with([](TinyModel& model) { model.options.weights = Precision::kInt8; }) == 0);
+  CHECK(cached_with([](TinyModel& model) { model.options.weights = Precision::kInt4; }) == 0);
   CHECK(cached_with([](TinyModel&) {}) == 64);
   CHECK(cached_with(nudge("no such tensor")) == 64);
 }

@@ -20,7 +20,7 @@ inline Target cuda_target(
   const auto make = [=](const ModelSpec& spec, const Weights& weights, const EngineOptions& options,
                         int pages) {
     prepare();
-    cuda::DeviceSettings settings = cuda::settle_device(first_gpu(), options);
+    cuda::DeviceSettings settings = cuda::settle_device(first_gpu(), weights, options);
     settings.kv_cache_bytes = cuda::KvPages(spec, kv_format(options.kv_dtype)).page_bytes() * pages;
     settings.host_cache_bytes = options.host_cache_bytes.value_or(0);
     settings.gpu.multiprocessors = cramped ? 1 : 1000;

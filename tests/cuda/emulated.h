@@ -18,15 +18,4 @@ struct OnMachine {
   }
 };
 
-// Returns the message of the Error that `body` throws, or an empty string if it throws nothing.
-template <class Body>
-std::string message_of(const Body& body) {
-  try {
-    body();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return {};
-}
-
 }  // namespace reasoning_core::test

@@ -124,7 +124,7 @@ TEST_CASE("the pool is sized from free memory, and what does not fit says what t
   model.options.prefill_chunk = 4096;
   CHECK(refusal() == Contains("Lower kv_cache, prefill_chunk"));
   emulator::install({.memory_bytes = 100'000});
-  CHECK(refusal() == Contains("Use int8 weights"));
+  CHECK(refusal() == Contains("so use a smaller model"));
 }
 
 TEST_CASE("whichever allocation fails, loading is refused and nothing leaks") {

@@ -107,7 +107,8 @@ TEST_CASE("attention survives huge scores over many spans, and NaN reaches only 
 }
 
 TEST_CASE("neither the tiles' shapes nor the waves change a bit") {
-  const TinyModel model(130, 4, 2, 64, DType::kBf16, true);
+  TinyModel model(130, 4, 2, 64, DType::kBf16, true);
+  in_each_precision(model);
   const Tokens tokens = some_tokens(kSpanPages * kPageTokens + 40);
   std::vector<float> first;
   for (const Target& target : targets()) {
@@ -197,6 +198,14 @@ TEST_CASE("the start-up check raises no false alarm, for any head or precision")
       CHECK_NOTHROW(choose_backends(model.spec, model.weights, model.options).target);
     }
   }
+  TinyModel model(8, 4, 2, 64, DType::kBf16, false);
+  in_each_precision(model);
+  if (model.weights.embedding.weight.quantised)
+    model.spec.quantisation = {.schemes = published_schemes()};
+  model.options.device = "cuda";
+  model.options.kv_cache_bytes = 1 << 20;
+  model.options.prefill_chunk = 1;
+  CHECK_NOTHROW(choose_backends(model.spec, model.weights, model.options).target);
 }
 
 TEST_CASE("through the start-up check and the engine, logits are within 1e-2 of the CPU's") {

@@ -11,6 +11,13 @@ TESTS = Path(__file__).parents[1]
 sys.path.insert(0, str(TESTS / "python"))
 import checkpoints  # noqa: E402
 
+QUANTISATIONS = [
+    {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    {"quant_method": "awq", "bits": 4, "group_size": 128},
+    {"quant_method": "gptq", "bits": 4, "dynamic": {"a": {"bits": 8}}},
+    {"quant_method": "modelopt", "quantized_layers": {"a": {"quant_algo": "FP8"}}},
+    {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4}}}},
+]
 ROPES = [
     {"rope_type": "linear", "factor": 2.0},
     {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 32},
@@ -24,6 +31,29 @@ ROPES = [
 ]
 
 
+def quantised_matrices():
+    """Each is a matrix of 8 by 64, in one of the published layouts."""
+
+    def words(*shape):
+        return torch.ones(shape, dtype=torch.int32)
+
+    fp8, fp4 = torch.float8_e4m3fn, torch.ones(8, 32, dtype=torch.uint8)
+    transposed = {"scales": torch.ones(2, 8).half(), "qzeros": words(2, 1)}
+    matrices = [
+        {
+            "weight_packed": words(8, 8),
+            "weight_scale": torch.ones(8, 2),
+            "weight_zero_point": words(1, 2),
+        },
+        {"weight": torch.ones(8, 64).to(fp8), "weight_scale_inv": torch.ones(2, 2)},
+        {"weight": fp4, "weight_scale": torch.ones(8, 4).to(fp8), "weight_scale_2": torch.ones(())},
+        {"weight_packed": fp4, "weight_scale": torch.ones(8, 2, dtype=torch.uint8)},
+        transposed | {"qweight": words(64, 1)},
+        transposed | {"qweight": words(8, 8), "g_idx": torch.arange(64, dtype=torch.int32) % 2},
+    ]
+    return [{f"m.{name}": tensor for name, tensor in one.items()} for one in matrices]
+
+
 def first_inputs():
     fixtures = TESTS / "fixtures"
     configs = [
@@ -33,11 +63,13 @@ def first_inputs():
     configs += [configs[0] | {"rope_parameters": rope} for rope in ROPES]
     configs += [json.loads((fixtures / "head_1/config.json").read_text())]
     configs += [{"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9}]
+    configs += [configs[0] | {"quantization_config": one} for one in QUANTISATIONS]
     return {
         "safetensors": [
             safetensors.torch.save({"weight": torch.ones(2, 3, dtype=kind), "ids": torch.arange(2)})
             for kind in (torch.float32, torch.float16, torch.bfloat16)
-        ],
+        ]
+        + [safetensors.torch.save(tensors) for tensors in quantised_matrices()],
         "config": [json.dumps(config).encode() for config in configs],
         "disk_cache": [(fixtures / "disk_cache_1/kv1-4096.index").read_bytes()[:56]],
         "saved_tree": [path.read_bytes() for path in fixtures.glob("tree_*.bin")],

@@ -11,9 +11,9 @@
 #include "base/digest.h"
 #include "decode/saved_tree.h"
 #include "model/checkpoint.h"
+#include "model/checkpoint_tensors.h"
 #include "model/eagle.h"
 #include "model/generation_config.h"
-#include "model/safetensors.h"
 #include "reasoning_core/error.h"
 #include "sealed.h"
 #include "tiers/disk_index.h"
@@ -51,7 +51,23 @@ fs::path written(const fs::path& name, Input bytes) {
 
 void fuzz_safetensors(Input input) {
   written("model.safetensors", input);
-  const auto source = open_safetensors(scratch());
+  for (const auto layout : {Quantisation::Layout::kCompressedTensors, Quantisation::Layout::kAwq,
+                            Quantisation::Layout::kGptq}) {
+    ModelSpec spec;
+    spec.quantisation = {layout,
+                         {{CodeType::kInt4, 1, 32, true},
+                          {CodeType::kInt8},
+                          {CodeType::kFp8, 4, 32},
+                          {CodeType::kFp4, 1, 16},
+                          {CodeType::kFp4, 1, 32}}};
+    allowing_errors([&] {
+      std::array<float, 8 * 64> weights{};
+      open_tensors(scratch(), spec)
+          ->get("m.weight", {8, 64})
+          .read_rows_as_floats(0, 8, weights.data());
+    });
+  }
+  const auto source = open_tensors(scratch(), {});
   allowing_errors([&] { source->integers("ids", 2); });
   const Tensor tensor = source->get("weight", {2, 3});
   std::array<float, 6> values{};

@@ -6,6 +6,7 @@ import math
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -96,6 +97,13 @@ def save_chain(folder, follows):
 def save_reciter(folder, pieces):
     """A model that, after any other token, writes `pieces` in order and then ends."""
     return save_chain(folder, {a: {b: 1} for a, b in itertools.pairwise(["", *pieces])})
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file({name: one.contiguous() for name, one in tensors.items()}, path, {"format": "pt"})
 
 
 def edit_json(path, remove=(), **changes):

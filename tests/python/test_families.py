@@ -6,7 +6,14 @@ import random
 import numpy as np
 import pytest
 import torch
-from checkpoints import TOKENIZER_SIZE, edit_json, random_model, reference_logprobs, save
+from checkpoints import (
+    TOKENIZER_SIZE,
+    edit_json,
+    edit_tensors,
+    random_model,
+    reference_logprobs,
+    save,
+)
 from safetensors.torch import load_file, save_file
 
 import reasoning_core as rc
@@ -56,13 +63,6 @@ def assert_matches_transformers(folder):
     assert gap(scores(folder), expected_scores(folder)) < TOLERANCE
 
 
-def edit_weights(folder, change):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    change(tensors)
-    save_file(tensors, path, {"format": "pt"})
-
-
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -96,7 +96,7 @@ def test_mixed_precisions(folder):
             dtype = torch.float16 if "k_proj" in name or "up_proj" in name else torch.bfloat16
             tensors[name] = tensors[name].to(dtype)
 
-    edit_weights(folder, mix)
+    edit_tensors(folder, mix)
     assert_matches_transformers(folder)
 
 
@@ -124,7 +124,7 @@ def test_rope_in_every_spelling(folder, kind):
 @pytest.mark.parametrize("projection", ["q_proj", "k_proj", "v_proj"])
 def test_the_comparison_would_notice_a_missing_bias(tmp_path, projection):
     expected = expected_scores(save(random_model("qwen2"), tmp_path))
-    edit_weights(tmp_path, lambda t: t[f"model.layers.0.self_attn.{projection}.bias"].zero_())
+    edit_tensors(tmp_path, lambda t: t[f"model.layers.0.self_attn.{projection}.bias"].zero_())
     assert gap(scores(tmp_path), expected) > 10 * TOLERANCE
 
 
@@ -199,13 +199,13 @@ def test_tied_embeddings_with_a_stored_head(tmp_path, stored):
         if stored == "alone":
             del tensors["model.embed_tokens.weight"]
 
-    edit_weights(tmp_path, add_head)
+    edit_tensors(tmp_path, add_head)
     assert_matches_transformers(tmp_path)
     assert (rc.Generator(tmp_path).info().weight_bytes > size) == (stored == "different")
 
 
 def test_untied_without_a_head(folder):
-    edit_weights(folder, lambda tensors: tensors.pop("lm_head.weight"))
+    edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight"))
     with pytest.raises(rc.ModelError, match=r"lm_head\.weight"):
         rc.Generator(folder)
 
@@ -238,10 +238,10 @@ def test_the_index_decides_between_shards(tmp_path):
     assert scores(tmp_path) == expected
 
 
-@pytest.mark.parametrize("precision", ["auto", "int8"])
-def test_weights_that_are_not_finite_give_an_error(folder, precision):
-    edit_weights(folder, lambda t: t["model.layers.1.mlp.up_proj.weight"][3].fill_(torch.nan))
-    with rc.Generator(folder, weights=precision, kv_dtype=precision) as gen:
+@pytest.mark.parametrize(("weights", "kv"), [("auto", "auto"), ("int8", "int8"), ("int4", "auto")])
+def test_weights_that_are_not_finite_give_an_error(folder, weights, kv):
+    edit_tensors(folder, lambda t: t["model.layers.1.mlp.up_proj.weight"][3].fill_(torch.nan))
+    with rc.Generator(folder, weights=weights, kv_dtype=kv) as gen:
         with pytest.raises(rc.EngineError, match="not finite"):
             gen.generate("a")
         with pytest.raises(rc.EngineError, match="not finite"):

@@ -23,7 +23,7 @@ import reasoning_core as rc
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_parameters": {"full_attention": {}}}, "each layer type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"hidden_size": 128}, "embed_tokens"),

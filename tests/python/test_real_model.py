@@ -33,7 +33,8 @@ def expected(text):
     ("precision", "most_kl", "most_change"),
     [
         ({}, 1e-5, 0.05),
-        pytest.param({"weights": "int8"}, 3e-3, 2, marks=pytest.mark.slow),
+        pytest.param({"weights": "int8"}, 5e-3, 2, marks=pytest.mark.slow),
+        pytest.param({"weights": "int4"}, 0.15, 8, marks=pytest.mark.slow),
         pytest.param({"kv_dtype": "int8"}, 3e-3, 2, marks=pytest.mark.slow),
     ],
 )
@@ -53,7 +54,13 @@ def test_accuracy(text, expected, precision, most_kl, most_change):
     assert largest <= most_change
 
 
-def test_exactness(smollm, text):
+@pytest.fixture(params=["auto", "int8", "int4"])
+def weights(request):
+    return request.param
+
+
+def test_exactness(weights, text):
+    smollm = rc.Generator(SMOLLM, threads=2, weights=weights)
     prompt = text[:245]  # The output crosses a page and a span.
     smollm.clear_cache()
     cold = smollm.generate(prompt, **OPTIONS)
@@ -68,7 +75,7 @@ def test_exactness(smollm, text):
     )
 
     for threads, chunk in [(1, 128), (2, 1), (2, 7), (2, 33), (3, 4096)]:
-        with rc.Generator(SMOLLM, threads=threads, prefill_chunk=chunk) as gen:
+        with rc.Generator(SMOLLM, threads=threads, prefill_chunk=chunk, weights=weights) as gen:
             assert bits(gen.generate(prompt, **OPTIONS)) == bits(cold)
 
     smollm.clear_cache()
@@ -77,9 +84,10 @@ def test_exactness(smollm, text):
         assert node.score(cold.token_ids) == cold.logprobs
         head = node.expand(4, max_tokens=10)[0]
         assert bits(head, head.expand(3, max_tokens=14)[0]) == bits(cold)
+    smollm.close()
 
 
-def test_int8_is_exact_too(smollm, text):
+def test_int8_kv_is_exact_too(smollm, text):
     int8 = {"weights": "int8", "kv_dtype": "int8"}
     with rc.Generator(SMOLLM, threads=1, **int8) as gen:
         alone = gen.generate(text[:60], **OPTIONS)

@@ -26,6 +26,7 @@ Attention::Attention(const Kernels& kernels, const KvPages& pages, ThreadPool& p
   }
   task_rows_ = ceil_div(kTaskQueries, largest_group);
   scratch_.reserve(pool.threads(), task_rows_ * widest_row);
+  widened_.reserve(pool.threads(), 2 * kMaxHeadDim * kPageTokens);
 }
 
 void Attention::choose_layer(int layer) {
@@ -50,8 +51,10 @@ float* Attention::total(int kv_head, int query) const {
   return totals_.data<float>() + (query * kv_heads_ + kv_head) * row_size_;
 }
 
-void Attention::run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out) {
+void Attention::run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out,
+                    const KeyBias& key_bias) {
   choose_layer(layer);
+  key_bias_ = key_bias;
   const int rows = count_of(plan.queries);
   totals_.grow_to(sizeof(float) * row_size_ * rows * kv_heads_);
   for (Tasks remaining = plan.tasks; !remaining.empty();) {
@@ -98,6 +101,8 @@ void Attention::compute(const AttentionPlan& plan, const Buffer& qkv, int item, 
   const int bundle = item / tasks;
   const int next = std::min(item + 1, tasks * bundles() - 1);
   const Slot next_slot = plan.visits[wave_[next % tasks].first_visit].slot;
+  KeyBias key_bias = key_bias_;
+  if (key_bias.values) key_bias.values += bundle * bundle_heads_ * shape_.head_dim;
   kernels_->attend({.shape = shape_,
                     .task = &wave_[task],
                     .visits = plan.visits.data(),
@@ -109,6 +114,8 @@ void Attention::compute(const AttentionPlan& plan, const Buffer& qkv, int item, 
                     .kv_after = pages_->head(next_slot, layer_, next / tasks * bundle_heads_),
                     .states = partial(task, bundle),
                     .scratch = scratch_.row(thread),
+                    .widened = widened_.row(thread),
+                    .key_bias = key_bias,
                     .kv_heads = bundle_heads_});
 }
 

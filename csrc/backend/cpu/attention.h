@@ -22,7 +22,8 @@ class Attention {
 
   // One plan serves all the layers, so this is the most rows that a task may have in any of them.
   int task_rows() const { return task_rows_; }
-  void run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out);
+  void run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out,
+           const KeyBias& key_bias = {});
 
  private:
   using Tasks = std::span<const AttentionPlan::Task>;
@@ -44,6 +45,7 @@ class Attention {
   // These describe the layer that is running.
   int layer_ = 0;
   HeadShape shape_{};
+  KeyBias key_bias_;
   int kv_heads_ = 0;
   // One query's state has state_size_ floats, and one row has row_size_ for each KV head.
   std::ptrdiff_t state_size_ = 0;
@@ -59,6 +61,7 @@ class Attention {
   Mapping partials_;  // [bundle][wave_rows_][bundle_heads_][row_size_]
   Mapping totals_;    // [plan's query][kv head][row_size_]
   Buffer scratch_;    // [thread]
+  Buffer widened_;    // [thread]
 };
 
 }  // namespace reasoning_core::cpu

@@ -13,8 +13,9 @@ class Buffer {
  public:
   // Makes room for so many rows, and does not keep the contents.
   void reserve(int rows, int columns) {
-    // A row takes an odd number of cache lines, so that a tile's rows fall in different sets.
-    stride_ = round_up(columns, kRowPadding) + 16;
+    // A product writes whole blocks, and a matrix's last segment may start at any column. A row
+    // takes an odd number of cache lines, so that a tile's rows fall in different sets.
+    stride_ = round_up(columns, kRowPadding) + kRowPadding + 16;
     memory_.grow_to(rows * stride_ * sizeof(float));
   }
 

@@ -14,20 +14,15 @@ namespace {
 // This much is left for the activations, the logits and the radix tree.
 constexpr std::size_t kWorkingBytes = std::size_t{64} << 20;
 
-std::size_t packed_bytes(const Weights& weights, Precision precision) {
-  std::size_t total = 0;
-  for (const Tensor& matrix : weights.inventory.matrices)
-    total += matrix.rows * bytes_for_output(weight_format(matrix.dtype, precision), matrix.columns);
-  return total;
-}
-
-int size_pool(std::size_t page_bytes, std::size_t weight_bytes, std::size_t host_bytes,
+int size_pool(std::size_t page_bytes, const Weights& weights, std::size_t host_bytes,
               const EngineOptions& options, const MachineLimits& limits) {
-  const std::size_t needed = weight_bytes + kWorkingBytes;
+  const std::size_t needed = LoadPlan(weights, options).bytes(packed_bytes) + kWorkingBytes;
   if (needed + 2 * page_bytes > limits.memory_bytes) {
+    const std::size_t room =
+        limits.memory_bytes - std::min(limits.memory_bytes, kWorkingBytes + 2 * page_bytes);
     fail(ErrorCode::kCapacity, "the model needs ", format_bytes(needed + 2 * page_bytes),
-         " of memory, but ", format_bytes(limits.memory_bytes),
-         " is free. Use int8 weights or a smaller model.");
+         " of memory, but ", format_bytes(limits.memory_bytes), " is free. ",
+         advise_weights(weights, options.weights, packed_bytes, room));
   }
   const std::size_t spare = limits.memory_bytes - needed;
   const std::size_t left = spare - std::min(spare, host_bytes);
@@ -42,13 +37,11 @@ DeviceSettings settle_device(const ModelSpec& spec, const Weights& weights,
   const int on_host = host_pages(page, options.host_cache_bytes.value_or(0), limits.memory_bytes);
   return {.kernels = &chosen_kernels(),
           .threads = options.threads.value_or(limits.threads()),
-          .pool_pages = size_pool(page, packed_bytes(weights, options.weights), on_host * page,
-                                  options, limits),
+          .pool_pages = size_pool(page, weights, on_host * page, options, limits),
           .host_pages = on_host,
           .host_numa_node = options.host_numa_node,
-          .weights = options.weights,
-          .kv_dtype = options.kv_dtype,
-          .while_loading = options.while_loading};
+          .weights = LoadPlan(weights, options),
+          .kv_dtype = options.kv_dtype};
 }
 
 std::unique_ptr<Backend> make_backend(const ModelSpec& spec, const Weights& weights,

@@ -1,6 +1,7 @@
 #include "backend/cpu/device.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -15,16 +16,6 @@ namespace {
 // Raise this with any change to the order or the rounding of the arithmetic.
 constexpr int kKernelVersion = 1;
 constexpr int kRowsInTask = 8;
-// With fewer rows than this, two threads that read one block lose more than one that waits.
-constexpr int kLeastRowsToDivide = 32;
-
-// Returns the product for at most `count` of the rows, from `first` on.
-Matmul some_rows(Matmul product, int first, int count) {
-  product.rows = std::min(count, product.rows - first);
-  product.in += first * product.in_stride;
-  product.out += first * product.out_stride;
-  return product;
-}
 
 void multiply_in_place(float* values, int count, float multiplier) {
   if (multiplier == 1) return;
@@ -38,13 +29,17 @@ static_assert(Device<CpuDevice>);
 CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
     : spec_(spec),
       ropes_(spec),
-      arithmetic_id_(arithmetic_id(concat("cpu-", settings.kernels->name), settings.weights,
-                                   kv_format(settings.kv_dtype), kKernelVersion)),
+      key_biases_(ropes_),
+      kv_format_(reasoning_core::kv_format(settings.kv_dtype)),
+      arithmetic_id_(arithmetic_id(concat("cpu-", settings.kernels->arithmetic), spec,
+                                   settings.weights, kv_format_, kKernelVersion)),
       kernels_(settings.kernels),
       pool_(settings.shared_threads ? settings.shared_threads
                                     : std::make_shared<ThreadPool>(settings.threads)),
-      packer_(kernels_->lanes, settings.weights, weights_, *pool_, settings.while_loading),
-      pages_(spec, kv_format(settings.kv_dtype), settings.pool_pages + settings.host_pages),
+      load_plan_(settings.weights),
+      packer_(kernels_->lanes, weights_, *pool_, load_plan_),
+      products_(*kernels_, *pool_),
+      pages_(spec, kv_format_, settings.pool_pages + settings.host_pages),
       attention_(*kernels_, pages_, *pool_),
       samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)),
       angles_(ropes_.distinct.size()) {
@@ -62,12 +57,17 @@ BackendInfo CpuDevice::info() const {
           .weight_bytes = weights_.bytes_allocated()};
 }
 
-PackedMatrix CpuDevice::load(std::initializer_list<const Linear*> stacked_parts) {
-  return packer_.stacked(stacked_parts);
+CpuDevice::Matrix CpuDevice::load(std::initializer_list<const Linear*> stacked_parts) {
+  Matrix matrix;
+  for (const Segment& segment : load_plan_.segments_of(stacked_parts))
+    matrix.push_back({packer_.stacked(segment), segment.first_output});
+  return matrix;
 }
 
-PackedMatrix CpuDevice::load_gated(const Linear& gate, const Linear& up) {
-  return packer_.gated(gate, up);
+CpuDevice::Matrix CpuDevice::load_gated(const Linear& gate, const Linear& up) {
+  const std::vector<Segment> segments = load_plan_.segments_of(std::array{&gate, &up});
+  if (segments.size() == 1) return {{packer_.gated(segments[0]), 0}};
+  return {{packer_.stacked(segments[0]), 0}, {packer_.stacked(segments[1]), 0}};
 }
 
 CpuDevice::Vector CpuDevice::load_vector(const std::vector<float>& values) {
@@ -93,6 +93,7 @@ void CpuDevice::begin(const StepPlan& plan) {
     if (plan.step->samples[sample].parent == kNoSample) reached_.push_back(sample);
   }
   copy_pages(plan.step->copies);
+  for (const Row& row : plan.rows) key_biases_.cover(row.position);
   for (std::size_t i = 0; i < angles_.size(); ++i) compute_angles(ropes_.distinct[i], angles_[i]);
 }
 
@@ -122,9 +123,10 @@ void CpuDevice::compute_angles(const Rope& rope, Buffer& angles) {
 }
 
 void CpuDevice::embed(const Matrix& table, float multiplier, Buffer& out) {
+  const PackedMatrix& packed = table.front().packed;
   for_rows(count_of(plan_->rows), [&](int row) {
-    unpack_row(table, kernels_->lanes, plan_->rows[row].token, out.row(row));
-    multiply_in_place(out.row(row), table.inputs, multiplier);
+    unpack_row(packed, kernels_->lanes, plan_->rows[row].token, out.row(row));
+    multiply_in_place(out.row(row), packed.inputs, multiplier);
   });
 }
 
@@ -143,54 +145,23 @@ void CpuDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, B
   });
 }
 
-void CpuDevice::multiply(Epilogue epilogue, float multiplier, const Buffer& in, int rows,
-                         const Matrix& matrix, Buffer& out) {
-  const Matmul product{.matrix = matrix,
-                       .epilogue = epilogue,
-                       .multiplier = multiplier,
-                       .rows = rows,
-                       .in = in.row(0),
-                       .in_stride = in.stride(),
-                       .out = out.row(0),
-                       .out_stride = out.stride()};
-  const int threads = pool_->threads();
-  matmul_scratch_.reserve(threads, (kWidenedInputs + rows) * 4 * kernels_->lanes);
-  if (rows < kLeastRowsToDivide) {
-    pool_->run(matrix.blocks, [&](int block, int thread) {
-      kernels_->matmul_block(product, block, matmul_scratch_.row(thread));
-    });
-    return;
-  }
-  // Each thread's share is as many whole blocks, and then some rows of those that are left over.
-  const int whole = matrix.blocks / threads;
-  const std::int64_t rows_left = std::int64_t{matrix.blocks % threads} * rows;
-  pool_->run(threads * (whole + 1), [&](int task, int thread) {
-    const int share = task / (whole + 1);
-    float* scratch = matmul_scratch_.row(thread);
-    if (task % (whole + 1) < whole) {
-      kernels_->matmul_block(product, task - share, scratch);
-      return;
-    }
-    const auto end = static_cast<int>(rows_left * (share + 1) / threads);
-    for (auto at = static_cast<int>(rows_left * share / threads); at < end;) {
-      const Matmul part = some_rows(product, at % rows, end - at);
-      kernels_->matmul_block(part, threads * whole + at / rows, scratch);
-      at += part.rows;
-    }
-  });
-}
-
 void CpuDevice::matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out) {
-  multiply(Epilogue::kStore, 1, in, rows, matrix, out);
+  products_.run(Epilogue::kStore, 1, in, rows, matrix, out);
 }
 
 void CpuDevice::matmul_add(const Buffer& in, int rows, const Matrix& matrix, float multiplier,
                            Buffer& out) {
-  multiply(Epilogue::kAdd, multiplier, in, rows, matrix, out);
+  products_.run(Epilogue::kAdd, multiplier, in, rows, matrix, out);
 }
 
 void CpuDevice::matmul_swiglu(const Buffer& in, int rows, const Matrix& gated, Buffer& out) {
-  multiply(Epilogue::kSwiglu, 1, in, rows, gated, out);
+  if (gated.size() == 1) {
+    products_.run(Epilogue::kSwiglu, 1, in, rows, gated, out);
+    return;
+  }
+  // The gate and the up projection have different encodings.
+  products_.run(Epilogue::kStore, 1, in, rows, std::span(gated).first(1), out);
+  products_.run(Epilogue::kGate, 1, in, rows, std::span(gated).last(1), out);
 }
 
 void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
@@ -198,6 +169,7 @@ void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm,
   const int size = spec.head_dim;
   const int rope = ropes_.of_layer[layer];
   const int rotated = spec.rope ? 2 * count_of(spec.rope->frequencies) : 0;
+  const KeyBias key_bias = key_biases_.of_layer(layer);
   for_rows(count_of(plan_->rows), [&](int index) {
     // The key heads follow the query heads.
     for (int head = 0; head < spec.heads + spec.kv_heads; ++head) {
@@ -205,6 +177,8 @@ void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm,
       const Vector norm = head < spec.heads ? query_norm : key_norm;
       if (!norm.empty()) kernels_->rms_norm(values, norm.data(), size, spec_.norm_epsilon, values);
       if (rotated > 0) kernels_->rotate(values, angles_[rope].row(index), rotated);
+      if (key_bias.values && head >= spec.heads)
+        subtract_key_bias(key_bias, head - spec.heads, size, plan_->rows[index].position, values);
     }
     multiply_in_place(qkv.row(index), spec.query_size(), spec.query_multiplier);
     const int offset = plan_->rows[index].position % kPageTokens;
@@ -219,7 +193,7 @@ void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm,
 }
 
 void CpuDevice::attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out) {
-  attention_.run(layer, plan, qkv, out);
+  attention_.run(layer, plan, qkv, out, key_biases_.of_layer(layer));
 }
 
 void CpuDevice::tap(int layer, const Buffer& residual) {

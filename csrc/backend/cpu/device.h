@@ -11,8 +11,10 @@
 #include "backend/cpu/attention.h"
 #include "backend/cpu/buffer.h"
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/key_biases.h"
 #include "backend/cpu/kv_pages.h"
 #include "backend/cpu/packing.h"
+#include "backend/cpu/products.h"
 #include "backend/cpu/sampler.h"
 #include "backend/rope_table.h"
 #include "backend/step_plan.h"
@@ -30,9 +32,8 @@ struct DeviceSettings {
   // On the CPU, the host cache is simply more pool, which is used last.
   int host_pages;
   std::optional<int> host_numa_node;
-  Precision weights;
+  LoadPlan weights;
   Precision kv_dtype;
-  std::function<void()> while_loading;
   // Models that take turns share their threads, since idle ones spin for a while. If this is null,
   // the device starts its own.
   std::shared_ptr<ThreadPool> shared_threads{};
@@ -42,7 +43,7 @@ struct DeviceSettings {
 // the time that it returns.
 class CpuDevice {
  public:
-  using Matrix = PackedMatrix;
+  using Matrix = Products::Matrix;
   using Vector = std::span<const float>;
   using Buffer = cpu::Buffer;
   using Operand = cpu::Buffer;
@@ -52,13 +53,17 @@ class CpuDevice {
   BackendInfo info() const;
   std::byte* host_address(Slot slot) const { return pages_.page(slot); }
   static std::unique_ptr<PageCopier> new_copier() { return nullptr; }
+  KvFormat kv_format() const { return kv_format_; }
   TaskLimits task_limits() const { return {.rows = attention_.task_rows()}; }
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);
   Vector load_vector(const std::vector<float>& values);
+  void load_key_bias(int layer, const std::vector<float>& bias) { key_biases_.set(layer, bias); }
   // The pool's size does not depend on the buffers, so they can grow with the steps.
-  static void finish_loading(const std::function<void(int, int)>& /*reserve_buffers*/) {}
+  void finish_loading(const std::function<void(int, int)>& /*reserve_buffers*/) {
+    load_plan_.finish();
+  }
   static void reserve(Buffer& buffer, int rows, int columns) { buffer.reserve(rows, columns); }
 
   void begin(const StepPlan& plan);
@@ -78,8 +83,6 @@ class CpuDevice {
   void sample(Buffer& logits, int first, int rows);
 
  private:
-  void multiply(Epilogue epilogue, float multiplier, const Buffer& in, int rows,
-                const Matrix& matrix, Buffer& out);
   void copy_pages(std::span<const PageCopy> copies);
   void compute_angles(const Rope& rope, Buffer& angles);
   int accepted_draft(int sample) const;
@@ -88,17 +91,20 @@ class CpuDevice {
 
   ModelSpec spec_;
   RopeTable ropes_;
+  KeyBiases key_biases_;
+  KvFormat kv_format_;
   std::string arithmetic_id_;
   const Kernels* kernels_;
   std::shared_ptr<ThreadPool> pool_;
   Arena weights_;
+  LoadPlan load_plan_;
   Packer packer_;
+  Products products_;
   KvPages pages_;
   Attention attention_;
   std::vector<Sampler> samplers_;  // [thread]
 
   const StepPlan* plan_ = nullptr;
-  Buffer matmul_scratch_;  // [thread]
   // For each RoPE, this has each row's cosines and then its sines.
   std::vector<Buffer> angles_;
   // These samples count, since they are no drafts or were guessed right, and are yet to be served.

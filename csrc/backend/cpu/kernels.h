@@ -13,24 +13,50 @@ namespace reasoning_core::cpu {
 // Rows of activations are padded to this many floats, so any instruction set writes whole blocks.
 constexpr int kRowPadding = 64;
 
-// A weight matrix, cut into panels of two vectors of outputs: [panel][input][2 * lanes]. In a gated
-// matrix, a panel's first vector is the gate's and its second is the up projection's.
+// A weight matrix, cut into panels of two vectors of outputs. In a gated matrix, a panel's first
+// vector is the gate's and its second is the up projection's.
 //
-// In bf16, outputs j and lanes + j share a 32-bit word, so that a shift and a mask widen them.
-// In int8, each group of inputs starts with its scales, which are laid out like one input in bf16.
+// A panel of floats, FP8 among them, is [input][2 * lanes]. In bf16, outputs j and lanes + j share
+// a 32-bit word, so that a shift and a mask widen them.
+//
+// A panel of integers or FP4 is [group][vector][word][lanes], in 32-bit words. Each byte of a word
+// belongs to one of four consecutive inputs, which make a "step" of a dot product. In 8 bits, word
+// i is step i. In fewer, word i has the low four bits of steps 2i and 2i + 1 in its bytes' low and
+// high nibbles. Any higher bits follow in further words, where they fill each byte step by step.
+//
+// In a quantised panel, each `scale_inputs` inputs are preceded by their [2 * lanes] scales, and
+// by as many zeros if those have bytes of their own.
 struct PackedMatrix {
-  WeightFormat format = WeightFormat::kF32;
+  WeightFormat format;
   int inputs = 0;
+  int scale_inputs = 0;
   // Threads share out blocks. Block b is panels b and blocks + b, so that a thread reads two long
   // streams, which memory serves faster than one.
   int blocks = 0;
   std::size_t panel_bytes = 0;
   const std::byte* data = nullptr;
-  const float* bias = nullptr;  // [panel][2 * lanes], or null.
+  const float* bias = nullptr;     // [panel][2 * lanes], or null.
+  const float* factors = nullptr;  // [panel][2 * lanes], in a quantised format.
+  // If this is not null, the matrix's input i is column order[i] of the activations.
+  const int* order = nullptr;
+  // An integer product rounds each row of activations to this many rows of bytes, and adds up their
+  // results. A second one holds what the first one's rounding left out.
+  int passes = 1;
 };
 
-// What a product does with its sums: store them, add them to the output, or apply SwiGLU to them.
-enum class Epilogue { kStore, kAdd, kSwiglu };
+// One group of one row's activations, rounded for an integer product. An activation is `scale`
+// times its code. The other fields spare the inner loop some work; see kernels/dot.h.
+struct alignas(16) InputGroup {
+  std::int8_t codes[kScaleGroup];
+  float scale;
+  float offset;
+  std::int32_t start;
+  float unbias;
+};
+
+// What a product does with its sums. kSwiglu is for a gated matrix. kGate does the same for an up
+// projection alone, whose gate's product is in the output already.
+enum class Epilogue { kStore, kAdd, kSwiglu, kGate };
 
 // This many of a block's inputs fit the second-level cache once they are widened to floats.
 constexpr int kWidenedInputs = 640;
@@ -43,6 +69,10 @@ struct Matmul {
   int rows;
   const float* in;
   std::ptrdiff_t in_stride;
+  // An integer product reads these in place of `in`: [group][row][pass], with rounded_stride
+  // entries for each group.
+  InputGroup* rounded;
+  std::ptrdiff_t rounded_stride;
   float* out;
   std::ptrdiff_t out_stride;
 };
@@ -69,6 +99,16 @@ constexpr int kStateSums = 0;
 constexpr int kStateReference = 16;
 constexpr int kStateExtra = 32;
 
+// This is the bias that a layer's int8 keys are stored without; see backend/key_smoothing.h.
+struct KeyBias {
+  // This is null if the keys are stored whole: [kv head][head_dim].
+  const float* values = nullptr;
+  // These are float16: [page][pair][cosine, sine][kPageTokens]. Only the dimensions that RoPE
+  // rotates are added back, since adding the same to all of a query's scores changes no softmax.
+  const std::uint16_t* rotations = nullptr;
+  int pairs = 0;
+};
+
 // One task of an AttentionPlan, for `kv_heads` consecutive KV heads, which lie together in a page.
 struct AttentionTask {
   HeadShape shape;
@@ -87,14 +127,22 @@ struct AttentionTask {
   // The kernel writes its results here: [kv_heads][task's rows][group][padded_dim + kStateExtra].
   float* states;
   float* scratch;  // [kv_heads][task's rows][group][head_dim]
+  // The kernel widens a page here: [head_dim + padded_dim][kPageTokens].
+  float* widened;
+  // Its values start at the first KV head.
+  KeyBias key_bias;
   int kv_heads;
 };
 
 // The kernels of one instruction set, whose vectors have `lanes` floats.
 struct Kernels {
   const char* name;
+  // Instruction sets that give the same bits have the same name here.
+  const char* arithmetic;
   int lanes;
 
+  // Fills the groups [first, end) of Matmul::rounded, for all the rows.
+  void (*round_inputs)(const Matmul& product, int first, int end);
   // `scratch` is [kWidenedInputs + rows][4 * lanes].
   void (*matmul_block)(const Matmul& product, int block, float* scratch);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);

@@ -47,7 +47,7 @@ void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& u
 }
 
 void Attention::run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
-                    Rows<Half> out, LaunchQueue& queue) const {
+                    const KeyBias& key_bias, Rows<Half> out, LaunchQueue& queue) const {
   const auto* queries = io.uploaded<AttentionPlan::Query>(plan.queries);
   const int spans = count_of(plan.span_starts) - 1;
   const int spans_in_wave = wave_rows_ / plan.rows;
@@ -61,6 +61,7 @@ void Attention::run(const Uploaded& plan, const StepIo& io, Heads heads, const L
                .visits = io.uploaded<AttentionPlan::Visit>(plan.visits),
                .queries = queries,
                .q = queries_.data<Half>(),
+               .key_bias = key_bias,
                .wave = wave,
                .heads = heads,
                .task_count = plan.span_starts[end] - plan.span_starts[first]}));

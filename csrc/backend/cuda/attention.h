@@ -32,7 +32,7 @@ class Attention {
 
   void add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded);
   void run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
-           Rows<Half> out, LaunchQueue& queue) const;
+           const KeyBias& key_bias, Rows<Half> out, LaunchQueue& queue) const;
 
  private:
   // The plan and the memory serve every layer, so these three are the largest of any layer. A

@@ -1,7 +1,9 @@
 #include "backend/cuda/device.h"
 
 #include <algorithm>
+#include <array>
 
+#include "backend/cuda/rotations.h"
 #include "backend/device.h"
 #include "backend/formats.h"
 #include "backend/pool_size.h"
@@ -48,29 +50,30 @@ class StreamCopier final : public PageCopier {
 
 static_assert(Device<CudaDevice>);
 
-DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options) {
+std::size_t wave_bytes_for(const Gpu& gpu) { return std::min(kWaveBytes, gpu.memory_bytes / 256); }
+
+DeviceSettings settle_device(const Gpu& gpu, const Weights& weights, const EngineOptions& options) {
   return {.gpu = gpu,
           .threads = options.threads.value_or(read_machine_limits().threads()),
           .step_rows = options.max_batch + options.prefill_chunk.value_or(kPrefillChunk),
           .batch = options.max_batch,
-          .wave_bytes = std::min(kWaveBytes, gpu.memory_bytes / 256),
+          .wave_bytes = wave_bytes_for(gpu),
           .kv_cache_bytes = options.kv_cache_bytes,
           .host_cache_bytes = options.host_cache_bytes,
           .host_numa_node = options.host_numa_node,
           .has_disk = !options.disk_cache.empty(),
           .has_remote = options.remote_store != nullptr,
-          .weights = options.weights,
-          .kv_dtype = options.kv_dtype,
-          .while_loading = options.while_loading};
+          .weights = LoadPlan(weights, options),
+          .kv_dtype = options.kv_dtype};
 }
 
 CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
     : spec_(spec),
       settings_(settings),
-      packer_(std::in_place, settings.weights, settings.threads, stream_, weights_,
-              settings.while_loading),
+      packer_(std::in_place, settings_.weights, settings.threads, stream_, weights_),
       ropes_(spec),
-      pages_(spec, kv_format(settings.kv_dtype)),
+      key_biases_(spec.layers.size()),
+      pages_(spec, reasoning_core::kv_format(settings.kv_dtype)),
       io_(stream_),
       queue_(stream_),
       attention_(spec, settings.wave_bytes),
@@ -85,8 +88,8 @@ BackendInfo CudaDevice::info() const {
   std::size_t weight_bytes = 0;
   for (const DeviceMemory& memory : weights_) weight_bytes += memory.size();
   return {.device = concat("cuda:", settings_.gpu.ordinal),
-          .arithmetic_id = arithmetic_id("cuda-" + settings_.gpu.arithmetic, settings_.weights,
-                                         pages_.format(), kKernelVersion),
+          .arithmetic_id = arithmetic_id("cuda-" + settings_.gpu.arithmetic, spec_,
+                                         settings_.weights, pages_.format(), kKernelVersion),
           .threads = 1,
           .prefill_chunk = kPrefillChunk,
           .free_rows = kFreeRows,
@@ -97,12 +100,44 @@ BackendInfo CudaDevice::info() const {
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the packer lasts until finish_loading().
-PackedMatrix CudaDevice::load(std::initializer_list<const Linear*> stacked_parts) {
-  return packer_->stacked(stacked_parts);
+CudaDevice::Matrix CudaDevice::pack_segments(std::span<const Segment> segments) {
+  Matrix matrix;
+  for (const Segment& segment : segments) {
+    matrix.push_back({packer_->stacked(segment), segment.first_output});
+    widest_gathered_ = std::max(widest_gathered_, count_of(segment.encoding.order));
+  }
+  return matrix;
 }
 
-PackedMatrix CudaDevice::load_gated(const Linear& gate, const Linear& up) {
-  return packer_->gated(gate, up);
+CudaDevice::Matrix CudaDevice::load(std::initializer_list<const Linear*> stacked_parts) {
+  return pack_segments(settings_.weights.segments_of(stacked_parts));
+}
+
+CudaDevice::Matrix CudaDevice::load_gated(const Linear& gate, const Linear& up) {
+  const std::vector<Segment> segments = settings_.weights.segments_of(std::array{&gate, &up});
+  if (segments.size() > 1) return pack_segments(segments);
+  widest_gathered_ = std::max(widest_gathered_, count_of(segments[0].encoding.order));
+  return {{packer_->gated(segments[0]), 0}};
+}
+
+void CudaDevice::load_key_bias(int layer, const std::vector<float>& bias) {
+  const auto& spec = std::get<AttentionSpec>(spec_.layers[layer].mixer);
+  const int padded = padded_dim(spec);
+  const int rotated = spec.rope ? count_of(spec.rope->frequencies) : spec.head_dim / 2;
+  KeyBias& own = key_biases_[layer];
+  std::vector<float> paired(spec.kv_heads * padded);
+  for (int i = 0; i < count_of(paired); ++i) {
+    const int dim = paired_dim(padded, spec.head_dim, rotated, i % padded);
+    if (dim >= 0) paired[i] = bias[i / padded * spec.head_dim + dim];
+    own.peak = std::max<double>(own.peak, std::abs(paired[i]));
+  }
+  own.values = packer_->upload(paired);
+  if (!spec.rope) return;
+  const Half*& table = rotations_[{ropes_.of_layer[layer], padded}];
+  if (!table)
+    table =
+        packer_->upload(rotation_table(*spec.rope, padded, pages_for(spec_.context_length) + 1));
+  own.rotations = table;
 }
 
 CudaDevice::Vector CudaDevice::load_vector(std::vector<float> values) {
@@ -110,13 +145,18 @@ CudaDevice::Vector CudaDevice::load_vector(std::vector<float> values) {
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
+void CudaDevice::reserve_gathered(int rows) {
+  if (widest_gathered_ > 0) gathered_.reserve(rows, widest_gathered_, stream_);
+}
+
 // The pool comes last, so that it is sized from what is really left.
 void CudaDevice::allocate_pool() {
+  reserve_gathered(settings_.step_rows);
   attention_.reserve(settings_.step_rows);
   sampler_.reserve(settings_.step_rows, stream_);
   stream_.wait();
   packer_.reset();
-  settings_.while_loading = nullptr;
+  settings_.weights.finish();
   // Graphs, kernels that load on first use and the rest of the process need some too.
   const std::size_t spare = free_memory();
   pages_.allocate(pool_pages(pages_.page_bytes(), settings_.kv_cache_bytes, spare / 10 * 9, spare));
@@ -144,6 +184,7 @@ void CudaDevice::begin(const StepPlan& plan) {
   stream_.wait();  // Only a step that threw is still using the pinned memory.
   plan_ = &plan;
   queue_.clear();
+  reserve_gathered(count_of(plan.rows));
   attention_.reserve(count_of(plan.rows));
   sampler_.reserve(count_of(plan.step->samples), stream_);
   upload_step();
@@ -156,6 +197,8 @@ void CudaDevice::upload_step() {
   rows_.clear();
   for (int index = 0; index < count_of(plan_->rows); ++index) {
     const Row& row = plan_->rows[index];
+    if (!rotations_.empty() && row.position >= (pages_for(spec_.context_length) + 1) * kPageTokens)
+      fail(ErrorCode::kInternal, "a row lies beyond the model's context");
     rows_.push_back(
         {row.token, row.position, plan_->first_slot[index], plan_->first_slot[index + 1]});
   }
@@ -226,8 +269,8 @@ StepResult& CudaDevice::finish() {
 
 void CudaDevice::embed(const Matrix& table, float multiplier, Buffer& out) {
   if (rows_.empty()) return;
-  queue_.add(launch_of(Embed{table, io_.uploaded<DeviceRow>(uploaded_rows_), out.rows(),
-                             count_of(rows_), spec_.hidden_size, multiplier}));
+  queue_.add(launch_of(Embed{table.front().packed, io_.uploaded<DeviceRow>(uploaded_rows_),
+                             out.rows(), count_of(rows_), multiplier}));
 }
 
 template <class Element>
@@ -256,9 +299,17 @@ void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, 
 }
 
 void CudaDevice::multiply(Epilogue epilogue, float multiplier, const Operand& in, int rows,
-                          const Matrix& matrix, Rows<float> out, Rows<Half> hidden) {
-  queue_.add(launch_of(Matmul{matrix, in.read(), out, hidden, epilogue, rows, in.scale,
-                              settings_.gpu.multiprocessors, multiplier}));
+                          std::span<const PackedSegment> matrix, Rows<float> out,
+                          Rows<Half> hidden) {
+  for (const auto& [packed, first_output] : matrix) {
+    if (packed.order)
+      queue_.add(
+          launch_of(GatherColumns{in.read(), gathered_.rows(), packed.order, rows, packed.inputs}));
+    const Rows<float> own{out.data ? out.data + first_output : nullptr, out.stride};
+    queue_.add(
+        launch_of(Matmul{packed, packed.order ? gathered_.read() : in.read(), own, hidden, epilogue,
+                         rows, in.scale, settings_.gpu.multiprocessors, multiplier}));
+  }
 }
 
 void CudaDevice::matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out) {
@@ -272,7 +323,13 @@ void CudaDevice::matmul_add(const Operand& in, int rows, const Matrix& matrix, f
 
 void CudaDevice::matmul_swiglu(const Operand& in, int rows, const Matrix& gated, Operand& out) {
   out.scale = kSwigluHeadroom;
-  multiply(Epilogue::kSwiglu, 1, in, rows, gated, {}, out.rows());
+  if (gated.size() == 1) {
+    multiply(Epilogue::kSwiglu, 1, in, rows, gated, {}, out.rows());
+    return;
+  }
+  // The gate and the up projection have different encodings.
+  multiply(Epilogue::kSilu, 1, in, rows, std::span(gated).first(1), {}, out.rows());
+  multiply(Epilogue::kGate, 1, in, rows, std::span(gated).last(1), {}, out.rows());
 }
 
 void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
@@ -287,6 +344,7 @@ void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm
                           .query_norm = query_norm,
                           .key_norm = key_norm,
                           .frequencies = rope ? frequencies_[ropes_.of_layer[layer]] : nullptr,
+                          .key_bias = key_biases_[layer],
                           .heads = heads_of(spec),
                           .row_count = count_of(rows_),
                           .rotated_pairs = rope ? count_of(rope->frequencies) : spec.head_dim / 2,
@@ -298,7 +356,7 @@ void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm
 void CudaDevice::attend(int layer, const AttentionPlan& plan, const Buffer& /*qkv*/, Operand& out) {
   attention_.run(plan.queries.size() == rows_.size() ? for_all_ : for_outputs_, io_,
                  heads_of(std::get<AttentionSpec>(spec_.layers[layer].mixer)), pages_.layer(layer),
-                 out.rows(), queue_);
+                 key_biases_[layer], out.rows(), queue_);
 }
 
 void CudaDevice::tap(int layer, const Buffer& residual) {

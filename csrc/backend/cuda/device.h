@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -31,18 +32,22 @@ struct DeviceSettings {
   std::optional<int> host_numa_node;
   bool has_disk;
   bool has_remote;
-  Precision weights;
+  LoadPlan weights;
   Precision kv_dtype;
-  std::function<void()> while_loading;
 };
 
-DeviceSettings settle_device(const Gpu& gpu, const EngineOptions& options);
+std::size_t wave_bytes_for(const Gpu& gpu);
+DeviceSettings settle_device(const Gpu& gpu, const Weights& weights, const EngineOptions& options);
 
 // The Device of backend/device.h, which documents these operations. Here they are only
 // queued, until submit(). The settings' GPU must be the current one while the model loads.
 class CudaDevice {
  public:
-  using Matrix = PackedMatrix;
+  struct PackedSegment {
+    PackedMatrix packed;
+    int first_output;
+  };
+  using Matrix = std::vector<PackedSegment>;
   using Vector = const float*;
   using Buffer = BufferOf<float>;
   using Operand = BufferOf<Half>;
@@ -56,11 +61,13 @@ class CudaDevice {
   BackendInfo info() const;
   std::byte* host_address(Slot slot) const { return pages_.host_address(slot); }
   std::unique_ptr<PageCopier> new_copier() const;
+  KvFormat kv_format() const { return pages_.format(); }
   TaskLimits task_limits() const { return attention_.task_limits(); }
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);
   Vector load_vector(std::vector<float> values);
+  void load_key_bias(int layer, const std::vector<float>& bias);
   void finish_loading(const std::function<void(int, int)>& reserve_buffers) {
     reserve_buffers(settings_.step_rows, settings_.step_rows);
     allocate_pool();
@@ -96,7 +103,9 @@ class CudaDevice {
   template <class Element>
   void move_inputs(BufferOf<Element>& out);
   void multiply(Epilogue epilogue, float multiplier, const Operand& in, int rows,
-                const Matrix& matrix, Rows<float> out, Rows<Half> hidden);
+                std::span<const PackedSegment> matrix, Rows<float> out, Rows<Half> hidden);
+  Matrix pack_segments(std::span<const Segment> segments);
+  void reserve_gathered(int rows);
 
   ModelSpec spec_;
   DeviceSettings settings_;
@@ -106,6 +115,12 @@ class CudaDevice {
   std::optional<Packer> packer_;
   RopeTable ropes_;
   std::vector<Vector> frequencies_;  // [distinct RoPE]
+  std::vector<KeyBias> key_biases_;  // [layer]
+  // Each table of rotations is for one distinct RoPE and one padded size of head.
+  std::map<std::pair<int, int>, const Half*> rotations_;
+  // A matrix whose inputs have an order of their own reads them from here.
+  Operand gathered_;
+  int widest_gathered_ = 0;
   KvPages pages_;
   int host_pages_ = 0;
   StepIo io_;

@@ -43,13 +43,13 @@ Gpu describe(int ordinal, const cudaDeviceProp& properties) {
 
 // A model that cannot fit is refused before it is read.
 void check_fits(const Gpu& gpu, const Weights& weights, Precision precision) {
-  std::size_t needed = 0;
-  for (const Tensor& matrix : weights.inventory.matrices)
-    needed += packed_bytes(matrix.rows, matrix.columns, precision);
-  if (needed <= free_memory()) return;
+  const std::size_t needed = LoadPlan(weights, {.weights = precision}).bytes(packed_bytes);
+  const std::size_t room = free_memory();
+  if (needed <= room) return;
   fail(ErrorCode::kCapacity, "the weights need ", format_bytes(needed), ", but the ", gpu.name,
-       " has ", format_bytes(free_memory()),
-       " free. Use int8 weights, a smaller model or device=\"cpu\".");
+       " has ", format_bytes(room), " free. ",
+       advise_weights(weights, precision, packed_bytes, room),
+       " device=\"cpu\" uses the host's memory.");
 }
 
 }  // namespace
@@ -82,7 +82,8 @@ std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, con
   }
   const CurrentGpu current(gpu.ordinal);
   check_fits(gpu, weights, options.weights);
-  return load_model(std::make_unique<CudaDevice>(spec, settle_device(gpu, options)), spec, weights);
+  return load_model(std::make_unique<CudaDevice>(spec, settle_device(gpu, weights, options)), spec,
+                    weights);
 }
 
 }  // namespace reasoning_core::cuda

@@ -23,8 +23,7 @@ struct Embed {
   PackedMatrix table;
   const DeviceRow* rows;
   Rows<float> out;
-  int row_count;
-  int size;
+  std::int64_t row_count;
   double multiplier;
 };
 Launch launch_of(const Embed& arguments);
@@ -57,14 +56,26 @@ struct MoveRows {
 Launch launch_of(const MoveRows<float>& arguments);
 Launch launch_of(const MoveRows<Half>& arguments);
 
-enum class Epilogue : std::int32_t { kStore, kAdd, kSwiglu };
+// Copies rows with their columns in a matrix's order, and pads them with zeros.
+struct GatherColumns {
+  Rows<const Half> from;
+  Rows<Half> to;
+  const int* order;
+  int rows;
+  int size;
+};
+Launch launch_of(const GatherColumns& arguments);
+
+// kSwiglu is for a gated matrix. For a gate and an up projection that lie apart, kSilu and then
+// kGate do the same.
+enum class Epilogue : std::int32_t { kStore, kAdd, kSwiglu, kSilu, kGate };
 // SwiGLU's output is the one operand that no norm bounds, so it is stored this much smaller.
 constexpr float kSwigluHeadroom = 16;
 
 struct Matmul {
   PackedMatrix matrix;
   Rows<const Half> in;
-  // kStore and kAdd write to `out`, and kSwiglu writes to `hidden`.
+  // kStore and kAdd write to `out`, and the others to `hidden`.
   Rows<float> out;
   Rows<Half> hidden;
   Epilogue epilogue;
@@ -90,6 +101,7 @@ struct RopeAndKv {
   const float* query_norm;
   const float* key_norm;
   const float* frequencies;
+  KeyBias key_bias;
   Heads heads;
   int row_count;
   // A layer without RoPE gives half of its head's dimensions here.
@@ -137,6 +149,7 @@ struct Attend {
   const AttentionPlan::Visit* visits;
   const AttentionPlan::Query* queries;
   const Half* q;  // [row][head][padded_dim]
+  KeyBias key_bias;
   Wave wave;
   Heads heads;
   int task_count;

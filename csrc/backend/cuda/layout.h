@@ -26,34 +26,55 @@ constexpr int kMatrixPadding = 128;
 constexpr int kPanelOutputs = 16;
 constexpr int kGroupInputs = kScaleGroup;
 
+constexpr WeightFormat kF16Format{Codes::kF16, Scales::kNone};
+
 // A matrix is cut into panels of outputs, and a panel into groups of inputs: [panel][group][bytes].
-// A group is two A operands of mma.m16n8k16, in the order of the lanes' registers, and then any
-// scales. In a gated matrix, a panel has 8 gate outputs and then their 8 up outputs.
+// In a gated matrix, a panel has 8 gate outputs and then their 8 up outputs.
+//
+// A group is two A operands of mma.m16n8k16, of which each lane holds 8 pairs of weights. In a
+// quantised format, the lanes' codes come first, in 8 or 4 bits. Any higher bits follow, then 16
+// bits of scale for each output, and then any zeros.
 struct PackedMatrix {
   const std::byte* data = nullptr;
-  const float* bias = nullptr;  // [panel][kPanelOutputs], or null.
-  // This count leaves out the padding, and takes a gate and its up output as one.
+  const float* bias = nullptr;     // [panel][kPanelOutputs], or null.
+  const float* factors = nullptr;  // [panel][kPanelOutputs], in a quantised format.
+  // If this is not null, the matrix's input i is column order[i] of the activations.
+  const int* order = nullptr;
+  // These two leave out the padding. A gate and its up output count as one.
   int outputs = 0;
+  int inputs = 0;
   int panels = 0;
-  int groups = 0;
-  // The GPU has kF16 and kInt8.
-  WeightFormat format = WeightFormat::kF16;
+  WeightFormat format = kF16Format;
+
+  constexpr int groups() const {
+    return (inputs + kMatrixPadding - 1) / kMatrixPadding * (kMatrixPadding / kGroupInputs);
+  }
 };
 
 constexpr int kGroupWeights = kPanelOutputs * kGroupInputs;
+constexpr int kHighBitsOffset = kGroupWeights / 2;
+constexpr int kZerosAfterScales = 2 * kPanelOutputs;
+
+constexpr int scales_offset(WeightFormat format) {
+  return kGroupWeights * code_bits(format.codes) / 8;
+}
 
 constexpr int group_bytes(WeightFormat format) {
-  return kPanelOutputs * static_cast<int>(bytes_for_output(format, kGroupInputs));
+  const int scales = format.scales == Scales::kFp8 ? 2 : 1;
+  return scales_offset(format) + kPanelOutputs * scales * scale_bytes(format.scales);
 }
 
-// Returns where a weight stands among a group's codes.
-constexpr int weight_place(WeightFormat format, int output, int input) {
-  const int lane = output % 8 * 4 + input % 8 / 2;
-  if (format == WeightFormat::kInt8) return lane * 16 + input / 8 * 4 + input % 2 * 2 + output / 8;
-  return input / 16 * 256 + lane * 8 + input % 16 / 8 * 4 + output / 8 * 2 + input % 2;
+// These two say which lane holds a weight of a group, and in which of its pairs.
+constexpr int lane_of(int output, int input) { return output % 8 * 4 + input % 8 / 2; }
+constexpr int pair_of(int output, int input) { return input / 8 * 2 + output / 8; }
+
+// Returns where a weight stands in a group of float16.
+constexpr int half_place(int output, int input) {
+  const int pair = pair_of(output, input);
+  return pair / 4 * 256 + lane_of(output, input) * 8 + pair % 4 * 2 + input % 2;
 }
 
-// Returns where an output's scale stands among the halves that follow an int8 group's weights.
+// Returns where an output's scale stands among those of a group, and its zero among the zeros.
 constexpr int scale_place(int output) { return output % 8 * 2 + output / 8; }
 
 // A view of a matrix of activations.
@@ -83,6 +104,36 @@ constexpr int head_bytes(int padded_dim, KvFormat format) {
 // In each 16 int8 dimensions, the first 8 take the even bytes. Then ldmatrix, which moves pairs of
 // bytes, gives whole mma operands as the even and the odd bytes of a register.
 constexpr int int8_kv_place(int dim) { return dim / 16 * 16 + dim % 8 * 2 + dim % 16 / 8; }
+
+// The table of rotations has a cosine for each position in the first half of the padded dimensions,
+// and the sine in the second. It lies as operands B of mma, so that a lane loads 16 bytes of 32
+// dimensions at once: [position / 8][dim / 32][lane][8 halves].
+constexpr std::ptrdiff_t rotation_place(int padded_dim, int position, int dim) {
+  return std::ptrdiff_t{position} / 8 * 8 * padded_dim + dim / 32 * 256 +
+         (position % 8 * 4 + dim % 8 / 2) * 8 + dim % 32 / 8 * 2 + dim % 2;
+}
+
+// Returns the dimension that stands at a place in a padded head, or -1 for padding. The head is
+// split into two halves, so that one lane holds both dimensions that RoPE mixes. The first
+// `rotated` pairs are RoPE's, and any other dimensions pair with their neighbours. Queries and keys
+// are stored in this order, which does not change their products.
+constexpr int paired_dim(int padded_dim, int dim, int rotated, int place) {
+  const int pair = place % (padded_dim / 2);
+  const int half = place / (padded_dim / 2);
+  if (pair >= dim / 2) return -1;
+  return pair < rotated ? half * rotated + pair : 2 * pair + half;
+}
+
+// This is the bias that int8 keys are stored without; see backend/key_smoothing.h.
+struct KeyBias {
+  // This is null if the keys are stored whole: [kv head][padded_dim], in paired order.
+  const float* values = nullptr;
+  // This is null in a layer without RoPE. Nothing has to be added back there, since adding the same
+  // to all of a query's scores changes no softmax.
+  const Half* rotations = nullptr;
+  // No element of `values` is larger than this.
+  double peak = 1;
+};
 
 // The pool as one layer sees it. Both pointers are to the layer's share of a first slot.
 struct LayerPages {

@@ -3,10 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <utility>
 
-#include "backend/formats.h"
-#include "backend/quantise.h"
 #include "base/fail.h"
 #include "base/numeric.h"
 
@@ -15,117 +12,152 @@ namespace {
 
 constexpr std::size_t kPieceBytes = std::size_t{16} << 20;
 
-void check_range(std::span<const float> weights) {
-  int outside = 0;
-  for (const float weight : weights) outside += std::abs(weight) <= kLargestHalf ? 0 : 1;
-  if (outside == 0) return;
+[[noreturn]] void refuse_weight() {
   fail(ErrorCode::kModel,
        "a weight is not finite, or is beyond the range of float16, in which the ",
        "GPU computes. The checkpoint may be damaged; if it is not, use device=\"cpu\".");
 }
 
-void narrow_group(const float* weights, int output, std::byte* group) {
-  Half halves[kGroupInputs];
-  std::transform(weights, weights + kGroupInputs, halves, float_to_f16);
-  for (int input = 0; input < kGroupInputs; input += 2) {
-    std::memcpy(group + 2 * weight_place(WeightFormat::kF16, output, input), &halves[input],
-                sizeof(Word));
-  }
-}
-
-void quantise_group(const float* weights, int output, std::byte* group) {
-  const float wanted = bf16_to_float(group_scale({weights, kGroupInputs}));
-  Half scale = float_to_f16(wanted);
-  if (f16_to_float(scale) < wanted) ++scale;  // Only a tiny one loses bits.
-  std::memcpy(group + kGroupWeights + 2 * scale_place(output), &scale, sizeof scale);
-  const float inverse = 1 / f16_to_float(scale);
-  for (int input = 0; input < kGroupInputs; ++input) {
-    const int level = nearest_int8(weights[input] * inverse) + kInt8Bias;
-    group[weight_place(WeightFormat::kInt8, output, input)] = static_cast<std::byte>(level);
-  }
-}
-
 // Tensor cores multiply float16, so that is the format of every matrix that is not quantised.
-WeightFormat format_on_gpu(Precision precision) { return weight_format(DType::kF16, precision); }
+WeightFormat format_on_gpu(const Encoding& encoding) {
+  return encoding.format.scales == Scales::kNone ? kF16Format : encoding.format;
+}
+
+void write_halves(std::span<const float> weights, int output, std::byte* panel) {
+  const auto outside = [](float weight) { return !(std::abs(weight) <= kLargestHalf); };
+  if (std::ranges::count_if(weights, outside) > 0) refuse_weight();
+  std::vector<Half> halves(round_up(count_of(weights), kGroupInputs));
+  std::ranges::transform(weights, halves.begin(), float_to_f16);
+  for (int input = 0; input < count_of(halves); input += 2) {
+    std::byte* group = panel + input / kGroupInputs * group_bytes(kF16Format);
+    std::memcpy(group + 2 * half_place(output, input % kGroupInputs), &halves[input], sizeof(Word));
+  }
+}
+
+// The group must start as zeros.
+void write_codes(const std::uint8_t* codes, int bits, int output, std::byte* group) {
+  const auto add_bits = [](std::byte* to, int place, int value) {
+    to[place / 8] |= static_cast<std::byte>(value << (place % 8));
+  };
+  for (int input = 0; input < kGroupInputs; ++input) {
+    const int lane = lane_of(output, input);
+    const int pair = pair_of(output, input);
+    const int half = input % 2;
+    if (bits == 8) {
+      group[lane * 16 + pair / 2 * 4 + half * 2 + pair % 2] = std::byte{codes[input]};
+      continue;
+    }
+    add_bits(group, 4 * (lane * 16 + pair / 4 * 8 + half * 4 + pair % 4), codes[input] & 15);
+    if (bits > 4)
+      add_bits(group + kHighBitsOffset, (bits - 4) * (lane * 16 + half * 8 + pair),
+               codes[input] >> 4);
+  }
+}
+
+// Every group gets its own copy of a scale that covers several.
+void write_quantised(const EncodedOutput& encoded, const Encoding& encoding, int output,
+                     std::byte* panel) {
+  if (!std::isfinite(encoded.factor)) refuse_weight();
+  const WeightFormat format = encoding.format;
+  for (int first = 0; first < count_of(encoded.codes); first += kGroupInputs) {
+    std::byte* group = panel + first / kGroupInputs * group_bytes(format);
+    write_codes(&encoded.codes[first], code_bits(format.codes), output, group);
+    const int index = first / encoding.scale_inputs;
+    Half scale = encoded.scales[index];
+    if (format.scales == Scales::kFp8 && index + 1 < count_of(encoded.scales))
+      scale |= encoded.scales[index + 1] << 8;
+    std::byte* scales = group + scales_offset(format);
+    std::memcpy(scales + 2 * scale_place(output), &scale, sizeof scale);
+    if (!encoded.zeros.empty())
+      scales[kZerosAfterScales + scale_place(output)] = std::byte{encoded.zeros[index]};
+  }
+}
 
 }  // namespace
 
-std::size_t packed_bytes(int outputs, int inputs, Precision precision) {
+std::size_t packed_bytes(const Encoding& encoding, int outputs, int inputs) {
   const std::size_t panels = round_up(outputs, kMatrixPadding) / kPanelOutputs;
   return panels * (round_up(inputs, kMatrixPadding) / kGroupInputs) *
-         group_bytes(format_on_gpu(precision));
+         group_bytes(format_on_gpu(encoding));
 }
 
-Packer::Packer(Precision precision, int threads, const Stream& stream,
-               std::vector<DeviceMemory>& kept, std::function<void()> between_pieces)
-    : precision_(precision),
-      pool_(threads),
-      stream_(&stream),
-      kept_(&kept),
-      between_pieces_(std::move(between_pieces)) {}
+Packer::Packer(LoadPlan& plan, int threads, const Stream& stream, std::vector<DeviceMemory>& kept)
+    : plan_(&plan), pool_(threads), stream_(&stream), kept_(&kept) {}
 
 // The staging memory may still be being read.
 Packer::~Packer() { cudaStreamSynchronize(stream_->get()); }
 
-PackedMatrix Packer::stacked(std::span<const Linear* const> parts) {
+PackedMatrix Packer::stacked(const Segment& segment) {
   std::vector<Source> sources;
-  for (const Linear* part : parts) {
+  for (const Linear* part : segment.parts) {
     for (int row = 0; row < part->weight.rows; ++row) sources.push_back({part, row});
   }
-  const int outputs = count_of(sources);
-  return pack(std::move(sources), outputs);
+  return pack(std::move(sources), segment.outputs, segment.encoding);
 }
 
-PackedMatrix Packer::gated(const Linear& gate, const Linear& up) {
+PackedMatrix Packer::gated(const Segment& segment) {
   constexpr int kGates = kPanelOutputs / 2;
-  std::vector<Source> sources(2 * round_up(gate.weight.rows, kGates));
-  for (int row = 0; row < gate.weight.rows; ++row) {
+  const int outputs = segment.outputs / 2;
+  std::vector<Source> sources(2 * round_up(outputs, kGates));
+  for (int row = 0; row < outputs; ++row) {
     const int place = row / kGates * kPanelOutputs + row % kGates;
-    sources[place] = {&gate, row};
-    sources[place + kGates] = {&up, row};
+    sources[place] = {segment.parts[0], row};
+    sources[place + kGates] = {segment.parts[1], row};
   }
-  return pack(std::move(sources), gate.weight.rows);
+  return pack(std::move(sources), outputs, segment.encoding);
 }
 
-PackedMatrix Packer::pack(std::vector<Source> sources, int outputs) {
+PackedMatrix Packer::pack(std::vector<Source> sources, int outputs, const Encoding& encoding) {
   const int inputs = sources.front().part->weight.columns;
-  const WeightFormat format =
-      format_on_gpu(sources.front().part->may_quantise ? precision_ : Precision::kAuto);
+  const WeightFormat format = format_on_gpu(encoding);
   sources.resize(round_up(count_of(sources), kMatrixPadding));
   PackedMatrix matrix{.bias = pack_bias(sources),
+                      .order = encoding.order.empty() ? nullptr : upload(encoding.order),
                       .outputs = outputs,
+                      .inputs = inputs,
                       .panels = count_of(sources) / kPanelOutputs,
-                      .groups = round_up(inputs, kMatrixPadding) / kGroupInputs,
                       .format = format};
-  const std::size_t panel_bytes = std::size_t{1} * matrix.groups * group_bytes(format);
+  const std::size_t panel_bytes = std::size_t{1} * matrix.groups() * group_bytes(format);
   std::byte* data = kept_->emplace_back(matrix.panels * panel_bytes).data();
   matrix.data = data;
+  std::vector<float> factors(sources.size());
   const int at_once = static_cast<int>(ceil_div(kPieceBytes, panel_bytes));
   for (int first = 0; first < matrix.panels; first += at_once) {
     const int panels = std::min(at_once, matrix.panels - first);
+    const auto own = std::span(sources).subspan(first * kPanelOutputs, panels * kPanelOutputs);
     send(data + first * panel_bytes, panels * panel_bytes, [&](std::byte* piece) {
       pool_.run(panels, [&](int panel, int /*thread*/) {
-        pack_panel(std::span(sources).subspan((first + panel) * kPanelOutputs, kPanelOutputs),
-                   inputs, format, piece + panel * panel_bytes);
+        std::fill_n(piece + panel * panel_bytes, panel_bytes, std::byte{});
+        pack_panel(own.subspan(panel * kPanelOutputs, kPanelOutputs), encoding,
+                   piece + panel * panel_bytes, &factors[(first + panel) * kPanelOutputs]);
       });
     });
+    plan_->advance((own.size() - std::ranges::count(own, nullptr, &Source::part)) * inputs);
   }
+  if (format != kF16Format) matrix.factors = upload(factors);
   return matrix;
 }
 
-void Packer::pack_panel(std::span<const Source> sources, int inputs, WeightFormat format,
-                        std::byte* panel) {
-  const auto pack_group = format == WeightFormat::kInt8 ? quantise_group : narrow_group;
-  std::vector<float> weights(round_up(inputs, kMatrixPadding));
-  for (int output = 0; output < kPanelOutputs; ++output) {
-    if (const auto [part, row] = sources[output]; part) {
-      part->weight.read_rows_as_floats(row, 1, weights.data());
-      check_range(weights);
-    } else {
-      std::ranges::fill(weights, 0);
+void Packer::pack_panel(std::span<const Source> sources, const Encoding& encoding, std::byte* panel,
+                        float* factors) {
+  // The outputs [first, end) are consecutive rows of one part, and are read together.
+  for (int first = 0, end = 0; first < kPanelOutputs; first = end) {
+    const auto [part, row] = sources[first];
+    while (end < kPanelOutputs && sources[end].part == part) ++end;
+    if (!part) continue;
+    if (encoding.format.scales == Scales::kNone) {
+      std::vector<float> weights(part->weight.columns);
+      for (int output = first; output < end; ++output) {
+        part->weight.read_rows_as_floats(row + output - first, 1, weights.data());
+        write_halves(weights, output, panel);
+      }
+      continue;
     }
-    for (int group = 0; group < count_of(weights) / kGroupInputs; ++group) {
-      pack_group(&weights[group * kGroupInputs], output, panel + group * group_bytes(format));
+    int output = first;
+    for (const EncodedOutput& encoded : encode(part->weight, encoding, row, end - first)) {
+      write_quantised(encoded, encoding, output, panel);
+      factors[output++] =
+          encoded.factor * (encoding.format.codes == Codes::kFp8 ? kFp8Shrinkage : 1);
     }
   }
 }
@@ -143,14 +175,20 @@ const float* Packer::pack_bias(std::span<const Source> sources) {
 
 const float* Packer::vector(std::vector<float> values) {
   values.resize(round_up(count_of(values), kMatrixPadding));
-  const std::size_t bytes = values.size() * sizeof(float);
-  const DeviceMemory& memory = kept_->emplace_back(bytes);
-  send(memory.data(), bytes, [&](std::byte* piece) { std::memcpy(piece, values.data(), bytes); });
-  return memory.data<float>();
+  return upload(values);
+}
+
+const std::byte* Packer::upload_bytes(std::span<const std::byte> bytes) {
+  std::byte* to = kept_->emplace_back(bytes.size()).data();
+  for (std::size_t done = 0; done < bytes.size(); done += kPieceBytes) {
+    const std::size_t size = std::min(kPieceBytes, bytes.size() - done);
+    send(to + done, size, [&](std::byte* piece) { std::memcpy(piece, &bytes[done], size); });
+  }
+  return to;
 }
 
 void Packer::send(std::byte* to, std::size_t bytes, const std::function<void(std::byte*)>& fill) {
-  if (between_pieces_) between_pieces_();
+  plan_->advance(0);
   Staging& staging = staging_[pieces_++ % staging_.size()];
   staging.sent.wait();
   staging.memory.grow_to(bytes);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <vector>
+
+#include "backend/key_smoothing.h"
 #include "backend/layers/parts.h"
 #include "backend/layers/workspace.h"
 
@@ -14,11 +17,19 @@ class AttentionMixer final : public Mixer {
       : work_(&work),
         layer_(layer),
         qkv_matrix_(work.device->load({&weights.query, &weights.key, &weights.value})),
-        query_norm_(work.load_vector(weights.query_norm)),
-        key_norm_(work.load_vector(weights.key_norm)),
         output_matrix_(work.device->load({&weights.output})),
         qkv_(work.projected.of(spec.query_size() + 2 * spec.kv_size())),
-        attended_(work.attended.of(spec.query_size())) {}
+        attended_(work.attended.of(spec.query_size())) {
+    D& device = *work.device;
+    if (weights.key.bias && subtracts_key_bias(spec, device.kv_format()))
+      device.load_key_bias(layer, weights.key.bias->floats());
+    if (!weights.query_norm || !weights.key_norm) return;
+    std::vector<float> query_norm = weights.query_norm->floats();
+    std::vector<float> key_norm = weights.key_norm->floats();
+    if (balances_key_norm(spec, device.kv_format())) balance_norms(spec, query_norm, key_norm);
+    query_norm_ = device.load_vector(query_norm);
+    key_norm_ = device.load_vector(key_norm);
+  }
 
   void write_cache(int rows) override {
     project(rows);
@@ -43,7 +54,7 @@ class AttentionMixer final : public Mixer {
   Workspace<D>* work_;
   int layer_;
   typename D::Matrix qkv_matrix_;
-  typename D::Vector query_norm_, key_norm_;
+  typename D::Vector query_norm_{}, key_norm_{};
   typename D::Matrix output_matrix_;
   typename D::Buffer* qkv_;
   typename D::Operand* attended_;

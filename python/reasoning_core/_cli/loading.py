@@ -13,8 +13,6 @@ from typer import Option
 from .. import Generator
 from .view import printable
 
-_Precision = Annotated[Literal["auto", "int8"], Option(help="int8 is smaller and less exact.")]
-
 
 @dataclasses.dataclass
 class Loading:
@@ -30,8 +28,10 @@ class Loading:
         str | None,
         Option(envvar="REASONING_CORE_REMOTE_CACHE", help="valkey://HOST or mooncake://HOST."),
     ] = None
-    weights: _Precision = "auto"
-    kv_dtype: _Precision = "auto"
+    weights: Annotated[
+        Literal["auto", "int8", "int4"], Option(help="Fewer bits are faster and less exact.")
+    ] = "auto"
+    kv_dtype: Annotated[Literal["auto", "int8"], Option(help="int8 is half the size.")] = "auto"
     speculation: Annotated[
         Literal["auto", "off", "suffix", "draft"], Option(help="Which drafters guess ahead.")
     ] = "auto"

@@ -29,6 +29,16 @@ constexpr float kHeadroom = 8;
 
 RC_INLINE Floats read_kv(const std::int8_t* at) { return load_int8(at); }
 RC_INLINE Floats read_kv(const std::uint16_t* at) { return widen(load<Halves>(at)); }
+RC_INLINE Floats read_kv(const float* at) { return load(at); }
+
+// One KV head's share of a page. Keys and values that need no scaling have null scales.
+template <class Key, class Value>
+struct PageView {
+  const Key* keys;
+  const Value* values;
+  const float* key_scales;
+  const float* value_scales;
+};
 
 // Rows is a view of a matrix of floats. It must fit in two registers, because a larger argument is
 // passed on the stack, and reading it back from there stalls for longer than a page's softmax
@@ -129,33 +139,31 @@ RC_INLINE void scale_scores(float* scores, int queries, const float* by_position
 
 // Updates the states of `count` consecutive queries of a task with one page. Query i sees the
 // page's first visible[i] positions.
-template <class Element>
+template <class Page>
 RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const int* visible,
-                            int count, const Element* keys, Prefetcher& upcoming) {
+                            int count, const Page& page, Prefetcher& upcoming) {
   alignas(64) float memory[kBlockQueries * kPageTokens];
   const Rows scores{memory, kPageTokens};
-  multiply_page<false>(q, scores, count, keys, shape.head_dim, upcoming);
-  const Element* values = keys + shape.head_dim * kPageTokens;
-  const auto* scales = reinterpret_cast<const float*>(values + shape.padded_dim * kPageTokens);
-  if (shape.format == KvFormat::kInt8) scale_scores(memory, count, scales);
+  multiply_page<false>(q, scores, count, page.keys, shape.head_dim, upcoming);
+  if (page.key_scales) scale_scores(memory, count, page.key_scales);
   for (int i = 0; i < count; ++i) weigh_scores(shape, scores[i], visible[i], states[i]);
-  if (shape.format == KvFormat::kInt8) scale_scores(memory, count, scales + kPageTokens);
+  if (page.value_scales) scale_scores(memory, count, page.value_scales);
   // A value beyond a query's last position must never be read, since it may be NaN and 0 times NaN
   // is not 0. So queries are multiplied together only if they see the same positions.
   for (int first = 0, end = 0; first < count; first = end) {
     while (end < count && visible[end] == visible[first]) ++end;
     for (int dim = 0; dim < shape.padded_dim; dim += kPageTokens) {
       multiply_page<true>(scores.from(first), states.from(first, dim), end - first,
-                          values + dim * kPageTokens, visible[first], upcoming);
+                          page.values + dim * kPageTokens, visible[first], upcoming);
     }
   }
 }
 
 // Updates the states of all the visit's queries with its page. `q` and `states` start at the
 // visit's first query.
-template <class Element>
-void attend_page(const AttentionTask& task, const AttentionPlan::Visit& visit, Rows q, Rows states,
-                 const Element* keys, Prefetcher& upcoming) {
+template <class Page>
+void attend_view(const AttentionTask& task, const AttentionPlan::Visit& visit, Rows q, Rows states,
+                 const Page& page, Prefetcher& upcoming) {
   const HeadShape shape = task.shape;
   const int queries = (visit.end - visit.begin) * shape.group;
   int row = visit.begin;
@@ -170,8 +178,53 @@ void attend_page(const AttentionTask& task, const AttentionPlan::Visit& visit, R
         ++row;
       }
     }
-    attend_block(shape, q.from(done), states.from(done), visible, count, keys, upcoming);
+    attend_block(shape, q.from(done), states.from(done), visible, count, page, upcoming);
   }
+}
+
+// Writes a page's int8 keys as floats, scaled, and with the rotated bias that they were stored
+// without.
+template <class Page>
+void restore_keys(const AttentionTask& task, const Page& page, int kv_head, int first_position) {
+  const int pairs = task.key_bias.pairs;
+  const float* bias = task.key_bias.values + kv_head * task.shape.head_dim;
+  const std::uint16_t* table = task.key_bias.rotations + std::ptrdiff_t{first_position} * pairs * 2;
+  const auto restore = [&](int dim, int at, Floats added) RC_INLINE_LAMBDA {
+    const int place = dim * kPageTokens + at;
+    store(task.widened + place, fma(read_kv(page.keys + place), load(page.key_scales + at), added));
+  };
+  for (int i = 0; i < pairs; ++i, table += 2 * kPageTokens) {
+    const Floats x = splat(bias[i]);
+    const Floats y = splat(bias[pairs + i]);
+    RC_UNROLL for (int at = 0; at < kPageTokens; at += kLanes) {
+      const Floats cosine = read_kv(table + at);
+      const Floats sine = read_kv(table + kPageTokens + at);
+      restore(i, at, fma(x, cosine, -y * sine));
+      restore(pairs + i, at, fma(y, cosine, x * sine));
+    }
+  }
+  for (int dim = 2 * pairs; dim < task.shape.head_dim; ++dim) {
+    RC_UNROLL for (int at = 0; at < kPageTokens; at += kLanes) restore(dim, at, Floats{});
+  }
+}
+
+template <class Element>
+void attend_page(const AttentionTask& task, const AttentionPlan::Visit& visit, int kv_head, Rows q,
+                 Rows states, const Element* keys, Prefetcher& upcoming) {
+  const HeadShape& shape = task.shape;
+  PageView<Element, Element> page{keys, keys + shape.head_dim * kPageTokens, nullptr, nullptr};
+  if constexpr (sizeof(Element) == 1) {
+    page.key_scales = reinterpret_cast<const float*>(page.values + shape.padded_dim * kPageTokens);
+    page.value_scales = page.key_scales + kPageTokens;
+    if (task.key_bias.pairs > 0) {
+      restore_keys(task, page, kv_head, visit.first_position);
+      const PageView<float, Element> restored{task.widened, page.values, nullptr,
+                                              page.value_scales};
+      attend_view(task, visit, q, states, restored, upcoming);
+      return;
+    }
+  }
+  attend_view(task, visit, q, states, page, upcoming);
 }
 
 // Copies one KV head's queries to `q`, scaled so that their scores come out in base 2, and resets
@@ -212,7 +265,7 @@ void attend_pages(const AttentionTask& task) {
       const int first = head * task_queries + (visit.begin - task.task->begin) * shape.group;
       upcoming.address =
           bits_as<std::uintptr_t>(head + 1 < task.kv_heads ? page + shape.bytes : next_page);
-      attend_page(task, visit, q.from(first), states.from(first),
+      attend_page(task, visit, head, q.from(first), states.from(first),
                   reinterpret_cast<const Element*>(page), upcoming);
     }
   }

@@ -1,7 +1,7 @@
-// These kernels multiply rows of activations by a PackedMatrix of weights. backend/cpu/kernels.h
+// These kernels multiply rows of activations by a PackedMatrix of floats. backend/cpu/kernels.h
 // describes how the matrix is divided into panels and blocks.
 //
-// Each output is computed as one "chain" of multiply-adds over the inputs, in order. With int8
+// Each output is computed as one "chain" of multiply-adds over the inputs, in order. With FP8
 // weights there is one chain for each group of inputs that shares a scale, and the groups are
 // scaled and added in order. Tiling only chooses which chains run side by side, so no result
 // depends on the number of rows.
@@ -51,15 +51,34 @@ struct F32Panel {
   }
 };
 
-struct Int8Panel {
+// Returns each E4M3 code's value divided by kFp8Shrinkage, by way of a float16 with the same bits.
+RC_INLINE Floats load_fp8(const std::byte* at) {
+  constexpr std::uint16_t kSignAndCode = 0xbf80;
+  return widen((load_int8_as_int16(at) << kFp8Shift) & kSignAndCode);
+}
+
+struct Fp8Panel {
   static constexpr bool kScaled = true;
   static constexpr std::size_t kStride = 2 * sizeof(Bytes);
   RC_INLINE static WeightPair read(const std::byte* at) {
-    return {load_int8(at), load_int8(at + sizeof(Bytes))};
+    return {load_fp8(at), load_fp8(at + sizeof(Bytes))};
   }
 };
 
 RC_INLINE Floats silu(Floats x) { return x / (1 + exp2(min(splat(126), x * -kLog2E))); }
+
+RC_INLINE WeightPair load_pair(const float* from) { return {load(from), load(from + kLanes)}; }
+
+RC_INLINE WeightPair bias_of(const PackedMatrix& matrix, int panel) {
+  return matrix.bias ? load_pair(matrix.bias + panel * 2 * kLanes) : WeightPair{};
+}
+
+// Turns the sums of a quantised panel into its outputs.
+RC_INLINE WeightPair apply_factors(const PackedMatrix& matrix, int panel, WeightPair sums) {
+  const WeightPair factors = load_pair(matrix.factors + panel * 2 * kLanes);
+  const WeightPair bias = bias_of(matrix, panel);
+  return {fma(sums.low, factors.low, bias.low), fma(sums.high, factors.high, bias.high)};
+}
 
 RC_INLINE float* outputs_of(const Matmul& product, int row, int panel) {
   const int width = product.epilogue == Epilogue::kSwiglu ? kLanes : 2 * kLanes;
@@ -75,6 +94,8 @@ RC_INLINE void write_outputs(const Matmul& product, int row, int panel, WeightPa
   if (product.epilogue == Epilogue::kAdd) {
     sums = {sums.low * product.multiplier + load(out),
             sums.high * product.multiplier + load(out + kLanes)};
+  } else if (product.epilogue == Epilogue::kGate) {
+    sums = {silu(load(out)) * sums.low, silu(load(out + kLanes)) * sums.high};
   }
   store(out, sums.low);
   store(out + kLanes, sums.high);
@@ -128,14 +149,15 @@ RC_INLINE void accumulate(Tile<kRows, kPanels>& tile, Operands<kPanels>& at, std
 }
 
 template <class Panel, int kRows, int kPanels>
-RC_INLINE void accumulate_scaled(Tile<kRows, kPanels>& tile, Operands<kPanels>& at, int inputs) {
-  for (int left = inputs; left > 0; left -= kScaleGroup) {
+RC_INLINE void accumulate_scaled(Tile<kRows, kPanels>& tile, Operands<kPanels>& at,
+                                 const PackedMatrix& matrix) {
+  for (int left = matrix.inputs; left > 0; left -= matrix.scale_inputs) {
     const std::byte* scales = at.weights;
-    at.weights += Bf16Panel::kStride;
+    at.weights += F16Panel::kStride;
     Tile<kRows, kPanels> group{};
-    accumulate<Panel>(group, at, min(left, kScaleGroup));
+    accumulate<Panel>(group, at, min(left, matrix.scale_inputs));
     tile.for_each([&](int r, int p, WeightPair& sums) RC_INLINE_LAMBDA {
-      const WeightPair scale = Bf16Panel::read(scales + p * at.panel_stride);
+      const WeightPair scale = F16Panel::read(scales + p * at.panel_stride);
       const WeightPair part = group.sums[r][p];
       sums = {fma(part.low, scale.low, sums.low), fma(part.high, scale.high, sums.high)};
     });
@@ -152,12 +174,6 @@ template <class Panel, int kRows, int kPanels>
   tile.for_each([&](int r, int p, WeightPair& /*sums*/) RC_INLINE_LAMBDA {
     __builtin_prefetch(outputs_of(product, first_row + r, first_panel + p * matrix.blocks), 1);
   });
-  if (matrix.bias) {
-    tile.for_each([&](int /*r*/, int p, WeightPair& sums) RC_INLINE_LAMBDA {
-      const float* bias = matrix.bias + (first_panel + p * matrix.blocks) * 2 * kLanes;
-      sums = {load(bias), load(bias + kLanes)};
-    });
-  }
   Operands<kPanels> at{product.in + first_row * product.in_stride,
                        product.in_stride,
                        matrix.data + first_panel * matrix.panel_bytes,
@@ -165,8 +181,15 @@ template <class Panel, int kRows, int kPanels>
                        {}};
   RC_UNROLL for (int p = 0; p < kPanels; ++p) at.prefetchers[p] = upcoming[p];
   if constexpr (Panel::kScaled) {
-    accumulate_scaled<Panel>(tile, at, matrix.inputs);
+    accumulate_scaled<Panel>(tile, at, matrix);
+    tile.for_each([&](int /*r*/, int p, WeightPair& sums) RC_INLINE_LAMBDA {
+      sums = apply_factors(matrix, first_panel + p * matrix.blocks,
+                           {sums.low * kFp8Shrinkage, sums.high * kFp8Shrinkage});
+    });
   } else {
+    tile.for_each([&](int /*r*/, int p, WeightPair& sums) RC_INLINE_LAMBDA {
+      sums = bias_of(matrix, first_panel + p * matrix.blocks);
+    });
     accumulate<Panel>(tile, at, matrix.inputs);
   }
   RC_UNROLL for (int p = 0; p < kPanels; ++p) upcoming[p] = at.prefetchers[p];

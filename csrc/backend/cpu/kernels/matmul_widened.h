@@ -22,8 +22,6 @@ RC_INLINE void store_pair(float* to, WeightPair pair) {
   store(to + kLanes, pair.high);
 }
 
-RC_INLINE WeightPair load_pair(const float* from) { return {load(from), load(from + kLanes)}; }
-
 // Widened reads one stretch of a block's weights from scratch memory, where they lie as
 // [input][kBlockOutputs] floats.
 struct Widened {
@@ -95,7 +93,7 @@ void multiply_block_widened(const Matmul& product, int block, float* scratch) {
     __builtin_prefetch(outputs_of(product, row, panel), 1);
     if (product.epilogue != Epilogue::kSwiglu)
       __builtin_prefetch(outputs_of(product, row, panel) + kLanes, 1);
-    store_pair(own, matrix.bias ? load_pair(matrix.bias + panel * 2 * kLanes) : WeightPair{});
+    store_pair(own, bias_of(matrix, panel));
   };
   const auto finish = [&](int row, int panel, const float* own) {
     write_outputs(product, row, panel, load_pair(own));
@@ -142,23 +140,6 @@ void multiply_16_bit_block(const Matmul& product, int block, [[maybe_unused]] fl
     }
   }
   multiply_block<Panel>(product, block);
-}
-
-void matmul_block(const Matmul& product, int block, float* scratch) {
-  switch (product.matrix.format) {
-    case WeightFormat::kBf16:
-      multiply_16_bit_block<Bf16Panel>(product, block, scratch);
-      break;
-    case WeightFormat::kF16:
-      multiply_16_bit_block<F16Panel>(product, block, scratch);
-      break;
-    case WeightFormat::kF32:
-      multiply_block<F32Panel>(product, block);
-      break;
-    case WeightFormat::kInt8:
-      multiply_block<Int8Panel>(product, block);
-      break;
-  }
 }
 
 }  // namespace

@@ -11,6 +11,15 @@
 #include <cstdint>
 #include <numbers>
 
+// These instruction sets add an integer dot product to another, and are otherwise the same.
+#if defined(RC_ISA_AVX512VNNI)
+#define RC_ISA_AVX512
+#elif defined(RC_ISA_AVXVNNI)
+#define RC_ISA_AVX2
+#elif defined(RC_ISA_NEONDOT)
+#define RC_ISA_NEON
+#endif
+
 #if defined(RC_ISA_AVX512) || defined(RC_ISA_AVX2)
 #include <immintrin.h>
 #elif defined(RC_ISA_NEON)
@@ -44,6 +53,16 @@ constexpr int kAccumulators = 24;
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 constexpr int kAccumulators = 8;
+#endif
+
+#if defined(RC_ISA_AVX512)
+constexpr const char* kArithmetic = "avx512";
+#elif defined(RC_ISA_AVX2)
+constexpr const char* kArithmetic = "avx2";
+#elif defined(RC_ISA_NEON)
+constexpr const char* kArithmetic = "neon";
+#else
+constexpr const char* kArithmetic = RC_ISA_NAME;
 #endif
 
 using Floats = float __attribute__((vector_size(kLanes * 4)));
@@ -97,6 +116,14 @@ RC_INLINE Floats load_int8(const void* from) {
   const auto wide = _mm512_maskz_cvtepi8_epi32(kAllLanes, load<__m128i>(from));
   return __builtin_convertvector(bits_as<Ints>(wide), Floats);
 }
+RC_INLINE Halves load_int8_as_int16(const void* from) {
+  return bits_as<Halves>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+}
+RC_INLINE Floats to_floats(Halves numbers) {
+  const auto wide = _mm512_maskz_cvtepu16_epi32(kAllLanes, bits_as<__m256i>(numbers));
+  return __builtin_convertvector(bits_as<Ints>(wide), Floats);
+}
+RC_INLINE Bytes low_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 RC_INLINE Halves narrow(Floats values) {
   return bits_as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -110,6 +137,17 @@ RC_INLINE Floats widen(Halves halves) { return _mm256_cvtph_ps(bits_as<__m128i>(
 RC_INLINE Floats load_int8(const void* from) {
   return _mm256_cvtepi32_ps(
       _mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
+RC_INLINE Halves load_int8_as_int16(const void* from) {
+  return bits_as<Halves>(_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
+RC_INLINE Floats to_floats(Halves numbers) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(bits_as<__m128i>(numbers)));
+}
+RC_INLINE Bytes low_bytes(Words words) {
+  const auto packed =
+      bits_as<Words>(_mm256_shuffle_epi8(bits_as<__m256i>(words), _mm256_set1_epi32(0x0c080400)));
+  return bits_as<Bytes>(packed[0] | std::uint64_t{packed[4]} << 32);
 }
 RC_INLINE Halves narrow(Floats values) {
   return bits_as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
@@ -158,6 +196,16 @@ RC_INLINE Halves narrow(Floats values) {
 
 #endif
 
+#if !defined(RC_ISA_AVX512) && !defined(RC_ISA_AVX2)
+RC_INLINE Halves load_int8_as_int16(const void* from) {
+  return __builtin_convertvector(load<Bytes>(from), Halves);
+}
+RC_INLINE Floats to_floats(Halves numbers) {
+  return __builtin_convertvector(__builtin_convertvector(numbers, Ints), Floats);
+}
+RC_INLINE Bytes low_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
+#endif
+
 // As in max(), a NaN in the second operand is returned.
 RC_INLINE Floats min(Floats a, Floats b) { return -max(-a, -b); }
 RC_INLINE constexpr int min(int a, int b) { return a < b ? a : b; }
@@ -194,6 +242,11 @@ RC_INLINE Floats exp2(Floats x) {
 }
 
 constexpr int kCacheLine = 64;
+
+// Prefetches the line that is `bytes` after `at`, which may be past the end of any buffer.
+RC_INLINE void prefetch_beyond(const void* at, std::size_t bytes) {
+  __builtin_prefetch(bits_as<const void*>(bits_as<std::uintptr_t>(at) + bytes));
+}
 
 // A Prefetcher spreads the prefetching of the next data evenly over the iterations of an inner
 // loop, so that memory traffic overlaps with arithmetic. Its address is only ever prefetched, so it

@@ -21,8 +21,10 @@ constexpr int kFoldThreads = 128;
 
 // A Format has the sizes for one head dimension and KV type. Shared memory holds kStages pages,
 // which are in the pool's layout but swizzled, followed by the task's visits.
-template <int kPaddedDim, KvFormat kFormat>
+template <int kPaddedDim, KvFormat kFormat, bool kRotatedBias = false>
 struct Format {
+  // If this is set, the keys are stored without a bias that has to be added back.
+  static constexpr bool kAddsBias = kRotatedBias;
   static constexpr int kDim = kPaddedDim;
   static constexpr bool kInt8 = kFormat == KvFormat::kInt8;
   static constexpr int kRowChunks = position_bytes(kDim, kFormat) / kChunkBytes;
@@ -90,11 +92,16 @@ class Softmax {
         q_[tile / 2][tile % 2 * 2 + r] = load<Word>(q + 8 * tile + column());
       }
     }
+    if constexpr (F::kAddsBias) {
+      multiply_bias(job.key_bias, kv_head);
+      scale_ *= 127 * static_cast<float>(job.key_bias.peak);
+    }
   }
 
-  RC_DEVICE void visit(const Visit& visit, const std::byte* stage) {
+  RC_DEVICE void visit(const Visit& visit, const std::byte* stage, const KeyBias& bias) {
     float scores[kPageTiles][4] = {};
     multiply_keys(stage, scores);
+    if constexpr (F::kAddsBias) add_bias(bias, visit.first_position, stage, scores);
     Word weights[kPageTiles / 2][4];
     RC_UNROLL for (int r = 0; r < 2; ++r) {
       const bool sees_page = query_[r] >= visit.begin && query_[r] < visit.end;
@@ -137,6 +144,44 @@ class Softmax {
     }
   }
 
+  // A query's product with a rotated bias is a sum of cosines and sines. This finds their
+  // coefficients, divided by the bias's peak so that they fit float16.
+  RC_DEVICE void multiply_bias(const KeyBias& bias, int kv_head) {
+    constexpr int kHalfway = F::kDim / 32;
+    const auto inverse = 1 / static_cast<float>(bias.peak);
+    RC_UNROLL for (int i = 0; i < 4 * kHalfway; ++i) {
+      const float* x = bias.values + kv_head * F::kDim + i / 2 * 8 + column();
+      const float* y = x + F::kDim / 2;
+      const Word qx = q_[i / 4][i % 4];
+      const Word qy = q_[kHalfway + i / 4][i % 4];
+      bias_terms_[i / 4][i % 4] =
+          pack_halves((low_half(qx) * x[0] + low_half(qy) * y[0]) * inverse,
+                      (high_half(qx) * x[1] + high_half(qy) * y[1]) * inverse);
+      bias_terms_[kHalfway + i / 4][i % 4] =
+          pack_halves((low_half(qy) * x[0] - low_half(qx) * y[0]) * inverse,
+                      (high_half(qy) * x[1] - high_half(qx) * y[1]) * inverse);
+    }
+  }
+
+  // Applies the keys' scales to the scores, and adds the bias's share. The results are in units of
+  // the bias's peak.
+  RC_DEVICE void add_bias(const KeyBias& bias, int first_position, const std::byte* stage,
+                          float (&scores)[kPageTiles][4]) const {
+    const Half* table =
+        bias.rotations + rotation_place(F::kDim, first_position, 0) + 8 * lane_index();
+    const auto* int8_peaks = reinterpret_cast<const float*>(stage + F::kPeaksAt);
+    const float unit = fast_reciprocal(127 * static_cast<float>(bias.peak));
+    RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
+      RC_UNROLL for (int i = 0; i < 4; ++i) scores[tile][i] *=
+          int8_peaks[8 * tile + column() + i % 2] * unit;
+      RC_UNROLL for (int slice = 0; slice < F::kDim / 32; ++slice) {
+        const auto rotations = load<Chunk>(table + rotation_place(F::kDim, 8 * tile, 32 * slice));
+        mma(scores[tile], bias_terms_[2 * slice], rotations.words[0], rotations.words[1]);
+        mma(scores[tile], bias_terms_[2 * slice + 1], rotations.words[2], rotations.words[3]);
+      }
+    }
+  }
+
   // Turns the scores of this lane's query r into softmax weights, and rescales its state to the new
   // maximum. The page's positions after `last` are masked.
   RC_DEVICE void weigh(int r, int last, const std::byte* stage, float (&scores)[kPageTiles][4],
@@ -147,7 +192,7 @@ class Softmax {
     float peak = peak_[r];
     RC_UNROLL for (int i = 0; i < 2 * kPageTiles; ++i) {
       own[i] = scores[i / 2][2 * r + i % 2] * scale_;
-      if constexpr (F::kInt8) own[i] *= int8_peaks[position_of(i)];
+      if constexpr (F::kInt8 && !F::kAddsBias) own[i] *= int8_peaks[position_of(i)];
       if (position_of(i) > last) own[i] = -kInfinity;
       peak = fmaxf(peak, own[i]);
     }
@@ -189,6 +234,7 @@ class Softmax {
   int query_[2];
   int position_[2];
   Word q_[F::kDim / 16][4];
+  Word bias_terms_[F::kAddsBias ? F::kDim / 16 : 1][4];
   // These are the two queries' largest scores so far.
   float peak_[2] = {-kInfinity, -kInfinity};
   // These sums of softmax weights cover only this lane's columns. write() adds up the four lanes of
@@ -202,7 +248,8 @@ class Softmax {
 constexpr int tiles_in_task(const Heads& heads) { return ceil_div(heads.group(), +kTileQueries); }
 
 template <class F>
-__global__ void __launch_bounds__(kThreads, 3) attention_kernel(const Attend job) {
+__global__ void __launch_bounds__(kThreads, F::kAddsBias ? 2 : 3)
+    attention_kernel(const Attend job) {
   const int group = job.heads.group();
   const int tiles = tiles_in_task(job.heads);
   const int kv_head = block_index() / tiles % job.heads.kv;
@@ -228,7 +275,7 @@ __global__ void __launch_bounds__(kThreads, 3) attention_kernel(const Attend job
       [&](int item, int stage) {
         const Visit visit = visits[item];
         if (warp_begin >= visit.end || warp_last < visit.begin) return;
-        softmax.visit(visit, stage_at(stage));
+        softmax.visit(visit, stage_at(stage), job.key_bias);
       });
   if (warp_begin < task.end) softmax.write(job, task, kv_head, first);
 }
@@ -306,6 +353,10 @@ __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const FoldSpans job)
 }  // namespace
 
 Launch launch_of(const Attend& job) {
+  if (job.key_bias.rotations) {
+    return job.pages.padded_dim == 64 ? launch_format<Format<64, KvFormat::kInt8, true>>(job)
+                                      : launch_format<Format<128, KvFormat::kInt8, true>>(job);
+  }
   const bool int8 = job.pages.format == KvFormat::kInt8;
   if (job.pages.padded_dim == 64) {
     return int8 ? launch_format<Format<64, KvFormat::kInt8>>(job)

@@ -23,16 +23,11 @@ struct Head {
     return head;
   }
 
-  // Splits the head into two halves, so that one lane holds both dimensions that RoPE mixes. The
-  // first `rotated` pairs are RoPE's, and any other dimensions pair with their neighbours. Queries
-  // and keys are stored in this order, which does not change their products.
   RC_DEVICE static Head paired(const float* from, int dim, int rotated) {
     Head head;
     RC_UNROLL for (int i = 0; i < kElements; ++i) {
-      const int pair = place(i % (kElements / 2));
-      const int half = i / (kElements / 2);
-      const int at = pair < rotated ? half * rotated + pair : 2 * pair + half;
-      head.elements[i] = pair < dim / 2 ? from[at] : 0;
+      const int at = paired_dim(kDim, dim, rotated, place(i));
+      head.elements[i] = at < 0 ? 0 : from[at];
     }
     return head;
   }
@@ -65,6 +60,19 @@ struct Head {
       const float y = elements[kElements / 2 + i] * job.magnitude;
       elements[i] = x * cosine - y * sine;
       elements[kElements / 2 + i] = y * cosine + x * sine;
+    }
+  }
+
+  RC_DEVICE void subtract_bias(const RopeAndKv& job, int kv_head, int position) {
+    const float* bias = job.key_bias.values + kv_head * kDim;
+    const Half* table = job.key_bias.rotations;
+    RC_UNROLL for (int i = 0; i < kElements / 2; ++i) {
+      const bool rotates = table && place(i) < job.rotated_pairs;
+      const int other = kDim / 2 + place(i);
+      const float cosine = rotates ? low_half(table[rotation_place(kDim, position, place(i))]) : 1;
+      const float sine = rotates ? low_half(table[rotation_place(kDim, position, other)]) : 0;
+      elements[i] -= bias[place(i)] * cosine - bias[other] * sine;
+      elements[kElements / 2 + i] -= bias[other] * cosine + bias[place(i)] * sine;
     }
   }
 
@@ -135,6 +143,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
     values.store_halves(job.queries + (std::ptrdiff_t{row} * heads.queries + head) * kDim);
     return;
   }
+  if (job.key_bias.values) values.subtract_bias(job, head - heads.queries, where.position);
   const auto value = Head<kDim>::padded(source + heads.kv * heads.dim, heads.dim);
   for (int i = where.first_slot; i < where.end_slot; ++i) {
     store_kv(values, value, job.pages.format, where.position % kPageTokens,

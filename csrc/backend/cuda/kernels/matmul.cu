@@ -1,6 +1,6 @@
 // Each output is one chain of mma over the inputs, in order, with the weights as operand A. Shapes
 // only choose which chains run side by side, so no result depends on the number of rows.
-#include "backend/cuda/kernels/common.h"
+#include "backend/cuda/kernels/weights.h"
 
 namespace reasoning_core::cuda {
 namespace {
@@ -23,8 +23,8 @@ struct Shape {
 
   // A stage is the rows' inputs, swizzled, and then [panel][group] of weights. Rounding keeps the
   // next stage's rows at the start of the banks.
-  static constexpr int stage_bytes(WeightFormat format) {
-    return round_up(kInputBytes + kBlockPanels * kGroups * group_bytes(format), 128);
+  static constexpr int stage_bytes(int bytes_in_group) {
+    return round_up(kInputBytes + kBlockPanels * kGroups * bytes_in_group, 128);
   }
   static constexpr int blocks(const Matmul& product) {
     return ceil_div(product.rows, kBlockRows) * (product.matrix.panels / kBlockPanels);
@@ -38,11 +38,11 @@ using SomeRows = Shape<2, 4, 2, 5>;
 using ManyRows = Shape<4, 8, 2, 3>;  // 96 KiB, which is all that sm_86 and sm_89 allow a block.
 
 // A loader does this thread's share of bringing in a block's operands, stage after stage.
-template <class S, WeightFormat kFormat>
+template <class S, class F>
 class Loader {
  public:
   RC_DEVICE Loader(const Matmul& product, int first_row, int first_panel)
-      : panel_bytes_(product.matrix.groups * group_bytes(kFormat)),
+      : panel_bytes_(product.matrix.groups() * F::kGroupBytes),
         pass_stride_(kPassRows * static_cast<int>(product.in.stride)),
         rows_left_(product.rows - first_row - row()),
         weights_(product.matrix.data + std::ptrdiff_t{first_panel} * panel_bytes_ +
@@ -72,7 +72,7 @@ class Loader {
   // A pass is one chunk from each thread.
   static constexpr int kPassBytes = kThreads * kChunkBytes;
   static constexpr int kPassRows = kThreads / S::kRowChunks;
-  static constexpr int kPanelShare = S::kGroups * group_bytes(kFormat);  // Bytes in a stage.
+  static constexpr int kPanelShare = S::kGroups * F::kGroupBytes;  // Bytes in a stage.
 
   RC_DEVICE static int row() { return thread_index() / S::kRowChunks; }
   RC_DEVICE static int chunk() { return thread_index() % S::kRowChunks; }
@@ -84,25 +84,7 @@ class Loader {
   const Half* inputs_;
 };
 
-template <WeightFormat kFormat>
-RC_DEVICE void load_weights(const std::byte* group, Word (&operands)[2][4]) {
-  if constexpr (kFormat == WeightFormat::kInt8) {
-    const auto bytes = load<Chunk>(group + lane_index() * kChunkBytes);
-    const auto scales = load<Word>(group + kGroupWeights + lane_index() / 4 * sizeof(Word));
-    RC_UNROLL for (int i = 0; i < 4; ++i) {
-      Word* pair = &operands[i / 2][i % 2 * 2];
-      pair[0] = multiply_halves(widen_even_bytes(bytes.words[i]), (scales & 0xffffU) * 0x10001U);
-      pair[1] = multiply_halves(widen_odd_bytes(bytes.words[i]), (scales >> 16) * 0x10001U);
-    }
-  } else {
-    RC_UNROLL for (int step = 0; step < 2; ++step) {
-      const auto halves = load<Chunk>(group + (step * kWarpLanes + lane_index()) * kChunkBytes);
-      RC_UNROLL for (int i = 0; i < 4; ++i) operands[step][i] = halves.words[i];
-    }
-  }
-}
-
-template <class S, WeightFormat kFormat>
+template <class S, class F>
 RC_DEVICE void multiply_stage(const std::byte* stage, int warp_row, int warp_panel,
                               float (&sums)[S::kPanels][S::kTiles][4]) {
   RC_UNROLL for (int group = 0; group < S::kGroups; ++group) {
@@ -113,7 +95,7 @@ RC_DEVICE void multiply_stage(const std::byte* stage, int warp_row, int warp_pan
     RC_UNROLL for (int panel = 0; panel < S::kPanels; ++panel) {
       const int place = (warp_panel + panel) * S::kGroups + group;
       Word weights[2][4];
-      load_weights<kFormat>(stage + S::kInputBytes + place * group_bytes(kFormat), weights);
+      load_weights<F>(stage + S::kInputBytes + place * F::kGroupBytes, weights);
       RC_UNROLL for (int step = 0; step < 2; ++step) {
         RC_UNROLL for (int tile = 0; tile < S::kTiles; ++tile) {
           mma(sums[panel][tile], weights[step], inputs[tile][2 * step], inputs[tile][2 * step + 1]);
@@ -133,11 +115,14 @@ RC_DEVICE void for_each_row(const Matmul& product, int first_row, int output,
   const float* bias = product.matrix.bias;
   const float low = bias ? bias[output] : 0;
   const float high = bias ? bias[output + 8] : 0;
+  const float* factors = product.matrix.factors;
+  const float low_scale = product.in_scale * (factors ? factors[output] : 1);
+  const float high_scale = product.in_scale * (factors ? factors[output + 8] : 1);
   RC_UNROLL for (int i = 0; i < 2 * kTiles; ++i) {
     const int row = first_row + i / 2 * kTileRows + lane_index() % 4 * 2 + i % 2;
     if (row >= product.rows) continue;
-    write(row, fmaf(sums[i / 2][i % 2], product.in_scale, low),
-          fmaf(sums[i / 2][2 + i % 2], product.in_scale, high));
+    write(row, fmaf(sums[i / 2][i % 2], low_scale, low),
+          fmaf(sums[i / 2][2 + i % 2], high_scale, high));
   }
 }
 
@@ -158,6 +143,15 @@ RC_DEVICE void write_panel(const Matmul& product, int first_row, int panel,
       if (output < outputs) add_in_memory(product.out[row] + output, low * multiplier);
       if (output + 8 < outputs) add_in_memory(product.out[row] + output + 8, high * multiplier);
     });
+  } else if (product.epilogue != Epilogue::kStore) {
+    const auto update = [&](Half& hidden, float sum) {
+      hidden = to_half(product.epilogue == Epilogue::kSilu ? silu(sum) * (1 / kSwigluHeadroom)
+                                                           : low_half(hidden) * sum);
+    };
+    for_each_row(product, first_row, output, sums, [&](int row, float low, float high) {
+      if (output < outputs) update(product.hidden[row][output], low);
+      if (output + 8 < outputs) update(product.hidden[row][output + 8], high);
+    });
   } else {
     for_each_row(product, first_row, output, sums, [&](int row, float low, float high) {
       if (output < outputs) product.out[row][output] = low;
@@ -166,7 +160,7 @@ RC_DEVICE void write_panel(const Matmul& product, int first_row, int panel,
   }
 }
 
-template <class S, WeightFormat kFormat>
+template <class S, class F>
 __global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul product) {
   // Neighbouring blocks share their weights, which then come from memory once.
   const int row_blocks = ceil_div(product.rows, int{S::kBlockRows});
@@ -174,16 +168,18 @@ __global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul produc
   const int first_panel = block_index() / row_blocks * S::kBlockPanels;
   const int warp_row = warp_index() / 2 * S::kTiles * kTileRows;
   const int warp_panel = warp_index() % 2 * S::kPanels;
-  const auto stage_at = [](int stage) { return shared_memory() + stage * S::stage_bytes(kFormat); };
+  const auto stage_at = [](int stage) {
+    return shared_memory() + stage * S::stage_bytes(F::kGroupBytes);
+  };
 
-  Loader<S, kFormat> loader(product, first_row, first_panel);
+  Loader<S, F> loader(product, first_row, first_panel);
   float sums[S::kPanels][S::kTiles][4] = {};
   pipeline<S::kStages>(
-      product.matrix.groups / S::kGroups,
+      product.matrix.groups() / S::kGroups,
       [&](int /*item*/, int stage) { loader.load_next(stage_at(stage)); },
       [&](int /*item*/, int stage) {
         if (first_row + warp_row >= product.rows) return;
-        multiply_stage<S, kFormat>(stage_at(stage), warp_row, warp_panel, sums);
+        multiply_stage<S, F>(stage_at(stage), warp_row, warp_panel, sums);
       });
 
   RC_UNROLL for (int panel = 0; panel < S::kPanels; ++panel) {
@@ -193,10 +189,10 @@ __global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul produc
 
 template <class S>
 Launch launch_shape(const Matmul& product) {
-  const WeightFormat format = product.matrix.format;
-  return {handle_of(format == WeightFormat::kInt8 ? matmul_kernel<S, WeightFormat::kInt8>
-                                                  : matmul_kernel<S, WeightFormat::kF16>),
-          S::blocks(product), kThreads, S::kStages * S::stage_bytes(format), product};
+  return with_gpu_format(product.matrix.format, [&]<class F>(F /*format*/) {
+    return Launch(handle_of(matmul_kernel<S, F>), S::blocks(product), kThreads,
+                  S::kStages * S::stage_bytes(F::kGroupBytes), product);
+  });
 }
 
 }  // namespace

@@ -1,27 +1,38 @@
 // Kernels with a block for each row.
-#include "backend/cuda/kernels/common.h"
+#include "backend/cuda/kernels/weights.h"
 
 namespace reasoning_core::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
-RC_DEVICE float read_weight(const PackedMatrix& matrix, int output, int input) {
-  const std::ptrdiff_t index =
-      std::ptrdiff_t{output / kPanelOutputs} * matrix.groups + input / kGroupInputs;
-  const std::byte* group = matrix.data + index * group_bytes(matrix.format);
-  const int place = weight_place(matrix.format, output % kPanelOutputs, input % kGroupInputs);
-  if (matrix.format == WeightFormat::kF16) return low_half(load<Half>(group + 2 * place));
-  const auto scale = load<Half>(group + kGroupWeights + 2 * scale_place(output % kPanelOutputs));
-  return low_half(scale) * static_cast<float>(static_cast<int>(group[place]) - kInt8Bias);
+// Each warp widens whole groups of the token's panel, and the lanes that hold its output keep that.
+template <class F>
+__global__ void __launch_bounds__(kThreads) embed_kernel(const Embed job) {
+  const PackedMatrix& table = job.table;
+  const Token token = job.rows[block_index()].token;
+  if (lane_index() / 4 != token % 8) return;
+  const std::byte* panel =
+      table.data + std::ptrdiff_t{token / kPanelOutputs} * table.groups() * F::kGroupBytes;
+  const float factor =
+      (table.factors ? table.factors[token] : 1) * static_cast<float>(job.multiplier);
+  for (int group = warp_index(); group < table.groups(); group += kThreads / kWarpLanes) {
+    Word operands[2][4];
+    load_weights<F>(panel + group * F::kGroupBytes, operands);
+    RC_UNROLL for (int i = 0; i < 8; ++i) {
+      const Word* pairs = &operands[i / 4][i / 2 % 2 * 2];
+      const Word pair = token % kPanelOutputs < 8 ? pairs[0] : pairs[1];
+      const int input = group * kGroupInputs + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+      if (input >= table.inputs) continue;
+      job.out[block_index()][table.order ? table.order[input] : input] =
+          (i % 2 == 0 ? low_half(pair) : high_half(pair)) * factor;
+    }
+  }
 }
 
-__global__ void __launch_bounds__(kThreads) embed_kernel(const Embed job) {
-  const Token token = job.rows[block_index()].token;
-  for (int i = thread_index(); i < job.size; i += kThreads) {
-    job.out[block_index()][i] =
-        read_weight(job.table, token, i) * static_cast<float>(job.multiplier);
-  }
+__global__ void __launch_bounds__(kThreads) gather_columns_kernel(const GatherColumns job) {
+  for (int i = thread_index(); i < round_up(job.size, int{kMatrixPadding}); i += kThreads)
+    job.to[block_index()][i] = i < job.size ? job.from[block_index()][job.order[i]] : 0;
 }
 
 // Normalises a row, applies the weights and rounds to f16.
@@ -58,7 +69,13 @@ __global__ void __launch_bounds__(kThreads) move_rows_kernel(const MoveRows<Elem
 }  // namespace
 
 Launch launch_of(const Embed& job) {
-  return {handle_of(embed_kernel), job.row_count, kThreads, 0, job};
+  return with_gpu_format(job.table.format, [&]<class F>(F /*format*/) {
+    return Launch(handle_of(embed_kernel<F>), static_cast<int>(job.row_count), kThreads, 0, job);
+  });
+}
+
+Launch launch_of(const GatherColumns& job) {
+  return {handle_of(gather_columns_kernel), job.rows, kThreads, 0, job};
 }
 
 Launch launch_of(const RmsNorm& job) {

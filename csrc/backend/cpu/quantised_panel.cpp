@@ -1,0 +1,105 @@
+#include "backend/cpu/quantised_panel.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/numeric.h"
+
+namespace reasoning_core::cpu {
+
+QuantisedPanel::QuantisedPanel(WeightFormat format, int inputs, int scale_inputs, int lanes)
+    : format_(format),
+      inputs_(inputs),
+      scale_inputs_(scale_inputs),
+      lanes_(lanes),
+      bits_(code_bits(format.codes)),
+      group_inputs_(std::min(scale_inputs, kScaleGroup)) {}
+
+std::size_t QuantisedPanel::output_bytes() const {
+  return std::size_t{1} * round_up(inputs_, group_inputs_) * bits_ / 8 +
+         ceil_div(inputs_, scale_inputs_) * scale_bytes(format_.scales);
+}
+
+template <class OnScale, class OnCodes>
+void QuantisedPanel::walk(const OnScale& on_scale, const OnCodes& on_codes) const {
+  std::size_t at = 0;
+  for (int input = 0, scale = 0; input < inputs_; input += group_inputs_) {
+    if (input == scale * scale_inputs_) {
+      on_scale(scale++, at);
+      at += 2 * lanes_ * scale_bytes(format_.scales);
+    }
+    on_codes(input, at);
+    at += 2 * lanes_ * group_inputs_ * bits_ / 8;
+  }
+}
+
+std::size_t QuantisedPanel::word_offset(int column, int word) const {
+  const int words = group_inputs_ * bits_ / 32;
+  return 4 * (column < lanes_ ? word * lanes_ + column : (words + word - 1) * lanes_ + column);
+}
+
+void QuantisedPanel::write_codes(const std::uint8_t* codes, int column, std::byte* group) const {
+  if (format_.codes == Codes::kFp8) {
+    for (int i = 0; i < group_inputs_; ++i) group[i * 2 * lanes_ + column] = std::byte{codes[i]};
+    return;
+  }
+  const int high_bits = bits_ - 4;
+  const std::uint32_t high_mask = ((1U << high_bits) - 1) * 0x01010101U;
+  std::array<std::uint32_t, kScaleGroup / 4> words{};
+  for (int step = 0; step < group_inputs_ / 4; ++step) {
+    std::uint32_t four = 0;
+    std::memcpy(&four, codes + 4 * step, sizeof four);
+    if (bits_ == 8) {
+      words[step] = four;
+      continue;
+    }
+    words[step / 2] |= (four & 0x0f0f0f0fU) << (step % 2 * 4);
+    words[4 + step * high_bits / 8] |= (four >> 4 & high_mask) << (step * high_bits % 8);
+  }
+  for (int word = 0; word < group_inputs_ * bits_ / 32; ++word)
+    std::memcpy(group + word_offset(column, word), &words[word], sizeof words[word]);
+}
+
+std::uint8_t QuantisedPanel::read_code(const std::byte* group, int column, int input) const {
+  if (format_.codes == Codes::kFp8)
+    return static_cast<std::uint8_t>(group[input * 2 * lanes_ + column]);
+  const auto byte = [&](int word) {
+    return static_cast<int>(group[word_offset(column, word) + input % 4]);
+  };
+  const int step = input / 4;
+  if (bits_ == 8) return byte(step);
+  const int low = byte(step / 2) >> (step % 2 * 4) & 15;
+  const int high_bits = bits_ - 4;
+  if (high_bits == 0) return low;
+  return low | (byte(4 + step * high_bits / 8) >> (step * high_bits % 8) & ((1 << high_bits) - 1))
+                   << 4;
+}
+
+void QuantisedPanel::write(const EncodedOutput& output, int column, std::byte* panel) const {
+  const int size = std::min(2, scale_bytes(format_.scales));
+  walk(
+      [&](int index, std::size_t at) {
+        std::memcpy(panel + at + column * size, &output.scales[index], size);
+        if (!output.zeros.empty()) panel[at + 4 * lanes_ + column] = std::byte{output.zeros[index]};
+      },
+      [&](int first, std::size_t at) { write_codes(&output.codes[first], column, panel + at); });
+}
+
+void QuantisedPanel::read(const std::byte* panel, int column, float* weights) const {
+  const int size = std::min(2, scale_bytes(format_.scales));
+  std::uint16_t scale = 0;
+  std::uint8_t zero = 0;
+  walk(
+      [&](int /*index*/, std::size_t at) {
+        std::memcpy(&scale, panel + at + column * size, size);
+        if (format_.scales == Scales::kF16AndZero)
+          zero = static_cast<std::uint8_t>(panel[at + 4 * lanes_ + column]);
+      },
+      [&](int first, std::size_t at) {
+        for (int i = 0; i < std::min(group_inputs_, inputs_ - first); ++i)
+          weights[first + i] = decode(format_, read_code(panel + at, column, i), scale, zero);
+      });
+}
+
+}  // namespace reasoning_core::cpu

@@ -1,0 +1,76 @@
+#include "backend/sensitivity.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace reasoning_core {
+namespace {
+
+// This counts codes and scales. The rest of 5 bits is for the outputs' factors and for padding.
+constexpr double kAverageBits = 4.88;
+// The first layers' down projections write the few huge activations that attention rests on.
+constexpr int kFirstLayers = 3;
+constexpr double kHarmOfFirstDown = 2;
+// One more bit halves the rounding error, and so removes three quarters of the harm.
+constexpr double kHarmLeftByBit = 0.25;
+
+// Returns the harm that 4 bits do to a matrix. The numbers are the KL divergences, in thousandths,
+// that each role caused alone in SmolLM3-3B; docs/quantisation.md has the method. Gates and up
+// projections do the least for their size, and must agree in order to share a product.
+double harm_of(const ModelMatrix& matrix, int layers) {
+  switch (matrix.role) {
+    case MatrixRole::kHead:
+      return 20;
+    case MatrixRole::kValue:
+      return 3.7 / layers;
+    case MatrixRole::kOutput:
+      return 2.4 / layers;
+    case MatrixRole::kQuery:
+      return 0.95 / layers;
+    case MatrixRole::kKey:
+      return 0.7 / layers;
+    case MatrixRole::kDown:
+      return 5.0 / layers + (matrix.layer < kFirstLayers ? kHarmOfFirstDown : 0);
+    default:
+      return 0;
+  }
+}
+
+double size_of(const Linear& matrix) { return 1.0 * matrix.weight.rows * matrix.weight.columns; }
+
+double bits_of(const Encoding& encoding) {
+  const int scale_bits = 8 * scale_bytes(encoding.format.scales);
+  return code_bits(encoding.format.codes) + 1.0 * scale_bits / std::max(1, encoding.scale_inputs);
+}
+
+// An upgrade gives one matrix one more bit.
+struct Upgrade {
+  const Linear* matrix;
+  WeightFormat from, to;
+  double gain_for_bit;
+};
+
+}  // namespace
+
+void widen_sensitive(std::span<const ModelMatrix> matrices,
+                     std::map<const Linear*, Encoding>& encodings) {
+  const int layers = std::ranges::max(matrices, {}, &ModelMatrix::layer).layer + 1;
+  double spare_bits = 0;
+  std::vector<Upgrade> upgrades;
+  for (const ModelMatrix& matrix : matrices) {
+    spare_bits += size_of(*matrix.linear) * (kAverageBits - bits_of(encodings.at(matrix.linear)));
+    const double gain = harm_of(matrix, layers) / size_of(*matrix.linear);
+    if (gain == 0) continue;
+    upgrades.push_back({matrix.linear, kInt4Format, kInt5Format, gain});
+    upgrades.push_back({matrix.linear, kInt5Format, kInt6Format, gain * kHarmLeftByBit});
+  }
+  std::ranges::stable_sort(upgrades, std::greater(), &Upgrade::gain_for_bit);
+  for (const Upgrade& upgrade : upgrades) {
+    WeightFormat& format = encodings.at(upgrade.matrix).format;
+    if (format != upgrade.from || size_of(*upgrade.matrix) > spare_bits) continue;
+    format = upgrade.to;
+    spare_bits -= size_of(*upgrade.matrix);
+  }
+}
+
+}  // namespace reasoning_core

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "model/spec.h"
+#include "model/tensor.h"
+
+namespace reasoning_core {
+
+// Opens the tensors of the checkpoint in `folder`. If the spec says that it is quantised, each
+// quantised matrix appears as one tensor, under the name that it would have in floats.
+std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& folder,
+                                           const ModelSpec& spec);
+
+}  // namespace reasoning_core
