@@ -48,50 +48,63 @@ struct Rows {
   std::ptrdiff_t stride;
 
   RC_INLINE float* operator[](std::ptrdiff_t row) const { return data + row * stride; }
-  RC_INLINE Rows from(std::ptrdiff_t row, int column = 0) const {
-    return {(*this)[row] + column, stride};
-  }
+  RC_INLINE Rows from(std::ptrdiff_t row) const { return {(*this)[row], stride}; }
 };
 
-// Computes c[query][kPageTokens] = a[query][depth] * b[depth][kPageTokens] for kQueries queries. If
-// kAdd is true, the product is added to c instead.
+struct Extent {
+  int depth, width;
+};
+
+// Computes c[query][width] = a[query][depth] * b for kQueries queries. If kAdd is true, the product
+// is added to c instead. b is [width / kPageTokens][kPageTokens or depth][kPageTokens], and depth
+// is at least 1.
 template <int kQueries, bool kAdd, class Element>
-[[gnu::noinline]] void multiply_page_tile(Rows a, Rows c, const Element* b, int depth,
+[[gnu::noinline]] void multiply_page_tile(Rows a, Rows c, const Element* b, Extent extent,
                                           Prefetcher& upcoming) {
-  for (int column = 0; column < kPageTokens; column += kTileVectors * kLanes) {
+  Prefetcher prefetcher = upcoming;
+  for (int column = 0; column < extent.width; column += kTileVectors * kLanes) {
     Floats sums[kQueries][kTileVectors];
     RC_UNROLL for (int q = 0; q < kQueries; ++q) {
       RC_UNROLL for (int v = 0; v < kTileVectors; ++v) {
         sums[q][v] = kAdd ? load(c[q] + column + v * kLanes) : Floats{};
+        settle(sums[q][v]);
       }
     }
-    Prefetcher prefetcher = upcoming;
-#pragma GCC unroll 2
-    for (std::ptrdiff_t k = 0; k < depth; ++k) {
+    const int within = column % kPageTokens;
+    const Element* from = b + (column - within) * kPageTokens + within;
+    std::ptrdiff_t k = 0;
+    do {
       prefetcher.step();
       RC_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Floats widened = read_kv(b + k * kPageTokens + column + v * kLanes);
+        const Floats widened = read_kv(from + v * kLanes);
         RC_UNROLL for (int q = 0; q < kQueries; ++q) {
           sums[q][v] = fma(splat(a[q][k]), widened, sums[q][v]);
         }
       }
-    }
-    upcoming.address = prefetcher.address;
+      from += kPageTokens;
+    } while (++k < extent.depth);
     RC_UNROLL for (int q = 0; q < kQueries; ++q) {
       RC_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        settle(sums[q][v]);
         store(c[q] + column + v * kLanes, sums[q][v]);
       }
     }
   }
+  upcoming.address = prefetcher.address;
 }
 
+// The queries are shared out evenly, since a tile of one query waits for its own sums.
 template <bool kAdd, class Element>
-RC_INLINE void multiply_page(Rows a, Rows c, int queries, const Element* b, int depth,
+RC_INLINE void multiply_page(Rows a, Rows c, int queries, const Element* b, Extent extent,
                              Prefetcher& upcoming) {
-  for (int first = 0; first < queries; first += kTileQueries) {
-    with_constant<kTileQueries>(queries - first, [&](auto count) RC_INLINE_LAMBDA {
-      multiply_page_tile<count.value, kAdd>(a.from(first), c.from(first), b, depth, upcoming);
+  for (int first = 0; first < queries;) {
+    const int left = queries - first;
+    const int size =
+        left > kTileQueries && left < 2 * kTileQueries ? left / 2 : min(left, kTileQueries);
+    with_constant<kTileQueries>(size, [&](auto count) RC_INLINE_LAMBDA {
+      multiply_page_tile<count.value, kAdd>(a.from(first), c.from(first), b, extent, upcoming);
     });
+    first += size;
   }
 }
 
@@ -144,7 +157,7 @@ RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const i
                             int count, const Page& page, Prefetcher& upcoming) {
   alignas(64) float memory[kBlockQueries * kPageTokens];
   const Rows scores{memory, kPageTokens};
-  multiply_page<false>(q, scores, count, page.keys, shape.head_dim, upcoming);
+  multiply_page<false>(q, scores, count, page.keys, {shape.head_dim, kPageTokens}, upcoming);
   if (page.key_scales) scale_scores(memory, count, page.key_scales);
   for (int i = 0; i < count; ++i) weigh_scores(shape, scores[i], visible[i], states[i]);
   if (page.value_scales) scale_scores(memory, count, page.value_scales);
@@ -152,10 +165,9 @@ RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const i
   // is not 0. So queries are multiplied together only if they see the same positions.
   for (int first = 0, end = 0; first < count; first = end) {
     while (end < count && visible[end] == visible[first]) ++end;
-    for (int dim = 0; dim < shape.padded_dim; dim += kPageTokens) {
-      multiply_page<true>(scores.from(first), states.from(first, dim), end - first,
-                          page.values + dim * kPageTokens, visible[first], upcoming);
-    }
+    if (visible[first] <= 0) continue;
+    multiply_page<true>(scores.from(first), states.from(first), end - first, page.values,
+                        {visible[first], shape.padded_dim}, upcoming);
   }
 }
 

@@ -69,15 +69,6 @@ RC_INLINE Words look_up(const std::uint8_t (&table)[16], Words bytes) {
 
 #endif
 
-// Makes the compiler finish this value where the code does. It would otherwise reorder a sum of
-// integers to compute all the products first, and run out of registers.
-template <class Vector>
-RC_INLINE void settle([[maybe_unused]] Vector& value) {
-#if defined(RC_ISA_AVX512) || defined(RC_ISA_AVX2)
-  asm("" : "+v"(value));
-#endif
-}
-
 #if defined(RC_ISA_AVX512VNNI) || defined(RC_ISA_AVXVNNI) || defined(RC_ISA_NEONDOT) || \
     defined(RC_ISA_WIDE)
 

@@ -124,6 +124,24 @@ struct Operands {
   Prefetcher prefetchers[kPanels];
 };
 
+// Adds input * weights to the sums. A full tile leaves AVX2 no register to spare, and left to
+// itself GCC spills sums after the slightest change to the code around it, which halves the speed.
+template <int kRows>
+RC_INLINE void add_products(WeightPair& sums, const float& input, WeightPair weights) {
+#if defined(RC_ISA_AVX2)
+  if constexpr (kRows + 1 >= kTileRows) {
+    Floats x;
+    asm("vbroadcastss %[input], %[x]\n\t"
+        "vfmadd231ps %[x], %[w0], %[s0]\n\t"
+        "vfmadd231ps %[x], %[w1], %[s1]"
+        : [s0] "+x"(sums.low), [s1] "+x"(sums.high), [x] "=&x"(x)
+        : [input] "m"(input), [w0] "x"(weights.low), [w1] "x"(weights.high));
+    return;
+  }
+#endif
+  sums = {fma(splat(input), weights.low, sums.low), fma(splat(input), weights.high, sums.high)};
+}
+
 // Adds the products of the next `count` inputs to the tile, and advances `at` past them.
 template <class Panel, int kRows, int kPanels>
 RC_INLINE void accumulate(Tile<kRows, kPanels>& tile, Operands<kPanels>& at, std::ptrdiff_t count) {
@@ -131,9 +149,7 @@ RC_INLINE void accumulate(Tile<kRows, kPanels>& tile, Operands<kPanels>& at, std
     RC_UNROLL for (int p = 0; p < kPanels; ++p) {
       const WeightPair pair = Panel::read(at.weights + p * at.panel_stride + k * Panel::kStride);
       RC_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats x = splat(at.in[r * at.in_stride + k]);
-        WeightPair& sums = tile.sums[r][p];
-        sums = {fma(x, pair.low, sums.low), fma(x, pair.high, sums.high)};
+        add_products<kRows>(tile.sums[r][p], at.in[r * at.in_stride + k], pair);
       }
     }
   };

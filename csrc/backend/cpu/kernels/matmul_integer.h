@@ -202,7 +202,7 @@ RC_INLINE void add_group_to_rows(const std::byte* scale_bytes, const std::byte* 
     return Panel::read_step(codes + vector * Panel::kVectorBytes, step);
   };
   if constexpr (kRows > 0) {
-    add_group<Panel, kRows>(unpack, scales, inputs, totals);
+    add_group<Panel, kRows>(unpack, scales, reloaded(inputs), totals);
     return;
   }
   Words unpacked[2][Panel::kSteps];

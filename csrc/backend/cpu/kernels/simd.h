@@ -241,6 +241,23 @@ RC_INLINE Floats exp2(Floats x) {
   return series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
 }
 
+// Makes the compiler have this value in a register at this point. It would otherwise reorder a sum
+// of integers until it ran out of registers, or copy a tile of sums through the stack.
+template <class Vector>
+RC_INLINE void settle([[maybe_unused]] Vector& value) {
+#if defined(RC_ISA_AVX512) || defined(RC_ISA_AVX2)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+// Returns the same pointer, in a way that makes the compiler load again what it points to. That is
+// cheaper than keeping the values, for which there are no registers.
+template <class T>
+RC_INLINE T* reloaded(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 constexpr int kCacheLine = 64;
 
 // Prefetches the line that is `bytes` after `at`, which may be past the end of any buffer.
