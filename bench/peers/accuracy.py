@@ -57,7 +57,8 @@ def main() -> None:
                 for worker in formats:
                     each = [mean_kl(worker, *pair) for pair in zip(texts, expected, strict=True)]
                     listed = ", ".join(f"{kl:.2g}" for kl in each)
-                    print(f"| {engine} | {worker.label} | {np.mean(each):.2g} | {listed} |")
+                    row = f"| {engine} | {worker.label} | {np.mean(each):.2g} | {listed} |"
+                    print(row, flush=True)
 
 
 if __name__ == "__main__":

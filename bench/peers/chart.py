@@ -3,7 +3,7 @@
 from pathlib import Path
 
 COLOURS = {"reasoning_core": "#1f6feb", "llama.cpp": "#d1893b", "OpenVINO": "#8c959f"}
-WIDTH, LEFT, LONGEST, BAR = 720, 190, 470, 15
+WIDTH, LEFT, LONGEST, BAR = 740, 210, 470, 15
 
 
 def write_chart(path: Path, speeds: dict[str, dict[str, float]]) -> None:

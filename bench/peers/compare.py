@@ -32,8 +32,8 @@ IN_16_BITS = {
 QUANTISED = {
     "prefill of 256": {"kind": "prefill", "length": 256},
     "one branch": SHORT | {"tokens": 32},
-    "16 branches under 256": BRANCHES | {"depth": 256, "tokens": 12},
-    "16 branches under 4,096": BRANCHES | {"depth": 4096, "tokens": 8},
+    "16 branches under 256": BRANCHES | {"depth": 256, "tokens": 8},
+    "16 branches under 4,096": BRANCHES | {"depth": 4096, "tokens": 6},
 }
 # In this row alone our engine speculates, on a real thought. The peers decode plainly.
 THINKING = "thinking, with speculation"
@@ -43,7 +43,7 @@ WORKLOADS = {
     "int4": QUANTISED | {THINKING: QUANTISED["one branch"]},
 }
 # A deeper prompt takes a large model minutes in each of a peer's settings.
-DEEPEST_TRIAL = {"auto": 4096, "int8": 1024, "int4": 1024}
+DEEPEST_QUANTISED_TRIAL = 1024
 
 
 @dataclass
@@ -57,12 +57,14 @@ class Row:
         return [ours / max(peers) for ours, *peers in zip(*self.speeds.values(), strict=True)]
 
 
-def fastest(workers: list[Worker], workload: Workload, deepest: int) -> Worker:
+def fastest(workers: list[Worker], workload: Workload, weights: str) -> Worker:
     """Warms an engine up, and picks its best settings."""
     trial = workload | {"steps": 1} if workload["kind"] == "beam" else workload
-    if trial.get("depth", 0) > deepest and len(workers) > 1:
-        trial = trial | {"depth": deepest}
-    return max(workers, key=lambda one: max(one.ask(trial | {"seed": -seed}) for seed in (1, 2)))
+    if weights != "auto" and trial.get("depth", 0) > DEEPEST_QUANTISED_TRIAL and len(workers) > 1:
+        trial = trial | {"depth": DEEPEST_QUANTISED_TRIAL}
+    # The large model's trials last many seconds each, so one is enough.
+    seeds = (-1, -2) if weights == "auto" else (-1,)
+    return max(workers, key=lambda one: max(one.ask(trial | {"seed": seed}) for seed in seeds))
 
 
 def measure(name: str, entrants: dict[str, tuple[Worker, Workload]], rounds: int) -> Row:
@@ -101,7 +103,7 @@ def compare(arguments: argparse.Namespace, weights: str) -> list[Row]:
         }
         for name, workload in workloads.items():
             entrants = {
-                engine: (fastest(candidates, workload, DEEPEST_TRIAL[weights]), workload)
+                engine: (fastest(candidates, workload, weights), workload)
                 for engine, candidates in workers.items()
             }
             if name == THINKING:

@@ -16,13 +16,10 @@ class Ours:
         )
 
     def logits(self, tokens: Tokens) -> np.ndarray:
-        with self._generator.tree(tokens[:1]) as tree, ThreadPoolExecutor(64) as threads:
-            nodes = [tree.root]
-            for token in tokens[1:]:
-                nodes.append(nodes[-1].append([token]))
+        with self._generator.tree(tokens) as tree, ThreadPoolExecutor(32) as threads:
+            prefixes = [tree.root.at(count) for count in range(1, len(tokens))] + [tree.root]
             # Requests from many threads share steps.
-            rows = threads.map(lambda node: node.next_logprobs(), nodes)
-            return np.array([np.asarray(row, np.float32) for row in rows])
+            return np.stack(list(threads.map(rc.Node.next_logprobs, prefixes)))
 
     def think(self, question: str, seed: int, tokens: int) -> float:
         """Samples as the model's own settings say. Returns tokens a second, without the prompt."""

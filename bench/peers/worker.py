@@ -24,7 +24,7 @@ QUESTIONS = [
     "Write a Python function that merges overlapping intervals, and explain why it is correct.",
     "A fair die is rolled until two sixes come in a row. What is the expected number of rolls?",
 ]
-THOUGHT_TOKENS = 2048
+THOUGHT_TOKENS = 1024
 
 
 class Engine(Protocol):

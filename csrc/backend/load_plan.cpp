@@ -44,7 +44,10 @@ LoadPlan::LoadPlan(const Weights& weights, const EngineOptions& options)
       on_progress_(options.on_progress) {
   const std::vector<ModelMatrix> matrices = list_matrices(weights);
   for (const ModelMatrix& matrix : matrices) {
-    encodings_[matrix.linear] = encoding_in(precision_, *matrix.linear);
+    Encoding& encoding = encodings_[matrix.linear] = encoding_in(precision_, *matrix.linear);
+    // Rounding the output matrix's activations to 8 bits would be a third of int8's whole error.
+    if (precision_ == Precision::kInt8 && matrix.role == MatrixRole::kHead)
+      encoding.fine_inputs = true;
     total_ += std::size_t{1} * matrix.linear->weight.rows * matrix.linear->weight.columns;
   }
   if (precision_ == Precision::kInt4) widen_sensitive(matrices, encodings_);

@@ -19,8 +19,15 @@ using LaneBits = std::uint32_t __attribute__((vector_size(4 * kSideBySide)));
 using Group = std::array<Lanes, kScaleGroup>;
 
 Lanes all(float value) { return value - Lanes{}; }
+#if defined(__SSE__)
+// These compute the same as the two below, for which GCC takes four instructions if b is a
+// constant.
+Lanes lesser(Lanes a, Lanes b) { return __builtin_ia32_minps(a, b); }
+Lanes greater(Lanes a, Lanes b) { return __builtin_ia32_maxps(a, b); }
+#else
 Lanes lesser(Lanes a, Lanes b) { return a < b ? a : b; }
 Lanes greater(Lanes a, Lanes b) { return a > b ? a : b; }
+#endif
 
 // Adding this to a small number rounds it to a whole one, and leaves that in the low bits.
 constexpr float kRounder = 0x1.8p23F;

@@ -16,13 +16,21 @@ class CheckpointTensors final : public TensorSource {
   }
 
   bool contains(const std::string& name) const override {
-    return stored_->contains(name) || (reader_ && reader_->has(stem_of(name)));
+    return stored_->contains(name) || sign_of_quantisation(*stored_, stem_of(name));
   }
 
   Tensor get(const std::string& name, const std::vector<int>& shape) const override {
     const int rows = shape.size() == 2 ? shape.front() : 1;
-    if (reader_ && shape.size() == 2 && reader_->has(stem_of(name)))
+    const auto sign =
+        shape.size() == 2 ? sign_of_quantisation(*stored_, stem_of(name)) : std::nullopt;
+    if (sign && reader_)
       return as_tensor(reader_->find(stem_of(name), rows, shape.back()), rows, shape.back());
+    if (sign) {
+      sign->reject(
+          "belongs to a quantised matrix, but config.json declares no scheme for it. If the "
+          "model has its settings in a file of their own, put them into config.json as "
+          "\"quantization_config\", with a \"quant_method\".");
+    }
     const StoredTensor tensor = stored_->get(name);
     tensor.of_type({"BF16", "F16", "F32"}).of_shape({shape.begin(), shape.end()});
     const DType dtype = tensor.type == "BF16"  ? DType::kBf16

@@ -48,7 +48,8 @@ constexpr Scheme kNvfp4{.codes = CodeType::kFp4, .block_inputs = 16};
 
 Quantisation read_fp8(const Fields& config) {
   const std::string type = config.text("fmt").value_or("e4m3");
-  if (type != "e4m3") refuse_scheme(config, concat("\"fp8\" of the type \"", type, '"'));
+  if (type != "e4m3" && type != "e4m3fn" && type != "float8_e4m3fn")
+    refuse_scheme(config, concat("\"fp8\" of the type \"", type, '"'));
   if (!config.find("weight_block_size")) return {.schemes = {kFp8ForTensor, kFp8ForChannel}};
   return {.schemes = {
               checked_scheme(config, read_blocks(config, "weight_block_size", kFp8ForChannel))}};
@@ -72,6 +73,8 @@ Scheme read_config_group(const Fields& group) {
   Scheme scheme{.codes = read_group_codes(group),
                 .block_inputs = read_group_size(weights, Scheme::kWhole),
                 .has_zeros = !weights.flag("symmetric").value_or(true)};
+  const Json* order = weights.find("actorder");
+  scheme.reordered = order && (*order == true || *order == "group" || *order == "dynamic");
   const std::string strategy =
       weights.text("strategy").value_or(weights.find("group_size") ? "group" : "tensor");
   if (strategy == "block") {
@@ -136,7 +139,6 @@ Quantisation read_awq(const Fields& config) {
     if (packing != "gemm") refuse_scheme(config, concat("\"awq\" packed as \"", packing, '"'));
   }
   if (config.text("backend") == "llm-awq") refuse_scheme(config, "\"awq\" packed by \"llm-awq\"");
-  if (!config.flag("zero_point").value_or(true)) refuse_scheme(config, "\"awq\" without zeros");
   const Scheme scheme{.block_inputs = read_group_size(config, 128), .has_zeros = true};
   return {.layout = Quantisation::Layout::kAwq, .schemes = {checked_scheme(config, scheme)}};
 }
@@ -152,12 +154,15 @@ Quantisation read_gptq(const Fields& config) {
                             .schemes = {},
                             .zero_offset = packing == "gptq" ? 1 : 0};
   const auto add_scheme = [&](const Fields& own) {
+    const bool reordered = own.flag("desc_act").value_or(config.flag("desc_act") == true) &&
+                           config.flag("static_groups") != true;
     const int bits = own.integer("bits", 1, 64).value_or(config.integer("bits", 1, 64).value_or(4));
     if (bits != 4 && bits != 8) refuse_scheme(own, concat("\"gptq\" in ", bits, " bits"));
     quantisation.schemes.push_back(
         checked_scheme(own, {.codes = bits == 4 ? CodeType::kInt4 : CodeType::kInt8,
                              .block_inputs = read_group_size(own, read_group_size(config, 128)),
-                             .has_zeros = true}));
+                             .has_zeros = true,
+                             .reordered = reordered}));
   };
   add_scheme(config);
   // These are exceptions for some of the matrices.

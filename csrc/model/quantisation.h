@@ -22,6 +22,8 @@ struct Scheme {
   int block_inputs = kWhole;
   // If this is set, each block of integers also has the code that stands for 0.
   bool has_zeros = false;
+  // If this is set, a tensor must say which group each input is in.
+  bool reordered = false;
 
   bool operator==(const Scheme&) const = default;
 };

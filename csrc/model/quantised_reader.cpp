@@ -105,6 +105,7 @@ Scheme find_scheme(const Wanted& wanted, CodeType codes, const StoredTensor& sca
           found->block_inputs != scheme.block_inputs)
         scales.reject("has a shape that fits two of config.json's block sizes");
       scheme.has_zeros = scheme.has_zeros && found->has_zeros;
+      scheme.reordered = scheme.reordered && found->reordered;
     }
     found = scheme;
   }
@@ -209,8 +210,10 @@ float read_nvfp4_factor(const Wanted& wanted, QuantisedMatrix& matrix) {
 
 QuantisedMatrix find_row_by_row(const Wanted& wanted) {
   QuantisedMatrix matrix;
-  const StoredTensor codes =
-      wanted.get(wanted.has(".weight_packed") ? ".weight_packed" : ".weight");
+  const bool packed = wanted.has(".weight_packed") ||
+                      (!wanted.has(".weight") &&
+                       (wanted.has(".weight_shape") || wanted.has(".weight_global_scale")));
+  const StoredTensor codes = wanted.get(packed ? ".weight_packed" : ".weight");
   matrix.codes = find_code_type(wanted, keep(matrix, codes));
   // Despite its name, "weight_scale_inv" multiplies too.
   const StoredTensor scales =
@@ -236,11 +239,11 @@ QuantisedMatrix find_row_by_row(const Wanted& wanted) {
                      .of_type({"I32"})
                      .of_shape({words_for(wanted.outputs, bits_of(matrix.codes)), blocks[1]});
   }
-  if (wanted.has(".weight_g_idx") && codes.type == "I32") {
+  if (codes.type == "I32" && (wanted.has(".weight_g_idx") || (scheme.reordered && blocks[1] > 1))) {
     matrix.order = rows.order =
         read_order(keep(matrix, wanted.get(".weight_g_idx")), wanted.inputs, matrix.group);
   }
-  matrix.settings = {scheme.block_outputs, wanted.has(".weight_packed") ? 1 : 0};
+  matrix.settings = {scheme.block_outputs, packed ? 1 : 0};
   matrix.read = std::move(rows);
   return matrix;
 }
@@ -312,15 +315,15 @@ QuantisedMatrix find_transposed(const Wanted& wanted, const std::shared_ptr<Whol
   matrix.codes = int8 ? CodeType::kInt8 : CodeType::kInt4;
   const StoredTensor scales = keep(matrix, wanted.get(".scales")).of_type({"F16", "BF16", "F32"});
   if (scales.shape.size() != 2) scales.reject("must have two dimensions");
-  matrix.group =
-      find_scheme(wanted, matrix.codes, scales, scales.shape[1], scales.shape[0]).block_inputs;
+  const Scheme scheme = find_scheme(wanted, matrix.codes, scales, scales.shape[1], scales.shape[0]);
+  matrix.group = scheme.block_inputs;
   const StoredTensor zeros = keep(matrix, wanted.get(".qzeros"))
                                  .of_type({"I32"})
                                  .of_shape({scales.shape[0], words_for(outputs, bits)});
   Transposed rows{memory, quantisation.layout,      outputs, inputs,
                   bits,   quantisation.zero_offset, codes,   scales,
                   zeros};
-  if (wanted.has(".g_idx"))
+  if (wanted.has(".g_idx") || (scheme.reordered && scales.shape[0] > 1))
     matrix.order = rows.order =
         read_order(keep(matrix, wanted.get(".g_idx")), inputs, matrix.group);
   // A symmetric checkpoint stores its zeros too, and they need not be kept.
@@ -339,12 +342,16 @@ QuantisedReader::QuantisedReader(const StoredTensors& tensors, Quantisation quan
       quantisation_(std::move(quantisation)),
       whole_tensors_(std::make_shared<WholeTensors>()) {}
 
-bool QuantisedReader::has(const std::string& stem) const {
-  if (quantisation_.layout != Layout::kCompressedTensors)
-    return tensors_->contains(stem + ".qweight");
-  if (tensors_->contains(stem + ".weight_packed")) return true;
-  return tensors_->contains(stem + ".weight") &&
-         element_bytes(tensors_->get(stem + ".weight").type) == 1;
+std::optional<StoredTensor> sign_of_quantisation(const StoredTensors& tensors,
+                                                 const std::string& stem) {
+  for (const char* suffix :
+       {".qweight", ".scales", ".weight_packed", ".weight_scale", ".weight_scale_inv"}) {
+    if (tensors.contains(stem + suffix)) return tensors.get(stem + suffix);
+  }
+  if (!tensors.contains(stem + ".weight")) return std::nullopt;
+  StoredTensor weight = tensors.get(stem + ".weight");
+  if (element_bytes(weight.type) != 1) return std::nullopt;
+  return weight;
 }
 
 QuantisedMatrix QuantisedReader::find(const std::string& stem, int outputs, int inputs) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "model/quantised_matrix.h"
@@ -10,14 +11,18 @@
 
 namespace reasoning_core {
 
+// Returns a tensor which shows that a matrix is quantised, or nothing if it was left in floats.
+// `stem` is the matrix's name without ".weight". A scale alone counts, so that floats are never
+// taken for the weights when they are only codes.
+std::optional<StoredTensor> sign_of_quantisation(const StoredTensors& tensors,
+                                                 const std::string& stem);
+
 class WholeTensors;
 
 class QuantisedReader {
  public:
   QuantisedReader(const StoredTensors& tensors, Quantisation quantisation);
 
-  // `stem` is a matrix's name without ".weight". This is false if the matrix was left in floats.
-  bool has(const std::string& stem) const;
   // Throws an error that names the file and the tensor, if one does not fit the others or the
   // config.
   QuantisedMatrix find(const std::string& stem, int outputs, int inputs) const;

@@ -53,6 +53,7 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "z
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 TRANSPOSED = {
     "AWQ": AWQ,
+    "AWQ symmetric": AWQ | {"sym": True, "zero_point": False},
     "GPTQ": GPTQ,
     "GPTQ in its own order": GPTQ | {"sym": False, "desc_act": True},
     "GPTQ v2 by channel": GPTQ | {"sym": False, "group_size": -1, "checkpoint_format": "gptq_v2"},
@@ -147,7 +148,10 @@ def test_native_fp8_matches_transformers(tmp_path):
     model = random_model("qwen3", hidden_size=128, intermediate_size=256, head_dim=64)
     save_compressed_tensors(model, tmp_path, {"Linear": FP8_BLOCKS})
     rename_as_native_fp8(tmp_path, [128, 128])
-    assert error(tmp_path, oracle(tmp_path)) < TOLERANCE
+    expected = oracle(tmp_path)
+    for spelling in ("e4m3", "float8_e4m3fn"):
+        edit_quantisation(tmp_path, lambda config, fmt=spelling: config.update(fmt=fmt))
+        assert error(tmp_path, expected) < TOLERANCE
 
 
 def test_modelopt_has_the_same_weights_under_other_names(tmp_path):
@@ -211,7 +215,6 @@ def group_of(weights, **more):
         ({"quant_method": "exl3"}, "exl3"),
         ({"bits": 4}, "unnamed"),
         (AWQ | {"version": "GEMV"}, "gemv"),
-        (AWQ | {"zero_point": False}, "without zeros"),
         (GPTQ | {"bits": 3}, "3 bits"),
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 2}}}, "2 bits"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
@@ -246,6 +249,7 @@ DAMAGE = {
     "short": lambda tensor: tensor[:-1],
     "narrow": lambda tensor: tensor[..., :-1],
     "retyped": lambda tensor: tensor.double(),
+    "widened": lambda tensor: tensor.bfloat16(),
     "nan": with_first(torch.nan),
     "zero": with_first(0),
     "wild": with_first(99),
@@ -255,18 +259,18 @@ DAMAGE = {
 @pytest.mark.parametrize(
     ("name", "part", "kinds"),
     [
-        ("W4A16", "weight_packed", "short narrow retyped"),
+        ("W4A16", "weight_packed", "missing short narrow retyped"),
         ("W4A16", "weight_scale", "missing short narrow retyped nan"),
         ("W4A16 asymmetric", "weight_zero_point", "missing short narrow retyped"),
-        ("FP8 in blocks", "weight", "missing short narrow retyped nan"),
+        ("FP8 in blocks", "weight", "missing short narrow retyped widened nan"),
         ("FP8 in blocks", "weight_scale", "missing short narrow nan"),
         ("NVFP4", "weight_scale", "missing narrow retyped nan"),
         ("NVFP4", "weight_global_scale", "missing short nan zero"),
         ("MXFP4", "weight_scale", "missing narrow retyped"),
-        ("AWQ", "qweight", "short narrow retyped"),
+        ("AWQ", "qweight", "missing short narrow retyped"),
         ("AWQ", "scales", "missing short narrow nan"),
         ("AWQ", "qzeros", "missing short narrow"),
-        ("GPTQ in its own order", "g_idx", "short retyped wild"),
+        ("GPTQ in its own order", "g_idx", "missing short retyped wild"),
     ],
 )
 def test_a_damaged_tensor_is_named_with_its_file(published, tmp_path, name, part, kinds):
@@ -283,7 +287,14 @@ def test_quantised_tensors_that_the_config_does_not_declare_are_refused(publishe
     with pytest.raises(rc.ModelError, match=r"weight_scale .* fits no FP8 scheme"):
         rc.Generator(folder)
     edit_json(folder / "config.json", remove=["quantization_config"])
-    with pytest.raises(rc.ModelError, match="F8_E4M3"):
+    with pytest.raises(rc.ModelError, match="declares no scheme"):
+        rc.Generator(folder)
+
+
+def test_a_missing_order_of_inputs_is_named_where_the_config_calls_for_one(published, tmp_path):
+    folder = shutil.copytree(published("W4A16")[0], tmp_path / "model")
+    edit_quantisation(folder, lambda config: config.update(group_of(W4 | {"actorder": "group"})))
+    with pytest.raises(rc.ModelError, match="weight_g_idx"):
         rc.Generator(folder)
 
 
