@@ -104,7 +104,7 @@ Weights as_rounded(Weights weights, Precision precision) {
     const auto floats = std::make_shared<std::vector<float>>(decoded(tensor, encoding));
     tensor = {DType::kF32, tensor.rows, tensor.columns,
               [floats](std::uint64_t offset, std::size_t bytes, void* out) {
-                std::memcpy(out, floats->data() + offset / sizeof(float), bytes);
+                std::memcpy(out, &(*floats)[offset / sizeof(float)], bytes);
               }};
   }
   return weights;

@@ -1,7 +1,7 @@
 #include "backend/sensitivity.h"
 
 #include <algorithm>
-#include <vector>
+#include <functional>
 
 namespace reasoning_core {
 namespace {
@@ -47,7 +47,6 @@ double bits_of(const Encoding& encoding) {
 struct Upgrade {
   const Linear* matrix;
   WeightFormat from, to;
-  double gain_for_bit;
 };
 
 }  // namespace
@@ -56,16 +55,16 @@ void widen_sensitive(std::span<const ModelMatrix> matrices,
                      std::map<const Linear*, Encoding>& encodings) {
   const int layers = std::ranges::max(matrices, {}, &ModelMatrix::layer).layer + 1;
   double spare_bits = 0;
-  std::vector<Upgrade> upgrades;
+  // These are in order of their gain for each bit, and then in the order of the matrices.
+  std::multimap<double, Upgrade, std::greater<>> upgrades;
   for (const ModelMatrix& matrix : matrices) {
     spare_bits += size_of(*matrix.linear) * (kAverageBits - bits_of(encodings.at(matrix.linear)));
     const double gain = harm_of(matrix, layers) / size_of(*matrix.linear);
     if (gain == 0) continue;
-    upgrades.push_back({matrix.linear, kInt4Format, kInt5Format, gain});
-    upgrades.push_back({matrix.linear, kInt5Format, kInt6Format, gain * kHarmLeftByBit});
+    upgrades.emplace(gain, Upgrade{matrix.linear, kInt4Format, kInt5Format});
+    upgrades.emplace(gain * kHarmLeftByBit, Upgrade{matrix.linear, kInt5Format, kInt6Format});
   }
-  std::ranges::stable_sort(upgrades, std::greater(), &Upgrade::gain_for_bit);
-  for (const Upgrade& upgrade : upgrades) {
+  for (const auto& [gain, upgrade] : upgrades) {
     WeightFormat& format = encodings.at(upgrade.matrix).format;
     if (format != upgrade.from || size_of(*upgrade.matrix) > spare_bits) continue;
     format = upgrade.to;

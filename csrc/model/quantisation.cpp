@@ -49,7 +49,7 @@ constexpr Scheme kNvfp4{.codes = CodeType::kFp4, .block_inputs = 16};
 Quantisation read_fp8(const Fields& config) {
   const std::string type = config.text("fmt").value_or("e4m3");
   if (type != "e4m3" && type != "e4m3fn" && type != "float8_e4m3fn")
-    refuse_scheme(config, concat("\"fp8\" of the type \"", type, '"'));
+    refuse_scheme(config, concat(R"("fp8" of the type ")", type, '"'));
   if (!config.find("weight_block_size")) return {.schemes = {kFp8ForTensor, kFp8ForChannel}};
   return {.schemes = {
               checked_scheme(config, read_blocks(config, "weight_block_size", kFp8ForChannel))}};
@@ -123,7 +123,7 @@ Quantisation read_modelopt(const Fields& config) {
     constexpr std::string_view kAlgorithms[] = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4",
                                                 "W4A16_NVFP4", "MIXED_PRECISION"};
     if (std::ranges::count(kAlgorithms, name) == 0)
-      refuse_scheme(own, concat("\"modelopt\" with the algorithm \"", name, '"'));
+      refuse_scheme(own, concat(R"("modelopt" with the algorithm ")", name, '"'));
   };
   check(config);
   const Fields layers = config.object("quantized_layers");
@@ -136,9 +136,9 @@ Quantisation read_awq(const Fields& config) {
   if (bits != 4) refuse_scheme(config, concat("\"awq\" in ", bits, " bits"));
   for (const char* key : {"version", "format", "checkpoint_format"}) {
     const std::string packing = lower_case(config.text(key).value_or("gemm"));
-    if (packing != "gemm") refuse_scheme(config, concat("\"awq\" packed as \"", packing, '"'));
+    if (packing != "gemm") refuse_scheme(config, concat(R"("awq" packed as ")", packing, '"'));
   }
-  if (config.text("backend") == "llm-awq") refuse_scheme(config, "\"awq\" packed by \"llm-awq\"");
+  if (config.text("backend") == "llm-awq") refuse_scheme(config, R"("awq" packed by "llm-awq")");
   const Scheme scheme{.block_inputs = read_group_size(config, 128), .has_zeros = true};
   return {.layout = Quantisation::Layout::kAwq, .schemes = {checked_scheme(config, scheme)}};
 }
@@ -147,9 +147,9 @@ Quantisation read_gptq(const Fields& config) {
   const std::string packing =
       lower_case(config.text("checkpoint_format").value_or(config.text("format").value_or("gptq")));
   if (packing != "gptq" && packing != "gptq_v2")
-    refuse_scheme(config, concat("\"gptq\" packed as \"", packing, '"'));
+    refuse_scheme(config, concat(R"("gptq" packed as ")", packing, '"'));
   if (config.flag("is_marlin_format") == true)
-    refuse_scheme(config, "\"gptq\" packed as \"marlin\"");
+    refuse_scheme(config, R"("gptq" packed as "marlin")");
   Quantisation quantisation{.layout = Quantisation::Layout::kGptq,
                             .schemes = {},
                             .zero_offset = packing == "gptq" ? 1 : 0};

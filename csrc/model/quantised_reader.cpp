@@ -58,10 +58,6 @@ std::uint8_t code_at(const std::uint8_t* bytes, std::size_t index, int bits) {
   return bits == 8 ? bytes[index] : bytes[index / 2] >> (index % 2 * 4) & 15;
 }
 
-const StoredTensor& as_scales(const StoredTensor& tensor) {
-  return tensor.of_type({"F32", "BF16", "F16", "F8_E4M3", "F8_E8M0", "U8"});
-}
-
 // Converts `count` scales, which are `stride` elements apart. A plain byte is an exponent, as in
 // MXFP4.
 void convert_scales(const StoredTensor& tensor, const std::uint8_t* bytes, std::size_t stride,
@@ -120,7 +116,7 @@ std::vector<int> read_order(const StoredTensor& tensor, int inputs, int group) {
   const auto groups = tensor.of_type({"I32"}).of_shape({inputs}).elements<std::int32_t>();
   std::vector<int> order(inputs);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int input) { return groups[input]; });
+  std::ranges::sort(order, {}, [&](int input) { return std::pair(groups[input], input); });
   for (int i = 0; i < inputs; ++i) {
     if (groups[order[i]] != i / group)
       tensor.reject(concat("is damaged: it does not put the inputs in groups of ", group));
@@ -130,7 +126,7 @@ std::vector<int> read_order(const StoredTensor& tensor, int inputs, int group) {
 }
 
 // Adds a tensor to those that the fingerprint covers.
-const StoredTensor& keep(QuantisedMatrix& matrix, const StoredTensor& tensor) {
+StoredTensor keep(QuantisedMatrix& matrix, const StoredTensor& tensor) {
   matrix.stored.emplace_back(tensor.bytes, tensor.read);
   return tensor;
 }
@@ -218,7 +214,8 @@ QuantisedMatrix find_row_by_row(const Wanted& wanted) {
   // Despite its name, "weight_scale_inv" multiplies too.
   const StoredTensor scales =
       wanted.get(wanted.has(".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale");
-  std::vector<std::int64_t> blocks = as_scales(keep(matrix, scales)).shape;
+  keep(matrix, scales).of_type({"F32", "BF16", "F16", "F8_E4M3", "F8_E8M0", "U8"});
+  std::vector<std::int64_t> blocks = scales.shape;
   if (blocks.size() > 2) blocks.assign(2, -1);
   blocks.resize(2, 1);
   const Scheme scheme = find_scheme(wanted, matrix.codes, scales, blocks[0], blocks[1]);
