@@ -170,8 +170,9 @@ def test_fused_matrices_and_the_output_matrix_may_be_quantised(tmp_path, weights
 @pytest.mark.parametrize("name", ["W4A16", "AWQ", "NVFP4", "MXFP4", "FP8 in blocks", "W8A16"])
 def test_a_checkpoint_stays_as_small_as_its_file(published, name):
     folder, _ = published(name)
+    # So small a model is padded by up to a tenth, and MXFP4's scales take two bytes in memory.
     with rc.Generator(folder) as gen:
-        assert gen.info().weight_bytes < 1.15 * (folder / "model.safetensors").stat().st_size
+        assert gen.info().weight_bytes < 1.2 * (folder / "model.safetensors").stat().st_size
 
 
 def test_published_weights_can_be_made_smaller_still(published):

@@ -104,7 +104,7 @@ def test_a_draft_may_differ_in_padding_but_not_in_vocabulary(tiny_folder, tmp_pa
         ({"draft": 3}, TypeError, "draft"),
         ({"draft": ""}, ValueError, "draft must be a path"),
         ({"draft": "/no/such/folder"}, FileNotFoundError, "no folder"),
-        ({"draft_weights": "int4"}, ValueError, "draft_weights"),
+        ({"draft_weights": "int3"}, ValueError, "draft_weights"),
     ],
 )
 def test_bad_arguments(tiny_folder, options, error, message):
