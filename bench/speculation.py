@@ -2,6 +2,7 @@
 
 speculation.py replay MODEL TRACES...
 speculation.py speed MODEL SVAMP [--draft DRAFT] [--modes ...] [--temperatures ...] [--branches ...]
+speculation.py thinking MODEL SVAMP [--draft DRAFT] [--weights WEIGHTS] [--count COUNT]
 speculation.py useless MODEL SVAMP DRAFT
 """
 
@@ -51,7 +52,8 @@ class Tally:
     """One engine's work, from each request's first token to its end."""
 
     def __init__(self, gen):
-        self.gen, self.seconds, self.tokens, self.accepted = gen, [], 0, 0
+        self.gen, self.seconds = gen, []
+        self.tokens = self.proposed = self.accepted = 0
 
     def run(self, prompt, branches, **options):
         with self.gen.tree(prompt) as tree:
@@ -59,15 +61,18 @@ class Tally:
             answers = tree.root.expand(branches, **options)
             self.seconds.append(time.perf_counter() - start)
         self.tokens += sum(len(answer.token_ids) for answer in answers)
-        self.accepted += self.gen.stats().draft_tokens_accepted - before.draft_tokens_accepted
+        after = self.gen.stats()
+        self.proposed += after.draft_tokens_proposed - before.draft_tokens_proposed
+        self.accepted += after.draft_tokens_accepted - before.draft_tokens_accepted
         return [(answer.token_ids, answer.logprobs) for answer in answers]
 
     def against(self, plain):
         each = [theirs / ours for theirs, ours in zip(plain.seconds, self.seconds, strict=True)]
+        steps = self.tokens - self.accepted
         return (
             f"{sum(plain.seconds) / sum(self.seconds):.2f}x "
             f"(median {statistics.median(each):.2f}, {min(each):.2f} to {max(each):.2f}), "
-            f"{self.tokens / (self.tokens - self.accepted):.2f} tokens a step, "
+            f"{self.proposed / steps:.2f} guesses and {self.tokens / steps:.2f} tokens a step, "
             f"{self.tokens / sum(self.seconds):.0f} tokens/s"
         )
 
@@ -104,6 +109,13 @@ def speed(arguments):
             modes = ["off", *arguments.modes]
             engines = {mode: load(arguments, mode, arguments.draft) for mode in modes}
             compare(engines, kept, branches, **options)
+
+
+def thinking(arguments):
+    """Times the start of each of a reasoning model's thoughts, sampled as its settings say."""
+    prompts = word_problems(arguments.problems, arguments.count)
+    engines = {mode: load(arguments, mode, arguments.draft) for mode in ("off", "auto")}
+    compare(engines, prompts, 1, seed=1, max_tokens=MAX_TOKENS)
 
 
 def scrambled(draft, folder):
@@ -152,7 +164,7 @@ def useless(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for command in (replay, speed, useless):
+    for command in (replay, speed, thinking, useless):
         own = commands.add_parser(command.__name__)
         own.set_defaults(command=command)
         own.add_argument("model")
@@ -160,9 +172,11 @@ def main():
             own.add_argument("traces", type=Path, nargs="+")
             continue
         own.add_argument("problems", type=Path)
-        own.add_argument("--draft" if command is speed else "draft")
+        own.add_argument("draft" if command is useless else "--draft")
         own.add_argument("--weights", default="auto")
         own.add_argument("--count", type=int, default=40)
+        if command is thinking:
+            continue
         branches = [1] if command is speed else [1, 4, 16, 64]
         own.add_argument("--branches", type=int, nargs="+", default=branches)
         if command is speed:
