@@ -20,7 +20,7 @@ constexpr int kRowsAtOnce = 64;
 // one before.
 constexpr int kInterleavedRows = kHasDotProduct ? 4 : 2;
 // With no more rows than this in all, weights are used as they are unpacked, and not held.
-constexpr int kFewRows = kHasDotProduct ? 4 : kLanes > 4 ? 3 : 1;
+constexpr int kFewRows = kHasDotProduct || kLanes > 4 ? 4 : 1;
 constexpr std::size_t kIntegerPrefetchBytes = 1024;
 
 // FP4's values are multiples of a half. Its levels here are twice those values, plus this zero.
