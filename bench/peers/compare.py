@@ -62,9 +62,10 @@ def fastest(workers: list[Worker], workload: Workload, weights: str) -> Worker:
     trial = workload | {"steps": 1} if workload["kind"] == "beam" else workload
     if weights != "auto" and trial.get("depth", 0) > DEEPEST_QUANTISED_TRIAL and len(workers) > 1:
         trial = trial | {"depth": DEEPEST_QUANTISED_TRIAL}
-    # The large model's trials last many seconds each, so one is enough.
-    seeds = (-1, -2) if weights == "auto" else (-1,)
-    return max(workers, key=lambda one: max(one.ask(trial | {"seed": seed}) for seed in seeds))
+    # Short trials are noisy, so they are repeated in turn. The others last many seconds each.
+    seeds = (-1, -2, -3) if weights == "auto" or trial.get("branches") == 1 else (-1,)
+    speeds = [(one.ask(trial | {"seed": seed}), one) for seed in seeds for one in workers]
+    return max(speeds, key=lambda pair: pair[0])[1]
 
 
 def measure(name: str, entrants: dict[str, tuple[Worker, Workload]], rounds: int) -> Row:
