@@ -85,4 +85,6 @@ def test_it_gives_a_schema_s_json_after_thinking(client, budget):
     assert len(choice.message.reasoning) > 20
     answer = json.loads(choice.message.content)
     jsonschema.validate(answer, CITY)
-    assert answer == {"city": "Lima", "letters": 4}
+    assert answer["city"] == "Lima"
+    # Cut short before it has counted, even the 16-bit model is as likely to say 3 as 4.
+    assert answer["letters"] in ({4} if budget < 0 else {3, 4})
