@@ -26,8 +26,8 @@ STOCK = {
 }
 CITY = {
     "type": "object",
-    "properties": {"city": {"type": "string"}, "letters": {"type": "integer"}},
-    "required": ["city", "letters"],
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "required": ["city", "days"],
     "additionalProperties": False,
 }
 
@@ -76,7 +76,7 @@ def test_it_thinks_calls_a_tool_and_answers_from_the_result(client):
 @pytest.mark.parametrize("budget", [-1, 24])
 def test_it_gives_a_schema_s_json_after_thinking(client, budget):
     (choice,) = client.chat(
-        user("Give the capital of Peru and the number of letters in its name, as JSON."),
+        user("Give the capital of Peru and the number of days in a week, as JSON."),
         response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}},
         extra={"thinking_token_budget": budget},
         max_tokens=1000,
@@ -85,6 +85,4 @@ def test_it_gives_a_schema_s_json_after_thinking(client, budget):
     assert len(choice.message.reasoning) > 20
     answer = json.loads(choice.message.content)
     jsonschema.validate(answer, CITY)
-    assert answer["city"] == "Lima"
-    # Cut short before it has counted, even the 16-bit model is as likely to say 3 as 4.
-    assert answer["letters"] in ({4} if budget < 0 else {3, 4})
+    assert answer == {"city": "Lima", "days": 7}
