@@ -62,7 +62,8 @@ def fastest(workers: list[Worker], workload: Workload, weights: str) -> Worker:
     trial = workload | {"steps": 1} if workload["kind"] == "beam" else workload
     if weights != "auto" and trial.get("depth", 0) > DEEPEST_QUANTISED_TRIAL and len(workers) > 1:
         trial = trial | {"depth": DEEPEST_QUANTISED_TRIAL}
-    # Short trials are noisy, so they are repeated in turn. The others last many seconds each.
+    # One slow moment can spoil a short trial, so the settings take three turns at those. The large
+    # model's prefills and batches last many seconds, so one turn is enough.
     seeds = (-1, -2, -3) if weights == "auto" or trial.get("branches") == 1 else (-1,)
     speeds = [(one.ask(trial | {"seed": seed}), one) for seed in seeds for one in workers]
     return max(speeds, key=lambda pair: pair[0])[1]
