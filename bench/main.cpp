@@ -24,6 +24,7 @@ Workloads (by default, a standard set of each kind):
 Options:
   --threads N   --repeats N   --tokens N (decoded by each branch)   --prefill-chunk N
   --weights int8|int4   --kv-dtype int8   --json
+  --layers N (of a config.json, keep only the last N layers, so that the model fits)
 )";
 
 int positive(std::string_view option, std::string_view text) {
@@ -58,6 +59,8 @@ Settings parse_arguments(std::span<char*> arguments) {
       settings.engine.threads = positive(word, value());
     } else if (word == "--prefill-chunk") {
       settings.engine.prefill_chunk = positive(word, value());
+    } else if (word == "--layers") {
+      settings.layers = positive(word, value());
     } else if (word == "--repeats") {
       settings.repeats = positive(word, value());
     } else if (word == "--tokens") {

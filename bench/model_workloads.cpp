@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "model/checkpoint.h"
 #include "model/checkpoint_tensors.h"
+#include "model/costs.h"
 #include "model/random_tensors.h"
 #include "workloads.h"
 
@@ -49,11 +50,26 @@ Workload parse_workload(const std::string& name) {
   return workload;
 }
 
+// Returns the bytes of the weights that every step reads. An untied embedding is only looked up.
+double dense_bytes(const Weights& weights, const EngineOptions& options) {
+  const LoadPlan plan(weights, options);
+  std::size_t bytes = 0;
+  for (const auto& [linear, role, layer, routed] : list_matrices(weights)) {
+    if (routed || role == MatrixRole::kEmbedding) continue;
+    bytes +=
+        cpu::packed_bytes(plan.encoding_of(*linear), linear->weight.rows, linear->weight.columns);
+  }
+  return static_cast<double>(bytes);
+}
+
 class ModelBench {
  public:
   explicit ModelBench(const Settings& settings) : tokens_(settings.tokens) {
     const bool real = std::filesystem::is_directory(settings.model);
     spec_ = read_model_spec(real ? settings.model / "config.json" : settings.model);
+    if (settings.layers && real) fail(ErrorCode::kArgument, "--layers is only for a config.json");
+    if (const int kept = settings.layers.value_or(spec_.layer_count()); kept < spec_.layer_count())
+      spec_.layers.erase(spec_.layers.begin(), spec_.layers.end() - kept);
     const Weights weights =
         real ? find_weights(spec_, *open_tensors(settings.model, spec_))
              : find_weights(spec_,
@@ -65,13 +81,8 @@ class ModelBench {
     auto backend = load_model(std::move(device), spec_, weights);
     engine_ = std::make_unique<Engine>(
         EngineCore::create(describe_without_tokenizer(spec_), std::move(backend), settings.engine));
-
-    head_parameters_ = spec_.head_weights();
-    layer_parameters_ = spec_.layer_weights();
-    // An untied embedding is only looked up.
-    const double used = layer_parameters_ + head_parameters_;
-    weight_bytes_ = static_cast<double>(engine_->info().weight_bytes) * used /
-                    (used + (weights.head ? head_parameters_ : 0));
+    costs_ = ModelCosts(spec_);
+    dense_bytes_ = dense_bytes(weights, settings.engine);
   }
 
   EngineInfo info() const { return engine_->info(); }
@@ -81,15 +92,13 @@ class ModelBench {
   }
 
  private:
-  double attention_flops(double positions) const {
-    return 4.0 * spec_.total_query_size() * positions;
-  }
-
   Measurement timed(const std::function<std::vector<Run>()>& start, int tokens_each) {
     Measurement measurement;
     device_->profile = {};
+    device_->expert_bytes = 0;
     measurement.seconds = seconds_of([&] { finish_all(start(), tokens_each); });
     measurement.profile = device_->profile;
+    measurement.weight_bytes = tokens_each * dense_bytes_ + device_->expert_bytes;
     return measurement;
   }
 
@@ -100,12 +109,12 @@ class ModelBench {
     options.max_tokens = 1;
     Measurement measurement = timed([&] { return engine_->generate({&prompt, 1}, options); }, 1);
     engine_->clear_cache();
-    const double for_each_token = 2 * layer_parameters_ + attention_flops(tokens / 2.0);
-    const double last_layer_kv = 4.0 * spec_.hidden_size * spec_.attentions().back()->kv_size();
+    const double for_each_token = 2 * costs_.active_weights() + costs_.attention_flops * tokens / 2;
+    const double last_layer_kv = 2 * costs_.kv_values / spec_.layer_count() * spec_.hidden_size;
     measurement.tokens = tokens;
-    measurement.bytes = measurement.weight_bytes = weight_bytes_;
+    measurement.bytes = measurement.weight_bytes;
     measurement.flops =
-        2 * head_parameters_ +
+        2 * costs_.head_weights +
         tokens * (for_each_token * (spec_.layer_count() - 1) / spec_.layer_count() + last_layer_kv);
     return measurement;
   }
@@ -139,10 +148,9 @@ class ModelBench {
       stored += nodes * level.tokens;
     }
     const double position_bytes = static_cast<double>(engine_->stats().page_bytes) / kPageTokens;
-    measurement.weight_bytes = tokens_ * weight_bytes_;
     measurement.bytes = measurement.weight_bytes + tokens_ * stored * position_bytes;
-    measurement.flops =
-        measurement.tokens * (2 * (layer_parameters_ + head_parameters_) + attention_flops(depth));
+    measurement.flops = measurement.tokens * (2 * (costs_.active_weights() + costs_.head_weights) +
+                                              costs_.attention_flops * depth);
     return measurement;
   }
 
@@ -151,9 +159,8 @@ class ModelBench {
   ProfiledDevice* device_;
   std::unique_ptr<Engine> engine_;
   std::mt19937 random_{1};
-  double layer_parameters_;
-  double head_parameters_;
-  double weight_bytes_;
+  ModelCosts costs_;
+  double dense_bytes_;
 };
 
 }  // namespace

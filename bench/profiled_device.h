@@ -8,9 +8,18 @@
 
 namespace reasoning_core::bench {
 
-enum class Operation : std::uint8_t { kMatmul, kAttention, kRopeAndKv, kNorm, kCopies, kSampling };
-constexpr std::array kOperationNames{"matmul", "attention",  "rope+kv",
-                                     "norm",   "copy+embed", "sampling"};
+enum class Operation : std::uint8_t {
+  kMatmul,
+  kExperts,
+  kRouting,
+  kAttention,
+  kRopeAndKv,
+  kNorm,
+  kCopies,
+  kSampling
+};
+constexpr std::array kOperationNames{"matmul",  "experts", "routing",    "attention",
+                                     "rope+kv", "norm",    "copy+embed", "sampling"};
 // A Profile has the seconds spent in each Operation.
 using Profile = std::array<double, kOperationNames.size()>;
 
@@ -22,6 +31,8 @@ class ProfiledDevice : public cpu::CpuDevice {
 
   // The engine's thread writes the profile, so read it only while the engine is idle.
   Profile profile{};
+  // This counts the bytes of the experts that steps have chosen, once for each step and expert.
+  double expert_bytes = 0;
 
 #define RC_PROFILED(method, operation)                         \
   template <class... Arguments>                                \
@@ -35,10 +46,33 @@ class ProfiledDevice : public cpu::CpuDevice {
   RC_PROFILED(matmul, kMatmul)
   RC_PROFILED(matmul_add, kMatmul)
   RC_PROFILED(matmul_swiglu, kMatmul)
+  RC_PROFILED(matmul_heads, kMatmul)
+  RC_PROFILED(rms_norm_in_place, kNorm)
+  RC_PROFILED(route, kRouting)
+  RC_PROFILED(combine, kRouting)
+  RC_PROFILED(rope_and_write_latent, kRopeAndKv)
+  RC_PROFILED(finish_latent_queries, kRopeAndKv)
   RC_PROFILED(rope_and_write_kv, kRopeAndKv)
   RC_PROFILED(attend, kAttention)
   RC_PROFILED(sample, kSampling)
 #undef RC_PROFILED
+
+  void experts_swiglu(const Buffer& in, const MatrixSet& gated, Buffer& out) {
+    note_experts(gated, seconds_of([&] { CpuDevice::experts_swiglu(in, gated, out); }));
+  }
+  void experts_matmul(const Buffer& in, const MatrixSet& set, Buffer& out) {
+    note_experts(set, seconds_of([&] { CpuDevice::experts_matmul(in, set, out); }));
+  }
+
+ private:
+  void note_experts(const MatrixSet& set, double seconds) {
+    profile[static_cast<std::size_t>(Operation::kExperts)] += seconds;
+    for (std::size_t expert = 0; expert < set.size(); ++expert) {
+      if (routes().starts[expert] == routes().starts[expert + 1]) continue;
+      for (const auto& [packed, first_output] : set[expert])
+        expert_bytes += 2.0 * packed.blocks * static_cast<double>(packed.panel_bytes);
+    }
+  }
 };
 
 }  // namespace reasoning_core::bench

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <optional>
 #include <random>
 #include <string>
 #include <vector>
@@ -19,6 +20,8 @@ namespace reasoning_core::bench {
 struct Settings {
   // This names a model's folder, or a config.json whose model gets random weights.
   std::filesystem::path model;
+  // If this is set, a model with random weights keeps only so many of its last layers.
+  std::optional<int> layers;
   EngineOptions engine;
   std::vector<std::string> workloads;
   int repeats = 5;
@@ -32,8 +35,8 @@ struct Settings {
 struct Measurement {
   double tokens = 0;
   double seconds = 0;
-  // This is the least memory traffic that the workload needs: each step reads the weights once, and
-  // each page of KV once.
+  // This is the least memory traffic that the workload needs: each step reads the dense weights
+  // once, each expert that its rows chose once, and each page of KV once.
   double bytes = 0;
   double weight_bytes = 0;
   double flops = 0;

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "backend/step.h"
+#include "model/costs.h"
 
 namespace reasoning_core {
 
@@ -42,6 +43,8 @@ struct BackendInfo {
   int prefill_chunk = 128;
   // About this many rows take no longer than reading the weights does.
   int free_rows = 7;
+  // In a mixture, these say how much more a step reads as its rows wake more experts.
+  ModelCosts costs{};
   int pool_pages = 0;
   int host_pages = 0;
   std::size_t page_bytes = 0;

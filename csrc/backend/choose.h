@@ -9,7 +9,7 @@
 
 namespace reasoning_core {
 
-// A draft model or an EAGLE-3 head that has been found but not yet loaded.
+// A draft model, an EAGLE-3 head or an MTP head that has been found but not yet loaded.
 struct DraftCheckpoint {
   ModelSpec spec;
   Weights weights;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
@@ -15,10 +16,11 @@
 
 namespace reasoning_core {
 
-// A device has four types of its own, and the models never look inside them:
+// A device has five types of its own, and the models never look inside them:
 //
 // - A Matrix and a Vector are loaded weights. They live as long as the device, and are cheap to
 //   copy. A Vector that was constructed by default stands for a weight that the model lacks.
+// - A MatrixSet is loaded matrices of one shape, one for each expert or for each head.
 // - A Buffer holds rows of float32 activations.
 // - An Operand holds rows that a matrix will multiply, in the precision that the products read.
 //
@@ -27,7 +29,8 @@ namespace reasoning_core {
 template <class D>
 concept Device = requires(
     D device, const D::Matrix matrix, const D::Vector vector, D::Buffer buffer, D::Operand operand,
-    const Linear linear, const StepPlan plan, const AttentionPlan attention_plan,
+    const D::MatrixSet set, std::span<const Linear* const> linears, const RoutingSpec routing,
+    float epsilon, const Linear linear, const StepPlan plan, const AttentionPlan attention_plan,
     std::function<void(int rows, int sampled_rows)> reserve_buffers, Slot slot, int layer,
     int first, int rows, int columns, float multiplier) {
   // These three are the device's side of the Backend methods of the same names.
@@ -43,6 +46,8 @@ concept Device = requires(
   // load() stacks the outputs of its parts, and load_gated() makes a matrix for matmul_swiglu().
   { device.load({&linear, &linear}) } -> std::same_as<typename D::Matrix>;
   { device.load_gated(linear, linear) } -> std::same_as<typename D::Matrix>;
+  { device.load_set(linears) } -> std::same_as<typename D::MatrixSet>;
+  { device.load_gated_set(linears, linears) } -> std::same_as<typename D::MatrixSet>;
   { device.load_vector(std::vector<float>()) } -> std::same_as<typename D::Vector>;
   // The layer's keys are then stored without this bias; see backend/key_smoothing.h.
   device.load_key_bias(layer, std::vector<float>());
@@ -61,11 +66,13 @@ concept Device = requires(
 
   // Looks up the token of each of the plan's rows in a table.
   device.embed(matrix, multiplier, buffer);
-  // These bring in Step::inputs, which only an EAGLE head has.
+  // These bring in Step::inputs, which only a drafting head has.
   device.read_inputs(buffer);
   device.read_inputs(operand);
   // Normalises the rows from `first` on into the first rows of the operand.
-  device.rms_norm(buffer, first, rows, vector, operand);
+  device.rms_norm(buffer, first, rows, vector, epsilon, operand);
+  // Normalises so many columns of each row, from the column `first` on, where they are.
+  device.rms_norm_in_place(buffer, rows, first, columns, vector, epsilon);
   // These store a product, add a multiple of it, and store silu(gate) * up.
   device.matmul(operand, rows, matrix, buffer);
   device.matmul_add(operand, rows, matrix, multiplier, buffer);
@@ -73,8 +80,31 @@ concept Device = requires(
   // The buffer has each row's queries, keys and values. This normalises the first two with the two
   // vectors, rotates them, and stores the keys and values in the row's pages.
   device.rope_and_write_kv(layer, vector, vector, buffer);
-  // Attends with the queries that rope_and_write_kv() prepared from the same buffer.
+  // Attends with the queries that rope_and_write_kv() or finish_latent_queries() prepared from the
+  // same buffer.
   device.attend(layer, attention_plan, buffer, operand);
+
+  // Each row of the input and of the output has an equal slice for each matrix of the set. A
+  // matrix reads the start of its slice of the one, and writes the start of its slice of the other.
+  device.matmul_heads(buffer, rows, set, buffer);
+  device.matmul_heads(operand, rows, set, operand);
+  // The buffer has each row's latent and rotary key. This rotates the key, and stores both.
+  device.rope_and_write_latent(layer, buffer);
+  // The second buffer has each head's query in the latent's space. This completes them with the
+  // rotated ends of the queries in the first.
+  device.finish_latent_queries(layer, rows, buffer, buffer);
+
+  // Chooses each row's experts from the router's logits, with the selection bias if there is one.
+  // A "route" is one row's choice of one expert. The next three operations follow these routes, and
+  // their results have a row for each route, in an order of the device's choosing.
+  device.route(buffer, rows, routing, vector);
+  // The first takes a row for each token, and the second takes what the first gave.
+  device.experts_swiglu(operand, set, operand);
+  device.experts_matmul(operand, set, buffer);
+  // Sums each row's weighted routes, from its best choice to its worst, and adds a multiple of
+  // that.
+  device.combine(buffer, multiplier, buffer);
+
   // Serves the step's taps on the residual stream as it enters this layer.
   device.tap(layer, buffer);
   // Serves the samples on the rows from `first` on, whose logits start at the buffer's first row.

@@ -3,9 +3,8 @@
 // rounding.
 //
 // - Qwen2's keys have huge biases. The bias, rotated to the key's position, is subtracted before
-// the
-//   key is stored, and attention adds it back. Both use the same table of rotations, so the table's
-//   own rounding cancels.
+//   the key is stored, and attention adds it back. Both use the same table of rotations, so the
+//   table's own rounding cancels.
 // - Qwen3's key norms have huge weights. Those are divided by a power of two, and the query norm's
 //   are multiplied by it, which changes no score.
 #pragma once
@@ -13,6 +12,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -39,10 +39,10 @@ inline std::pair<std::uint16_t, std::uint16_t> rotation_at(const Rope& rope, int
           float_to_f16(std::sin(angle) * rope.magnitude)};
 }
 
-// Brings the key norm's large weights down to about the median. Dimensions that RoPE mixes get the
-// same divisor.
-inline void balance_norms(const AttentionSpec& spec, std::vector<float>& query_norm,
-                          std::vector<float>& key_norm) {
+// Brings the large weights of one head's key norm down to about the median. Dimensions that RoPE
+// mixes get the same divisor. `query_norm` covers the heads that read this one.
+inline void balance_head(const AttentionSpec& spec, std::span<float> query_norm,
+                         std::span<float> key_norm) {
   // A larger divisor could take a query beyond the range of float16.
   constexpr float kLargestDivisor = 128;
   const int pairs = spec.rope ? count_of(spec.rope->frequencies) : 0;
@@ -59,7 +59,18 @@ inline void balance_norms(const AttentionSpec& spec, std::vector<float>& query_n
     const float divisor =
         std::ldexp(1.0F, std::ilogb(std::fmin(sizes[i] / median, kLargestDivisor)));
     key_norm[i] /= divisor;
-    query_norm[i] *= divisor;
+    for (std::size_t at = i; at < query_norm.size(); at += sizes.size()) query_norm[at] *= divisor;
+  }
+}
+
+// The norms have weights either for one head, which all share, or for each head.
+inline void balance_norms(const AttentionSpec& spec, std::span<float> query_norm,
+                          std::span<float> key_norm) {
+  const std::size_t heads = key_norm.size() / spec.head_dim;
+  const std::size_t queries = query_norm.size() / heads;
+  for (std::size_t head = 0; head < heads; ++head) {
+    balance_head(spec, query_norm.subspan(head * queries, queries),
+                 key_norm.subspan(head * spec.head_dim, spec.head_dim));
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <functional>
+#include <tuple>
+#include <vector>
 
 namespace reasoning_core {
 namespace {
@@ -43,9 +45,33 @@ double bits_of(const Encoding& encoding) {
   return code_bits(encoding.format.codes) + 1.0 * scale_bits / std::max(1, encoding.scale_inputs);
 }
 
-// An upgrade gives one matrix one more bit.
+// The matrices of a layer's experts, or of its heads, do one job between them. A team is such
+// matrices, or else one matrix. Its members share the harm, and are widened together.
+struct Team {
+  const ModelMatrix* first;
+  std::vector<const Linear*> members{};
+  double size = 0;
+};
+
+// Returns the teams of the matrices that may be widened, in the order of their first members.
+std::vector<Team> form_teams(std::span<const ModelMatrix> matrices,
+                             const std::map<const Linear*, Encoding>& encodings) {
+  std::vector<Team> teams;
+  std::map<std::tuple<int, MatrixRole, bool>, std::size_t> places;
+  for (const ModelMatrix& matrix : matrices) {
+    if (encodings.at(matrix.linear).format != kInt4Format) continue;
+    const auto [place, is_new] =
+        places.try_emplace({matrix.layer, matrix.role, matrix.routed}, teams.size());
+    if (is_new) teams.push_back({&matrix});
+    teams[place->second].members.push_back(matrix.linear);
+    teams[place->second].size += size_of(*matrix.linear);
+  }
+  return teams;
+}
+
+// An upgrade gives a team one more bit.
 struct Upgrade {
-  const Linear* matrix;
+  const Team* team;
   WeightFormat from, to;
 };
 
@@ -55,20 +81,22 @@ void widen_sensitive(std::span<const ModelMatrix> matrices,
                      std::map<const Linear*, Encoding>& encodings) {
   const int layers = std::ranges::max(matrices, {}, &ModelMatrix::layer).layer + 1;
   double spare_bits = 0;
+  for (const ModelMatrix& matrix : matrices)
+    spare_bits += size_of(*matrix.linear) * (kAverageBits - bits_of(encodings.at(matrix.linear)));
+  const std::vector<Team> teams = form_teams(matrices, encodings);
   // These are in order of their gain for each bit, and then in the order of the matrices.
   std::multimap<double, Upgrade, std::greater<>> upgrades;
-  for (const ModelMatrix& matrix : matrices) {
-    spare_bits += size_of(*matrix.linear) * (kAverageBits - bits_of(encodings.at(matrix.linear)));
-    const double gain = harm_of(matrix, layers) / size_of(*matrix.linear);
+  for (const Team& team : teams) {
+    const double gain = harm_of(*team.first, layers) / team.size;
     if (gain == 0) continue;
-    upgrades.emplace(gain, Upgrade{matrix.linear, kInt4Format, kInt5Format});
-    upgrades.emplace(gain * kHarmLeftByBit, Upgrade{matrix.linear, kInt5Format, kInt6Format});
+    upgrades.emplace(gain, Upgrade{&team, kInt4Format, kInt5Format});
+    upgrades.emplace(gain * kHarmLeftByBit, Upgrade{&team, kInt5Format, kInt6Format});
   }
   for (const auto& [gain, upgrade] : upgrades) {
-    WeightFormat& format = encodings.at(upgrade.matrix).format;
-    if (format != upgrade.from || size_of(*upgrade.matrix) > spare_bits) continue;
-    format = upgrade.to;
-    spare_bits -= size_of(*upgrade.matrix);
+    const Team& team = *upgrade.team;
+    if (encodings.at(team.first->linear).format != upgrade.from || team.size > spare_bits) continue;
+    for (const Linear* member : team.members) encodings.at(member).format = upgrade.to;
+    spare_bits -= team.size;
   }
 }
 

@@ -89,8 +89,8 @@ struct Step {
   std::vector<Mirror> mirrors;
   std::vector<Sample> samples;
   std::vector<Tap> taps;
-  // Only an EAGLE head has inputs, of the shape [row][width]. They are the target's features at the
-  // position before each row, or else the head's own output there.
+  // Only an EAGLE or MTP head has inputs, of the shape [row][width]. They are the target's features
+  // at the position before each row, or else the head's own output there.
   std::vector<float> inputs;
   bool inputs_are_features = false;
 

@@ -6,7 +6,10 @@
 #include "base/memory.h"
 #include "bindings/bindings.h"
 #include "model/checkpoint.h"
+#include "model/costs.h"
 #include "model/eagle.h"
+#include "model/random_tensors.h"
+#include "model/safetensors.h"
 #include "tiers/disk_folder.h"
 
 namespace reasoning_core::python {
@@ -39,6 +42,33 @@ void check_config(const std::string& path) {
   }
 }
 
+std::string describe(const LayerSpec& layer) {
+  const std::string mixer = layer.latent() ? "latent attention" : "attention";
+  const ExpertsSpec* experts = layer.experts();
+  if (!experts) return mixer + " and a dense MLP";
+  return concat(mixer, " and ", experts->routing.chosen, " of ", experts->routing.experts,
+                " experts", experts->shared_size > 0 ? ", beside a shared one" : "");
+}
+
+// Describes a model from its config file alone. The parameters are those of the tensors that the
+// engine would look for, which leaves out an MTP head.
+py::dict describe_config(const std::string& path) {
+  const ModelSpec spec = read_model_spec(path);
+  const TensorInventory tensors = find_weights(spec, RandomTensors(0)).inventory;
+  std::int64_t parameters = 0;
+  for (const auto* kind : {&tensors.matrices, &tensors.vectors}) {
+    for (const Tensor& tensor : *kind) parameters += std::int64_t{tensor.rows} * tensor.columns;
+  }
+  py::list layers;
+  for (const LayerSpec& layer : spec.layers) layers.append(describe(layer));
+  const ModelCosts costs(spec);
+  const auto unused = static_cast<std::int64_t>(costs.routed_weights - costs.chosen_weights);
+  return py::dict("architecture"_a = spec.architecture, "layers"_a = layers,
+                  "parameters"_a = parameters, "active_parameters"_a = parameters - unused,
+                  "context_length"_a = spec.context_length,
+                  "kv_bytes"_a = static_cast<std::int64_t>(2 * costs.kv_values));
+}
+
 py::list inspect(const std::string& folder, bool verify) {
   const auto reports = [&] {
     WithoutGil released;
@@ -59,6 +89,8 @@ py::list inspect(const std::string& folder, bool verify) {
 void bind_inspection(py::module_& module) {
   module.def("machine_info", &machine_info);
   module.def("check_config", &check_config);
+  module.def("describe_config", &describe_config);
+  module.def("needed_shards", [](const std::string& index) { return needed_shards(index); });
   module.def("is_eagle_config", [](const std::string& path) { return is_eagle_config(path); });
   module.def("inspect_disk_cache", &inspect);
   module.def(

@@ -12,6 +12,23 @@ namespace {
 
 using py::literals::operator""_a;
 
+// A head's one layer is dense and has ordinary attention. It takes the shape of the model's first
+// layer, as far as that is of this kind.
+AttentionSpec attention_for_head(const LayerSpec& first) {
+  const LatentAttentionSpec* latent = first.latent();
+  if (!latent) return std::get<AttentionSpec>(first.mixer);
+  const int heads = latent->absorbed.heads;
+  return {.heads = heads,
+          .kv_heads = heads % 8 == 0 ? heads / 8 : 1,
+          .head_dim = 2 * latent->rotary_dim()};
+}
+
+int mlp_size_for_head(const LayerSpec& first) {
+  const ExpertsSpec* experts = first.experts();
+  if (!experts) return std::get<MlpSpec>(first.feed_forward).size;
+  return experts->routing.chosen * experts->size + experts->shared_size;
+}
+
 py::dict record_features(Engine& engine, int positions) {
   EngineCore& core = core_of(engine);
   const ModelSpec& spec = core.model().spec;
@@ -20,10 +37,9 @@ py::dict record_features(Engine& engine, int positions) {
     fail(ErrorCode::kState, "features are recorded once, by an engine without a draft model");
   core.speculator().set_features(std::make_unique<draft::FeatureStore>(
       usual_feature_layers(spec), spec.hidden_size, positions));
-  // The head's single layer has the same shape as the model's first layer.
-  const AttentionSpec& attention = *spec.attentions().front();
-  const auto& mlp = std::get<MlpSpec>(spec.layers.front().feed_forward);
-  return py::dict("hidden_size"_a = spec.hidden_size, "intermediate_size"_a = mlp.size,
+  const AttentionSpec attention = attention_for_head(spec.layers.front());
+  return py::dict("hidden_size"_a = spec.hidden_size,
+                  "intermediate_size"_a = mlp_size_for_head(spec.layers.front()),
                   "num_attention_heads"_a = attention.heads,
                   "num_key_value_heads"_a = attention.kv_heads, "head_dim"_a = attention.head_dim,
                   "vocab_size"_a = spec.vocab_size, "rms_norm_eps"_a = spec.norm_epsilon);

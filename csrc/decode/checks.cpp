@@ -166,8 +166,6 @@ void check_engine_options(const EngineOptions& options) {
     check_range("the load policy's floor", policy->floor, 0, kAnyCount);
     check_range("the load policy's runs", policy->runs.value_or(1), 1, kAnyCount);
   }
-  if (options.speculation == Speculation::kDraft && options.draft.empty())
-    fail(ErrorCode::kArgument, R"(speculation is "draft", so draft must name a model or a head)");
 }
 
 void check_run_options(const RunOptions& options, const Vocabulary& vocabulary) {

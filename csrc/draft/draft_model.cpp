@@ -38,18 +38,18 @@ DraftModel::DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> targ
       target_ids_(std::move(target_ids)),
       window_(window),
       features_(features),
-      catch_up_rows_(is_eagle() ? 2 * backend_->info().prefill_chunk
-                                : 4 * backend_->info().free_rows),
+      catch_up_rows_(is_head() ? 2 * backend_->info().prefill_chunk
+                               : 4 * backend_->info().free_rows),
       cache_(backend_->info().pool_pages),
       builder_(cache_, true) {}
 
-// An EAGLE head's row takes a token and the features of the position before it, so the head has no
+// A head's row takes a token and the features of the position before it, so the head has no
 // row for the path's very first token.
 void DraftModel::follow(DraftCursor& draft_cursor, std::span<const Token> tokens,
                         const std::string& cache_namespace) {
   if (!draft_cursor.in_cache.page) {
     draft_cursor.in_cache = cache_.open(cache_namespace);
-    draft_cursor.first = is_eagle() ? 1 : 0;
+    draft_cursor.first = is_head() ? 1 : 0;
   }
   int position = draft_cursor.length;
   for (const Token token : tokens) {
@@ -57,10 +57,10 @@ void DraftModel::follow(DraftCursor& draft_cursor, std::span<const Token> tokens
   }
 }
 
-// An EAGLE head computed its drafts' KV from its own outputs. It keeps none of that, and computes
+// A head computed its drafts' KV from its own outputs. It keeps none of that, and computes
 // the positions again from the target's features, which are better.
 void DraftModel::keep(DraftRun& run) {
-  if (!is_eagle()) run.model_rows.keep(run.reached, run.draft_cursor.in_cache);
+  if (!is_head()) run.model_rows.keep(run.reached, run.draft_cursor.in_cache);
 }
 
 std::span<const float> DraftModel::features_before(const DraftRun& run, int position) const {
@@ -96,17 +96,17 @@ void DraftModel::restart(DraftRun& run, int first) {
   draft_cursor.first = first;
 }
 
-// An EAGLE head always counts as one row behind. Its rows are few, and far cheaper than the
+// A head always counts as one row behind. Its rows are few, and far cheaper than the
 // target's rows that produced their features.
 int DraftModel::rows_behind(const DraftRun& run) const {
   const Cursor path = run.draft_cursor.in_cache;
-  return is_eagle() || run.model_caught_up ? 1 : std::max(1, path.length - first_uncomputed(path));
+  return is_head() || run.model_caught_up ? 1 : std::max(1, path.length - first_uncomputed(path));
 }
 
 std::vector<DraftRun*> DraftModel::begin(std::span<DraftRun* const> runs) {
   std::vector<DraftRun*> admitted;
   for (DraftRun* run : runs) {
-    if (is_eagle()) start_where_features_are(*run);
+    if (is_head()) start_where_features_are(*run);
     const Cursor path = run->draft_cursor.in_cache;
     if (path.length == 0 || path.length > window_ ||
         cache_.pinned() + RadixTree::pages_to_pin(path) > cache_.pool().capacity())
@@ -145,7 +145,7 @@ int DraftModel::catch_up(RunInRound& entry, int& budget) {
   allowed = std::min(allowed, kMostDraftRows - first_row);
   run.model_caught_up = entry.caught_up = builder_.add(entry.scheduled, allowed);
   budget = std::min(budget, allowed);
-  for (int row = first_row; is_eagle() && row < count_of(step.rows); ++row) {
+  for (int row = first_row; is_head() && row < count_of(step.rows); ++row) {
     const auto features = features_before(run, run.draft_cursor.first + step.rows[row].position);
     step.inputs.insert(step.inputs.end(), features.begin(), features.end());
     step.inputs.resize((row + std::size_t{1}) * features_->width());
@@ -161,7 +161,7 @@ int DraftModel::add_draft(RunInRound& entry, int node) {
   if (count_of(builder_.step().rows) >= kMostDraftRows) return kNoRow;
   if (!entry.caught_up || !run.model_rows.has(draft_node.parent)) return kNoRow;
   const int row = run.model_rows.add(builder_, node, draft_node.parent, draft_node.token());
-  if (row != kNoRow && is_eagle()) {
+  if (row != kNoRow && is_head()) {
     const std::vector<float>& output = entry.outputs.at(draft_node.parent);
     std::vector<float>& inputs = builder_.step().inputs;
     inputs.insert(inputs.end(), output.begin(), output.end());
@@ -186,7 +186,7 @@ int DraftModel::run_pass(std::span<NodeQuery> queries, const ExecuteStep& execut
     sample.row = row;
     sample.forced = 0;
     sample.top_logprobs = std::min(kTopTokens, count_of(target_ids_));
-    if (is_eagle()) step.taps.push_back({row, 1});
+    if (is_head()) step.taps.push_back({row, 1});
   }
   if (step.rows.empty() && step.copies.empty()) return 0;
   StepResult& result = execute(*backend_, step);
@@ -199,7 +199,7 @@ void DraftModel::read_result(NodeQuery& query, StepResult& result, int sample) {
   for (const auto [token, logprob] : result.samples[sample].top_logprobs) {
     if (target_ids_[token] != kNoToken) query.top_tokens.push_back({target_ids_[token], logprob});
   }
-  if (!is_eagle()) return;
+  if (!is_head()) return;
   auto& outputs = by_run_.at(query.run)->outputs;
   outputs.resize(std::max(count_of(outputs), query.node + 1));
   outputs[query.node] = std::move(result.taps[sample]);

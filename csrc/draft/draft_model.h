@@ -20,9 +20,9 @@ namespace reasoning_core::draft {
 // run may end during the call.
 using ExecuteStep = std::function<StepResult&(Backend&, const Step&)>;
 
-// A drafter that is a neural network: either a small language model, or an EAGLE-3 head, which
-// reads the target model's hidden states (its features). It has its own backend and its own paged
-// KV cache. The Speculator drives it.
+// A drafter that is a neural network: either a small language model, or a "head". A head is an
+// EAGLE-3 head or the checkpoint's own MTP head, and reads the target model's hidden states (its
+// features). A drafter has its own backend and its own paged KV cache. The Speculator drives it.
 //
 // It works in one round before each of the target's steps. A round is begin(), some forward passes,
 // and end(). The first pass catches up with the runs' paths, by computing the KV that the draft
@@ -44,11 +44,11 @@ class DraftModel {
 
   // `target_ids` maps each of this model's token ids to the target's, or to kNoToken if the token
   // must not be proposed. The model is never run on a path of more than `window` tokens. `features`
-  // is given for an EAGLE head, and is null otherwise.
+  // is given for a head, and is null otherwise.
   DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> target_ids, int window,
              FeatureStore* features = nullptr);
 
-  bool is_eagle() const { return features_ != nullptr; }
+  bool is_head() const { return features_ != nullptr; }
   RadixTree& cache() { return cache_; }
   Backend& backend() { return *backend_; }
   void close() { backend_.reset(); }
@@ -70,7 +70,7 @@ class DraftModel {
   std::vector<DraftRun*> begin(std::span<DraftRun* const> runs);
   // Runs one forward pass, fills in the queries' results, and returns the number of rows. The first
   // pass of a round has a query for node 0 of each run, and a parent's query must precede its
-  // children's. An EAGLE head needs a parent's output as input, so for a head a node cannot be in
+  // children's. A head needs a parent's output as input, so for a head a node cannot be in
   // the same pass as its parent.
   int run_pass(std::span<NodeQuery> queries, const ExecuteStep& execute);
   void end();
@@ -82,12 +82,12 @@ class DraftModel {
     DraftRun* run;
     ScheduledRun scheduled;
     bool caught_up = false;
-    // For an EAGLE head, this has the output at each node, which is the input for the node's
+    // For a head, this has the output at each node, which is the input for the node's
     // children.
     std::vector<std::vector<float>> outputs{};
   };
 
-  // Restarts an EAGLE head's path at a later position, if the path has outgrown the window or too
+  // Restarts a head's path at a later position, if the path has outgrown the window or too
   // many of the features that it needs are missing.
   void start_where_features_are(DraftRun& run);
   // Replaces the run's path in this model's cache by one that starts at the position `first`.

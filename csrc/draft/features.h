@@ -10,7 +10,7 @@
 
 namespace reasoning_core::draft {
 
-// A ring buffer of features, which are the target model's hidden states that an EAGLE head reads.
+// A ring buffer of features, which are the target model's hidden states that a drafting head reads.
 // It keeps those of the positions that the target computed most recently. A position is found by
 // the RadixTree::path_hash() of the path that ends there, so it does not matter which run computed
 // it.

@@ -16,10 +16,11 @@ namespace reasoning_core::draft {
 // draft model.
 class SpeculationPolicy {
  public:
-  // `free_rows` is the first estimate for StepCost. `checks_chains` is true if one pass of the
-  // model can take a whole chain of the suffix drafter's drafts, which an EAGLE head cannot.
-  SpeculationPolicy(int free_rows, bool checks_chains)
-      : target_(free_rows), model_(free_rows), checks_chains_(checks_chains) {}
+  // `free_rows` and the target's `costs` give StepCost its first estimate. `checks_chains` is true
+  // if one pass of the model can take a whole chain of the suffix drafter's drafts, which a head
+  // cannot.
+  SpeculationPolicy(int free_rows, const ModelCosts& costs, bool checks_chains)
+      : target_(free_rows, costs), model_(free_rows), checks_chains_(checks_chains) {}
 
   // Returns the price of one more row, in a step that already has `drafts` rows of drafts.
   double row_price(int base, int drafts) const;

@@ -38,12 +38,12 @@ void drop_identical_runs(std::vector<DraftRun*>& runs) {
 
 }  // namespace
 
-Speculator::Speculator(Drafters drafters, int free_rows)
+Speculator::Speculator(Drafters drafters, int free_rows, const ModelCosts& costs)
     : suffix_(std::move(drafters.suffix)),
       features_(std::move(drafters.features)),
       model_(std::move(drafters.model)),
       clock_(drafters.clock ? std::move(drafters.clock) : seconds_now),
-      policy_(free_rows, model_ && !model_->is_eagle()) {}
+      policy_(free_rows, costs, model_ && !model_->is_head()) {}
 
 Context Speculator::follow(DraftCursor& draft_cursor, const Scope& scope,
                            const std::string& cache_namespace, Cursor path) {
@@ -116,7 +116,7 @@ void Speculator::try_model_on_one() {
     on_trial_ = *std::ranges::find(runs_, shortest, &std::shared_ptr<DraftRun>::get);
 }
 
-// Taps cost most in a large batch, so they are skipped if no EAGLE head could pay in such a batch.
+// Taps cost most in a large batch, so they are skipped if no head could pay in such a batch.
 bool Speculator::wants_features(int runs) const {
   if (!features_ || model_failed_) return false;
   return !model_ || !suffix_ || on_trial_ || policy_.any_model_could_pay(std::max(1, runs));
@@ -160,12 +160,12 @@ double Speculator::list_queries(std::span<DraftRun* const> runs, bool first_pass
           (node > 0 && (known[draft_node.parent] == 0 || worth < least || !tree.may_grow(node))))
         continue;
       queries_.push_back({run, node});
-      if (!model_->is_eagle()) known[node] = 1;
-      // Predicting a child that the suffix drafter has already found gains nothing. An EAGLE head
+      if (!model_->is_head()) known[node] = 1;
+      // Predicting a child that the suffix drafter has already found gains nothing. A head
       // is the exception, since it can reach deeper nodes only through this pass.
       float found = 0;
       for (const DraftTree::Node& child : std::span(tree.nodes).subspan(node + 1)) {
-        if (child.parent == node && !model_->is_eagle())
+        if (child.parent == node && !model_->is_head())
           found = std::max(found, child.conditional_probability);
       }
       gain += (1 - found) * (worth - row_price);

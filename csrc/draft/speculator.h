@@ -18,7 +18,7 @@ namespace reasoning_core::draft {
 // The drafters that a Speculator uses. Any of them may be absent.
 struct Drafters {
   std::unique_ptr<SuffixDrafter> suffix{};
-  // This is set if `model` is an EAGLE head.
+  // This is set if `model` is an EAGLE-3 or MTP head.
   std::unique_ptr<FeatureStore> features{};
   std::unique_ptr<DraftModel> model{};
   // This returns the time in seconds. Tests set it to simulate costs, and it is otherwise left
@@ -35,8 +35,9 @@ struct Drafters {
 // drafts.
 class Speculator {
  public:
-  // `free_rows` is about how many rows a step can have before its time starts to rise.
-  Speculator(Drafters drafters, int free_rows);
+  // `free_rows` is about how many rows a step can have before its time starts to rise, and `costs`
+  // are the target model's.
+  Speculator(Drafters drafters, int free_rows, const ModelCosts& costs);
 
   bool has_drafter() const { return suffix_ || model_; }
   double now() const { return clock_(); }

@@ -20,12 +20,23 @@ constexpr double kMostExponent = 2;
 constexpr int kWarmUpSteps = 3;
 constexpr double kLevelRate = 0.1;
 
+// Returns how many times as many weights a step of so many rows reads as a step of one.
+double reading(const ModelCosts& costs, double rows) {
+  if (costs.routed_weights == 0) return 1;
+  return (costs.weights_read_by(rows) + costs.head_weights) /
+         (costs.active_weights() + costs.head_weights);
+}
+
 }  // namespace
 
-StepCost::StepCost(int free_rows) {
+// Each first exponent is a blend of that of the reading and that of the arithmetic, which is 1.
+StepCost::StepCost(int free_rows, const ModelCosts& costs) {
   for (int i = 0; i < kSegments; ++i) {
-    const double load = 1.0 * kKnots[i] * kKnots[i + 1] / free_rows / free_rows;
-    exponents_[i] = std::max(0.05, load / (1 + load));
+    const double low = reading(costs, kKnots[i]);
+    const double high = reading(costs, kKnots[i + 1]);
+    const double of_reading = std::log(high / low) / std::log(1.0 * kKnots[i + 1] / kKnots[i]);
+    const double load = 1.0 * kKnots[i] * kKnots[i + 1] / free_rows / free_rows / (low * high);
+    exponents_[i] = std::max(0.05, (of_reading + load) / (1 + load));
   }
   variances_.fill(kFirstVariance);
   update_log_times();

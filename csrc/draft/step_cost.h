@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "model/costs.h"
+
 namespace reasoning_core::draft {
 
 // Estimates how long a model's step takes as a function of its rows, from times that are measured
@@ -13,8 +15,9 @@ namespace reasoning_core::draft {
 class StepCost {
  public:
   // Until there are measurements, time is assumed to be nearly flat up to about `free_rows` rows,
-  // and nearly proportional to the rows beyond that.
-  explicit StepCost(int free_rows);
+  // and nearly proportional to the rows beyond that. In a mixture even the first rows are not free,
+  // since each may wake experts that the others did not. `costs` says how much more is then read.
+  explicit StepCost(int free_rows, const ModelCosts& costs = {});
 
   // Returns the time of a step with `rows` rows, divided by the time of one with `base` rows.
   double ratio(int rows, int base) const;

@@ -9,7 +9,7 @@
 
 namespace reasoning_core {
 
-// Taps a step's rows for the hidden states that an EAGLE head reads, and puts them in the head's
+// Taps a step's rows for the hidden states that a drafting head reads, and puts them in the head's
 // store. It does nothing in a step for which no head wants them. The caller has the engine's mutex.
 class FeatureRecorder {
  public:

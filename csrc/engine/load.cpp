@@ -13,18 +13,20 @@
 #include "model/eagle.h"
 #include "model/folder.h"
 #include "model/generation_config.h"
+#include "model/mtp.h"
 
 namespace reasoning_core {
 namespace {
 
-// Heads are trained on short texts, and do worse with more.
-constexpr int kLongestEagleWindow = 2048;
-constexpr int kFeaturePositions = 2 * kLongestEagleWindow;
+// EAGLE heads are trained on short texts, and do worse with more. An MTP head has the same window,
+// since a run's features have to be kept for it.
+constexpr int kLongestHeadWindow = 2048;
+constexpr int kFeaturePositions = 2 * kLongestHeadWindow;
 
 struct FoundDraft {
   DraftCheckpoint checkpoint;
   std::vector<Token> target_ids;
-  // This is empty unless the draft is an EAGLE-3 head.
+  // This is empty unless the draft is an EAGLE-3 or MTP head.
   std::vector<int> feature_layers{};
 };
 
@@ -46,6 +48,12 @@ void check_same_vocabulary(const Vocabulary& draft, const Vocabulary& target) {
   }
 }
 
+std::vector<Token> same_ids(int count) {
+  std::vector<Token> ids(count);
+  std::iota(ids.begin(), ids.end(), 0);
+  return ids;
+}
+
 FoundDraft find_draft(const std::filesystem::path& folder, const ModelDescription& target,
                       const Weights& target_weights) {
   const std::filesystem::path config = find_config(folder);
@@ -57,9 +65,62 @@ FoundDraft find_draft(const std::filesystem::path& folder, const ModelDescriptio
   }
   const ModelSpec spec = read_model_spec(config);
   check_same_vocabulary(read_vocabulary(folder, spec.vocab_size), target.vocabulary);
-  std::vector<Token> ids(spec.vocab_size);
-  std::iota(ids.begin(), ids.end(), 0);
-  return {{spec, find_weights(spec, *open_tensors(folder, spec))}, std::move(ids)};
+  return {{spec, find_weights(spec, *open_tensors(folder, spec))}, same_ids(spec.vocab_size)};
+}
+
+// An MTP head's features are the model's last hidden state.
+FoundDraft find_own_draft(const ModelSpec& spec, const Weights& weights,
+                          const TensorSource& tensors) {
+  MtpHead head = find_mtp_head(spec, weights, tensors);
+  return {{head.spec, std::move(head.weights)}, same_ids(spec.vocab_size), {spec.layer_count()}};
+}
+
+bool uses(const EngineOptions& options, Speculation drafter) {
+  return options.speculation == drafter || options.speculation == Speculation::kAuto;
+}
+
+struct Loaded {
+  Backends backends;
+  std::optional<FoundDraft> draft;
+};
+
+Loaded load_with(std::optional<FoundDraft> draft, const ModelSpec& spec, const Weights& weights,
+                 const EngineOptions& options) {
+  Backends backends = choose_backends(spec, weights, options, draft ? &draft->checkpoint : nullptr);
+  return {std::move(backends), std::move(draft)};
+}
+
+// Nobody asked for the checkpoint's own head, so it must not stop a model that would run without
+// it.
+Loaded load_with_own_draft_if_possible(const ModelSpec& spec, const Weights& weights,
+                                       const TensorSource& tensors, const EngineOptions& options) {
+  if (!has_mtp_head(spec, tensors)) return load_with(std::nullopt, spec, weights, options);
+  try {
+    return load_with(find_own_draft(spec, weights, tensors), spec, weights, options);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kModel && error.code() != ErrorCode::kCapacity) throw;
+    Loaded loaded = load_with(std::nullopt, spec, weights, options);
+    or_stderr(options.on_warning)(
+        concat("running without the model's MTP head (speculation=\"suffix\" silences this), since "
+               "with it ",
+               error.what()));
+    return loaded;
+  }
+}
+
+Loaded load_models(const ModelDescription& model, const Weights& weights,
+                   const TensorSource& tensors, const EngineOptions& options) {
+  const ModelSpec& spec = model.spec;
+  if (!uses(options, Speculation::kDraft)) return load_with(std::nullopt, spec, weights, options);
+  if (!options.draft.empty())
+    return load_with(find_draft(options.draft, model, weights), spec, weights, options);
+  if (options.speculation == Speculation::kAuto)
+    return load_with_own_draft_if_possible(spec, weights, tensors, options);
+  if (!has_mtp_head(spec, tensors)) {
+    fail(ErrorCode::kArgument, R"(speculation is "draft", so draft must name a model or a head, )",
+         "since this checkpoint has no MTP head of its own");
+  }
+  return load_with(find_own_draft(spec, weights, tensors), spec, weights, options);
 }
 
 void add_draft_model(FoundDraft found, std::unique_ptr<Backend> backend,
@@ -72,7 +133,7 @@ void add_draft_model(FoundDraft found, std::unique_ptr<Backend> backend,
         found.feature_layers, target.spec.hidden_size, kFeaturePositions);
   }
   int window = found.checkpoint.spec.context_length;
-  if (drafters.features) window = std::min(window, kLongestEagleWindow);
+  if (drafters.features) window = std::min(window, kLongestHeadWindow);
   drafters.model = std::make_unique<draft::DraftModel>(
       std::move(backend), std::move(found.target_ids), window, drafters.features.get());
 }
@@ -85,7 +146,8 @@ std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
   ModelDescription model;
   model.spec = read_model_spec(find_config(folder));
   model.sampling_defaults = read_sampling_defaults(folder);
-  const Weights weights = find_weights(model.spec, *open_tensors(folder, model.spec));
+  const std::unique_ptr<TensorSource> tensors = open_tensors(folder, model.spec);
+  const Weights weights = find_weights(model.spec, *tensors);
   model.final_norm = {.weights = weights.final_norm.floats(),
                       .layers = model.spec.layer_count(),
                       .epsilon = model.spec.norm_epsilon};
@@ -97,16 +159,10 @@ std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
                                          model.spec.context_cut_by));
   }
 
-  const auto uses = [&](Speculation drafter) {
-    return options.speculation == drafter || options.speculation == Speculation::kAuto;
-  };
-  std::optional<FoundDraft> found;
-  if (uses(Speculation::kDraft) && !options.draft.empty())
-    found = find_draft(options.draft, model, weights);
-  Backends backends =
-      choose_backends(model.spec, weights, options, found ? &found->checkpoint : nullptr);
+  auto [backends, found] = load_models(model, weights, *tensors, options);
   draft::Drafters drafters;
-  if (uses(Speculation::kSuffix)) drafters.suffix = std::make_unique<draft::SuffixDrafter>();
+  if (uses(options, Speculation::kSuffix))
+    drafters.suffix = std::make_unique<draft::SuffixDrafter>();
   if (found) add_draft_model(std::move(*found), std::move(backends.draft), model, drafters);
 
   auto storage = open_storage(*backends.target, model.spec, weights, options);

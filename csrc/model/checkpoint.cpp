@@ -31,7 +31,7 @@ const Family& find_family(const std::string& architecture, const std::string& mo
         (model_type == family->model_type || (model_type.empty() && !architecture.empty()))) {
       return *family;
     }
-    supported += concat(supported.empty() ? "" : ", ", family->architecture);
+    supported += concat(supported.empty() ? "" : ", ", family->model_type);
   }
   fail(ErrorCode::kModel, source, ": the architecture \"", architecture, "\" (model_type \"",
        model_type, "\") is not supported. Supported: ", supported, ".");
@@ -45,14 +45,23 @@ void cut_context_to_windows(ModelSpec& spec) {
   }
 }
 
-}  // namespace
-
-ModelSpec read_model_spec(const std::filesystem::path& config_path) {
-  const Json json = read_json(config_path);
-  return read_model_spec(Fields(json, config_path.string()));
+// Each of these keys shows that a model needs something that no family here has.
+void refuse_by_name(const Fields& config) {
+  constexpr std::pair<const char*, const char*> kSigns[] = {
+      {"index_topk", "sparse attention"},
+      {"linear_attn_config", "recurrent layers"},
+      {"linear_num_key_heads", "recurrent layers"},
+      {"mamba_num_heads", "recurrent layers"}};
+  for (const auto& [key, feature] : kSigns) {
+    if (!config.find(key)) continue;
+    fail(ErrorCode::kModel, config.source(), ": the model_type \"",
+         config.text("model_type").value_or(""), "\" is not supported, since it has ", feature,
+         " (\"", key, "\")");
+  }
 }
 
-ModelSpec read_model_spec(const Fields& config) {
+ModelSpec read_text_model(const Fields& config) {
+  refuse_by_name(config);
   const Json& listed = config.array("architectures");
   const std::string architecture =
       !listed.empty() && listed[0].is_string() ? listed[0].get<std::string>() : "";
@@ -62,6 +71,22 @@ ModelSpec read_model_spec(const Fields& config) {
   spec.architecture = family.architecture;
   spec.quantisation = read_quantisation(config);
   cut_context_to_windows(spec);
+  return spec;
+}
+
+}  // namespace
+
+ModelSpec read_model_spec(const std::filesystem::path& config_path) {
+  const Json json = read_json(config_path);
+  return read_model_spec(Fields(json, config_path.string()));
+}
+
+ModelSpec read_model_spec(const Fields& config) {
+  if (!config.find("text_config") || !config.find("vision_config")) return read_text_model(config);
+  // A model that also sees images may give these two settings at either level.
+  ModelSpec spec = read_text_model(config.object("text_config"));
+  if (!spec.quantisation) spec.quantisation = read_quantisation(config);
+  if (config.flag("tie_word_embeddings").value_or(false)) spec.tied_embeddings = true;
   return spec;
 }
 

@@ -11,7 +11,8 @@ namespace reasoning_core {
 
 class Fields;
 
-// Reads a config.json as transformers does, and refuses by name what the engine cannot run.
+// Reads a config.json as transformers does, and refuses by name what the engine cannot run. For
+// a model that also sees images, it returns the text model.
 ModelSpec read_model_spec(const std::filesystem::path& config_path);
 ModelSpec read_model_spec(const Fields& config);
 

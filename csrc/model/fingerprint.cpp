@@ -23,11 +23,29 @@ void add_part(Sha256& hash, const Rope& rope) {
 }
 
 void add_part(Sha256& hash, const AttentionSpec& attention) {
-  const auto& [heads, kv_heads, head_dim, qkv_bias, output_bias, qk_norm, rope, query_multiplier,
-               window] = attention;
+  const auto& [heads, kv_heads, head_dim, qkv_bias, output_bias, qk_norm, qk_norm_spans_heads, rope,
+               query_multiplier, window, latent_dim] = attention;
   hash.add(heads).add(kv_heads).add(head_dim).add(qkv_bias).add(output_bias).add(qk_norm);
   hash.add(query_multiplier).add(window.value_or(0));
   add_part(hash, rope.value_or(Rope{}));
+  // Stored pages of models without these two must keep their names.
+  if (qk_norm_spans_heads || latent_dim > 0) hash.add(qk_norm_spans_heads).add(latent_dim);
+}
+
+void add_part(Sha256& hash, const LatentAttentionSpec& attention) {
+  const auto& [absorbed, query_rank, plain_dim, value_dim, input_bias, interleaved_rope,
+               norm_epsilon] = attention;
+  add_part(hash, absorbed);
+  hash.add(query_rank).add(plain_dim).add(value_dim).add(input_bias).add(interleaved_rope);
+  hash.add(norm_epsilon);
+}
+
+void add_part(Sha256& hash, const ExpertsSpec& mixture) {
+  const auto& [routing, size, shared_size] = mixture;
+  const auto& [experts, chosen, scoring, groups, kept_groups, scale, selection_bias, normalise] =
+      routing;
+  hash.add(size).add(shared_size).add(experts).add(chosen).add(static_cast<int>(scoring));
+  hash.add(groups).add(kept_groups).add(scale).add(selection_bias).add(normalise);
 }
 
 void add_part(Sha256& hash, const MlpSpec& mlp) {
@@ -76,12 +94,12 @@ std::vector<LayerSpec> add_summary(Sha256& hash, const ModelSpec& spec) {
   return described;
 }
 
-// Whatever the summary does not describe follows it. The context's length changes no result, and
-// each quantised matrix has its own scheme hashed.
+// Whatever the summary does not describe follows it. The context's length and the MTP head
+// change no result, and each quantised matrix has its own scheme hashed.
 void add_spec(Sha256& hash, const ModelSpec& spec) {
   const auto& [architecture, vocab_size, hidden_size, context_length, context_cut_by, norm_epsilon,
-               tied_embeddings, embedding_multiplier, logit_multiplier, layers, quantisation] =
-      spec;
+               tied_embeddings, embedding_multiplier, logit_multiplier, layers, quantisation,
+               mtp_layer] = spec;
   const std::vector<LayerSpec> described = add_summary(hash, spec);
   if (layers == described && embedding_multiplier == 1 && logit_multiplier == 1) return;
   hash.add(embedding_multiplier).add(logit_multiplier);

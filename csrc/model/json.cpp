@@ -118,6 +118,11 @@ int Fields::as_integer(const Json& value, const std::string& what, int low, int 
   reject(what, concat("a whole number from ", low, " to ", high), value);
 }
 
+void Fields::require_if_given(const std::string& key, const Json& supported) const {
+  const Json* value = find(key);
+  if (value && *value != supported) reject(key, supported.dump() + " in this engine", *value);
+}
+
 void Fields::reject(const std::string& key, const std::string& expected, const Json& value) const {
   fail(ErrorCode::kModel, source_, ": ", key, " must be ", expected, ", got ",
        value.dump(-1, ' ', true).substr(0, 80));

@@ -51,6 +51,8 @@ class Fields {
     if (!value) fail(ErrorCode::kModel, source_, " has no \"", key, "\"");
     return *value;
   }
+  // Throws if the key has any other value than the one that is supported.
+  void require_if_given(const std::string& key, const Json& supported) const;
   // Throws an error which says that `key` must be `expected`, and quotes the start of `value`.
   [[noreturn]] void reject(const std::string& key, const std::string& expected,
                            const Json& value) const;

@@ -5,9 +5,6 @@
 namespace reasoning_core {
 namespace {
 
-constexpr int kMaxWidth = 1 << 18;
-constexpr int kMaxLayersOrHeads = 1024;
-
 int required_size(const Fields& config, const std::string& key, int most) {
   return config.required(config.integer(key, 1, most), key);
 }
@@ -49,7 +46,7 @@ bool uses_optional_window(const Fields& config) {
 
 }  // namespace
 
-ModelSpec read_llama_like(const Fields& config, const LlamaLike& family) {
+ModelSpec read_without_mixers(const Fields& config, const LlamaLike& family) {
   require_silu(config);
   ModelSpec spec;
   spec.vocab_size = required_size(config, "vocab_size", kMaxVocabulary);
@@ -57,15 +54,21 @@ ModelSpec read_llama_like(const Fields& config, const LlamaLike& family) {
   const MlpSpec mlp{.size = required_size(config, "intermediate_size", kMaxWidth),
                     .bias = family.mlp_bias};
   const int layers = required_size(config, "num_hidden_layers", kMaxLayersOrHeads);
-  AttentionSpec attention = read_attention(config, family, spec.hidden_size);
   spec.norm_epsilon =
       static_cast<float>(config.number("rms_norm_eps").value_or(family.norm_epsilon));
   if (spec.norm_epsilon < 0) config.reject("rms_norm_eps", "at least 0", spec.norm_epsilon);
   spec.tied_embeddings = config.flag("tie_word_embeddings").value_or(family.tied_embeddings);
   spec.context_length =
       config.integer("max_position_embeddings", 1, kMaxContext).value_or(family.context_length);
+  spec.layers.assign(layers, {.mixer = Absent{}, .feed_forward = mlp});
+  return spec;
+}
+
+ModelSpec read_llama_like(const Fields& config, const LlamaLike& family) {
+  ModelSpec spec = read_without_mixers(config, family);
+  AttentionSpec attention = read_attention(config, family, spec.hidden_size);
   attention.rope = read_rope(config, family.rope, attention.head_dim, spec);
-  spec.layers.assign(layers, {.mixer = attention, .feed_forward = mlp});
+  for (LayerSpec& layer : spec.layers) layer.mixer = attention;
   return spec;
 }
 

@@ -9,6 +9,8 @@
 
 namespace reasoning_core {
 
+constexpr int kMaxLayersOrHeads = 1024;
+
 // What a family decides for itself. The sizes apply only where config.json is silent.
 struct LlamaLike {
   int context_length = 32768;
@@ -26,6 +28,8 @@ struct LlamaLike {
   std::optional<int> window{};
 };
 
+// Returns a model whose layers each have a dense MLP, and as yet no mixer.
+ModelSpec read_without_mixers(const Fields& config, const LlamaLike& family);
 // Returns a model whose layers are all alike: attention with RoPE, and then a dense MLP.
 ModelSpec read_llama_like(const Fields& config, const LlamaLike& family);
 

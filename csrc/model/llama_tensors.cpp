@@ -1,6 +1,7 @@
 #include "model/llama_tensors.h"
 
 #include "base/fail.h"
+#include "model/latent_tensors.h"
 
 namespace reasoning_core {
 namespace {
@@ -31,8 +32,11 @@ AttentionWeights find_attention_over(int inputs, TensorLoader& loader, const std
   const std::string stem = prefix + "self_attn.";
   AttentionWeights weights;
   if (spec.qk_norm) {
-    weights.query_norm = loader.vector(stem + "q_norm.weight", spec.head_dim);
-    weights.key_norm = loader.vector(stem + "k_norm.weight", spec.head_dim);
+    const bool spans = spec.qk_norm_spans_heads;
+    weights.query_norm =
+        loader.vector(stem + "q_norm.weight", spans ? spec.query_size() : spec.head_dim);
+    weights.key_norm =
+        loader.vector(stem + "k_norm.weight", spans ? spec.kv_size() : spec.head_dim);
   }
   weights.query = loader.linear(stem + "q_proj", spec.query_size(), inputs, spec.qkv_bias);
   weights.key = loader.linear(stem + "k_proj", spec.kv_size(), inputs, spec.qkv_bias);
@@ -62,8 +66,13 @@ LayerWeights find_layer(TensorLoader& loader, const std::string& prefix, const L
     layer.feed_forward_norm =
         loader.vector(prefix + "post_attention_layernorm.weight", hidden_size);
   }
-  if (const AttentionSpec* attention = spec.attention())
+  if (const LatentAttentionSpec* latent = spec.latent()) {
+    layer.mixer = find_latent_attention(loader, prefix, *latent, hidden_size);
+  } else if (const AttentionSpec* attention = spec.attention()) {
     layer.mixer = tensors.attention(loader, prefix, *attention, hidden_size);
+  }
+  if (const ExpertsSpec* experts = spec.experts())
+    layer.feed_forward = find_experts(loader, prefix, *experts, hidden_size, tensors.experts);
   if (const MlpSpec* mlp = spec.mlp())
     layer.feed_forward = tensors.mlp(loader, prefix, *mlp, hidden_size);
   return layer;

@@ -6,6 +6,7 @@
 
 #include <string>
 
+#include "model/expert_tensors.h"
 #include "model/spec.h"
 #include "model/weights.h"
 
@@ -24,6 +25,7 @@ MlpWeights find_llama_mlp(TensorLoader& loader, const std::string& prefix, const
 struct LayerTensors {
   decltype(&find_llama_attention) attention = find_llama_attention;
   decltype(&find_llama_mlp) mlp = find_llama_mlp;
+  ExpertNames experts{};
 };
 
 LayerWeights find_layer(TensorLoader& loader, const std::string& prefix, const LayerSpec& spec,

@@ -334,10 +334,8 @@ QuantisedMatrix find_transposed(const Wanted& wanted, const std::shared_ptr<Whol
 
 }  // namespace
 
-QuantisedReader::QuantisedReader(const StoredTensors& tensors, Quantisation quantisation)
-    : tensors_(&tensors),
-      quantisation_(std::move(quantisation)),
-      whole_tensors_(std::make_shared<WholeTensors>()) {}
+QuantisedReader::QuantisedReader(Quantisation quantisation)
+    : quantisation_(std::move(quantisation)), whole_tensors_(std::make_shared<WholeTensors>()) {}
 
 std::optional<StoredTensor> sign_of_quantisation(const StoredTensors& tensors,
                                                  const std::string& stem) {
@@ -351,8 +349,9 @@ std::optional<StoredTensor> sign_of_quantisation(const StoredTensors& tensors,
   return weight;
 }
 
-QuantisedMatrix QuantisedReader::find(const std::string& stem, int outputs, int inputs) const {
-  const Wanted wanted{tensors_, &quantisation_, stem, outputs, inputs};
+QuantisedMatrix QuantisedReader::find(const StoredTensors& tensors, const std::string& stem,
+                                      int outputs, int inputs) const {
+  const Wanted wanted{&tensors, &quantisation_, stem, outputs, inputs};
   // ModelOpt's AWQ and SmoothQuant multiply the activations by this, and are wrong without it.
   if (wanted.has(".pre_quant_scale"))
     wanted.get(".pre_quant_scale").reject("scales the activations, which is not supported");

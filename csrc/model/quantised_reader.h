@@ -21,14 +21,14 @@ class WholeTensors;
 
 class QuantisedReader {
  public:
-  QuantisedReader(const StoredTensors& tensors, Quantisation quantisation);
+  explicit QuantisedReader(Quantisation quantisation);
 
   // Throws an error that names the file and the tensor, if one does not fit the others or the
   // config.
-  QuantisedMatrix find(const std::string& stem, int outputs, int inputs) const;
+  QuantisedMatrix find(const StoredTensors& tensors, const std::string& stem, int outputs,
+                       int inputs) const;
 
  private:
-  const StoredTensors* tensors_;
   Quantisation quantisation_;
   std::shared_ptr<WholeTensors> whole_tensors_;
 };

@@ -52,14 +52,16 @@ void scale_llama3(const Fields& settings, double trained_length, Rope& rope) {
   }
 }
 
+double yarn_gain(double factor, double weight) {
+  return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
+}
+
 double yarn_magnitude(const Fields& settings, double factor) {
   if (const auto given = settings.number("attention_factor")) return *given;
-  const auto gain = [&](double weight) {
-    return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
-  };
   const double weight = nonzero_or(settings, "mscale", 0);
   const double all_dims_weight = nonzero_or(settings, "mscale_all_dim", 0);
-  return weight != 0 && all_dims_weight != 0 ? gain(weight) / gain(all_dims_weight) : gain(1);
+  if (weight == 0 || all_dims_weight == 0) return yarn_gain(factor, 1);
+  return yarn_gain(factor, weight) / yarn_gain(factor, all_dims_weight);
 }
 
 void scale_yarn(const Fields& settings, double theta, double trained_length, Rope& rope,
@@ -110,7 +112,7 @@ void scale_longrope(const Fields& settings, double trained_length, Rope& rope, M
 int rotated_dims(const Fields& config, const Fields& settings, const RopeRules& rules,
                  int head_dim) {
   const std::string key = "partial_rotary_factor";
-  const double share = positive(settings, key, config.number(key).value_or(1));
+  const double share = positive(settings, key, config.number(key).value_or(rules.rotated_share));
   if (share != 1 && !rules.may_be_partial)
     fail(ErrorCode::kModel, config.source(), ": a ", key, " other than 1 is not supported");
   const int dims = share > 1 ? 0 : static_cast<int>(head_dim * share);
@@ -119,11 +121,26 @@ int rotated_dims(const Fields& config, const Fields& settings, const RopeRules& 
   return dims;
 }
 
+Fields settings_in(const Fields& config) {
+  const Fields scaling = config.object("rope_scaling");
+  return scaling.json().empty() ? config.object("rope_parameters") : scaling;
+}
+
+std::string kind_in(const Fields& settings) {
+  return settings.text("rope_type").value_or(settings.text("type").value_or("default"));
+}
+
 }  // namespace
 
+double read_score_gain(const Fields& config) {
+  const Fields settings = settings_in(config);
+  const double weight = nonzero_or(settings, "mscale_all_dim", 0);
+  if (weight == 0 || kind_in(settings) == "default") return 1;
+  return std::pow(yarn_gain(positive(settings, "factor"), weight), 2);
+}
+
 Rope read_rope(const Fields& config, const RopeRules& rules, int head_dim, ModelSpec& spec) {
-  const Fields scaling = config.object("rope_scaling");
-  const Fields settings = scaling.json().empty() ? config.object("rope_parameters") : scaling;
+  const Fields settings = settings_in(config);
   for (const auto& [key, value] : settings.json().items()) {
     if (value.is_object()) {
       fail(ErrorCode::kModel, config.source(), ": RoPE settings for each layer type (\"", key,
@@ -140,8 +157,7 @@ Rope read_rope(const Fields& config, const RopeRules& rules, int head_dim, Model
                                      : settings.number(original).value_or(spec.context_length));
   Rope rope{plain_frequencies(theta, dims)};
 
-  const std::string kind =
-      settings.text("rope_type").value_or(settings.text("type").value_or("default"));
+  const std::string kind = kind_in(settings);
   if (kind == "default") return rope;
   // Early configs of LongRoPE call it "su" or "yarn".
   if (rules.longrope_length && (kind == "longrope" || kind == "su" || kind == "yarn")) {

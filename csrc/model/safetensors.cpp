@@ -89,6 +89,42 @@ class Shard {
   std::uint64_t data_start_ = 0;
 };
 
+// A Place says where a tensor is stored, and under what name.
+struct Place {
+  std::string file, name;
+};
+using Listing = std::map<std::string, Place>;
+
+// A model that also sees images keeps its text model under a prefix. This lists the text model's
+// tensors under the names that they would have alone, and leaves the others out.
+Listing text_model_in(Listing all) {
+  constexpr std::pair<std::string_view, std::string_view> kPrefixes[] = {
+      {"language_model.model.", "model."},
+      {"language_model.lm_head.", "lm_head."},
+      {"model.language_model.", "model."},
+      {"model.text_model.", "model."},
+      {"lm_head.", "lm_head."}};
+  Listing text;
+  for (const auto& [name, place] : all) {
+    for (const auto& [prefix, alone] : kPrefixes) {
+      if (name.starts_with(prefix)) text[concat(alone, name.substr(prefix.size()))] = place;
+    }
+  }
+  return text.contains("model.norm.weight") ? text : all;
+}
+
+Listing read_index(const std::filesystem::path& path) {
+  const Json index = read_json(path);
+  const Fields files = Fields(index, path.string()).object("weight_map");
+  Listing listing;
+  for (const auto& [name, entry] : files.json().items()) {
+    const std::filesystem::path file = files.required(files.text(name), name);
+    if (file != file.filename()) files.reject(name, "a file in the model's own folder", entry);
+    listing[name] = {file.string(), name};
+  }
+  return text_model_in(std::move(listing));
+}
+
 class Safetensors final : public StoredTensors {
  public:
   explicit Safetensors(const std::filesystem::path& folder) {
@@ -104,46 +140,44 @@ class Safetensors final : public StoredTensors {
     }
   }
 
-  bool contains(const std::string& name) const override { return owners_.contains(name); }
+  bool contains(const std::string& name) const override { return places_.contains(name); }
 
-  StoredTensor get(const std::string& name) const override { return owner(name).get(name); }
-
- private:
-  const Shard& owner(const std::string& name) const {
+  StoredTensor get(const std::string& name) const override {
     if (!contains(name)) {
       fail(ErrorCode::kModel, listing_, " has no tensor ", name, ", which config.json calls for");
     }
-    return *owners_.at(name);
+    const Place& place = places_.at(name);
+    return shards_.at(place.file).get(place.name);
   }
 
-  const Shard& open_shard(const std::filesystem::path& path) {
-    return shards_.try_emplace(path.string(), path).first->second;
-  }
-
+ private:
   void open_single(const std::filesystem::path& path) {
     listing_ = path.string();
-    const Shard& shard = open_shard(path);
-    for (const auto& [name, entry] : shard.header().items()) owners_[name] = &shard;
+    const Shard& shard = shards_.try_emplace(listing_, path).first->second;
+    for (const auto& [name, entry] : shard.header().items()) places_[name] = {listing_, name};
+    places_ = text_model_in(std::move(places_));
   }
 
   void open_index(const std::filesystem::path& path) {
     listing_ = path.string();
-    const Json index = read_json(path);
-    const Fields files = Fields(index, listing_).object("weight_map");
-    for (const auto& [name, entry] : files.json().items()) {
-      const std::filesystem::path file = files.required(files.text(name), name);
-      if (file != file.filename()) files.reject(name, "a file in the model's own folder", entry);
-      owners_[name] = &open_shard(path.parent_path() / file);
-    }
+    places_ = read_index(path);
+    for (const auto& [name, place] : places_)
+      shards_.try_emplace(place.file, path.parent_path() / place.file);
   }
 
   // This is the path of the file that lists the tensors, for use in error messages.
   std::string listing_;
+  Listing places_;
   std::map<std::string, Shard> shards_;
-  std::map<std::string, const Shard*> owners_;
 };
 
 }  // namespace
+
+std::set<std::string> needed_shards(const std::filesystem::path& index) {
+  std::set<std::string> files;
+  for (const auto& [name, place] : read_index(index)) files.insert(place.file);
+  return files;
+}
 
 std::unique_ptr<StoredTensors> open_safetensors(const std::filesystem::path& folder) {
   return std::make_unique<Safetensors>(folder);

@@ -2,6 +2,8 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
+#include <string>
 
 #include "model/stored_tensor.h"
 
@@ -9,7 +11,11 @@ namespace reasoning_core {
 
 // Opens a checkpoint's weights, which are in `folder` as model.safetensors, or else as the shards
 // that model.safetensors.index.json names. Only the files' headers are read here, and a tensor's
-// data is read on demand. Throws kNotFound if the folder has neither file.
+// data is read on demand. Throws kNotFound if the folder has neither file. Of a model that also
+// sees images, only the text model is opened, and its tensors lose their prefix.
 std::unique_ptr<StoredTensors> open_safetensors(const std::filesystem::path& folder);
+
+// Returns the names of the files that open_safetensors() would open, given this index.
+std::set<std::string> needed_shards(const std::filesystem::path& index);
 
 }  // namespace reasoning_core

@@ -16,24 +16,4 @@ std::vector<const AttentionSpec*> ModelSpec::attentions() const {
   return found;
 }
 
-double ModelSpec::total_query_size() const {
-  double total = 0;
-  for (const AttentionSpec* attention : attentions()) total += attention->query_size();
-  return total;
-}
-
-double ModelSpec::total_kv_size() const {
-  double total = 0;
-  for (const AttentionSpec* attention : attentions()) total += attention->kv_size();
-  return total;
-}
-
-double ModelSpec::layer_weights() const {
-  double width = 2 * total_query_size() + 2 * total_kv_size();
-  for (const LayerSpec& layer : layers) {
-    if (const MlpSpec* mlp = layer.mlp()) width += 3.0 * mlp->size;
-  }
-  return width * hidden_size;
-}
-
 }  // namespace reasoning_core

@@ -8,11 +8,13 @@
 #include <vector>
 
 #include "model/quantisation.h"
+#include "model/routing.h"
 
 namespace reasoning_core {
 
 constexpr int kMaxVocabulary = 1 << 22;
 constexpr int kMaxHeadDim = 512;
+constexpr int kMaxWidth = 1 << 18;
 
 // Every kind of rotary position embedding comes down to a frequency for each pair of dimensions.
 struct Rope {
@@ -34,17 +36,50 @@ struct AttentionSpec {
   bool output_bias = false;
   // If this is set, each head of the queries and of the keys has an RMS norm before RoPE.
   bool qk_norm = false;
+  // If this is set too, there is one norm over all the heads, for the queries and for the keys.
+  bool qk_norm_spans_heads = false;
   std::optional<Rope> rope{};
   // Scores are multiplied by this, in addition to the usual 1 / sqrt(head_dim).
   float query_multiplier = 1;
   // A query sees this many positions, its own included. No kernel masks a window, so the model's
   // context is never longer than a window is.
   std::optional<int> window{};
+  // If this is not 0, no values are stored. A key's first so many dimensions serve as its value,
+  // and RoPE rotates the others. Only a LatentAttentionSpec has this.
+  int latent_dim = 0;
 
+  int value_dim() const { return latent_dim > 0 ? latent_dim : head_dim; }
   int group_size() const { return heads / kv_heads; }
   int query_size() const { return heads * head_dim; }
   int kv_size() const { return kv_heads * head_dim; }
   bool operator==(const AttentionSpec&) const = default;
+};
+
+// Multi-head latent attention (arXiv 2405.04434). A position is cached as one small vector, the
+// latent, and one rotary key. Every head's key and value are linear in the latent.
+//
+// The engine never computes those keys and values. It multiplies each query by its head's key
+// matrix, attends over the latents themselves, and applies the value matrix to the result. This
+// "absorbed" form serves prefill too, since a second form would give other bits.
+struct LatentAttentionSpec {
+  // This is what happens over the pages: attention with one KV head, of the latent and rotary key.
+  AttentionSpec absorbed;
+  // Queries pass through a bottleneck of this width. It is 0 if they have none.
+  int query_rank = 0;
+  // Each head's query has this many dimensions without RoPE, and then the rotary ones.
+  int plain_dim = 0;
+  int value_dim = 0;
+  // This says whether the projections into the latent and into the bottleneck have biases.
+  bool input_bias = false;
+  // If this is set, RoPE pairs neighbouring dimensions.
+  bool interleaved_rope = false;
+  // This is for the norms of the latent and of the bottleneck.
+  float norm_epsilon = 0;
+
+  int rotary_dim() const { return absorbed.head_dim - absorbed.latent_dim; }
+  int query_size() const { return absorbed.heads * (plain_dim + rotary_dim()); }
+  int output_size() const { return absorbed.heads * value_dim; }
+  bool operator==(const LatentAttentionSpec&) const = default;
 };
 
 // A dense SwiGLU feed-forward network, whose inner width is `size`.
@@ -55,22 +90,41 @@ struct MlpSpec {
   bool operator==(const MlpSpec&) const = default;
 };
 
+// A mixture of experts, each of which is a SwiGLU network with the inner width `size`.
+struct ExpertsSpec {
+  RoutingSpec routing;
+  int size = 0;
+  // Every token also goes through a shared expert of this width, unless that is 0.
+  int shared_size = 0;
+
+  bool operator==(const ExpertsSpec&) const = default;
+};
+
 // A layer may lack its mixer or its feed-forward network.
 using Absent = std::monostate;
 
 // A layer has two parts. Each reads the normalised residual stream and adds its output to it. The
 // mixer looks at earlier positions, and the feed-forward network works on each position alone.
 struct LayerSpec {
-  std::variant<Absent, AttentionSpec> mixer;
-  std::variant<Absent, MlpSpec> feed_forward;
+  std::variant<Absent, AttentionSpec, LatentAttentionSpec> mixer;
+  std::variant<Absent, MlpSpec, ExpertsSpec> feed_forward;
   // Each part's output is multiplied by this before it is added to the residual stream.
   float residual_multiplier = 1;
 
+  // These two return the attention over the pages, which both kinds of mixer have, or else null.
+  const AttentionSpec* attention() const {
+    return latent() ? &latent()->absorbed : std::get_if<AttentionSpec>(&mixer);
+  }
+  AttentionSpec* attention() {
+    return latent() ? &latent()->absorbed : std::get_if<AttentionSpec>(&mixer);
+  }
   // These return null if the part is of another kind.
-  const AttentionSpec* attention() const { return std::get_if<AttentionSpec>(&mixer); }
-  AttentionSpec* attention() { return std::get_if<AttentionSpec>(&mixer); }
+  const LatentAttentionSpec* latent() const { return std::get_if<LatentAttentionSpec>(&mixer); }
+  LatentAttentionSpec* latent() { return std::get_if<LatentAttentionSpec>(&mixer); }
   const MlpSpec* mlp() const { return std::get_if<MlpSpec>(&feed_forward); }
   MlpSpec* mlp() { return std::get_if<MlpSpec>(&feed_forward); }
+  const ExpertsSpec* experts() const { return std::get_if<ExpertsSpec>(&feed_forward); }
+  ExpertsSpec* experts() { return std::get_if<ExpertsSpec>(&feed_forward); }
   bool operator==(const LayerSpec&) const = default;
 };
 
@@ -90,19 +144,14 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   // This is set if the checkpoint was published with quantised weights.
   std::optional<Quantisation> quantisation;
+  // This is set if config.json declares a head for multi-token prediction; see model/mtp.h.
+  std::optional<LayerSpec> mtp_layer{};
 
   int layer_count() const { return static_cast<int>(layers.size()); }
   // Shortens the context to `length` if it is longer, and records the reason.
   void cut_context(int length, const std::string& reason);
   // Returns the attention of each layer that has one, in order.
   std::vector<const AttentionSpec*> attentions() const;
-
-  // These two add up the widths of all the layers, which is what one position costs.
-  double total_query_size() const;
-  double total_kv_size() const;
-  // These two count the weights in the layers' matrices, and in the output matrix.
-  double layer_weights() const;
-  double head_weights() const { return 1.0 * vocab_size * hidden_size; }
 };
 
 }  // namespace reasoning_core

@@ -55,6 +55,12 @@ class TensorSource {
   virtual bool contains(const std::string& name) const = 0;
   // `shape` is [columns] or [rows, columns]. Throws if the tensor is missing or has another shape.
   virtual Tensor get(const std::string& name, const std::vector<int>& shape) const = 0;
+  // Returns the matrix at `index` of a tensor whose shape is [count, rows, columns]. A source that
+  // makes its tensors up need not override this.
+  virtual Tensor get_slice(const std::string& name, int index, int /*count*/, int rows,
+                           int columns) const {
+    return get(name + "." + std::to_string(index), {rows, columns});
+  }
   // Reads a tensor of `count` 64-bit integers.
   virtual std::vector<std::int64_t> integers(const std::string& name, int count) const = 0;
 };

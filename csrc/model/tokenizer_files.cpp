@@ -2,6 +2,8 @@
 
 #include <array>
 #include <charconv>
+#include <optional>
+#include <sstream>
 #include <utility>
 
 #include "base/file.h"
@@ -14,7 +16,7 @@ namespace reasoning_core {
 namespace {
 
 constexpr std::string_view kSpaceMark = "\xE2\x96\x81";  // U+2581
-constexpr std::size_t kMaxSentencePieceBytes = std::size_t{64} << 20;
+constexpr std::size_t kMaxFileBytes = std::size_t{64} << 20;
 
 // Byte-level BPE writes printable bytes as themselves and the other 68, in order, from U+0100.
 constexpr auto kByteOfCharacter = [] {
@@ -166,6 +168,22 @@ Piece read_proto_piece(ProtoFields fields) {
   return {from_sentencepiece(name, type == kTypeByte), TokenKind::kText};
 }
 
+std::optional<std::string> from_base64(std::string_view text) {
+  constexpr std::string_view kDigits =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string bytes;
+  std::size_t pending = 0;
+  int bits = 0;
+  for (const char digit : text.substr(0, text.find('='))) {
+    const std::size_t value = kDigits.find(digit);
+    if (value == std::string_view::npos) return std::nullopt;
+    pending = pending << 6 | value;
+    bits += 6;
+    if (bits >= 8) bytes += static_cast<char>(pending >> (bits -= 8));
+  }
+  return bytes;
+}
+
 }  // namespace
 
 void set_piece(Vocabulary& vocabulary, Token token, Piece piece) {
@@ -208,7 +226,7 @@ void read_tokenizer_json(const std::filesystem::path& path, Vocabulary& vocabula
 }
 
 void read_sentencepiece(const std::filesystem::path& path, Vocabulary& vocabulary) {
-  const std::string contents = File(path).read_all(kMaxSentencePieceBytes);
+  const std::string contents = File(path).read_all(kMaxFileBytes);
   ProtoFields model(contents, path);
   vocabulary.has_leading_space = true;
   Token next = 0;
@@ -223,6 +241,24 @@ void read_sentencepiece(const std::filesystem::path& path, Vocabulary& vocabular
     }
   }
   if (next == 0) model.reject();
+}
+
+// Each line has a token's bytes in base 64, and then its id.
+void read_tiktoken(const std::filesystem::path& path, Vocabulary& vocabulary) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const std::string text = File(path).read_all(kMaxFileBytes);
+  std::istringstream lines(
+      text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  std::string spelt;
+  int count = 0;
+  for (Token token = 0; lines >> spelt || count == 0; ++count) {
+    const std::optional<std::string> bytes = from_base64(spelt);
+    if (!bytes || !(lines >> token) || token < 0) {
+      fail(ErrorCode::kModel, path.string(), " is not a tiktoken file, or is damaged at line ",
+           count + 1);
+    }
+    set_piece(vocabulary, token, {*bytes, TokenKind::kText});
+  }
 }
 
 }  // namespace reasoning_core

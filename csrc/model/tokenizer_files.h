@@ -1,5 +1,6 @@
-// read_vocabulary() uses these readers for the two tokenizer formats, Hugging Face's tokenizer.json
-// and SentencePiece's tokenizer.model. They read only what is needed to decode each token to bytes.
+// read_vocabulary() uses these readers for the tokenizer formats: Hugging Face's tokenizer.json,
+// SentencePiece's tokenizer.model and Kimi's tiktoken.model. They read only what is needed to
+// decode each token to bytes.
 #pragma once
 
 #include <filesystem>
@@ -10,10 +11,11 @@
 
 namespace reasoning_core {
 
-// Both readers fill in vocabulary.pieces, which must already have the model's vocabulary size, and
+// The readers fill in vocabulary.pieces, which must already have the model's vocabulary size, and
 // set vocabulary.has_leading_space.
 void read_tokenizer_json(const std::filesystem::path& path, Vocabulary& vocabulary);
 void read_sentencepiece(const std::filesystem::path& path, Vocabulary& vocabulary);
+void read_tiktoken(const std::filesystem::path& path, Vocabulary& vocabulary);
 
 // Sets the piece of `token`. An id that is beyond the model's vocabulary size is ignored.
 void set_piece(Vocabulary& vocabulary, Token token, Piece piece);

@@ -29,12 +29,13 @@ void add_eos(Vocabulary& vocabulary, Token token) {
 
 void add_eos_ids(const fs::path& path, Vocabulary& vocabulary) {
   const Json json = read_optional_json(path);
-  const Fields config(json, path.string());
-  const Json* ids = config.find("eos_token_id");
-  if (!ids) return;
-  // Iterating over a single number visits it once, so this handles both one id and a list.
-  for (const Json& id : *ids) {
-    add_eos(vocabulary, config.as_integer(id, "eos_token_id", -1, kMaxVocabulary));
+  const Fields whole(json, path.string());
+  for (const Fields& config : {whole, whole.object("text_config")}) {
+    const Json* ids = config.find("eos_token_id");
+    if (!ids) continue;
+    // Iterating over a single number visits it once, so this handles both one id and a list.
+    for (const Json& id : *ids)
+      add_eos(vocabulary, config.as_integer(id, "eos_token_id", -1, kMaxVocabulary));
   }
 }
 
@@ -46,8 +47,8 @@ void add_named_eos(const Fields& config, Vocabulary& vocabulary) {
   if (const auto token = vocabulary.find(name.value_or(""))) add_eos(vocabulary, *token);
 }
 
-// A tokenizer.model does not hold the added tokens, so they are read from added_tokens.json and
-// tokenizer_config.json.
+// Only a tokenizer.json holds the added tokens. For the others, they are read from
+// added_tokens.json and tokenizer_config.json.
 void add_listed_tokens(const fs::path& folder, const Fields& config, Vocabulary& vocabulary) {
   const fs::path path = folder / "added_tokens.json";
   const Json json = read_optional_json(path);
@@ -193,8 +194,12 @@ Vocabulary read_vocabulary(const fs::path& folder, int vocab_size) {
   } else if (file_exists(folder / "tokenizer.model")) {
     read_sentencepiece(folder / "tokenizer.model", vocabulary);
     add_listed_tokens(folder, config, vocabulary);
+  } else if (file_exists(folder / "tiktoken.model")) {
+    read_tiktoken(folder / "tiktoken.model", vocabulary);
+    add_listed_tokens(folder, config, vocabulary);
   } else {
-    fail(ErrorCode::kNotFound, folder.string(), " has neither tokenizer.json nor tokenizer.model");
+    fail(ErrorCode::kNotFound, folder.string(),
+         " has neither tokenizer.json nor tokenizer.model nor tiktoken.model");
   }
   const fs::path map_path = folder / "special_tokens_map.json";
   const Json map = read_optional_json(map_path);

@@ -3,13 +3,13 @@
 namespace reasoning_core {
 namespace {
 
-using Roles = std::vector<std::pair<const Linear*, MatrixRole>>;
+using Matrices = std::vector<ModelMatrix>;
 
 // These unpack all of a part's fields by name, so that a new matrix does not compile until it has
 // been listed.
-Roles roles_in(Absent /*part*/) { return {}; }
+Matrices matrices_in(Absent /*part*/) { return {}; }
 
-Roles roles_in(const AttentionWeights& attention) {
+Matrices matrices_in(const AttentionWeights& attention) {
   const auto& [query, key, value, output, query_norm, key_norm] = attention;
   return {{&query, MatrixRole::kQuery},
           {&key, MatrixRole::kKey},
@@ -17,12 +17,34 @@ Roles roles_in(const AttentionWeights& attention) {
           {&output, MatrixRole::kOutput}};
 }
 
-Roles roles_in(const MlpWeights& mlp) {
+Matrices matrices_in(const LatentAttentionWeights& attention) {
+  const auto& [query_down, query_norm, query, latent, latent_norm, keys, values, output] =
+      attention;
+  Matrices matrices{
+      {&query, MatrixRole::kQuery}, {&latent, MatrixRole::kValue}, {&output, MatrixRole::kOutput}};
+  if (query_down) matrices.push_back({&*query_down, MatrixRole::kQuery});
+  for (const Linear& head : keys) matrices.push_back({&head, MatrixRole::kKey});
+  for (const Linear& head : values) matrices.push_back({&head, MatrixRole::kValue});
+  return matrices;
+}
+
+Matrices matrices_in(const MlpWeights& mlp) {
   const auto& [gate, up, down] = mlp;
   return {{&gate, MatrixRole::kGate}, {&up, MatrixRole::kUp}, {&down, MatrixRole::kDown}};
 }
 
-Roles roles_in(const EagleWeights& eagle) {
+Matrices matrices_in(const ExpertsWeights& experts) {
+  const auto& [router, selection_bias, routed, shared] = experts;
+  Matrices matrices = shared ? matrices_in(*shared) : Matrices();
+  matrices.push_back({&router, MatrixRole::kOther});
+  for (const MlpWeights& expert : routed) {
+    for (const ModelMatrix& matrix : matrices_in(expert))
+      matrices.push_back({.linear = matrix.linear, .role = matrix.role, .routed = true});
+  }
+  return matrices;
+}
+
+Matrices matrices_in(const EagleWeights& eagle) {
   const auto& [fuse, hidden_norm, query, key, value, norm_before_residual] = eagle;
   return {{&fuse, MatrixRole::kOther},
           {&query, MatrixRole::kQuery},
@@ -30,17 +52,23 @@ Roles roles_in(const EagleWeights& eagle) {
           {&value, MatrixRole::kValue}};
 }
 
+Matrices matrices_in(const MtpWeights& mtp) {
+  const auto& [target_final_norm, embedding_norm, hidden_norm, from_embedding, from_hidden] = mtp;
+  return {{&from_embedding, MatrixRole::kOther}, {&from_hidden, MatrixRole::kOther}};
+}
+
 }  // namespace
 
 std::vector<ModelMatrix> list_matrices(const Weights& weights) {
-  std::vector<ModelMatrix> matrices{
-      {&weights.embedding, weights.head ? MatrixRole::kEmbedding : MatrixRole::kHead, 0}};
-  if (weights.head) matrices.push_back({&*weights.head, MatrixRole::kHead, 0});
+  Matrices matrices{
+      {&weights.embedding, weights.head ? MatrixRole::kEmbedding : MatrixRole::kHead}};
+  if (weights.head) matrices.push_back({&*weights.head, MatrixRole::kHead});
   int layer = 0;
   const auto add = [&](const auto& part) {
-    for (const auto& [linear, role] : roles_in(part)) matrices.push_back({linear, role, layer});
+    for (const ModelMatrix& matrix : matrices_in(part)) matrices.emplace_back(matrix).layer = layer;
   };
   if (weights.eagle) add(*weights.eagle);
+  if (weights.mtp) add(*weights.mtp);
   for (const LayerWeights& own : weights.layers) {
     std::visit(add, own.mixer);
     std::visit(add, own.feed_forward);
@@ -55,6 +83,10 @@ Tensor TensorLoader::vector(const std::string& name, int size) {
 
 Tensor TensorLoader::matrix(const std::string& name, int rows, int columns) {
   return inventory_->matrices.emplace_back(source_->get(name, {rows, columns}));
+}
+
+Tensor TensorLoader::slice(const std::string& name, int index, int count, int rows, int columns) {
+  return inventory_->matrices.emplace_back(source_->get_slice(name, index, count, rows, columns));
 }
 
 Linear TensorLoader::linear(const std::string& name, int outputs, int inputs, bool has_bias) {

@@ -20,18 +20,41 @@ struct Linear {
 
 struct AttentionWeights {
   Linear query, key, value, output;
-  std::optional<Tensor> query_norm{}, key_norm{};  // [head_dim]
+  // These have the size of one head, or of all the heads if the norm spans them.
+  std::optional<Tensor> query_norm{}, key_norm{};
+};
+
+struct LatentAttentionWeights {
+  // These two exist only if the queries have a bottleneck.
+  std::optional<Linear> query_down{};
+  std::optional<Tensor> query_norm{};
+  Linear query{};
+  // Its outputs are the latent and then the rotary key.
+  Linear latent{};
+  Tensor latent_norm{};
+  // The first takes each head's query into the latent's space, and the second takes the head's
+  // result out of it.
+  std::vector<Linear> keys{};    // [head][latent_dim, plain_dim]
+  std::vector<Linear> values{};  // [head][value_dim, latent_dim]
+  Linear output{};
 };
 
 struct MlpWeights {
   Linear gate, up, down;
 };
 
+struct ExpertsWeights {
+  Linear router;                           // [experts, hidden_size]
+  std::optional<Tensor> selection_bias{};  // [experts]
+  std::vector<MlpWeights> routed{};
+  std::optional<MlpWeights> shared{};
+};
+
 // The parts are of the kinds that the layer's LayerSpec names. An absent part has no norm either.
 struct LayerWeights {
   Tensor mixer_norm, feed_forward_norm;  // [hidden_size]
-  std::variant<Absent, AttentionWeights> mixer;
-  std::variant<Absent, MlpWeights> feed_forward;
+  std::variant<Absent, AttentionWeights, LatentAttentionWeights> mixer;
+  std::variant<Absent, MlpWeights, ExpertsWeights> feed_forward;
 };
 
 // What an EAGLE-3 head has beyond a model of one layer. Its residual stream starts from a hidden
@@ -42,6 +65,13 @@ struct EagleWeights {
   // These have the columns for the hidden state. The layer has those for the embedding.
   Linear query, key, value;
   bool norm_before_residual = false;
+};
+
+// What a head for multi-token prediction has beyond a model of one layer. Its residual stream
+// starts from the sum of two products: one with the token's embedding, and one with a hidden state.
+struct MtpWeights {
+  Tensor target_final_norm, embedding_norm, hidden_norm;
+  Linear from_embedding, from_hidden;
 };
 
 // Every tensor that a TensorLoader has handed out, in the order in which it did so.
@@ -56,8 +86,9 @@ struct Weights {
   Tensor final_norm;
   // This is unset if the embedding serves as the output matrix.
   std::optional<Linear> head;
-  // This is set if the weights are those of an EAGLE-3 head.
+  // One of these is set if the weights are those of a head that drafts for another model.
   std::optional<EagleWeights> eagle;
+  std::optional<MtpWeights> mtp;
   TensorInventory inventory;
 };
 
@@ -79,7 +110,9 @@ struct ModelMatrix {
   const Linear* linear;
   MatrixRole role;
   // This is 0 for a matrix outside the layers.
-  int layer;
+  int layer = 0;
+  // This is true for a matrix of an expert that only some tokens choose.
+  bool routed = false;
 };
 
 // Lists every matrix that a backend loads.
@@ -94,6 +127,9 @@ class TensorLoader {
 
   Tensor vector(const std::string& name, int size);
   Tensor matrix(const std::string& name, int rows, int columns);
+  // Returns one of the `count` matrices that a tensor of three dimensions holds.
+  Tensor slice(const std::string& name, int index, int count, int rows, int columns);
+  bool contains(const std::string& name) const { return source_->contains(name); }
   // Returns the tensor `name`.weight and, if asked, `name`.bias.
   Linear linear(const std::string& name, int outputs, int inputs, bool has_bias = false);
 

@@ -5,6 +5,7 @@
 
 #include "backend/pool_size.h"
 #include "backend/step.h"
+#include "model/costs.h"
 #include "model/spec.h"
 
 namespace reasoning_core::simulate {
@@ -33,15 +34,12 @@ struct Machine {
 };
 
 // Estimates a step's time from two rooflines, one for the matrices and one for attention. It
-// assumes that weights and KV have 16 bits.
+// assumes that weights and KV have 16 bits, and that rows choose their experts independently and
+// evenly.
 class CostModel {
  public:
   CostModel(const ModelSpec& spec, const Machine& machine)
-      : machine_(machine),
-        layer_weights_(spec.layer_weights()),
-        head_weights_(spec.head_weights()),
-        position_bytes_(4.0 * spec.total_kv_size()),
-        position_flops_(4.0 * spec.total_query_size()) {}
+      : machine_(machine), costs_(spec), position_bytes_(2 * costs_.kv_values) {}
 
   double page_bytes() const { return position_bytes_ * kPageTokens; }
   int pages_in(double bytes) const {
@@ -63,19 +61,21 @@ class CostModel {
     const auto roofline = [&](double bytes, double flops) {
       return std::max(bytes / machine_.bytes_per_second, flops / machine_.flops_per_second);
     };
-    const double matrices = roofline(2 * (layer_weights_ + (outputs > 0 ? head_weights_ : 0)),
-                                     2 * (layer_weights_ * static_cast<double>(step.rows.size()) +
-                                          head_weights_ * static_cast<double>(outputs)));
+    const auto rows = static_cast<double>(step.rows.size());
+    const double matrices = roofline(
+        2 * (costs_.weights_read_by(rows) + (outputs > 0 ? costs_.head_weights : 0)),
+        2 * (costs_.active_weights() * rows + costs_.head_weights * static_cast<double>(outputs)));
     const double over_the_bus = pages_read_on_host == 0 ? 0
                                                         : pages_read_on_host * page_bytes() /
                                                               machine_.host_bytes_per_second;
     return machine_.step_seconds + matrices +
-           roofline(read * position_bytes_, seen * position_flops_) + over_the_bus;
+           roofline(read * position_bytes_, seen * costs_.attention_flops) + over_the_bus;
   }
 
  private:
   Machine machine_;
-  double layer_weights_, head_weights_, position_bytes_, position_flops_;
+  ModelCosts costs_;
+  double position_bytes_;
 };
 
 }  // namespace reasoning_core::simulate

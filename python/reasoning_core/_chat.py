@@ -76,6 +76,18 @@ def _is_text_in_parts(content: object) -> bool:
     )
 
 
+def _refuse_media(message: Mapping[str, Any]) -> None:
+    """A template would drop an image or leave a placeholder, and the model would answer blind."""
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [content]
+    names = [key for key in ("images", "videos") if message.get(key)]
+    for part in parts:
+        if isinstance(part, dict):
+            names += [str(part.get("type")), *(key for key in part if part[key] is not None)]
+    for name in names:
+        _checks.refuse_media(name)
+
+
 def _prepare_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         _checks.wrong_type("each message", 'a dict with a "role" and a "content"', message)
@@ -84,6 +96,7 @@ def _prepare_message(message: object) -> dict[str, Any]:
     }
     if "content" not in prepared and prepared["role"] != "assistant":
         raise ArgumentError(f'a message from the {prepared["role"]} needs a "content"')
+    _refuse_media(prepared)
     if _is_text_in_parts(prepared.get("content")):
         prepared["content"] = "\n".join(part["text"] for part in prepared["content"])
     for key in _REASONING_KEYS:

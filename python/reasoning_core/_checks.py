@@ -170,3 +170,13 @@ def size(name: str, value: object) -> int:
             wrong_type(name, 'a number of bytes, or such as "2GiB"', value)
         value = int(value)
     return integer(name, value, range(2**63))
+
+
+def refuse_media(name: str) -> None:
+    """Raises if a message's part has this type or key because it holds something other than text."""
+    medium = name.removeprefix("input_").removesuffix("_url").removesuffix("s")
+    if medium in ("image", "video", "audio"):
+        raise ArgumentError(
+            f"a message has {medium} content ({name}), but this engine reads only text. Of a model "
+            "that also sees images, only the text model is loaded."
+        )

@@ -52,13 +52,14 @@ class Generator:
         remote_cache: This is the address of a store through which machines share pages, either
             "valkey://HOST:PORT" or "mooncake://HOST:PORT".
         prefill_chunk: One step computes at most this many prompt tokens beside its decoding. The
-            default is 128 on the CPU and 1,024 on a GPU.
+            default is 128 on the CPU, or up to 512 for a mixture of experts, and 1,024 on a GPU.
         max_batch: At most this many runs advance together. The others wait their turn.
         max_queue: At most this many runs wait to start. A call that would add more raises
             BusyError.
         speculation: Speculative decoding verifies several guessed tokens in each step, and changes
             no output. "suffix" guesses only from earlier text, "draft" guesses only with the model
-            in `draft`, "auto" uses whichever of the two pays, and "off" makes no guesses.
+            in `draft`, or else with the checkpoint's own MTP head, "auto" uses whichever of the two
+            pays, and "off" makes no guesses.
         draft: This is the hub id or the folder of a smaller model with the same vocabulary, or of
             an EAGLE-3 head, for speculative decoding.
         draft_weights: This sets the draft model's precision, as `weights` does the main model's. It

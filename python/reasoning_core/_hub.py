@@ -18,6 +18,7 @@ _ID_WITHIN = re.compile(
 )
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
 _SETTINGS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -59,8 +60,9 @@ def resolve(model: str | os.PathLike[str], argument: str = "model") -> Path:
 
 
 def _shards(folder: Path) -> list[str]:
-    files = read_json(folder / _INDEX).get("weight_map")
-    return sorted({str(file) for file in files.values()}) if isinstance(files, dict) else []
+    """Returns the files that hold the text model, and not those that only serve images."""
+    index = folder / _INDEX
+    return sorted(_core.needed_shards(os.fsencode(index))) if index.exists() else []
 
 
 def _find_cached(hub_id: str) -> Path | None:
@@ -73,7 +75,7 @@ def _find_cached(hub_id: str) -> Path | None:
     folder = Path(config).parent
     weights = [_WEIGHTS] if (folder / _WEIGHTS).exists() else _shards(folder)
     has_weights = weights and all((folder / file).exists() for file in weights)
-    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
+    has_tokenizer = any((folder / file).exists() for file in _TOKENIZERS)
     return folder if has_weights and (has_tokenizer or _is_head(folder)) else None
 
 
@@ -97,7 +99,7 @@ def _small_files(available: Collection[str]) -> list[str]:
     if "tokenizer.json" in available:
         wanted = ["tokenizer.json"]
     else:
-        wanted = ["tokenizer.model", "added_tokens.json"]
+        wanted = [*_TOKENIZERS, "added_tokens.json"]
     wanted += [*_SETTINGS, *([] if _WEIGHTS in available else [_INDEX])]
     wanted += [file for file in available if file.startswith("additional_chat_templates/")]
     return [file for file in wanted if file in available]

@@ -1,5 +1,7 @@
 """Turns text into token ids. The core does the reverse."""
 
+import base64
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -14,6 +16,19 @@ _Encode = Callable[[str, bool], list[int]]
 # Appending this protocol buffer to a SentencePiece model merges these settings into the model:
 # normalizer_spec { add_dummy_prefix: false, remove_extra_whitespaces: false }
 _KEEP_SPACES = b"\x1a\x04\x18\x00\x20\x00"
+# A tiktoken file lacks the pattern that cuts a text into words. A checkpoint has it only in its own
+# Python code, which is never run, so this is the pattern of the models that use such a file: Kimi's.
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_WORDS = (
+    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KIMI_MODULES = ("tokenization_kimi.", "tokenization_moonshot.")
+# Kimi cuts a run of spaces, or of other characters, at this length. tiktoken fails on far longer ones.
+_LONGEST_RUN = 25_000
 
 
 class Tokenizer(Protocol):
@@ -36,7 +51,9 @@ class Tokenizer(Protocol):
 def load(folder: Path, config: dict[str, Any]) -> Tokenizer:
     if (folder / "tokenizer.json").exists():
         return _JsonTokenizer(folder / "tokenizer.json", config)
-    return _SentencePieceTokenizer(folder, config)
+    if (folder / "tokenizer.model").exists():
+        return _SentencePieceTokenizer(folder, config)
+    return _TiktokenTokenizer(folder, config)
 
 
 def any_of(tokens: Iterable[str]) -> str:
@@ -194,3 +211,64 @@ class _SentencePieceTokenizer:
 
     def added_tokens(self) -> dict[str, bool]:
         return {token: token not in self._ordinary for token in self._added}
+
+
+def _cut_long_runs(text: str) -> list[str]:
+    cuts = [0]
+    if len(text) > _LONGEST_RUN:
+        for run in re.finditer(r"\s+|\S+", text):
+            cuts += range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN)
+    return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
+
+
+class _TiktokenTokenizer:
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        import tiktoken
+
+        path = folder / "tiktoken.model"
+        code = str(config.get("auto_map", {}).get("AutoTokenizer", _KIMI_MODULES))
+        if not any(module in code for module in _KIMI_MODULES):
+            raise ModelError(
+                f"{path} belongs to {code}, and only Kimi's tiktoken files are read. A checkpoint's "
+                "own code is never run, so convert the tokenizer to a tokenizer.json."
+            )
+        listed = config.get("added_tokens_decoder", {})
+        self._added = read_json(folder / "added_tokens.json")
+        self._added |= {entry["content"]: int(token) for token, entry in listed.items()}
+        self._special = {entry["content"] for entry in listed.values() if entry.get("special")}
+        # tiktoken's own reader keeps a copy of each file by its path, which could be out of date.
+        words = read_text(path).split()
+        try:
+            ranks = dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
+            if len(set(ranks.values())) < len(ranks) or not all(
+                bytes([b]) in ranks for b in range(256)
+            ):
+                raise ValueError("it repeats an id, or lacks a token for some byte")
+            self._encoding = tiktoken.Encoding(
+                path.name, pat_str=_KIMI_WORDS, mergeable_ranks=ranks, special_tokens=self._added
+            )
+        except ValueError as error:
+            raise ModelError(f"cannot load {path}: {error}") from None
+        self._bos = self._added.get(str(config.get("bos_token")))
+        self._adds_bos = config.get("add_bos_token") is True
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return _with_one_bos(self.encode_rendered(text), self._bos, self._adds_bos)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        pieces = _cut_long_runs(text)
+        return [
+            token
+            for piece in pieces
+            for token in self._encoding.encode(piece, allowed_special="all")
+        ]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        return self.encode_rendered(text)
+
+    def encode_plain(self, text: str) -> list[int]:
+        pieces = _cut_long_runs(text)
+        return [token for piece in pieces for token in self._encoding.encode_ordinary(piece)]
+
+    def added_tokens(self) -> dict[str, bool]:
+        return {token: token in self._special for token in self._added}

@@ -10,7 +10,7 @@ set_source_files_properties(reference_model.cpp fake_backend.cpp PROPERTIES COMP
 
 add_library(test_support OBJECT main.cpp reference_model.cpp)
 add_test_unit(test_support conformance test_conformance.cpp test_draft_conformance.cpp
-                                       test_quantised_conformance.cpp)
+                                       test_mixture_conformance.cpp test_quantised_conformance.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC reasoning_core reasoning_core_internals doctest::doctest)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)

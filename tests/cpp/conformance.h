@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "model/checkpoint.h"
+#include "model/costs.h"
 #include "model/random_tensors.h"
 #include "reference_model.h"
 #include "support.h"
@@ -35,6 +36,39 @@ inline AttentionSpec tiny_attention(int heads, int kv_heads, int head_dim, bool 
           .rope = rope};
 }
 
+// The extras are biases, a bottleneck for the queries, and a RoPE that interleaves and scales.
+inline LatentAttentionSpec tiny_latent(int heads, int latent_dim, int rotary_dim, int plain_dim,
+                                       int value_dim, bool extras) {
+  LatentAttentionSpec spec{.absorbed = tiny_attention(heads, 1, rotary_dim, extras),
+                           .query_rank = extras ? 19 : 0,
+                           .plain_dim = plain_dim,
+                           .value_dim = value_dim,
+                           .input_bias = extras,
+                           .interleaved_rope = extras,
+                           .norm_epsilon = extras ? 0.1F : 1e-6F};
+  AttentionSpec& absorbed = spec.absorbed;
+  absorbed.qkv_bias = absorbed.qk_norm = false;
+  absorbed.head_dim = latent_dim + rotary_dim;
+  absorbed.latent_dim = latent_dim;
+  absorbed.query_multiplier =
+      std::sqrt(static_cast<float>(absorbed.head_dim) / static_cast<float>(plain_dim + rotary_dim));
+  return spec;
+}
+
+// These experts have all that DeepSeek's have.
+inline ExpertsSpec grouped_experts(int size) {
+  return {.routing = {.experts = 12,
+                      .chosen = 3,
+                      .scoring = RoutingSpec::Scoring::kSigmoid,
+                      .groups = 4,
+                      .kept_groups = 2,
+                      .scale = 1.6F,
+                      .selection_bias = true,
+                      .normalise = true},
+          .size = size,
+          .shared_size = size + 5};
+}
+
 // There is one of these for each format that only published checkpoints have, and for each size of
 // group that the kernels treat differently.
 inline std::vector<Scheme> published_schemes() {
@@ -56,6 +90,19 @@ struct TinyModel {
                            MlpSpec{.size = hidden + 13, .bias = extras}});
     if (extras) spec.layers[1].attention()->rope.reset();
     weights = find_weights(spec, RandomTensors(hidden, dtype));
+  }
+
+  void set_layers(std::vector<LayerSpec> layers) {
+    spec.layers = std::move(layers);
+    weights = find_weights(spec, RandomTensors(spec.hidden_size));
+  }
+
+  // Gives the model experts of two kinds, and latent attention beside the ordinary kind.
+  void make_mixture() {
+    AttentionSpec ordinary = tiny_attention(2, 2, 8, true);
+    ordinary.qk_norm_spans_heads = true;
+    set_layers({{tiny_latent(2, 20, 6, 10, 12, true), grouped_experts(21)},
+                {ordinary, ExpertsSpec{.routing = {.experts = 5, .chosen = 2}, .size = 34}, 0.8F}});
   }
 
   // Replaces the matrices with quantised ones, each in one of the schemes.
@@ -90,7 +137,8 @@ struct TinyModel {
   EngineOptions options;
 };
 
-// Makes the test that calls this run once for each kind of weights and KV.
+// Makes the test that calls this run once for each kind of weights and KV, with the model as it is
+// and as a mixture.
 inline void in_each_precision(TinyModel& model) {
   SUBCASE("16-bit") {}
   SUBCASE("int8") { model.options.weights = model.options.kv_dtype = Precision::kInt8; }
@@ -102,6 +150,13 @@ inline void in_each_precision(TinyModel& model) {
       layer.attention()->qkv_bias = true;
     }
     model.publish(published_schemes());
+    model.options.kv_dtype = Precision::kInt8;
+  }
+  SUBCASE("experts and latent attention") { model.make_mixture(); }
+  SUBCASE("experts and latent attention, published and in int4, with int8 KV") {
+    model.make_mixture();
+    model.publish(published_schemes());
+    model.options.weights = Precision::kInt4;
     model.options.kv_dtype = Precision::kInt8;
   }
 }

@@ -1,10 +1,11 @@
-// Prints what an EAGLE-3 head computes, for test_eagle.py to compare with torch.
+// Prints what an EAGLE-3 or MTP head computes, for the Python tests to compare with torch.
 //
 //   head_probe DEVICE MODEL HEAD ROWS TOKEN...
 //
-// The model runs over the tokens. The head is fed its features for ROWS rows, and its own output
-// for the rest. It prints those features, and then a line of log-probabilities for the last of
-// those rows and for each later one.
+// HEAD is the same folder as MODEL for the checkpoint's own MTP head. The model runs over the
+// tokens. The head is fed its features for ROWS rows, and its own output for the rest. It prints
+// those features, and then a line of log-probabilities for the last of those rows and for each
+// later one.
 #include <iostream>
 
 #include "backend/choose.h"
@@ -13,6 +14,7 @@
 #include "model/checkpoint.h"
 #include "model/checkpoint_tensors.h"
 #include "model/eagle.h"
+#include "model/mtp.h"
 
 namespace reasoning_core {
 namespace {
@@ -56,6 +58,19 @@ void probe(const Backends& backends, draft::FeatureStore features, std::span<con
   }
 }
 
+std::pair<DraftCheckpoint, std::vector<int>> find_head(const std::filesystem::path& folder,
+                                                       const ModelSpec& spec,
+                                                       const Weights& weights) {
+  if (!is_eagle_config(folder / "config.json")) {
+    const MtpHead head = find_mtp_head(spec, weights, *open_tensors(folder, spec));
+    return {{head.spec, head.weights}, {spec.layer_count()}};
+  }
+  const EagleConfig config = read_eagle_config(folder / "config.json");
+  const EagleHead head =
+      find_eagle_head(config, *open_tensors(folder, config.spec), spec, weights.embedding);
+  return {{head.spec, head.weights}, head.feature_layers};
+}
+
 }  // namespace
 }  // namespace reasoning_core
 
@@ -65,14 +80,11 @@ int main(int count, char** arguments) {
   const std::vector<std::filesystem::path> words(arguments, arguments + count);
   const ModelSpec spec = read_model_spec(words.at(2) / "config.json");
   const Weights weights = find_weights(spec, *open_tensors(words[2], spec));
-  const EagleConfig config = read_eagle_config(words.at(3) / "config.json");
-  const EagleHead head =
-      find_eagle_head(config, *open_tensors(words[3], config.spec), spec, weights.embedding);
+  const auto [draft, feature_layers] = find_head(words.at(3), spec, weights);
   const EngineOptions options{
       .device = words[1], .kv_cache_bytes = 1 << 20, .draft_weights = Precision::kAuto};
-  const DraftCheckpoint draft{head.spec, head.weights};
   std::vector<Token> tokens;
   for (int i = 5; i < count; ++i) tokens.push_back(std::stoi(words[i]));
-  probe(choose_backends(spec, weights, options, &draft), {head.feature_layers, spec.hidden_size, 1},
+  probe(choose_backends(spec, weights, options, &draft), {feature_layers, spec.hidden_size, 1},
         tokens, std::stoi(words.at(4)));
 }

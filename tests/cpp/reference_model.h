@@ -17,6 +17,8 @@ struct ReferenceOutput {
   std::vector<Doubles> logprobs;  // [position][token]
   // This is the residual stream after the last layer, as [position][hidden_size].
   std::vector<Doubles> residual;
+  // For each position, this is the least lead that a chosen expert or group had over the next.
+  Doubles margins;
 };
 
 // Runs a straightforward forward pass over `tokens`, in float64.

@@ -1,4 +1,5 @@
 // The soak tests use this rig to run a tiny real model with every cache tier and every drafter,
+// and for two seeds in five with experts and latent attention,
 // while faults are injected at random.
 #pragma once
 
@@ -11,6 +12,7 @@
 #include "conformance.h"
 #include "memory_store.h"
 #include "model/eagle.h"
+#include "model/mtp.h"
 
 namespace reasoning_core::test {
 
@@ -39,6 +41,7 @@ class LikeGpu final : public Backend {
     info.pool_pages = device_pages_;
     info.host_pages = host_pages_;
     info.free_rows = 1024;
+    info.costs = {};
     return info;
   }
   void launch(const Step& step) override {
@@ -126,6 +129,7 @@ class FlakyStore {
 class SoakRig {
  public:
   explicit SoakRig(unsigned seed) : random_(seed), remote_(seed) {
+    if (seed % 5 >= 3) model_.make_mixture();
     model_.options.kv_dtype = seed % 4 == 3 ? Precision::kInt8 : Precision::kAuto;
     model_.options.weights = static_cast<Precision>(seed % 3);
     model_.options.threads = 1;
@@ -199,7 +203,15 @@ class SoakRig {
     const ModelSpec& spec = model_.spec;
     EagleHead own{spec, model_.weights, {}, std::vector<Token>(spec.vocab_size, kNoToken)};
     std::iota(own.target_ids.begin(), own.target_ids.begin() + kLikelyTokens, 0);
-    if (kind == 2) {
+    if (kind == 2 && spec.layers.front().experts()) {
+      ModelSpec declaring = spec;
+      declaring.mtp_layer = spec.layers.front();
+      const MtpHead head = find_mtp_head(declaring, model_.weights, RandomTensors(2));
+      own.spec = head.spec;
+      own.weights = head.weights;
+      drafters.features = std::make_unique<draft::FeatureStore>(std::vector{spec.layer_count()},
+                                                                spec.hidden_size, 256);
+    } else if (kind == 2) {
       EagleConfig config{spec, spec.vocab_size, spec.hidden_size, {}};
       config.spec.layers.resize(1);
       config.spec.vocab_size = kLikelyTokens;

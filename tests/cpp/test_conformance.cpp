@@ -51,7 +51,9 @@ TEST_CASE("layers that differ keep their bits through forks, which copy a page o
     const Output forked = expand(forking, root, 3, for_tokens(6)).back().output();
     CHECK(forking.stats().pages_copied > 0);
     Engine plain = model.engine(target);
-    check_same(forked, generate(plain, some_tokens(45), for_tokens(6), 2));
+    const Output expected = generate(plain, some_tokens(45), for_tokens(6), 2);
+    CHECK(forked.tokens == expected.tokens);
+    CHECK(forked.logprobs == expected.logprobs);
   }
 }
 

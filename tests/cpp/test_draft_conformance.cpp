@@ -3,6 +3,7 @@
 
 #include "conformance.h"
 #include "model/eagle.h"
+#include "model/mtp.h"
 
 namespace reasoning_core::test {
 namespace {
@@ -16,6 +17,7 @@ class Charged final : public Backend {
   BackendInfo info() const override {
     BackendInfo info = inner_->info();
     info.free_rows = 1024;
+    info.costs = {};
     info.host_pages = 0;
     return info;
   }
@@ -53,6 +55,19 @@ draft::Drafters make_drafters(std::string_view kind, const TinyModel& model, con
     own = find_eagle_head(config, RandomTensors(2), model.spec, model.weights.embedding);
     drafters.features =
         std::make_unique<draft::FeatureStore>(own.feature_layers, model.spec.hidden_size, 256);
+  }
+  if (kind == "mtp") {
+    ModelSpec declaring = model.spec;
+    declaring.mtp_layer = model.spec.layers.front();
+    const MtpHead head = find_mtp_head(declaring, model.weights, RandomTensors(2));
+    own.spec = head.spec;
+    own.weights = head.weights;
+    // A random head is right often enough only if its vocabulary is the likely tokens.
+    own.spec.vocab_size = kLikely;
+    own.weights.head = {model.weights.embedding.weight.some_rows(0, kLikely)};
+    own.target_ids.resize(kLikely);
+    drafters.features = std::make_unique<draft::FeatureStore>(std::vector{model.spec.layer_count()},
+                                                              model.spec.hidden_size, 256);
   }
   drafters.model = std::make_unique<draft::DraftModel>(
       std::make_unique<Charged>(target.make(own.spec, own.weights, options, 32), time, 0.1),
@@ -95,6 +110,8 @@ TEST_CASE("drafts of every kind are accepted, and change no bit") {
   SUBCASE("a random head, in int4") { kind = "head", model.options.weights = Precision::kInt4; }
   SUBCASE("the model itself in int8") { kind = "model"; }
   SUBCASE("a random head") { kind = "head"; }
+  SUBCASE("a mixture itself in int8") { kind = "model", model.make_mixture(); }
+  SUBCASE("a random MTP head") { kind = "mtp", model.make_mixture(); }
   for (const Target& target : targets()) {
     INFO(target.name);
     const auto run = [&](std::string_view drafter) {

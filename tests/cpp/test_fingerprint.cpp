@@ -19,6 +19,12 @@ ModelSpec spec_of_family(const std::string& model_type, const std::string& more 
   return read_model_spec(folder.path / "config.json");
 }
 
+ModelSpec spec_of_mixture() {
+  TinyModel model(8, 1, 1, 2, DType::kF32, false, 20);
+  model.make_mixture();
+  return model.spec;
+}
+
 // The first eight bytes are plenty to tell fingerprints apart.
 std::uint64_t short_fingerprint(const ModelSpec& spec, const TensorSource& source) {
   ThreadPool pool(1);
@@ -42,7 +48,7 @@ TEST_CASE("a model keeps the fingerprint that it had in disk cache 1 and remote 
 TEST_CASE("one bit of any tensor that a family loads changes the fingerprint") {
   for (const ModelSpec& spec :
        {spec_of_family("qwen3", kBiases), spec_of_family("phi3"),
-        spec_of_family("smollm3", kBiases), model_of_unlike_layers().spec}) {
+        spec_of_family("smollm3", kBiases), model_of_unlike_layers().spec, spec_of_mixture()}) {
     const NudgedTensors plain(1, "");
     const std::uint64_t usual = short_fingerprint(spec, plain);
     REQUIRE(plain.asked_for.size() > 20);
@@ -71,6 +77,28 @@ TEST_CASE("each setting of a later layer, and each multiplier, changes the finge
   for (const Change change : changes) {
     ModelSpec spec = spec_of_family("llama");
     change(spec);
+    CHECK(seen.insert(short_fingerprint(spec, RandomTensors(1))).second);
+  }
+}
+
+TEST_CASE("each setting of routing and of latent attention changes the fingerprint") {
+  using Change = void (*)(RoutingSpec&, LatentAttentionSpec&);
+  const std::vector<Change> changes{
+      [](auto&, auto&) {},
+      [](auto& routing, auto&) { routing.chosen = 2; },
+      [](auto& routing, auto&) { routing.scoring = RoutingSpec::Scoring::kSoftmax; },
+      [](auto& routing, auto&) { routing.groups = 3; },
+      [](auto& routing, auto&) { routing.kept_groups = 3; },
+      [](auto& routing, auto&) { routing.scale = 1; },
+      [](auto& routing, auto&) { routing.normalise = false; },
+      [](auto&, auto& latent) { latent.interleaved_rope = false; },
+      [](auto&, auto& latent) { latent.norm_epsilon = 1; },
+      [](auto&, auto& latent) { latent.absorbed.query_multiplier = 1; },
+      [](auto&, auto& latent) { latent.absorbed.rope->magnitude = 1; }};
+  std::set<std::uint64_t> seen;
+  for (const Change change : changes) {
+    ModelSpec spec = spec_of_mixture();
+    change(spec.layers[0].experts()->routing, *spec.layers[0].latent());
     CHECK(seen.insert(short_fingerprint(spec, RandomTensors(1))).second);
   }
 }

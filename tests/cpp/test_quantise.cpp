@@ -86,7 +86,9 @@ TEST_CASE("int4 stays within 5 bits a weight, whatever share of them the vocabul
     spec.layers[0].mlp()->size = 3 * hidden;
     spec.layers.assign(layers, LayerSpec(spec.layers[0]));
     const Weights weights = find_weights(spec, RandomTensors(1));
-    const double count = spec.layer_weights() + spec.head_weights() * (weights.head ? 2 : 1);
+    const ModelCosts costs(spec);
+    const double count =
+        costs.dense_weights + costs.routed_weights + costs.head_weights * (weights.head ? 2 : 1);
     const auto bytes = LoadPlan(weights, {.weights = Precision::kInt4}).bytes(cpu::packed_bytes);
     CHECK(8.0 * bytes / count < 5);
     CHECK(8.0 * bytes / count > 4.5);

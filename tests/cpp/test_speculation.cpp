@@ -272,6 +272,31 @@ TEST_CASE("the cost of a row is learned through noise and drift") {
   }
 }
 
+TEST_CASE("a guess that may wake more experts starts dear, and its true cost is then learned") {
+  ModelCosts costs;
+  costs.dense_weights = 1;
+  costs.routed_weights = 32;
+  costs.chosen_weights = 2;
+  CHECK(draft::StepCost(7).ratio(3, 1) < 1.15);
+  const double if_independent = costs.weights_read_by(3) / costs.weights_read_by(1);
+  CHECK(if_independent == doctest::Approx(2.21).epsilon(0.01));
+  CHECK(draft::StepCost(7, costs).ratio(3, 1) == doctest::Approx(if_independent).epsilon(0.03));
+
+  const std::vector<float> chances{0.45F, 0.3F};
+  CHECK(draft::SpeculationPolicy(7, {}, false).rows_worth_it(1, chances) == 2);
+  CHECK(draft::SpeculationPolicy(7, costs, false).rows_worth_it(1, chances) == 0);
+
+  // Here neighbouring tokens choose much the same experts, so guesses are cheaper than assumed.
+  const auto truth = [&](int rows) { return costs.weights_read_by(1 + (rows - 1) / 4.0); };
+  draft::StepCost cost(7, costs);
+  std::mt19937 random(1);
+  for (int step = 0; step < 500; ++step) {
+    const int rows = 1 + below(random, 4);
+    cost.record(rows, truth(rows) * (0.9 + below(random, 200) / 1000.0), true);
+  }
+  CHECK(cost.ratio(3, 1) == doctest::Approx(truth(3) / truth(1)).epsilon(0.07));
+}
+
 TEST_CASE("a draft model that fails costs a warning, and no run or page") {
   FakeDrafting drafting{.model = Model::kSmall};
   auto* backend = new FakeBackend(64);

@@ -35,7 +35,7 @@ TEST_CASE("attention loads shared pages once for a tile of queries, at Llama-3-8
   ModelSpec spec;
   spec.layers.push_back({AttentionSpec{.heads = 32, .kv_heads = 8, .head_dim = 128}, Absent{}});
   const auto share_of_per_branch = [&](const char* name, const bench::Branches& tree) {
-    const double per_branch = 4.0 * spec.total_kv_size() * tree.length * count_of(tree.rows);
+    const double per_branch = 2 * ModelCosts(spec).kv_values * tree.length * count_of(tree.rows);
     const double share = kv_bytes_loaded(spec, Precision::kAuto, tree) / per_branch;
     MESSAGE(std::string(name), ": ", share, " of the bytes of per-branch attention");
     CHECK(share * count_of(tree.rows) >= 1);
@@ -48,6 +48,78 @@ TEST_CASE("attention loads shared pages once for a tile of queries, at Llama-3-8
   CHECK(share_of_per_branch("one branch of 4,001", Branches().grow(1, 4001)) <= 1.05);
   CHECK(share_of_per_branch("4 under 70, one by one",
                             Branches().grow(1, 70).grow(4, 1).one_by_one()) == 1);
+}
+
+TEST_CASE("latent attention loads a page once for 32 queries, of any heads and branches") {
+  const OnMachine machine({.memory_bytes = 256 << 20});
+  const auto loads_of_each_page = [](int heads, int branches, Precision precision) {
+    ModelSpec spec;
+    spec.layers.push_back({tiny_latent(heads, 512, 64, 128, 128, false), Absent{}});
+    const auto tree = bench::Branches().grow(1, 1024).grow(branches, 1);
+    const double once =
+        1.0 * cuda::latent_bytes(512, kv_format(precision)) / kPageTokens * tree.length;
+    return static_cast<double>(kv_bytes_loaded(spec, precision, tree)) / once;
+  };
+  CHECK(loads_of_each_page(32, 1, Precision::kAuto) == doctest::Approx(1).epsilon(0.01));
+  CHECK(loads_of_each_page(4, 8, Precision::kInt8) == doctest::Approx(1).epsilon(0.01));
+  CHECK(loads_of_each_page(128, 1, Precision::kAuto) == doctest::Approx(4).epsilon(0.01));
+}
+
+// In this model, token t chooses the experts t and t + 1, since the router reads a one-hot
+// embedding.
+TinyModel model_with_known_routes(int experts, int size) {
+  TinyModel model(128, 1, 1, 8, DType::kF32, true);
+  model.set_layers(
+      {{Absent{}, ExpertsSpec{.routing = {.experts = experts, .chosen = 2}, .size = size}},
+       {tiny_attention(1, 1, 8, false), Absent{}}});
+  const auto ones_at = [](Tensor& tensor, bool (*is_one)(std::size_t row, std::size_t column)) {
+    tensor.dtype = DType::kF32;
+    tensor.read = [=](std::uint64_t offset, std::size_t bytes, void* out) {
+      for (std::size_t i = 0, at = offset / sizeof(float); i < bytes / sizeof(float); ++i, ++at)
+        static_cast<float*>(out)[i] = is_one(at / 128, at % 128) ? 1 : 0;
+    };
+  };
+  ones_at(model.weights.embedding.weight, [](auto token, auto dim) { return token == dim; });
+  ones_at(std::get<ExpertsWeights>(model.weights.layers[0].feed_forward).router.weight,
+          [](auto expert, auto dim) { return expert == dim || expert == dim + 1; });
+  return model;
+}
+
+TEST_CASE("a step loads each chosen expert's weights once for each tile of rows, and no other's") {
+  const OnMachine machine;
+  constexpr int kExperts = 16;
+  TinyModel model = model_with_known_routes(kExperts, 128);
+  SUBCASE("16-bit") {}
+  SUBCASE("int8") { model.options.weights = Precision::kInt8; }
+  const LoadPlan plan(model.weights, model.options);
+  const auto& first_expert =
+      std::get<ExpertsWeights>(model.weights.layers[0].feed_forward).routed[0];
+  const std::int64_t expert_bytes =
+      3 * cuda::packed_bytes(plan.encoding_of(first_expert.up), 128, 128);
+  const auto backend = model.backend(cuda_target("", false), 16);
+  // Steps of as many rows load the same inputs and dense weights, whichever experts they choose.
+  const auto bytes_loaded = [&](int rows, Token (*token_at)(int)) {
+    Step step;
+    for (int page = 0; page < pages_for(rows); ++page) step.pages.push_back({page, page - 1});
+    for (int row = 0; row < rows; ++row)
+      step.rows.push_back({token_at(row), row, row / kPageTokens, true});
+    const std::int64_t before = emulator::counters().async_bytes;
+    backend->launch(step);
+    backend->wait();
+    return emulator::counters().async_bytes - before;
+  };
+  const auto same = [](int /*row*/) { return 0; };
+  const auto spread = [](int row) { return 2 * row % kExperts; };
+  // Two experts have a tile each, against ten and against all sixteen.
+  CHECK(bytes_loaded(5, spread) - bytes_loaded(5, same) == (10 - 2) * expert_bytes);
+  CHECK(bytes_loaded(16, spread) - bytes_loaded(16, same) == (16 - 2) * expert_bytes);
+  // Two experts have two tiles of 16 rows each, and then three of 64 rows each.
+  CHECK(bytes_loaded(17, spread) - bytes_loaded(17, same) == (16 - 4) * expert_bytes);
+  CHECK(bytes_loaded(130, spread) - bytes_loaded(130, same) == (16 - 6) * expert_bytes);
+  // One row loads its two experts, and less than one more for all the rest of the model.
+  const std::int64_t others = bytes_loaded(1, same) - 2 * expert_bytes;
+  CHECK(others > 0);
+  CHECK(others < 3 * cuda::packed_bytes({}, 128, 128));
 }
 
 struct EmulatedModel : TinyModel {
@@ -82,7 +154,9 @@ TEST_CASE("no shape or precision has a bank conflict in ldmatrix") {
 
 TEST_CASE("a decoding step is one upload, one graph and a few bytes back, and allocates nothing") {
   const OnMachine machine({.memory_bytes = 16 << 20});
-  const EmulatedModel model;
+  EmulatedModel model;
+  SUBCASE("dense") {}
+  SUBCASE("experts and latent attention") { model.make_mixture(); }
   Engine engine = model.load_unchecked();
   const emulator::Counters loaded = emulator::counters();
   const Node root = engine.open_tree(some_tokens(70)).node();

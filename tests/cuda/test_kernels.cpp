@@ -139,6 +139,13 @@ TEST_CASE("every kernel, with pipelines that reuse their stages, agrees across b
       const Output output = expand(engine, root, 2, options).back().output();
       CHECK(root.score(output.tokens).values() == output.logprobs);
     }
+    TinyModel mixture(16, 1, 1, 8, DType::kBf16, false);
+    mixture.make_mixture();
+    mixture.options.weights = mixture.options.kv_dtype = precision;
+    Engine engine = mixture.engine(targets().at(1), 1, 70);
+    const Node root = engine.open_tree(some_tokens(110)).node();
+    const Output output = expand(engine, root, 2, options).back().output();
+    CHECK(root.score(output.tokens).values() == output.logprobs);
   }
 }
 
@@ -170,6 +177,32 @@ TEST_CASE("through the host and the disk, crowded runs and a long branch keep th
   CHECK(stats.tokens_recomputed == 0);
   CHECK((prompts.size() == 1 ? stats.host_bytes : stats.host_hits + stats.disk_hits) > 0);
   CHECK(stats.suspensions > (prompts.size() == 1 ? -1 : 0));
+}
+
+TEST_CASE("latent pages keep their bits on the host, on the disk and in a remote store") {
+  TinyModel model(24, 2, 1, 8, DType::kBf16, true);
+  model.make_mixture();
+  const Target target = targets().front();
+  const TemporaryFolder folder;
+  const Tokens prompt = some_tokens(4 * kPageTokens + 5);
+  Engine alone = model.engine(target);
+  const Output expected = generate(alone, prompt, for_tokens(3));
+  int pool = 64;
+  SUBCASE("host") { model.options.host_cache_bytes = 8 * alone.stats().page_bytes, pool = 2; }
+  SUBCASE("disk") { model.options.disk_cache = folder.path; }
+  SUBCASE("remote") { model.options.remote_store = std::make_shared<MemoryStore>(); }
+  model.options.remote_timeout_seconds = 600;
+  if (model.options.remote_store) {
+    model.engine(target).prefill(prompt).published_tokens();
+  } else if (pool > 2) {
+    Engine first = model.engine(target);
+    generate(first, prompt, for_tokens(1));
+    first.close();
+  }
+  Engine engine = model.engine(target, 1, 128, pool);
+  const Output output = generate(engine, prompt, for_tokens(3));
+  CHECK(output.logprobs == expected.logprobs);
+  CHECK((pool == 2 ? engine.stats().host_bytes : output.usage.cached_tokens) >= 4 * kPageTokens);
 }
 
 TEST_CASE("a prompt goes from one GPU to another through a remote store") {

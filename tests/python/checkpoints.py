@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REASONER = "HuggingFaceTB/SmolLM3-3B"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SPECIAL = ["<unk>", "<s>", "</s>", "<|a|>", "<|b|>"]
 WRAP_UP = "\n\nI have to stop thinking here, so I will give my answer now, briefly.\n"
 BOS, EOS = 1, 2
@@ -62,6 +63,9 @@ def random_model(family="llama", **settings):
             weight.data.uniform_(0.6, 1.6)
         else:
             weight.data.normal_(0, 0.5 if "bias" in name else 1.3 * weight.shape[-1] ** -0.5)
+    for name, bias in model.named_buffers():
+        if name.endswith("correction_bias"):
+            bias.normal_(0, 0.2)
     return model
 
 

@@ -186,8 +186,9 @@ def test_the_real_model_answers(smollm):
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages.0.content.0.type",
-            "text",
+            "has image content",
         ),
+        ({"messages": [{"role": "user", "images": ["AAAA"]}]}, "messages.0.images", "only text"),
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, None, "8192"),
         ({"logit_bias": {"a": 1}}, "logit_bias", "token ids"),
         ({"logit_bias": {"99999": 1}}, None, "99999"),

@@ -57,6 +57,21 @@ def test_one_request_costs_what_its_bytes_do(simulate):
     assert results["tiered", None]["completion_p99"] == pytest.approx(100 * 139e9 / 2e13, rel=0.01)
 
 
+def test_a_mixture_reads_only_the_experts_that_a_step_chooses(tmp_path):
+    (tmp_path / "machine.json").write_text(json.dumps(MACHINE))
+
+    def step_bytes(requests):
+        options = [f"--requests={requests}", "--prompt-lengths=1", "--output-lengths=100", "--json"]
+        config = CONFIG.with_name("deepseek-r1.json")
+        done = cli("simulate", config, "--machine", tmp_path / "machine.json", *options)
+        ours = next(one for one in json.loads(done.stdout) if one["policy"] == "tiered")
+        return ours["completion_p99"] / 100 * MACHINE["bytes_per_second"]
+
+    assert step_bytes(1) == pytest.approx(2 * 36.6e9, rel=0.01)
+    # Sixteen rows leave out (1 - 8 / 256) ** 16 of the 654 billion weights in routed experts.
+    assert step_bytes(16) == pytest.approx(2 * (16.2e9 + 0.398 * 654e9), rel=0.02)
+
+
 def test_a_trace_s_shared_blocks_are_computed_once(simulate, tmp_path):
     def seconds(second_blocks):
         entries = [

@@ -26,13 +26,13 @@ Attention::Attention(const Kernels& kernels, const KvPages& pages, ThreadPool& p
   }
   task_rows_ = ceil_div(kTaskQueries, largest_group);
   scratch_.reserve(pool.threads(), task_rows_ * widest_row);
-  widened_.reserve(pool.threads(), 2 * kMaxHeadDim * kPageTokens);
+  widened_.reserve(pool.threads(), kMaxHeadDim * kPageTokens);
 }
 
 void Attention::choose_layer(int layer) {
   layer_ = layer;
   shape_ = pages_->shape(layer);
-  kv_heads_ = pages_->layout()[layer].kv_heads;
+  kv_heads_ = shape_.kv_heads;
   state_size_ = shape_.padded_dim + kStateExtra;
   row_size_ = state_size_ * shape_.group;
   const std::size_t row_bytes = sizeof(float) * row_size_ * kv_heads_;
@@ -144,9 +144,10 @@ void Attention::finish(const AttentionPlan& plan, int bundle, int begin, int end
   const int heads = bundle_heads_ * shape_.group;
   for (int query = begin; query < end; ++query) {
     const float* totals = total(bundle * bundle_heads_, query);
-    float* outputs = out.row(plan.queries[query].row) + bundle * heads * shape_.head_dim;
+    float* outputs = out.row(plan.queries[query].row) + bundle * heads * shape_.value_dim;
     for (int head = 0; head < heads; ++head) {
-      kernels_->finish_state(shape_, totals + head * state_size_, outputs + head * shape_.head_dim);
+      kernels_->finish_state(shape_, totals + head * state_size_,
+                             outputs + head * shape_.value_dim);
     }
   }
 }

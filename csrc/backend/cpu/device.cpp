@@ -22,6 +22,18 @@ void multiply_in_place(float* values, int count, float multiplier) {
   for (int i = 0; i < count; ++i) values[i] *= multiplier;
 }
 
+// A step reads nearly every expert, so a chunk has to give each one enough rows to repay that.
+int prefill_chunk_for(const ModelSpec& spec) {
+  constexpr int kRowsForExpert = 16;
+  constexpr int kLargestChunk = 512;
+  int chunk = BackendInfo().prefill_chunk;
+  for (const LayerSpec& layer : spec.layers) {
+    if (const ExpertsSpec* experts = layer.experts())
+      chunk = std::max(chunk, kRowsForExpert * experts->routing.experts / experts->routing.chosen);
+  }
+  return std::min(chunk, kLargestChunk);
+}
+
 }  // namespace
 
 static_assert(Device<CpuDevice>);
@@ -39,6 +51,8 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
       load_plan_(settings.weights),
       packer_(kernels_->lanes, weights_, *pool_, load_plan_),
       products_(*kernels_, *pool_),
+      set_products_(*kernels_, *pool_),
+      router_(*pool_),
       pages_(spec, kv_format_, settings.pool_pages + settings.host_pages),
       attention_(*kernels_, pages_, *pool_),
       samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)),
@@ -52,6 +66,8 @@ BackendInfo CpuDevice::info() const {
   return {.device = "cpu",
           .arithmetic_id = arithmetic_id_,
           .threads = pool_->threads(),
+          .prefill_chunk = prefill_chunk_for(spec_),
+          .costs = ModelCosts(spec_),
           .pool_pages = pages_.slots(),
           .page_bytes = pages_.page_bytes(),
           .weight_bytes = weights_.bytes_allocated()};
@@ -68,6 +84,19 @@ CpuDevice::Matrix CpuDevice::load_gated(const Linear& gate, const Linear& up) {
   const std::vector<Segment> segments = load_plan_.segments_of(std::array{&gate, &up});
   if (segments.size() == 1) return {{packer_.gated(segments[0]), 0}};
   return {{packer_.stacked(segments[0]), 0}, {packer_.stacked(segments[1]), 0}};
+}
+
+CpuDevice::MatrixSet CpuDevice::load_set(std::span<const Linear* const> matrices) {
+  MatrixSet set;
+  for (const Linear* matrix : matrices) set.push_back(load({matrix}));
+  return set;
+}
+
+CpuDevice::MatrixSet CpuDevice::load_gated_set(std::span<const Linear* const> gates,
+                                               std::span<const Linear* const> ups) {
+  MatrixSet set;
+  for (std::size_t i = 0; i < gates.size(); ++i) set.push_back(load_gated(*gates[i], *ups[i]));
+  return set;
 }
 
 CpuDevice::Vector CpuDevice::load_vector(const std::vector<float>& values) {
@@ -138,10 +167,18 @@ void CpuDevice::read_inputs(Buffer& out) {
   }
 }
 
-void CpuDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, Buffer& out) {
+void CpuDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon,
+                         Buffer& out) {
   for_rows(rows, [&](int row) {
-    kernels_->rms_norm(in.row(first + row), weight.data(), count_of(weight), spec_.norm_epsilon,
-                       out.row(row));
+    kernels_->rms_norm(in.row(first + row), weight.data(), count_of(weight), epsilon, out.row(row));
+  });
+}
+
+void CpuDevice::rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
+                                  float epsilon) {
+  for_rows(rows, [&](int row) {
+    float* own = values.row(row) + first;
+    kernels_->rms_norm(own, weight.data(), columns, epsilon, own);
   });
 }
 
@@ -194,6 +231,73 @@ void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm,
 
 void CpuDevice::attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out) {
   attention_.run(layer, plan, qkv, out, key_biases_.of_layer(layer));
+}
+
+void CpuDevice::matmul_heads(const Buffer& in, int rows, const MatrixSet& set, Buffer& out) {
+  set_products_.run_heads(in, rows, set, out);
+}
+
+// Writes the rotary end of a query or a key, rotated. Interleaved pairs are moved apart in both,
+// which changes no score.
+void CpuDevice::rotate_latent_end(int layer, int row, const float* from, float* to) const {
+  const auto& spec = std::get<LatentAttentionSpec>(spec_.layers[layer].mixer);
+  const int size = spec.rotary_dim();
+  for (int i = 0; i < size; ++i)
+    to[spec.interleaved_rope ? i / 2 + i % 2 * (size / 2) : i] = from[i];
+  kernels_->rotate(to, angles_[ropes_.of_layer[layer]].row(row), size);
+}
+
+void CpuDevice::rope_and_write_latent(int layer, Buffer& latents) {
+  const HeadShape& shape = pages_.shape(layer);
+  for_rows(count_of(plan_->rows), [&](int row) {
+    float* end = latents.row(row) + shape.value_dim;
+    std::array<float, kMaxHeadDim> unrotated{};
+    std::copy_n(end, shape.rotary_dim, unrotated.begin());
+    rotate_latent_end(layer, row, unrotated.data(), end);
+    for (const Slot slot : plan_->slots_of(row)) {
+      kernels_->write_latent(shape, latents.row(row), plan_->rows[row].position % kPageTokens,
+                             pages_.head(slot, layer, 0));
+    }
+  });
+}
+
+void CpuDevice::finish_latent_queries(int layer, int rows, const Buffer& queries,
+                                      Buffer& absorbed) {
+  const auto& spec = std::get<LatentAttentionSpec>(spec_.layers[layer].mixer);
+  const AttentionSpec& heads = spec.absorbed;
+  const int query_dim = spec.plain_dim + spec.rotary_dim();
+  for_rows(rows, [&](int row) {
+    for (int head = 0; head < heads.heads; ++head) {
+      rotate_latent_end(layer, row, queries.row(row) + head * query_dim + spec.plain_dim,
+                        absorbed.row(row) + head * heads.head_dim + heads.latent_dim);
+    }
+    multiply_in_place(absorbed.row(row), heads.query_size(), heads.query_multiplier);
+  });
+}
+
+void CpuDevice::route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias) {
+  router_.route(logits, rows, spec, bias);
+}
+
+void CpuDevice::experts_swiglu(const Buffer& in, const MatrixSet& gated, Buffer& out) {
+  set_products_.run_gated_experts(in, routes(), gated, out);
+}
+
+void CpuDevice::experts_matmul(const Buffer& in, const MatrixSet& set, Buffer& out) {
+  set_products_.run_experts(in, routes(), set, out);
+}
+
+void CpuDevice::combine(const Buffer& outputs, float multiplier, Buffer& out) {
+  const Routes& all = routes();
+  for_rows(all.rows, [&](int row) {
+    kernels_->combine({.outputs = outputs.row(0),
+                       .stride = outputs.stride(),
+                       .places = &all.places[row * all.chosen],
+                       .weights = &all.weights[row * all.chosen],
+                       .count = all.chosen,
+                       .size = outputs.columns()},
+                      multiplier, out.row(row));
+  });
 }
 
 void CpuDevice::tap(int layer, const Buffer& residual) {

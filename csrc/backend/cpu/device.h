@@ -15,7 +15,9 @@
 #include "backend/cpu/kv_pages.h"
 #include "backend/cpu/packing.h"
 #include "backend/cpu/products.h"
+#include "backend/cpu/router.h"
 #include "backend/cpu/sampler.h"
+#include "backend/cpu/set_products.h"
 #include "backend/rope_table.h"
 #include "backend/step_plan.h"
 #include "base/thread_pool.h"
@@ -44,6 +46,7 @@ struct DeviceSettings {
 class CpuDevice {
  public:
   using Matrix = Products::Matrix;
+  using MatrixSet = std::vector<Matrix>;
   using Vector = std::span<const float>;
   using Buffer = cpu::Buffer;
   using Operand = cpu::Buffer;
@@ -58,6 +61,9 @@ class CpuDevice {
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);
+  MatrixSet load_set(std::span<const Linear* const> matrices);
+  MatrixSet load_gated_set(std::span<const Linear* const> gates,
+                           std::span<const Linear* const> ups);
   Vector load_vector(const std::vector<float>& values);
   void load_key_bias(int layer, const std::vector<float>& bias) { key_biases_.set(layer, bias); }
   // The pool's size does not depend on the buffers, so they can grow with the steps.
@@ -72,17 +78,30 @@ class CpuDevice {
 
   void embed(const Matrix& table, float multiplier, Buffer& out);
   void read_inputs(Buffer& out);
-  void rms_norm(const Buffer& in, int first, int rows, Vector weight, Buffer& out);
+  void rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon, Buffer& out);
+  void rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
+                         float epsilon);
   void matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
   void matmul_add(const Buffer& in, int rows, const Matrix& matrix, float multiplier, Buffer& out);
   void matmul_swiglu(const Buffer& in, int rows, const Matrix& gated, Buffer& out);
   void rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv);
   void attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out);
+  void matmul_heads(const Buffer& in, int rows, const MatrixSet& set, Buffer& out);
+  void rope_and_write_latent(int layer, Buffer& latents);
+  void finish_latent_queries(int layer, int rows, const Buffer& queries, Buffer& absorbed);
+  void route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias);
+  void experts_swiglu(const Buffer& in, const MatrixSet& gated, Buffer& out);
+  void experts_matmul(const Buffer& in, const MatrixSet& set, Buffer& out);
+  void combine(const Buffer& outputs, float multiplier, Buffer& out);
   void tap(int layer, const Buffer& residual);
   // A draft's sample is served only once its parent has drawn the token that the draft guessed.
   void sample(Buffer& logits, int first, int rows);
 
+ protected:
+  const Routes& routes() const { return router_.routes(); }
+
  private:
+  void rotate_latent_end(int layer, int row, const float* from, float* to) const;
   void copy_pages(std::span<const PageCopy> copies);
   void compute_angles(const Rope& rope, Buffer& angles);
   int accepted_draft(int sample) const;
@@ -100,6 +119,8 @@ class CpuDevice {
   LoadPlan load_plan_;
   Packer packer_;
   Products products_;
+  SetProducts set_products_;
+  Router router_;
   KvPages pages_;
   Attention attention_;
   std::vector<Sampler> samplers_;  // [thread]

@@ -82,14 +82,27 @@ struct Matmul {
 //   values  [padded_dim / kPageTokens][kPageTokens positions][kPageTokens dims]
 //   scales  [2][kPageTokens] floats, of the keys and the values, in int8 only
 // So scores and outputs are the same product, over a matrix that is kPageTokens wide.
+//
+// In latent attention, all the heads read one share, whose latents are both keys and values:
+//   latents [padded_dim][kPageTokens]
+//   rotary  [rotary_dim][kPageTokens] float16, in any format
+//   scales  [kPageTokens] floats, of the latents, in int8 only
 struct HeadShape {
+  // These are the sizes of a query and of a result.
   int head_dim;
-  // This is head_dim, rounded up to a multiple of kPageTokens.
+  int value_dim;
+  // This is value_dim, rounded up to a multiple of kPageTokens.
   int padded_dim;
-  // This many query heads read each KV head.
+  // This is 0 except in latent attention.
+  int rotary_dim;
+  // This many query heads read each KV head. Latent attention counts as several KV heads that lie
+  // in the same place, so that threads can share out one row's queries.
   int group;
+  int kv_heads;
   KvFormat format;
   std::size_t bytes;
+  // One KV head lies this many bytes after the one before.
+  std::size_t step;
 };
 
 // A state is a query's softmax so far. It has padded_dim weighted values and then kStateExtra more
@@ -127,11 +140,22 @@ struct AttentionTask {
   // The kernel writes its results here: [kv_heads][task's rows][group][padded_dim + kStateExtra].
   float* states;
   float* scratch;  // [kv_heads][task's rows][group][head_dim]
-  // The kernel widens a page here: [head_dim + padded_dim][kPageTokens].
+  // The kernel widens a page's keys here, or transposes its latents: [padded_dim][kPageTokens].
   float* widened;
   // Its values start at the first KV head.
   KeyBias key_bias;
   int kv_heads;
+};
+
+// The outputs of the experts that one row chose.
+struct ChosenOutputs {
+  // Choice i has the weight weights[i], and its output is the row places[i] of `outputs`.
+  const float* outputs;
+  std::ptrdiff_t stride;
+  const int* places;
+  const float* weights;
+  int count;
+  int size;
 };
 
 // The kernels of one instruction set, whose vectors have `lanes` floats.
@@ -148,10 +172,14 @@ struct Kernels {
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
   // `angles` is [size / 2] cosines and then as many sines.
   void (*rotate)(float* head, const float* angles, int size);
+  // Adds a multiple of the weighted sum to `out`, which is a padded row.
+  void (*combine)(const ChosenOutputs& chosen, float multiplier, float* out);
 
   // Stores one position's key and value, at `offset` within a head's share of a page.
   void (*write_kv)(const HeadShape& shape, const float* key, const float* value, int offset,
                    std::byte* head);
+  // `latent` ends with the rotary key.
+  void (*write_latent)(const HeadShape& shape, const float* latent, int offset, std::byte* head);
   void (*attend)(const AttentionTask& task);
   // Merges the state of a query's next span into its total.
   void (*fold_state)(const HeadShape& shape, const float* span, float* total);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -10,16 +11,40 @@
 
 namespace reasoning_core::cpu {
 
+inline HeadShape latent_shape(const AttentionSpec& spec, KvFormat format) {
+  // This many queries repay the transposing of a page.
+  constexpr int kLargestGroup = 32;
+  int group = std::min(spec.heads, kLargestGroup);
+  while (spec.heads % group != 0) --group;
+  const int padded = round_up(spec.latent_dim, kPageTokens);
+  const int rotary = spec.head_dim - spec.latent_dim;
+  const std::size_t latent_bytes = format == KvFormat::kInt8 ? padded + sizeof(float) : 2 * padded;
+  return {.head_dim = spec.head_dim,
+          .value_dim = spec.latent_dim,
+          .padded_dim = padded,
+          .rotary_dim = rotary,
+          .group = group,
+          .kv_heads = spec.heads / group,
+          .format = format,
+          .bytes = (latent_bytes + 2 * rotary) * kPageTokens,
+          .step = 0};
+}
+
 inline HeadShape head_shape(const AttentionSpec& spec, KvFormat format) {
+  if (spec.latent_dim > 0) return latent_shape(spec, format);
   const int padded = round_up(spec.head_dim, kPageTokens);
   const std::size_t elements = spec.head_dim + padded;
   const std::size_t position_bytes =
       format == KvFormat::kInt8 ? elements + 2 * sizeof(float) : 2 * elements;
   return {.head_dim = spec.head_dim,
+          .value_dim = spec.head_dim,
           .padded_dim = padded,
+          .rotary_dim = 0,
           .group = spec.group_size(),
+          .kv_heads = spec.kv_heads,
           .format = format,
-          .bytes = position_bytes * kPageTokens};
+          .bytes = position_bytes * kPageTokens,
+          .step = position_bytes * kPageTokens};
 }
 
 inline PageLayout page_layout(const ModelSpec& spec, KvFormat format) {
@@ -42,7 +67,7 @@ class KvPages {
 
   std::byte* page(Slot slot) const { return memory_.data() + slot * page_bytes(); }
   std::byte* head(Slot slot, int layer, int kv_head) const {
-    return page(slot) + layout_[layer].offset + kv_head * layout_[layer].head_bytes;
+    return page(slot) + layout_[layer].offset + kv_head * shapes_[layer].step;
   }
 
  private:

@@ -23,6 +23,15 @@ Matmul some_rows(Matmul product, int first, int count) {
 
 }  // namespace
 
+int rounded_groups(const PackedMatrix& matrix) {
+  if (!is_integer(matrix.format.codes) && matrix.format.codes != Codes::kFp4) return 0;
+  return ceil_div(matrix.inputs, std::min(matrix.scale_inputs, kScaleGroup));
+}
+
+int scratch_floats(const Kernels& kernels, int rows) {
+  return (kWidenedInputs + rows) * 4 * kernels.lanes;
+}
+
 // Segments go in order, so each one overwrites the padding of the one before.
 void Products::run(Epilogue epilogue, float multiplier, const Buffer& in, int rows,
                    std::span<const PackedSegment> matrix, Buffer& out) {
@@ -37,15 +46,13 @@ void Products::run(Epilogue epilogue, float multiplier, const Buffer& in, int ro
                    .rounded_stride = rows * packed.passes,
                    .out = out.row(0) + first_output,
                    .out_stride = out.stride()};
-    if (is_integer(packed.format.codes) || packed.format.codes == Codes::kFp4)
-      round_inputs(product);
+    if (rounded_groups(packed) > 0) round_inputs(product);
     multiply(product);
   }
 }
 
 void Products::round_inputs(Matmul& product) {
-  const int groups =
-      ceil_div(product.matrix.inputs, std::min(product.matrix.scale_inputs, kScaleGroup));
+  const int groups = rounded_groups(product.matrix);
   rounded_.grow_to(sizeof(InputGroup) * groups * product.rounded_stride);
   product.rounded = rounded_.data<InputGroup>();
   pool_->run_if(groups * product.rows >= kLeastGroupsToShare, ceil_div(groups, kGroupsInTask),
@@ -59,7 +66,7 @@ void Products::multiply(const Matmul& product) {
   const int rows = product.rows;
   const int blocks = product.matrix.blocks;
   const int threads = pool_->threads();
-  scratch_.reserve(threads, (kWidenedInputs + rows) * 4 * kernels_->lanes);
+  scratch_.reserve(threads, scratch_floats(*kernels_, rows));
   if (rows < kLeastRowsToDivide) {
     pool_->run(blocks, [&](int block, int thread) {
       kernels_->matmul_block(product, block, scratch_.row(thread));

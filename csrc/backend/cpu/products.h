@@ -10,6 +10,12 @@
 
 namespace reasoning_core::cpu {
 
+// Returns how many groups an integer product rounds a row of inputs to, or 0 for a product of
+// floats.
+int rounded_groups(const PackedMatrix& matrix);
+// Returns how many floats of scratch a thread needs for a product of so many rows.
+int scratch_floats(const Kernels& kernels, int rows);
+
 // Runs matrix products on the threads.
 class Products {
  public:

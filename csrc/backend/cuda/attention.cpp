@@ -11,7 +11,7 @@ Attention::Attention(const ModelSpec& spec, std::size_t wave_bytes) {
   for (const AttentionSpec* layer : spec.attentions()) {
     most_heads_ = std::max(most_heads_, layer->heads);
     largest_group_ = std::max(largest_group_, layer->group_size());
-    row_width_ = std::max<std::size_t>(row_width_, layer->heads * padded_dim(*layer));
+    row_width_ = std::max<std::size_t>(row_width_, layer->heads * padded_query_dim(*layer));
   }
   wave_rows_ = static_cast<int>(wave_bytes / (sizeof(Half) * row_width_));
 }
@@ -55,16 +55,17 @@ void Attention::run(const Uploaded& plan, const StepIo& io, Heads heads, const L
     const int end = std::min(spans, first + spans_in_wave);
     const Wave wave{span_values_.data<Half>(), span_weights_.data<SpanWeight>(), first,
                     end - first};
-    queue.add(launch_of(
-        Attend{.pages = pages,
-               .tasks = io.uploaded<AttentionPlan::Task>(plan.tasks) + plan.span_starts[first],
-               .visits = io.uploaded<AttentionPlan::Visit>(plan.visits),
-               .queries = queries,
-               .q = queries_.data<Half>(),
-               .key_bias = key_bias,
-               .wave = wave,
-               .heads = heads,
-               .task_count = plan.span_starts[end] - plan.span_starts[first]}));
+    const Attend job{
+        .pages = pages,
+        .tasks = io.uploaded<AttentionPlan::Task>(plan.tasks) + plan.span_starts[first],
+        .visits = io.uploaded<AttentionPlan::Visit>(plan.visits),
+        .queries = queries,
+        .q = queries_.data<Half>(),
+        .key_bias = key_bias,
+        .wave = wave,
+        .heads = heads,
+        .task_count = plan.span_starts[end] - plan.span_starts[first]};
+    queue.add(pages.is_latent != 0 ? latent_launch_of(job) : launch_of(job));
     queue.add(launch_of(FoldSpans{.queries = queries,
                                   .wave = wave,
                                   .states = fold_states_.data<FoldState>(),

@@ -27,7 +27,7 @@ class Attention {
 
   TaskLimits task_limits() const;
   void reserve(int rows);
-  // The RopeAndKv kernel writes a layer's queries here.
+  // The RopeAndKv and RopeLatent kernels write a layer's queries here.
   Half* queries() const { return queries_.data<Half>(); }
 
   void add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded);

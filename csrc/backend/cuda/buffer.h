@@ -16,10 +16,12 @@ class BufferOf {
   // call.
   void reserve(int rows, int columns, const Stream& stream) {
     stride_ = round_up(columns, kMatrixPadding);
+    columns_ = columns;
     if (memory_.grow_to(rows * stride_ * sizeof(Element))) memory_.fill(0, stream);
   }
 
   Rows<Element> rows() const { return {memory_.data<Element>(), stride_}; }
+  int columns() const { return columns_; }
   // Returns a read-only view of the rows from `first` on.
   Rows<const Element> read(int first = 0) const { return {rows()[first], stride_}; }
 
@@ -29,6 +31,7 @@ class BufferOf {
  private:
   DeviceMemory memory_;
   std::ptrdiff_t stride_ = 0;
+  int columns_ = 0;
 };
 
 }  // namespace reasoning_core::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "backend/cuda/rotations.h"
 #include "backend/device.h"
@@ -19,6 +20,12 @@ constexpr int kKernelVersion = 1;
 constexpr int kPrefillChunk = 1024;
 constexpr int kFreeRows = 128;
 constexpr std::size_t kWaveBytes = std::size_t{128} << 20;
+
+// A gate and its up projection are one part, or two if their encodings differ.
+Epilogue gating_epilogue(int part, int parts) {
+  if (parts == 1) return Epilogue::kSwiglu;
+  return part == 0 ? Epilogue::kSilu : Epilogue::kGate;
+}
 
 // A copier has a stream of its own, so that it works beside the steps and the other copier.
 class StreamCopier final : public PageCopier {
@@ -76,6 +83,8 @@ CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
       pages_(spec, reasoning_core::kv_format(settings.kv_dtype)),
       io_(stream_),
       queue_(stream_),
+      products_(spec, settings.gpu.multiprocessors, queue_),
+      router_(spec, queue_),
       attention_(spec, settings.wave_bytes),
       sampler_(spec.vocab_size) {
   for (const Rope& rope : ropes_.distinct) frequencies_.push_back(load_vector(rope.frequencies));
@@ -93,6 +102,7 @@ BackendInfo CudaDevice::info() const {
           .threads = 1,
           .prefill_chunk = kPrefillChunk,
           .free_rows = kFreeRows,
+          .costs = ModelCosts(spec_),
           .pool_pages = pages_.slots(),
           .host_pages = host_pages_,
           .page_bytes = pages_.page_bytes(),
@@ -104,7 +114,7 @@ CudaDevice::Matrix CudaDevice::pack_segments(std::span<const Segment> segments) 
   Matrix matrix;
   for (const Segment& segment : segments) {
     matrix.push_back({packer_->stacked(segment), segment.first_output});
-    widest_gathered_ = std::max(widest_gathered_, count_of(segment.encoding.order));
+    products_.allow_for(segment.encoding);
   }
   return matrix;
 }
@@ -116,8 +126,44 @@ CudaDevice::Matrix CudaDevice::load(std::initializer_list<const Linear*> stacked
 CudaDevice::Matrix CudaDevice::load_gated(const Linear& gate, const Linear& up) {
   const std::vector<Segment> segments = settings_.weights.segments_of(std::array{&gate, &up});
   if (segments.size() > 1) return pack_segments(segments);
-  widest_gathered_ = std::max(widest_gathered_, count_of(segments[0].encoding.order));
+  products_.allow_for(segments[0].encoding);
   return {{packer_->gated(segments[0]), 0}};
+}
+
+// A segment of two parts is a gate and its up projection.
+Products::Table CudaDevice::pack_table(std::span<const Segment> segments) {
+  packer_->expect(segments);
+  std::vector<PackedMatrix> matrices;
+  Products::Table table;
+  for (const Segment& segment : segments) {
+    const PackedMatrix& matrix = matrices.emplace_back(
+        segment.parts.size() == 2 ? packer_->gated(segment) : packer_->stacked(segment));
+    if (std::ranges::count(table.kinds, matrix.format, &PackedMatrix::format) == 0)
+      table.kinds.push_back(matrix);
+    table.any_order = table.any_order || matrix.order;
+  }
+  table.matrices = packer_->upload(matrices);
+  table.count = count_of(matrices);
+  return table;
+}
+
+CudaDevice::MatrixSet CudaDevice::load_set(std::span<const Linear* const> matrices) {
+  std::vector<Segment> segments;
+  for (const Linear* matrix : matrices)
+    segments.push_back(settings_.weights.segments_of(std::array{matrix}).front());
+  return {pack_table(segments)};
+}
+
+// If any gate differs in encoding from its up projection, all the gates lie apart.
+CudaDevice::MatrixSet CudaDevice::load_gated_set(std::span<const Linear* const> gates,
+                                                 std::span<const Linear* const> ups) {
+  std::vector<Segment> pairs;
+  for (std::size_t i = 0; i < gates.size(); ++i) {
+    std::vector<Segment> segments = settings_.weights.segments_of(std::array{gates[i], ups[i]});
+    if (segments.size() > 1) return {load_set(gates).front(), load_set(ups).front()};
+    pairs.push_back(std::move(segments.front()));
+  }
+  return {pack_table(pairs)};
 }
 
 void CudaDevice::load_key_bias(int layer, const std::vector<float>& bias) {
@@ -145,14 +191,15 @@ CudaDevice::Vector CudaDevice::load_vector(std::vector<float> values) {
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
-void CudaDevice::reserve_gathered(int rows) {
-  if (widest_gathered_ > 0) gathered_.reserve(rows, widest_gathered_, stream_);
+void CudaDevice::reserve_rows(int rows) {
+  products_.reserve(rows);
+  router_.reserve(rows);
+  attention_.reserve(rows);
 }
 
 // The pool comes last, so that it is sized from what is really left.
 void CudaDevice::allocate_pool() {
-  reserve_gathered(settings_.step_rows);
-  attention_.reserve(settings_.step_rows);
+  reserve_rows(settings_.step_rows);
   sampler_.reserve(settings_.step_rows, stream_);
   stream_.wait();
   packer_.reset();
@@ -184,8 +231,7 @@ void CudaDevice::begin(const StepPlan& plan) {
   stream_.wait();  // Only a step that threw is still using the pinned memory.
   plan_ = &plan;
   queue_.clear();
-  reserve_gathered(count_of(plan.rows));
-  attention_.reserve(count_of(plan.rows));
+  reserve_rows(count_of(plan.rows));
   sampler_.reserve(count_of(plan.step->samples), stream_);
   upload_step();
 }
@@ -222,7 +268,8 @@ void CudaDevice::copy_pages(WordRange copies) {
                   .bytes = 0,
                   .copies = io_.uploaded<PageCopy>(copies),
                   .count = count_of(plan_->step->copies)};
-    while (layer < spec_.layer_count() && pages_.layer(layer).padded_dim == job.pages.padded_dim)
+    while (layer < spec_.layer_count() && pages_.layer(layer).padded_dim == job.pages.padded_dim &&
+           pages_.layer(layer).is_latent == job.pages.is_latent)
       job.bytes += pages_.layout()[layer++].bytes();
     if (job.bytes > 0) queue_.add(launch_of(job));
   }
@@ -293,43 +340,100 @@ void CudaDevice::read_inputs(Operand& out) {
   move_inputs(out);
 }
 
-void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, Operand& out) {
-  queue_.add(launch_of(
-      RmsNorm{in.read(first), weight, out.rows(), rows, spec_.hidden_size, spec_.norm_epsilon}));
+void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon,
+                          Operand& out) {
+  queue_.add(launch_of(RmsNorm{in.read(first), weight, out.rows(), rows, in.columns(), epsilon}));
 }
 
-void CudaDevice::multiply(Epilogue epilogue, float multiplier, const Operand& in, int rows,
-                          std::span<const PackedSegment> matrix, Rows<float> out,
-                          Rows<Half> hidden) {
-  for (const auto& [packed, first_output] : matrix) {
-    if (packed.order)
-      queue_.add(
-          launch_of(GatherColumns{in.read(), gathered_.rows(), packed.order, rows, packed.inputs}));
-    const Rows<float> own{out.data ? out.data + first_output : nullptr, out.stride};
-    queue_.add(
-        launch_of(Matmul{packed, packed.order ? gathered_.read() : in.read(), own, hidden, epilogue,
-                         rows, in.scale, settings_.gpu.multiprocessors, multiplier}));
-  }
+void CudaDevice::rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
+                                   float epsilon) {
+  const Rows<float> own{values.rows().data + first, values.rows().stride};
+  queue_.add(launch_of(RmsNormInPlace{own, weight, rows, columns, epsilon}));
 }
 
 void CudaDevice::matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out) {
-  multiply(Epilogue::kStore, 1, in, rows, matrix, out.rows(), {});
+  products_.run(in, rows, matrix, {Epilogue::kStore, out.rows()});
 }
 
 void CudaDevice::matmul_add(const Operand& in, int rows, const Matrix& matrix, float multiplier,
                             Buffer& out) {
-  multiply(Epilogue::kAdd, multiplier, in, rows, matrix, out.rows(), {});
+  products_.run(in, rows, matrix, {Epilogue::kAdd, out.rows(), {}, multiplier});
 }
 
 void CudaDevice::matmul_swiglu(const Operand& in, int rows, const Matrix& gated, Operand& out) {
   out.scale = kSwigluHeadroom;
-  if (gated.size() == 1) {
-    multiply(Epilogue::kSwiglu, 1, in, rows, gated, {}, out.rows());
-    return;
+  for (int part = 0; part < count_of(gated); ++part) {
+    products_.run(in, rows, std::span(gated).subspan(part, 1),
+                  {gating_epilogue(part, count_of(gated)), {}, out.rows()});
   }
-  // The gate and the up projection have different encodings.
-  multiply(Epilogue::kSilu, 1, in, rows, std::span(gated).first(1), {}, out.rows());
-  multiply(Epilogue::kGate, 1, in, rows, std::span(gated).last(1), {}, out.rows());
+}
+
+void CudaDevice::matmul_heads(const Buffer& in, int rows, const MatrixSet& set, Buffer& out) {
+  products_.run_heads(in, rows, set.front(), {Epilogue::kStore, out.rows()}, out.columns());
+}
+
+void CudaDevice::matmul_heads(const Operand& in, int rows, const MatrixSet& set, Operand& out) {
+  products_.run_heads(in, rows, set.front(), {Epilogue::kStoreHalf, {}, out.rows()}, out.columns());
+}
+
+void CudaDevice::route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias) {
+  router_.route(logits.read(), rows, spec, bias);
+}
+
+void CudaDevice::experts_swiglu(const Operand& in, const MatrixSet& gated, Operand& out) {
+  out.scale = kSwigluHeadroom;
+  for (int part = 0; part < count_of(gated); ++part) {
+    products_.run_experts(in, false, router_.routes(), gated[part],
+                          {gating_epilogue(part, count_of(gated)), {}, out.rows()});
+  }
+}
+
+void CudaDevice::experts_matmul(const Operand& in, const MatrixSet& set, Buffer& out) {
+  products_.run_experts(in, true, router_.routes(), set.front(), {Epilogue::kStore, out.rows()});
+}
+
+void CudaDevice::combine(const Buffer& outputs, float multiplier, Buffer& out) {
+  router_.combine(outputs.read(), out.columns(), multiplier, out.rows());
+}
+
+// Returns what the jobs for the keys and for the queries have in common.
+RopeLatent CudaDevice::rope_latent(int layer, int rows) const {
+  const auto& spec = std::get<LatentAttentionSpec>(spec_.layers[layer].mixer);
+  const int rope = ropes_.of_layer[layer];
+  RopeLatent job{};
+  job.pages = pages_.layer(layer);
+  job.rows = io_.uploaded<DeviceRow>(uploaded_rows_);
+  job.slots = io_.uploaded<Slot>(uploaded_slots_);
+  job.frequencies = frequencies_[rope];
+  job.row_count = rows;
+  job.heads = 1;
+  job.latent_dim = spec.absorbed.latent_dim;
+  job.rotary_dim = spec.rotary_dim();
+  job.interleaved = spec.interleaved_rope ? 1 : 0;
+  job.magnitude = ropes_.distinct[rope].magnitude;
+  return job;
+}
+
+void CudaDevice::rope_and_write_latent(int layer, Buffer& latents) {
+  RopeLatent job = rope_latent(layer, count_of(rows_));
+  job.latents = job.rotary = latents.read();
+  job.rotary.data += job.latent_dim;
+  queue_.add(launch_of(job));
+}
+
+void CudaDevice::finish_latent_queries(int layer, int rows, const Buffer& queries,
+                                       Buffer& absorbed) {
+  const auto& spec = std::get<LatentAttentionSpec>(spec_.layers[layer].mixer);
+  RopeLatent job = rope_latent(layer, rows);
+  job.latents = absorbed.read();
+  job.latent_step = spec.absorbed.head_dim;
+  job.rotary = queries.read();
+  job.rotary.data += spec.plain_dim;
+  job.rotary_step = spec.plain_dim + spec.rotary_dim();
+  job.queries = attention_.queries();
+  job.heads = spec.absorbed.heads;
+  job.query_multiplier = spec.absorbed.query_multiplier / std::sqrt(spec.absorbed.head_dim);
+  queue_.add(launch_of(job));
 }
 
 void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
@@ -355,7 +459,7 @@ void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm
 
 void CudaDevice::attend(int layer, const AttentionPlan& plan, const Buffer& /*qkv*/, Operand& out) {
   attention_.run(plan.queries.size() == rows_.size() ? for_all_ : for_outputs_, io_,
-                 heads_of(std::get<AttentionSpec>(spec_.layers[layer].mixer)), pages_.layer(layer),
+                 heads_of(*spec_.layers[layer].attention()), pages_.layer(layer),
                  key_biases_[layer], out.rows(), queue_);
 }
 

@@ -12,6 +12,8 @@
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/kv_pages.h"
 #include "backend/cuda/packing.h"
+#include "backend/cuda/products.h"
+#include "backend/cuda/router.h"
 #include "backend/cuda/sampler.h"
 #include "backend/rope_table.h"
 
@@ -43,11 +45,8 @@ DeviceSettings settle_device(const Gpu& gpu, const Weights& weights, const Engin
 // queued, until submit(). The settings' GPU must be the current one while the model loads.
 class CudaDevice {
  public:
-  struct PackedSegment {
-    PackedMatrix packed;
-    int first_output;
-  };
-  using Matrix = std::vector<PackedSegment>;
+  using Matrix = Products::Matrix;
+  using MatrixSet = Products::MatrixSet;
   using Vector = const float*;
   using Buffer = BufferOf<float>;
   using Operand = BufferOf<Half>;
@@ -66,6 +65,9 @@ class CudaDevice {
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);
+  MatrixSet load_set(std::span<const Linear* const> matrices);
+  MatrixSet load_gated_set(std::span<const Linear* const> gates,
+                           std::span<const Linear* const> ups);
   Vector load_vector(std::vector<float> values);
   void load_key_bias(int layer, const std::vector<float>& bias);
   void finish_loading(const std::function<void(int, int)>& reserve_buffers) {
@@ -85,12 +87,22 @@ class CudaDevice {
   void embed(const Matrix& table, float multiplier, Buffer& out);
   void read_inputs(Buffer& out);
   void read_inputs(Operand& out);
-  void rms_norm(const Buffer& in, int first, int rows, Vector weight, Operand& out);
+  void rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon, Operand& out);
+  void rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
+                         float epsilon);
   void matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out);
   void matmul_add(const Operand& in, int rows, const Matrix& matrix, float multiplier, Buffer& out);
   void matmul_swiglu(const Operand& in, int rows, const Matrix& gated, Operand& out);
   void rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv);
   void attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Operand& out);
+  void matmul_heads(const Buffer& in, int rows, const MatrixSet& set, Buffer& out);
+  void matmul_heads(const Operand& in, int rows, const MatrixSet& set, Operand& out);
+  void rope_and_write_latent(int layer, Buffer& latents);
+  void finish_latent_queries(int layer, int rows, const Buffer& queries, Buffer& absorbed);
+  void route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias);
+  void experts_swiglu(const Operand& in, const MatrixSet& gated, Operand& out);
+  void experts_matmul(const Operand& in, const MatrixSet& set, Buffer& out);
+  void combine(const Buffer& outputs, float multiplier, Buffer& out);
   void tap(int layer, const Buffer& residual);
   void sample(Buffer& logits, int first, int rows);
 
@@ -102,10 +114,10 @@ class CudaDevice {
   void copy_pages(WordRange copies);
   template <class Element>
   void move_inputs(BufferOf<Element>& out);
-  void multiply(Epilogue epilogue, float multiplier, const Operand& in, int rows,
-                std::span<const PackedSegment> matrix, Rows<float> out, Rows<Half> hidden);
   Matrix pack_segments(std::span<const Segment> segments);
-  void reserve_gathered(int rows);
+  Products::Table pack_table(std::span<const Segment> segments);
+  RopeLatent rope_latent(int layer, int rows) const;
+  void reserve_rows(int rows);
 
   ModelSpec spec_;
   DeviceSettings settings_;
@@ -118,13 +130,12 @@ class CudaDevice {
   std::vector<KeyBias> key_biases_;  // [layer]
   // Each table of rotations is for one distinct RoPE and one padded size of head.
   std::map<std::pair<int, int>, const Half*> rotations_;
-  // A matrix whose inputs have an order of their own reads them from here.
-  Operand gathered_;
-  int widest_gathered_ = 0;
   KvPages pages_;
   int host_pages_ = 0;
   StepIo io_;
   LaunchQueue queue_;
+  Products products_;
+  Router router_;
   Attention attention_;
   Sampler sampler_;
 

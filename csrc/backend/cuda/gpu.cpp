@@ -41,6 +41,20 @@ Gpu describe(int ordinal, const cudaDeviceProp& properties) {
           properties.totalGlobalMem};
 }
 
+void check_heads(const AttentionSpec& spec) {
+  const auto require = [](const char* what, int size, int largest) {
+    if (size <= largest) return;
+    fail(ErrorCode::kDevice, "the model's ", what, " size is ", size, ", and the kernels take ",
+         largest, " at most");
+  };
+  if (spec.latent_dim == 0) {
+    require("head", spec.head_dim, kLargestHead);
+    return;
+  }
+  require("latent", spec.latent_dim, kLargestLatent);
+  require("rotary", spec.head_dim - spec.latent_dim, kPaddedRotary);
+}
+
 // A model that cannot fit is refused before it is read.
 void check_fits(const Gpu& gpu, const Weights& weights, Precision precision) {
   const std::size_t needed = LoadPlan(weights, {.weights = precision}).bytes(packed_bytes);
@@ -75,11 +89,7 @@ std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, con
     fail(ErrorCode::kDevice, "the ", gpu.name, " is sm_", gpu.capability,
          ", and the kernels need sm_", kOldestCapability, " or later");
   }
-  for (const AttentionSpec* attention : spec.attentions()) {
-    if (attention->head_dim <= kLargestHead) continue;
-    fail(ErrorCode::kDevice, "the model's head size is ", attention->head_dim,
-         ", and the kernels take ", kLargestHead, " at most");
-  }
+  for (const AttentionSpec* attention : spec.attentions()) check_heads(*attention);
   const CurrentGpu current(gpu.ordinal);
   check_fits(gpu, weights, options.weights);
   return load_model(std::make_unique<CudaDevice>(spec, settle_device(gpu, weights, options)), spec,

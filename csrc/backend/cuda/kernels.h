@@ -8,6 +8,7 @@
 #include "backend/cuda/launch.h"
 #include "backend/cuda/layout.h"
 #include "backend/sampling.h"
+#include "model/routing.h"
 
 namespace reasoning_core::cuda {
 
@@ -39,6 +40,16 @@ struct RmsNorm {
 };
 Launch launch_of(const RmsNorm& arguments);
 
+// This does the same where the values are, for columns that may start anywhere in their rows.
+struct RmsNormInPlace {
+  Rows<float> values;
+  const float* weight;
+  int rows;
+  int size;
+  double epsilon;
+};
+Launch launch_of(const RmsNormInPlace& arguments);
+
 struct RowMove {
   int from, to;
 };
@@ -67,8 +78,8 @@ struct GatherColumns {
 Launch launch_of(const GatherColumns& arguments);
 
 // kSwiglu is for a gated matrix. For a gate and an up projection that lie apart, kSilu and then
-// kGate do the same.
-enum class Epilogue : std::int32_t { kStore, kAdd, kSwiglu, kSilu, kGate };
+// kGate do the same. kStoreHalf stores an operand for another product.
+enum class Epilogue : std::int32_t { kStore, kAdd, kStoreHalf, kSwiglu, kSilu, kGate };
 // SwiGLU's output is the one operand that no norm bounds, so it is stored this much smaller.
 constexpr float kSwigluHeadroom = 16;
 
@@ -88,6 +99,93 @@ struct Matmul {
   double multiplier = 1;
 };
 Launch launch_of(const Matmul& arguments);
+
+// Chooses each row's experts. A route is one such choice.
+struct ChooseExperts {
+  Rows<const float> logits;
+  // This is null if there is no selection bias.
+  const float* bias;
+  // The kernel writes these: [row][choice], from the best choice to the worst.
+  int* experts;
+  float* weights;
+  int rows;
+  int expert_count, chosen, groups, kept_groups;
+  RoutingSpec::Scoring scoring;
+  int normalise;
+  float scale;
+};
+Launch launch_of(const ChooseExperts& arguments);
+
+// Some consecutive rows that one matrix of a set multiplies.
+struct RowTile {
+  int matrix;
+  int first_row;
+  int rows;
+};
+// A tile has at most one of these numbers of rows.
+constexpr int kSmallTileRows = 16;
+constexpr int kLargeTileRows = 64;
+
+struct RouteEnds {
+  int row, expert;
+};
+
+// Sorts the routes by expert, and cuts each expert's into tiles. A route's "place" is its index in
+// that order. The order within an expert varies from run to run, which changes no result.
+struct SortRoutes {
+  const int* experts;  // [route]
+  // The kernel writes these three. Tiles that are left over get no rows.
+  int* places;      // [route]
+  RouteEnds* ends;  // [place]
+  RowTile* tiles;
+  int routes, chosen, expert_count;
+  int tile_rows;
+  std::int64_t tile_count;
+};
+Launch launch_of(const SortRoutes& arguments);
+
+// Copies the inputs of a set's products, so that each matrix has consecutive rows. Their columns
+// come in that matrix's order, and are padded with zeros.
+template <class Element>
+struct GatherForSet {
+  Rows<const Element> from;
+  Rows<Half> to;
+  const PackedMatrix* matrices;
+  // For experts this has each place's ends, and for heads it is null. Then each head gets
+  // `head_rows` rows, from its own slice of `head_step` columns.
+  const RouteEnds* ends;
+  int head_rows, head_step;
+  // This is 1 if `from` has a row for each place already.
+  int is_sorted;
+  int rows;
+};
+Launch launch_of(const GatherForSet<float>& arguments);
+Launch launch_of(const GatherForSet<Half>& arguments);
+
+// Multiplies by those matrices of a set that have the format of `product.matrix`, which also gives
+// the shape that they all have.
+struct SetMatmul {
+  Matmul product;
+  const PackedMatrix* matrices;
+  // For experts this is SortRoutes::tiles, and for heads it is null. Then each head has
+  // `product.rows` rows of inputs, and writes to its own slice of `head_step` columns.
+  const RowTile* tiles;
+  int tile_count;
+  int tile_rows;
+  std::int64_t head_step;
+};
+Launch launch_of(const SetMatmul& arguments);
+
+// Adds a multiple of the weighted sum of each row's routes to the row.
+struct CombineRoutes {
+  Rows<const float> outputs;  // [place]
+  const int* places;
+  const float* weights;
+  Rows<float> out;
+  int rows, chosen, size;
+  float multiplier;
+};
+Launch launch_of(const CombineRoutes& arguments);
 
 // Normalises and rotates the queries and the keys, and stores the keys and values in their pages.
 struct RopeAndKv {
@@ -112,7 +210,29 @@ struct RopeAndKv {
 };
 Launch launch_of(const RopeAndKv& arguments);
 
-// Makes the step's page copies for some consecutive layers, whose heads have one padded size.
+// Rotates the rotary ends of latent attention's keys or queries, and stores them with their
+// latents.
+struct RopeLatent {
+  LayerPages pages;
+  const DeviceRow* rows;
+  const Slot* slots;
+  // These point at the first head's two parts, and the steps lead to the next head's.
+  Rows<const float> latents, rotary;
+  int latent_step, rotary_step;
+  // Queries are written here: [row][head][padded_dim + kPaddedRotary]. If it is null, there is one
+  // head, which is the key, and goes to the pages.
+  Half* queries;
+  const float* frequencies;
+  int row_count, heads;
+  int latent_dim, rotary_dim;
+  int interleaved;
+  float magnitude;
+  // Queries are multiplied by this, which includes the whole scale of the scores.
+  double query_multiplier;
+};
+Launch launch_of(const RopeLatent& arguments);
+
+// Makes the step's page copies for some consecutive layers, whose heads have one layout.
 struct CopyPages {
   // These are the first layer's pages, and the layers' shares take `bytes` together.
   LayerPages pages;
@@ -155,6 +275,8 @@ struct Attend {
   int task_count;
 };
 Launch launch_of(const Attend& arguments);
+// This is for a layer of latent attention, whose queries RopeLatent wrote.
+Launch latent_launch_of(const Attend& arguments);
 
 // This is the fold of the spans so far, for four dimensions of one query.
 struct FoldState {

@@ -9,9 +9,15 @@
 
 namespace reasoning_core::cuda {
 
-inline int padded_dim(const AttentionSpec& spec) { return spec.head_dim <= 64 ? 64 : kLargestHead; }
+inline int padded_dim(const AttentionSpec& spec) {
+  if (spec.latent_dim > 0) return spec.latent_dim <= 256 ? 256 : kLargestLatent;
+  return spec.head_dim <= 64 ? 64 : kLargestHead;
+}
+inline int padded_query_dim(const AttentionSpec& spec) {
+  return padded_dim(spec) + (spec.latent_dim > 0 ? kPaddedRotary : 0);
+}
 inline Heads heads_of(const AttentionSpec& spec) {
-  return {.queries = spec.heads, .kv = spec.kv_heads, .dim = spec.head_dim};
+  return {.queries = spec.heads, .kv = spec.kv_heads, .dim = spec.value_dim()};
 }
 
 // The memory of the pool, on the GPU and on the host. It is never cleared, since no kernel reads a
@@ -20,10 +26,12 @@ class KvPages {
  public:
   KvPages(const ModelSpec& spec, KvFormat format)
       : format_(format), layout_(spec, [=](const AttentionSpec& attention) {
-          return head_bytes(padded_dim(attention), format);
+          return (attention.latent_dim > 0 ? latent_bytes : head_bytes)(padded_dim(attention),
+                                                                        format);
         }) {
     for (const LayerSpec& layer : spec.layers)
-      padded_dims_.push_back(layer.attention() ? padded_dim(*layer.attention()) : 0);
+      shapes_.push_back(
+          {layer.attention() ? padded_dim(*layer.attention()) : 0, layer.latent() != nullptr});
   }
 
   void allocate(int slots) { memory_ = DeviceMemory(page_bytes() * slots); }
@@ -42,8 +50,9 @@ class KvPages {
             .host_data = host_.on_gpu() ? host_.on_gpu() + offset : nullptr,
             .page_bytes = page_bytes(),
             .device_slots = slots(),
-            .padded_dim = static_cast<std::int16_t>(padded_dims_[index]),
-            .format = format_};
+            .padded_dim = static_cast<std::int16_t>(shapes_[index].padded_dim),
+            .format = format_,
+            .is_latent = shapes_[index].is_latent ? 1 : 0};
   }
   std::byte* device_address(Slot slot) const { return memory_.data() + slot * page_bytes(); }
   std::byte* host_address(Slot slot) const {
@@ -51,9 +60,14 @@ class KvPages {
   }
 
  private:
+  struct Shape {
+    int padded_dim;
+    bool is_latent;
+  };
+
   KvFormat format_;
   PageLayout layout_;
-  std::vector<int> padded_dims_;  // [layer]
+  std::vector<Shape> shapes_;  // [layer]
   DeviceMemory memory_;
   MappedMemory host_;
 };

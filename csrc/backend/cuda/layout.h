@@ -101,6 +101,19 @@ constexpr int head_bytes(int padded_dim, KvFormat format) {
          (position_bytes(padded_dim, format) + (format == KvFormat::kInt8 ? 4 : 0));
 }
 
+// In latent attention, a layer's share of a page is instead:
+//   latents [kPageTokens][padded_dim], of 256 or 512, in f16 or int8, and always finite
+//   rotary  [kPageTokens][kPaddedRotary], in f16 in any format
+//   peaks   [kPageTokens] floats, in int8 only
+constexpr int kLargestLatent = 512;
+constexpr int kPaddedRotary = 64;
+constexpr int kRotaryBytes = 2 * kPaddedRotary;
+
+constexpr int latent_bytes(int padded_dim, KvFormat format) {
+  return kPageTokens *
+         (position_bytes(padded_dim, format) + kRotaryBytes + (format == KvFormat::kInt8 ? 4 : 0));
+}
+
 // In each 16 int8 dimensions, the first 8 take the even bytes. Then ldmatrix, which moves pairs of
 // bytes, gives whole mma operands as the even and the odd bytes of a register.
 constexpr int int8_kv_place(int dim) { return dim / 16 * 16 + dim % 8 * 2 + dim % 16 / 8; }
@@ -144,15 +157,28 @@ struct LayerPages {
   Slot device_slots;
   std::int16_t padded_dim;
   KvFormat format;
+  // This is 1 in a layer of latent attention. It is wide so that the struct has no padding.
+  std::int64_t is_latent = 0;
 
+  constexpr int bytes_of_head() const {
+    return is_latent != 0 ? latent_bytes(padded_dim, format) : head_bytes(padded_dim, format);
+  }
+  // Returns the position that a byte of a head's share belongs to. The peaks count as position 0.
+  constexpr int position_at(int byte) const {
+    const int first_bytes = position_bytes(padded_dim, format);
+    if (byte < kPageTokens * first_bytes) return byte / first_bytes;
+    const int position =
+        (byte - kPageTokens * first_bytes) / (is_latent != 0 ? kRotaryBytes : first_bytes);
+    return position < kPageTokens ? position : 0;
+  }
   constexpr std::byte* head(Slot slot, int kv_head) const {
     std::byte* page = slot < device_slots ? data + slot * page_bytes
                                           : host_data + (slot - device_slots) * page_bytes;
-    return page + kv_head * head_bytes(padded_dim, format);
+    return page + kv_head * bytes_of_head();
   }
 };
 
-// The numbers of one layer's query heads and KV heads, and their size without padding.
+// The numbers of one layer's query heads and KV heads, and the size of a result without padding.
 struct Heads {
   int queries;
   int kv;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/numeric.h"
@@ -11,6 +12,7 @@ namespace reasoning_core::cuda {
 namespace {
 
 constexpr std::size_t kPieceBytes = std::size_t{16} << 20;
+constexpr std::size_t kAlignment = 256;
 
 [[noreturn]] void refuse_weight() {
   fail(ErrorCode::kModel,
@@ -87,6 +89,24 @@ Packer::Packer(LoadPlan& plan, int threads, const Stream& stream, std::vector<De
 // The staging memory may still be being read.
 Packer::~Packer() { cudaStreamSynchronize(stream_->get()); }
 
+void Packer::expect(std::span<const Segment> segments) {
+  std::size_t bytes = 0;
+  for (const Segment& segment : segments) {
+    const Encoding& encoding = segment.encoding;
+    bytes += packed_bytes(encoding, segment.outputs, segment.parts.front()->weight.columns);
+    bytes += round_up(sizeof(int) * encoding.order.size(), kAlignment);
+    if (encoding.format.scales != Scales::kNone)
+      bytes += sizeof(float) * round_up(segment.outputs, kMatrixPadding);
+  }
+  expected_ = {kept_->emplace_back(bytes).data(), bytes};
+}
+
+std::byte* Packer::allocate(std::size_t bytes) {
+  const std::size_t taken = round_up(bytes, kAlignment);
+  if (taken > expected_.size()) return kept_->emplace_back(bytes).data();
+  return std::exchange(expected_, expected_.subspan(taken)).data();
+}
+
 PackedMatrix Packer::stacked(const Segment& segment) {
   std::vector<Source> sources;
   for (const Linear* part : segment.parts) {
@@ -118,7 +138,7 @@ PackedMatrix Packer::pack(std::vector<Source> sources, int outputs, const Encodi
                       .panels = count_of(sources) / kPanelOutputs,
                       .format = format};
   const std::size_t panel_bytes = std::size_t{1} * matrix.groups() * group_bytes(format);
-  std::byte* data = kept_->emplace_back(matrix.panels * panel_bytes).data();
+  std::byte* data = allocate(matrix.panels * panel_bytes);
   matrix.data = data;
   std::vector<float> factors(sources.size());
   const int at_once = static_cast<int>(ceil_div(kPieceBytes, panel_bytes));
@@ -179,7 +199,7 @@ const float* Packer::vector(std::vector<float> values) {
 }
 
 const std::byte* Packer::upload_bytes(std::span<const std::byte> bytes) {
-  std::byte* to = kept_->emplace_back(bytes.size()).data();
+  std::byte* to = allocate(bytes.size());
   for (std::size_t done = 0; done < bytes.size(); done += kPieceBytes) {
     const std::size_t size = std::min(kPieceBytes, bytes.size() - done);
     send(to + done, size, [&](std::byte* piece) { std::memcpy(piece, &bytes[done], size); });

@@ -28,6 +28,9 @@ class Packer {
   PackedMatrix stacked(const Segment& segment);
   // The segment's two parts are a gate and its up projection.
   PackedMatrix gated(const Segment& segment);
+  // Takes one allocation for these segments, which are packed next. The driver would round up an
+  // allocation for each of them, and a model may have tens of thousands.
+  void expect(std::span<const Segment> segments);
   // The vector is padded with zeros, like a row of activations.
   const float* vector(std::vector<float> values);
   template <class Element>
@@ -49,6 +52,7 @@ class Packer {
   PackedMatrix pack(std::vector<Source> sources, int outputs, const Encoding& encoding);
   static void pack_panel(std::span<const Source> sources, const Encoding& encoding,
                          std::byte* panel, float* factors);
+  std::byte* allocate(std::size_t bytes);
   const std::byte* upload_bytes(std::span<const std::byte> bytes);
   const float* pack_bias(std::span<const Source> sources);
   // Has `fill` write `bytes` on the host, and sends them to `to`.
@@ -58,6 +62,8 @@ class Packer {
   ThreadPool pool_;
   const Stream* stream_;
   std::vector<DeviceMemory>* kept_;
+  // This is what is left of the allocation that expect() took.
+  std::span<std::byte> expected_;
   std::array<Staging, 2> staging_;
   std::size_t pieces_ = 0;
 };

@@ -16,10 +16,11 @@ class AttentionMixer final : public Mixer {
                  const AttentionWeights& weights)
       : work_(&work),
         layer_(layer),
+        spec_(spec),
         qkv_matrix_(work.device->load({&weights.query, &weights.key, &weights.value})),
         output_matrix_(work.device->load({&weights.output})),
-        qkv_(work.projected.of(spec.query_size() + 2 * spec.kv_size())),
-        attended_(work.attended.of(spec.query_size())) {
+        qkv_(work.buffers.of(Use::kProjected, spec.query_size() + 2 * spec.kv_size())),
+        attended_(work.operands.of(Use::kAttended, spec.query_size())) {
     D& device = *work.device;
     if (weights.key.bias && subtracts_key_bias(spec, device.kv_format()))
       device.load_key_bias(layer, weights.key.bias->floats());
@@ -33,7 +34,7 @@ class AttentionMixer final : public Mixer {
 
   void write_cache(int rows) override {
     project(rows);
-    store_kv();
+    store_kv(rows);
   }
 
   void add_output(int rows, float multiplier) override {
@@ -48,11 +49,22 @@ class AttentionMixer final : public Mixer {
     work_->device->matmul(work_->normed, rows, qkv_matrix_, *qkv_);
     return *qkv_;
   }
-  void store_kv() { work_->device->rope_and_write_kv(layer_, query_norm_, key_norm_, *qkv_); }
+  void store_kv(int rows) {
+    D& device = *work_->device;
+    if (!spec_.qk_norm_spans_heads) {
+      device.rope_and_write_kv(layer_, query_norm_, key_norm_, *qkv_);
+      return;
+    }
+    const int queries = spec_.query_size();
+    device.rms_norm_in_place(*qkv_, rows, 0, queries, query_norm_, work_->norm_epsilon);
+    device.rms_norm_in_place(*qkv_, rows, queries, spec_.kv_size(), key_norm_, work_->norm_epsilon);
+    device.rope_and_write_kv(layer_, typename D::Vector{}, typename D::Vector{}, *qkv_);
+  }
 
  private:
   Workspace<D>* work_;
   int layer_;
+  AttentionSpec spec_;
   typename D::Matrix qkv_matrix_;
   typename D::Vector query_norm_{}, key_norm_{};
   typename D::Matrix output_matrix_;

@@ -37,7 +37,7 @@ class DeviceBackend : public Backend {
 
  protected:
   DeviceBackend(std::unique_ptr<D> device, const ModelSpec& spec)
-      : work_(std::move(device), spec.hidden_size), layer_count_(spec.layer_count()) {}
+      : work_(std::move(device), spec), layer_count_(spec.layer_count()) {}
 
   // Makes room in every buffer for a step with so many rows.
   virtual void reserve(int rows, int sampled_rows) = 0;

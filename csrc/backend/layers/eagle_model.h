@@ -76,7 +76,7 @@ class EagleModel final : public DeviceBackend<D> {
 
   // A projection of [embedding, hidden state] is computed as the sum of two products.
   void write_cache(int rows) {
-    device().rms_norm(embedded_, 0, rows, embedding_norm_, work().normed);
+    work().normalise(embedded_, rows, embedding_norm_);
     auto& qkv = attention_.project(rows);
     work().normalise(rows, hidden_norm_);
     device().matmul_add(work().normed, rows, hidden_qkv_, 1, qkv);
@@ -84,7 +84,7 @@ class EagleModel final : public DeviceBackend<D> {
       const typename D::Matrix& identity = *identity_;
       device().matmul(work().normed, rows, identity, work().residual);
     }
-    attention_.store_kv();
+    attention_.store_kv(rows);
   }
 
   typename D::Matrix embedding_;

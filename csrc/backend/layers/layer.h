@@ -4,6 +4,8 @@
 #include <variant>
 
 #include "backend/layers/attention_mixer.h"
+#include "backend/layers/experts.h"
+#include "backend/layers/latent_mixer.h"
 #include "backend/layers/mlp.h"
 
 namespace reasoning_core {
@@ -42,11 +44,19 @@ class Layer {
     mixer_ = std::make_unique<AttentionMixer<D>>(*work_, index, spec,
                                                  std::get<AttentionWeights>(weights.mixer));
   }
+  void load_mixer(int index, const LatentAttentionSpec& spec, const LayerWeights& weights) {
+    mixer_ = std::make_unique<LatentMixer<D>>(*work_, index, spec,
+                                              std::get<LatentAttentionWeights>(weights.mixer));
+  }
 
   void load_feed_forward(Absent /*spec*/, const LayerWeights& /*weights*/) {}
   void load_feed_forward(const MlpSpec& spec, const LayerWeights& weights) {
     feed_forward_ =
         std::make_unique<Mlp<D>>(*work_, spec, std::get<MlpWeights>(weights.feed_forward));
+  }
+  void load_feed_forward(const ExpertsSpec& spec, const LayerWeights& weights) {
+    feed_forward_ =
+        std::make_unique<Experts<D>>(*work_, spec, std::get<ExpertsWeights>(weights.feed_forward));
   }
 
   Workspace<D>* work_;

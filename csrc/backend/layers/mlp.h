@@ -13,7 +13,7 @@ class Mlp final : public FeedForward {
       : work_(&work),
         gate_up_(work.device->load_gated(weights.gate, weights.up)),
         down_(work.device->load({&weights.down})),
-        activated_(work.activated.of(spec.size)) {}
+        activated_(work.operands.of(Use::kActivated, spec.size)) {}
 
   void add_output(int rows, float multiplier) override {
     D& device = *work_->device;

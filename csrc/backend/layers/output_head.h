@@ -33,7 +33,7 @@ class OutputHead {
     D& device = *work_->device;
     for (int first = 0; first < rows; first += D::kLogitRows) {
       const int count = std::min(D::kLogitRows, rows - first);
-      device.rms_norm(work_->residual, first, count, norm_, work_->normed);
+      device.rms_norm(work_->residual, first, count, norm_, work_->norm_epsilon, work_->normed);
       device.matmul(work_->normed, count, matrix_, logits_);
       device.sample(logits_, first, count);
     }

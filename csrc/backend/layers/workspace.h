@@ -1,6 +1,8 @@
 // What the pieces of a model share: the device, the step's plan, and the activations.
 #pragma once
 
+#include <compare>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,38 +12,59 @@
 
 namespace reasoning_core {
 
-// Buffers for one purpose, one for each width that some layer needs. Layers of one shape share a
-// buffer. Layers of different shapes may not, since a device may rely on a buffer's padding.
+// What a part of a layer keeps in a buffer while it runs.
+enum class Use : std::uint8_t {
+  kProjected,
+  kAttended,
+  kActivated,
+  kLatent,
+  kBottleneck,
+  kAbsorbed,
+  kValues,
+  kRouterLogits,
+  kExpertOutputs
+};
+
+// The buffers of the layers' parts. Layers of one shape share a buffer for each use. Layers of
+// different shapes may not, since a device may rely on a buffer's padding.
 template <class Buffer>
-class BuffersByWidth {
+class SharedBuffers {
  public:
-  // The buffer stays at its address for as long as this object lives.
-  Buffer* of(int width) { return &buffers_[width]; }
+  // The buffer has `rows_each` rows for each row of a step. It stays at its address for as long as
+  // this object lives.
+  Buffer* of(Use use, int width, int rows_each = 1) { return &buffers_[{use, width, rows_each}]; }
 
   void reserve(auto& device, int rows) {
-    for (auto& [width, buffer] : buffers_) device.reserve(buffer, rows, width);
+    for (auto& [key, buffer] : buffers_) device.reserve(buffer, rows * key.rows_each, key.width);
   }
 
  private:
-  std::map<int, Buffer> buffers_;
+  struct Key {
+    Use use;
+    int width, rows_each;
+    auto operator<=>(const Key&) const = default;
+  };
+  std::map<Key, Buffer> buffers_;
 };
 
 template <Device D>
 struct Workspace {
-  Workspace(std::unique_ptr<D> own_device, int hidden)
-      : device(std::move(own_device)), hidden_size(hidden) {}
+  Workspace(std::unique_ptr<D> own_device, const ModelSpec& spec)
+      : device(std::move(own_device)),
+        hidden_size(spec.hidden_size),
+        norm_epsilon(spec.norm_epsilon) {}
 
   void reserve(int rows) {
     device->reserve(residual, rows, hidden_size);
     device->reserve(normed, rows, hidden_size);
-    projected.reserve(*device, rows);
-    attended.reserve(*device, rows);
-    activated.reserve(*device, rows);
+    buffers.reserve(*device, rows);
+    operands.reserve(*device, rows);
   }
 
-  // Fills `normed` from the first rows of the residual stream.
-  void normalise(int rows, typename D::Vector weight) {
-    device->rms_norm(residual, 0, rows, weight, normed);
+  // Fills `normed` from the first rows of the residual stream, or of another buffer of its width.
+  void normalise(int rows, typename D::Vector weight) { normalise(residual, rows, weight); }
+  void normalise(const typename D::Buffer& from, int rows, typename D::Vector weight) {
+    device->rms_norm(from, 0, rows, weight, norm_epsilon, normed);
   }
 
   typename D::Vector load_vector(const std::optional<Tensor>& tensor) {
@@ -50,13 +73,13 @@ struct Workspace {
 
   std::unique_ptr<D> device;
   int hidden_size;
+  float norm_epsilon;
   StepPlan plan;
   typename D::Buffer residual;  // [rows, hidden_size]
   // Every part of a layer reads its input from here.
-  typename D::Operand normed;                     // [rows, hidden_size]
-  BuffersByWidth<typename D::Buffer> projected;   // [rows, query_size + 2 * kv_size]
-  BuffersByWidth<typename D::Operand> attended;   // [rows, query_size]
-  BuffersByWidth<typename D::Operand> activated;  // [rows, an MLP's size]
+  typename D::Operand normed;  // [rows, hidden_size]
+  SharedBuffers<typename D::Buffer> buffers;
+  SharedBuffers<typename D::Operand> operands;
 };
 
 }  // namespace reasoning_core

@@ -1,5 +1,6 @@
 """`reasoning-core train-draft`."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Annotated
@@ -48,7 +49,9 @@ def train_draft(
     )
     try:
         with Stages() as stages:
-            agreement = job.run(lambda: loading.load(model), stages)
+            # The model's own MTP head would take the place of the features that training records.
+            without_head = dataclasses.replace(loading, speculation="suffix")
+            agreement = job.run(lambda: without_head.load(model), stages)
     except OSError as error:
         raise Error(f"cannot train in {out}: {error}") from error
     rates = ", ".join(f"{rate:.0%}" for rate in agreement)

@@ -6,10 +6,11 @@ models do not list.
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
 
 import reasoning_core as rc
 
+from .. import _checks
 from ._errors import invalid
 
 _T = TypeVar("_T")
@@ -147,6 +148,12 @@ class Part(Open):
     type: Literal["text"]
     text: str
 
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_no_medium(cls, given: object) -> object:
+        _checks.refuse_media(str(given))
+        return given
+
 
 class Called(Open):
     name: str
@@ -167,6 +174,14 @@ class Message(Open):
     reasoning: str | None = None
     tool_calls: Items[Call] = []
     tool_call_id: str | None = None
+    # Ollama's clients send images here, and an unknown field would be ignored.
+    images: None = None
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _has_no_images(cls, given: object) -> None:
+        if given:
+            _checks.refuse_media("images")
 
 
 Messages = Annotated[Items[Message], Field(min_length=1, max_length=_MOST_MESSAGES)]

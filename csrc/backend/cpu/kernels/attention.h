@@ -10,6 +10,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/simd.h"
+#include "backend/cpu/kernels/transpose.h"
 
 namespace reasoning_core::cpu {
 namespace {
@@ -38,6 +39,8 @@ struct PageView {
   const Value* values;
   const float* key_scales;
   const float* value_scales;
+  // In latent attention, the keys go on here.
+  const std::uint16_t* rotary_keys = nullptr;
 };
 
 // Rows is a view of a matrix of floats. It must fit in two registers, because a larger argument is
@@ -157,8 +160,12 @@ RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const i
                             int count, const Page& page, Prefetcher& upcoming) {
   alignas(64) float memory[kBlockQueries * kPageTokens];
   const Rows scores{memory, kPageTokens};
-  multiply_page<false>(q, scores, count, page.keys, {shape.head_dim, kPageTokens}, upcoming);
+  multiply_page<false>(q, scores, count, page.keys, {shape.value_dim, kPageTokens}, upcoming);
   if (page.key_scales) scale_scores(memory, count, page.key_scales);
+  if (page.rotary_keys) {
+    multiply_page<true>({q.data + shape.value_dim, q.stride}, scores, count, page.rotary_keys,
+                        {shape.rotary_dim, kPageTokens}, upcoming);
+  }
   for (int i = 0; i < count; ++i) weigh_scores(shape, scores[i], visible[i], states[i]);
   if (page.value_scales) scale_scores(memory, count, page.value_scales);
   // A value beyond a query's last position must never be read, since it may be NaN and 0 times NaN
@@ -220,10 +227,31 @@ void restore_keys(const AttentionTask& task, const Page& page, int kv_head, int 
   }
 }
 
+// The latents are stored as keys are, so they are transposed to serve as values. A task's KV heads
+// all read the same page, and only the first has to do that.
+template <class Element>
+PageView<Element, Element> view_latents(const AttentionTask& task, int kv_head,
+                                        const Element* latents) {
+  const HeadShape& shape = task.shape;
+  auto* values = reinterpret_cast<Element*>(task.widened);
+  for (int dim = 0; kv_head == 0 && dim < shape.padded_dim; dim += kPageTokens)
+    transpose_square<kPageTokens>(latents + dim * kPageTokens, values + dim * kPageTokens);
+  const auto* rotary =
+      reinterpret_cast<const std::uint16_t*>(latents + shape.padded_dim * kPageTokens);
+  const auto* scales = sizeof(Element) == 1
+                           ? reinterpret_cast<const float*>(rotary + shape.rotary_dim * kPageTokens)
+                           : nullptr;
+  return {latents, values, scales, scales, rotary};
+}
+
 template <class Element>
 void attend_page(const AttentionTask& task, const AttentionPlan::Visit& visit, int kv_head, Rows q,
                  Rows states, const Element* keys, Prefetcher& upcoming) {
   const HeadShape& shape = task.shape;
+  if (shape.rotary_dim > 0) {
+    attend_view(task, visit, q, states, view_latents(task, kv_head, keys), upcoming);
+    return;
+  }
   PageView<Element, Element> page{keys, keys + shape.head_dim * kPageTokens, nullptr, nullptr};
   if constexpr (sizeof(Element) == 1) {
     page.key_scales = reinterpret_cast<const float*>(page.values + shape.padded_dim * kPageTokens);
@@ -273,10 +301,10 @@ void attend_pages(const AttentionTask& task) {
     const int tiles = ((visit.end - visit.begin) * shape.group + kTileQueries - 1) / kTileQueries;
     const int steps = tiles * (kPageVectors / kTileVectors) * (shape.head_dim + shape.padded_dim);
     Prefetcher upcoming = spread_prefetch(next_page, shape.bytes, steps);
-    for (int head = 0; head < task.kv_heads; ++head, page += shape.bytes) {
+    for (int head = 0; head < task.kv_heads; ++head, page += shape.step) {
       const int first = head * task_queries + (visit.begin - task.task->begin) * shape.group;
       upcoming.address =
-          bits_as<std::uintptr_t>(head + 1 < task.kv_heads ? page + shape.bytes : next_page);
+          bits_as<std::uintptr_t>(head + 1 < task.kv_heads ? page + shape.step : next_page);
       attend_page(task, visit, head, q.from(first), states.from(first),
                   reinterpret_cast<const Element*>(page), upcoming);
     }
@@ -305,7 +333,7 @@ void fold_state(const HeadShape& shape, const float* span, float* total) {
 // the weights.
 void finish_state(const HeadShape& shape, const float* __restrict total, float* __restrict out) {
   const float scale = 1 / sum_lanes(load(total + shape.padded_dim + kStateSums));
-  for (int i = 0; i < shape.head_dim; ++i) out[i] = total[i] * scale;
+  for (int i = 0; i < shape.value_dim; ++i) out[i] = total[i] * scale;
 }
 
 }  // namespace

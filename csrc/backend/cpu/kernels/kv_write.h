@@ -50,15 +50,24 @@ struct ToBytes {
   float scale;
 };
 
+constexpr std::uint16_t kHalfNotANumber = 0x7e00;
+
+// Stores `size` dimensions as one position of a matrix of keys.
 template <class Element, class Round>
-RC_INLINE void store_kv(const HeadShape& shape, const float* key, const Round& round_key,
-                        const float* value, const Round& round_value, int offset, Element* keys) {
-  for (int dim = 0; dim < shape.head_dim; dim += kLanes) {
-    const auto rounded = round_key(load_head(key, dim, shape.head_dim));
-    for (int lane = 0; lane < min(kLanes, shape.head_dim - dim); ++lane) {
+RC_INLINE void store_key(const float* key, int size, const Round& round, int offset,
+                         Element* keys) {
+  for (int dim = 0; dim < size; dim += kLanes) {
+    const auto rounded = round(load_head(key, dim, size));
+    for (int lane = 0; lane < min(kLanes, size - dim); ++lane) {
       keys[(dim + lane) * kPageTokens + offset] = rounded[lane];
     }
   }
+}
+
+template <class Element, class Round>
+RC_INLINE void store_kv(const HeadShape& shape, const float* key, const Round& round_key,
+                        const float* value, const Round& round_value, int offset, Element* keys) {
+  store_key(key, shape.head_dim, round_key, offset, keys);
   Element* values = keys + (shape.head_dim + offset) * kPageTokens;
   for (int dim = 0; dim < shape.padded_dim; dim += kLanes) {
     const int within = dim % kPageTokens;
@@ -73,9 +82,8 @@ void write_kv(const HeadShape& shape, const float* key, const float* value, int 
     auto* halves = reinterpret_cast<std::uint16_t*>(head);
     store_kv(shape, key, ToHalves{}, value, ToHalves{}, offset, halves);
     // A NaN in the value reaches exactly the queries that see this position, and fails their runs.
-    constexpr std::uint16_t kNotANumber = 0x7e00;
     if (!fits_halves(key, shape.head_dim) || !fits_halves(value, shape.head_dim))
-      halves[(shape.head_dim + offset) * kPageTokens] = kNotANumber;
+      halves[(shape.head_dim + offset) * kPageTokens] = kHalfNotANumber;
     return;
   }
   const ToBytes round_key(key, shape.head_dim);
@@ -84,6 +92,22 @@ void write_kv(const HeadShape& shape, const float* key, const float* value, int 
   auto* scales = reinterpret_cast<float*>(head + (shape.head_dim + shape.padded_dim) * kPageTokens);
   scales[offset] = round_key.scale;
   scales[kPageTokens + offset] = round_value.scale;
+}
+
+// The latents' padding is never written. It reaches only dimensions of a state that nothing reads.
+void write_latent(const HeadShape& shape, const float* latent, int offset, std::byte* head) {
+  const bool int8 = shape.format == KvFormat::kInt8;
+  auto* rotary =
+      reinterpret_cast<std::uint16_t*>(head + shape.padded_dim * kPageTokens * (int8 ? 1 : 2));
+  store_key(latent + shape.value_dim, shape.rotary_dim, ToHalves{}, offset, rotary);
+  if (!fits_halves(latent, shape.head_dim)) rotary[offset] = kHalfNotANumber;
+  if (!int8) {
+    store_key(latent, shape.value_dim, ToHalves{}, offset, reinterpret_cast<std::uint16_t*>(head));
+    return;
+  }
+  const ToBytes round(latent, shape.value_dim);
+  store_key(latent, shape.value_dim, round, offset, reinterpret_cast<std::int8_t*>(head));
+  reinterpret_cast<float*>(rotary + shape.rotary_dim * kPageTokens)[offset] = round.scale;
 }
 
 }  // namespace

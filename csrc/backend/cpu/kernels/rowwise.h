@@ -1,6 +1,7 @@
 // Kernels that work on one row, or on one head of it.
 #pragma once
 
+#include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/simd.h"
 
 namespace reasoning_core::cpu {
@@ -25,6 +26,23 @@ void rotate(float* __restrict head, const float* __restrict angles, int size) {
     const float y = head[half + i];
     head[i] = x * angles[i] - y * angles[half + i];
     head[half + i] = y * angles[i] + x * angles[half + i];
+  }
+}
+
+void combine(const ChosenOutputs& chosen, float multiplier, float* out) {
+  constexpr int kVectors = 4;
+  static_assert(kRowPadding % (kVectors * kLanes) == 0);
+  for (int at = 0; at < chosen.size; at += kVectors * kLanes) {
+    Floats sums[kVectors] = {};
+    for (int i = 0; i < chosen.count; ++i) {
+      const float* output = chosen.outputs + chosen.places[i] * chosen.stride + at;
+      RC_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[v] = fma(splat(chosen.weights[i]), load(output + v * kLanes), sums[v]);
+      }
+    }
+    RC_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store(out + at + v * kLanes, sums[v] * multiplier + load(out + at + v * kLanes));
+    }
   }
 }
 

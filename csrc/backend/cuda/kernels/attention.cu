@@ -5,18 +5,13 @@
 // task's pages, with an online softmax. fold_kernel then merges each query's spans in order. A page
 // that a query does not see leaves the query's state unchanged, so no bit of a query's result
 // depends on the other queries in its block.
-#include "backend/cuda/kernels/common.h"
+#include "backend/cuda/kernels/online_softmax.h"
 
 namespace reasoning_core::cuda {
 namespace {
 
-using Task = AttentionPlan::Task;
-using Visit = AttentionPlan::Visit;
-
-constexpr int kWarpQueries = 16;
 constexpr int kThreads = kTileQueries / kWarpQueries * kWarpLanes;
 constexpr int kStages = 4;
-constexpr int kPageTiles = kPageTokens / 8;
 constexpr int kFoldThreads = 128;
 
 // A Format has the sizes for one head dimension and KV type. Shared memory holds kStages pages,
@@ -31,8 +26,6 @@ struct Format {
   static constexpr int kPeaksAt = 2 * kPageTokens * kRowChunks * kChunkBytes;
   static constexpr int kStageBytes = head_bytes(kDim, kFormat);
   static constexpr int kSharedBytes = kStages * kStageBytes + kTaskVisits * sizeof(Visit);
-  // A "slice" is the dimensions that one ldmatrix instruction loads. It has this many tiles of 8
-  // dimensions.
   static constexpr int kSliceTiles = kInt8 ? 8 : 4;
   static constexpr int kSlices = kDim / 8 / kSliceTiles;
 };
@@ -53,45 +46,18 @@ RC_DEVICE void load_page(const std::byte* head, int positions, std::byte* stage)
   if (F::kInt8 && peaks < F::kStageBytes) copy_async(stage + peaks, head + peaks);
 }
 
-// Loads one slice of 8 rows of the page as float16. Each of `tiles` is half of an operand B of
-// mma().
-template <class F, bool kTransposed>
-RC_DEVICE void load_slice(const std::byte* stage, int first_row, int slice,
-                          Word (&tiles)[F::kSliceTiles]) {
-  Word words[4];
-  load_swizzled<F::kRowChunks, kTransposed>(words, stage, first_row, slice);
-  RC_UNROLL for (int i = 0; i < 4; ++i) {
-    if constexpr (F::kInt8) {
-      tiles[2 * i] = widen_even_bytes(words[i]);
-      tiles[2 * i + 1] = widen_odd_bytes(words[i]);
-    } else {
-      tiles[i] = words[i];
-    }
-  }
-}
-
-// A Softmax holds one lane's part of the online softmax of its warp's 16 queries. Each lane has two
-// of the queries, which are 8 apart, and a quarter of their dimensions.
+// A WarpAttention holds one lane's part of its warp's 16 queries, and of their softmax.
 template <class F>
-class Softmax {
+class WarpAttention {
  public:
-  // `first` is the index of the warp's first query within the task. Queries are numbered row by
-  // row, and head by head within a row.
-  RC_DEVICE Softmax(const Attend& job, const Task& task, int kv_head, int first)
+  RC_DEVICE WarpAttention(const Attend& job, const Task& task, int kv_head, int first)
       : scale_(kLog2E / sqrtf(static_cast<float>(job.heads.dim)) / (F::kInt8 ? 127 : 1)) {
-    const int group = job.heads.group();
-    RC_UNROLL for (int r = 0; r < 2; ++r) {
-      const int index = first + 8 * r + lane_index() / 4;
-      query_[r] = task.begin + index / group;
-      const int head = kv_head * group + index % group;
-      // Lanes past the task's end repeat its last query, and store nothing.
-      const AttentionPlan::Query query = job.queries[std::min(query_[r], task.end - 1)];
-      position_[r] = query.position;
-      const Half* q = job.q + (std::ptrdiff_t{query.row} * job.heads.queries + head) * F::kDim;
+    softmax.start(job, task, kv_head, first, [&](int r, std::ptrdiff_t index) {
       RC_UNROLL for (int tile = 0; tile < F::kDim / 8; ++tile) {
-        q_[tile / 2][tile % 2 * 2 + r] = load<Word>(q + 8 * tile + column());
+        q_[tile / 2][tile % 2 * 2 + r] =
+            load<Word>(job.q + index * F::kDim + 8 * tile + lane_column());
       }
-    }
+    });
     if constexpr (F::kAddsBias) {
       multiply_bias(job.key_bias, kv_head);
       scale_ *= 127 * static_cast<float>(job.key_bias.peak);
@@ -102,36 +68,19 @@ class Softmax {
     float scores[kPageTiles][4] = {};
     multiply_keys(stage, scores);
     if constexpr (F::kAddsBias) add_bias(bias, visit.first_position, stage, scores);
+    const auto* int8_peaks = reinterpret_cast<const float*>(stage + F::kPeaksAt);
+    const auto score = [&](int tile, int i, int position) {
+      const float scaled = scores[tile][i] * scale_;
+      return F::kInt8 && !F::kAddsBias ? scaled * int8_peaks[position] : scaled;
+    };
     Word weights[kPageTiles / 2][4];
-    RC_UNROLL for (int r = 0; r < 2; ++r) {
-      const bool sees_page = query_[r] >= visit.begin && query_[r] < visit.end;
-      weigh(r, sees_page ? position_[r] - visit.first_position : -1, stage, scores, weights);
-    }
-    multiply_values(stage, weights);
+    softmax.weigh(visit, score, int8_peaks + kPageTokens, weights);
+    softmax.add_values(stage, kPageTokens, 0, weights);
   }
 
-  RC_DEVICE void write(const Attend& job, const Task& task, int kv_head, int first) const {
-    const Wave& wave = job.wave;
-    RC_UNROLL for (int r = 0; r < 2; ++r) {
-      const float weight = reduce_lanes<4>(weight_[r], Sum{});
-      if (query_[r] >= task.end) continue;
-      const std::ptrdiff_t span = query_[r] * wave.spans + task.span - wave.first_span;
-      const int head =
-          (kv_head + task.begin - query_[r]) * job.heads.group() + first + 8 * r + lane_index() / 4;
-      const std::ptrdiff_t place = span * job.heads.queries + head;
-      if (column() == 0) wave.weights[place] = {peak_[r], weight};
-      const float scale = 1 / (F::kInt8 ? 127 * weight : weight);
-      RC_UNROLL for (int tile = 0; tile < F::kDim / 8; ++tile) {
-        store(wave.values + place * F::kDim + 8 * tile + column(),
-              pack_halves(values_[tile][2 * r] * scale, values_[tile][2 * r + 1] * scale));
-      }
-    }
-  }
+  OnlineSoftmax<F> softmax;
 
  private:
-  // Returns the first of this lane's two columns in each tile of 8.
-  RC_DEVICE static int column() { return lane_index() % 4 * 2; }
-
   RC_DEVICE void multiply_keys(const std::byte* stage, float (&scores)[kPageTiles][4]) const {
     RC_UNROLL for (int slice = 0; slice < F::kSlices; ++slice) {
       RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
@@ -150,7 +99,7 @@ class Softmax {
     constexpr int kHalfway = F::kDim / 32;
     const auto inverse = 1 / static_cast<float>(bias.peak);
     RC_UNROLL for (int i = 0; i < 4 * kHalfway; ++i) {
-      const float* x = bias.values + kv_head * F::kDim + i / 2 * 8 + column();
+      const float* x = bias.values + kv_head * F::kDim + i / 2 * 8 + lane_column();
       const float* y = x + F::kDim / 2;
       const Word qx = q_[i / 4][i % 4];
       const Word qy = q_[kHalfway + i / 4][i % 4];
@@ -173,7 +122,7 @@ class Softmax {
     const float unit = fast_reciprocal(127 * static_cast<float>(bias.peak));
     RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
       RC_UNROLL for (int i = 0; i < 4; ++i) scores[tile][i] *=
-          int8_peaks[8 * tile + column() + i % 2] * unit;
+          int8_peaks[8 * tile + lane_column() + i % 2] * unit;
       RC_UNROLL for (int slice = 0; slice < F::kDim / 32; ++slice) {
         const auto rotations = load<Chunk>(table + rotation_place(F::kDim, 8 * tile, 32 * slice));
         mma(scores[tile], bias_terms_[2 * slice], rotations.words[0], rotations.words[1]);
@@ -182,65 +131,10 @@ class Softmax {
     }
   }
 
-  // Turns the scores of this lane's query r into softmax weights, and rescales its state to the new
-  // maximum. The page's positions after `last` are masked.
-  RC_DEVICE void weigh(int r, int last, const std::byte* stage, float (&scores)[kPageTiles][4],
-                       Word (&weights)[kPageTiles / 2][4]) {
-    const auto* int8_peaks = reinterpret_cast<const float*>(stage + F::kPeaksAt);
-    const auto position_of = [](int i) { return i / 2 * 8 + column() + i % 2; };
-    float own[2 * kPageTiles];
-    float peak = peak_[r];
-    RC_UNROLL for (int i = 0; i < 2 * kPageTiles; ++i) {
-      own[i] = scores[i / 2][2 * r + i % 2] * scale_;
-      if constexpr (F::kInt8 && !F::kAddsBias) own[i] *= int8_peaks[position_of(i)];
-      if (position_of(i) > last) own[i] = -kInfinity;
-      peak = fmaxf(peak, own[i]);
-    }
-    peak = reduce_lanes<4>(peak, Max{});
-    const float factor = fast_exp2(peak_[r] - peak);
-    peak_[r] = peak;
-    weight_[r] *= factor;
-    RC_UNROLL for (int tile = 0; tile < F::kDim / 8; ++tile) {
-      values_[tile][2 * r] *= factor;
-      values_[tile][2 * r + 1] *= factor;
-    }
-    RC_UNROLL for (int i = 0; i < 2 * kPageTiles; ++i) {
-      own[i] = fast_exp2(own[i] - peak);
-      weight_[r] += own[i];
-      if (F::kInt8 && position_of(i) <= last) own[i] *= int8_peaks[kPageTokens + position_of(i)];
-    }
-    RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
-      weights[tile / 2][tile % 2 * 2 + r] = pack_halves(own[2 * tile], own[2 * tile + 1]);
-    }
-  }
-
-  RC_DEVICE void multiply_values(const std::byte* stage, const Word (&weights)[kPageTiles / 2][4]) {
-    RC_UNROLL for (int step = 0; step < kPageTiles / 2; ++step) {
-      RC_UNROLL for (int slice = 0; slice < F::kSlices; ++slice) {
-        Word early[F::kSliceTiles];
-        Word late[F::kSliceTiles];
-        load_slice<F, true>(stage, kPageTokens + 16 * step, slice, early);
-        load_slice<F, true>(stage, kPageTokens + 16 * step + 8, slice, late);
-        RC_UNROLL for (int i = 0; i < F::kSliceTiles; ++i) {
-          mma(values_[slice * F::kSliceTiles + i], weights[step], early[i], late[i]);
-        }
-      }
-    }
-  }
-
   // This factor turns the dot product of a query and a key into a score in base 2.
   float scale_;
-  // These are the two queries' indices in AttentionPlan::queries.
-  int query_[2];
-  int position_[2];
   Word q_[F::kDim / 16][4];
   Word bias_terms_[F::kAddsBias ? F::kDim / 16 : 1][4];
-  // These are the two queries' largest scores so far.
-  float peak_[2] = {-kInfinity, -kInfinity};
-  // These sums of softmax weights cover only this lane's columns. write() adds up the four lanes of
-  // a query.
-  float weight_[2] = {};
-  float values_[F::kDim / 8][4] = {};
 };
 
 // Returns the number of thread blocks that a task needs for each KV head. That is more than one
@@ -263,7 +157,7 @@ __global__ void __launch_bounds__(kThreads, F::kAddsBias ? 2 : 3)
   const int first = block_index() % tiles * kTileQueries + warp_index() * kWarpQueries;
   const int warp_begin = task.begin + first / group;
   const int warp_last = task.begin + (first + kWarpQueries - 1) / group;
-  Softmax<F> softmax(job, task, kv_head, first);
+  WarpAttention<F> attention(job, task, kv_head, first);
   sync_block();
 
   pipeline<kStages>(
@@ -275,9 +169,9 @@ __global__ void __launch_bounds__(kThreads, F::kAddsBias ? 2 : 3)
       [&](int item, int stage) {
         const Visit visit = visits[item];
         if (warp_begin >= visit.end || warp_last < visit.begin) return;
-        softmax.visit(visit, stage_at(stage), job.key_bias);
+        attention.visit(visit, stage_at(stage), job.key_bias);
       });
-  if (warp_begin < task.end) softmax.write(job, task, kv_head, first);
+  if (warp_begin < task.end) attention.softmax.write(job, task, kv_head, first, 0);
 }
 
 template <class F>

@@ -105,6 +105,18 @@ struct Max {
   }
 };
 
+// A Rank packs a value and an id into one integer. A higher value has a higher rank, and among
+// equal values the lower id does. The rank 0 is below that of every id.
+using Rank = std::uint64_t;
+
+RC_DEVICE Rank rank_of(float value, int id) {
+  // Adding zero turns -0 into +0, so that the two get the same rank.
+  const Word bits = float_bits(value + 0.0F);
+  return Rank{bits >> 31 != 0 ? ~bits : bits | 0x80000000U} << 32 | ~static_cast<Word>(id);
+}
+
+RC_DEVICE int id_of(Rank rank) { return static_cast<int>(~static_cast<Word>(rank)); }
+
 // Combines `value` over each group of kLanes neighbouring lanes. Every lane of a group gets a
 // bit-identical result.
 template <int kLanes = kWarpLanes, class T, class Combine>

@@ -47,17 +47,17 @@ struct Head {
     }
   }
 
-  RC_DEVICE void rotate(const RopeAndKv& job, int position) {
+  RC_DEVICE void rotate(const float* frequencies, int pairs, float magnitude, int position) {
     RC_UNROLL for (int i = 0; i < kElements / 2; ++i) {
-      if (place(i) >= job.rotated_pairs) continue;
+      if (place(i) >= pairs) continue;
       // The angle is rounded to float as in transformers, and then reduced without further loss.
-      const float angle = static_cast<float>(position) * job.frequencies[place(i)];
+      const float angle = static_cast<float>(position) * frequencies[place(i)];
       const double turns = angle * (std::numbers::inv_pi / 2);
       float sine = 0;
       float cosine = 0;
       sincos_pi(static_cast<float>(2 * (turns - rint(turns))), sine, cosine);
-      const float x = elements[i] * job.magnitude;
-      const float y = elements[kElements / 2 + i] * job.magnitude;
+      const float x = elements[i] * magnitude;
+      const float y = elements[kElements / 2 + i] * magnitude;
       elements[i] = x * cosine - y * sine;
       elements[kElements / 2 + i] = y * cosine + x * sine;
     }
@@ -75,6 +75,13 @@ struct Head {
       elements[kElements / 2 + i] -= bias[other] * cosine + bias[place(i)] * sine;
     }
   }
+
+  // Returns NaN if an element is beyond float16, and otherwise 0.
+  RC_DEVICE float poison() const {
+    return reduce([](float x) { return fabsf(x) <= kLargestHalf ? 0.0F : NAN; }, Sum{});
+  }
+
+  RC_DEVICE void multiply(float factor) { RC_UNROLL for (float& x : elements) x *= factor; }
 
   // Even NaN becomes finite.
   RC_DEVICE void saturate() {
@@ -102,8 +109,7 @@ RC_DEVICE void store_kv(Head<kDim> key, Head<kDim> value, KvFormat format, int o
                         std::byte* page) {
   // Values must be stored finite. So if anything is beyond float16, the key becomes NaN, which
   // reaches exactly the queries that see this position.
-  const auto zero_or_nan = [](float x) { return fabsf(x) <= kLargestHalf ? 0.0F : NAN; };
-  const float poison = key.reduce(zero_or_nan, Sum{}) + value.reduce(zero_or_nan, Sum{});
+  const float poison = key.poison() + value.poison();
   key.saturate();
   value.saturate();
   const auto row = [&](int index) { return page + index * position_bytes(kDim, format); };
@@ -137,9 +143,10 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
   auto values = paired(source);
   const float* norm = is_query ? job.query_norm : job.key_norm;
   if (norm) values.normalise(paired(norm), heads.dim, job.epsilon);
-  if (job.frequencies) values.rotate(job, where.position);
+  if (job.frequencies)
+    values.rotate(job.frequencies, job.rotated_pairs, job.magnitude, where.position);
   if (is_query) {
-    RC_UNROLL for (float& x : values.elements) x *= job.query_multiplier;
+    values.multiply(job.query_multiplier);
     values.store_halves(job.queries + (std::ptrdiff_t{row} * heads.queries + head) * kDim);
     return;
   }
@@ -151,14 +158,56 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
   }
 }
 
+// The latent is a value too, so it is the rotary key that takes the poison.
+template <int kDim>
+RC_DEVICE void store_latent(Head<kDim> latent, const Head<kPaddedRotary>& rotary, KvFormat format,
+                            int offset, std::byte* page) {
+  std::byte* rotary_keys = page + kPageTokens * position_bytes(kDim, format);
+  rotary.store_halves(rotary_keys + offset * kRotaryBytes, latent.poison() + rotary.poison());
+  latent.saturate();
+  std::byte* own = page + offset * position_bytes(kDim, format);
+  if (format == KvFormat::kInt8) {
+    latent.store_bytes(own,
+                       reinterpret_cast<float*>(rotary_keys + kPageTokens * kRotaryBytes) + offset);
+  } else {
+    latent.store_halves(own);
+  }
+}
+
+// One warp serves each head of each row.
+template <int kDim>
+__global__ void __launch_bounds__(kThreads) rope_latent_kernel(const RopeLatent job) {
+  const int index = block_index() * kWarps + warp_index();
+  const int row = index / job.heads;
+  const int head = index % job.heads;
+  if (row >= job.row_count) return;
+  const DeviceRow where = job.rows[row];
+  const int pairs = job.rotary_dim / 2;
+  auto latent = Head<kDim>::padded(job.latents[row] + head * job.latent_step, job.latent_dim);
+  // Dimensions that paired() is not told are rotated pair with their neighbours.
+  auto rotary = Head<kPaddedRotary>::paired(job.rotary[row] + head * job.rotary_step,
+                                            job.rotary_dim, job.interleaved != 0 ? 0 : pairs);
+  rotary.rotate(job.frequencies, pairs, job.magnitude, where.position);
+  if (job.queries) {
+    Half* query = job.queries + std::ptrdiff_t{index} * (kDim + kPaddedRotary);
+    latent.multiply(static_cast<float>(job.query_multiplier));
+    rotary.multiply(static_cast<float>(job.query_multiplier));
+    latent.store_halves(query);
+    rotary.store_halves(query + kDim);
+    return;
+  }
+  for (int i = where.first_slot; i < where.end_slot; ++i) {
+    store_latent(latent, rotary, job.pages.format, where.position % kPageTokens,
+                 job.pages.head(job.slots[i], 0));
+  }
+}
+
 // A thread owns one chunk of every page, so it sees what earlier copies wrote there.
 __global__ void __launch_bounds__(kThreads) copy_pages_kernel(const CopyPages job) {
   const LayerPages& pages = job.pages;
   const std::size_t at = (std::size_t{kThreads} * block_index() + thread_index()) * kChunkBytes;
   if (at >= job.bytes) return;
-  const int row = static_cast<int>(at % head_bytes(pages.padded_dim, pages.format)) /
-                  position_bytes(pages.padded_dim, pages.format);
-  const int position = row < 2 * kPageTokens ? row % kPageTokens : 0;  // The peaks go whole.
+  const int position = pages.position_at(static_cast<int>(at % pages.bytes_of_head()));
   for (int i = 0; i < job.count; ++i) {
     const PageCopy copy = job.copies[i];
     if (position >= copy.positions) continue;
@@ -171,6 +220,12 @@ __global__ void __launch_bounds__(kThreads) copy_pages_kernel(const CopyPages jo
 Launch launch_of(const RopeAndKv& job) {
   return {handle_of(job.pages.padded_dim == 64 ? rope_kernel<64> : rope_kernel<128>),
           ceil_div(job.row_count * (job.heads.queries + job.heads.kv), kWarps), kThreads, 0, job};
+}
+
+Launch launch_of(const RopeLatent& job) {
+  return {
+      handle_of(job.pages.padded_dim == 256 ? rope_latent_kernel<256> : rope_latent_kernel<512>),
+      ceil_div(job.row_count * job.heads, kWarps), kThreads, 0, job};
 }
 
 Launch launch_of(const CopyPages& job) {

@@ -145,8 +145,8 @@ RC_DEVICE void write_panel(const Matmul& product, int first_row, int panel,
     });
   } else if (product.epilogue != Epilogue::kStore) {
     const auto update = [&](Half& hidden, float sum) {
-      hidden = to_half(product.epilogue == Epilogue::kSilu ? silu(sum) * (1 / kSwigluHeadroom)
-                                                           : low_half(hidden) * sum);
+      if (product.epilogue == Epilogue::kSilu) sum = silu(sum) * (1 / kSwigluHeadroom);
+      hidden = to_half(product.epilogue == Epilogue::kGate ? low_half(hidden) * sum : sum);
     };
     for_each_row(product, first_row, output, sums, [&](int row, float low, float high) {
       if (output < outputs) update(product.hidden[row][output], low);
@@ -161,11 +161,7 @@ RC_DEVICE void write_panel(const Matmul& product, int first_row, int panel,
 }
 
 template <class S, class F>
-__global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul product) {
-  // Neighbouring blocks share their weights, which then come from memory once.
-  const int row_blocks = ceil_div(product.rows, int{S::kBlockRows});
-  const int first_row = block_index() % row_blocks * S::kBlockRows;
-  const int first_panel = block_index() / row_blocks * S::kBlockPanels;
+RC_DEVICE void multiply_block(const Matmul& product, int first_row, int first_panel) {
   const int warp_row = warp_index() / 2 * S::kTiles * kTileRows;
   const int warp_panel = warp_index() % 2 * S::kPanels;
   const auto stage_at = [](int stage) {
@@ -187,6 +183,53 @@ __global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul produc
   }
 }
 
+template <class S, class F>
+__global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul product) {
+  // Neighbouring blocks share their weights, which then come from memory once.
+  const int row_blocks = ceil_div(product.rows, int{S::kBlockRows});
+  multiply_block<S, F>(product, block_index() % row_blocks * S::kBlockRows,
+                       block_index() / row_blocks * S::kBlockPanels);
+}
+
+// Returns the product of one tile of rows, which has none if the tile is left over.
+template <class S>
+RC_DEVICE Matmul product_of_tile(const SetMatmul& job, int index) {
+  Matmul product = job.product;
+  const int head_tiles = ceil_div(product.rows, int{S::kBlockRows});
+  const int head_row = index % head_tiles * S::kBlockRows;
+  const RowTile tile = job.tiles ? job.tiles[index]
+                                 : RowTile{index / head_tiles, head_row,
+                                           std::min(product.rows - head_row, int{S::kBlockRows})};
+  product.in.data = product.in[tile.first_row + (job.tiles ? 0 : tile.matrix * product.rows)];
+  if (product.out.data)
+    product.out.data = product.out[tile.first_row] + tile.matrix * job.head_step;
+  if (product.hidden.data)
+    product.hidden.data = product.hidden[tile.first_row] + tile.matrix * job.head_step;
+  product.matrix = job.matrices[tile.matrix];
+  product.rows = tile.rows;
+  return product;
+}
+
+// The host does not know how many tiles the routes make, so it launches blocks for the most that
+// they could. Those without work leave before they read any weight.
+template <class S, class F>
+__global__ void __launch_bounds__(kThreads, 1) set_matmul_kernel(const SetMatmul job) {
+  const Matmul product = product_of_tile<S>(job, block_index() % job.tile_count);
+  const WeightFormat format = product.matrix.format;
+  if (product.rows == 0 || format.codes != F::kCodes || format.scales != F::kScales) return;
+  multiply_block<S, F>(product, 0, block_index() / job.tile_count * S::kBlockPanels);
+}
+
+template <class S>
+Launch launch_shape(const SetMatmul& job) {
+  const PackedMatrix& matrix = job.product.matrix;
+  return with_gpu_format(matrix.format, [&]<class F>(F /*format*/) {
+    return Launch(handle_of(set_matmul_kernel<S, F>),
+                  job.tile_count * (matrix.panels / S::kBlockPanels), kThreads,
+                  S::kStages * S::stage_bytes(F::kGroupBytes), job);
+  });
+}
+
 template <class S>
 Launch launch_shape(const Matmul& product) {
   return with_gpu_format(product.matrix.format, [&]<class F>(F /*format*/) {
@@ -196,6 +239,11 @@ Launch launch_shape(const Matmul& product) {
 }
 
 }  // namespace
+
+Launch launch_of(const SetMatmul& job) {
+  static_assert(FewRows::kBlockRows == kSmallTileRows && SomeRows::kBlockRows == kLargeTileRows);
+  return job.tile_rows == kSmallTileRows ? launch_shape<FewRows>(job) : launch_shape<SomeRows>(job);
+}
 
 Launch launch_of(const Matmul& product) {
   if (product.rows <= 2 * FewRows::kBlockRows) return launch_shape<FewRows>(product);

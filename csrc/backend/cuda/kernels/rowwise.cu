@@ -35,6 +35,37 @@ __global__ void __launch_bounds__(kThreads) gather_columns_kernel(const GatherCo
     job.to[block_index()][i] = i < job.size ? job.from[block_index()][job.order[i]] : 0;
 }
 
+template <class Element>
+__global__ void __launch_bounds__(kThreads) gather_for_set_kernel(const GatherForSet<Element> job) {
+  const int place = block_index();
+  const PackedMatrix& matrix =
+      job.matrices[job.ends ? job.ends[place].expert : place / job.head_rows];
+  const Element* from =
+      job.ends ? job.from[job.is_sorted != 0 ? place : job.ends[place].row]
+               : job.from[place % job.head_rows] + place / job.head_rows * job.head_step;
+  const int* order = matrix.order;
+  const int size = matrix.inputs;
+  for (int i = thread_index(); i < round_up(size, int{kMatrixPadding}); i += kThreads) {
+    const Element value = i < size ? from[order ? order[i] : i] : Element{};
+    if constexpr (std::is_same_v<Element, Half>) {
+      job.to[place][i] = value;
+    } else {
+      job.to[place][i] = to_half(value);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) rms_norm_in_place_kernel(const RmsNormInPlace job) {
+  float* values = job.values[block_index()];
+  float squares = 0;
+  for (int i = thread_index(); i < job.size; i += kThreads)
+    squares = fmaf(values[i], values[i], squares);
+  const float mean = reduce_block<kThreads>(squares, Sum{}) / static_cast<float>(job.size);
+  const float scale = 1 / sqrtf(mean + static_cast<float>(job.epsilon));
+  for (int i = thread_index(); i < job.size; i += kThreads)
+    values[i] = values[i] * scale * job.weight[i];
+}
+
 // Normalises a row, applies the weights and rounds to f16.
 __global__ void __launch_bounds__(kThreads) rms_norm_kernel(const RmsNorm job) {
   const float* in = job.in[block_index()];
@@ -76,6 +107,18 @@ Launch launch_of(const Embed& job) {
 
 Launch launch_of(const GatherColumns& job) {
   return {handle_of(gather_columns_kernel), job.rows, kThreads, 0, job};
+}
+
+Launch launch_of(const GatherForSet<float>& job) {
+  return {handle_of(gather_for_set_kernel<float>), job.rows, kThreads, 0, job};
+}
+
+Launch launch_of(const GatherForSet<Half>& job) {
+  return {handle_of(gather_for_set_kernel<Half>), job.rows, kThreads, 0, job};
+}
+
+Launch launch_of(const RmsNormInPlace& job) {
+  return {handle_of(rms_norm_in_place_kernel), job.rows, kThreads, reduction_bytes(kThreads), job};
 }
 
 Launch launch_of(const RmsNorm& job) {

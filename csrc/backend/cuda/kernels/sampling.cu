@@ -8,18 +8,6 @@ namespace {
 
 constexpr int kThreads = 512;
 
-// A Rank packs a value and a token into one integer. A higher value has a higher rank, and among
-// equal values the lower token id does. The rank 0 is below that of every token.
-using Rank = std::uint64_t;
-
-RC_DEVICE Rank rank_of(float value, Token token) {
-  // Adding zero turns -0 into +0, so that the two get the same rank.
-  const Word bits = float_bits(value + 0.0F);
-  return Rank{bits >> 31 != 0 ? ~bits : bits | 0x80000000U} << 32 | ~static_cast<Word>(token);
-}
-
-RC_DEVICE Token token_of(Rank rank) { return static_cast<Token>(~static_cast<Word>(rank)); }
-
 // Returns the k-th highest of rank_at(i) for i below `count`. The ranks must be distinct. Thread t
 // calls rank_at() only for i = t, t + kThreads, and so on.
 template <class RankAt>
@@ -76,7 +64,7 @@ class Scores {
     return reduce_block<kThreads>(total, Sum{});
   }
 
-  RC_DEVICE Token best() const { return token_of(reduce_block<kThreads>(own_best(), Max{})); }
+  RC_DEVICE Token best() const { return id_of(reduce_block<kThreads>(own_best(), Max{})); }
 
   // Calls body(index, token) for each token whose rank is at least `floor`, and returns the number
   // of those tokens. They get the indices from 0 up, in no fixed order.
@@ -162,7 +150,7 @@ RC_DEVICE Token race(const Scores& scores, const Weigh& weigh, float floor, std:
     best = Max{}(best, rank_of(speed, token));
     best_speed = fmaxf(best_speed, speed);
   });
-  return token_of(reduce_block<kThreads>(best, Max{}));
+  return id_of(reduce_block<kThreads>(best, Max{}));
 }
 
 RC_DEVICE Token draw(const DrawSamples& job, const SampleRequest& request, const Scores& scores,
@@ -174,7 +162,7 @@ RC_DEVICE Token draw(const DrawSamples& job, const SampleRequest& request, const
   };
   float floor = kSmallestWeight;
   if (request.options.top_k > 0 && request.options.top_k < job.vocab_size) {
-    const Token last = token_of(scores.kth(request.options.top_k, job.candidates[block_index()]));
+    const Token last = id_of(scores.kth(request.options.top_k, job.candidates[block_index()]));
     floor = fmaxf(floor, weigh(scores[last]));
   }
   const float nucleus = request.options.top_p < 1 ? request.options.top_p * weight_from(floor) : 0;
