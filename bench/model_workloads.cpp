@@ -1,3 +1,4 @@
+#include <cmath>
 #include <cstdio>
 #include <functional>
 #include <numeric>
@@ -70,6 +71,11 @@ class ModelBench {
     if (settings.layers && real) fail(ErrorCode::kArgument, "--layers is only for a config.json");
     if (const int kept = settings.layers.value_or(spec_.layer_count()); kept < spec_.layer_count())
       spec_.layers.erase(spec_.layers.begin(), spec_.layers.end() - kept);
+    // Random embeddings are far smaller than the layers' outputs. Rows under one prompt would then
+    // be nearly alike, and would all choose the same few experts.
+    if (!real)
+      spec_.embedding_multiplier =
+          std::sqrt(static_cast<float>(spec_.hidden_size * spec_.layer_count()));
     const Weights weights =
         real ? find_weights(spec_, *open_tensors(settings.model, spec_))
              : find_weights(spec_,
@@ -95,10 +101,11 @@ class ModelBench {
   Measurement timed(const std::function<std::vector<Run>()>& start, int tokens_each) {
     Measurement measurement;
     device_->profile = {};
-    device_->expert_bytes = 0;
+    device_->expert_bytes = device_->all_expert_bytes = 0;
     measurement.seconds = seconds_of([&] { finish_all(start(), tokens_each); });
     measurement.profile = device_->profile;
     measurement.weight_bytes = tokens_each * dense_bytes_ + device_->expert_bytes;
+    measurement.experts_read = device_->expert_bytes / std::max(1.0, device_->all_expert_bytes);
     return measurement;
   }
 

@@ -31,8 +31,9 @@ class ProfiledDevice : public cpu::CpuDevice {
 
   // The engine's thread writes the profile, so read it only while the engine is idle.
   Profile profile{};
-  // This counts the bytes of the experts that steps have chosen, once for each step and expert.
+  // These count the bytes of the experts that each step chose, and of all that it could have.
   double expert_bytes = 0;
+  double all_expert_bytes = 0;
 
 #define RC_PROFILED(method, operation)                         \
   template <class... Arguments>                                \
@@ -68,9 +69,12 @@ class ProfiledDevice : public cpu::CpuDevice {
   void note_experts(const MatrixSet& set, double seconds) {
     profile[static_cast<std::size_t>(Operation::kExperts)] += seconds;
     for (std::size_t expert = 0; expert < set.size(); ++expert) {
-      if (routes().starts[expert] == routes().starts[expert + 1]) continue;
-      for (const auto& [packed, first_output] : set[expert])
-        expert_bytes += 2.0 * packed.blocks * static_cast<double>(packed.panel_bytes);
+      const bool chosen = routes().starts[expert] < routes().starts[expert + 1];
+      for (const auto& [packed, first_output] : set[expert]) {
+        const double bytes = 2.0 * packed.blocks * static_cast<double>(packed.panel_bytes);
+        all_expert_bytes += bytes;
+        if (chosen) expert_bytes += bytes;
+      }
     }
   }
 };

@@ -41,6 +41,7 @@ Json summarise(const ModelResult& result) {
           {"weights_share_of_bandwidth", middle([](const Measurement& m) {
              return m.weight_bytes / m.limits.bytes_per_second / m.seconds;
            })},
+          {"share_of_experts_read", middle([](const Measurement& m) { return m.experts_read; })},
           {"time_by_operation", shares}};
 }
 
@@ -50,18 +51,19 @@ void print_workloads(const Json& report) {
               report["arithmetic_id"].get<std::string>().c_str(), report["threads"].get<int>(),
               report["bytes_per_second"].get<double>() / 1e9,
               report["flops_per_second"].get<double>() / 1e9);
-  std::printf("%-24s %8s %15s %15s %10s  |", "workload", "tokens/s", "range", "of its limit",
-              "weights/bw");
+  std::printf("%-24s %8s %15s %15s %10s %12s  |", "workload", "tokens/s", "range", "of its limit",
+              "weights/bw", "experts read");
   for (const auto& [name, share] : report["workloads"][0]["time_by_operation"].items()) {
     std::printf(" %10s", name.c_str());
   }
   for (const Json& row : report["workloads"]) {
-    std::printf("\n%-24s %8.1f %7.1f-%-7.1f %6.0f%% %-7s %9.0f%%  |",
+    std::printf("\n%-24s %8.1f %7.1f-%-7.1f %6.0f%% %-7s %9.0f%% %11.0f%%  |",
                 row["workload"].get<std::string>().c_str(), row["tokens_per_second"].get<double>(),
                 row["slowest"].get<double>(), row["fastest"].get<double>(),
                 100 * row["share_of_limit"].get<double>(),
                 row["bound_by"].get<std::string>().c_str(),
-                100 * row["weights_share_of_bandwidth"].get<double>());
+                100 * row["weights_share_of_bandwidth"].get<double>(),
+                100 * row["share_of_experts_read"].get<double>());
     for (const Json& share : row["time_by_operation"])
       std::printf(" %9.1f%%", 100 * share.get<double>());
   }

@@ -39,6 +39,8 @@ struct Measurement {
   // once, each expert that its rows chose once, and each page of KV once.
   double bytes = 0;
   double weight_bytes = 0;
+  // A step read this share of the experts, on average.
+  double experts_read = 0;
   double flops = 0;
   Limits limits;
   Profile profile{};

@@ -1,6 +1,7 @@
 """Runs the same workloads through reasoning_core and its peers, in turn, and prints the ratios."""
 
 import argparse
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from engines import OURS, Engines, Worker
 
 Workload = dict[str, Any]
 
+PEERS = ["llama.cpp", "OpenVINO"]
 SHORT = {"kind": "decode", "depth": 16, "branches": 1, "tokens": 64}
 BRANCHES = {"kind": "decode", "branches": 16, "tokens": 32}
 IN_16_BITS = {
@@ -98,11 +100,11 @@ def compare(arguments: argparse.Namespace, weights: str) -> list[Row]:
     rows = []
     with ExitStack() as stack:
         engines = Engines(stack, model, weights, arguments.peers, arguments.threads)
-        workers = {
-            OURS: [engines.ours()],
-            "llama.cpp": engines.llama(),
-            "OpenVINO": engines.openvino(),
+        starts: dict[str, Callable[[], list[Worker]]] = {
+            "llama.cpp": engines.llama,
+            "OpenVINO": engines.openvino,
         }
+        workers = {OURS: [engines.ours()]} | {peer: starts[peer]() for peer in arguments.against}
         for name, workload in workloads.items():
             entrants = {
                 engine: (fastest(candidates, workload, weights), workload)
@@ -122,14 +124,16 @@ def main() -> None:
     parser.add_argument("reasoner", type=Path, help="that of the model for int8 and int4")
     parser.add_argument("peers", type=Path, help="holds the environments llama/ and openvino/")
     parser.add_argument("--weights", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--against", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="the workloads whose names contain this")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
 
-    print("| workload | reasoning_core | llama.cpp | OpenVINO | ratio to the faster peer |")
-    print("|---|---|---|---|---|")
+    columns = ["workload", OURS, *arguments.against, "ratio to the faster peer"]
+    print("|", " | ".join(columns), "|")
+    print("|---" * len(columns) + "|")
     rows = [row for weights in arguments.weights for row in compare(arguments, weights)]
     if arguments.chart:
         medians = {

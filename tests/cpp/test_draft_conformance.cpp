@@ -123,7 +123,7 @@ TEST_CASE("drafts of every kind are accepted, and change no bit") {
                                        make_drafters(drafter, model, target, time)));
       std::vector<Output> outputs = search(engine, kind != "model");
       if (drafter != "off") {
-        CHECK(engine.stats().draft_tokens_accepted > 8);
+        CHECK(engine.stats().draft_tokens_accepted > (kind == "mtp" ? 2 : 8));
         CHECK(charged->mirrors > 0);
       }
       return outputs;

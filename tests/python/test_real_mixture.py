@@ -11,7 +11,7 @@ from test_real_model import OPTIONS, bits
 import reasoning_core as rc
 from reasoning_core import search
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")
@@ -62,5 +62,5 @@ def test_a_search_finds_the_answer():
         "Tom has 3 boxes of 4 pencils. How many pencils is that? Put the answer in \\boxed{}."
     )
     with rc.Generator(MIXTURE, weights="int8") as gen:
-        result = search.Vote(n=8).run(gen, question, max_tokens=200, seed=1)
+        result = search.solve(gen, question, search.Vote(n=8), max_tokens=200, seed=1)
     assert result.answer == "12"

@@ -64,7 +64,11 @@ def test_a_mixture_reads_only_the_experts_that_a_step_chooses(tmp_path):
         options = [f"--requests={requests}", "--prompt-lengths=1", "--output-lengths=100", "--json"]
         config = CONFIG.with_name("deepseek-r1.json")
         done = cli("simulate", config, "--machine", tmp_path / "machine.json", *options)
-        ours = next(one for one in json.loads(done.stdout) if one["policy"] == "tiered")
+        ours = next(
+            one
+            for one in json.loads(done.stdout)
+            if (one["policy"], one["load"]) == ("tiered", None)
+        )
         return ours["completion_p99"] / 100 * MACHINE["bytes_per_second"]
 
     assert step_bytes(1) == pytest.approx(2 * 36.6e9, rel=0.01)
