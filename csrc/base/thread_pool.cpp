@@ -1,5 +1,6 @@
 #include "base/thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <system_error>
 #include <utility>
@@ -12,6 +13,9 @@ namespace {
 constexpr std::uint64_t kOpen = std::uint64_t{1} << 31;
 constexpr std::uint64_t kWorkersMask = kOpen - 1;
 constexpr int kLoopShift = 32;
+// A thread claims about this fraction of what is left of a share at a time. An atomic operation
+// waits for all earlier stores, which can take as long as a small task.
+constexpr int kClaimDivisor = 8;
 // A worker spins for this long before it sleeps. That is longer than the gap between two steps of
 // the model, so workers sleep only when the engine is idle.
 constexpr std::chrono::microseconds kSpinTime{500};
@@ -85,9 +89,11 @@ void ThreadPool::work(int thread) {
   try {
     for (int offset = 0; offset < threads(); ++offset) {
       Share& share = shares_[(thread + offset) % threads()];
-      while (share.next.load(std::memory_order_relaxed) < share.end) {
-        const int task = share.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < share.end) call_(context_, task, thread);
+      for (int seen = 0; (seen = share.next.load(std::memory_order_relaxed)) < share.end;) {
+        const int count = 1 + (share.end - seen) / kClaimDivisor;
+        const int first = share.next.fetch_add(count, std::memory_order_relaxed);
+        for (int task = first; task < std::min(first + count, share.end); ++task)
+          call_(context_, task, thread);
       }
     }
   } catch (...) {

@@ -90,7 +90,8 @@ enum { RC_UNSET = -1 };
 /* RC_PRECISION_AUTO keeps the checkpoint's own precision for weights, and float16 for KV. */
 enum { RC_PRECISION_AUTO, RC_PRECISION_INT8, RC_PRECISION_INT4 };
 /* These values choose where speculative decoding gets its draft tokens. SUFFIX copies earlier text,
- * DRAFT uses the model in rc_engine_options.draft, and AUTO uses whichever drafter pays. */
+ * DRAFT uses the model in rc_engine_options.draft or else the checkpoint's own MTP head, and AUTO
+ * uses whichever drafter pays. */
 enum { RC_SPECULATION_AUTO, RC_SPECULATION_OFF, RC_SPECULATION_SUFFIX, RC_SPECULATION_DRAFT };
 /* These values say whether stop strings are matched in the answer alone, or in the thinking too. */
 enum { RC_STOP_IN_ANSWER, RC_STOP_ANYWHERE };

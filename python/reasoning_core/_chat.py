@@ -83,7 +83,9 @@ def _refuse_media(message: Mapping[str, Any]) -> None:
     names = [key for key in ("images", "videos") if message.get(key)]
     for part in parts:
         if isinstance(part, dict):
-            names += [str(part.get("type")), *(key for key in part if part[key] is not None)]
+            names.append(str(part.get("type")))
+            # Some templates go by a part's keys, but those of a tool's result are only data.
+            names += [key for key in part if part[key] and message["role"] != "tool"]
     for name in names:
         _checks.refuse_media(name)
 

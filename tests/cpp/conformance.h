@@ -6,6 +6,7 @@
 
 #include "model/checkpoint.h"
 #include "model/costs.h"
+#include "model/mtp.h"
 #include "model/random_tensors.h"
 #include "reference_model.h"
 #include "support.h"
@@ -103,6 +104,12 @@ struct TinyModel {
     ordinary.qk_norm_spans_heads = true;
     set_layers({{tiny_latent(2, 20, 6, 10, 12, true), grouped_experts(21)},
                 {ordinary, ExpertsSpec{.routing = {.experts = 5, .chosen = 2}, .size = 34}, 0.8F}});
+  }
+
+  MtpHead random_mtp_head() const {
+    ModelSpec declaring = spec;
+    declaring.mtp_layer = spec.layers.front();
+    return find_mtp_head(declaring, weights, RandomTensors(2));
   }
 
   // Replaces the matrices with quantised ones, each in one of the schemes.

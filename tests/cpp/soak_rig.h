@@ -1,6 +1,5 @@
 // The soak tests use this rig to run a tiny real model with every cache tier and every drafter,
-// and for two seeds in five with experts and latent attention,
-// while faults are injected at random.
+// while faults are injected at random. Two seeds in five have experts and latent attention.
 #pragma once
 
 #include <atomic>
@@ -8,11 +7,10 @@
 #include <numeric>
 #include <thread>
 
-#include "backend/cpu/cpu_backend.h"
+#include "charged.h"
 #include "conformance.h"
 #include "memory_store.h"
 #include "model/eagle.h"
-#include "model/mtp.h"
 
 namespace reasoning_core::test {
 
@@ -20,58 +18,10 @@ namespace reasoning_core::test {
 // form and drafts are accepted.
 constexpr int kLikelyTokens = 4;
 
-// LikeGpu wraps the CPU's backend, and divides its pool into device and host slots as a GPU's
-// backend does. Each step advances a simulated clock by a fixed cost, whatever its number of rows,
-// so the engine finds every draft worth verifying.
-class LikeGpu final : public Backend {
- public:
-  LikeGpu(const ModelSpec& spec, const Weights& weights, EngineOptions options, int device_pages,
-          int host_pages, std::shared_ptr<double> time, double step_cost)
-      : device_pages_(device_pages),
-        host_pages_(host_pages),
-        time_(std::move(time)),
-        step_cost_(step_cost) {
-    cpu::DeviceSettings settings = cpu::settle_device(spec, weights, options);
-    settings.pool_pages = device_pages + host_pages + staging_slots(1, true, true);
-    inner_ = cpu::make_backend(spec, weights, settings);
-  }
-
-  BackendInfo info() const override {
-    BackendInfo info = inner_->info();
-    info.pool_pages = device_pages_;
-    info.host_pages = host_pages_;
-    info.free_rows = 1024;
-    info.costs = {};
-    return info;
-  }
-  void launch(const Step& step) override {
-    *time_ += step_cost_;
-    inner_->launch(step);
-  }
-  StepResult& wait() override { return inner_->wait(); }
-  std::byte* host_address(Slot slot) const override {
-    return slot < device_pages_ ? nullptr : inner_->host_address(slot);
-  }
-  std::unique_ptr<PageCopier> new_copier() const override {
-    return std::make_unique<Copier>(*inner_);
-  }
-
- private:
-  struct Copier final : PageCopier {
-    explicit Copier(const Backend& pages) : backend(&pages), bytes(pages.info().page_bytes) {}
-    void copy(std::span<const PageCopy> copies) override {
-      for (const PageCopy& one : copies)
-        std::copy_n(backend->host_address(one.from), bytes, backend->host_address(one.to));
-    }
-    const Backend* backend;
-    std::size_t bytes;
-  };
-
-  std::unique_ptr<Backend> inner_;
-  int device_pages_, host_pages_;
-  std::shared_ptr<double> time_;
-  double step_cost_;
-};
+// Makes a backend with so many slots on the device and on the host, and with staging slots.
+using MakeTiered = std::unique_ptr<Backend> (*)(const ModelSpec&, const Weights&,
+                                                const EngineOptions&, int device_pages,
+                                                int host_pages);
 
 // On a FlakyDisk, one operation in 30 fails, and one read in 30 returns a flipped bit.
 class FlakyDisk final : public FileSystem {
@@ -128,7 +78,7 @@ class FlakyStore {
 // cache and the same remote store.
 class SoakRig {
  public:
-  explicit SoakRig(unsigned seed) : random_(seed), remote_(seed) {
+  SoakRig(unsigned seed, MakeTiered make) : make_(make), random_(seed), remote_(seed) {
     if (seed % 5 >= 3) model_.make_mixture();
     model_.options.kv_dtype = seed % 4 == 3 ? Precision::kInt8 : Precision::kAuto;
     model_.options.weights = static_cast<Precision>(seed % 3);
@@ -141,9 +91,8 @@ class SoakRig {
 
   // Starts a reference engine, which has ample KV memory, no lower tiers and no drafter.
   std::shared_ptr<EngineCore> start_plain() const {
-    const auto settings = cpu::settle_device(model_.spec, model_.weights, model_.options);
     return EngineCore::create(
-        description(), cpu::make_backend(model_.spec, model_.weights, settings), model_.options);
+        description(), make_(model_.spec, model_.weights, model_.options, 512, 0), model_.options);
   }
 
   // Starts an engine with random tiers and drafters, and with little more KV memory than a path of
@@ -156,8 +105,8 @@ class SoakRig {
     const int host = below(random_, 2) * (longest_pages / 2 + below(random_, 20));
     const int device = std::max(4, longest_pages - host) + below(random_, 12);
     const auto time = std::make_shared<double>();
-    auto backend =
-        std::make_unique<LikeGpu>(model_.spec, model_.weights, options, device, host, time, 1);
+    auto backend = std::make_unique<Charged>(
+        make_(model_.spec, model_.weights, options, device, host), time, 1);
     auto storage = storage_for(*backend);
     return EngineCore::create(description(), std::move(backend), options, std::move(storage),
                               drafters(time));
@@ -204,9 +153,7 @@ class SoakRig {
     EagleHead own{spec, model_.weights, {}, std::vector<Token>(spec.vocab_size, kNoToken)};
     std::iota(own.target_ids.begin(), own.target_ids.begin() + kLikelyTokens, 0);
     if (kind == 2 && spec.layers.front().experts()) {
-      ModelSpec declaring = spec;
-      declaring.mtp_layer = spec.layers.front();
-      const MtpHead head = find_mtp_head(declaring, model_.weights, RandomTensors(2));
+      const MtpHead head = model_.random_mtp_head();
       own.spec = head.spec;
       own.weights = head.weights;
       drafters.features = std::make_unique<draft::FeatureStore>(std::vector{spec.layer_count()},
@@ -220,12 +167,13 @@ class SoakRig {
           std::make_unique<draft::FeatureStore>(own.feature_layers, spec.hidden_size, 256);
     }
     drafters.model = std::make_unique<draft::DraftModel>(
-        std::make_unique<LikeGpu>(own.spec, own.weights, model_.options, 4 + below(random_, 40), 0,
-                                  time, 0.05),
+        std::make_unique<Charged>(
+            make_(own.spec, own.weights, model_.options, 4 + below(random_, 40), 0), time, 0.05),
         own.target_ids, 128, drafters.features.get());
     return drafters;
   }
 
+  MakeTiered make_;
   TinyModel model_{24, 2, 1, 8, DType::kBf16, false};
   std::mt19937 random_;
   TemporaryFolder folder_;

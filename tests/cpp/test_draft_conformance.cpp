@@ -1,40 +1,12 @@
 // Speculation on every backend's real arithmetic.
 #include <numeric>
 
+#include "charged.h"
 #include "conformance.h"
 #include "model/eagle.h"
-#include "model/mtp.h"
 
 namespace reasoning_core::test {
 namespace {
-
-// Its steps take a fixed time on a clock of the test's, so any row is worth trying.
-class Charged final : public Backend {
- public:
-  Charged(std::unique_ptr<Backend> inner, std::shared_ptr<double> time, double cost)
-      : inner_(std::move(inner)), time_(std::move(time)), cost_(cost) {}
-
-  BackendInfo info() const override {
-    BackendInfo info = inner_->info();
-    info.free_rows = 1024;
-    info.costs = {};
-    info.host_pages = 0;
-    return info;
-  }
-  void launch(const Step& step) override {
-    *time_ += cost_;
-    mirrors += count_of(step.mirrors);
-    inner_->launch(step);
-  }
-  StepResult& wait() override { return inner_->wait(); }
-
-  int mirrors = 0;
-
- private:
-  std::unique_ptr<Backend> inner_;
-  std::shared_ptr<double> time_;
-  double cost_;
-};
 
 // Few tokens are likely, so that even a random head and the suffix drafter are often right.
 constexpr int kLikely = 4;
@@ -57,9 +29,7 @@ draft::Drafters make_drafters(std::string_view kind, const TinyModel& model, con
         std::make_unique<draft::FeatureStore>(own.feature_layers, model.spec.hidden_size, 256);
   }
   if (kind == "mtp") {
-    ModelSpec declaring = model.spec;
-    declaring.mtp_layer = model.spec.layers.front();
-    const MtpHead head = find_mtp_head(declaring, model.weights, RandomTensors(2));
+    const MtpHead head = model.random_mtp_head();
     own.spec = head.spec;
     own.weights = head.weights;
     // A random head is right often enough only if its vocabulary is the likely tokens.

@@ -89,6 +89,12 @@ void fuzz_config(Input input) {
     require(!attention->rope ||
             2 * std::ssize(attention->rope->frequencies) <= attention->head_dim);
   }
+  for (const LayerSpec& layer : spec.layers) {
+    if (!layer.experts()) continue;
+    const RoutingSpec& routing = layer.experts()->routing;
+    require(routing.experts % routing.groups == 0 && routing.kept_groups <= routing.groups);
+    require(routing.chosen <= routing.experts / routing.groups * routing.kept_groups);
+  }
 }
 
 // The input is an index of entries without their own checksums, and is also the pages' file.

@@ -224,6 +224,12 @@ template <class Panel, int kRows>
   const PackedMatrix& matrix = product.matrix;
   Floats totals[(kRows > 0 ? kRows : kRowsAtOnce) * kBlockVectors];
   for (int i = 0; i < rows * kBlockVectors; ++i) totals[i] = Floats{};
+  // The factors and the outputs are needed only at the end, where a miss would hold up the next
+  // block.
+  RC_UNROLL for (int panel = block; panel < 2 * matrix.blocks; panel += matrix.blocks) {
+    __builtin_prefetch(matrix.factors + panel * 2 * kLanes);
+    if (kRows > 0) __builtin_prefetch(outputs_of(product, 0, panel), 1);
+  }
   const std::size_t to_second = matrix.blocks * matrix.panel_bytes;
   const std::ptrdiff_t stride = product.rounded_stride;
   const std::byte* at = matrix.data + block * matrix.panel_bytes;
