@@ -58,12 +58,14 @@ class ProfiledDevice : public cpu::CpuDevice {
   RC_PROFILED(sample, kSampling)
 #undef RC_PROFILED
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): see the class's comment.
   void experts_swiglu(const Buffer& in, const MatrixSet& gated, Buffer& out) {
     note_experts(gated, seconds_of([&] { CpuDevice::experts_swiglu(in, gated, out); }));
   }
   void experts_matmul(const Buffer& in, const MatrixSet& set, Buffer& out) {
     note_experts(set, seconds_of([&] { CpuDevice::experts_matmul(in, set, out); }));
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
   void note_experts(const MatrixSet& set, double seconds) {

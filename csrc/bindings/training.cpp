@@ -5,7 +5,10 @@
 #include "base/numeric.h"
 #include "bindings/bindings.h"
 #include "engine/core.h"
+#include "model/checkpoint.h"
+#include "model/checkpoint_tensors.h"
 #include "model/eagle.h"
+#include "model/folder.h"
 
 namespace reasoning_core::python {
 namespace {
@@ -66,10 +69,23 @@ py::bytearray features_of(Engine& engine, const std::vector<Token>& tokens) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
 }
 
+// Returns a checkpoint's output matrix, or else its embeddings, as floats:
+// [vocab_size][hidden_size].
+py::bytearray read_token_matrix(const std::string& folder, bool outputs) {
+  const ModelSpec spec = read_model_spec(find_config(folder));
+  const Weights weights = find_weights(spec, *open_tensors(folder, spec));
+  const Tensor& matrix = (outputs && weights.head ? *weights.head : weights.embedding).weight;
+  py::bytearray bytes(nullptr, sizeof(float) * matrix.rows * matrix.columns);
+  matrix.read_rows_as_floats(0, matrix.rows,
+                             reinterpret_cast<float*>(PyByteArray_AsString(bytes.ptr())));
+  return bytes;
+}
+
 }  // namespace
 
 void bind_training(py::module_& module) {
   module.def("record_features", &record_features);
+  module.def("read_token_matrix", &read_token_matrix);
   module.def("features_of", &features_of);
 }
 

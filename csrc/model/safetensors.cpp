@@ -97,8 +97,10 @@ using Listing = std::map<std::string, Place>;
 
 // A model that also sees images keeps its text model under a prefix. This lists the text model's
 // tensors under the names that they would have alone, and leaves the others out.
-Listing text_model_in(Listing all) {
+Listing text_model_in(const Listing& all) {
   constexpr std::pair<std::string_view, std::string_view> kPrefixes[] = {
+      // transformers saves Kimi K2.5's layers under this name. The first prefix that fits counts.
+      {"language_model.model.blocks.", "model.layers."},
       {"language_model.model.", "model."},
       {"language_model.lm_head.", "lm_head."},
       {"model.language_model.", "model."},
@@ -107,7 +109,9 @@ Listing text_model_in(Listing all) {
   Listing text;
   for (const auto& [name, place] : all) {
     for (const auto& [prefix, alone] : kPrefixes) {
-      if (name.starts_with(prefix)) text[concat(alone, name.substr(prefix.size()))] = place;
+      if (!name.starts_with(prefix)) continue;
+      text[concat(alone, name.substr(prefix.size()))] = place;
+      break;
     }
   }
   return text.contains("model.norm.weight") ? text : all;
@@ -122,7 +126,7 @@ Listing read_index(const std::filesystem::path& path) {
     if (file != file.filename()) files.reject(name, "a file in the model's own folder", entry);
     listing[name] = {file.string(), name};
   }
-  return text_model_in(std::move(listing));
+  return text_model_in(listing);
 }
 
 class Safetensors final : public StoredTensors {
@@ -155,7 +159,7 @@ class Safetensors final : public StoredTensors {
     listing_ = path.string();
     const Shard& shard = shards_.try_emplace(listing_, path).first->second;
     for (const auto& [name, entry] : shard.header().items()) places_[name] = {listing_, name};
-    places_ = text_model_in(std::move(places_));
+    places_ = text_model_in(places_);
   }
 
   void open_index(const std::filesystem::path& path) {

@@ -1,7 +1,7 @@
 """Renders chat templates in the same way as transformers does."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -76,17 +76,25 @@ def _is_text_in_parts(content: object) -> bool:
     )
 
 
+def _names_in(parts: object, from_tool: bool) -> Iterator[str]:
+    """Yields the types and keys of a message's parts, by which templates recognise an image."""
+    for part in parts if isinstance(parts, list) else [parts]:
+        if not isinstance(part, dict):
+            continue
+        kind = str(part.get("type"))
+        # A tool's result may be any data, such as a list of videos, unless it carries the thing.
+        if not from_tool:
+            yield from (kind, *(str(key) for key in part if part[key]))
+        elif part.keys() & {kind, "source", "data"}:
+            yield kind
+        if kind == "tool_result":
+            yield from _names_in(part.get("content"), from_tool=True)
+
+
 def _refuse_media(message: Mapping[str, Any]) -> None:
     """A template would drop an image or leave a placeholder, and the model would answer blind."""
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
-    names = [key for key in ("images", "videos") if message.get(key)]
-    for part in parts:
-        if isinstance(part, dict):
-            names.append(str(part.get("type")))
-            # Some templates go by a part's keys, but those of a tool's result are only data.
-            names += [key for key in part if part[key] and message["role"] != "tool"]
-    for name in names:
+    beside = [key for key in ("images", "videos") if message.get(key)]
+    for name in [*beside, *_names_in(message.get("content"), message["role"] == "tool")]:
         _checks.refuse_media(name)
 
 

@@ -173,9 +173,9 @@ def size(name: str, value: object) -> int:
 
 
 def refuse_media(name: str) -> None:
-    """Raises if a message's part has this type or key because it holds something other than text."""
-    medium = name.removeprefix("input_").removesuffix("_url").removesuffix("s")
-    if medium in ("image", "video", "audio"):
+    """Raises if this type or key shows that a message's part holds something other than text."""
+    medium = name.removeprefix("input_").partition("_")[0].removesuffix("s")
+    if medium in ("image", "video", "audio", "inline"):
         raise ArgumentError(
             f"a message has {medium} content ({name}), but this engine reads only text. Of a model "
             "that also sees images, only the text model is loaded."

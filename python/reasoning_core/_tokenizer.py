@@ -17,7 +17,7 @@ _Encode = Callable[[str, bool], list[int]]
 # normalizer_spec { add_dummy_prefix: false, remove_extra_whitespaces: false }
 _KEEP_SPACES = b"\x1a\x04\x18\x00\x20\x00"
 # A tiktoken file lacks the pattern that cuts a text into words. A checkpoint has it only in its own
-# Python code, which is never run, so this is the pattern of the models that use such a file: Kimi's.
+# Python code, which is never run. So this is the pattern of Kimi, the family that uses such a file.
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -27,7 +27,7 @@ _KIMI_WORDS = (
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _KIMI_MODULES = ("tokenization_kimi.", "tokenization_moonshot.")
-# Kimi cuts a run of spaces, or of other characters, at this length. tiktoken fails on far longer ones.
+# Kimi cuts a run of spaces, or of other characters, at this length. tiktoken fails on huge runs.
 _LONGEST_RUN = 25_000
 
 
@@ -226,11 +226,11 @@ class _TiktokenTokenizer:
         import tiktoken
 
         path = folder / "tiktoken.model"
-        code = str(config.get("auto_map", {}).get("AutoTokenizer", _KIMI_MODULES))
+        code = str(config.get("auto_map") or _KIMI_MODULES)
         if not any(module in code for module in _KIMI_MODULES):
             raise ModelError(
-                f"{path} belongs to {code}, and only Kimi's tiktoken files are read. A checkpoint's "
-                "own code is never run, so convert the tokenizer to a tokenizer.json."
+                f"{path} belongs to {code}, and only Kimi's tiktoken files are read. A "
+                "checkpoint's own code is never run, so convert the tokenizer to a tokenizer.json."
             )
         listed = config.get("added_tokens_decoder", {})
         self._added = read_json(folder / "added_tokens.json")

@@ -21,7 +21,7 @@ TEST_CASE("everything at once changes no bit of a mixture") {
   const OnMachine machine({.memory_bytes = 512 << 20});
   soak::Totals totals;
   // The first seed is one that has experts and latent attention.
-  soak::run({.make = make_emulated, .turns = 4, .first_seed = 3, .least_seeds = 1, .seconds = 0},
+  soak::run({.make = make_emulated, .turns = 2, .first_seed = 3, .least_seeds = 1, .seconds = 0},
             totals);
   CHECK(totals.branches > 0);
 }

@@ -64,15 +64,15 @@ def mixture(family, **changes):
 def usual_gap(actual, expected):
     """The median gap.
 
-    Where two experts nearly tie, the rounding of KV to float16 may fairly choose the other one. That
-    changes one position much, and those that attend to it a little.
+    Where two experts nearly tie, the rounding of KV to float16 may fairly choose the other one.
+    That changes one position much, and those that attend to it a little.
     """
     return np.median(np.abs(np.subtract(actual, expected)))
 
 
-def save_with_mtp_head(family, folder):
+def save_with_mtp_head(family, folder, **changes):
     """Saves a model of two layers, whose third becomes an MTP head in the published layout."""
-    model = mixture(family, num_nextn_predict_layers=1)
+    model = mixture(family, num_nextn_predict_layers=1, **changes)
     model.config.num_hidden_layers = 2
     if family == "glm4_moe_lite":
         model.config.mlp_layer_types.pop()

@@ -202,7 +202,7 @@ def test_a_misshapen_expert_is_named(tmp_path, saved, family, pattern, change, m
 
 
 def round_to_fp8_blocks(weight, size=16):
-    """Returns the codes, the scales and the weights that they stand for, of one or more matrices."""
+    """Returns the codes, the scales and the weights that they stand for."""
     rows, columns = weight.shape[-2:]
     padded = torch.nn.functional.pad(weight, (0, -columns % size, 0, -rows % size))
     blocks = padded.unflatten(-1, (-1, size)).unflatten(-3, (-1, size))
@@ -250,6 +250,21 @@ def test_info_describes_a_model_from_its_config(name, parameters, active, kv):
     assert f"{parameters}, of which a token uses {active}" in shown
     assert re.search(f"KV a token +{kv}", shown)
     assert re.search(r"\d+ with .*attention and 8 of \d+ experts", shown)
+
+
+# These are the published sizes that differ from transformers' defaults.
+KIMI_K2 = {"model_type": "kimi_k2", "vocab_size": 163840, "num_attention_heads": 64}
+KIMI_K2 |= {"first_k_dense_replace": 1, "n_routed_experts": 384, "n_group": 1, "topk_group": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "published"),
+    [("deepseek_v3", KIMI_K2, "1,026,408,232,448"), ("minimax_m2", {}, "228,689,764,864")],
+)
+def test_the_largest_models_have_their_published_sizes(tmp_path, family, changes, published):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    assert published in cli("info", tmp_path / "config.json").stdout
 
 
 @pytest.mark.parametrize("device", PROBES)
@@ -300,6 +315,30 @@ def test_the_mtp_head_drafts_unasked_and_changes_no_token(tmp_path, family):
             head_pages[speculation] = gen.stats().draft_pages_live
     assert outputs["auto"] == outputs["draft"] == outputs["off"]
     assert head_pages["off"] == 0 < min(head_pages["auto"], head_pages["draft"])
+
+
+def test_the_mtp_head_is_fed_the_last_hidden_state(tmp_path):
+    """Tokens 10 to 73 follow one another in a ring, and only the last layer moves a token on."""
+
+    def build_ring(tensors):
+        for name, tensor in tensors.items():
+            if "norm" in name or "o_proj" in name or "down_proj" in name:
+                tensor.fill_(1 if "norm" in name else 0)
+        step = torch.eye(64).roll(1, 0)
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = torch.zeros_like(tensors[name])
+            tensors[name][10:74] = torch.eye(64)
+        shared = "model.layers.1.mlp.shared_experts"
+        tensors[f"{shared}.gate_proj.weight"] = torch.eye(64)
+        tensors[f"{shared}.up_proj.weight"] = torch.eye(64)
+        tensors[f"{shared}.down_proj.weight"] = step
+        tensors["model.layers.2.eh_proj.weight"] = torch.cat([torch.zeros(64, 64), step], dim=1)
+
+    edit_tensors(save_with_mtp_head("deepseek_v3", tmp_path, moe_intermediate_size=64), build_ring)
+    with rc.Generator(tmp_path, speculation="draft") as gen:
+        done = gen.generate([10, 11], max_tokens=60, temperature=0)
+        assert list(done.token_ids) == list(range(12, 72))
+        assert gen.stats().draft_tokens_accepted == gen.stats().draft_tokens_proposed > 0
 
 
 def test_an_mtp_head_that_is_missing_or_damaged_does_not_stop_the_model(tmp_path):

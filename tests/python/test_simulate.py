@@ -76,6 +76,12 @@ def test_a_mixture_reads_only_the_experts_that_a_step_chooses(tmp_path):
     assert step_bytes(16) == pytest.approx(2 * (16.2e9 + 0.398 * 654e9), rel=0.02)
 
 
+def test_a_model_that_is_too_large_for_a_named_machine_gets_a_warning():
+    options = ["--machine=8xh100", "--requests=1", "--output-lengths=2", "--json"]
+    assert "1,342 GB" in cli("simulate", CONFIG.with_name("deepseek-r1.json"), *options).stderr
+    assert "warning" not in cli("simulate", CONFIG, *options).stderr
+
+
 def test_a_trace_s_shared_blocks_are_computed_once(simulate, tmp_path):
     def seconds(second_blocks):
         entries = [

@@ -4,9 +4,11 @@ import base64
 import json
 
 import pytest
+import transformers
 from checkpoints import EOS, TEMPLATE, edit_json, edit_tensors, random_model, save
-from mixtures import mixture
+from mixtures import mixture, save_with_mtp_head
 from safetensors.torch import save_file
+from test_cli import cli
 from test_families import scores
 from test_loading import FakeHub
 from torch import zeros
@@ -74,6 +76,23 @@ def test_only_the_text_model_is_downloaded_and_loaded(tmp_path, monkeypatch, pre
         assert gen.generate("a", logit_bias={EOS + 1: 100}).finish_reason == "eos"
 
 
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize(("whole", "text"), [("kimi_k25", "deepseek_v3"), ("mistral3", "mistral")])
+def test_as_transformers_saves_a_model_that_sees_images(tmp_path, whole, text, original_names):
+    inner = mixture(text) if text == "deepseek_v3" else random_model(text, sliding_window=None)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(
+        whole,
+        text_config=inner.config.to_dict(),
+        vision_config=vision | {"num_attention_heads": 2},
+        tie_word_embeddings=False,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model, model.lm_head = inner.model, inner.lm_head
+    save(model, tmp_path / "whole", save_original_format=original_names)
+    assert scores(tmp_path / "whole") == scores(save(inner, tmp_path / "text"))
+
+
 @pytest.mark.parametrize(
     "message",
     [
@@ -82,12 +101,33 @@ def test_only_the_text_model_is_downloaded_and_loaded(tmp_path, monkeypatch, pre
         {"content": [{"image": "cat.png"}]},
         {"content": [{"type": "input_audio"}]},
         {"content": {"type": "video_url"}},
+        {"content": [{"type": "image_embeds"}]},
+        {"content": [{"inline_data": {"mime_type": "image/png"}}]},
+        {"content": [{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]},
+        {"role": "tool", "content": [{"type": "image_url", "image_url": {}}]},
         {"content": "See", "images": ["AAAA"]},
     ],
 )
 def test_a_message_with_an_image_is_refused(gen, message):
     with pytest.raises(rc.ArgumentError, match="reads only text"):
         gen.chat([{"role": "user", **message}], max_tokens=1)
+
+
+@pytest.mark.parametrize("result", [{"type": "video", "title": "Cats"}, [{"image": "a.png"}]])
+def test_a_tool_s_data_about_media_is_only_text(gen, result):
+    assert str(result) in gen.detokenize(gen.tokenize([{"role": "tool", "content": result}]))
+
+
+def test_a_head_is_trained_for_the_text_model(tmp_path):
+    source = save_with_mtp_head("deepseek_v3", tmp_path / "model")
+    wrap(source, "language_model.model.", "language_model.")
+    (tmp_path / "prompts.txt").write_text("One\nTwo\nThree\n")
+    sizes = ["--tokens=100", "--max-tokens=10", "--epochs=1"]
+    done = cli("train-draft", source, tmp_path / "prompts.txt", tmp_path / "head", *sizes)
+    assert done.returncode == 0, done.stderr
+    with rc.Generator(source, draft=tmp_path / "head", speculation="draft") as gen:
+        drafted = gen.generate("a", max_tokens=20, seed=1).token_ids
+    assert drafted == rc.Generator(source).generate("a", max_tokens=20, seed=1).token_ids
 
 
 @pytest.mark.parametrize(
@@ -140,7 +180,10 @@ def test_a_tiktoken_file_saved_on_windows_reads_the_same(kimi):
     assert rc.Generator(kimi).tokenize("hello") == [IDS[b"hello"]]
 
 
-def test_another_model_s_tiktoken_file_is_refused(kimi):
-    edit_json(kimi / "tokenizer_config.json", auto_map={"AutoTokenizer": ["other.Tokenizer", None]})
+@pytest.mark.parametrize(
+    "code", [{"AutoTokenizer": ["other.Tokenizer"]}, ["other.Tokenizer", None]]
+)
+def test_another_model_s_tiktoken_file_is_refused(kimi, code):
+    edit_json(kimi / "tokenizer_config.json", auto_map=code)
     with pytest.raises(rc.ModelError, match="only Kimi's"):
         rc.Generator(kimi)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -132,7 +133,7 @@ def simulate(
     if chart and not chart.parent.is_dir():
         raise BadParameter(f"--chart: there is no folder {chart.parent}")
     config_file = os.fsencode(config / "config.json" if config.is_dir() else config)
-    _core.check_config(config_file)
+    _warn_unless_it_fits(config_file, machine)
     if trace is None:
         listed = inputs.draw_requests(prompt_lengths, output_lengths, requests or 1000, seed)
     else:
@@ -152,6 +153,17 @@ def simulate(
         _compare_tiers(study, sorted(set(workers)), routing == "prefix", speed, as_json)
     else:
         _compare_policies(study, loads, chart, as_json)
+
+
+def _warn_unless_it_fits(config_file: bytes, machine: str) -> None:
+    needed = 2 * _core.describe_config(config_file)["parameters"]
+    if needed > (memory := inputs.GPU_BYTES.get(machine, needed)):
+        print(
+            f"warning: the weights take {needed / 1e9:,.0f} GB in 16 bits, and {machine} has "
+            f"{memory / 1e9:.0f} GB, so no such machine could give these figures. Describe a "
+            "larger one in a JSON file, and pass it as --machine.",
+            file=sys.stderr,
+        )
 
 
 def _compare_tiers(

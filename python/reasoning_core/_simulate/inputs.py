@@ -60,6 +60,8 @@ MACHINES = {
         remote_seconds=2e-4,
     ),
 }
+# This is the memory of all the GPUs of each of those machines.
+GPU_BYTES = {"h100": 80e9, "8xh100": 640e9, "8xh100-cluster": 640e9}
 
 
 class Request(NamedTuple):

@@ -7,15 +7,15 @@ the Fitter's state in head-<examples>-<epochs>.pt.
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from .. import Generator
+from .. import Generator, _core
 from .._errors import ArgumentError
 from .._files import read_json
 from .examples import Example, Writer, load_examples
@@ -109,21 +109,13 @@ class Job:
             "torch_dtype": "bfloat16",
             **shape,
         }
-        embedding = self._read_first("model.embed_tokens.weight", "lm_head.weight")
-        outputs = self._read_first("lm_head.weight", "model.embed_tokens.weight")
+        embedding = self._read_token_matrix(shape["vocab_size"], outputs=False)
+        outputs = self._read_token_matrix(shape["vocab_size"], outputs=True)
         vocabulary = choose_vocabulary(examples, shape["vocab_size"])
         torch.manual_seed(0)
         return Fitter(Head(config, embedding, vocabulary), examples, outputs[vocabulary], device)
 
-    def _read_first(self, *names: str) -> Tensor:
-        """Returns the first named tensor that the model has.
-
-        Tied embeddings may have either name.
-        """
-        for name in names:
-            for path in sorted(self.model_folder.glob("model*.safetensors")):
-                with safe_open(path, "pt") as file:
-                    if name in set(file.keys()):
-                        tensor: Tensor = file.get_tensor(name)
-                        return tensor
-        raise ArgumentError(f"no model*.safetensors in {self.model_folder} has {names[0]}")
+    def _read_token_matrix(self, vocab_size: int, outputs: bool) -> Tensor:
+        """Reads through the core, which knows every layout and quantisation of a checkpoint."""
+        floats = _core.read_token_matrix(os.fsencode(self.model_folder), outputs)
+        return torch.frombuffer(floats, dtype=torch.float32).view(vocab_size, -1)
