@@ -7,10 +7,8 @@ namespace {
 
 // With fewer rows than this, two threads that read one block lose more than one that waits.
 constexpr int kLeastRowsToDivide = 32;
-// A task rounds this many groups of inputs in every row. With fewer groups in all than the second
-// number, the rounding takes less time than sharing it out.
+// A task rounds this many groups of inputs in every row.
 constexpr int kGroupsInTask = 8;
-constexpr int kLeastGroupsToShare = 256;
 
 // Returns the product for at most `count` of the rows, from `first` on.
 Matmul some_rows(Matmul product, int first, int count) {
@@ -32,34 +30,42 @@ int scratch_floats(const Kernels& kernels, int rows) {
   return (kWidenedInputs + rows) * 4 * kernels.lanes;
 }
 
+Matmul product_of(const PackedMatrix& matrix, Epilogue epilogue, int rows, const float* in,
+                  std::ptrdiff_t in_stride, float* out, std::ptrdiff_t out_stride) {
+  return {.matrix = matrix,
+          .epilogue = epilogue,
+          .multiplier = 1,
+          .rows = rows,
+          .in = in,
+          .in_stride = in_stride,
+          .rounded = nullptr,
+          .rounded_stride = rows * matrix.passes,
+          .out = out,
+          .out_stride = out_stride};
+}
+
+void round_inputs(const Kernels& kernels, ThreadPool& pool, Mapping& memory, Matmul& product) {
+  const int groups = rounded_groups(product.matrix);
+  if (groups == 0) return;
+  memory.grow_to(sizeof(InputGroup) * groups * product.rounded_stride);
+  product.rounded = memory.data<InputGroup>();
+  pool.run_if(groups * product.rows >= kLeastGroupsToShare, ceil_div(groups, kGroupsInTask),
+              [&](int task, int /*thread*/) {
+                kernels.round_inputs(product, task * kGroupsInTask,
+                                     std::min(groups, (task + 1) * kGroupsInTask));
+              });
+}
+
 // Segments go in order, so each one overwrites the padding of the one before.
 void Products::run(Epilogue epilogue, float multiplier, const Buffer& in, int rows,
                    std::span<const PackedSegment> matrix, Buffer& out) {
   for (const auto& [packed, first_output] : matrix) {
-    Matmul product{.matrix = packed,
-                   .epilogue = epilogue,
-                   .multiplier = multiplier,
-                   .rows = rows,
-                   .in = in.row(0),
-                   .in_stride = in.stride(),
-                   .rounded = nullptr,
-                   .rounded_stride = rows * packed.passes,
-                   .out = out.row(0) + first_output,
-                   .out_stride = out.stride()};
-    if (rounded_groups(packed) > 0) round_inputs(product);
+    Matmul product = product_of(packed, epilogue, rows, in.row(0), in.stride(),
+                                out.row(0) + first_output, out.stride());
+    product.multiplier = multiplier;
+    round_inputs(*kernels_, *pool_, rounded_, product);
     multiply(product);
   }
-}
-
-void Products::round_inputs(Matmul& product) {
-  const int groups = rounded_groups(product.matrix);
-  rounded_.grow_to(sizeof(InputGroup) * groups * product.rounded_stride);
-  product.rounded = rounded_.data<InputGroup>();
-  pool_->run_if(groups * product.rows >= kLeastGroupsToShare, ceil_div(groups, kGroupsInTask),
-                [&](int task, int /*thread*/) {
-                  kernels_->round_inputs(product, task * kGroupsInTask,
-                                         std::min(groups, (task + 1) * kGroupsInTask));
-                });
 }
 
 void Products::multiply(const Matmul& product) {

@@ -10,11 +10,19 @@
 
 namespace reasoning_core::cpu {
 
+// With fewer groups of inputs than this, rounding them takes less time than sharing that out.
+constexpr int kLeastGroupsToShare = 256;
+
 // Returns how many groups an integer product rounds a row of inputs to, or 0 for a product of
 // floats.
 int rounded_groups(const PackedMatrix& matrix);
 // Returns how many floats of scratch a thread needs for a product of so many rows.
 int scratch_floats(const Kernels& kernels, int rows);
+// Returns a product whose multiplier is 1, and whose inputs are not yet rounded.
+Matmul product_of(const PackedMatrix& matrix, Epilogue epilogue, int rows, const float* in,
+                  std::ptrdiff_t in_stride, float* out, std::ptrdiff_t out_stride);
+// Rounds an integer product's inputs into `memory`, on the threads. A product of floats needs none.
+void round_inputs(const Kernels& kernels, ThreadPool& pool, Mapping& memory, Matmul& product);
 
 // Runs matrix products on the threads.
 class Products {
@@ -31,7 +39,6 @@ class Products {
            std::span<const PackedSegment> matrix, Buffer& out);
 
  private:
-  void round_inputs(Matmul& product);
   void multiply(const Matmul& product);
 
   const Kernels* kernels_;

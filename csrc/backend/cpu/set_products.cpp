@@ -5,24 +5,6 @@
 namespace reasoning_core::cpu {
 namespace {
 
-// With fewer groups of inputs than this, preparing them takes less time than sharing that out.
-constexpr int kLeastInputGroupsToShare = 256;
-constexpr int kInputGroupsInTask = 8;
-
-Matmul product_of(const PackedMatrix& matrix, Epilogue epilogue, int rows, const float* in,
-                  std::ptrdiff_t in_stride, float* out, std::ptrdiff_t out_stride) {
-  return {.matrix = matrix,
-          .epilogue = epilogue,
-          .multiplier = 1,
-          .rows = rows,
-          .in = in,
-          .in_stride = in_stride,
-          .rounded = nullptr,
-          .rounded_stride = rows * matrix.passes,
-          .out = out,
-          .out_stride = out_stride};
-}
-
 std::ptrdiff_t rounded_size(const Matmul& product) {
   return rounded_groups(product.matrix) * product.rounded_stride;
 }
@@ -69,7 +51,7 @@ void SetProducts::run_experts(const Buffer& in, const Routes& routes, Set set, B
   experts_.clear();
   for (int expert = 0; expert < count_of(set); ++expert)
     add_expert(set[expert].front().packed, Epilogue::kStore, routes, expert, in, out);
-  pool_->run_if(allot_rounded() >= kLeastInputGroupsToShare, count_of(experts_),
+  pool_->run_if(allot_rounded() >= kLeastGroupsToShare, count_of(experts_),
                 [&](int index, int /*thread*/) { round_whole(experts_[index].product); });
   multiply_experts();
 }
@@ -109,14 +91,8 @@ void SetProducts::gather_inputs(const Buffer& in, const Routes& routes) {
   const PackedMatrix& usual = experts_.front().product.matrix;
   Matmul rows =
       product_of(usual, Epilogue::kStore, routes.rows, in.row(0), in.stride(), nullptr, 0);
-  rounded_rows_.grow_to(rounded_size(rows) * sizeof(InputGroup));
-  rows.rounded = rounded_rows_.data<InputGroup>();
-  const int groups = rounded_groups(usual);
-  const bool share = routes.rows * usual.inputs >= kLeastInputGroupsToShare * kScaleGroup;
-  pool_->run_if(share, ceil_div(groups, kInputGroupsInTask), [&](int task, int /*thread*/) {
-    kernels_->round_inputs(rows, task * kInputGroupsInTask,
-                           std::min(groups, (task + 1) * kInputGroupsInTask));
-  });
+  round_inputs(*kernels_, *pool_, rounded_rows_, rows);
+  const bool share = routes.rows * usual.inputs >= kLeastGroupsToShare * kScaleGroup;
   pool_->run_if(share, count_of(experts_), [&](int index, int /*thread*/) {
     const auto& [product, first_place] = experts_[index];
     const int* sources = &routes.row_at[first_place];
