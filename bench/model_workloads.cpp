@@ -122,7 +122,7 @@ class ModelBench {
     options.max_tokens = 1;
     Measurement measurement = timed([&] { return engine_->generate({&prompt, 1}, options); }, 1);
     engine_->clear_cache();
-    const double for_each_token = 2 * costs_.active_weights() + costs_.attention_flops * tokens / 2;
+    const double for_each_token = 2 * costs_.active_weights() + costs_.mixing_flops(tokens / 2.0);
     const double last_layer_kv = 2 * costs_.kv_values / spec_.layer_count() * spec_.hidden_size;
     measurement.tokens = tokens;
     measurement.bytes = measurement.weight_bytes;
@@ -160,10 +160,14 @@ class ModelBench {
       depth += level.tokens;
       stored += nodes * level.tokens;
     }
-    const double position_bytes = static_cast<double>(engine_->stats().page_bytes) / kPageTokens;
-    measurement.bytes = measurement.weight_bytes + tokens_ * stored * position_bytes;
+    // Siblings share a window and a state at first, so the least that a step must read counts one.
+    const double position_bytes =
+        costs_.kv_values > 0 ? static_cast<double>(engine_->stats().page_bytes) / kPageTokens : 0;
+    const double nearby_bytes = costs_.bytes_read_at(depth) - 2 * costs_.kv_values * depth;
+    measurement.bytes =
+        measurement.weight_bytes + tokens_ * (stored * position_bytes + nearby_bytes);
     measurement.flops = measurement.tokens * (2 * (costs_.active_weights() + costs_.head_weights) +
-                                              costs_.attention_flops * depth);
+                                              costs_.mixing_flops(depth));
     return measurement;
   }
 

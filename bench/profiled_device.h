@@ -13,12 +13,13 @@ enum class Operation : std::uint8_t {
   kExperts,
   kRouting,
   kAttention,
+  kRecurrence,
   kRopeAndKv,
   kNorm,
   kCopies,
   kSampling
 };
-constexpr std::array kOperationNames{"matmul",  "experts", "routing",    "attention",
+constexpr std::array kOperationNames{"matmul",  "experts", "routing",    "attention", "recurrence",
                                      "rope+kv", "norm",    "copy+embed", "sampling"};
 // A Profile has the seconds spent in each Operation.
 using Profile = std::array<double, kOperationNames.size()>;
@@ -46,7 +47,7 @@ class ProfiledDevice : public cpu::CpuDevice {
   RC_PROFILED(rms_norm, kNorm)
   RC_PROFILED(matmul, kMatmul)
   RC_PROFILED(matmul_add, kMatmul)
-  RC_PROFILED(matmul_swiglu, kMatmul)
+  RC_PROFILED(matmul_activate, kMatmul)
   RC_PROFILED(matmul_heads, kMatmul)
   RC_PROFILED(rms_norm_in_place, kNorm)
   RC_PROFILED(route, kRouting)
@@ -55,12 +56,14 @@ class ProfiledDevice : public cpu::CpuDevice {
   RC_PROFILED(finish_latent_queries, kRopeAndKv)
   RC_PROFILED(rope_and_write_kv, kRopeAndKv)
   RC_PROFILED(attend, kAttention)
+  RC_PROFILED(recur, kRecurrence)
   RC_PROFILED(sample, kSampling)
 #undef RC_PROFILED
 
   // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): see the class's comment.
-  void experts_swiglu(const Buffer& in, const MatrixSet& gated, Buffer& out) {
-    note_experts(gated, seconds_of([&] { CpuDevice::experts_swiglu(in, gated, out); }));
+  void experts_activate(const Buffer& in, const MatrixSet& set, const Activation& activation,
+                        Buffer& out) {
+    note_experts(set, seconds_of([&] { CpuDevice::experts_activate(in, set, activation, out); }));
   }
   void experts_matmul(const Buffer& in, const MatrixSet& set, Buffer& out) {
     note_experts(set, seconds_of([&] { CpuDevice::experts_matmul(in, set, out); }));

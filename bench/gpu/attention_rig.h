@@ -78,7 +78,8 @@ struct AttentionRig {
   }
 
   void enqueue(int layer) {
-    attention.run(uploaded, io, cuda::heads_of(shape()), pages.layer(layer), {}, out.rows(), queue);
+    attention.run(uploaded, io, cuda::heads_of(shape()), pages.layer(layer), {}, nullptr,
+                  out.rows(), queue);
   }
 
   ModelSpec spec;

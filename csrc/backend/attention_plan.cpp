@@ -7,7 +7,8 @@
 namespace reasoning_core {
 
 void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> rows,
-                          TaskLimits limits) {
+                          TaskLimits limits, AttentionView own_view) {
+  view = own_view;
   order_queries(pages, rows);
   for (int page = 0; page < count_of(pages); ++page) {
     Subtree& subtree = subtrees_[page];
@@ -21,7 +22,8 @@ void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> 
   tasks.clear();
   for (int page = 0; page < count_of(pages); ++page) {
     const Subtree& subtree = subtrees_[page];
-    if (subtree.span_root != page) continue;
+    const int span_end = (subtree.depth + kSpanPages) * kPageTokens;
+    if (subtree.span_root != page || subtree.first_position - view.window + 1 >= span_end) continue;
     const int parts = ceil_div(subtree.rows, limits.rows);
     for (int part = 0; part < parts; ++part) {
       add_tasks(pages, page, subtree.begin + subtree.rows * part / parts,
@@ -34,14 +36,16 @@ void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> 
 // starts with the ranges of its children, and ends with the page's own rows.
 void AttentionPlan::order_queries(std::span<const StepPage> pages, std::span<const Row> rows) {
   subtrees_.assign(pages.size(), {});
-  const auto count_in = [&](int page, int count, int last_position) {
+  const auto count_in = [&](int page, int count, int first_position, int last_position) {
+    subtrees_[page].first_position = std::min(subtrees_[page].first_position, first_position);
     subtrees_[page].rows += count;
     subtrees_[page].last_position = std::max(subtrees_[page].last_position, last_position);
   };
-  for (const Row& row : rows) count_in(row.page, 1, row.position);
+  for (const Row& row : rows) count_in(row.page, 1, row.position, row.position);
   for (int page = count_of(pages) - 1; page >= 0; --page) {
     if (pages[page].parent < 0) continue;
-    count_in(pages[page].parent, subtrees_[page].rows, subtrees_[page].last_position);
+    count_in(pages[page].parent, subtrees_[page].rows, subtrees_[page].first_position,
+             subtrees_[page].last_position);
   }
   Subtree forest{.depth = -1};
   for (int page = 0; page < count_of(pages); ++page) {
@@ -57,6 +61,22 @@ void AttentionPlan::order_queries(std::span<const StepPage> pages, std::span<con
   }
 }
 
+// Returns the page's visit by those of the queries [begin, end) that lie below it. Queries at
+// either end of that range are left out if their windows have passed the page.
+AttentionPlan::Visit AttentionPlan::visit_of(const StepPage& page, const Subtree& subtree,
+                                             int begin, int end) const {
+  const int first_position = subtree.depth * kPageTokens;
+  const auto has_passed = [&](int query) {
+    return queries[query].position - view.window + 1 >= first_position + kPageTokens;
+  };
+  begin = std::max(begin, subtree.begin);
+  end = std::min(end, subtree.begin + subtree.rows);
+  while (begin < end && has_passed(begin)) ++begin;
+  while (begin < end && has_passed(end - 1)) --end;
+  return {view.in_recent ? page.recent : page.slot, first_position,
+          std::min(kPageTokens, subtree.last_position + 1 - first_position), begin, end};
+}
+
 // Adds the tasks that take the queries [begin, end) through the span that starts at `span_root`.
 // Queries that share few of the span's pages would make one long task, so the range is halved until
 // each task has at most `most_visits` visits.
@@ -64,13 +84,10 @@ void AttentionPlan::add_tasks(std::span<const StepPage> pages, int span_root, in
                               int most_visits) {
   const int first_visit = count_of(visits);
   for (int page = span_root; page >= 0; page = subtrees_[page].next_in_span) {
-    const Subtree& subtree = subtrees_[page];
-    const int first_position = subtree.depth * kPageTokens;
-    const Visit visit{pages[page].slot, first_position,
-                      std::min(kPageTokens, subtree.last_position + 1 - first_position),
-                      std::max(begin, subtree.begin), std::min(end, subtree.begin + subtree.rows)};
+    const Visit visit = visit_of(pages[page], subtrees_[page], begin, end);
     if (visit.begin < visit.end) visits.push_back(visit);
   }
+  if (count_of(visits) == first_visit) return;
   if (count_of(visits) - first_visit > most_visits) {
     visits.resize(first_visit);
     add_tasks(pages, span_root, begin, (begin + end) / 2, most_visits);

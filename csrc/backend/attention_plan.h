@@ -12,6 +12,23 @@ namespace reasoning_core {
 // spans are folded in order, so its arithmetic does not depend on the queries beside it.
 constexpr int kSpanPages = 8;
 
+constexpr int kNoWindow = 1 << 30;
+
+// What the queries of some layers see.
+struct AttentionView {
+  // A query sees this many positions, its own included.
+  int window = kNoWindow;
+  // If this is set, the layers' KV is in the pages' recent parts.
+  bool in_recent = false;
+
+  bool operator==(const AttentionView&) const = default;
+};
+
+// Returns the first span that the query at this position sees anything of.
+constexpr int first_span_of(int position, int window) {
+  return position < window ? 0 : (position - window + 1) / (kSpanPages * kPageTokens);
+}
+
 // These limit the size of one task. They change which queries go together, which changes no result.
 struct TaskLimits {
   int rows;
@@ -19,8 +36,8 @@ struct TaskLimits {
   int visits = std::numeric_limits<int>::max();
 };
 
-// The plan says which queries read which pages together. It is made once a step and run for every
-// layer.
+// The plan says which queries read which pages together. It is made once a step for each view,
+// and run for every layer that has that view.
 //
 // Rows are put in depth-first order of the page forest. Then the rows that see a page are a range,
 // at every level of the tree, and the page is read once for all of them.
@@ -30,8 +47,10 @@ class AttentionPlan {
     int row;
     int position;
   };
-  // A visit takes the queries [begin, end) through one page.
+  // A visit takes the queries [begin, end) through one page. With a window, some of them may see
+  // nothing of it.
   struct Visit {
+    // For a view of the recent parts, this is an entry of Step::part_slots instead.
     Slot slot;
     int first_position;
     // This many of the page's first positions are written, and no query sees more.
@@ -39,15 +58,17 @@ class AttentionPlan {
     int begin, end;
   };
   // A task takes the queries [begin, end) through one span. Each query's tasks are in the order of
-  // their spans.
+  // their spans, and those before its first span do not count.
   struct Task {
     int span;
     int begin, end;
     int first_visit, end_visit;
   };
 
-  void build(std::span<const StepPage> pages, std::span<const Row> rows, TaskLimits limits);
+  void build(std::span<const StepPage> pages, std::span<const Row> rows, TaskLimits limits,
+             AttentionView own_view = {});
 
+  AttentionView view;
   std::vector<Query> queries;
   std::vector<Visit> visits;
   std::vector<Task> tasks;
@@ -56,8 +77,9 @@ class AttentionPlan {
   // This describes a page together with all the pages below it.
   struct Subtree {
     int depth = 0;
-    // The subtree has this many rows, and the latest of them is at `last_position`.
+    // The subtree has this many rows, which lie between these two positions.
     int rows = 0;
+    int first_position = std::numeric_limits<int>::max();
     int last_position = 0;
     // The rows' range in `queries` starts at `begin`, and `next` is its first place that is free.
     int begin = 0;
@@ -70,6 +92,7 @@ class AttentionPlan {
   };
 
   void order_queries(std::span<const StepPage> pages, std::span<const Row> rows);
+  Visit visit_of(const StepPage& page, const Subtree& subtree, int begin, int end) const;
   void add_tasks(std::span<const StepPage> pages, int span_root, int begin, int end,
                  int most_visits);
 

@@ -49,6 +49,7 @@ struct BackendInfo {
   int host_pages = 0;
   std::size_t page_bytes = 0;
   std::size_t weight_bytes = 0;
+  PartSizes parts{};
 };
 
 // Copies whole pages between a device and the host, while steps run. One thread uses a copier.

@@ -22,13 +22,16 @@
 
 namespace reasoning_core {
 
-// A norm comes after the bias, and leaves nothing fixed to subtract.
+// A norm comes after the bias, and leaves nothing fixed to subtract. No published model has such
+// biases in heads beyond 128, and the GPU's kernel for those does not add one back.
 inline bool subtracts_key_bias(const AttentionSpec& spec, KvFormat format) {
-  return format == KvFormat::kInt8 && spec.qkv_bias && !spec.qk_norm;
+  return format == KvFormat::kInt8 && spec.qkv_bias && !spec.qk_norm && spec.head_dim <= 128;
 }
 
+// Gemma, which alone has a norm for the values, has even weights. Its layers also share their keys,
+// which would need one divisor for all of them.
 inline bool balances_key_norm(const AttentionSpec& spec, KvFormat format) {
-  return format == KvFormat::kInt8 && spec.qk_norm;
+  return format == KvFormat::kInt8 && spec.qk_norm && !spec.value_norm;
 }
 
 // Returns an entry of the table of rotations, as the float16 cosine and sine.

@@ -8,6 +8,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/dispatch.h"
+#include "backend/fixed_parts.h"
 #include "base/fail.h"
 #include "base/hash.h"
 #include "model/checkpoint.h"
@@ -23,6 +24,10 @@ constexpr int kLastPage = pages_for(kLength) - 1;
 // With a first step of this size, the trial has steps of few rows, of some and of many.
 constexpr int kFirstRows = 40;
 constexpr int kCheckedRows = 3;
+// A window of this size starts within a page, and crosses from one span into the next.
+constexpr int kWindow = 45;
+// The text's pages, and those of its forks and drafts, take this many slots.
+constexpr int kTrialPages = kLastPage + 1 + kCheckedRows + 2;
 // The tolerances are shares of the logits' spread. In int8, a key that differs slightly may round
 // to another level, so more is allowed.
 constexpr double kTolerance = 0.01;
@@ -47,6 +52,12 @@ LayerSpec shrunk(LayerSpec layer) {
     const int group = std::min(attention->group_size(), 8);
     attention->kv_heads = std::min(attention->kv_heads, 2);
     attention->heads = attention->kv_heads * group;
+    if (attention->window) attention->window = std::min(*attention->window, kWindow);
+    attention->kv_source.reset();
+  }
+  if (RecurrentSpec* recurrent = layer.recurrent()) {
+    recurrent->value_heads = std::min(recurrent->group_size(), 2);
+    recurrent->key_heads = 1;
   }
   if (LatentAttentionSpec* latent = layer.latent())
     latent->query_rank = std::min(latent->query_rank, 48);
@@ -84,7 +95,9 @@ void check_draw(const Sample& sample, const SampleResult& result) {
 class Trial {
  public:
   Trial(std::unique_ptr<Backend> backend, int vocab_size)
-      : backend_(std::move(backend)), vocab_size_(vocab_size) {
+      : backend_(std::move(backend)),
+        vocab_size_(vocab_size),
+        parts_(backend_->info().parts, kTrialPages) {
     for (int page = 0; page <= kLastPage; ++page)
       step_.pages.push_back({kLastPage - page, page - 1});
     options_.temperature = 0.8F;
@@ -133,7 +146,7 @@ class Trial {
       const int parent = step_.samples[sample].parent = sample > 2 ? sample - 1 : 0;
       step_.samples[parent].forced = step_.rows[sample].token;
     }
-    backend_->launch(step_);
+    launch();
     const std::vector<SampleResult>& results = backend_->wait().samples;
     Distributions path;
     for (int sample = 0; sample >= count_of(path) && sample < count_of(results);
@@ -158,8 +171,13 @@ class Trial {
     }
   }
 
-  Distributions run() {
+  void launch() {
+    parts_.add_to(step_);
     backend_->launch(step_);
+  }
+
+  Distributions run() {
+    launch();
     Distributions distributions;
     for (SampleResult& result : backend_->wait().samples) {
       check_draw(step_.samples[distributions.size()], result);
@@ -172,6 +190,7 @@ class Trial {
 
   std::unique_ptr<Backend> backend_;
   int vocab_size_;
+  FixedParts parts_;
   SamplingOptions options_;
   Step step_;
 };
@@ -212,7 +231,11 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
   small.kv_dtype = options.kv_dtype;
   small.threads = 1;
   small.host_cache_bytes = 0;
-  small.kv_cache_bytes = std::size_t{4} << 20;
+  // A GPU pads a head to less than four times the CPU's size.
+  const PageLayout layout = cpu::page_layout(spec, KvFormat::kF16);
+  small.kv_cache_bytes =
+      std::max(std::size_t{4} << 20,
+               4 * layout.page_bytes() * FixedParts(layout.parts(), kTrialPages).slots());
   small.prefill_chunk = kLength;
   small.max_batch = kCheckedRows;
 

@@ -7,16 +7,31 @@
 #include <vector>
 
 #include "cache/page.h"
+#include "cache/part_sizes.h"
 #include "reasoning_core/options.h"
 #include "reasoning_core/results.h"
 
 namespace reasoning_core {
+
+constexpr int kNoPart = -1;
 
 // The pages that a step reads form a forest, in which a shared page stands once.
 struct StepPage {
   Slot slot;
   // This is an earlier entry of Step::pages, or -1 for a path's first page.
   int parent;
+
+  // The slots of the page's two parts start at these entries of Step::part_slots.
+  //
+  // A page within a row's window has a recent part. In a model without windows, a page that lacks
+  // one has rows from its first position on. If a page with rows follows one whose state is missing
+  // or is to be written, the backend folds that page's positions into the state before it.
+  int recent = kNoPart;
+  int state = kNoPart;
+  // The recent part has this many positions once the step's copies are made. Rows write the rest.
+  int recorded = 0;
+  // If this is set, the step writes the state. Otherwise it is there already.
+  bool writes_state = false;
 };
 
 // A row is one token that goes through the model. It attends to positions [0, position] along its
@@ -34,6 +49,12 @@ struct Row {
 struct Mirror {
   int row;
   Slot slot;
+};
+
+// This does the same for the recent part of one of Step::pages.
+struct RecentMirror {
+  int row;
+  int page;
 };
 
 // A copy takes the first `positions` of a page. Copies happen in order, before any row is computed.
@@ -84,9 +105,13 @@ struct Tap {
 // A step is one forward pass of the model.
 struct Step {
   std::vector<PageCopy> copies;
+  // These copy whole slots of recent parts.
+  std::vector<PageCopy> part_copies;
   std::vector<StepPage> pages;
+  std::vector<Slot> part_slots;
   std::vector<Row> rows;
   std::vector<Mirror> mirrors;
+  std::vector<RecentMirror> recent_mirrors;
   std::vector<Sample> samples;
   std::vector<Tap> taps;
   // Only an EAGLE or MTP head has inputs, of the shape [row][width]. They are the target's features
@@ -94,7 +119,12 @@ struct Step {
   std::vector<float> inputs;
   bool inputs_are_features = false;
 
+  bool is_empty() const { return rows.empty() && copies.empty() && part_copies.empty(); }
+
   void clear() {
+    part_copies.clear();
+    part_slots.clear();
+    recent_mirrors.clear();
     copies.clear();
     pages.clear();
     rows.clear();
@@ -105,10 +135,12 @@ struct Step {
   }
 };
 
-// Returns a step that fills the page in slot 0. Timing it shows what a page costs to compute.
-inline Step one_page_step() {
+// Returns a step that fills the page in slot 0, with any recent part in the slots after it. Timing
+// it shows what a page costs to compute.
+inline Step one_page_step(const PartSizes& parts = {}) {
   Step step;
-  step.pages.push_back({0, -1});
+  step.pages.push_back({.slot = 0, .parent = -1, .recent = parts.any() ? 0 : kNoPart});
+  for (Slot slot = 1; slot <= parts.recent_slots; ++slot) step.part_slots.push_back(slot);
   for (int position = 0; position < kPageTokens; ++position)
     step.rows.push_back({0, position, 0, true});
   return step;

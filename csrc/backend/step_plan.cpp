@@ -5,16 +5,35 @@
 #include "base/numeric.h"
 
 namespace reasoning_core {
+namespace {
+
+// `for_each_write` calls its argument with a row and a slot, for each write. first[row] first marks
+// the end of the row's range, which is then filled backwards.
+template <class ForEachWrite>
+void fill_lists(StepPlan::SlotLists& lists, std::size_t rows, const ForEachWrite& for_each_write) {
+  lists.first.assign(rows + 1, 0);
+  for_each_write([&](int row, Slot /*slot*/) { ++lists.first[row]; });
+  std::partial_sum(lists.first.begin(), lists.first.end(), lists.first.begin());
+  lists.slots.resize(lists.first.back());
+  for_each_write([&](int row, Slot slot) { lists.slots[--lists.first[row]] = slot; });
+}
+
+}  // namespace
 
 void StepPlan::build(const Step& source, TaskLimits limits, int layers) {
   step = &source;
   order_rows(layers);
-  list_slots();
+  list_writes();
   link_drafts();
-  for_all_.build(source.pages, rows, limits);
-  if (output_rows < count_of(rows)) {
-    for_outputs_.build(source.pages, std::span(rows).first(output_rows), limits);
+  for_all_.resize(views_.size());
+  for_outputs_.resize(views_.size());
+  for (int view = 0; view < views(); ++view) {
+    for_all_[view].build(source.pages, rows, limits, views_[view]);
+    if (output_rows < count_of(rows))
+      for_outputs_[view].build(source.pages, std::span(rows).first(output_rows), limits,
+                               views_[view]);
   }
+  if (parts_.state_slots > 0) recurrence.build(source, place);
 }
 
 void StepPlan::order_rows(int layers) {
@@ -34,18 +53,22 @@ void StepPlan::order_rows(int layers) {
   for (int row = 0; row < count_of(step->rows); ++row) add(row);
 }
 
-// Lists the slots that each row writes its KV to. first_slot[row] first marks the end of the row's
-// range in `slots`. The range is then filled backwards, which leaves first_slot[row] at its start.
-void StepPlan::list_slots() {
-  first_slot.assign(rows.size() + 1, 0);
-  for (int row = 0; row < count_of(rows); ++row) first_slot[row] = rows[row].writes_kv ? 1 : 0;
-  for (const Mirror& mirror : step->mirrors) ++first_slot[place[mirror.row]];
-  std::partial_sum(first_slot.begin(), first_slot.end(), first_slot.begin());
-  slots.resize(first_slot.back());
-  for (const Mirror& mirror : step->mirrors) slots[--first_slot[place[mirror.row]]] = mirror.slot;
-  for (int row = 0; row < count_of(rows); ++row) {
-    if (rows[row].writes_kv) slots[--first_slot[row]] = step->pages[rows[row].page].slot;
-  }
+void StepPlan::list_writes() {
+  fill_lists(kv_writes, rows.size(), [&](const auto& write) {
+    for (const Mirror& mirror : step->mirrors) write(place[mirror.row], mirror.slot);
+    for (int row = 0; row < count_of(rows); ++row) {
+      if (rows[row].writes_kv) write(row, step->pages[rows[row].page].slot);
+    }
+  });
+  if (parts_.window_pages == 0) return;
+  fill_lists(recent_writes, rows.size(), [&](const auto& write) {
+    for (const RecentMirror& mirror : step->recent_mirrors)
+      write(place[mirror.row], step->pages[mirror.page].recent);
+    for (int row = 0; row < count_of(rows); ++row) {
+      const StepPage& page = step->pages[rows[row].page];
+      if (rows[row].position % kPageTokens >= page.recorded) write(row, page.recent);
+    }
+  });
 }
 
 void StepPlan::link_drafts() {

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "backend/attention_plan.h"
+#include "backend/page_layout.h"
+#include "backend/recurrence_plan.h"
 #include "backend/step.h"
 
 namespace reasoning_core {
@@ -20,14 +22,31 @@ struct StepPlan {
     int next_sibling = kNoSample;
   };
 
+  // Lists of slots, one for each of `rows`.
+  struct SlotLists {
+    std::span<const Slot> of(int row) const {
+      return std::span(slots).subspan(first[row], first[row + 1] - first[row]);
+    }
+
+    // This has the index in `slots` of each row's first slot, and then the number of slots.
+    std::vector<int> first;
+    std::vector<Slot> slots;
+  };
+
+  // The default is for layers that all have full attention.
+  StepPlan() = default;
+  explicit StepPlan(const PageLayout& layout) : views_(layout.views()), parts_(layout.parts()) {}
+
   void build(const Step& source, TaskLimits limits, int layers);
+
+  int views() const { return static_cast<int>(views_.size()); }
   // `row_count` is either the number of all rows or that of the output rows.
-  const AttentionPlan& attention(int row_count) const {
-    return std::cmp_equal(row_count, rows.size()) ? for_all_ : for_outputs_;
+  const AttentionPlan& attention(int view, int row_count) const {
+    return (std::cmp_equal(row_count, rows.size()) ? for_all_ : for_outputs_)[view];
   }
-  // Returns the slots that the KV of one of `rows` goes to.
-  std::span<const Slot> slots_of(int row) const {
-    return std::span(slots).subspan(first_slot[row], first_slot[row + 1] - first_slot[row]);
+  // Returns where the rows write the KV of a layer with this share.
+  const SlotLists& writes_to(const PageLayout::Share& share) const {
+    return share.recent_slot == PageLayout::kInKv ? kv_writes : recent_writes;
   }
 
   const Step* step = nullptr;
@@ -38,18 +57,19 @@ struct StepPlan {
   int output_rows = 0;
   // This has the index in `rows` of each of the step's rows.
   std::vector<int> place;
-  // This has the index in `slots` of each row's first slot, and then the number of slots.
-  std::vector<int> first_slot;
-  std::vector<Slot> slots;
+  // The second has entries of Step::part_slots in place of slots.
+  SlotLists kv_writes, recent_writes;
+  RecurrencePlan recurrence;
   std::vector<Drafts> drafts;  // [step->samples]
 
  private:
   void order_rows(int layers);
-  void list_slots();
+  void list_writes();
   void link_drafts();
 
-  AttentionPlan for_all_;
-  AttentionPlan for_outputs_;
+  std::vector<AttentionView> views_{1};
+  PartSizes parts_;
+  std::vector<AttentionPlan> for_all_, for_outputs_;  // [view]
 };
 
 }  // namespace reasoning_core

@@ -42,12 +42,26 @@ void check_config(const std::string& path) {
   }
 }
 
-std::string describe(const LayerSpec& layer) {
-  const std::string mixer = layer.latent() ? "latent attention" : "attention";
+std::string describe_mixer(const LayerSpec& layer) {
+  constexpr const char* kRecurrent[] = {"Gated DeltaNet", "KDA", "Mamba2"};
+  if (layer.recurrent()) return kRecurrent[static_cast<int>(layer.recurrent()->kind)];
+  if (!layer.attention()) return "";
+  if (const auto window = layer.attention()->window)
+    return concat("attention in a window of ", *window);
+  return layer.latent() ? "latent attention" : "attention";
+}
+
+std::string describe_feed_forward(const LayerSpec& layer) {
   const ExpertsSpec* experts = layer.experts();
-  if (!experts) return mixer + " and a dense MLP";
-  return concat(mixer, " and ", experts->routing.chosen, " of ", experts->routing.experts,
-                " experts", experts->shared_size > 0 ? ", beside a shared one" : "");
+  if (!experts) return layer.mlp() ? "a dense MLP" : "";
+  return concat(experts->routing.chosen, " of ", experts->routing.experts, " experts",
+                experts->shared_size > 0 ? ", beside a shared one" : "");
+}
+
+std::string describe(const LayerSpec& layer) {
+  const std::string mixer = describe_mixer(layer);
+  const std::string feed_forward = describe_feed_forward(layer);
+  return mixer + (mixer.empty() || feed_forward.empty() ? "" : " and ") + feed_forward;
 }
 
 // Describes a model from its config file alone. The parameters are those of the tensors that the
@@ -63,10 +77,12 @@ py::dict describe_config(const std::string& path) {
   for (const LayerSpec& layer : spec.layers) layers.append(describe(layer));
   const ModelCosts costs(spec);
   const auto unused = static_cast<std::int64_t>(costs.routed_weights - costs.chosen_weights);
-  return py::dict("architecture"_a = spec.architecture, "layers"_a = layers,
-                  "parameters"_a = parameters, "active_parameters"_a = parameters - unused,
-                  "context_length"_a = spec.context_length,
-                  "kv_bytes"_a = static_cast<std::int64_t>(2 * costs.kv_values));
+  return py::dict(
+      "architecture"_a = spec.architecture, "layers"_a = layers, "parameters"_a = parameters,
+      "active_parameters"_a = parameters - unused, "context_length"_a = spec.context_length,
+      "kv_bytes"_a = static_cast<std::int64_t>(2 * costs.kv_values),
+      "window_bytes"_a = static_cast<std::int64_t>(2 * costs.window_values * costs.window),
+      "state_bytes"_a = static_cast<std::int64_t>(4 * costs.state_values));
 }
 
 py::list inspect(const std::string& folder, bool verify) {

@@ -118,7 +118,8 @@ rc_stats to_c(const Stats& stats) {
           .remote_available = stats.remote_available,
           .remote_hits = stats.remote_hits,
           .remote_bytes_written = stats.remote_bytes_written,
-          .remote_errors = stats.remote_errors};
+          .remote_errors = stats.remote_errors,
+          .tokens_replayed = stats.tokens_replayed};
 }
 
 }  // namespace reasoning_core::c_api

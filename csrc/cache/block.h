@@ -23,6 +23,7 @@ constexpr double kNeverOffered = -std::numeric_limits<double>::infinity();
 class BlockList;
 struct Block;
 struct Page;
+struct Part;
 struct Transfer;
 
 // A block's membership of one intrusive list. `list` is null while the block is in no such list.
@@ -33,12 +34,19 @@ struct BlockLink {
 };
 
 struct Block {
-  explicit Block(Page* owner) : page(owner) {}
+  explicit Block(Page* owner, Part* of = nullptr, int index = 0)
+      : page(owner), part(of), index_in_part(index) {}
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
 
-  // The block is a member of this page, whose holds and pins decide how soon it is evicted.
+  // These say whether a cursor holds the block, and whether a running run needs it.
+  bool is_held() const;
+  bool is_pinned() const;
+
   Page* const page;
+  // This is null if the block is the page's KV.
+  Part* const part;
+  const int index_in_part;
   Slot slot = kNoSlot;
   // The slot has the KV of this many positions, or will have when the step in flight ends.
   int computed = 0;

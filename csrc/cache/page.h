@@ -1,11 +1,13 @@
 // A page is a node of the radix tree, and holds the tokens at 32 consecutive positions of a path.
-// What the model computed for those tokens is in the page's block.
+// What the model computed for those tokens is in the page's blocks.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <span>
+#include <vector>
 
 #include "cache/block.h"
 #include "reasoning_core/token.h"
@@ -16,7 +18,8 @@ constexpr int kPageTokens = 32;
 
 constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
-// A tenant counts the pages of one namespace, under all its salts. It lasts as long as they do.
+// A tenant counts the pinned slots of one namespace, under all its salts. It lasts as long as the
+// namespace has pages.
 struct Tenant {
   int roots = 0;
   int pinned = 0;
@@ -44,6 +47,23 @@ struct StepNote {
   int index = 0;
   // Earlier steps computed this many of the page's positions.
   int computed_before = 0;
+};
+
+// Layers with a window or a recurrent state keep nothing in a page's KV block. They use two further
+// parts, which only the rows nearby read, and which most pages therefore lack. Each is cut into
+// blocks, so that one pool serves everything. Checkpoints keeps these accounts.
+struct Part {
+  bool is_needed() const { return holds > 0 || kept; }
+
+  // Blocks are made when they get a slot, or are looked for in a lower tier.
+  std::vector<std::unique_ptr<Block>> blocks;
+  // These count the pages from which a cursor could go on with this part, and the running runs that
+  // are about to.
+  int holds = 0;
+  int pins = 0;
+  // If this is set, the part stays cached without a hold, and is written to the lower tiers.
+  bool kept = false;
+  RoundNote in_round;
 };
 
 // A page has the tokens at the `count` positions from index * kPageTokens on. Tokens are only ever
@@ -77,13 +97,35 @@ struct Page {
 
   // These come last, since walks of the tree do not read them.
   std::array<Token, kPageTokens> tokens{};
+  // The first has the KV of the layers with a window, and the records of the recurrent layers. The
+  // second has the recurrent layers' state after the page's last token.
+  Part recent, state;
+  // This counts the cursors that end here. It stays 0 for a model without parts.
+  int cursors = 0;
   // This hash covers the namespace and the tokens above the page. Only drafters may rely on it.
   std::uint64_t hash_before = 0;
+
+  // Calls `visit` with each block of the two parts, and then with the KV block.
+  template <class Visit>
+  void for_each_block(const Visit& visit) {
+    for (const Part* part : {&recent, &state}) {
+      for (const auto& block : part->blocks) visit(block.get());
+    }
+    visit(&kv);
+  }
 
   bool is_root() const { return parent == nullptr; }
   int first_position() const { return index * kPageTokens; }
   std::span<const Token> own_tokens() const { return std::span(tokens).first(count); }
 };
+
+inline bool Block::is_held() const { return (part ? part->holds : page->holds) > 0; }
+inline bool Block::is_pinned() const { return (part ? part->pins : page->pins) > 0; }
+
+// Says whether the disk and the remote store should get the block without being asked.
+inline bool is_worth_storing(const Block& block) {
+  return block.computed == kPageTokens && (!block.part || block.part->kept);
+}
 
 // A cursor is the end of a path of `length` tokens. `page` has the last of them, or is the root.
 struct Cursor {

@@ -8,9 +8,9 @@ namespace reasoning_core {
 namespace {
 
 EvictionClass eviction_class_of(const Block* block) {
-  if (block->page->pins > 0) return EvictionClass::kPinned;
-  if (block->page->user_pins > 0) return EvictionClass::kUserPinned;
-  return block->page->holds > 0 ? EvictionClass::kIdle : EvictionClass::kCached;
+  if (block->is_pinned()) return EvictionClass::kPinned;
+  if (!block->is_held()) return EvictionClass::kCached;
+  return block->page->user_pins > 0 ? EvictionClass::kUserPinned : EvictionClass::kIdle;
 }
 
 }  // namespace
@@ -21,6 +21,7 @@ void BlockList::push(Block* block, bool as_oldest) {
   (link.older ? (link.older->*link_).newer : oldest_) = block;
   (link.newer ? (link.newer->*link_).older : newest_) = block;
   ++size_;
+  kv_blocks_ += block->part ? 0 : 1;
 }
 
 void BlockList::remove(Block* block) {
@@ -28,11 +29,18 @@ void BlockList::remove(Block* block) {
   (link.older ? (link.older->*link_).newer : oldest_) = link.newer;
   (link.newer ? (link.newer->*link_).older : newest_) = link.older;
   --size_;
+  kv_blocks_ -= block->part ? 0 : 1;
 }
 
 int SlotRange::live() const {
-  return blocks(EvictionClass::kIdle).size() + blocks(EvictionClass::kUserPinned).size() +
+  return blocks(EvictionClass::kIdle).kv_blocks() + blocks(EvictionClass::kUserPinned).kv_blocks() +
          blocks(EvictionClass::kPinned).size();
+}
+
+int SlotRange::cached() const {
+  int listed = 0;
+  for (const BlockList& list : blocks_) listed += list.size();
+  return listed - live();
 }
 
 Block* SlotRange::victim_from(std::ptrdiff_t eviction_class) const {
@@ -71,14 +79,23 @@ void PagePool::drop_kv(Block* block) {
   block->remote = RemoteCopy::kUnknown;
   block->computed = 0;
   block->failed_saves = 0;
-  block->page->path_ready = block->not_on_disk = false;
+  block->not_on_disk = false;
+  if (!block->part) block->page->path_ready = false;
   place(block, kNoSlot);
 }
 
-void PagePool::update_lru(Block* block, bool as_oldest) {
-  if (block->record != kNoRecord && (block->page->holds == 0 || block->slot != kNoSlot)) {
+void PagePool::release_record(Block* block) {
+  if (block->record != kNoRecord)
     released_records.push_back(std::exchange(block->record, kNoRecord));
-  }
+}
+
+void PagePool::queue_for_saving(Block* block) {
+  if (!block->unsaved.list) unsaved.push(block);
+  if (!block->unpublished.list) unpublished.push(block);
+}
+
+void PagePool::update_lru(Block* block, bool as_oldest) {
+  if (!block->is_held() || block->slot != kNoSlot) release_record(block);
   if (block->by_use.list) block->by_use.list->remove(block);
   if (block->slot == kNoSlot) return;
   range_of(block->slot).blocks_[static_cast<int>(eviction_class_of(block))].push(block, as_oldest);

@@ -19,6 +19,8 @@ class BlockList {
   Block* oldest() const { return oldest_; }
   Block* newest() const { return newest_; }
   int size() const { return size_; }
+  // Counts the blocks that are their pages' KV, and not of a part.
+  int kv_blocks() const { return kv_blocks_; }
   void push(Block* block, bool as_oldest = false);
   void remove(Block* block);
 
@@ -27,6 +29,7 @@ class BlockList {
   Block* oldest_ = nullptr;
   Block* newest_ = nullptr;
   int size_ = 0;
+  int kv_blocks_ = 0;
 };
 
 // A block's eviction class says who needs its page. Slots are taken from the classes in this order,
@@ -45,8 +48,10 @@ class SlotRange {
 
   int capacity() const { return capacity_; }
   int free() const { return capacity_ - ever_allocated_ + static_cast<int>(free_list_.size()); }
-  // Counts the blocks here whose pages are held, as opposed to merely cached.
+  // The first counts the KV blocks of held pages, and the parts that running runs need. The second
+  // counts all other blocks, among them the checkpoints of idle nodes.
   int live() const;
+  int cached() const;
   // Returns the blocks of one eviction class, with the least recently used as the oldest.
   const BlockList& blocks(EvictionClass eviction_class) const {
     return blocks_[static_cast<int>(eviction_class)];
@@ -84,10 +89,7 @@ class PagePool {
 
   int capacity() const { return device.capacity() + host.capacity(); }
   int live() const { return device.live() + host.live(); }
-  int cached() const {
-    return device.blocks(EvictionClass::kCached).size() +
-           host.blocks(EvictionClass::kCached).size();
-  }
+  int cached() const { return device.cached() + host.cached(); }
   bool on_host(Slot slot) const { return slot >= device.capacity(); }
 
   // Puts the block in a slot that was allocated for it. The caller must free the block's old slot,
@@ -101,6 +103,13 @@ class PagePool {
   // with `as_oldest`. Call it whenever the page's holds, user_pins or pins reach or leave zero. It
   // also releases the block's disk record once that is no longer a held page's only copy.
   void update_lru(Block* block, bool as_oldest = false);
+  // This does the same for all of a page's blocks.
+  void update_lru(Page* page) {
+    page->for_each_block([this](Block* block) { update_lru(block); });
+  }
+  void release_record(Block* block);
+  // Queues a full block for the disk and the remote store.
+  void queue_for_saving(Block* block);
 
   SlotRange device, host;
   // These full blocks wait for DiskTier to write them to disk.

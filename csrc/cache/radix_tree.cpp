@@ -16,9 +16,41 @@ int common_prefix(std::span<const Token> a, std::span<const Token> b) {
   return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
 }
 
-// A page is useless if it has no hold, no KV to offer, and no child that has either.
-bool is_useless(const Page* page) {
-  return page->holds == 0 && page->kv.slot == kNoSlot && page->children.empty();
+// A page is useless if it has no hold, no block to offer, and no child that has either.
+bool is_useless(Page* page) {
+  if (page->holds > 0 || !page->children.empty()) return false;
+  bool has_slot = false;
+  page->for_each_block([&](const Block* block) { has_slot = has_slot || block->slot != kNoSlot; });
+  return !has_slot;
+}
+
+void require_invariant(bool holds, const char* invariant) {
+  if (!holds) fail(ErrorCode::kInternal, "the cache broke an invariant: ", invariant);
+}
+
+void check_block(const Block* block) {
+  const bool resident = block->slot != kNoSlot;
+  require_invariant(block->computed <= (resident ? block->page->count : 0),
+                    "KV needs a token and a slot");
+  require_invariant((block->by_use.list != nullptr) == resident, "a block with a slot is listed");
+  require_invariant(resident || !block->transfer, "a block that is moving has a slot");
+  require_invariant(block->record == kNoRecord || (!resident && block->is_held()),
+                    "only held blocks hold records");
+  require_invariant(block->is_held() || !block->is_pinned(), "a pin needs a hold");
+}
+
+void check_children(const Page* page) {
+  const std::vector<Page*> children(page->children.begin(), page->children.end());
+  require_invariant(page->holds >= std::ranges::count_if(children, &Page::holds),
+                    "a child holds its parent");
+  require_invariant(children.empty() || page->is_root() || page->count == kPageTokens,
+                    "parents are full");
+  for (std::size_t i = 1; i < children.size(); ++i) {
+    const int common = common_prefix(children[i - 1]->own_tokens(), children[i]->own_tokens());
+    require_invariant(common < std::min(children[i - 1]->count, children[i]->count) &&
+                          children[i - 1]->tokens[common] < children[i]->tokens[common],
+                      "children are sorted, and none is a prefix of another");
+  }
 }
 
 }  // namespace
@@ -54,19 +86,25 @@ Cursor RadixTree::fork(Cursor cursor) {
 }
 
 void RadixTree::hold(Page* page) {
-  for (; page && page->holds++ == 0; page = page->parent) pool_.update_lru(&page->kv);
+  for (Page* above = page; above && above->holds++ == 0; above = above->parent)
+    pool_.update_lru(&above->kv);
+  checkpoints_.count_cursor(page, 1);
 }
 
 // Children enter the LRU lists before their parents, so eviction takes a path from its end.
 void RadixTree::release(Cursor cursor, Release how) {
-  if (how == Release::kKeep) ++cursor.page->keepers;
+  if (how == Release::kKeep) {
+    ++cursor.page->keepers;
+    checkpoints_.keep(cursor.page);
+  }
+  checkpoints_.count_cursor(cursor.page, -1);
   if (how == Release::kUndoKeep && cursor.page->keepers > 0) --cursor.page->keepers;
   for (Page* page = cursor.page; page && --page->holds == 0;) {
     Page* parent = page->parent;
     if (page->children.empty() && (page->keepers == 0 || page->kv.slot == kNoSlot)) {
       erase(page);
     } else {
-      pool_.update_lru(&page->kv);
+      pool_.update_lru(page);
     }
     page = parent;
   }
@@ -138,20 +176,43 @@ int RadixTree::pages_to_pin(Cursor cursor) {
   return cursor.page->index - page->index;
 }
 
+void RadixTree::move_anchor(Page*& anchor, Page* page, bool pinned) {
+  if (page && (page->is_root() || !part_sizes().any())) page = nullptr;
+  Page* const before = std::exchange(anchor, page);
+  if (page == before) return;
+  if (page) {
+    hold(page);
+    checkpoints_.count_anchor(page, 1);
+    if (pinned) pin_anchor(page);
+  }
+  if (!before) return;
+  if (pinned) unpin_anchor(before);
+  checkpoints_.count_anchor(before, -1);
+  release({before, 0}, Release::kDiscard);
+}
+
+void RadixTree::pin_anchor(Page* anchor) {
+  if (anchor) checkpoints_.count_pin(anchor, 1);
+}
+
+void RadixTree::unpin_anchor(Page* anchor) {
+  if (anchor) checkpoints_.count_pin(anchor, -1);
+}
+
 void RadixTree::change_user_pins(Cursor cursor, int change) {
   for (Page* page = cursor.page; page; page = page->parent) {
     page->user_pins += change;
     if (page->user_pins != (change > 0 ? 1 : 0)) return;
-    if (page->pins == 0) pool_.update_lru(&page->kv);
+    page->for_each_block([this](Block* block) {
+      if (!block->is_pinned()) pool_.update_lru(block);
+    });
   }
 }
 
 void RadixTree::mark_computed(Block* block, int positions) {
   block->computed = positions;
   block->ever_computed = std::max(block->ever_computed, positions);
-  if (positions < kPageTokens) return;
-  pool_.unsaved.push(block);
-  pool_.unpublished.push(block);
+  if (positions == kPageTokens) pool_.queue_for_saving(block);
 }
 
 void RadixTree::evict(Block* block) {
@@ -164,8 +225,14 @@ void RadixTree::evict(Block* block) {
   }
 }
 
-void RadixTree::erase(Page* page) {
+void RadixTree::drop_blocks(Page* page) {
   pool_.drop_kv(&page->kv);
+  checkpoints_.drop(page->recent);
+  checkpoints_.drop(page->state);
+}
+
+void RadixTree::erase(Page* page) {
+  drop_blocks(page);
   if (page->is_root()) {
     const std::string name = std::move(namespaces_.extract(page).mapped());
     roots_.erase(name);
@@ -224,7 +291,7 @@ void RadixTree::clear_cached() {
 
 void RadixTree::drop_all_kv() {
   clear_cached();
-  for (Page* page : all_pages()) pool_.drop_kv(&page->kv);
+  for (Page* page : all_pages()) drop_blocks(page);
 }
 
 std::vector<Token> RadixTree::path_tokens(Cursor cursor, int first) {
@@ -264,40 +331,29 @@ std::vector<Page*> RadixTree::all_pages() const {
 }
 
 void RadixTree::check_integrity(int slots_in_transit) const {
-  const auto require = [](bool holds, const char* invariant) {
-    if (!holds) fail(ErrorCode::kInternal, "the cache broke an invariant: ", invariant);
-  };
   std::set<Slot> slots;
   int pinned = 0;
   int cached = 0;
-  for (const Page* page : all_pages()) {
-    const std::vector<Page*> children(page->children.begin(), page->children.end());
-    const bool resident = page->kv.slot != kNoSlot;
-    require(!is_useless(page), "a useless page is erased");
-    require(!resident || slots.insert(page->kv.slot).second, "a slot has one page");
-    require(page->kv.computed <= (resident ? page->count : 0), "KV needs a token and a slot");
-    require((page->kv.by_use.list != nullptr) == resident, "a page with a slot is listed");
-    require(resident || !page->kv.transfer, "a page that is moving has a slot");
-    require(page->kv.record == kNoRecord || (!resident && page->holds > 0),
-            "only live pages hold records");
-    require(page->pins <= page->holds, "a pin needs a hold");
-    require(page->holds >= std::ranges::count_if(children, &Page::holds),
-            "a child holds its parent");
-    require(children.empty() || page->is_root() || page->count == kPageTokens, "parents are full");
-    for (std::size_t i = 1; i < children.size(); ++i) {
-      const int common = common_prefix(children[i - 1]->own_tokens(), children[i]->own_tokens());
-      require(common < std::min(children[i - 1]->count, children[i]->count) &&
-                  children[i - 1]->tokens[common] < children[i]->tokens[common],
-              "children are sorted, and none is a prefix of another");
-    }
+  for (Page* page : all_pages()) {
+    require_invariant(!is_useless(page), "a useless page is erased");
+    check_children(page);
+    page->for_each_block([&](const Block* block) {
+      check_block(block);
+      if (block->slot == kNoSlot) return;
+      require_invariant(slots.insert(block->slot).second, "a slot has one block");
+      cached += (block->part ? block->is_pinned() : block->is_held()) ? 0 : 1;
+    });
     pinned += page->pins > 0 ? 1 : 0;
-    cached += resident && page->holds == 0 ? 1 : 0;
+    for (const Part* part : {&page->recent, &page->state})
+      pinned += part->pins > 0 ? checkpoints_.slots_of(page, *part) : 0;
   }
-  require(pinned == pinned_ && cached == pool_.cached(), "the counts are right");
+  const int spare = checkpoints_.pinned() > 0 ? part_sizes().spare_slots() : 0;
+  require_invariant(pinned + spare == this->pinned() && cached == pool_.cached(),
+                    "the counts are right");
   for (const auto& [name, tenant] : tenants_) pinned -= tenant.pinned;
-  require(pinned == 0, "the tenants' pins add up");
+  require_invariant(pinned == 0, "the tenants' pins add up");
   const int unlisted = pool_.capacity() - count_of(slots) - pool_.device.free() - pool_.host.free();
-  require(unlisted >= 0 && unlisted <= slots_in_transit, "no slot is lost");
+  require_invariant(unlisted >= 0 && unlisted <= slots_in_transit, "no slot is lost");
 }
 
 }  // namespace reasoning_core

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cache/checkpoints.h"
 #include "cache/page.h"
 #include "cache/page_pool.h"
 
@@ -35,7 +36,10 @@ enum class Release {
 // even freeing the pages that the step writes to. The tree has no lock of its own.
 class RadixTree {
  public:
-  explicit RadixTree(int device_pages, int host_pages = 0) : pool_(device_pages, host_pages) {}
+  explicit RadixTree(int device_pages, int host_pages = 0, PartSizes parts = {})
+      : pool_(device_pages, host_pages),
+        checkpoints_(pool_, parts),
+        most_pages_(parts.most_pages_in(pool_.capacity())) {}
   RadixTree(const RadixTree&) = delete;
   RadixTree& operator=(const RadixTree&) = delete;
   ~RadixTree();
@@ -52,10 +56,23 @@ class RadixTree {
   // Protects the KV of a held cursor's whole path from eviction, until unpin().
   void pin(Cursor cursor);
   void unpin(Cursor cursor);
-  // Counts the pinned pages, whether or not they have a slot yet.
-  int pinned() const { return pinned_; }
+  // Counts the pinned blocks, whether or not they have a slot yet.
+  int pinned() const { return pinned_ + checkpoints_.pinned(); }
   // Returns how much pinned() would grow if the cursor were pinned.
   static int pages_to_pin(Cursor cursor);
+  // Returns the pages of the longest path that fits the pool.
+  int most_pages() const { return most_pages_; }
+
+  // A run's anchor is the page at which its rows go on, which may be far behind its cursor. The
+  // anchor holds that page with its checkpoint and its recent part. This moves the anchor, and its
+  // pin on those parts if it is `pinned`. A null page stands for no anchor, and a model without
+  // parts never has one.
+  void move_anchor(Page*& anchor, Page* page, bool pinned);
+  void pin_anchor(Page* anchor);
+  void unpin_anchor(Page* anchor);
+  const Checkpoints& checkpoints() const { return checkpoints_; }
+  Checkpoints& checkpoints() { return checkpoints_; }
+  const PartSizes& part_sizes() const { return checkpoints_.sizes(); }
 
   // Adds a user pin to the path if `change` is 1, or removes one if it is -1. The cursor must be
   // held for as long as it has the user pin.
@@ -80,7 +97,7 @@ class RadixTree {
   static Donor find_donor(const Page* page, int positions,
                           const std::function<int(const Page*)>& available);
 
-  // Evicts the block of every page that is not held.
+  // Evicts every block that is not held.
   void clear_cached();
   // Takes every slot away, and keeps the tokens of the held pages. It is called after a failed
   // step, when no slot's contents can be trusted.
@@ -110,8 +127,11 @@ class RadixTree {
   void erase(Page* page);
   // Returns every page, with parents before their children.
   std::vector<Page*> all_pages() const;
+  void drop_blocks(Page* page);
 
   PagePool pool_;
+  Checkpoints checkpoints_;
+  int most_pages_;
   std::map<std::string, Page*> roots_;
   std::map<const Page*, std::string> namespaces_;
   std::map<std::string, Tenant> tenants_;

@@ -66,4 +66,11 @@ struct Transfer {
   std::optional<std::string> failure{};
 };
 
+// A full block never changes, so a step may read it while it is being copied to a lower tier.
+inline bool is_readable_in_transfer(const Block& block) {
+  const Route route = block.transfer->route;
+  return block.computed == kPageTokens &&
+         (route == Route::kToHost || route == Route::kToDisk || route == Route::kToRemote);
+}
+
 }  // namespace reasoning_core

@@ -40,7 +40,7 @@ DraftModel::DraftModel(std::unique_ptr<Backend> backend, std::vector<Token> targ
       features_(features),
       catch_up_rows_(is_head() ? 2 * backend_->info().prefill_chunk
                                : 4 * backend_->info().free_rows),
-      cache_(backend_->info().pool_pages),
+      cache_(backend_->info().pool_pages, 0, backend_->info().parts),
       builder_(cache_, true) {}
 
 // A head's row takes a token and the features of the position before it, so the head has no
@@ -100,7 +100,14 @@ void DraftModel::restart(DraftRun& run, int first) {
 // target's rows that produced their features.
 int DraftModel::rows_behind(const DraftRun& run) const {
   const Cursor path = run.draft_cursor.in_cache;
-  return is_head() || run.model_caught_up ? 1 : std::max(1, path.length - first_uncomputed(path));
+  if (is_head() || run.model_caught_up) return 1;
+  int first = first_uncomputed(path);
+  if (path.length > 0 && cache_.part_sizes().any()) {
+    const Page* start = cache_.checkpoints().nearest(path.page);
+    first = std::min(
+        first, start->first_position() + cache_.checkpoints().positions_in(start, start->recent));
+  }
+  return std::max(1, path.length - first);
 }
 
 std::vector<DraftRun*> DraftModel::begin(std::span<DraftRun* const> runs) {
@@ -108,13 +115,15 @@ std::vector<DraftRun*> DraftModel::begin(std::span<DraftRun* const> runs) {
   for (DraftRun* run : runs) {
     if (is_head()) start_where_features_are(*run);
     const Cursor path = run->draft_cursor.in_cache;
-    if (path.length == 0 || path.length > window_ ||
-        cache_.pinned() + RadixTree::pages_to_pin(path) > cache_.pool().capacity())
-      continue;
+    if (path.length == 0 || path.length > window_) continue;
+    Page* const start = run->draft_cursor.anchor ? run->draft_cursor.anchor : path.page;
+    const int to_pin = RadixTree::pages_to_pin(path) + cache_.checkpoints().slots_to_pin(start);
+    if (cache_.pinned() + to_pin > cache_.pool().capacity()) continue;
     RunInRound& entry = in_round_.emplace_back(RunInRound{run, {}});
     entry.scheduled.cursor = cache_.fork(path);
     entry.scheduled.next_output = path.length - 1;
     cache_.pin(path);
+    cache_.move_anchor(entry.scheduled.anchor, start, true);
     by_run_[run] = &entry;
     admitted.push_back(run);
   }
@@ -122,7 +131,10 @@ std::vector<DraftRun*> DraftModel::begin(std::span<DraftRun* const> runs) {
 }
 
 void DraftModel::end() {
-  for (const RunInRound& entry : in_round_) {
+  for (RunInRound& entry : in_round_) {
+    if (!entry.run->ended)
+      cache_.move_anchor(entry.run->draft_cursor.anchor, entry.scheduled.anchor, false);
+    cache_.move_anchor(entry.scheduled.anchor, nullptr, true);
     cache_.unpin(entry.scheduled.cursor);
     cache_.release(entry.scheduled.cursor, Release::kDiscard);
   }
@@ -170,7 +182,9 @@ int DraftModel::add_draft(RunInRound& entry, int node) {
 }
 
 int DraftModel::run_pass(std::span<NodeQuery> queries, const ExecuteStep& execute) {
-  make_room(2 * count_of(queries) + pages_for(catch_up_rows_));
+  const PartSizes& parts = cache_.part_sizes();
+  make_room((2 * count_of(queries) + pages_for(catch_up_rows_)) * (1 + parts.recent_slots) +
+            count_of(queries) * parts.state_slots);
   builder_.begin();
   Step& step = builder_.step();
   step.inputs_are_features = queries.front().node == 0;
@@ -188,7 +202,8 @@ int DraftModel::run_pass(std::span<NodeQuery> queries, const ExecuteStep& execut
     sample.top_logprobs = std::min(kTopTokens, count_of(target_ids_));
     if (is_head()) step.taps.push_back({row, 1});
   }
-  if (step.rows.empty() && step.copies.empty()) return 0;
+  builder_.finish();
+  if (step.is_empty()) return 0;
   StepResult& result = execute(*backend_, step);
   for (int sample = 0; sample < count_of(computed); ++sample)
     read_result(*computed[sample], result, sample);

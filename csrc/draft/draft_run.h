@@ -19,6 +19,8 @@ struct DraftCursor {
   // from the position `first` up to `length`.
   Cursor in_cache;
   int first = 0;
+  // If that model has parts, a run's own cursor has an anchor, where the model's last rows were.
+  Page* anchor = nullptr;
 };
 
 // The drafters' view of a run that samples. The engine creates it at the run's first token, and

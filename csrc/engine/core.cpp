@@ -52,7 +52,7 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       backend_info_(backend_->info()),
       process_(::getpid()),
       warn_(or_stderr(options.on_warning)),
-      cache_(backend_info_.pool_pages, backend_info_.host_pages),
+      cache_(backend_info_.pool_pages, backend_info_.host_pages, backend_info_.parts),
       storage_(std::move(storage)),
       tiers_(cache_, *storage_),
       forecast_(cache_, tiers_.capacity()),
@@ -198,9 +198,8 @@ void EngineCore::run_step(std::unique_lock<std::mutex>& lock) {
   masks_.wait(lock, std::max(kLeastSecondsForMasks, kShareOfStepForMasks * last_step_seconds_));
   make_drafts(lock);
   const double start = speculator_.now();
-  scheduler_.schedule();
-  outputs_.request();
-  if (const Step& step = scheduler_.step(); !step.rows.empty() || !step.copies.empty()) {
+  scheduler_.schedule([this] { outputs_.request(); });
+  if (const Step& step = scheduler_.step(); !step.is_empty()) {
     // Another round must follow, to start saving the pages that this step fills.
     woken_ = true;
     const int prefill_rows = scheduler_.is_prefilling() ? count_of(step.rows) : 0;

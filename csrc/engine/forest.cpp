@@ -49,8 +49,7 @@ void Forest::check_queue_room(std::size_t runs) const {
 }
 
 int Forest::longest_path() const {
-  return std::min<std::int64_t>(context_length_,
-                                std::int64_t{cache_->pool().capacity()} * kPageTokens);
+  return std::min<std::int64_t>(context_length_, std::int64_t{cache_->most_pages()} * kPageTokens);
 }
 
 NodeState& Forest::open(TreeState& tree, const std::string& cache_namespace) {
@@ -128,10 +127,11 @@ void Forest::detach(NodeState& node, Release how) {
 
 draft::DraftCursor Forest::fork(const draft::DraftCursor& draft_cursor) {
   if (draft_cursor.in_cache.page) draft_cache_->fork(draft_cursor.in_cache);
-  return draft_cursor;
+  return {draft_cursor.length, draft_cursor.in_cache, draft_cursor.first};
 }
 
 void Forest::release(draft::DraftCursor& draft_cursor, Release how) {
+  if (draft_cursor.anchor) draft_cache_->move_anchor(draft_cursor.anchor, nullptr, false);
   if (draft_cursor.in_cache.page) draft_cache_->release(draft_cursor.in_cache, how);
   draft_cursor = {};
 }

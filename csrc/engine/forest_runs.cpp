@@ -21,6 +21,7 @@ void Forest::adopt(NodeState& parent, const std::shared_ptr<RunState>& run, Trac
   const Tip tip = extend(parent, run->trace->tokens);
   run->cursor = tip.cursor;
   run->pending = tip.pending;
+  run->prompt_length = parent.is_origin() ? run->trace->path_length : parent.prompt_length;
 }
 
 void Forest::enqueue(RunState& run, int priority) {
@@ -96,7 +97,7 @@ std::optional<FinishReason> Forest::limit_reached(const SamplingRun& run) const 
       trace.path_length >= context_length_) {
     return FinishReason::kLength;
   }
-  if (pages_for(trace.path_length) > cache_->pool().capacity()) return FinishReason::kCapacity;
+  if (pages_for(trace.path_length) > cache_->most_pages()) return FinishReason::kCapacity;
   return std::nullopt;
 }
 

@@ -37,31 +37,15 @@ const Family& find_family(const std::string& architecture, const std::string& mo
        model_type, "\") is not supported. Supported: ", supported, ".");
 }
 
-// On a path that fits a window, full attention computes just what the window would.
-void cut_context_to_windows(ModelSpec& spec) {
-  for (const AttentionSpec* attention : spec.attentions()) {
-    if (attention->window)
-      spec.cut_context(*attention->window, "its attention window cannot slide in this engine");
-  }
-}
-
-// Each of these keys shows that a model needs something that no family here has.
-void refuse_by_name(const Fields& config) {
-  constexpr std::pair<const char*, const char*> kSigns[] = {
-      {"index_topk", "sparse attention"},
-      {"linear_attn_config", "recurrent layers"},
-      {"linear_num_key_heads", "recurrent layers"},
-      {"mamba_num_heads", "recurrent layers"}};
-  for (const auto& [key, feature] : kSigns) {
-    if (!config.find(key)) continue;
-    fail(ErrorCode::kModel, config.source(), ": the model_type \"",
-         config.text("model_type").value_or(""), "\" is not supported, since it has ", feature,
-         " (\"", key, "\")");
-  }
+void refuse_sparse_attention(const Fields& config) {
+  if (!config.find("index_topk")) return;
+  fail(ErrorCode::kModel, config.source(), ": the model_type \"",
+       config.text("model_type").value_or(""),
+       R"(" is not supported, since it has sparse attention ("index_topk"))");
 }
 
 ModelSpec read_text_model(const Fields& config) {
-  refuse_by_name(config);
+  refuse_sparse_attention(config);
   const Json& listed = config.array("architectures");
   const std::string architecture =
       !listed.empty() && listed[0].is_string() ? listed[0].get<std::string>() : "";
@@ -70,7 +54,6 @@ ModelSpec read_text_model(const Fields& config) {
   ModelSpec spec = family.read_spec(config);
   spec.architecture = family.architecture;
   spec.quantisation = read_quantisation(config);
-  cut_context_to_windows(spec);
   return spec;
 }
 
@@ -82,7 +65,8 @@ ModelSpec read_model_spec(const std::filesystem::path& config_path) {
 }
 
 ModelSpec read_model_spec(const Fields& config) {
-  if (!config.find("text_config") || !config.find("vision_config")) return read_text_model(config);
+  if (!config.find("text_config") || !config.has_key("vision_config"))
+    return read_text_model(config);
   // A model that also sees images may give these two settings at either level.
   ModelSpec spec = read_text_model(config.object("text_config"));
   if (!spec.quantisation) spec.quantisation = read_quantisation(config);
@@ -90,8 +74,12 @@ ModelSpec read_model_spec(const Fields& config) {
   return spec;
 }
 
+const Family& family_of(const ModelSpec& spec) {
+  return find_family(spec.architecture, "", "the model");
+}
+
 Weights find_weights(const ModelSpec& spec, const TensorSource& source) {
-  const Family& family = find_family(spec.architecture, "", "the model");
+  const Family& family = family_of(spec);
   return family.find_weights(spec, source, family.tensors);
 }
 

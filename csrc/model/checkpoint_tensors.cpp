@@ -26,6 +26,9 @@ class OneSlice final : public StoredTensors {
     }
     tensor.label += concat("[", index_, "]");
     tensor.shape.erase(tensor.shape.begin());
+    // gpt-oss gives each group of MXFP4's codes a dimension of its own.
+    if (whole_->contains(stem_ + "_blocks") && tensor.shape.size() == 3)
+      tensor.shape = {tensor.shape[0], tensor.shape[1] * tensor.shape[2]};
     tensor.bytes /= count_;
     tensor.read = [read = tensor.read, start = index_ * tensor.bytes](
                       std::uint64_t offset, std::size_t bytes, void* out) {
@@ -38,6 +41,8 @@ class OneSlice final : public StoredTensors {
   // transformers leaves ".weight" out of the name of a fused tensor, and of its scales.
   std::string stored(const std::string& name) const {
     const std::string usual = stem_ + ".weight";
+    if (whole_->contains(stem_ + "_blocks") && (name == usual || name == usual + "_scale"))
+      return stem_ + (name == usual ? "_blocks" : "_scales");
     return whole_->contains(stem_) && name.starts_with(usual) ? stem_ + name.substr(usual.size())
                                                               : name;
   }
@@ -68,6 +73,12 @@ class CheckpointTensors final : public TensorSource {
     return find(OneSlice(*stored_, stem, index, count), stem + ".weight", {rows, columns});
   }
 
+  Tensor get_flat(const std::string& name, int count) const override {
+    StoredTensor tensor = stored_->get(name);
+    if (tensor.bytes == count * element_bytes(tensor.type)) tensor.shape = {count};
+    return of_floats(tensor, {count});
+  }
+
   std::vector<std::int64_t> integers(const std::string& name, int count) const override {
     return stored_->get(name).of_type({"I64"}).of_shape({count}).elements<std::int64_t>();
   }
@@ -91,12 +102,15 @@ class CheckpointTensors final : public TensorSource {
           "model has its settings in a file of their own, put them into config.json as "
           "\"quantization_config\", with a \"quant_method\".");
     }
-    const StoredTensor tensor = tensors.get(name);
+    return of_floats(tensors.get(name), shape);
+  }
+
+  static Tensor of_floats(const StoredTensor& tensor, const std::vector<int>& shape) {
     tensor.of_type({"BF16", "F16", "F32"}).of_shape({shape.begin(), shape.end()});
     const DType dtype = tensor.type == "BF16"  ? DType::kBf16
                         : tensor.type == "F16" ? DType::kF16
                                                : DType::kF32;
-    return {dtype, rows, shape.back(), tensor.read};
+    return {dtype, shape.size() == 2 ? shape.front() : 1, shape.back(), tensor.read};
   }
 
   std::unique_ptr<StoredTensors> stored_;

@@ -15,6 +15,10 @@ struct ModelCosts {
   // Returns how many of the layers' weights a step reads, if its rows choose their experts
   // independently and evenly. An expert is read once, however many rows chose it.
   double weights_read_by(double rows) const;
+  // Returns the operations that the mixers need, beyond their matrices, for a row at this depth.
+  double mixing_flops(double depth) const;
+  // Returns the bytes of 16-bit KV and of states that such a row reads.
+  double bytes_read_at(double depth) const;
 
   // These count the weights of the layers' matrices that every row uses, of all the routed experts,
   // of those that one row chooses, and of the output matrix.
@@ -22,10 +26,18 @@ struct ModelCosts {
   double routed_weights = 0;
   double chosen_weights = 0;
   double head_weights = 0;
-  // One position takes this many numbers in the pages, over all the layers.
+  // One position takes this many numbers in the layers with full attention, and a row needs this
+  // many operations for each position that it attends to there.
   double kv_values = 0;
-  // A row needs this many operations for each position that it attends to.
   double attention_flops = 0;
+  // These two say the same of the layers with a window, the longest of which has `window`
+  // positions.
+  double window_values = 0;
+  double window_flops = 0;
+  int window = 0;
+  // The recurrent layers' states have this many floats, and a row needs this many operations there.
+  double state_values = 0;
+  double recurrent_flops = 0;
 };
 
 }  // namespace reasoning_core

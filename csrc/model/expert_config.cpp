@@ -71,6 +71,17 @@ void place_experts(const Fields& config, const ExpertsSpec& experts, int usual_d
     spec.layers[layer].feed_forward = experts;
 }
 
+void place_qwen_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& spec) {
+  const int step = config.integer("decoder_sparse_step", 1, kMaxWidth).value_or(1);
+  std::vector<int> dense;
+  for (const Json& layer : config.array("mlp_only_layers"))
+    dense.push_back(config.as_integer(layer, "mlp_only_layers", 0, kMaxWidth));
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    if ((layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0)
+      spec.layers[layer].feed_forward = experts;
+  }
+}
+
 void read_mtp_layer(const Fields& config, const ExpertsSpec& experts, ModelSpec& spec) {
   const int by_new_name = config.integer("num_mtp_layers", 0, kMaxWidth).value_or(1);
   if (config.integer("num_nextn_predict_layers", 0, kMaxWidth).value_or(by_new_name) > 0)

@@ -20,6 +20,9 @@ ExpertsSpec read_deepseek_experts(const Fields& config, const ExpertsSpec& usual
 void place_experts(const Fields& config, const ExpertsSpec& experts, int usual_dense_layers,
                    ModelSpec& spec);
 
+// This goes by Qwen's "decoder_sparse_step" and "mlp_only_layers" instead.
+void place_qwen_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& spec);
+
 // Sets ModelSpec::mtp_layer, unless the config says that there is none.
 void read_mtp_layer(const Fields& config, const ExpertsSpec& experts, ModelSpec& spec);
 

@@ -33,7 +33,11 @@ MlpWeights find_routed(TensorLoader& loader, const std::string& prefix, const Ex
   };
   const int count = spec.routing.experts;
   MlpWeights weights;
-  if (is_fused(gate_up)) {
+  if (spec.activation.kind != Activation::Kind::kGated) {
+    const std::string up = concat(prefix, names.experts, names.up);
+    weights.up = is_fused(up) ? Linear{loader.slice(up, expert, count, spec.size, hidden_size)}
+                              : loader.linear(own(names.up), spec.size, hidden_size);
+  } else if (is_fused(gate_up)) {
     const Tensor both = loader.slice(gate_up, expert, count, 2 * spec.size, hidden_size);
     weights.gate = {both.some_rows(0, spec.size)};
     weights.up = {both.some_rows(spec.size, spec.size)};
@@ -46,7 +50,26 @@ MlpWeights find_routed(TensorLoader& loader, const std::string& prefix, const Ex
   return weights;
 }
 
+ExpertNorms find_norms(TensorLoader& loader, const std::string& prefix, int experts,
+                       int hidden_size) {
+  const auto norm = [&](const char* name) { return loader.vector(prefix + name, hidden_size); };
+  return {.router_input = norm("router.scale"),
+          .routed_input = norm("pre_feedforward_layernorm_2.weight"),
+          .routed_output = norm("post_feedforward_layernorm_2.weight"),
+          .shared_output = norm("post_feedforward_layernorm_1.weight"),
+          .expert_scales = loader.vector(prefix + "router.per_expert_scale", experts)};
+}
+
 }  // namespace
+
+MlpWeights find_network(TensorLoader& loader, const std::string& stem, const MlpSpec& spec,
+                        int hidden_size) {
+  const bool gated = spec.activation.kind == Activation::Kind::kGated;
+  return {.gate = gated ? loader.linear(stem + "gate_proj", spec.size, hidden_size, spec.bias)
+                        : Linear{},
+          .up = loader.linear(stem + "up_proj", spec.size, hidden_size, spec.bias),
+          .down = loader.linear(stem + "down_proj", hidden_size, spec.size, spec.bias)};
+}
 
 ExpertsWeights find_experts(TensorLoader& loader, const std::string& prefix,
                             const ExpertsSpec& spec, int hidden_size, const ExpertNames& names) {
@@ -62,12 +85,13 @@ ExpertsWeights find_experts(TensorLoader& loader, const std::string& prefix,
   }
   for (int expert = 0; expert < count; ++expert)
     weights.routed.push_back(find_routed(loader, prefix, spec, hidden_size, names, expert));
-  if (const int size = spec.shared_size; size > 0) {
-    const std::string stem = prefix + "mlp.shared_experts.";
-    weights.shared = {.gate = loader.linear(stem + "gate_proj", size, hidden_size),
-                      .up = loader.linear(stem + "up_proj", size, hidden_size),
-                      .down = loader.linear(stem + "down_proj", hidden_size, size)};
+  if (spec.shared_size > 0)
+    weights.shared = find_network(loader, prefix + names.shared, spec.shared(), hidden_size);
+  if (spec.gates_shared) {
+    weights.shared_gate = loader.linear(prefix + "mlp.shared_expert_gate", 1, hidden_size);
+    weights.shared_gate->may_quantise = false;
   }
+  if (spec.has_own_norms) weights.norms = find_norms(loader, prefix, count, hidden_size);
   return weights;
 }
 

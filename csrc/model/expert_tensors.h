@@ -22,7 +22,12 @@ struct ExpertNames {
   // These hold all the experts: [expert][gate and up outputs][input], and [expert][output][input].
   const char* fused_gate_up = "mlp.experts.gate_up_proj";
   const char* fused_down = "mlp.experts.down_proj";
+  const char* shared = "mlp.shared_experts.";
 };
+
+// Finds a dense network whose matrices' names start with `stem`.
+MlpWeights find_network(TensorLoader& loader, const std::string& stem, const MlpSpec& spec,
+                        int hidden_size);
 
 // `prefix` is that of the layer's tensors, such as "model.layers.0.".
 ExpertsWeights find_experts(TensorLoader& loader, const std::string& prefix,

@@ -26,4 +26,6 @@ struct Family {
   decltype(&find_llama_like_weights) find_weights = find_llama_like_weights;
 };
 
+const Family& family_of(const ModelSpec& spec);
+
 }  // namespace reasoning_core

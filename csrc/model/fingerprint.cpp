@@ -24,12 +24,15 @@ void add_part(Sha256& hash, const Rope& rope) {
 
 void add_part(Sha256& hash, const AttentionSpec& attention) {
   const auto& [heads, kv_heads, head_dim, qkv_bias, output_bias, qk_norm, qk_norm_spans_heads, rope,
-               query_multiplier, window, latent_dim] = attention;
+               query_multiplier, window, latent_dim, gated, sinks, value_norm, keys_give_values,
+               kv_source] = attention;
   hash.add(heads).add(kv_heads).add(head_dim).add(qkv_bias).add(output_bias).add(qk_norm);
   hash.add(query_multiplier).add(window.value_or(0));
   add_part(hash, rope.value_or(Rope{}));
   // Stored pages of models without these two must keep their names.
   if (qk_norm_spans_heads || latent_dim > 0) hash.add(qk_norm_spans_heads).add(latent_dim);
+  if (gated || sinks || value_norm || keys_give_values || kv_source)
+    hash.add(gated).add(sinks).add(value_norm).add(keys_give_values).add(kv_source.value_or(-1));
 }
 
 void add_part(Sha256& hash, const LatentAttentionSpec& attention) {
@@ -40,25 +43,44 @@ void add_part(Sha256& hash, const LatentAttentionSpec& attention) {
   hash.add(norm_epsilon);
 }
 
+void add_part(Sha256& hash, const RecurrentSpec& recurrent) {
+  const auto& [kind, key_heads, value_heads, key_dim, value_dim, taps, convolution_bias,
+               projection_bias, least_step, largest_step] = recurrent;
+  hash.add(static_cast<int>(kind)).add(key_heads).add(value_heads).add(key_dim).add(value_dim);
+  hash.add(taps).add(convolution_bias).add(projection_bias).add(least_step).add(largest_step);
+}
+
+void add_part(Sha256& hash, const Activation& activation) {
+  const auto& [kind, slope, cubic, limit, up_offset] = activation;
+  if (activation != Activation{})
+    hash.add(static_cast<int>(kind)).add(slope).add(cubic).add(limit).add(up_offset);
+}
+
 void add_part(Sha256& hash, const ExpertsSpec& mixture) {
-  const auto& [routing, size, shared_size] = mixture;
+  const auto& [routing, size, shared_size, bias, activation, gates_shared, has_own_norms] = mixture;
   const auto& [experts, chosen, scoring, groups, kept_groups, scale, selection_bias, normalise] =
       routing;
   hash.add(size).add(shared_size).add(experts).add(chosen).add(static_cast<int>(scoring));
   hash.add(groups).add(kept_groups).add(scale).add(selection_bias).add(normalise);
+  add_part(hash, activation);
+  if (bias || gates_shared || has_own_norms) hash.add(bias).add(gates_shared).add(has_own_norms);
 }
 
 void add_part(Sha256& hash, const MlpSpec& mlp) {
-  const auto& [size, bias] = mlp;
+  const auto& [size, bias, activation] = mlp;
   hash.add(size).add(bias);
+  add_part(hash, activation);
 }
 
 void add_layer(Sha256& hash, const LayerSpec& layer) {
-  const auto& [mixer, feed_forward, residual_multiplier] = layer;
+  const auto& [mixer, feed_forward, residual_multiplier, norms, own_input_size] = layer;
+  const auto& [inputs, outputs, scales_stream] = norms;
   const auto add = [&](const auto& part) { add_part(hash, part); };
   hash.add(mixer.index()).add(feed_forward.index()).add(residual_multiplier);
   std::visit(add, mixer);
   std::visit(add, feed_forward);
+  if (norms != LayerNorms{} || own_input_size > 0)
+    hash.add(inputs).add(outputs).add(scales_stream).add(own_input_size);
 }
 
 // Stored pages are named by the fingerprint, so what is hashed for a model must never change. Disk
@@ -98,9 +120,10 @@ std::vector<LayerSpec> add_summary(Sha256& hash, const ModelSpec& spec) {
 // change no result, and each quantised matrix has its own scheme hashed.
 void add_spec(Sha256& hash, const ModelSpec& spec) {
   const auto& [architecture, vocab_size, hidden_size, context_length, context_cut_by, norm_epsilon,
-               tied_embeddings, embedding_multiplier, logit_multiplier, layers, quantisation,
-               mtp_layer] = spec;
+               tied_embeddings, embedding_multiplier, logit_multiplier, logit_cap, layers,
+               quantisation, mtp_layer] = spec;
   const std::vector<LayerSpec> described = add_summary(hash, spec);
+  if (logit_cap != 0) hash.add(logit_cap);
   if (layers == described && embedding_multiplier == 1 && logit_multiplier == 1) return;
   hash.add(embedding_multiplier).add(logit_multiplier);
   for (const LayerSpec& layer : layers) add_layer(hash, layer);

@@ -11,9 +11,12 @@ namespace {
 constexpr std::size_t kMaxJsonBytes = std::size_t{128} << 20;
 constexpr int kMaxNesting = 64;
 
-// Copying and printing a JSON value are recursive, and could overflow the stack. So the depth of
-// nesting is checked in the text, before it is parsed.
-void check_nesting(std::string_view text, const std::string& source) {
+// Returns the text with a number that is beyond any float32 in place of each bare Infinity, which
+// Python writes although JSON has no such word. Copying and printing a JSON value are recursive,
+// and could overflow the stack, so this checks the depth of nesting too.
+std::string checked_text(std::string_view given, const std::string& source) {
+  constexpr std::string_view kInfinity = "Infinity";
+  std::string text(given);
   int depth = 0;
   bool quoted = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -22,12 +25,15 @@ void check_nesting(std::string_view text, const std::string& source) {
       quoted = !quoted;
     } else if (quoted) {
       if (c == '\\') ++i;
+    } else if (given.substr(i).starts_with(kInfinity)) {
+      text.replace(i, kInfinity.size(), "1e300   ");
     } else if (c == ']' || c == '}') {
       --depth;
     } else if ((c == '[' || c == '{') && ++depth > kMaxNesting) {
       fail(ErrorCode::kModel, source, " nests deeper than the limit of ", kMaxNesting, " levels");
     }
   }
+  return text;
 }
 
 }  // namespace
@@ -36,10 +42,9 @@ Json parse_json(std::string_view text, const std::string& source) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     fail(ErrorCode::kModel, source, " is UTF-16. Save it as UTF-8.");
   }
-  check_nesting(text, source);
   Json value;
   try {
-    value = Json::parse(text);
+    value = Json::parse(checked_text(text, source));
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();
     if (cause.find("ill-formed UTF-8") != std::string_view::npos)

@@ -16,7 +16,7 @@ int even_size(const Fields& config, const std::string& key, int usual) {
   return size;
 }
 
-AttentionSpec read_absorbed(const Fields& config, int plain_dim, ModelSpec& spec) {
+AttentionSpec read_absorbed(const Fields& config, int plain_dim, bool rotates, ModelSpec& spec) {
   const std::string heads = "num_attention_heads";
   const int rotary_dim = even_size(config, "qk_rope_head_dim", 64);
   AttentionSpec absorbed;
@@ -25,10 +25,12 @@ AttentionSpec read_absorbed(const Fields& config, int plain_dim, ModelSpec& spec
   absorbed.latent_dim = even_size(config, "kv_lora_rank", 512);
   absorbed.head_dim = absorbed.latent_dim + rotary_dim;
   absorbed.output_bias = config.flag("attention_bias").value_or(false);
-  absorbed.rope = read_rope(config, {}, rotary_dim, spec);
+  absorbed.rope =
+      rotates ? read_rope(config, {}, rotary_dim, spec) : Rope{std::vector<float>(rotary_dim / 2)};
   // The kernels divide by the root of the absorbed head's size, where the model means its own.
   const double widening = 1.0 * absorbed.head_dim / (plain_dim + rotary_dim);
-  absorbed.query_multiplier = static_cast<float>(read_score_gain(config) * std::sqrt(widening));
+  absorbed.query_multiplier =
+      static_cast<float>((rotates ? read_score_gain(config) : 1) * std::sqrt(widening));
   return absorbed;
 }
 
@@ -39,7 +41,7 @@ void add_latent_attention(const Fields& config, const LatentSizes& usual, ModelS
   attention.plain_dim =
       config.integer("qk_nope_head_dim", 1, kMaxHeadDim).value_or(usual.plain_dim);
   attention.value_dim = config.integer("v_head_dim", 1, kMaxHeadDim).value_or(usual.value_dim);
-  attention.absorbed = read_absorbed(config, attention.plain_dim, spec);
+  attention.absorbed = read_absorbed(config, attention.plain_dim, usual.rotates, spec);
   attention.input_bias = attention.absorbed.output_bias;
   attention.norm_epsilon = kInnerEpsilon;
   // For these two keys a null means "none", and only a missing key means the default.

@@ -9,6 +9,8 @@ namespace reasoning_core {
 // A family's sizes, which apply only where config.json is silent.
 struct LatentSizes {
   int query_rank, plain_dim, value_dim;
+  // If this is false, the rotary dimensions exist but stay as they are.
+  bool rotates = true;
 };
 
 // Gives latent attention to every layer of the model.

@@ -1,58 +1,6 @@
 #include "model/latent_tensors.h"
 
-#include <cstring>
-#include <memory>
-#include <mutex>
-#include <utility>
-
-#include "base/numeric.h"
-
 namespace reasoning_core {
-namespace {
-
-// Returns the bytes of a matrix's transpose. A quantised matrix has its scales along the wrong axis
-// for that, so it becomes float16.
-std::vector<std::byte> transpose(const Tensor& matrix) {
-  std::vector<std::byte> stored(matrix.bytes());
-  matrix.read_rows(0, matrix.rows, stored.data());
-  const std::size_t width = matrix.quantised ? 2 : dtype_bytes(matrix.dtype);
-  std::vector<std::byte> turned(width * matrix.rows * matrix.columns);
-  const std::byte* from = stored.data();
-  for (std::size_t row = 0; std::cmp_less(row, matrix.rows); ++row) {
-    for (int column = 0; column < matrix.columns; ++column, from += dtype_bytes(matrix.dtype)) {
-      std::byte* to = &turned[(row + std::size_t{1} * column * matrix.rows) * width];
-      if (!matrix.quantised) {
-        std::memcpy(to, from, width);
-        continue;
-      }
-      float value = 0;
-      std::memcpy(&value, from, sizeof value);
-      const std::uint16_t half = float_to_f16(value);
-      std::memcpy(to, &half, sizeof half);
-    }
-  }
-  return turned;
-}
-
-// Any row of a transpose needs the whole matrix. Backends read one head after another, so the heads
-// of a layer share this memory of the last one.
-struct LastTranspose {
-  std::mutex mutex;
-  int head = -1;
-  std::vector<std::byte> bytes;
-};
-
-Tensor transposed(const Tensor& matrix, int head, const std::shared_ptr<LastTranspose>& last) {
-  const auto read = [=](std::uint64_t offset, std::size_t bytes, void* out) {
-    const std::scoped_lock lock(last->mutex);
-    if (last->head != head) last->bytes = transpose(matrix);
-    last->head = head;
-    std::memcpy(out, &last->bytes[offset], bytes);
-  };
-  return {matrix.quantised ? DType::kF16 : matrix.dtype, matrix.columns, matrix.rows, read};
-}
-
-}  // namespace
 
 LatentAttentionWeights find_latent_attention(TensorLoader& loader, const std::string& prefix,
                                              const LatentAttentionSpec& spec, int hidden_size) {
@@ -76,8 +24,7 @@ LatentAttentionWeights find_latent_attention(TensorLoader& loader, const std::st
       loader.matrix(stem + "kv_b_proj.weight", absorbed.heads * head_rows, absorbed.latent_dim);
   const auto last = std::make_shared<LastTranspose>();
   for (int head = 0; head < absorbed.heads; ++head) {
-    weights.keys.push_back(
-        {transposed(both.some_rows(head * head_rows, spec.plain_dim), head, last)});
+    weights.keys.push_back({both.some_rows(head * head_rows, spec.plain_dim).transposed(last)});
     weights.values.push_back({both.some_rows(head * head_rows + spec.plain_dim, spec.value_dim)});
   }
   weights.output =

@@ -16,6 +16,18 @@ void require_silu(const Fields& config) {
        "\" is not supported, only silu");
 }
 
+}  // namespace
+
+void check_heads(const Fields& config, const AttentionSpec& attention) {
+  if (attention.heads % attention.kv_heads != 0) {
+    fail(ErrorCode::kModel, config.source(), ": num_attention_heads (", attention.heads,
+         ") must be a multiple of num_key_value_heads (", attention.kv_heads, ")");
+  }
+  const int head_dim = attention.head_dim;
+  if (head_dim < 2 || head_dim > kMaxHeadDim || head_dim % 2 != 0)
+    config.reject("head_dim", concat("even and at most ", kMaxHeadDim), head_dim);
+}
+
 AttentionSpec read_attention(const Fields& config, const LlamaLike& family, int hidden_size) {
   const int heads = required_size(config, "num_attention_heads", kMaxLayersOrHeads);
   // A null here means "as many as heads" even where the family's default is another number.
@@ -25,38 +37,32 @@ AttentionSpec read_attention(const Fields& config, const LlamaLike& family, int 
       config.integer("num_key_value_heads", 1, kMaxLayersOrHeads).value_or(usual_kv_heads);
   const int head_dim = config.integer("head_dim", 2, kMaxHeadDim)
                            .value_or(family.head_dim.value_or(hidden_size / heads));
-  if (heads % kv_heads != 0) {
-    fail(ErrorCode::kModel, config.source(), ": num_attention_heads (", heads,
-         ") must be a multiple of num_key_value_heads (", kv_heads, ")");
-  }
-  if (head_dim < 2 || head_dim > kMaxHeadDim || head_dim % 2 != 0)
-    config.reject("head_dim", concat("even and at most ", kMaxHeadDim), head_dim);
-  return {.heads = heads,
-          .kv_heads = kv_heads,
-          .head_dim = head_dim,
-          .qkv_bias = family.qkv_bias,
-          .output_bias = family.output_bias,
-          .qk_norm = family.qk_norm,
-          .window = family.window};
+  const AttentionSpec attention{.heads = heads,
+                                .kv_heads = kv_heads,
+                                .head_dim = head_dim,
+                                .qkv_bias = family.qkv_bias,
+                                .output_bias = family.output_bias,
+                                .qk_norm = family.qk_norm,
+                                .window = family.window};
+  check_heads(config, attention);
+  return attention;
 }
-
-bool uses_optional_window(const Fields& config) {
-  return config.flag("use_sliding_window").value_or(false);
-}
-
-}  // namespace
 
 ModelSpec read_without_mixers(const Fields& config, const LlamaLike& family) {
   require_silu(config);
   ModelSpec spec;
   spec.vocab_size = required_size(config, "vocab_size", kMaxVocabulary);
   spec.hidden_size = required_size(config, "hidden_size", kMaxWidth);
-  const MlpSpec mlp{.size = required_size(config, "intermediate_size", kMaxWidth),
+  const MlpSpec mlp{.size = family.mlp_size && !config.find("intermediate_size")
+                                ? *family.mlp_size
+                                : required_size(config, "intermediate_size", kMaxWidth),
                     .bias = family.mlp_bias};
-  const int layers = required_size(config, "num_hidden_layers", kMaxLayersOrHeads);
+  const int layers = family.layers ? *family.layers
+                                   : required_size(config, "num_hidden_layers", kMaxLayersOrHeads);
   spec.norm_epsilon =
-      static_cast<float>(config.number("rms_norm_eps").value_or(family.norm_epsilon));
-  if (spec.norm_epsilon < 0) config.reject("rms_norm_eps", "at least 0", spec.norm_epsilon);
+      static_cast<float>(config.number(family.norm_epsilon_key).value_or(family.norm_epsilon));
+  if (spec.norm_epsilon < 0)
+    config.reject(family.norm_epsilon_key, "at least 0", spec.norm_epsilon);
   spec.tied_embeddings = config.flag("tie_word_embeddings").value_or(family.tied_embeddings);
   spec.context_length =
       config.integer("max_position_embeddings", 1, kMaxContext).value_or(family.context_length);
@@ -77,25 +83,43 @@ std::optional<int> read_window(const Fields& config, std::optional<int> by_defau
                                           : by_default;
 }
 
-void refuse_optional_window(const Fields& config, const ModelSpec& spec,
-                            std::optional<int> default_window, bool some_layer_slides) {
-  if (!uses_optional_window(config)) return;
-  if (const Json& types = config.array("layer_types"); !types.empty()) {
-    some_layer_slides = std::ranges::any_of(types, [](const Json& type) {
-      return !type.is_string() || type.get_ref<const std::string&>() != "full_attention";
-    });
+std::vector<bool> read_layer_types(const Fields& config, const ModelSpec& spec,
+                                   const std::string& other, const LayerRule& rule) {
+  const Json& types = config.array("layer_types");
+  if (!types.empty() && std::ssize(types) != spec.layer_count())
+    config.reject("layer_types", "a list with an entry for each layer", types);
+  std::vector<bool> is_other(spec.layers.size());
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    is_other[layer] = types.empty() ? rule(layer) : types[layer] == other;
+    if (!types.empty() && !is_other[layer] && types[layer] != "full_attention")
+      config.reject("layer_types", "full_attention or " + other, types[layer]);
   }
-  if (!some_layer_slides) return;
-  const int window = read_window(config, default_window).value_or(spec.context_length);
-  if (window >= spec.context_length) return;
-  fail(ErrorCode::kModel, config.source(), ": sliding-window attention is not supported ",
-       "(use_sliding_window is true, with a sliding_window of ", window, ")");
+  return is_other;
 }
 
-void refuse_qwen_window(const Fields& config, const ModelSpec& spec) {
-  if (!uses_optional_window(config)) return;
-  const int first_sliding = config.integer("max_window_layers", 0, kMaxWidth).value_or(28);
-  refuse_optional_window(config, spec, 4096, first_sliding < spec.layer_count());
+void add_windows(const Fields& config, std::optional<int> default_window, const LayerRule& rule,
+                 ModelSpec& spec) {
+  const std::vector<bool> slides = read_layer_types(config, spec, "sliding_attention", rule);
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    if (slides[layer]) spec.layers[layer].attention()->window = read_window(config, default_window);
+  }
+}
+
+// A window that never slides is left out, since the fingerprints of released models have none.
+void add_optional_windows(const Fields& config, std::optional<int> default_window,
+                          const LayerRule& rule, ModelSpec& spec) {
+  if (!config.flag("use_sliding_window").value_or(false)) return;
+  add_windows(config, default_window, rule, spec);
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    if (spec.sliding_window(layer) == 0) spec.layers[layer].attention()->window.reset();
+  }
+}
+
+void add_qwen_windows(const Fields& config, ModelSpec& spec) {
+  const auto slides = [&](int layer) {
+    return layer >= config.integer("max_window_layers", 0, kMaxWidth).value_or(28);
+  };
+  add_optional_windows(config, 4096, slides, spec);
 }
 
 }  // namespace reasoning_core

@@ -185,8 +185,8 @@ std::optional<Quantisation> read_quantisation(const Fields& config) {
   if (method == "modelopt") return read_modelopt(own);
   if (method == "awq") return read_awq(own);
   if (method == "gptq") return read_gptq(own);
-  // Under this method only experts are quantised, and whatever else there is stays in floats.
-  if (method == "mxfp4") return std::nullopt;
+  if (method == "mxfp4")
+    return Quantisation{.schemes = {{.codes = CodeType::kFp4, .block_inputs = 32}}};
   refuse_scheme(config, concat('"', method, '"'));
 }
 

@@ -74,7 +74,8 @@ Tensor RandomTensors::get(const std::string& name, const std::vector<int>& shape
     const Scheme& scheme = schemes_[key % schemes_.size()];
     return as_tensor(random_matrix(key, scheme, shape.back()), shape.front(), shape.back());
   }
-  const float centre = matrix ? 0 : 1;
+  // With rates of decay around e, a recurrent layer would forget each token at once.
+  const float centre = matrix ? 0 : name.ends_with("A_log") ? -4 : 1;
   const float reach = matrix ? std::sqrt(3 / static_cast<float>(shape.back())) : 0.5F;
   const auto read = [=, dtype = dtype_](std::uint64_t offset, std::size_t bytes, void* out) {
     const std::size_t width = dtype_bytes(dtype);

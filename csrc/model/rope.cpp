@@ -121,9 +121,14 @@ int rotated_dims(const Fields& config, const Fields& settings, const RopeRules& 
   return dims;
 }
 
-Fields settings_in(const Fields& config) {
-  const Fields scaling = config.object("rope_scaling");
-  return scaling.json().empty() ? config.object("rope_parameters") : scaling;
+// Only the first pairs rotate, at the frequencies that they would have in a whole head.
+Rope proportional(const Fields& settings, double theta, int head_dim) {
+  Rope rope{plain_frequencies(theta, head_dim)};
+  const double turning = std::floor(positive(settings, "partial_rotary_factor", 1) * head_dim / 2);
+  const double factor = positive(settings, "factor", 1);
+  for (int pair = 0; pair < count_of(rope.frequencies); ++pair)
+    rope.frequencies[pair] = pair < turning ? slowed(rope.frequencies[pair], factor, 1) : 0;
+  return rope;
 }
 
 std::string kind_in(const Fields& settings) {
@@ -132,24 +137,34 @@ std::string kind_in(const Fields& settings) {
 
 }  // namespace
 
+Fields rope_settings_in(const Fields& config) {
+  const Fields scaling = config.object("rope_scaling");
+  return scaling.json().empty() ? config.object("rope_parameters") : scaling;
+}
+
 double read_score_gain(const Fields& config) {
-  const Fields settings = settings_in(config);
+  const Fields settings = rope_settings_in(config);
   const double weight = nonzero_or(settings, "mscale_all_dim", 0);
   if (weight == 0 || kind_in(settings) == "default") return 1;
   return std::pow(yarn_gain(positive(settings, "factor"), weight), 2);
 }
 
 Rope read_rope(const Fields& config, const RopeRules& rules, int head_dim, ModelSpec& spec) {
-  const Fields settings = settings_in(config);
+  return read_rope(config, rope_settings_in(config), rules, head_dim, spec);
+}
+
+Rope read_rope(const Fields& config, const Fields& settings, const RopeRules& rules, int head_dim,
+               ModelSpec& spec) {
   for (const auto& [key, value] : settings.json().items()) {
     if (value.is_object()) {
       fail(ErrorCode::kModel, config.source(), ": RoPE settings for each layer type (\"", key,
            "\") are not supported");
     }
   }
-  const int dims = rotated_dims(config, settings, rules, head_dim);
   const double theta =
       positive(settings, "rope_theta", config.number("rope_theta").value_or(rules.theta));
+  if (kind_in(settings) == "proportional") return proportional(settings, theta, head_dim);
+  const int dims = rotated_dims(config, settings, rules, head_dim);
   const std::string original = "original_max_position_embeddings";
   const double trained_length =
       positive(config, original,
@@ -171,7 +186,7 @@ Rope read_rope(const Fields& config, const RopeRules& rules, int head_dim, Model
     scale_yarn(settings, theta, trained_length, rope, spec);
   } else {
     fail(ErrorCode::kModel, config.source(), ": the RoPE kind \"", kind,
-         "\" is not supported. Supported: default, linear, llama3, ",
+         "\" is not supported. Supported: default, linear, llama3, proportional, ",
          rules.longrope_length ? "longrope." : "yarn.");
   }
   return rope;

@@ -26,6 +26,12 @@ struct RopeRules {
 // and LongRoPE shortens it.
 Rope read_rope(const Fields& config, const RopeRules& rules, int head_dim, ModelSpec& spec);
 
+// This overload takes the settings, for a family whose layers differ in them.
+Rope read_rope(const Fields& config, const Fields& settings, const RopeRules& rules, int head_dim,
+               ModelSpec& spec);
+// Returns the object that has the settings, under either spelling.
+Fields rope_settings_in(const Fields& config);
+
 // Returns the factor by which YaRN's "mscale_all_dim" multiplies the scores of latent attention.
 double read_score_gain(const Fields& config);
 

@@ -105,6 +105,7 @@ Listing text_model_in(const Listing& all) {
       {"language_model.lm_head.", "lm_head."},
       {"model.language_model.", "model."},
       {"model.text_model.", "model."},
+      {"mtp.", "mtp."},
       {"lm_head.", "lm_head."}};
   Listing text;
   for (const auto& [name, place] : all) {

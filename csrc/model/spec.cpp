@@ -8,6 +8,12 @@ void ModelSpec::cut_context(int length, const std::string& reason) {
   context_cut_by = reason;
 }
 
+int ModelSpec::sliding_window(int layer) const {
+  const AttentionSpec* attention = layers[layer].attention();
+  const int window = attention ? attention->window.value_or(0) : 0;
+  return window < context_length ? window : 0;
+}
+
 std::vector<const AttentionSpec*> ModelSpec::attentions() const {
   std::vector<const AttentionSpec*> found;
   for (const LayerSpec& layer : layers) {

@@ -7,7 +7,9 @@
 #include <variant>
 #include <vector>
 
+#include "model/activation.h"
 #include "model/quantisation.h"
+#include "model/recurrent_spec.h"
 #include "model/routing.h"
 
 namespace reasoning_core {
@@ -41,12 +43,21 @@ struct AttentionSpec {
   std::optional<Rope> rope{};
   // Scores are multiplied by this, in addition to the usual 1 / sqrt(head_dim).
   float query_multiplier = 1;
-  // A query sees this many positions, its own included. No kernel masks a window, so the model's
-  // context is never longer than a window is.
+  // A query sees this many positions, its own included.
   std::optional<int> window{};
   // If this is not 0, no values are stored. A key's first so many dimensions serve as its value,
   // and RoPE rotates the others. Only a LatentAttentionSpec has this.
   int latent_dim = 0;
+  // If this is set, each result is multiplied by the sigmoid of a gate of its own.
+  bool gated = false;
+  // If this is set, each head's softmax has one more score, which is learnt and has no value.
+  bool sinks = false;
+  // If this is set, each head of the values has an RMS norm without weights.
+  bool value_norm = false;
+  // If this is set, the values come from the keys' projection.
+  bool keys_give_values = false;
+  // If this is set, the layer has only queries, and reads the KV of that earlier layer.
+  std::optional<int> kv_source{};
 
   int value_dim() const { return latent_dim > 0 ? latent_dim : head_dim; }
   int group_size() const { return heads / kv_heads; }
@@ -82,36 +93,61 @@ struct LatentAttentionSpec {
   bool operator==(const LatentAttentionSpec&) const = default;
 };
 
-// A dense SwiGLU feed-forward network, whose inner width is `size`.
+// A dense feed-forward network, whose inner width is `size`.
 struct MlpSpec {
   int size = 0;
   bool bias = false;
+  Activation activation{};
 
   bool operator==(const MlpSpec&) const = default;
 };
 
-// A mixture of experts, each of which is a SwiGLU network with the inner width `size`.
+// A mixture of experts, each of which is a feed-forward network with the inner width `size`.
 struct ExpertsSpec {
   RoutingSpec routing;
   int size = 0;
   // Every token also goes through a shared expert of this width, unless that is 0.
   int shared_size = 0;
+  // If this is set, the router and the routed experts have biases.
+  bool bias = false;
+  Activation activation{};
+  // If this is set, the shared expert's output is multiplied by the sigmoid of one number.
+  bool gates_shared = false;
+  // If this is set, the router and the routed experts each normalise the residual stream for
+  // themselves, and the routed and the shared output each have a norm. Each expert has a scale too.
+  bool has_own_norms = false;
 
+  MlpSpec shared() const { return {.size = shared_size, .activation = activation}; }
   bool operator==(const ExpertsSpec&) const = default;
 };
 
 // A layer may lack its mixer or its feed-forward network.
 using Absent = std::monostate;
 
+// Where a layer has RMS norms.
+struct LayerNorms {
+  // These say whether each part's input has one, and whether its output does.
+  bool inputs = true;
+  bool outputs = false;
+  // If this is set, the layer ends by multiplying the residual stream by a learnt number.
+  bool scales_stream = false;
+
+  bool operator==(const LayerNorms&) const = default;
+};
+
 // A layer has two parts. Each reads the normalised residual stream and adds its output to it. The
 // mixer looks at earlier positions, and the feed-forward network works on each position alone.
 struct LayerSpec {
-  std::variant<Absent, AttentionSpec, LatentAttentionSpec> mixer;
+  std::variant<Absent, AttentionSpec, LatentAttentionSpec, RecurrentSpec> mixer;
   std::variant<Absent, MlpSpec, ExpertsSpec> feed_forward;
   // Each part's output is multiplied by this before it is added to the residual stream.
   float residual_multiplier = 1;
+  LayerNorms norms{};
+  // If this is not 0, the layer has a third part, which reads an embedding of this size that is the
+  // layer's own. All of a model's layers agree on it.
+  int own_input_size = 0;
 
-  // These two return the attention over the pages, which both kinds of mixer have, or else null.
+  // These two return the attention over the pages, which two kinds of mixer have, or else null.
   const AttentionSpec* attention() const {
     return latent() ? &latent()->absorbed : std::get_if<AttentionSpec>(&mixer);
   }
@@ -121,6 +157,8 @@ struct LayerSpec {
   // These return null if the part is of another kind.
   const LatentAttentionSpec* latent() const { return std::get_if<LatentAttentionSpec>(&mixer); }
   LatentAttentionSpec* latent() { return std::get_if<LatentAttentionSpec>(&mixer); }
+  const RecurrentSpec* recurrent() const { return std::get_if<RecurrentSpec>(&mixer); }
+  RecurrentSpec* recurrent() { return std::get_if<RecurrentSpec>(&mixer); }
   const MlpSpec* mlp() const { return std::get_if<MlpSpec>(&feed_forward); }
   MlpSpec* mlp() { return std::get_if<MlpSpec>(&feed_forward); }
   const ExpertsSpec* experts() const { return std::get_if<ExpertsSpec>(&feed_forward); }
@@ -141,6 +179,8 @@ struct ModelSpec {
   bool tied_embeddings = false;
   float embedding_multiplier = 1;
   float logit_multiplier = 1;
+  // If this is not 0, each logit x becomes cap * tanh(x / cap).
+  float logit_cap = 0;
   std::vector<LayerSpec> layers;
   // This is set if the checkpoint was published with quantised weights.
   std::optional<Quantisation> quantisation;
@@ -150,6 +190,8 @@ struct ModelSpec {
   int layer_count() const { return static_cast<int>(layers.size()); }
   // Shortens the context to `length` if it is longer, and records the reason.
   void cut_context(int length, const std::string& reason);
+  // Returns the layer's window, or 0 if it has none that a path within the context could exceed.
+  int sliding_window(int layer) const;
   // Returns the attention of each layer that has one, in order.
   std::vector<const AttentionSpec*> attentions() const;
 };

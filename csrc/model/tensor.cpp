@@ -1,11 +1,46 @@
 #include "model/tensor.h"
 
 #include <algorithm>
+#include <cstring>
+#include <utility>
 
 #include "base/numeric.h"
 #include "model/quantised_matrix.h"
 
 namespace reasoning_core {
+namespace {
+
+// Returns the bytes of a matrix's transpose. A quantised matrix has its scales along the wrong axis
+// for that, so it becomes float16.
+std::vector<std::byte> transpose(const Tensor& matrix) {
+  std::vector<std::byte> stored(matrix.bytes());
+  matrix.read_rows(0, matrix.rows, stored.data());
+  const std::size_t width = matrix.quantised ? 2 : dtype_bytes(matrix.dtype);
+  std::vector<std::byte> turned(width * matrix.rows * matrix.columns);
+  const std::byte* from = stored.data();
+  for (std::size_t row = 0; std::cmp_less(row, matrix.rows); ++row) {
+    for (int column = 0; column < matrix.columns; ++column, from += dtype_bytes(matrix.dtype)) {
+      std::byte* to = &turned[(row + std::size_t{1} * column * matrix.rows) * width];
+      if (!matrix.quantised) {
+        std::memcpy(to, from, width);
+        continue;
+      }
+      float value = 0;
+      std::memcpy(&value, from, sizeof value);
+      const std::uint16_t half = float_to_f16(value);
+      std::memcpy(to, &half, sizeof half);
+    }
+  }
+  return turned;
+}
+
+void append(QuantisedRows& rows, const QuantisedRows& more) {
+  rows.codes.insert(rows.codes.end(), more.codes.begin(), more.codes.end());
+  rows.scales.insert(rows.scales.end(), more.scales.begin(), more.scales.end());
+  rows.zeros.insert(rows.zeros.end(), more.zeros.begin(), more.zeros.end());
+}
+
+}  // namespace
 
 Tensor Tensor::some_rows(int first, int count) const {
   if (quantised) {
@@ -19,6 +54,47 @@ Tensor Tensor::some_rows(int first, int count) const {
           [whole = read, start = first * row_bytes()](std::uint64_t offset, std::size_t bytes,
                                                       void* out) {
             whole(start + offset, bytes, out);
+          }};
+}
+
+Tensor Tensor::periodic_rows(int period, int first, int count) const {
+  const int periods = rows / period;
+  if (!quantised) {
+    return reshaped(periods, period * columns)
+        .some_columns(first * columns, count * columns)
+        .reshaped(periods * count, columns);
+  }
+  QuantisedMatrix part = *quantised;
+  part.read = [=, whole = quantised](int from, int wanted) {
+    QuantisedRows found;
+    for (int row = from; row < from + wanted;) {
+      const int piece = std::min(from + wanted - row, count - row % count);
+      append(found, whole->read(row / count * period + first + row % count, piece));
+      row += piece;
+    }
+    return found;
+  };
+  return as_tensor(std::move(part), periods * count, columns);
+}
+
+Tensor Tensor::transposed(const std::shared_ptr<LastTranspose>& last) const {
+  const auto read_turned = [last, matrix = std::make_shared<const Tensor>(*this)](
+                               std::uint64_t offset, std::size_t bytes, void* out) {
+    const std::scoped_lock lock(last->mutex);
+    if (last->matrix != matrix) last->bytes = transpose(*matrix);
+    last->matrix = matrix;
+    std::memcpy(out, &last->bytes[offset], bytes);
+  };
+  return {quantised ? DType::kF16 : dtype, columns, rows, read_turned};
+}
+
+Tensor Tensor::plus(float offset) const {
+  if (offset == 0) return *this;
+  return {DType::kF32, rows, columns,
+          [offset, whole = *this](std::uint64_t start, std::size_t bytes, void* out) {
+            std::vector<float> values = whole.floats();
+            for (float& value : values) value += offset;
+            std::memcpy(out, &values[start / sizeof(float)], bytes);
           }};
 }
 
@@ -66,8 +142,8 @@ void Tensor::read_rows_as_floats(int first, int count, float* out) const {
 }
 
 std::vector<float> Tensor::floats() const {
-  std::vector<float> values(columns);
-  read_rows_as_floats(0, 1, values.data());
+  std::vector<float> values(static_cast<std::size_t>(rows) * columns);
+  read_rows_as_floats(0, rows, values.data());
   return values;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,15 @@ constexpr std::size_t dtype_bytes(DType dtype) { return dtype == DType::kF32 ? 4
 using ReadBytes = std::function<void(std::uint64_t offset, std::size_t bytes, void* out)>;
 
 struct QuantisedMatrix;
+struct Tensor;
+
+// Any row of a transpose needs the whole matrix. Backends read one matrix after another, so several
+// transposes can share this memory of the last one that was read.
+struct LastTranspose {
+  std::mutex mutex;
+  std::shared_ptr<const Tensor> matrix;
+  std::vector<std::byte> bytes;
+};
 
 // A tensor that is still in its checkpoint. Backends read it piece by piece into their own layout,
 // so a model is never in memory twice.
@@ -32,17 +42,24 @@ struct Tensor {
   std::size_t row_bytes() const { return columns * dtype_bytes(dtype); }
   std::size_t bytes() const { return rows * row_bytes(); }
 
-  // These three return views, which read from this tensor when they are read. Only the first keeps
-  // a matrix quantised.
+  // These return views, which read from this tensor when they are read. Only the first two keep a
+  // matrix quantised.
   Tensor some_rows(int first, int count) const;
+  // This view has `count` rows of each `period`, from the row `first` of that period on.
+  Tensor periodic_rows(int period, int first, int count) const;
   Tensor some_columns(int first, int count) const;
+  Tensor transposed(const std::shared_ptr<LastTranspose>& last) const;
+  Tensor reshaped(int new_rows, int new_columns) const {
+    return {dtype, new_rows, new_columns, read};
+  }
   // The view of a vector has a row for each of its elements.
-  Tensor as_column() const { return {dtype, columns, 1, read}; }
-
+  Tensor as_column() const { return reshaped(columns, 1); }
+  // The view of a vector has `offset` added to each element.
+  Tensor plus(float offset) const;
   static Tensor identity(int size);
   void read_rows(int first, int count, void* out) const;
   void read_rows_as_floats(int first, int count, float* out) const;
-  // Reads a whole vector.
+  // Reads the whole tensor.
   std::vector<float> floats() const;
 };
 
@@ -61,6 +78,8 @@ class TensorSource {
                            int columns) const {
     return get(name + "." + std::to_string(index), {rows, columns});
   }
+  // Returns a tensor of any shape that has `count` elements, as a vector.
+  virtual Tensor get_flat(const std::string& name, int count) const { return get(name, {count}); }
   // Reads a tensor of `count` 64-bit integers.
   virtual std::vector<std::int64_t> integers(const std::string& name, int count) const = 0;
 };

@@ -10,11 +10,33 @@ using Matrices = std::vector<ModelMatrix>;
 Matrices matrices_in(Absent /*part*/) { return {}; }
 
 Matrices matrices_in(const AttentionWeights& attention) {
-  const auto& [query, key, value, output, query_norm, key_norm] = attention;
-  return {{&query, MatrixRole::kQuery},
-          {&key, MatrixRole::kKey},
-          {&value, MatrixRole::kValue},
-          {&output, MatrixRole::kOutput}};
+  const auto& [query, key, value, output, query_norm, key_norm, gate, sinks] = attention;
+  Matrices matrices{{&query, MatrixRole::kQuery},
+                    {&key, MatrixRole::kKey},
+                    {&value, MatrixRole::kValue},
+                    {&output, MatrixRole::kOutput}};
+  if (gate) matrices.push_back({&*gate, MatrixRole::kGate});
+  return matrices;
+}
+
+Matrices matrices_in(const RecurrentWeights& recurrent) {
+  const auto& [query, key, value, strength, decay_down, gate_down, decay, gate, taps, tap_biases,
+               log_rates, decay_bias, skip, norm, output] = recurrent;
+  Matrices matrices{{&query, MatrixRole::kQuery}, {&key, MatrixRole::kKey},
+                    {&value, MatrixRole::kValue}, {&decay, MatrixRole::kOther},
+                    {&gate, MatrixRole::kGate},   {&output, MatrixRole::kOutput}};
+  for (const std::optional<Linear>* other : {&strength, &decay_down, &gate_down}) {
+    if (other->has_value()) matrices.push_back({&other->value(), MatrixRole::kOther});
+  }
+  return matrices;
+}
+
+Matrices matrices_in(const OwnInputWeights& own) {
+  const auto& [embedding, projection, projection_norm, gate, output, output_norm] = own;
+  return {{&embedding, MatrixRole::kEmbedding},
+          {&projection, MatrixRole::kOther},
+          {&gate, MatrixRole::kOther},
+          {&output, MatrixRole::kOther}};
 }
 
 Matrices matrices_in(const LatentAttentionWeights& attention) {
@@ -34,9 +56,10 @@ Matrices matrices_in(const MlpWeights& mlp) {
 }
 
 Matrices matrices_in(const ExpertsWeights& experts) {
-  const auto& [router, selection_bias, routed, shared] = experts;
+  const auto& [router, selection_bias, routed, shared, shared_gate, norms] = experts;
   Matrices matrices = shared ? matrices_in(*shared) : Matrices();
   matrices.push_back({&router, MatrixRole::kOther});
+  if (shared_gate) matrices.push_back({&*shared_gate, MatrixRole::kOther});
   for (const MlpWeights& expert : routed) {
     for (const ModelMatrix& matrix : matrices_in(expert))
       matrices.push_back({.linear = matrix.linear, .role = matrix.role, .routed = true});
@@ -59,19 +82,31 @@ Matrices matrices_in(const MtpWeights& mtp) {
 
 }  // namespace
 
+Linear Linear::periodic_outputs(int period, int first, int count) const {
+  Linear part{period == weight.rows ? weight.some_rows(first, count)
+                                    : weight.periodic_rows(period, first, count),
+              std::nullopt, may_quantise};
+  if (bias)
+    part.bias = bias->as_column().periodic_rows(period, first, count).reshaped(1, part.weight.rows);
+  return part;
+}
+
 std::vector<ModelMatrix> list_matrices(const Weights& weights) {
   Matrices matrices{
       {&weights.embedding, weights.head ? MatrixRole::kEmbedding : MatrixRole::kHead}};
   if (weights.head) matrices.push_back({&*weights.head, MatrixRole::kHead});
   int layer = 0;
   const auto add = [&](const auto& part) {
-    for (const ModelMatrix& matrix : matrices_in(part)) matrices.emplace_back(matrix).layer = layer;
+    for (const ModelMatrix& matrix : matrices_in(part)) {
+      if (matrix.linear->weight.rows > 0) matrices.emplace_back(matrix).layer = layer;
+    }
   };
   if (weights.eagle) add(*weights.eagle);
   if (weights.mtp) add(*weights.mtp);
   for (const LayerWeights& own : weights.layers) {
     std::visit(add, own.mixer);
     std::visit(add, own.feed_forward);
+    if (own.own_input) add(*own.own_input);
     ++layer;
   }
   return matrices;
@@ -79,6 +114,10 @@ std::vector<ModelMatrix> list_matrices(const Weights& weights) {
 
 Tensor TensorLoader::vector(const std::string& name, int size) {
   return inventory_->vectors.emplace_back(source_->get(name, {size}));
+}
+
+Tensor TensorLoader::flat(const std::string& name, int count) {
+  return inventory_->vectors.emplace_back(source_->get_flat(name, count));
 }
 
 Tensor TensorLoader::matrix(const std::string& name, int rows, int columns) {

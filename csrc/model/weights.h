@@ -1,6 +1,7 @@
 // A model's tensors, found and checked but not yet read. Backends read them into their own layouts.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <variant>
@@ -16,12 +17,21 @@ struct Linear {
   std::optional<Tensor> bias{};  // [outputs]
   // This is false for a matrix whose inputs differ in size by orders of magnitude.
   bool may_quantise = true;
+
+  // These are Tensor::some_rows() and Tensor::periodic_rows(), for the bias too.
+  Linear some_outputs(int first, int count) const {
+    return periodic_outputs(weight.rows, first, count);
+  }
+  Linear periodic_outputs(int period, int first, int count) const;
 };
 
 struct AttentionWeights {
+  // A layer that reads another's KV has empty matrices for its keys and values.
   Linear query, key, value, output;
   // These have the size of one head, or of all the heads if the norm spans them.
   std::optional<Tensor> query_norm{}, key_norm{};
+  std::optional<Linear> gate{};
+  std::optional<Tensor> sinks{};  // [heads]
 };
 
 struct LatentAttentionWeights {
@@ -39,8 +49,43 @@ struct LatentAttentionWeights {
   Linear output{};
 };
 
+struct RecurrentWeights {
+  Linear query, key, value;
+  // This gives each value head's strength before the sigmoid. Mamba2 has none.
+  std::optional<Linear> strength;
+  // The decays' and the gates' projections may each have a bottleneck before them.
+  std::optional<Linear> decay_down, gate_down;
+  Linear decay, gate;
+  // These are the convolutions of the queries, the keys and the values, with the oldest tap first.
+  std::array<Tensor, 3> taps;                       // [channel][tap]
+  std::optional<std::array<Tensor, 3>> tap_biases;  // [channel][1]
+  Tensor log_rates;                                 // [value_heads]
+  Tensor decay_bias;                                // [value_heads][decays_in_head]
+  // Mamba2 adds each head's value to its output, times this.
+  std::optional<Tensor> skip;
+  // This has a weight for each output, or for each of one head's.
+  Tensor norm;
+  Linear output;
+};
+
 struct MlpWeights {
+  // The gate is empty if the activation has none.
   Linear gate, up, down;
+};
+
+// These are for ExpertsSpec::has_own_norms.
+struct ExpertNorms {
+  Tensor router_input, routed_input, routed_output, shared_output;  // [hidden_size]
+  Tensor expert_scales;                                             // [experts]
+};
+
+// This is the part of a layer that LayerSpec::own_input_size describes. Its input is the sum of a
+// row of `embedding` and a normalised projection of the model's own embedding.
+struct OwnInputWeights {
+  Linear embedding, projection;
+  Tensor projection_norm;
+  Linear gate, output;
+  Tensor output_norm;
 };
 
 struct ExpertsWeights {
@@ -48,13 +93,18 @@ struct ExpertsWeights {
   std::optional<Tensor> selection_bias{};  // [experts]
   std::vector<MlpWeights> routed{};
   std::optional<MlpWeights> shared{};
+  std::optional<Linear> shared_gate{};  // [1, hidden_size]
+  std::optional<ExpertNorms> norms{};
 };
 
 // The parts are of the kinds that the layer's LayerSpec names. An absent part has no norm either.
 struct LayerWeights {
-  Tensor mixer_norm, feed_forward_norm;  // [hidden_size]
-  std::variant<Absent, AttentionWeights, LatentAttentionWeights> mixer;
+  std::optional<Tensor> mixer_norm, feed_forward_norm;  // [hidden_size]
+  std::variant<Absent, AttentionWeights, LatentAttentionWeights, RecurrentWeights> mixer;
   std::variant<Absent, MlpWeights, ExpertsWeights> feed_forward;
+  std::optional<Tensor> mixer_output_norm, feed_forward_output_norm;  // [hidden_size]
+  std::optional<OwnInputWeights> own_input;
+  std::optional<Tensor> stream_scale;  // [1]
 };
 
 // What an EAGLE-3 head has beyond a model of one layer. Its residual stream starts from a hidden
@@ -126,6 +176,8 @@ class TensorLoader {
       : source_(&source), inventory_(&inventory) {}
 
   Tensor vector(const std::string& name, int size);
+  // Returns a tensor of any shape that has `count` elements, as a vector.
+  Tensor flat(const std::string& name, int count);
   Tensor matrix(const std::string& name, int rows, int columns);
   // Returns one of the `count` matrices that a tensor of three dimensions holds.
   Tensor slice(const std::string& name, int index, int count, int rows, int columns);

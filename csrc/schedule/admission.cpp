@@ -46,15 +46,21 @@ bool Forecast::admits(const RankedRuns& running, const ScheduledRun& next) {
     sorted_ = recent_;
     std::ranges::sort(sorted_);
   }
-  const std::int64_t pages_now = tree_->pinned() + RadixTree::pages_to_pin(next.cursor);
+  std::int64_t pages_now = tree_->pinned() + RadixTree::pages_to_pin(next.cursor) +
+                           tree_->checkpoints().slots_to_pin(next.cursor.page);
   predictions_.assign(1, {&next, 0});
   for (const ScheduledRun* run : running) predictions_.push_back({run, 0});
-  std::int64_t if_none_ended = pages_now;
+  std::int64_t growth = 0;
   for (LengthPrediction& prediction : predictions_) {
     prediction.tokens_left = tokens_left(*prediction.run);
-    if_none_ended += pages_for(prediction.tokens_left);
+    growth += pages_for(prediction.tokens_left);
+    if (!tree_->part_sizes().any()) continue;
+    // A run's parts soon stop being shared and then stop growing, so they count in full at once.
+    const int own = own_pages(*prediction.run);
+    prediction.part_slots = own_part_slots(std::max(1, own) + pages_for(prediction.tokens_left));
+    pages_now += prediction.part_slots - own_part_slots(own);
   }
-  return if_none_ended <= capacity_ || peak(pages_now) <= capacity_;
+  return pages_now + growth <= capacity_ || peak(pages_now) <= capacity_;
 }
 
 // Memory use peaks just before some run ends, so only those moments are checked. Shared pages count
@@ -63,9 +69,9 @@ std::int64_t Forecast::peak(std::int64_t pages_now) {
   std::ranges::sort(predictions_, {}, &LengthPrediction::tokens_left);
   std::int64_t highest = 0;
   std::int64_t growing = count_of(predictions_);
-  for (const auto [run, tokens_left] : predictions_) {
+  for (const auto [run, tokens_left, part_slots] : predictions_) {
     highest = std::max(highest, pages_now + growing-- * tokens_left / kPageTokens);
-    pages_now -= own_pages(*run);
+    pages_now -= own_pages(*run) + part_slots;
   }
   return highest;
 }

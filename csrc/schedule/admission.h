@@ -35,10 +35,14 @@ class Forecast final : public Admission {
   struct LengthPrediction {
     const ScheduledRun* run;
     int tokens_left;
+    // The run's own parts will take this many slots at its end.
+    int part_slots = 0;
   };
 
   // Predicts how many more tokens the run will produce.
   int tokens_left(const ScheduledRun& run) const;
+  // Returns the slots of the parts that a run has to itself, if it has so many pages to itself.
+  int own_part_slots(int pages) const { return tree_->part_sizes().slots_for(pages) - pages; }
   // Returns the most pages that the runs in predictions_ will need at once.
   std::int64_t peak(std::int64_t pages_now);
 

@@ -66,6 +66,10 @@ void RunQueue::remove(ScheduledRun* run) {
     own.arrivals.remove(run, steps_);
     --queued_;
   }
+  // A run that ends before it has caught up leaves its checkpoint for whoever tries again.
+  if (run->anchor && run->anchor->index < run->cursor.page->index)
+    tree_->checkpoints().keep(run->anchor);
+  tree_->move_anchor(run->anchor, nullptr, false);
   if (own.running.empty() && own.suspended.empty() && own.arrivals.empty())
     tenants_.erase(by_tenant_.extract(own.tenant).mapped());
   admission_->record_end(*run);
@@ -125,19 +129,31 @@ bool RunQueue::goes_before(const TenantRuns& one, const TenantRuns& other) const
 // The limit is normally the device's capacity. If a tenant's best ranked run would leave less than
 // an eighth of the device to other runs, such as its siblings, host slots make up the difference.
 int RunQueue::pin_limit() const {
-  int longest = on_turn_ ? on_turn_->cursor.length : 0;
+  int largest = on_turn_ ? slots_alone(*on_turn_) : 0;
   for (const TenantRuns& runs : tenants_) {
-    if (!runs.running.empty()) longest = std::max(longest, (*runs.running.begin())->cursor.length);
+    if (!runs.running.empty()) largest = std::max(largest, slots_alone(**runs.running.begin()));
   }
+  largest += tree_->part_sizes().spare_slots();
   const PagePool& pool = tree_->pool();
   const int device = pool.device.capacity();
-  return device + std::clamp(pages_for(longest) - (device - device / 8), 0, pool.host.capacity());
+  return device + std::clamp(largest - (device - device / 8), 0, pool.host.capacity());
+}
+
+// After a probe, the anchor is still on the detour, which is the longer path.
+int RunQueue::slots_alone(const ScheduledRun& run) const {
+  const int anchored = run.anchor ? run.anchor->index + 1 : 0;
+  return tree_->part_sizes().slots_for(std::max(anchored, pages_for(run.cursor.length)));
+}
+
+int RunQueue::slots_to_pin(const ScheduledRun& next) const {
+  return RadixTree::pages_to_pin(next.cursor) +
+         tree_->checkpoints().slots_to_pin(next.anchor ? next.anchor : next.cursor.page);
 }
 
 // One page is set aside for each running run to grow into, so that a run which starts is not
 // suspended again at once.
 int RunQueue::pages_missing(const ScheduledRun& next) const {
-  return tree_->pinned() + RadixTree::pages_to_pin(next.cursor) + count_of(running_) - pin_limit();
+  return tree_->pinned() + slots_to_pin(next) + count_of(running_) - pin_limit();
 }
 
 bool RunQueue::batch_has_room() const { return count_of(running_) < max_batch_; }
@@ -179,7 +195,7 @@ void RunQueue::take_turn(const TenantRuns& own, ScheduledRun& next) {
 // suspended in vain.
 bool RunQueue::take_fair_share(TenantRuns& own, const ScheduledRun& next) {
   if (!batch_has_room() && !can_take_place(own)) return false;
-  const int own_pages = own.pages() + RadixTree::pages_to_pin(next.cursor) + 1;
+  const int own_pages = own.pages() + slots_to_pin(next) + 1;
   // A run cannot give up only some of its pages. So another tenant's only run is spared if this
   // tenant is already running and has half of its equal share.
   const bool spares_only_run = !own.running.empty() && own.pages() >= fair_pages() / 2;
@@ -223,7 +239,7 @@ int RunQueue::fair_pages() const { return tree_->pool().device.capacity() / coun
 int RunQueue::pages_to_spare(const TenantRuns& runs, int kept, bool spares_only_run) const {
   if (!next_to_suspend(runs) || (spares_only_run && runs.running.size() == 1)) return 0;
   if (on_turn_ && on_turn_->cursor.page->tenant == runs.tenant)
-    kept = std::max(kept, pages_for(on_turn_->cursor.length) + 1);
+    kept = std::max(kept, slots_alone(*on_turn_) + 1);
   return std::max(0, runs.pages() - kept);
 }
 
@@ -289,9 +305,12 @@ void RunQueue::start(TenantRuns& own, ScheduledRun* run) {
   running_.insert(running_.end(), run);
   tiers_->note_use(run->cursor);
   tree_->pin(run->cursor);
+  if (!run->anchor) tree_->move_anchor(run->anchor, run->cursor.page, false);
+  tree_->pin_anchor(run->anchor);
 }
 
 void RunQueue::stop(TenantRuns& own, ScheduledRun* run) {
+  tree_->unpin_anchor(run->anchor);
   tree_->unpin(run->cursor);
   run->running = false;
   own.running.erase(run);

@@ -97,6 +97,9 @@ class RunQueue {
   // Returns how many more pages `next` needs than are available. The result is zero or negative if
   // there are enough.
   int pages_missing(const ScheduledRun& next) const;
+  int slots_to_pin(const ScheduledRun& next) const;
+  // Returns how many slots the run would pin if it shared nothing.
+  int slots_alone(const ScheduledRun& run) const;
   bool batch_has_room() const;
   bool fits(const ScheduledRun& next) const { return batch_has_room() && pages_missing(next) <= 0; }
   bool forecast_admits(TenantRuns& own, const ScheduledRun& next);

@@ -38,6 +38,8 @@ struct ScheduledRun {
   // When the run first produces output, the engine reads this many tokens of its path with the
   // mutex held. The scheduler limits that work in each step.
   int setup_tokens = 0;
+  // The path starts with a prompt of this many tokens, which later requests are likely to share.
+  int prompt_length = 0;
   // While this is set, the run keeps its place in the batch and its pages, but gets no rows.
   bool sits_out = false;
 
@@ -50,7 +52,9 @@ struct ScheduledRun {
   bool started = false;
   // The run's path is pinned while this is true.
   bool running = false;
-  // This counts the rows that were added for this run and wrote KV.
+  // In a model with parts, a run that has started has an anchor; see RadixTree::move_anchor().
+  Page* anchor = nullptr;
+  // This counts the rows that were added for this run, and wrote KV or were replayed.
   int rows_written = 0;
 
   int produced() const { return cursor.length - first_length; }

@@ -16,12 +16,13 @@ constexpr int kSetupTokensInStep = 32'768;
 
 Scheduler::Scheduler(RadixTree& tree, Tiers& tiers, Admission& admission,
                      const SchedulerSettings& settings)
-    : tiers_(&tiers),
+    : tree_(&tree),
+      tiers_(&tiers),
       prefill_chunk_(settings.prefill_chunk),
       queue_(tree, tiers, admission, settings.max_batch),
       builder_(tree, settings.lists_whole_paths) {}
 
-void Scheduler::schedule() {
+void Scheduler::schedule(const std::function<void()>& complete) {
   queue_.admit();
   prepare_pages();
   builder_.begin();
@@ -29,6 +30,8 @@ void Scheduler::schedule() {
   add_decoding_rows();
   share_prefill_budget();
   if (!step().rows.empty()) queue_.count_step();
+  complete();
+  builder_.finish();
 }
 
 void Scheduler::prepare_pages() {
@@ -38,7 +41,9 @@ void Scheduler::prepare_pages() {
   parts_.clear();
   for (TenantRuns& runs : queue_.tenants()) {
     for (ScheduledRun* run : runs.running) {
-      if (tiers_->prepare(run->cursor, prefill_pages) && !run->sits_out) ready_.push_back(run);
+      if (tiers_->prepare(run->cursor, prefill_pages) && prepare_parts(*run, prefill_pages) &&
+          !run->sits_out)
+        ready_.push_back(run);
     }
     parts_.push_back({&runs, ready_.size()});
   }
@@ -46,6 +51,24 @@ void Scheduler::prepare_pages() {
   // The headroom is about as many slots as the next few steps will take.
   const int headroom = prefill_pages + count_of(queue_.running()) / 8;
   tiers_->move(headroom, upcoming ? &upcoming->cursor : nullptr);
+}
+
+// Siblings have the same checkpoint. So a run that has just forked stays on its old page, whose
+// recent part the new one will start from.
+bool Scheduler::prepare_parts(ScheduledRun& run, int most_pages) {
+  const PartSizes& sizes = tree_->part_sizes();
+  if (!run.anchor) return true;
+  Page* const start = tiers_->find_checkpoint(builder_.first_page_with_work(run));
+  if (!start) return false;
+  if (start->parent != run.anchor->parent) tree_->move_anchor(run.anchor, start, true);
+  const int further = std::min(most_pages, run.cursor.page->index - start->index);
+  const bool has_recent = tree_->checkpoints().positions_in(start, start->recent) > 0;
+  const int recents =
+      (has_recent ? 0 : 1) + (sizes.window_pages > 0 ? further : std::min(further, 1));
+  // A step that goes far may leave a checkpoint on its way.
+  const int states = std::min(further, 2);
+  return tiers_->prepare_anchor(run.anchor,
+                                recents * sizes.recent_slots + states * sizes.state_slots);
 }
 
 // A run that needs only one row gets it outside the prefill budget.
@@ -104,6 +127,7 @@ bool Scheduler::serve(TenantPart& part, ScheduledRun* run, int& budget) {
 void Scheduler::report(Stats& stats) const {
   stats.tokens_computed = builder_.counts().tokens_computed;
   stats.tokens_recomputed = builder_.counts().tokens_recomputed;
+  stats.tokens_replayed = builder_.counts().tokens_replayed;
   stats.pages_copied = builder_.counts().pages_copied;
   stats.steps = queue_.steps();
   stats.suspensions = queue_.suspensions();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -41,8 +42,9 @@ class Scheduler {
   int runs() const { return static_cast<int>(queue_.running().size()) + waiting(); }
   bool idle() const { return runs() == 0; }
 
-  // Builds the next step, which may have no rows. The caller adds the samples.
-  void schedule();
+  // Builds the next step, which may have no rows. `complete` adds the caller's samples and drafts.
+  // No slot may be taken after it has returned, until the step has run.
+  void schedule(const std::function<void()>& complete = [] {});
   Step& step() { return builder_.step(); }
   StepBuilder& builder() { return builder_; }
   // Returns the rows whose outputs the runs need. Each run's rows are in the order of their
@@ -77,6 +79,8 @@ class Scheduler {
 
   // Runs a round of Tiers, and fills ready_ and parts_.
   void prepare_pages();
+  // Moves the run's anchor to the best checkpoint, and returns whether that is ready for a step.
+  bool prepare_parts(ScheduledRun& run, int most_pages);
   void add_decoding_rows();
   void share_prefill_budget();
   // Gives up to `budget` rows to the tenant's prefilling runs, and returns how many they took.
@@ -84,6 +88,7 @@ class Scheduler {
   // Adds the run's rows, and subtracts them from `budget`. Returns true if the run has caught up.
   bool serve(TenantPart& part, ScheduledRun* run, int& budget);
 
+  RadixTree* tree_;
   Tiers* tiers_;
   int prefill_chunk_;
   RunQueue queue_;

@@ -18,46 +18,97 @@ int first_needed(const Page* page, const ScheduledRun& run) {
   return std::clamp(run.next_output - page->first_position(), 0, page->kv.computed);
 }
 
+bool has_work(const Page* page, const ScheduledRun& run) {
+  return first_needed(page, run) < positions_on(page, run);
+}
+
+// Says whether neither the page nor any above it can have work.
+bool is_settled(const Page* page, const ScheduledRun& run) {
+  return page->is_root() ||
+         (page->path_ready && page->first_position() + kPageTokens <= run.next_output);
+}
+
 }  // namespace
 
 void StepBuilder::begin() {
   ++number_;
   step_.clear();
+  parts_.begin(number_);
   outputs_.clear();
   row_paths_.clear();
   row_by_position_.clear();
 }
 
+Page* StepBuilder::first_page_with_work(const ScheduledRun& run) {
+  Page* first = run.cursor.page;
+  for (Page* page = first; !is_settled(page, run); page = page->parent) {
+    if (has_work(page, run)) first = page;
+  }
+  return first;
+}
+
 // Walks back from the path's end until it meets a page that needs no rows, and nor do its
-// ancestors. For a decoding run, that takes a page or two.
+// ancestors. For a decoding run, that takes a page or two. Even a run that wants no output leaves a
+// checkpoint at its last page.
 void StepBuilder::collect_open_pages(const ScheduledRun& run) {
   open_pages_.clear();
-  for (Page* page = run.cursor.page; !page->is_root(); page = page->parent) {
-    if (page->path_ready && page->first_position() + kPageTokens <= run.next_output) break;
-    open_pages_.push_back(page);
+  const Checkpoints& checkpoints = tree_->checkpoints();
+  Page* page = run.cursor.page;
+  // While this is set, the walk is on its way back to this page's checkpoint.
+  const Page* start = nullptr;
+  if (run.anchor && (has_work(page, run) || checkpoints.nearest(page) != page))
+    start = checkpoints.nearest(page);
+  for (; start || !is_settled(page, run); page = page->parent) {
+    if (run.anchor && !start && has_work(page, run)) start = checkpoints.nearest(page);
+    open_pages_.push_back({page, start != nullptr, start == page});
+    if (start == page) start = nullptr;
   }
+}
+
+int StepBuilder::first_row_on(const OpenPage& open, const ScheduledRun& run) const {
+  const Page* page = open.page;
+  const int positions = positions_on(page, run);
+  const int has_kv = page->kv.slot == kNoSlot ? RadixTree::find_donor(page, positions).positions
+                                              : page->kv.computed;
+  const int first = std::clamp(run.next_output - page->first_position(), 0, has_kv);
+  return open.needs_parts ? std::min(first, parts_.first_unrecorded(page, positions, open.resumes))
+                          : first;
 }
 
 int StepBuilder::rows_needed(const ScheduledRun& run) {
   collect_open_pages(run);
   int rows = 0;
-  for (const Page* page : open_pages_) {
-    const int positions = positions_on(page, run);
-    const int copied =
-        page->kv.slot == kNoSlot ? RadixTree::find_donor(page, positions).positions : 0;
-    rows += std::max(0, positions - std::max(copied, first_needed(page, run)));
-  }
+  for (const OpenPage& open : open_pages_)
+    rows += std::max(0, positions_on(open.page, run) - first_row_on(open, run));
   return rows;
 }
 
 bool StepBuilder::add(ScheduledRun& run, int& budget) {
   collect_open_pages(run);
-  for (Page* page : std::views::reverse(open_pages_)) {
-    const int positions = positions_on(page, run);
-    if (page->kv.slot == kNoSlot && (budget == 0 || !make_resident(page, positions))) return false;
-    if (!add_page_rows(run, page, positions, budget)) return false;
-    page->path_ready = page->kv.computed == kPageTokens;
+  const bool caught_up =
+      std::ranges::all_of(std::views::reverse(open_pages_),
+                          [&](const OpenPage& open) { return add_page(run, open, budget); });
+  parts_.end_rows(run);
+  return caught_up;
+}
+
+bool StepBuilder::add_page(ScheduledRun& run, const OpenPage& open, int& budget) {
+  Page* const page = open.page;
+  const int positions = positions_on(page, run);
+  const int first = first_row_on(open, run);
+  const bool lacks_slot = page->kv.slot == kNoSlot;
+  if (budget == 0 && (lacks_slot || (first < positions && row_at(page, first) < 0))) return false;
+  if (open.needs_parts && !parts_.has_room_for(page, open.resumes, lacks_slot ? 1 : 0))
+    return false;
+  if (lacks_slot && !make_resident(page, positions)) return false;
+  if (open.needs_parts) {
+    list_page(page);
+    parts_.enter(page, positions, open.resumes);
   }
+  const int end = first < positions ? add_page_rows(run, page, first, budget) : positions;
+  if (open.needs_parts && first < end) parts_.note_rows(run, page, end);
+  if (end < positions) return false;
+  page->path_ready = page->kv.computed == kPageTokens;
   return true;
 }
 
@@ -83,25 +134,31 @@ bool StepBuilder::make_resident(Page* page, int positions) {
   return true;
 }
 
-bool StepBuilder::add_page_rows(ScheduledRun& run, Page* page, int positions, int& budget) {
-  for (int offset = first_needed(page, run); offset < positions; ++offset) {
-    const auto shared = row_by_position_.find(list_page(page) * kPageTokens + offset);
-    int row = 0;
-    if (shared != row_by_position_.end()) {
-      row = shared->second;
-    } else {
-      if (budget == 0) return false;
+int StepBuilder::add_page_rows(ScheduledRun& run, Page* page, int first, int& budget) {
+  list_page(page);
+  const int positions = positions_on(page, run);
+  for (int offset = first; offset < positions; ++offset) {
+    const bool is_output = page->first_position() + offset == run.next_output;
+    int row = row_at(page, offset);
+    if (row < 0) {
+      if (budget == 0) return offset;
       --budget;
       const bool writes_kv = offset >= page->kv.computed;
       row = add_row(page, offset, writes_kv);
-      run.rows_written += writes_kv ? 1 : 0;
+      run.rows_written += writes_kv || !is_output ? 1 : 0;
+      counts_.tokens_replayed += writes_kv || is_output ? 0 : 1;
     }
-    if (page->first_position() + offset == run.next_output) {
-      outputs_.push_back({&run, row});
-      ++run.next_output;
-    }
+    if (!is_output) continue;
+    outputs_.push_back({&run, row});
+    ++run.next_output;
   }
-  return true;
+  return positions;
+}
+
+int StepBuilder::row_at(const Page* page, int offset) const {
+  if (page->in_step.number != number_) return -1;
+  const auto found = row_by_position_.find(page->in_step.index * kPageTokens + offset);
+  return found == row_by_position_.end() ? -1 : found->second;
 }
 
 int StepBuilder::add_row(Page* page, int offset, bool writes_kv) {
@@ -119,9 +176,17 @@ int StepBuilder::add_row(Page* page, int offset, bool writes_kv) {
 }
 
 int StepBuilder::writer_of(const Page* page, int offset) const {
-  return offset < computed_before_step(page)
-             ? -1
-             : row_by_position_.at(page->in_step.index * kPageTokens + offset);
+  return offset < computed_before_step(page) ? -1 : row_at(page, offset);
+}
+
+int StepBuilder::recent_writer_of(const Page* page, int offset) const {
+  return offset < step_.pages[page->in_step.index].recorded ? -1 : row_at(page, offset);
+}
+
+int StepBuilder::list_page_with_parts(Page* page) {
+  const int index = list_page(page);
+  if (tree_->part_sizes().any()) parts_.list_around(page);
+  return index;
 }
 
 // A parent must precede its children in Step::pages, so unlisted ancestors are added first.

@@ -17,6 +17,9 @@ namespace reasoning_core {
 // last page, if no other run can write there. Any other chain gets a scratch page: a borrowed slot
 // with a copy of the page in which the chain diverges. Tokens may be added over several steps.
 //
+// In a model with parts, a scratch page has a recent part too. If the model has a recurrent state,
+// drafts stop at the page's end, since each chain beyond it would need a state of its own.
+//
 // The caller numbers the nodes of the tree.
 class TentativeRows {
  public:
@@ -26,7 +29,7 @@ class TentativeRows {
   // computed by the end of the current step.
   void begin(RadixTree& tree, Cursor path);
   // Adds a row for a child of `parent`, which must be present. Returns the row, or kNoRow if the
-  // node needs a scratch page and no slot is free.
+  // node needs a scratch page and cannot have one.
   int add(StepBuilder& builder, int node, int parent, Token token);
   // Returns whether the node is present, which means that begin() or add() has placed it.
   bool has(int node) const;
@@ -53,6 +56,9 @@ class TentativeRows {
     int next_offset;
     // This is true if end() has to free the slot.
     bool owned;
+    // These are the slots of the recent part, which end() has to free if `owns_recent` is true.
+    std::vector<Slot> recent{};
+    bool owns_recent = false;
     // `index_in_step` is an index into Step::pages, and is valid only in the step with this number.
     std::uint64_t step = 0;
     int index_in_step = 0;
@@ -72,7 +78,13 @@ class TentativeRows {
   // Makes a scratch page for a child of the node `parent`. Returns its index, or -1 if no slot is
   // free.
   int new_scratch_page(StepBuilder& builder, int parent);
-  void fill_from_ancestors(StepBuilder& builder, int parent, Slot slot);
+  // Calls `mirror` with each row of this step that is an ancestor of a child of `parent` within
+  // its page, and returns how many earlier positions have to be copied.
+  template <class WriterOf, class MirrorRow>
+  int mirror_ancestors(const StepBuilder& builder, int parent, const WriterOf& writer_of,
+                       const MirrorRow& mirror) const;
+  void fill_from_ancestors(StepBuilder& builder, int parent, int scratch_index);
+  void keep_recent(ScratchPage& scratch_page, Page* page, int positions);
 
   RadixTree* tree_ = nullptr;
   Page* page_ = nullptr;

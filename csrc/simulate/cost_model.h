@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "backend/page_layout.h"
 #include "backend/pool_size.h"
 #include "backend/step.h"
 #include "model/costs.h"
@@ -33,30 +34,37 @@ struct Machine {
   double fabric_bytes_per_second = 0;
 };
 
-// Estimates a step's time from two rooflines, one for the matrices and one for attention. It
+// Estimates a step's time from two rooflines, one for the matrices and one for the mixers. It
 // assumes that weights and KV have 16 bits, and that rows choose their experts independently and
 // evenly.
 class CostModel {
  public:
   CostModel(const ModelSpec& spec, const Machine& machine)
-      : machine_(machine), costs_(spec), position_bytes_(2 * costs_.kv_values) {}
+      : machine_(machine),
+        costs_(spec),
+        position_bytes_(2 * costs_.kv_values),
+        layout_(spec, [](const AttentionSpec& layer) {
+          return std::size_t{2} * kPageTokens * layer.head_dim * (layer.latent_dim > 0 ? 1 : 2);
+        }) {}
 
-  double page_bytes() const { return position_bytes_ * kPageTokens; }
+  double page_bytes() const { return static_cast<double>(layout_.page_bytes()); }
+  const PartSizes& parts() const { return layout_.parts(); }
   int pages_in(double bytes) const {
     return static_cast<int>(std::min<double>(bytes / page_bytes(), kMaxPages));
   }
 
   // Each run is taken to read its own context, shared or not.
   double seconds(const Step& step, std::size_t outputs, int pages_read_on_host) const {
-    double seen = 0;
+    double flops_of_mixers = 0;
     double read = 0;
     for (std::size_t i = 0; i < step.rows.size(); ++i) {
       const int position = step.rows[i].position;
-      seen += position + 1;
+      flops_of_mixers += costs_.mixing_flops(position + 1);
       const bool continues =
           i > 0 && step.rows[i - 1].position == position - 1 &&
           (step.rows[i - 1].page == step.rows[i].page || position % kPageTokens == 0);
-      read += continues ? 1 : position + 1;
+      read += continues ? position_bytes_ + 2 * costs_.window_values
+                        : costs_.bytes_read_at(position + 1);
     }
     const auto roofline = [&](double bytes, double flops) {
       return std::max(bytes / machine_.bytes_per_second, flops / machine_.flops_per_second);
@@ -68,14 +76,14 @@ class CostModel {
     const double over_the_bus = pages_read_on_host == 0 ? 0
                                                         : pages_read_on_host * page_bytes() /
                                                               machine_.host_bytes_per_second;
-    return machine_.step_seconds + matrices +
-           roofline(read * position_bytes_, seen * costs_.attention_flops) + over_the_bus;
+    return machine_.step_seconds + matrices + roofline(read, flops_of_mixers) + over_the_bus;
   }
 
  private:
   Machine machine_;
   ModelCosts costs_;
   double position_bytes_;
+  PageLayout layout_;
 };
 
 }  // namespace reasoning_core::simulate

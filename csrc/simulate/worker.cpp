@@ -8,11 +8,12 @@ namespace {
 // The admission control of Policy::kReserve.
 class Reservation final : public Admission {
  public:
-  explicit Reservation(int capacity) : capacity_(capacity) {}
+  Reservation(int capacity, PartSizes parts)
+      : capacity_(capacity - parts.spare_slots()), parts_(parts) {}
 
   bool admits(const RankedRuns& running, const ScheduledRun& next) override {
-    const auto reserved = [](const ScheduledRun& one) {
-      return pages_for(one.first_length + one.most_tokens);
+    const auto reserved = [&](const ScheduledRun& one) {
+      return parts_.slots_for(pages_for(one.first_length + one.most_tokens));
     };
     std::int64_t pages = reserved(next);
     for (const ScheduledRun* run : running) pages += reserved(*run);
@@ -21,6 +22,7 @@ class Reservation final : public Admission {
 
  private:
   int capacity_;
+  PartSizes parts_;
 };
 
 }  // namespace
@@ -32,7 +34,7 @@ Worker::Worker(const CostModel& cost, const Settings& settings,
       requests_(&requests),
       report_(&report),
       tree_(cost.pages_in(settings.machine.kv_bytes),
-            tiered() ? cost.pages_in(settings.machine.host_bytes) : 0),
+            tiered() ? cost.pages_in(settings.machine.host_bytes) : 0, cost.parts()),
       storage_(static_cast<std::size_t>(cost.page_bytes())),
       tiers_(tree_, with_lower_tiers(storage_, fabric)),
       admission_(new_admission()),
@@ -52,7 +54,7 @@ Storage& Worker::with_lower_tiers(Storage& storage, const Fabric& fabric) {
 std::unique_ptr<Admission> Worker::new_admission() const {
   if (tiered()) return std::make_unique<Forecast>(tree_, tiers_.capacity());
   if (settings_->policy == Policy::kRecompute) return std::make_unique<Admission>();
-  return std::make_unique<Reservation>(tree_.pool().capacity());
+  return std::make_unique<Reservation>(tree_.pool().capacity(), cost_->parts());
 }
 
 double Worker::memory_used() const {
@@ -90,6 +92,7 @@ void Worker::arrive(int number) {
     tree_.advance(run.cursor, chunk < request.hash_ids.size() ? request.hash_ids[chunk] : ~number);
   }
   run.next_output = request.prompt_tokens - 1;
+  run.prompt_length = request.prompt_tokens;
   run.most_tokens = settings_->max_tokens;
   scheduler_.add(&run);
 }
@@ -150,7 +153,7 @@ void Worker::add_totals() {
   Stats stats;
   scheduler_.report(stats);
   report_->suspensions += stats.suspensions;
-  report_->tokens_recomputed += stats.tokens_recomputed;
+  report_->tokens_recomputed += stats.tokens_recomputed + stats.tokens_replayed;
   report_->bytes_moved += links_.pages_moved * cost_->page_bytes();
 }
 

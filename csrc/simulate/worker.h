@@ -19,7 +19,7 @@ class Worker {
          Fabric& fabric, Report& report);
 
   // Returns the length of the longest request that fits in the pool.
-  int most_tokens() const { return tree_.pool().capacity() * kPageTokens; }
+  int most_tokens() const { return tree_.most_pages() * kPageTokens; }
   // Counts the requests that the worker has been assigned and has not finished.
   int load() const { return load_; }
   // Returns the share of the device's pool that running requests pin.

@@ -28,7 +28,7 @@ DiskTier::Source DiskTier::source_of(Block* block) {
   };
   // The block's own record may be empty, if a read for a sibling found it damaged.
   if (const int record = record_of(block); stored(record) > 0) return {record, stored(record)};
-  if (only_copies_ == 0) return {};
+  if (only_copies_ == 0 || block->part) return {};
   const RadixTree::Donor donor = RadixTree::find_donor(
       page, page->count, [&](const Page* sibling) { return stored(sibling->kv.record); });
   if (!donor.page || donor.positions <= RadixTree::find_donor(page, page->count).positions)
@@ -58,7 +58,7 @@ bool DiskTier::evict_if_saved(Block* block) {
   const int record =
       capacity() == 0 ? kNoRecord : storage_->index.find(keys_.of(block, block->computed));
   if (record == kNoRecord) return false;
-  const bool live = block->page->holds > 0;
+  const bool live = block->is_held();
   tree_->evict(block);
   storage_->index.hold(record);
   if (live) {
@@ -87,7 +87,9 @@ bool DiskTier::start_save(Block* block) {
 void DiskTier::note_use(Cursor path) {
   if (capacity() == 0) return;
   for (Page* page = path.page; !page->is_root() && !page->kv.unsaved.list; page = page->parent) {
-    if (page->kv.computed == kPageTokens) tree_->pool().unsaved.push(&page->kv);
+    page->for_each_block([this](Block* block) {
+      if (is_worth_storing(*block) && !block->unsaved.list) tree_->pool().unsaved.push(block);
+    });
   }
 }
 

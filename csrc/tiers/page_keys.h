@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ranges>
+#include <utility>
 #include <vector>
 
 #include "cache/radix_tree.h"
@@ -14,10 +15,25 @@ class PageKeys {
  public:
   PageKeys(const RadixTree& tree, const Digest& identity) : tree_(&tree), identity_(&identity) {}
 
-  // Returns the key for the KV of the block's first `positions` positions. The keys of full pages
-  // are remembered in their blocks, so each is computed once.
+  // Returns the key for the block's first `positions` positions. The keys of full blocks are
+  // remembered, so each is computed once. A part's block has a key only once it is full.
   Digest of(Block* block, int positions = kPageTokens) {
-    Page* const page = block->page;
+    if (!block->part) return of_kv(block->page, positions);
+    if (!std::exchange(block->has_key, true)) {
+      // Tokens are never negative, so this differs from the key of any child page.
+      const Token kind = block->part == &block->page->state ? -2 : -1;
+      block->key = chained(of_kv(block->page, kPageTokens), std::array{kind, block->index_in_part});
+    }
+    return block->key;
+  }
+
+ private:
+  template <class Items>
+  static Digest chained(const Digest& above, const Items& items) {
+    return Sha256().add_list(above).add_list(items).finish();
+  }
+
+  Digest of_kv(Page* page, int positions) {
     Page* const last_full = positions == kPageTokens ? page : page->parent;
     unkeyed_.clear();
     for (Page* above = last_full; !above->kv.has_key; above = above->parent) {
@@ -29,14 +45,8 @@ class PageKeys {
                                      : chained(next->parent->kv.key, next->tokens);
       next->kv.has_key = true;
     }
-    return last_full == page ? block->key
+    return last_full == page ? page->kv.key
                              : chained(last_full->kv.key, page->own_tokens().first(positions));
-  }
-
- private:
-  template <class Items>
-  static Digest chained(const Digest& above, const Items& items) {
-    return Sha256().add_list(above).add_list(items).finish();
   }
 
   const RadixTree* tree_;

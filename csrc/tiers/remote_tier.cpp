@@ -160,7 +160,9 @@ void RemoteTier::note_use(Cursor path) {
   const double since = health_->trusted_since();
   for (Page* page = path.page; !page->is_root(); page = page->parent) {
     if (page->kv.unpublished.list || page->kv.offered >= since) return;
-    if (page->kv.computed == kPageTokens) offer(&page->kv);
+    page->for_each_block([this](Block* block) {
+      if (is_worth_storing(*block)) offer(block);
+    });
   }
 }
 
@@ -186,15 +188,23 @@ std::optional<int> RemoteTier::published(Cursor path, double since) {
   if (!health_) return 0;
   int tokens = 0;
   bool waits = false;
-  const int whole = path.length / kPageTokens * kPageTokens;
-  for (Page* page = RadixTree::shortened(path, whole).page; !page->is_root(); page = page->parent) {
-    if (page->kv.offered >= since) {
-      tokens += page->kv.remote == RemoteCopy::kThere ? kPageTokens : 0;
-      continue;
-    }
+  const auto has_published = [&](Block* block) {
+    if (block->offered >= since) return block->remote == RemoteCopy::kThere;
     waits = true;
-    if (!page->kv.transfer || page->kv.transfer->route != Route::kToRemote) offer(&page->kv);
-  }
+    if (!block->transfer || block->transfer->route != Route::kToRemote) offer(block);
+    return false;
+  };
+  const int whole = path.length / kPageTokens * kPageTokens;
+  for (Page* page = RadixTree::shortened(path, whole).page; !page->is_root(); page = page->parent)
+    tokens += has_published(&page->kv) ? kPageTokens : 0;
+  // Without the checkpoint at the path's end, another engine would have to replay the tokens.
+  bool has_checkpoint = true;
+  tree_->checkpoints().for_each_part(path.page, [&](Page* /*owner*/, const Part& part) {
+    for (const auto& block : part.blocks)
+      has_checkpoint =
+          block->computed == kPageTokens && has_published(block.get()) && has_checkpoint;
+  });
+  if (!has_checkpoint) tokens = 0;
   return waits && health_->is_up() ? std::nullopt : std::optional(tokens);
 }
 

@@ -30,7 +30,7 @@ Digest identity_of(const BackendInfo& info, const Digest& model) {
 // Call this only while no slot is in use. The step runs on a thread of its own, since it makes its
 // GPU the thread's current one.
 double seconds_to_compute_page(Backend& backend) {
-  const Step step = one_page_step();
+  const Step step = one_page_step(backend.info().parts);
   const double start = seconds_now();
   std::async(std::launch::async, [&] {
     backend.launch(step);

@@ -64,7 +64,7 @@ void Tiers::begin() {
 void Tiers::finish_move(const Transfer& transfer) {
   Block* block = transfer.block;
   const bool wanted_back =
-      block && block->page->pins > 0 && transfer.route == Route::kToHost && !transfer.while_pinned;
+      block && block->is_pinned() && transfer.route == Route::kToHost && !transfer.while_pinned;
   if (block && transfer.succeeded && !wanted_back) {
     pool_->place(block, transfer.to);
     pool_->free_slot(transfer.from);
@@ -105,13 +105,63 @@ bool Tiers::prepare(Cursor path, int new_pages) {
   return ready;
 }
 
-bool Tiers::check_or_request(Block* block) {
-  if (block->transfer) {
-    const Route route = block->transfer->route;
-    const bool outward =
-        route == Route::kToHost || route == Route::kToDisk || route == Route::kToRemote;
-    return outward && block->computed == kPageTokens;
+// A run that is decoding finds its checkpoint in the pool, or the records to fold into it, and so
+// never waits for a look-up.
+Page* Tiers::find_checkpoint(Page* page) {
+  const Checkpoints& checkpoints = tree_->checkpoints();
+  Page* const in_pool = checkpoints.nearest(page);
+  if (in_pool == page || (in_pool == page->parent &&
+                          checkpoints.positions_in(in_pool, in_pool->recent) == kPageTokens))
+    return in_pool;
+  bool asking = false;
+  Page* const found = checkpoints.nearest(page, [&](Page* owner, Part& part) {
+    const RemoteCopy copy = locate(owner, part);
+    asking = asking || copy == RemoteCopy::kUnknown;
+    return copy == RemoteCopy::kThere;
+  });
+  return asking ? nullptr : found;
+}
+
+// Few pages have parts anywhere, so the first block is looked for alone.
+RemoteCopy Tiers::locate(Page* page, Part& part) {
+  RemoteCopy whole = RemoteCopy::kThere;
+  for (int index = 0; index < tree_->checkpoints().slots_of(page, part); ++index) {
+    Block* block = Checkpoints::block_of(page, part, index);
+    RemoteCopy copy = RemoteCopy::kThere;
+    if (block->slot == kNoSlot) {
+      if (!disk_.can_restore(block)) copy = remote_.locate(block);
+    } else if (block->computed < kPageTokens &&
+               !(block->transfer && block->transfer->route == Route::kFromRemote)) {
+      copy = RemoteCopy::kAbsent;
+    }
+    if (copy == RemoteCopy::kAbsent || (copy == RemoteCopy::kUnknown && index == 0)) return copy;
+    if (copy == RemoteCopy::kUnknown) whole = copy;
   }
+  return whole;
+}
+
+// The anchor's own recent part is not worth a read from the disk, unless the run's only copy went
+// there. One page of rows brings it back.
+bool Tiers::prepare_anchor(Page* anchor, int new_slots) {
+  bool ready = true;
+  const auto prepare_part = [&](const Page* owner, Part& part) {
+    if (std::exchange(part.in_round.number, round_) != round_) {
+      part.in_round.usable = true;
+      for (const auto& block : part.blocks) {
+        if (owner == anchor && block->slot == kNoSlot && block->record == kNoRecord) continue;
+        part.in_round.usable = check_or_request(block.get()) && part.in_round.usable;
+      }
+    }
+    ready = ready && part.in_round.usable;
+  };
+  tree_->checkpoints().for_each_part(anchor, prepare_part);
+  prepare_part(anchor, anchor->recent);
+  if (ready) new_pages_ += new_slots;
+  return ready;
+}
+
+bool Tiers::check_or_request(Block* block) {
+  if (block->transfer) return is_readable_in_transfer(*block);
   if (pool_->on_host(block->slot) && host_surplus_ > 0) {
     --host_surplus_;
     ++promotions_;
@@ -131,7 +181,7 @@ bool Tiers::check_or_request(Block* block) {
 void Tiers::request_host_surplus() {
   Block* block = pool_->host.blocks(EvictionClass::kPinned).newest();
   for (; block && host_surplus_ > 0; block = block->by_use.older) {
-    if (!block->page->path_ready || block->transfer) continue;
+    if (block->part || !block->page->path_ready || block->transfer) continue;
     --host_surplus_;
     ++promotions_;
     to_fetch_.push_back(block);
@@ -140,7 +190,9 @@ void Tiers::request_host_surplus() {
 
 void Tiers::move(int headroom, const Cursor* upcoming) {
   request_host_surplus();
-  const int unpinned = pool_->device.capacity() - (tree_->pinned() - overflow());
+  const int spare = tree_->checkpoints().pinned() > 0 ? tree_->part_sizes().spare_slots() : 0;
+  const int unpinned = pool_->device.capacity() - (tree_->pinned() - spare - overflow());
+  headroom += spare;
   const bool has_lower_tier = capacity() > pool_->device.capacity();
   const int keep_free = new_pages_ + (has_lower_tier ? std::clamp(unpinned, 0, headroom) : 0);
   const int restores =
@@ -185,8 +237,7 @@ void Tiers::make_room(SlotRange& range, int urgent, int wanted) {
       // `coming` already counts the moves between the device and the host. A block in a disk
       // transfer can be evicted when that ends, so it counts too, except that an urgent need does
       // not wait for a block that is merely cached. Nothing waits for a remote transfer.
-      if (block->transfer->record != kNoRecord && (block->page->holds > 0 || coming >= urgent))
-        ++coming;
+      if (block->transfer->record != kNoRecord && (block->is_held() || coming >= urgent)) ++coming;
     } else if (demote(block, coming < urgent)) {
       ++coming;
     } else {
@@ -209,10 +260,12 @@ bool Tiers::demote(Block* block, bool urgent) {
     start_move(block, pool_->host);
     return true;
   }
-  if (!disk_.evict_if_saved(block)) {
+  if (block->part && block->computed < kPageTokens) {
+    tree_->evict(block);
+  } else if (!disk_.evict_if_saved(block)) {
     // A held page's block is saved before it is evicted. A cached block is saved only if its slot
     // is not urgent and it is full, since a partial block is seldom found again.
-    const bool live = block->page->holds > 0;
+    const bool live = block->is_held();
     if (live || (!urgent && block->computed == kPageTokens)) {
       if (mover_->room(Route::kToDisk) == 0) return false;
       if (disk_.start_save(block)) return true;
@@ -233,7 +286,8 @@ void Tiers::keep_overflow_on_host() {
   for (Block* block = pool_->device.blocks(EvictionClass::kPinned).oldest(); block && lacking > 0;
        block = block->by_use.newer) {
     if (block->transfer && block->transfer->route != Route::kToHost) continue;
-    if (block->computed < kPageTokens && pool_->device.free() > 0) continue;
+    if (block->computed < kPageTokens && pool_->device.free() > tree_->part_sizes().spare_slots())
+      continue;
     if (!block->transfer) selected_.push_back(block);
     --lacking;
   }
@@ -249,7 +303,7 @@ void Tiers::start_move(Block* block, SlotRange& to) {
                                  .block = block,
                                  .from = block->slot,
                                  .to = to.allocate(),
-                                 .while_pinned = block->page->pins > 0});
+                                 .while_pinned = block->is_pinned()});
 }
 
 bool Tiers::fetch(Block* block, int keep_free) {
@@ -270,15 +324,22 @@ bool Tiers::fetch(Block* block, int keep_free) {
   return true;
 }
 
+bool Tiers::is_below(Block* block) {
+  if (block->transfer) return block->transfer->route == Route::kToHost;
+  if (block->slot != kNoSlot) return pool_->on_host(block->slot);
+  return disk_.can_restore(block) || remote_.locate(block) != RemoteCopy::kAbsent;
+}
+
 int Tiers::fetch_path(Cursor path, int keep_free) {
   selected_.clear();
+  tree_->checkpoints().for_each_part(path.page, [&](Page* owner, Part& part) {
+    if (part.pins > 0 || locate(owner, part) == RemoteCopy::kAbsent) return;
+    for (const auto& block : part.blocks) {
+      if (is_below(block.get())) selected_.push_back(block.get());
+    }
+  });
   for (Page* page = path.page; !page->is_root() && page->pins == 0; page = page->parent) {
-    Block* block = &page->kv;
-    const bool below = block->slot == kNoSlot ? disk_.can_restore(block) ||
-                                                    remote_.locate(block) != RemoteCopy::kAbsent
-                                              : pool_->on_host(block->slot);
-    if (block->transfer ? block->transfer->route == Route::kToHost : below)
-      selected_.push_back(block);
+    if (is_below(&page->kv)) selected_.push_back(&page->kv);
   }
   return static_cast<int>(std::ranges::count_if(
       std::views::reverse(selected_), [&](Block* block) { return !fetch(block, keep_free); }));
@@ -304,13 +365,16 @@ void Tiers::follow_hints(int keep_free) {
   });
   while (!prefetches_.empty()) {
     const Cursor path = prefetches_.front();
-    const bool fits =
-        RadixTree::pages_to_pin(path) + tree_->pinned() + keep_free <= pool_->device.capacity();
+    const int to_pin = RadixTree::pages_to_pin(path) + tree_->checkpoints().slots_to_pin(path.page);
+    const bool fits = to_pin + tree_->pinned() + keep_free <= pool_->device.capacity();
     int left = fetch_path(path, keep_free);
     if (left > 0 && fits) {
       // The pin keeps make_room() from evicting the path's own blocks.
+      Page* anchor = nullptr;
       tree_->pin(path);
+      tree_->move_anchor(anchor, path.page, true);
       make_room(pool_->device, 0, keep_free + left);
+      tree_->move_anchor(anchor, nullptr, true);
       tree_->unpin(path);
       left = fetch_path(path, keep_free);
     }
@@ -325,8 +389,11 @@ bool Tiers::offload_path(Cursor path) {
   for (Page* page = path.page; !page->is_root() && page->pins + page->user_pins == 0 &&
                                (page == path.page || has_at_most_one_held_child(page));
        page = page->parent) {
-    if (page->kv.slot != kNoSlot && (page->kv.transfer || !pool_->on_host(page->kv.slot)))
-      selected_.push_back(&page->kv);
+    page->for_each_block([&](Block* block) {
+      if (block->slot != kNoSlot && !block->is_pinned() &&
+          (block->transfer || !pool_->on_host(block->slot)))
+        selected_.push_back(block);
+    });
   }
   for (Block* block : std::views::reverse(selected_)) pool_->update_lru(block, true);
   if (pool_->host.capacity() > 0) make_room_on_host(count_of(selected_));
@@ -352,7 +419,7 @@ void Tiers::report(Stats& stats) const {
   stats.pages_free = pool_->capacity() - pool_->live() - pool_->cached();
   stats.pages_evicted = evictions_;
   const auto bytes_in = [&](const SlotRange& range) {
-    return (range.live() + range.blocks(EvictionClass::kCached).size()) * stats.page_bytes;
+    return (range.live() + range.cached()) * stats.page_bytes;
   };
   stats.device_bytes = bytes_in(pool_->device);
   stats.device_bytes_live = pool_->device.live() * stats.page_bytes;

@@ -34,13 +34,20 @@ class Tiers {
   bool busy_locally() const { return mover_->pending() > mover_->pending_remotely(); }
   RemoteTier& remote() { return remote_; }
 
-  // Starts a round, and applies the transfers that have ended. The pins must not change from this
-  // call until move().
+  // Starts a round, and applies the transfers that have ended. Only the anchors' pins may change
+  // from this call until move().
   void begin();
   // Returns true if the coming step can use or compute every page of a pinned path, and then asks
   // move() for slots for up to `new_pages` of them. Returns false if the path has to wait, and asks
   // move() to fetch its blocks from the lower tiers.
   bool prepare(Cursor path, int new_pages);
+  // The next two functions serve a model with parts, after prepare() has accepted the path. This
+  // one returns the nearest page, from `page` upwards, whose checkpoint some tier has. It returns
+  // null while the remote store is being asked.
+  Page* find_checkpoint(Page* page);
+  // This does for the parts of a pinned anchor what prepare() does for a path. If they are ready,
+  // it asks move() for `new_slots` more slots.
+  bool prepare_anchor(Page* anchor, int new_slots);
   // Ends the round. It frees the slots that prepare() asked for and up to `headroom` more, and
   // starts transfers. `upcoming` is null, or a held path that will run soon and is worth
   // prefetching.
@@ -70,6 +77,10 @@ class Tiers {
   // Returns whether the coming step can use the block, or compute it. If not, the block is in a
   // transfer, is being looked up in the remote store, or has been added to to_fetch_.
   bool check_or_request(Block* block);
+  // Returns whether some tier has every block of a full part.
+  RemoteCopy locate(Page* page, Part& part);
+  // Returns whether the block has to come up from a lower tier, or soon will have to.
+  bool is_below(Block* block);
   void request_host_surplus();
   void add_hint(Cursor path, std::deque<Cursor>& hints, std::deque<Cursor>& opposites);
   // Frees slots of the range until `wanted` are free or soon will be. For the first `urgent` of

@@ -437,6 +437,7 @@ typedef struct rc_stats {
   int64_t device_bytes, device_bytes_live, device_hits, host_bytes, host_bytes_live, host_hits;
   int64_t disk_bytes, disk_hits, disk_bytes_written, disk_errors, transfers_pending;
   int64_t remote_available, remote_hits, remote_bytes_written, remote_errors;
+  int64_t tokens_replayed;
 } rc_stats;
 
 RC_PUBLIC void rc_output_free(const rc_output* output);

@@ -101,7 +101,8 @@ struct ReadPosition {
 // each of those tiers that has it.
 struct Stats {
   // A live page is held by a node or a run. A cached page is held by neither, and is kept for
-  // reuse.
+  // reuse. Windows and recurrent states count as the pages that they fill, and are live only while
+  // a running run needs them.
   std::int64_t pages_live = 0;
   std::int64_t pages_cached = 0;
   std::int64_t pages_free = 0;
@@ -114,6 +115,9 @@ struct Stats {
   std::int64_t tokens_computed = 0;
   // This counts the computed tokens that replaced KV which had been evicted from a live page.
   std::int64_t tokens_recomputed = 0;
+  // This counts the tokens that had their KV, but were computed again to bring back a window or a
+  // recurrent state.
+  std::int64_t tokens_replayed = 0;
   // This is the sum of Usage::cached_tokens over all runs.
   std::int64_t tokens_cached = 0;
   std::int64_t tokens_generated = 0;

@@ -100,6 +100,8 @@ class Stats:
     """The number of rows of the model that wrote KV, not counting rejected draft tokens."""
     tokens_recomputed: int
     """The number of computed tokens that replaced KV which was evicted from a live page."""
+    tokens_replayed: int
+    """The number of tokens that had their KV, but were computed again for a window or a state."""
     tokens_cached: int
     """The sum of every usage's `cached_tokens`."""
     tokens_generated: int

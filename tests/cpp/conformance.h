@@ -56,6 +56,25 @@ inline LatentAttentionSpec tiny_latent(int heads, int latent_dim, int rotary_dim
   return spec;
 }
 
+// This attention has sinks and gates too.
+inline AttentionSpec tiny_windowed(int heads, int kv_heads, int head_dim, int window) {
+  AttentionSpec spec = tiny_attention(heads, kv_heads, head_dim, true);
+  spec.window = window;
+  spec.gated = spec.sinks = true;
+  return spec;
+}
+
+// Mamba2 gets its biases, and limits to its time step.
+inline RecurrentSpec tiny_recurrent(RecurrentSpec::Kind kind, int key_heads, int value_heads,
+                                    int key_dim, int value_dim, int taps = 4) {
+  RecurrentSpec spec{kind, key_heads, value_heads, key_dim, value_dim, taps};
+  if (spec.has_delta_rule()) return spec;
+  spec.convolution_bias = spec.projection_bias = true;
+  spec.least_step = 0.9F;
+  spec.largest_step = 2.5F;
+  return spec;
+}
+
 // These experts have all that DeepSeek's have.
 inline ExpertsSpec grouped_experts(int size) {
   return {.routing = {.experts = 12,
@@ -104,6 +123,19 @@ struct TinyModel {
     ordinary.qk_norm_spans_heads = true;
     set_layers({{tiny_latent(2, 20, 6, 10, 12, true), grouped_experts(21)},
                 {ordinary, ExpertsSpec{.routing = {.experts = 5, .chosen = 2}, .size = 34}, 0.8F}});
+  }
+
+  // Gives the model recurrent layers of each kind, and attention with or without a window.
+  void make_hybrid(bool has_window) {
+    using Kind = RecurrentSpec::Kind;
+    const MlpSpec mlp{.size = 11};
+    set_layers({{tiny_attention(2, 1, 8, false), mlp},
+                {tiny_recurrent(Kind::kGatedDelta, 1, 2, 8, 8), Absent{}},
+                {tiny_recurrent(Kind::kKda, 1, 1, 6, 6, 3), mlp},
+                {tiny_recurrent(Kind::kMamba2, 1, 1, 4, 8, 2), Absent{}}});
+    if (!has_window) return;
+    spec.layers.push_back({tiny_windowed(2, 1, 8, 45), Absent{}});
+    set_layers(spec.layers);
   }
 
   MtpHead random_mtp_head() const {

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "base/hash.h"
+#include "fake_parts.h"
 
 namespace reasoning_core::test {
 namespace {
@@ -104,6 +105,7 @@ void FakeBackend::launch(const Step& step) {
       if (mirror.row == index) kv(mirror.slot)[offset] = value;
     }
   }
+  if (parts_.any()) FakeParts(step, parts_, [this](Slot slot) { return kv(slot); }).run();
   result_.samples.clear();
   for (const Sample& sample : step.samples) {
     if (sample.parent != kNoSample &&
@@ -172,7 +174,8 @@ draft::Drafters FakeDrafting::make(FakeBackend* target) {
     drafters.features = std::make_unique<draft::FeatureStore>(std::vector{0, 1, 2},
                                                               FakeBackend::kHiddenSize, 2 * window);
   }
-  auto owned = std::make_unique<FakeBackend>(pages);
+  auto owned =
+      std::make_unique<FakeBackend>(pages, 0, model == Model::kSmall ? parts : PartSizes{});
   backend = owned.get();
   backend->alphabet = target->alphabet;
   backend->free_rows = target->free_rows;

@@ -17,8 +17,9 @@ class FakeBackend final : public Backend {
  public:
   // If `host_pages` is above 0, the backend behaves like a GPU, in that the device's slots can be
   // reached only through a copier.
-  explicit FakeBackend(int pages, int host_pages = 0)
-      : pages_(pages),
+  explicit FakeBackend(int pages, int host_pages = 0, PartSizes parts = {})
+      : parts_(parts),
+        pages_(pages),
         host_pages_(host_pages),
         memory_(kPageAlignment * (pages + host_pages + staging_slots(kPageAlignment, true, true))) {
   }
@@ -35,7 +36,8 @@ class FakeBackend final : public Backend {
             .free_rows = free_rows,
             .pool_pages = pages_,
             .host_pages = host_pages_,
-            .page_bytes = kPageAlignment};
+            .page_bytes = kPageAlignment,
+            .parts = parts_};
   }
   std::byte* host_address(Slot slot) const override {
     return host_pages_ > 0 && slot < pages_ ? nullptr : page(slot);
@@ -85,6 +87,7 @@ class FakeBackend final : public Backend {
 
   std::uint64_t* kv(Slot slot) const;
 
+  PartSizes parts_;
   int pages_, host_pages_;
   Mapping memory_;
   StepResult result_;
@@ -106,6 +109,8 @@ struct FakeDrafting {
   Model model = Model::kNone;
   int pages = 256;
   int window = 4096;
+  // A small model may have parts of its own.
+  PartSizes parts{};
   std::function<bool(int position)> misses{};
   std::function<double(int rows)> step_time = [](int /*rows*/) { return 1.0; };
   // A pass of the draft model takes this fraction of `step_time`.

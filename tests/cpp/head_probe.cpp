@@ -9,6 +9,7 @@
 #include <iostream>
 
 #include "backend/choose.h"
+#include "backend/fixed_parts.h"
 #include "base/numeric.h"
 #include "draft/features.h"
 #include "model/checkpoint.h"
@@ -36,6 +37,7 @@ void probe(const Backends& backends, draft::FeatureStore features, std::span<con
            int rows) {
   Step step = step_over(tokens, 0, rows);
   features.add_taps(step);
+  FixedParts(backends.target->info().parts, pages_for(rows)).add_to(step);
   backends.target->launch(step);
   std::vector<float> inputs;
   for (const auto& tap : backends.target->wait().taps)

@@ -14,9 +14,9 @@ namespace reasoning_core::test {
 class ManualTiers : public FakeEngine {
  public:
   ManualTiers(int pages, int host_pages, int disk_pages, const EngineOptions& options = {},
-              unsigned seed = 1, FakeDrafting drafting = {})
-      : ManualTiers(new FakeBackend(pages, host_pages), new Storage(kPageAlignment), disk_pages,
-                    options, seed, drafting) {}
+              unsigned seed = 1, FakeDrafting drafting = {}, PartSizes parts = {})
+      : ManualTiers(new FakeBackend(pages, host_pages, parts), new Storage(kPageAlignment),
+                    disk_pages, options, seed, drafting) {}
   ManualTiers(const ManualTiers&) = delete;
   ManualTiers& operator=(const ManualTiers&) = delete;
 

@@ -65,7 +65,8 @@ Doubles log_softmax(Doubles values) {
   return values;
 }
 
-Rows attend(const AttentionSpec& spec, const Rows& q, const Rows& k, const Rows& v) {
+Rows attend(const AttentionSpec& spec, const Rows& q, const Rows& k, const Rows& v,
+            const std::vector<float>& sinks = {}) {
   const int value_dim = static_cast<int>(v[0].size()) / spec.kv_heads;
   Rows out(q.size(), Doubles(spec.heads * value_dim));
   for (std::size_t position = 0; position < q.size(); ++position) {
@@ -78,6 +79,9 @@ Rows attend(const AttentionSpec& spec, const Rows& q, const Rows& k, const Rows&
         scores.push_back(std::inner_product(query, query + spec.head_dim, &k[seen][shared], 0.0) /
                          std::sqrt(spec.head_dim) * spec.query_multiplier);
       }
+      for (std::size_t seen = 0; spec.window && seen + *spec.window <= position; ++seen)
+        scores[seen] = -1e9;
+      if (!sinks.empty()) scores.push_back(sinks[head]);
       scores = log_softmax(scores);
       for (std::size_t seen = 0; seen <= position; ++seen) {
         const double weight = std::exp(scores[seen]);
@@ -105,6 +109,9 @@ Rows scaled(Rows rows, double multiplier) {
   return rows;
 }
 
+double times_sigmoid(double value, double x) { return value / (1 + std::exp(-x)); }
+double times_silu(double value, double x) { return value * times_sigmoid(x, x); }
+
 Rows run_attention(const AttentionSpec& spec, const AttentionWeights& weights, double epsilon,
                    const Rows& in) {
   Rows q = project(weights.query, in);
@@ -115,7 +122,10 @@ Rows run_attention(const AttentionSpec& spec, const AttentionWeights& weights, d
     rotate(*spec.rope, spec.head_dim, q);
     rotate(*spec.rope, spec.head_dim, k);
   }
-  return project(weights.output, attend(spec, q, k, project(weights.value, in)));
+  Rows out = attend(spec, q, k, project(weights.value, in),
+                    weights.sinks ? values_of(*weights.sinks) : std::vector<float>());
+  if (weights.gate) out = combine(out, project(*weights.gate, in), times_sigmoid);
+  return project(weights.output, out);
 }
 
 Rows columns(const Rows& rows, int first, int count) {
@@ -179,10 +189,107 @@ Rows run_latent(const LatentAttentionSpec& spec, const LatentAttentionWeights& w
   return project(weights.output, attended);
 }
 
-Rows run_mlp(const MlpWeights& weights, const Rows& in) {
+// `part` is 0 for the queries, 1 for the keys and 2 for the values.
+Rows convolve(const RecurrentWeights& weights, int part, const Rows& in) {
+  const std::vector<float> taps = values_of(weights.taps[part]);
+  const int count = weights.taps[part].columns;
+  const auto biases = weights.tap_biases ? values_of((*weights.tap_biases)[part])
+                                         : std::vector<float>(in[0].size());
+  Rows out = in;
+  for (int position = 0; position < std::ssize(in); ++position) {
+    for (std::size_t i = 0; i < biases.size(); ++i) {
+      double sum = biases[i];
+      for (int back = 0; back < count && back <= position; ++back)
+        sum += taps[(i + 1) * count - 1 - back] * in[position - back][i];
+      out[position][i] = times_silu(1, sum);
+    }
+  }
+  return out;
+}
+
+Doubles head_of(const Doubles& row, int head, int dim, double length) {
+  Doubles own(&row[head * dim], &row[head * dim] + dim);
+  const double squares = std::inner_product(own.begin(), own.end(), own.begin(), 1e-6);
+  for (double& value : own) value *= length > 0 ? length / std::sqrt(squares) : 1;
+  return own;
+}
+
+// Updates one column of a head's state in place, as the papers write it, and returns its output.
+double advance(Doubles& state, const Doubles& decays, const Doubles& q, const Doubles& k,
+               double value, double strength, bool corrects) {
+  for (std::size_t i = 0; i < state.size(); ++i) state[i] *= decays[i % decays.size()];
+  if (corrects) value -= std::inner_product(k.begin(), k.end(), state.begin(), 0.0);
+  for (std::size_t i = 0; i < state.size(); ++i) state[i] += strength * k[i] * value;
+  return std::inner_product(q.begin(), q.end(), state.begin(), 0.0);
+}
+
+Rows recur(const RecurrentSpec& spec, const RecurrentWeights& weights, const Rows& in) {
+  const Rows q = convolve(weights, 0, project(weights.query, in));
+  const Rows k = convolve(weights, 1, project(weights.key, in));
+  Rows v = convolve(weights, 2, project(weights.value, in));
+  const Rows inputs =
+      project(weights.decay, weights.decay_down ? project(*weights.decay_down, in) : in);
+  const Rows strengths = weights.strength ? project(*weights.strength, in) : Rows();
+  const std::vector<float> rates = values_of(weights.log_rates);
+  const std::vector<float> biases = values_of(weights.decay_bias);
+  const auto skips = weights.skip ? values_of(*weights.skip) : std::vector<float>(spec.value_heads);
+  const bool delta = spec.has_delta_rule();
+  Rows state(spec.value_size(), Doubles(spec.key_dim));
+  for (std::size_t at = 0; at < in.size(); ++at) {
+    for (int head = 0; head < spec.value_heads; ++head) {
+      Doubles decays;
+      double step = 0;
+      for (int i = head * spec.decays_in_head(); i < (head + 1) * spec.decays_in_head(); ++i) {
+        step = std::clamp<double>(std::log1p(std::exp(inputs[at][i] + biases[i])), spec.least_step,
+                                  spec.largest_step);
+        decays.push_back(std::exp(-std::exp(rates[head]) * step));
+      }
+      const int shared = head / spec.group_size();
+      const Doubles query =
+          head_of(q[at], shared, spec.key_dim, delta ? 1 / std::sqrt(spec.key_dim) : 0);
+      const Doubles key = head_of(k[at], shared, spec.key_dim, delta ? 1 : 0);
+      const double strength = delta ? times_sigmoid(1, strengths[at][head]) : step;
+      for (int i = head * spec.value_dim; i < (head + 1) * spec.value_dim; ++i)
+        v[at][i] = advance(state[i], decays, query, key, v[at][i], strength, delta) +
+                   skips[head] * v[at][i];
+    }
+  }
+  return v;
+}
+
+Rows run_recurrent(const RecurrentSpec& spec, const RecurrentWeights& weights, double epsilon,
+                   const Rows& in) {
+  const Rows gates =
+      project(weights.gate, weights.gate_down ? project(*weights.gate_down, in) : in);
+  Rows out = recur(spec, weights, in);
+  if (spec.has_delta_rule()) {
+    return project(weights.output,
+                   combine(normalise(out, weights.norm, epsilon), gates,
+                           spec.kind == RecurrentSpec::Kind::kKda ? times_sigmoid : times_silu));
+  }
+  out = combine(out, gates, times_silu);
+  Rows normed;
+  for (int first = 0; first < spec.value_size(); first += spec.norm_size()) {
+    append_columns(normed, normalise(columns(out, first, spec.norm_size()),
+                                     weights.norm.some_columns(first, spec.norm_size()), epsilon));
+  }
+  return project(weights.output, normed);
+}
+
+double activate(const Activation& activation, double gate, double up) {
+  if (activation.kind == Activation::Kind::kSquaredRelu) return std::pow(std::max(up, 0.0), 2);
+  if (activation == kGelu)
+    return up * gate / 2 * (1 + std::tanh(0.7978845608 * (gate + 0.044715 * std::pow(gate, 3))));
+  gate = std::min<double>(gate, activation.limit);
+  return times_sigmoid(gate, gate * activation.slope) *
+         (std::clamp<double>(up, -activation.limit, activation.limit) + activation.up_offset);
+}
+
+Rows run_mlp(const Activation& activation, const MlpWeights& weights, const Rows& in) {
+  const Rows up = project(weights.up, in);
   return project(weights.down,
-                 combine(project(weights.gate, in), project(weights.up, in),
-                         [](double gate, double up) { return gate / (1 + std::exp(-gate)) * up; }));
+                 combine(weights.gate.weight.rows > 0 ? project(weights.gate, in) : up, up,
+                         std::bind_front(activate, activation)));
 }
 
 // Returns the indices of the best values, and lowers `margin` to the lead of the last of them.
@@ -228,14 +335,19 @@ Doubles route(const RoutingSpec& spec, const ExpertsWeights& weights, Doubles sc
 }
 
 // Every expert runs on every row here.
-Rows run_experts(const RoutingSpec& spec, const ExpertsWeights& weights, const Rows& in,
+Rows run_experts(const ExpertsSpec& experts, const ExpertsWeights& weights, const Rows& in,
                  Doubles& margins) {
+  const RoutingSpec& spec = experts.routing;
   Rows shares = project(weights.router, in);
   for (std::size_t row = 0; row < in.size(); ++row)
     shares[row] = route(spec, weights, shares[row], margins[row]);
-  Rows out = weights.shared ? run_mlp(*weights.shared, in) : scaled(in, 0);
+  Rows out = weights.shared ? run_mlp(experts.activation, *weights.shared, in) : scaled(in, 0);
+  const Rows gates = weights.shared_gate ? project(*weights.shared_gate, in) : Rows();
+  for (std::size_t row = 0; row < gates.size(); ++row) {
+    for (double& value : out[row]) value = times_sigmoid(value, gates[row][0]);
+  }
   for (int expert = 0; expert < spec.experts; ++expert) {
-    const Rows own = run_mlp(weights.routed[expert], in);
+    const Rows own = run_mlp(experts.activation, weights.routed[expert], in);
     for (std::size_t row = 0; row < in.size(); ++row) {
       for (std::size_t i = 0; i < own[row].size(); ++i)
         out[row][i] += shares[row][expert] * own[row][i];
@@ -249,19 +361,19 @@ Rows run_layer(const LayerSpec& spec, const LayerWeights& weights, double epsilo
   const auto add = [&](const Rows& output) {
     x = combine(x, scaled(output, spec.residual_multiplier), std::plus());
   };
+  Rows in = weights.mixer_norm ? normalise(x, *weights.mixer_norm, epsilon) : x;
   if (const LatentAttentionSpec* latent = spec.latent()) {
-    add(run_latent(*latent, std::get<LatentAttentionWeights>(weights.mixer),
-                   normalise(x, weights.mixer_norm, epsilon)));
+    add(run_latent(*latent, std::get<LatentAttentionWeights>(weights.mixer), in));
   } else if (const AttentionSpec* attention = spec.attention()) {
-    add(run_attention(*attention, std::get<AttentionWeights>(weights.mixer), epsilon,
-                      normalise(x, weights.mixer_norm, epsilon)));
+    add(run_attention(*attention, std::get<AttentionWeights>(weights.mixer), epsilon, in));
+  } else if (const RecurrentSpec* recurrent = spec.recurrent()) {
+    add(run_recurrent(*recurrent, std::get<RecurrentWeights>(weights.mixer), epsilon, in));
   }
+  in = weights.feed_forward_norm ? normalise(x, *weights.feed_forward_norm, epsilon) : x;
   if (const ExpertsSpec* experts = spec.experts()) {
-    add(run_experts(experts->routing, std::get<ExpertsWeights>(weights.feed_forward),
-                    normalise(x, weights.feed_forward_norm, epsilon), margins));
-  } else if (spec.mlp()) {
-    add(run_mlp(std::get<MlpWeights>(weights.feed_forward),
-                normalise(x, weights.feed_forward_norm, epsilon)));
+    add(run_experts(*experts, std::get<ExpertsWeights>(weights.feed_forward), in, margins));
+  } else if (const MlpSpec* mlp = spec.mlp()) {
+    add(run_mlp(mlp->activation, std::get<MlpWeights>(weights.feed_forward), in));
   }
   return x;
 }

@@ -21,7 +21,8 @@ struct ReferenceOutput {
   Doubles margins;
 };
 
-// Runs a straightforward forward pass over `tokens`, in float64.
+// Runs a straightforward forward pass over `tokens`, in float64. It lacks what only Gemma and Olmo
+// have, which the Python tests check against transformers.
 ReferenceOutput run_reference(const ModelSpec& spec, const Weights& weights,
                               const std::vector<Token>& tokens);
 

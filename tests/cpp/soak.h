@@ -220,9 +220,10 @@ class User {
 };
 
 inline void add_up(Stats& sum, const Stats& one) {
-  for (const auto count : {&Stats::suspensions, &Stats::tokens_recomputed, &Stats::host_hits,
-                           &Stats::disk_hits, &Stats::disk_errors, &Stats::remote_hits,
-                           &Stats::remote_errors, &Stats::draft_tokens_accepted}) {
+  for (const auto count :
+       {&Stats::suspensions, &Stats::tokens_recomputed, &Stats::tokens_replayed, &Stats::host_hits,
+        &Stats::disk_hits, &Stats::disk_errors, &Stats::remote_hits, &Stats::remote_errors,
+        &Stats::draft_tokens_accepted}) {
     sum.*count += one.*count;
   }
 }
@@ -233,10 +234,12 @@ struct Plan {
   int turns;
   // Seeds are run from the first on, until there have been enough and the time is up.
   int first_seed, least_seeds, seconds;
+  // The seeds take these in turn.
+  std::vector<Layers> layers;
 };
 
 inline void run_seed(unsigned seed, const Plan& plan, Totals& totals) {
-  SoakRig rig(seed, plan.make);
+  SoakRig rig(seed, plan.layers[seed % plan.layers.size()], plan.make);
   std::deque<User> users;
   for (unsigned user = 0; user < kUsers; ++user)
     users.emplace_back(seed * kUsers + user, rig, totals);

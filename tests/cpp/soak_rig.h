@@ -1,5 +1,5 @@
 // The soak tests use this rig to run a tiny real model with every cache tier and every drafter,
-// while faults are injected at random. Two seeds in five have experts and latent attention.
+// while faults are injected at random.
 #pragma once
 
 #include <atomic>
@@ -74,17 +74,27 @@ class FlakyStore {
   std::jthread thread_;
 };
 
+enum class Layers : std::uint8_t { kDense, kMixture, kRecurrent, kWindowed, kRecurrentAndWindowed };
+
 // A SoakRig starts engines one after another, each with different random settings, on the same disk
 // cache and the same remote store.
 class SoakRig {
  public:
-  SoakRig(unsigned seed, MakeTiered make) : make_(make), random_(seed), remote_(seed) {
-    if (seed % 5 >= 3) model_.make_mixture();
+  SoakRig(unsigned seed, Layers layers, MakeTiered make)
+      : make_(make), random_(seed), remote_(seed) {
+    if (layers == Layers::kMixture) model_.make_mixture();
+    if (layers == Layers::kWindowed) {
+      model_.spec.layers[1].mixer = tiny_windowed(2, 1, 8, 20 + below(random_, 80));
+      model_.set_layers(model_.spec.layers);
+    } else if (layers >= Layers::kRecurrent) {
+      model_.make_hybrid(layers == Layers::kRecurrentAndWindowed);
+    }
     model_.options.kv_dtype = seed % 4 == 3 ? Precision::kInt8 : Precision::kAuto;
     model_.options.weights = static_cast<Precision>(seed % 3);
     model_.options.threads = 1;
     model_.options.kv_cache_bytes = std::size_t{64} << 20;
     model_.options.on_warning = [](const std::string&) {};
+    parts_ = make_(model_.spec, model_.weights, model_.options, 512, 0)->info().parts;
   }
 
   const ModelSpec& spec() const { return model_.spec; }
@@ -92,7 +102,9 @@ class SoakRig {
   // Starts a reference engine, which has ample KV memory, no lower tiers and no drafter.
   std::shared_ptr<EngineCore> start_plain() const {
     return EngineCore::create(
-        description(), make_(model_.spec, model_.weights, model_.options, 512, 0), model_.options);
+        description(),
+        make_(model_.spec, model_.weights, model_.options, 512 * (1 + parts_.spare_slots()), 0),
+        model_.options);
   }
 
   // Starts an engine with random tiers and drafters, and with little more KV memory than a path of
@@ -103,7 +115,8 @@ class SoakRig {
     options.prefill_chunk = 1 + below(random_, 90);
     options.max_batch = 1 + below(random_, 16);
     const int host = below(random_, 2) * (longest_pages / 2 + below(random_, 20));
-    const int device = std::max(4, longest_pages - host) + below(random_, 12);
+    const int device =
+        std::max(slots_for(4), slots_for(longest_pages) - host) + below(random_, slots_for(12));
     const auto time = std::make_shared<double>();
     auto backend = std::make_unique<Charged>(
         make_(model_.spec, model_.weights, options, device, host), time, 1);
@@ -113,6 +126,8 @@ class SoakRig {
   }
 
  private:
+  int slots_for(int pages) const { return parts_.slots_for(pages) + parts_.spare_slots(); }
+
   ModelDescription description() const {
     const int hidden = model_.spec.hidden_size;
     return {model_.spec,
@@ -128,8 +143,9 @@ class SoakRig {
     if (below(random_, 4) > 0) {
       storage->connect_disk(
           backend,
-          std::make_unique<DiskStore>(folder_.path, (8 + below(random_, 100)) * page_bytes,
-                                      page_bytes, std::make_shared<FlakyDisk>(), quiet),
+          std::make_unique<DiskStore>(
+              folder_.path, (8 + below(random_, 100 + 10 * parts_.spare_slots())) * page_bytes,
+              page_bytes, std::make_shared<FlakyDisk>(), quiet),
           {});
     }
     if (below(random_, 4) > 0) {
@@ -167,14 +183,16 @@ class SoakRig {
           std::make_unique<draft::FeatureStore>(own.feature_layers, spec.hidden_size, 256);
     }
     drafters.model = std::make_unique<draft::DraftModel>(
-        std::make_unique<Charged>(
-            make_(own.spec, own.weights, model_.options, 4 + below(random_, 40), 0), time, 0.05),
+        std::make_unique<Charged>(make_(own.spec, own.weights, model_.options,
+                                        slots_for(4) + below(random_, slots_for(40)), 0),
+                                  time, 0.05),
         own.target_ids, 128, drafters.features.get());
     return drafters;
   }
 
   MakeTiered make_;
   TinyModel model_{24, 2, 1, 8, DType::kBf16, false};
+  PartSizes parts_;
   std::mt19937 random_;
   TemporaryFolder folder_;
   FlakyStore remote_;

@@ -86,7 +86,7 @@ TEST_CASE("attention ignores NaN in unseen positions, and survives huge scores o
   cpu::Attention attention(kernels, pages, pool);
   AttentionPlan plan;
   plan.build(path, rows, {.rows = attention.task_rows()});
-  attention.run(0, plan, q, out);
+  attention.run(0, plan, q, out, {});
   for (int row = 0; row < kRows; ++row) {
     const Doubles expected(spec.query_size(), rows[row].position % 97);
     CHECK(largest_gap({out.row(row), expected.size()}, expected) < 0.5);

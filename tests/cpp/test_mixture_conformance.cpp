@@ -143,7 +143,7 @@ TEST_CASE(
   bool all_fail = true;
   SUBCASE("a rotary key beyond float16") { fill(*latent.latent.bias, 2e5F); }
   SUBCASE("a latent beyond float16") { fill(latent.latent_norm, 2e5F); }
-  SUBCASE("a router's input") { fill(model.weights.layers[0].feed_forward_norm, NAN); }
+  SUBCASE("a router's input") { fill(*model.weights.layers[0].feed_forward_norm, NAN); }
   SUBCASE("one token's embedding") {
     all_fail = false;
     Tensor& table = model.weights.embedding.weight;

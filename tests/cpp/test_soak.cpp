@@ -53,16 +53,32 @@ std::unique_ptr<Backend> make_like_gpu(const ModelSpec& spec, const Weights& wei
   return std::make_unique<LikeGpu>(spec, weights, options, device_pages, host_pages);
 }
 
-TEST_CASE("everything at once changes no bit") {
+// However slow the machine, there are enough seeds to reach every mechanism.
+Stats soak_with(std::vector<Layers> layers) {
   soak::Totals totals;
-  // However slow the machine, there are enough seeds to reach every mechanism.
-  soak::run({.make = make_like_gpu, .turns = 25, .first_seed = 0, .least_seeds = 12, .seconds = 15},
+  soak::run({.make = make_like_gpu,
+             .turns = 25,
+             .first_seed = 0,
+             .least_seeds = 12,
+             .seconds = 8,
+             .layers = std::move(layers)},
             totals);
   const Stats& sum = totals.engines;
   CHECK(std::min({totals.governed.load(), totals.wrapped_up.load(), totals.cancelled.load(),
                   sum.suspensions, sum.tokens_recomputed, sum.host_hits, sum.disk_hits,
                   sum.disk_errors, sum.remote_hits, sum.remote_errors, sum.draft_tokens_accepted}) >
         0);
+  return sum;
+}
+
+TEST_CASE("everything at once changes no bit") {
+  soak_with({Layers::kDense, Layers::kDense, Layers::kDense, Layers::kMixture, Layers::kMixture});
+}
+
+TEST_CASE("everything at once changes no bit of a hybrid") {
+  CHECK(soak_with({Layers::kRecurrent, Layers::kWindowed, Layers::kRecurrent,
+                   Layers::kRecurrentAndWindowed, Layers::kRecurrent})
+            .tokens_replayed > 0);
 }
 
 }  // namespace

@@ -31,13 +31,14 @@ struct ModelRun {
 
 class Trial {
  public:
-  explicit Trial(unsigned seed)
+  Trial(unsigned seed, PartSizes parts)
       : random_(seed),
-        device_pages_(4 + below(random_, 30)),
+        parts_(parts),
+        device_pages_(parts.slots_for(4) + parts.spare_slots() + below(random_, 30)),
         pages_(device_pages_ + below(random_, 2) * below(random_, 20)),
         disk_pages_(below(random_, 2) * below(random_, 60)),
         fake_(device_pages_, pages_ - device_pages_, disk_pages_, random_options(), seed,
-              random_drafting(seed)) {
+              random_drafting(seed, parts), parts) {
     fake_.disk_failures_in_100 = below(random_, 3) * 5;
     fake_.backend->alphabet = kAlphabet;
     if (fake_.draft_backend) fake_.draft_backend->alphabet = kAlphabet;
@@ -73,16 +74,18 @@ class Trial {
   EngineOptions random_options() {
     EngineOptions options;
     options.prefill_chunk = 1 + below(random_, 70);
+    options.on_warning = [](const std::string& warning) { FAIL_CHECK(warning); };
     options.max_batch = 1 + below(random_, 12);
     return options;
   }
 
-  static FakeDrafting random_drafting(unsigned seed) {
+  static FakeDrafting random_drafting(unsigned seed, PartSizes parts) {
     std::mt19937 random(seed);
     return {.suffix = seed % 2 == 1,
             .model = static_cast<FakeDrafting::Model>(seed / 2 % 3),
             .pages = 2 + below(random, 40),
-            .window = 8 + below(random, 200)};
+            .window = 8 + below(random, 200),
+            .parts = parts};
   }
 
   Tokens some(int most) {
@@ -90,7 +93,7 @@ class Trial {
   }
   bool usable(const ModelNode& node) const { return !node.pruned && !closed_[node.tree]; }
   bool fits(int node, const Tokens& more) const {
-    return pages_for(count_of(nodes_[node].path) + count_of(more)) <= pages_;
+    return pages_for(count_of(nodes_[node].path) + count_of(more)) <= parts_.most_pages_in(pages_);
   }
 
   void act() {
@@ -260,6 +263,7 @@ class Trial {
   }
 
   std::mt19937 random_;
+  PartSizes parts_;
   int device_pages_;
   int pages_;  // With the host's.
   int disk_pages_;
@@ -279,7 +283,7 @@ TEST_CASE(
   Stats tiers;
   for (int seed = 0; seed < seed_count(72); ++seed) {
     INFO("seed ", seed);
-    const Stats stats = Trial(seed).run();
+    const Stats stats = Trial(seed, {}).run();
     recomputed += stats.tokens_recomputed;
     suspensions += stats.suspensions;
     copies += stats.pages_copied;
@@ -293,6 +297,24 @@ TEST_CASE(
   CHECK(copies > 0);
   CHECK(tiers.draft_tokens_accepted > 1000);
   CHECK(std::min({tiers.host_hits, tiers.disk_hits, tiers.disk_errors}) > 0);
+}
+
+TEST_CASE("so they do with windows, with recurrent states, and with both") {
+  Stats sum;
+  for (int seed = 0; seed < seed_count(72); ++seed) {
+    INFO("seed ", seed);
+    std::mt19937 random(seed);
+    const int kind = seed / 6 % 3;
+    const Stats stats = Trial(seed, {.recent_slots = 1 + below(random, 2),
+                                     .state_slots = kind == 0 ? 0 : 1 + below(random, 4),
+                                     .window_pages = kind == 1 ? 0 : 1 + below(random, 3)})
+                            .run();
+    for (const auto count : {&Stats::tokens_replayed, &Stats::suspensions, &Stats::disk_hits,
+                             &Stats::draft_tokens_accepted})
+      sum.*count += stats.*count;
+  }
+  CHECK(std::min({sum.tokens_replayed, sum.suspensions, sum.disk_hits, sum.draft_tokens_accepted}) >
+        100);
 }
 
 }  // namespace

@@ -17,11 +17,15 @@ std::unique_ptr<Backend> make_emulated(const ModelSpec& spec, const Weights& wei
   return load_model(std::make_unique<cuda::CudaDevice>(spec, settings), spec, weights);
 }
 
-TEST_CASE("everything at once changes no bit of a mixture") {
+TEST_CASE("everything at once changes no bit of a mixture or of a hybrid") {
   const OnMachine machine({.memory_bytes = 512 << 20});
   soak::Totals totals;
-  // The first seed is one that has experts and latent attention.
-  soak::run({.make = make_emulated, .turns = 2, .first_seed = 3, .least_seeds = 1, .seconds = 0},
+  soak::run({.make = make_emulated,
+             .turns = 2,
+             .first_seed = 3,
+             .least_seeds = 2,
+             .seconds = 0,
+             .layers = {Layers::kRecurrentAndWindowed, Layers::kMixture}},
             totals);
   CHECK(totals.branches > 0);
 }

@@ -111,7 +111,7 @@ def cuobjdump(*options):
 def test_the_machine_code_uses_tensor_cores_and_spills_nothing(architecture):
     _, *functions = cuobjdump("-sass", "-arch", architecture).split("Function : ")
     heavy = [code for code in functions if re.match(r"\w*(attention|matmul)_kernel", code)]
-    assert len(heavy) == 10 + 5 * 11, "ten kinds of attention, and five tiles for each format"
+    assert len(heavy) == 14 + 5 * 11, "14 kinds of attention, and five tiles for each format"
     for code in heavy:
         assert {"HMMA", "LDSM", "LDGSTS"} <= set(re.findall(r"\b[A-Z]+\b", code)), code[:200]
     for code in functions:

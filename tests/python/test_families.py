@@ -160,12 +160,6 @@ def assert_context_is_cut(folder, length, cause):
             gen.generate([5] * (length + 1))
 
 
-@pytest.mark.parametrize("family", ["mistral", "phi3"])
-def test_the_context_ends_where_a_window_would_slide(tmp_path, family):
-    save(random_model(family, sliding_window=len(IDS)), tmp_path)
-    assert_context_is_cut(tmp_path, len(IDS), "window")
-
-
 @pytest.mark.parametrize(("kind", "share"), [("longrope", 1.0), ("longrope", 0.75), ("su", 0.5)])
 def test_longrope_and_partial_rotation_within_the_original_length(tmp_path, kind, share):
     pairs = range(int(8 * share))
@@ -222,8 +216,7 @@ def test_unused_and_null_settings(tmp_path):
     )
     assert scores(tmp_path) == expected
     edit_json(tmp_path / "config.json", use_sliding_window=True)
-    with pytest.raises(rc.ModelError, match="sliding-window"):
-        rc.Generator(tmp_path)
+    assert scores(tmp_path) != expected
     edit_json(tmp_path / "config.json", sliding_window=0, max_window_layers=100)  # None slides.
     assert scores(tmp_path) == expected
 

@@ -52,9 +52,9 @@ float* Attention::total(int kv_head, int query) const {
 }
 
 void Attention::run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out,
-                    const KeyBias& key_bias) {
+                    const Extras& extras) {
   choose_layer(layer);
-  key_bias_ = key_bias;
+  extras_ = extras;
   const int rows = count_of(plan.queries);
   totals_.grow_to(sizeof(float) * row_size_ * rows * kv_heads_);
   for (Tasks remaining = plan.tasks; !remaining.empty();) {
@@ -67,7 +67,7 @@ void Attention::run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buf
       const int bundle = item % bundles();
       const int begin = item / bundles() * kFoldRows;
       const int end = std::min(rows, begin + kFoldRows);
-      for (int task = 0; task < count_of(wave_); ++task) fold(task, bundle, begin, end);
+      for (int task = 0; task < count_of(wave_); ++task) fold(plan, task, bundle, begin, end);
       if (remaining.empty()) finish(plan, bundle, begin, end, out);
     };
     const int states = wave_starts_.back() * kv_heads_ * shape_.group;
@@ -100,8 +100,11 @@ void Attention::compute(const AttentionPlan& plan, const Buffer& qkv, int item, 
   const int task = item % tasks;
   const int bundle = item / tasks;
   const int next = std::min(item + 1, tasks * bundles() - 1);
-  const Slot next_slot = plan.visits[wave_[next % tasks].first_visit].slot;
-  KeyBias key_bias = key_bias_;
+  const Slot* slots =
+      plan.view.in_recent ? &extras_.part_slots[pages_->layout()[layer_].recent_slot] : nullptr;
+  Slot next_slot = plan.visits[wave_[next % tasks].first_visit].slot;
+  if (slots) next_slot = slots[next_slot];
+  KeyBias key_bias = extras_.key_bias;
   if (key_bias.values) key_bias.values += bundle * bundle_heads_ * shape_.head_dim;
   kernels_->attend({.shape = shape_,
                     .task = &wave_[task],
@@ -111,6 +114,8 @@ void Attention::compute(const AttentionPlan& plan, const Buffer& qkv, int item, 
                     .q_stride = qkv.stride(),
                     .kv = pages_->head(0, layer_, bundle * bundle_heads_),
                     .page_bytes = pages_->page_bytes(),
+                    .slots = slots,
+                    .window = plan.view.window,
                     .kv_after = pages_->head(next_slot, layer_, next / tasks * bundle_heads_),
                     .states = partial(task, bundle),
                     .scratch = scratch_.row(thread),
@@ -120,7 +125,7 @@ void Attention::compute(const AttentionPlan& plan, const Buffer& qkv, int item, 
 }
 
 // Folds the states of those of the task's queries that are in [begin, end).
-void Attention::fold(int task, int bundle, int begin, int end) {
+void Attention::fold(const AttentionPlan& plan, int task, int bundle, int begin, int end) {
   const float* states = partial(task, bundle);
   const AttentionPlan::Task& range = wave_[task];
   for (int head = 0; head < bundle_heads_; ++head) {
@@ -128,7 +133,9 @@ void Attention::fold(int task, int bundle, int begin, int end) {
       const float* from =
           states + (head * (range.end - range.begin) + query - range.begin) * row_size_;
       float* to = total(bundle * bundle_heads_ + head, query);
-      if (range.span == 0) {
+      const int first_span = first_span_of(plan.queries[query].position, plan.view.window);
+      if (range.span < first_span) continue;
+      if (range.span == first_span) {
         std::copy_n(from, row_size_, to);
         continue;
       }
@@ -146,7 +153,9 @@ void Attention::finish(const AttentionPlan& plan, int bundle, int begin, int end
     const float* totals = total(bundle * bundle_heads_, query);
     float* outputs = out.row(plan.queries[query].row) + bundle * heads * shape_.value_dim;
     for (int head = 0; head < heads; ++head) {
-      kernels_->finish_state(shape_, totals + head * state_size_,
+      const float sink = extras_.sinks.empty() ? -std::numeric_limits<float>::infinity()
+                                               : extras_.sinks[bundle * heads + head];
+      kernels_->finish_state(shape_, totals + head * state_size_, sink,
                              outputs + head * shape_.value_dim);
     }
   }

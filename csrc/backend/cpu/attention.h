@@ -22,8 +22,15 @@ class Attention {
 
   // One plan serves all the layers, so this is the most rows that a task may have in any of them.
   int task_rows() const { return task_rows_; }
+  // What only some layers have.
+  struct Extras {
+    KeyBias key_bias{};
+    std::span<const float> sinks{};
+    // A layer with a window needs Step::part_slots.
+    std::span<const Slot> part_slots{};
+  };
   void run(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out,
-           const KeyBias& key_bias = {});
+           const Extras& extras);
 
  private:
   using Tasks = std::span<const AttentionPlan::Task>;
@@ -31,7 +38,7 @@ class Attention {
   void choose_layer(int layer);
   void plan_wave(Tasks remaining);
   void compute(const AttentionPlan& plan, const Buffer& qkv, int item, int thread);
-  void fold(int task, int bundle, int begin, int end);
+  void fold(const AttentionPlan& plan, int task, int bundle, int begin, int end);
   void finish(const AttentionPlan& plan, int bundle, int begin, int end, Buffer& out) const;
   int bundles() const { return kv_heads_ / bundle_heads_; }
   float* partial(int task, int bundle) const;
@@ -45,7 +52,7 @@ class Attention {
   // These describe the layer that is running.
   int layer_ = 0;
   HeadShape shape_{};
-  KeyBias key_bias_;
+  Extras extras_;
   int kv_heads_ = 0;
   // One query's state has state_size_ floats, and one row has row_size_ for each KV head.
   std::ptrdiff_t state_size_ = 0;

@@ -55,6 +55,7 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
       router_(*pool_),
       pages_(spec, kv_format_, settings.pool_pages + settings.host_pages),
       attention_(*kernels_, pages_, *pool_),
+      recurrence_(*kernels_, pages_, *pool_),
       samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)),
       angles_(ropes_.distinct.size()) {
   if (!settings.host_numa_node) return;
@@ -70,7 +71,8 @@ BackendInfo CpuDevice::info() const {
           .costs = ModelCosts(spec_),
           .pool_pages = pages_.slots(),
           .page_bytes = pages_.page_bytes(),
-          .weight_bytes = weights_.bytes_allocated()};
+          .weight_bytes = weights_.bytes_allocated(),
+          .parts = layout().parts()};
 }
 
 CpuDevice::Matrix CpuDevice::load(std::initializer_list<const Linear*> stacked_parts) {
@@ -122,6 +124,7 @@ void CpuDevice::begin(const StepPlan& plan) {
     if (plan.step->samples[sample].parent == kNoSample) reached_.push_back(sample);
   }
   copy_pages(plan.step->copies);
+  copy_parts(plan.step->part_copies);
   for (const Row& row : plan.rows) key_biases_.cover(row.position);
   for (std::size_t i = 0; i < angles_.size(); ++i) compute_angles(ropes_.distinct[i], angles_[i]);
 }
@@ -133,8 +136,21 @@ void CpuDevice::copy_pages(std::span<const PageCopy> copies) {
   pool_->run(spec_.layer_count(), [&](int layer, int /*thread*/) {
     for (const PageCopy& copy : copies) {
       std::memcpy(pages_.head(copy.to, layer, 0), pages_.head(copy.from, layer, 0),
-                  pages_.layout()[layer].bytes());
+                  pages_.layout()[layer].kv_bytes());
     }
+  });
+}
+
+// Threads share out stretches of a slot, for the same reason.
+void CpuDevice::copy_parts(std::span<const PageCopy> copies) {
+  if (copies.empty()) return;
+  constexpr std::size_t kStretch = 16 * kPageAlignment;
+  const std::size_t bytes = pages_.page_bytes();
+  pool_->run(static_cast<int>(ceil_div(bytes, kStretch)), [&](int stretch, int /*thread*/) {
+    const std::size_t first = stretch * kStretch;
+    for (const PageCopy& copy : copies)
+      std::memcpy(pages_.page(copy.to) + first, pages_.page(copy.from) + first,
+                  std::min(kStretch, bytes - first));
   });
 }
 
@@ -182,6 +198,42 @@ void CpuDevice::rms_norm_in_place(Buffer& values, int rows, int first, int colum
   });
 }
 
+void CpuDevice::add_rms_norm(const Buffer& in, int rows, Vector weight, float epsilon,
+                             Buffer& out) {
+  normed_.reserve(rows, in.columns());
+  for_rows(rows, [&](int row) {
+    float* normed = normed_.row(row);
+    kernels_->rms_norm(in.row(row), weight.data(), in.columns(), epsilon, normed);
+    std::transform(normed, normed + in.columns(), out.row(row), out.row(row), std::plus());
+  });
+}
+
+void CpuDevice::to_operand(const Buffer& in, int rows, Buffer& out) {
+  for_rows(rows, [&](int row) { std::copy_n(in.row(row), in.columns(), out.row(row)); });
+}
+
+void CpuDevice::clear(Buffer& values, int rows) {
+  for_rows(rows, [&](int row) { std::fill_n(values.row(row), values.stride(), 0.0F); });
+}
+
+void CpuDevice::scale(Buffer& values, int rows, float multiplier) {
+  for_rows(rows,
+           [&](int row) { multiply_in_place(values.row(row), values.columns(), multiplier); });
+}
+
+void CpuDevice::soft_cap(Buffer& values, int rows, float cap) {
+  pool_->run(rows, [&](int row, int /*thread*/) {
+    kernels_->soft_cap(cap, values.columns(), values.row(row));
+  });
+}
+
+void CpuDevice::gate(Buffer& values, int rows, const Buffer& gates, Gating gating) {
+  for_rows(rows, [&](int row) {
+    kernels_->gate(gates.row(row), gates.columns() > 1 ? 1 : 0, gating, values.columns(),
+                   values.row(row));
+  });
+}
+
 void CpuDevice::matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out) {
   products_.run(Epilogue::kStore, 1, in, rows, matrix, out);
 }
@@ -191,14 +243,12 @@ void CpuDevice::matmul_add(const Buffer& in, int rows, const Matrix& matrix, flo
   products_.run(Epilogue::kAdd, multiplier, in, rows, matrix, out);
 }
 
-void CpuDevice::matmul_swiglu(const Buffer& in, int rows, const Matrix& gated, Buffer& out) {
-  if (gated.size() == 1) {
-    products_.run(Epilogue::kSwiglu, 1, in, rows, gated, out);
-    return;
+void CpuDevice::matmul_activate(const Buffer& in, int rows, const Matrix& matrix,
+                                const Activation& activation, Buffer& out) {
+  for (int segment = 0; segment < count_of(matrix); ++segment) {
+    products_.run(activating_epilogue(activation, segment, count_of(matrix)), 1, in, rows,
+                  std::span(matrix).subspan(segment, 1), out, activation);
   }
-  // The gate and the up projection have different encodings.
-  products_.run(Epilogue::kStore, 1, in, rows, std::span(gated).first(1), out);
-  products_.run(Epilogue::kGate, 1, in, rows, std::span(gated).last(1), out);
 }
 
 void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
@@ -209,7 +259,7 @@ void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm,
   const KeyBias key_bias = key_biases_.of_layer(layer);
   for_rows(count_of(plan_->rows), [&](int index) {
     // The key heads follow the query heads.
-    for (int head = 0; head < spec.heads + spec.kv_heads; ++head) {
+    for (int head = 0; head < spec.heads + layout()[layer].kv_heads; ++head) {
       float* values = qkv.row(index) + head * size;
       const Vector norm = head < spec.heads ? query_norm : key_norm;
       if (!norm.empty()) kernels_->rms_norm(values, norm.data(), size, spec_.norm_epsilon, values);
@@ -218,19 +268,38 @@ void CpuDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm,
         subtract_key_bias(key_bias, head - spec.heads, size, plan_->rows[index].position, values);
     }
     multiply_in_place(qkv.row(index), spec.query_size(), spec.query_multiplier);
-    const int offset = plan_->rows[index].position % kPageTokens;
-    for (const Slot slot : plan_->slots_of(index)) {
-      for (int head = 0; head < spec.kv_heads; ++head) {
-        const float* key = qkv.row(index) + spec.query_size() + head * size;
-        kernels_->write_kv(pages_.shape(layer), key, key + spec.kv_size(), offset,
-                           pages_.head(slot, layer, head));
-      }
-    }
+    if (!spec.kv_source) write_kv(layer, index, qkv.row(index) + spec.query_size());
   });
 }
 
-void CpuDevice::attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out) {
-  attention_.run(layer, plan, qkv, out, key_biases_.of_layer(layer));
+// The row's values follow its keys.
+void CpuDevice::write_kv(int layer, int row, float* keys) {
+  static const std::vector<float> kOnes(kMaxHeadDim, 1);
+  const auto& spec = std::get<AttentionSpec>(spec_.layers[layer].mixer);
+  const PageLayout::Share& share = layout()[layer];
+  for (int head = 0; head < spec.kv_heads; ++head) {
+    float* key = keys + head * spec.head_dim;
+    float* value = key + spec.kv_size();
+    if (spec.value_norm)
+      kernels_->rms_norm(value, kOnes.data(), spec.head_dim, spec_.norm_epsilon, value);
+    for (Slot slot : plan_->writes_to(share).of(row)) {
+      if (share.recent_slot != PageLayout::kInKv)
+        slot = plan_->step->part_slots[slot + share.recent_slot];
+      kernels_->write_kv(pages_.shape(layer), key, value, plan_->rows[row].position % kPageTokens,
+                         pages_.head(slot, layer, head));
+    }
+  }
+}
+
+void CpuDevice::attend(int layer, int rows, Vector sinks, const Buffer& qkv, Buffer& out) {
+  attention_.run(layer, plan_->attention(layout()[layer].view, rows), qkv, out,
+                 {key_biases_.of_layer(layer), sinks, plan_->step->part_slots});
+}
+
+void CpuDevice::recur(int layer, const Buffer& inputs, const Buffer& decays, const Buffer& gates,
+                      Buffer& out) {
+  recurrence_.run(layer, std::get<RecurrentSpec>(spec_.layers[layer].mixer), *plan_,
+                  {&inputs, &decays, &gates, &out}, spec_.norm_epsilon);
 }
 
 void CpuDevice::matmul_heads(const Buffer& in, int rows, const MatrixSet& set, Buffer& out) {
@@ -254,7 +323,7 @@ void CpuDevice::rope_and_write_latent(int layer, Buffer& latents) {
     std::array<float, kMaxHeadDim> unrotated{};
     std::copy_n(end, shape.rotary_dim, unrotated.begin());
     rotate_latent_end(layer, row, unrotated.data(), end);
-    for (const Slot slot : plan_->slots_of(row)) {
+    for (const Slot slot : plan_->kv_writes.of(row)) {
       kernels_->write_latent(shape, latents.row(row), plan_->rows[row].position % kPageTokens,
                              pages_.head(slot, layer, 0));
     }
@@ -275,12 +344,14 @@ void CpuDevice::finish_latent_queries(int layer, int rows, const Buffer& queries
   });
 }
 
-void CpuDevice::route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias) {
-  router_.route(logits, rows, spec, bias);
+void CpuDevice::route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias,
+                      Vector scales) {
+  router_.route(logits, rows, spec, bias, scales);
 }
 
-void CpuDevice::experts_swiglu(const Buffer& in, const MatrixSet& gated, Buffer& out) {
-  set_products_.run_gated_experts(in, routes(), gated, out);
+void CpuDevice::experts_activate(const Buffer& in, const MatrixSet& set,
+                                 const Activation& activation, Buffer& out) {
+  set_products_.run_activated_experts(in, routes(), set, activation, out);
 }
 
 void CpuDevice::experts_matmul(const Buffer& in, const MatrixSet& set, Buffer& out) {

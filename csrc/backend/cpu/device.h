@@ -15,6 +15,7 @@
 #include "backend/cpu/kv_pages.h"
 #include "backend/cpu/packing.h"
 #include "backend/cpu/products.h"
+#include "backend/cpu/recurrence.h"
 #include "backend/cpu/router.h"
 #include "backend/cpu/sampler.h"
 #include "backend/cpu/set_products.h"
@@ -56,6 +57,7 @@ class CpuDevice {
   BackendInfo info() const;
   std::byte* host_address(Slot slot) const { return pages_.page(slot); }
   static std::unique_ptr<PageCopier> new_copier() { return nullptr; }
+  const PageLayout& layout() const { return pages_.layout(); }
   KvFormat kv_format() const { return kv_format_; }
   TaskLimits task_limits() const { return {.rows = attention_.task_rows()}; }
 
@@ -66,6 +68,9 @@ class CpuDevice {
                            std::span<const Linear* const> ups);
   Vector load_vector(const std::vector<float>& values);
   void load_key_bias(int layer, const std::vector<float>& bias) { key_biases_.set(layer, bias); }
+  void load_recurrent(int layer, RecurrentVectors vectors) {
+    recurrence_.load(layer, std::move(vectors));
+  }
   // The pool's size does not depend on the buffers, so they can grow with the steps.
   void finish_loading(const std::function<void(int, int)>& /*reserve_buffers*/) {
     load_plan_.finish();
@@ -81,16 +86,26 @@ class CpuDevice {
   void rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon, Buffer& out);
   void rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
                          float epsilon);
+  void add_rms_norm(const Buffer& in, int rows, Vector weight, float epsilon, Buffer& out);
+  void to_operand(const Buffer& in, int rows, Buffer& out);
+  void clear(Buffer& values, int rows);
+  void scale(Buffer& values, int rows, float multiplier);
+  void soft_cap(Buffer& values, int rows, float cap);
+  void gate(Buffer& values, int rows, const Buffer& gates, Gating gating);
   void matmul(const Buffer& in, int rows, const Matrix& matrix, Buffer& out);
   void matmul_add(const Buffer& in, int rows, const Matrix& matrix, float multiplier, Buffer& out);
-  void matmul_swiglu(const Buffer& in, int rows, const Matrix& gated, Buffer& out);
+  void matmul_activate(const Buffer& in, int rows, const Matrix& matrix,
+                       const Activation& activation, Buffer& out);
   void rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv);
-  void attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Buffer& out);
+  void attend(int layer, int rows, Vector sinks, const Buffer& qkv, Buffer& out);
+  void recur(int layer, const Buffer& inputs, const Buffer& decays, const Buffer& gates,
+             Buffer& out);
   void matmul_heads(const Buffer& in, int rows, const MatrixSet& set, Buffer& out);
   void rope_and_write_latent(int layer, Buffer& latents);
   void finish_latent_queries(int layer, int rows, const Buffer& queries, Buffer& absorbed);
-  void route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias);
-  void experts_swiglu(const Buffer& in, const MatrixSet& gated, Buffer& out);
+  void route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias, Vector scales);
+  void experts_activate(const Buffer& in, const MatrixSet& set, const Activation& activation,
+                        Buffer& out);
   void experts_matmul(const Buffer& in, const MatrixSet& set, Buffer& out);
   void combine(const Buffer& outputs, float multiplier, Buffer& out);
   void tap(int layer, const Buffer& residual);
@@ -103,6 +118,8 @@ class CpuDevice {
  private:
   void rotate_latent_end(int layer, int row, const float* from, float* to) const;
   void copy_pages(std::span<const PageCopy> copies);
+  void copy_parts(std::span<const PageCopy> copies);
+  void write_kv(int layer, int row, float* keys);
   void compute_angles(const Rope& rope, Buffer& angles);
   int accepted_draft(int sample) const;
   template <class Body>
@@ -123,11 +140,14 @@ class CpuDevice {
   Router router_;
   KvPages pages_;
   Attention attention_;
+  Recurrence recurrence_;
   std::vector<Sampler> samplers_;  // [thread]
 
   const StepPlan* plan_ = nullptr;
   // For each RoPE, this has each row's cosines and then its sines.
   std::vector<Buffer> angles_;
+  // add_rms_norm() normalises into this.
+  Buffer normed_;
   // These samples count, since they are no drafts or were guessed right, and are yet to be served.
   std::vector<int> reached_;
   std::vector<int> due_samples_;

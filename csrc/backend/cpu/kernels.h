@@ -6,7 +6,10 @@
 #include <cstdint>
 
 #include "backend/attention_plan.h"
+#include "backend/recurrence_plan.h"
+#include "backend/recurrent_layout.h"
 #include "backend/weight_format.h"
+#include "model/activation.h"
 
 namespace reasoning_core::cpu {
 
@@ -54,9 +57,9 @@ struct alignas(16) InputGroup {
   float unbias;
 };
 
-// What a product does with its sums. kSwiglu is for a gated matrix. kGate does the same for an up
+// What a product does with its sums. kGated activates a gated matrix. kGate does the same for an up
 // projection alone, whose gate's product is in the output already.
-enum class Epilogue { kStore, kAdd, kSwiglu, kGate };
+enum class Epilogue { kStore, kAdd, kGated, kGate, kSquaredRelu };
 
 // This many of a block's inputs fit the second-level cache once they are widened to floats.
 constexpr int kWidenedInputs = 640;
@@ -75,6 +78,7 @@ struct Matmul {
   std::ptrdiff_t rounded_stride;
   float* out;
   std::ptrdiff_t out_stride;
+  Activation activation{};
 };
 
 // This describes one KV head's share of one layer of a page, which is laid out as follows:
@@ -135,6 +139,9 @@ struct AttentionTask {
   // This points into slot 0, at the first KV head of the layer.
   const std::byte* kv;
   std::size_t page_bytes;
+  // If this is not null, a visit's slot is an index into it.
+  const Slot* slots;
+  int window;
   // The kernel prefetches this at its end, since the thread is likely to read it next.
   const std::byte* kv_after;
   // The kernel writes its results here: [kv_heads][task's rows][group][padded_dim + kStateExtra].
@@ -145,6 +152,64 @@ struct AttentionTask {
   // Its values start at the first KV head.
   KeyBias key_bias;
   int kv_heads;
+};
+
+// The convolution of one head of the queries, the keys or the values, over one chunk.
+struct Convolution {
+  const RecurrencePlan::Chunk* chunk;
+  // This is null unless the chunk before is part of the step.
+  const RecurrencePlan::Chunk* previous;
+  int dim, padded, taps;
+  // If this is not 0, each result is scaled to this length.
+  float length;
+  bool is_key;
+  // These three point at the head's first channel: of row 0, of the first tap, and of the biases.
+  const float* inputs;
+  std::ptrdiff_t input_stride;
+  const float* weights;
+  std::ptrdiff_t weight_stride;
+  const float* biases;
+  // These are the head's units of a RecurrentLayout, and are null where the step has no slots.
+  std::uint16_t* records;
+  const std::uint16_t* previous_records;
+  const std::uint16_t* tail_before;
+  std::uint16_t* tail_after;
+  std::uint16_t* keys;
+  float* out;
+  std::ptrdiff_t out_stride;
+};
+
+// One value head of a recurrent layer. The pointers with strides are to the head in row 0.
+struct RecurrentHead {
+  const RecurrentSpec* spec;
+  const RecurrentLayout* layout;
+  // These three have been convolved.
+  const float *queries, *keys, *values;
+  std::ptrdiff_t stride;
+  const float* strengths;
+  std::ptrdiff_t strength_stride;
+  const float* decays;
+  std::ptrdiff_t decay_stride;
+  const float* decay_biases;
+  float rate, skip;
+  float* out;
+  std::ptrdiff_t out_stride;
+  // The thread's own memory stands in for records that it may not write.
+  std::uint16_t* own_keys;
+  std::byte* own_updates;
+  float* scratch;  // [2 * kPageTokens][padded_key + padded_value]
+};
+
+struct RecurrentChunk {
+  const RecurrencePlan::Chunk* chunk;
+  // If this is false, another chain writes the chunk's outputs and records.
+  bool writes;
+  // These two are null if the page has no recent part.
+  const std::uint16_t* keys;
+  std::byte* updates;
+  // The first is null for a state of zeros, and the second if the chunk is not to be folded.
+  const float* state;
+  float* next_state;
 };
 
 // The outputs of the experts that one row chose.
@@ -172,6 +237,10 @@ struct Kernels {
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
   // `angles` is [size / 2] cosines and then as many sines.
   void (*rotate)(float* head, const float* angles, int size);
+  // Multiplies a padded row by a function of the gates, which are `gate_step` apart: 1 or 0.
+  void (*gate)(const float* gates, int gate_step, Gating gating, int size, float* values);
+  // Replaces each x of a padded row by cap * tanh(x / cap).
+  void (*soft_cap)(float cap, int size, float* values);
   // Adds a multiple of the weighted sum to `out`, which is a padded row.
   void (*combine)(const ChosenOutputs& chosen, float multiplier, float* out);
 
@@ -183,8 +252,11 @@ struct Kernels {
   void (*attend)(const AttentionTask& task);
   // Merges the state of a query's next span into its total.
   void (*fold_state)(const HeadShape& shape, const float* span, float* total);
-  // Turns a query's total state into its output.
-  void (*finish_state)(const HeadShape& shape, const float* total, float* out);
+  // Turns a query's total state into its output. A head without a sink has minus infinity for one.
+  void (*finish_state)(const HeadShape& shape, const float* total, float sink, float* out);
+
+  void (*convolve)(const Convolution& job);
+  void (*recur)(const RecurrentHead& head, const RecurrentChunk& job);
 
   // The rest serve the sampler. For them, `size` is a multiple of kRowPadding.
   float (*max)(const float* values, int size);

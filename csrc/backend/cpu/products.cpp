@@ -56,13 +56,21 @@ void round_inputs(const Kernels& kernels, ThreadPool& pool, Mapping& memory, Mat
               });
 }
 
+Epilogue activating_epilogue(const Activation& activation, int segment, int segments) {
+  if (activation.kind == Activation::Kind::kSquaredRelu) return Epilogue::kSquaredRelu;
+  if (segments == 1) return Epilogue::kGated;
+  return segment == 0 ? Epilogue::kStore : Epilogue::kGate;
+}
+
 // Segments go in order, so each one overwrites the padding of the one before.
 void Products::run(Epilogue epilogue, float multiplier, const Buffer& in, int rows,
-                   std::span<const PackedSegment> matrix, Buffer& out) {
+                   std::span<const PackedSegment> matrix, Buffer& out,
+                   const Activation& activation) {
   for (const auto& [packed, first_output] : matrix) {
     Matmul product = product_of(packed, epilogue, rows, in.row(0), in.stride(),
                                 out.row(0) + first_output, out.stride());
     product.multiplier = multiplier;
+    product.activation = activation;
     round_inputs(*kernels_, *pool_, rounded_, product);
     multiply(product);
   }

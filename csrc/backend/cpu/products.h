@@ -24,6 +24,10 @@ Matmul product_of(const PackedMatrix& matrix, Epilogue epilogue, int rows, const
 // Rounds an integer product's inputs into `memory`, on the threads. A product of floats needs none.
 void round_inputs(const Kernels& kernels, ThreadPool& pool, Mapping& memory, Matmul& product);
 
+// Returns the epilogue for one segment of an activated matrix. A gate and its up projection are one
+// segment, or two if their encodings differ.
+Epilogue activating_epilogue(const Activation& activation, int segment, int segments);
+
 // Runs matrix products on the threads.
 class Products {
  public:
@@ -36,7 +40,7 @@ class Products {
   Products(const Kernels& kernels, ThreadPool& pool) : kernels_(&kernels), pool_(&pool) {}
 
   void run(Epilogue epilogue, float multiplier, const Buffer& in, int rows,
-           std::span<const PackedSegment> matrix, Buffer& out);
+           std::span<const PackedSegment> matrix, Buffer& out, const Activation& activation = {});
 
  private:
   void multiply(const Matmul& product);

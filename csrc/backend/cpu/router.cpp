@@ -75,7 +75,7 @@ void choose(const float* logits, const RoutingSpec& spec, std::span<const float>
 }  // namespace
 
 void Router::route(const Buffer& logits, int rows, const RoutingSpec& spec,
-                   std::span<const float> bias) {
+                   std::span<const float> bias, std::span<const float> scales) {
   routes_.rows = rows;
   routes_.chosen = spec.chosen;
   routes_.experts.resize(std::size_t{1} * rows * spec.chosen);
@@ -84,6 +84,8 @@ void Router::route(const Buffer& logits, int rows, const RoutingSpec& spec,
     const int first = row * spec.chosen;
     choose(logits.row(row), spec, bias, &routes_.experts[first], &routes_.weights[first]);
   });
+  for (std::size_t route = 0; !scales.empty() && route < routes_.weights.size(); ++route)
+    routes_.weights[route] *= scales[routes_.experts[route]];
   sort_by_expert(spec.experts);
 }
 

@@ -29,8 +29,9 @@ class Router {
  public:
   explicit Router(ThreadPool& pool) : pool_(&pool) {}
 
-  // `bias` is empty if the model has no selection bias.
-  void route(const Buffer& logits, int rows, const RoutingSpec& spec, std::span<const float> bias);
+  // `bias` and `scales` are empty if the model has no selection bias, or no scale for each expert.
+  void route(const Buffer& logits, int rows, const RoutingSpec& spec, std::span<const float> bias,
+             std::span<const float> scales);
   const Routes& routes() const { return routes_; }
 
  private:

@@ -29,7 +29,8 @@ void copy_rounded(const Matmul& from, const int* rows, const Matmul& to) {
 
 }  // namespace
 
-void SetProducts::run_gated_experts(const Buffer& in, const Routes& routes, Set set, Buffer& out) {
+void SetProducts::run_activated_experts(const Buffer& in, const Routes& routes, Set set,
+                                        const Activation& activation, Buffer& out) {
   gathered_.reserve(count_of(routes.row_at), in.columns());
   // An expert whose gate and up projection have different encodings needs a second product.
   for (const int segment : {0, 1}) {
@@ -37,11 +38,11 @@ void SetProducts::run_gated_experts(const Buffer& in, const Routes& routes, Set 
     for (int expert = 0; expert < count_of(set); ++expert) {
       const Products::Matrix& matrix = set[expert];
       if (segment >= count_of(matrix)) continue;
-      const Epilogue apart = segment == 0 ? Epilogue::kStore : Epilogue::kGate;
-      add_expert(matrix[segment].packed, matrix.size() == 1 ? Epilogue::kSwiglu : apart, routes,
-                 expert, gathered_, out);
+      add_expert(matrix[segment].packed, activating_epilogue(activation, segment, count_of(matrix)),
+                 routes, expert, gathered_, out);
     }
     if (experts_.empty()) return;
+    for (ExpertProduct& expert : experts_) expert.product.activation = activation;
     gather_inputs(in, routes);
     multiply_experts();
   }

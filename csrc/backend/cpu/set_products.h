@@ -18,7 +18,8 @@ class SetProducts {
 
   // Both give a row for each of the routes' places. The first takes a row for each of the step's,
   // and the second a row for each place.
-  void run_gated_experts(const Buffer& in, const Routes& routes, Set set, Buffer& out);
+  void run_activated_experts(const Buffer& in, const Routes& routes, Set set,
+                             const Activation& activation, Buffer& out);
   void run_experts(const Buffer& in, const Routes& routes, Set set, Buffer& out);
   // This is matmul_heads() of backend/device.h.
   void run_heads(const Buffer& in, int rows, Set set, Buffer& out);

@@ -4,11 +4,11 @@ if(CUDA_HEADERS)
   target_include_directories(cuda_headers SYSTEM INTERFACE ${CUDA_HEADERS})
   add_library(cuda_host OBJECT)
   add_unit(cuda_host host attention.cpp device.cpp gpu.cpp launch_queue.cpp packing.cpp products.cpp
-                          router.cpp runtime.cpp sampler.cpp step_io.cpp)
+                          recurrence.cpp router.cpp runtime.cpp sampler.cpp step_io.cpp)
   target_link_libraries(cuda_host PRIVATE reasoning_core_internals cuda_headers)
 endif()
 
-set(kernels attention kv_write latent_attention matmul routing rowwise sampling)
+set(kernels attention kv_write matmul recurrence routing rowwise sampling wide_attention)
 list(TRANSFORM kernels REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\0.cu")
 set_property(GLOBAL PROPERTY REASONING_CORE_CUDA_KERNELS ${kernels})
 

@@ -41,18 +41,23 @@ void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& u
   for (const AttentionPlan::Task& task : plan.tasks) by_span_[next_in_span_[task.span]++] = task;
 
   uploaded.rows = count_of(plan.queries);
+  uploaded.window = plan.view.window;
   uploaded.queries = io.add(plan.queries);
   uploaded.tasks = io.add(by_span_);
   uploaded.visits = io.add(plan.visits);
 }
 
 void Attention::run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
-                    const KeyBias& key_bias, Rows<Half> out, LaunchQueue& queue) const {
+                    const KeyBias& key_bias, const float* sinks, Rows<Half> out,
+                    LaunchQueue& queue) const {
   const auto* queries = io.uploaded<AttentionPlan::Query>(plan.queries);
   const int spans = count_of(plan.span_starts) - 1;
   const int spans_in_wave = wave_rows_ / plan.rows;
-  for (int first = 0; first < spans; first += spans_in_wave) {
-    const int end = std::min(spans, first + spans_in_wave);
+  int end = 0;
+  for (int first = 0; first < spans; first = end) {
+    // No query's window reaches a span that has no task.
+    while (plan.span_starts[first + 1] == plan.span_starts[first]) ++first;
+    end = std::min(spans, first + spans_in_wave);
     const Wave wave{span_values_.data<Half>(), span_weights_.data<SpanWeight>(), first,
                     end - first};
     const Attend job{
@@ -64,15 +69,18 @@ void Attention::run(const Uploaded& plan, const StepIo& io, Heads heads, const L
         .key_bias = key_bias,
         .wave = wave,
         .heads = heads,
-        .task_count = plan.span_starts[end] - plan.span_starts[first]};
-    queue.add(pages.is_latent != 0 ? latent_launch_of(job) : launch_of(job));
+        .task_count = plan.span_starts[end] - plan.span_starts[first],
+        .window = plan.window};
+    queue.add(pages.padded_dim > kLargestNarrowHead ? wide_launch_of(job) : launch_of(job));
     queue.add(launch_of(FoldSpans{.queries = queries,
                                   .wave = wave,
                                   .states = fold_states_.data<FoldState>(),
                                   .out = out,
                                   .heads = heads,
                                   .padded_dim = pages.padded_dim,
-                                  .query_count = plan.rows}));
+                                  .query_count = plan.rows,
+                                  .window = plan.window,
+                                  .sinks = sinks}));
   }
 }
 

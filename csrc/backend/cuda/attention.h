@@ -18,6 +18,7 @@ class Attention {
   struct Uploaded {
     WordRange queries, tasks, visits;
     int rows = 0;
+    int window = kNoWindow;
     // This has the first task of each span, and then the number of tasks.
     std::vector<int> span_starts;
   };
@@ -32,7 +33,7 @@ class Attention {
 
   void add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded);
   void run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
-           const KeyBias& key_bias, Rows<Half> out, LaunchQueue& queue) const;
+           const KeyBias& key_bias, const float* sinks, Rows<Half> out, LaunchQueue& queue) const;
 
  private:
   // The plan and the memory serve every layer, so these three are the largest of any layer. A

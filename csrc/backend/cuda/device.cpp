@@ -22,9 +22,9 @@ constexpr int kFreeRows = 128;
 constexpr std::size_t kWaveBytes = std::size_t{128} << 20;
 
 // A gate and its up projection are one part, or two if their encodings differ.
-Epilogue gating_epilogue(int part, int parts) {
-  if (parts == 1) return Epilogue::kSwiglu;
-  return part == 0 ? Epilogue::kSilu : Epilogue::kGate;
+Epilogue activating_epilogue(const Activation& activation, int part, int parts) {
+  if (parts == 1 && activation.kind == Activation::Kind::kGated) return Epilogue::kGated;
+  return part == 0 ? Epilogue::kActivate : Epilogue::kGate;
 }
 
 // A copier has a stream of its own, so that it works beside the steps and the other copier.
@@ -86,6 +86,7 @@ CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
       products_(spec, settings.gpu.multiprocessors, queue_),
       router_(spec, queue_),
       attention_(spec, settings.wave_bytes),
+      recurrence_(spec_),
       sampler_(spec.vocab_size) {
   for (const Rope& rope : ropes_.distinct) frequencies_.push_back(load_vector(rope.frequencies));
 }
@@ -106,7 +107,8 @@ BackendInfo CudaDevice::info() const {
           .pool_pages = pages_.slots(),
           .host_pages = host_pages_,
           .page_bytes = pages_.page_bytes(),
-          .weight_bytes = weight_bytes};
+          .weight_bytes = weight_bytes,
+          .parts = layout().parts()};
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the packer lasts until finish_loading().
@@ -186,6 +188,10 @@ void CudaDevice::load_key_bias(int layer, const std::vector<float>& bias) {
   own.rotations = table;
 }
 
+void CudaDevice::load_recurrent(int layer, const RecurrentVectors& vectors) {
+  recurrence_.load(layer, layout().recurrent(layer), vectors, *packer_);
+}
+
 CudaDevice::Vector CudaDevice::load_vector(std::vector<float> values) {
   return packer_->vector(std::move(values));
 }
@@ -195,6 +201,7 @@ void CudaDevice::reserve_rows(int rows) {
   products_.reserve(rows);
   router_.reserve(rows);
   attention_.reserve(rows);
+  recurrence_.reserve(rows);
 }
 
 // The pool comes last, so that it is sized from what is really left.
@@ -206,7 +213,8 @@ void CudaDevice::allocate_pool() {
   settings_.weights.finish();
   // Graphs, kernels that load on first use and the rest of the process need some too.
   const std::size_t spare = free_memory();
-  pages_.allocate(pool_pages(pages_.page_bytes(), settings_.kv_cache_bytes, spare / 10 * 9, spare));
+  pages_.allocate(pool_pages(pages_.page_bytes(), layout().parts(), settings_.kv_cache_bytes,
+                             spare / 10 * 9, spare));
 
   const std::size_t page = pages_.page_bytes();
   const std::size_t host_free = read_machine_limits().memory_bytes;
@@ -240,38 +248,58 @@ void CudaDevice::begin(const StepPlan& plan) {
 void CudaDevice::upload_step() {
   const Step& step = *plan_->step;
   io_.clear();
+  kv_writes_ = add_writes(plan_->kv_writes);
+  if (layout().parts().window_pages > 0) recent_writes_ = add_writes(plan_->recent_writes);
+  for_all_.resize(plan_->views());
+  for_outputs_.resize(plan_->views());
+  for (int view = 0; view < plan_->views(); ++view) {
+    attention_.add_to_upload(plan_->attention(view, count_of(rows_)), io_, for_all_[view]);
+    if (plan_->output_rows < count_of(rows_))
+      attention_.add_to_upload(plan_->attention(view, plan_->output_rows), io_, for_outputs_[view]);
+  }
+  uploaded_part_slots_ = io_.add(step.part_slots);
+  recurrence_.add_to_upload(plan_->recurrence, io_);
+  sampler_.add_to_upload(*plan_, io_);
+  upload_moves();
+  const WordRange copies = io_.add(step.copies);
+  const WordRange part_copies = io_.add(step.part_copies);
+  io_.upload();
+  if (copies.count + part_copies.count > 0) copy_pages(copies, part_copies);
+}
+
+CudaDevice::UploadedWrites CudaDevice::add_writes(const StepPlan::SlotLists& writes) {
   rows_.clear();
   for (int index = 0; index < count_of(plan_->rows); ++index) {
     const Row& row = plan_->rows[index];
     if (!rotations_.empty() && row.position >= (pages_for(spec_.context_length) + 1) * kPageTokens)
       fail(ErrorCode::kInternal, "a row lies beyond the model's context");
-    rows_.push_back(
-        {row.token, row.position, plan_->first_slot[index], plan_->first_slot[index + 1]});
+    rows_.push_back({row.token, row.position, writes.first[index], writes.first[index + 1]});
   }
-  uploaded_rows_ = io_.add(rows_);
-  uploaded_slots_ = io_.add(plan_->slots);
-  attention_.add_to_upload(plan_->attention(count_of(rows_)), io_, for_all_);
-  if (plan_->output_rows < count_of(rows_)) {
-    attention_.add_to_upload(plan_->attention(plan_->output_rows), io_, for_outputs_);
-  }
-  sampler_.add_to_upload(*plan_, io_);
-  upload_moves();
-  const WordRange copies = io_.add(step.copies);
-  io_.upload();
-  if (!step.copies.empty()) copy_pages(copies);
+  return {io_.add(rows_), io_.add(writes.slots)};
 }
 
 // The kernel needs to know a head's size, so it is launched for each stretch of layers that agree.
-void CudaDevice::copy_pages(WordRange copies) {
-  for (int layer = 0; layer < spec_.layer_count();) {
-    CopyPages job{.pages = pages_.layer(layer),
-                  .bytes = 0,
-                  .copies = io_.uploaded<PageCopy>(copies),
-                  .count = count_of(plan_->step->copies)};
-    while (layer < spec_.layer_count() && pages_.layer(layer).padded_dim == job.pages.padded_dim &&
-           pages_.layer(layer).is_latent == job.pages.is_latent)
-      job.bytes += pages_.layout()[layer++].bytes();
-    if (job.bytes > 0) queue_.add(launch_of(job));
+void CudaDevice::copy_pages(WordRange copies, WordRange part_copies) {
+  const Step& step = *plan_->step;
+  CopyPages job{.pages = {},
+                .bytes = 0,
+                .copies = io_.uploaded<PageCopy>(copies),
+                .count = count_of(step.copies)};
+  for (int layer = 0; job.count > 0 && layer < spec_.layer_count(); ++layer) {
+    if (layout()[layer].kv_bytes() == 0) continue;
+    const LayerPages pages = pages_.layer(layer);
+    if (pages.padded_dim != job.pages.padded_dim || pages.is_latent != job.pages.is_latent) {
+      if (job.bytes > 0) queue_.add(launch_of(job));
+      job.pages = pages;
+      job.bytes = 0;
+    }
+    job.bytes += layout()[layer].kv_bytes();
+  }
+  if (job.bytes > 0) queue_.add(launch_of(job));
+  if (!step.part_copies.empty()) {
+    queue_.add(
+        launch_of(CopyPages{pages_.whole_slots(), pages_.page_bytes(),
+                            io_.uploaded<PageCopy>(part_copies), count_of(step.part_copies)}));
   }
   queue_.launch_each();
 }
@@ -316,7 +344,7 @@ StepResult& CudaDevice::finish() {
 
 void CudaDevice::embed(const Matrix& table, float multiplier, Buffer& out) {
   if (rows_.empty()) return;
-  queue_.add(launch_of(Embed{table.front().packed, io_.uploaded<DeviceRow>(uploaded_rows_),
+  queue_.add(launch_of(Embed{table.front().packed, io_.uploaded<DeviceRow>(kv_writes_.rows),
                              out.rows(), count_of(rows_), multiplier}));
 }
 
@@ -334,21 +362,44 @@ void CudaDevice::move_inputs(BufferOf<Element>& out) {
 
 void CudaDevice::read_inputs(Buffer& out) { move_inputs(out); }
 
-// No norm bounds the features, so they get the same headroom as SwiGLU's output.
+// No norm bounds the features, so they get the same headroom as an activation's output.
 void CudaDevice::read_inputs(Operand& out) {
-  out.scale = kSwigluHeadroom;
+  out.scale = kHeadroom;
   move_inputs(out);
 }
 
 void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon,
                           Operand& out) {
+  out.scale = 1;
   queue_.add(launch_of(RmsNorm{in.read(first), weight, out.rows(), rows, in.columns(), epsilon}));
 }
 
 void CudaDevice::rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
                                    float epsilon) {
   const Rows<float> own{values.rows().data + first, values.rows().stride};
-  queue_.add(launch_of(RmsNormInPlace{own, weight, rows, columns, epsilon}));
+  queue_.add(
+      launch_of(RmsNormFloats{{own.data, own.stride}, own, weight, rows, columns, epsilon, 0}));
+}
+
+void CudaDevice::add_rms_norm(const Buffer& in, int rows, Vector weight, float epsilon,
+                              Buffer& out) {
+  queue_.add(
+      launch_of(RmsNormFloats{in.read(), out.rows(), weight, rows, in.columns(), epsilon, 1}));
+}
+
+void CudaDevice::to_operand(const Buffer& in, int rows, Operand& out) {
+  out.scale = kHeadroom;
+  queue_.add(
+      launch_of(MoveRows<Half>{in.read(), out.rows(), nullptr, rows, in.columns(), 1 / out.scale}));
+}
+
+void CudaDevice::map(MapValues::Kind kind, float number, Buffer& values, int rows) {
+  queue_.add(launch_of(MapValues{values.rows(), rows, values.columns(), kind, number}));
+}
+
+void CudaDevice::gate(Operand& values, int rows, const Buffer& gates, Gating gating) {
+  queue_.add(launch_of(GateValues{values.rows(), gates.read(), rows, values.columns(),
+                                  gates.columns() > 1 ? 1 : 0, gating}));
 }
 
 void CudaDevice::matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out) {
@@ -360,11 +411,13 @@ void CudaDevice::matmul_add(const Operand& in, int rows, const Matrix& matrix, f
   products_.run(in, rows, matrix, {Epilogue::kAdd, out.rows(), {}, multiplier});
 }
 
-void CudaDevice::matmul_swiglu(const Operand& in, int rows, const Matrix& gated, Operand& out) {
-  out.scale = kSwigluHeadroom;
-  for (int part = 0; part < count_of(gated); ++part) {
-    products_.run(in, rows, std::span(gated).subspan(part, 1),
-                  {gating_epilogue(part, count_of(gated)), {}, out.rows()});
+void CudaDevice::matmul_activate(const Operand& in, int rows, const Matrix& matrix,
+                                 const Activation& activation, Operand& out) {
+  out.scale = kHeadroom;
+  for (int part = 0; part < count_of(matrix); ++part) {
+    products_.run(
+        in, rows, std::span(matrix).subspan(part, 1),
+        {activating_epilogue(activation, part, count_of(matrix)), {}, out.rows(), 1, activation});
   }
 }
 
@@ -376,15 +429,18 @@ void CudaDevice::matmul_heads(const Operand& in, int rows, const MatrixSet& set,
   products_.run_heads(in, rows, set.front(), {Epilogue::kStoreHalf, {}, out.rows()}, out.columns());
 }
 
-void CudaDevice::route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias) {
-  router_.route(logits.read(), rows, spec, bias);
+void CudaDevice::route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias,
+                       Vector scales) {
+  router_.route(logits.read(), rows, spec, bias, scales);
 }
 
-void CudaDevice::experts_swiglu(const Operand& in, const MatrixSet& gated, Operand& out) {
-  out.scale = kSwigluHeadroom;
-  for (int part = 0; part < count_of(gated); ++part) {
-    products_.run_experts(in, false, router_.routes(), gated[part],
-                          {gating_epilogue(part, count_of(gated)), {}, out.rows()});
+void CudaDevice::experts_activate(const Operand& in, const MatrixSet& set,
+                                  const Activation& activation, Operand& out) {
+  out.scale = kHeadroom;
+  for (int part = 0; part < count_of(set); ++part) {
+    products_.run_experts(
+        in, false, router_.routes(), set[part],
+        {activating_epilogue(activation, part, count_of(set)), {}, out.rows(), 1, activation});
   }
 }
 
@@ -402,8 +458,8 @@ RopeLatent CudaDevice::rope_latent(int layer, int rows) const {
   const int rope = ropes_.of_layer[layer];
   RopeLatent job{};
   job.pages = pages_.layer(layer);
-  job.rows = io_.uploaded<DeviceRow>(uploaded_rows_);
-  job.slots = io_.uploaded<Slot>(uploaded_slots_);
+  job.rows = io_.uploaded<DeviceRow>(kv_writes_.rows);
+  job.slots = io_.uploaded<Slot>(kv_writes_.slots);
   job.frequencies = frequencies_[rope];
   job.row_count = rows;
   job.heads = 1;
@@ -439,28 +495,45 @@ void CudaDevice::finish_latent_queries(int layer, int rows, const Buffer& querie
 void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
   const auto& spec = std::get<AttentionSpec>(spec_.layers[layer].mixer);
   const std::optional<Rope>& rope = spec.rope;
+  const PageLayout::Share& share = layout()[layer];
+  const UploadedWrites& writes =
+      share.recent_slot == PageLayout::kInKv ? kv_writes_ : recent_writes_;
   queue_.add(
-      launch_of(RopeAndKv{.pages = pages_.layer(layer),
-                          .rows = io_.uploaded<DeviceRow>(uploaded_rows_),
-                          .slots = io_.uploaded<Slot>(uploaded_slots_),
+      launch_of(RopeAndKv{.pages = pages_of(layer),
+                          .rows = io_.uploaded<DeviceRow>(writes.rows),
+                          .slots = io_.uploaded<Slot>(writes.slots),
                           .qkv = qkv.read(),
                           .queries = attention_.queries(),
                           .query_norm = query_norm,
                           .key_norm = key_norm,
                           .frequencies = rope ? frequencies_[ropes_.of_layer[layer]] : nullptr,
                           .key_bias = key_biases_[layer],
-                          .heads = heads_of(spec),
+                          .heads = {spec.heads, share.kv_heads, spec.head_dim},
                           .row_count = count_of(rows_),
                           .rotated_pairs = rope ? count_of(rope->frequencies) : spec.head_dim / 2,
                           .magnitude = rope ? rope->magnitude : 1,
                           .query_multiplier = spec.query_multiplier,
-                          .epsilon = spec_.norm_epsilon}));
+                          .epsilon = spec_.norm_epsilon,
+                          .normalises_values = spec.value_norm ? 1 : 0}));
 }
 
-void CudaDevice::attend(int layer, const AttentionPlan& plan, const Buffer& /*qkv*/, Operand& out) {
-  attention_.run(plan.queries.size() == rows_.size() ? for_all_ : for_outputs_, io_,
-                 heads_of(*spec_.layers[layer].attention()), pages_.layer(layer),
-                 key_biases_[layer], out.rows(), queue_);
+void CudaDevice::attend(int layer, int rows, Vector sinks, const Buffer& /*qkv*/, Operand& out) {
+  attention_.run((rows == count_of(rows_) ? for_all_ : for_outputs_)[layout()[layer].view], io_,
+                 heads_of(*spec_.layers[layer].attention()), pages_of(layer), key_biases_[layer],
+                 sinks, out.rows(), queue_);
+}
+
+void CudaDevice::recur(int layer, const Buffer& inputs, const Buffer& decays, const Buffer& gates,
+                       Operand& out) {
+  Recur job{};
+  job.pool = pages_.whole_slots(io_.uploaded<Slot>(uploaded_part_slots_));
+  job.inputs = inputs.read();
+  job.decays = decays.read();
+  job.gates = gates.read();
+  job.out = out.rows();
+  job.rows = count_of(rows_);
+  job.epsilon = spec_.norm_epsilon;
+  recurrence_.run(layer, job, io_, queue_);
 }
 
 void CudaDevice::tap(int layer, const Buffer& residual) {

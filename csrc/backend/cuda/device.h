@@ -13,6 +13,7 @@
 #include "backend/cuda/kv_pages.h"
 #include "backend/cuda/packing.h"
 #include "backend/cuda/products.h"
+#include "backend/cuda/recurrence.h"
 #include "backend/cuda/router.h"
 #include "backend/cuda/sampler.h"
 #include "backend/rope_table.h"
@@ -60,6 +61,7 @@ class CudaDevice {
   BackendInfo info() const;
   std::byte* host_address(Slot slot) const { return pages_.host_address(slot); }
   std::unique_ptr<PageCopier> new_copier() const;
+  const PageLayout& layout() const { return pages_.layout(); }
   KvFormat kv_format() const { return pages_.format(); }
   TaskLimits task_limits() const { return attention_.task_limits(); }
 
@@ -70,6 +72,7 @@ class CudaDevice {
                            std::span<const Linear* const> ups);
   Vector load_vector(std::vector<float> values);
   void load_key_bias(int layer, const std::vector<float>& bias);
+  void load_recurrent(int layer, const RecurrentVectors& vectors);
   void finish_loading(const std::function<void(int, int)>& reserve_buffers) {
     reserve_buffers(settings_.step_rows, settings_.step_rows);
     allocate_pool();
@@ -90,17 +93,31 @@ class CudaDevice {
   void rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon, Operand& out);
   void rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
                          float epsilon);
+  void add_rms_norm(const Buffer& in, int rows, Vector weight, float epsilon, Buffer& out);
+  void to_operand(const Buffer& in, int rows, Operand& out);
+  void clear(Buffer& values, int rows) { map(MapValues::Kind::kClear, 0, values, rows); }
+  void scale(Buffer& values, int rows, float multiplier) {
+    map(MapValues::Kind::kScale, multiplier, values, rows);
+  }
+  void soft_cap(Buffer& values, int rows, float cap) {
+    map(MapValues::Kind::kSoftCap, cap, values, rows);
+  }
+  void gate(Operand& values, int rows, const Buffer& gates, Gating gating);
   void matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out);
   void matmul_add(const Operand& in, int rows, const Matrix& matrix, float multiplier, Buffer& out);
-  void matmul_swiglu(const Operand& in, int rows, const Matrix& gated, Operand& out);
+  void matmul_activate(const Operand& in, int rows, const Matrix& matrix,
+                       const Activation& activation, Operand& out);
   void rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv);
-  void attend(int layer, const AttentionPlan& plan, const Buffer& qkv, Operand& out);
+  void attend(int layer, int rows, Vector sinks, const Buffer& qkv, Operand& out);
+  void recur(int layer, const Buffer& inputs, const Buffer& decays, const Buffer& gates,
+             Operand& out);
   void matmul_heads(const Buffer& in, int rows, const MatrixSet& set, Buffer& out);
   void matmul_heads(const Operand& in, int rows, const MatrixSet& set, Operand& out);
   void rope_and_write_latent(int layer, Buffer& latents);
   void finish_latent_queries(int layer, int rows, const Buffer& queries, Buffer& absorbed);
-  void route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias);
-  void experts_swiglu(const Operand& in, const MatrixSet& gated, Operand& out);
+  void route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias, Vector scales);
+  void experts_activate(const Operand& in, const MatrixSet& set, const Activation& activation,
+                        Operand& out);
   void experts_matmul(const Operand& in, const MatrixSet& set, Buffer& out);
   void combine(const Buffer& outputs, float multiplier, Buffer& out);
   void tap(int layer, const Buffer& residual);
@@ -111,7 +128,16 @@ class CudaDevice {
   void allocate_pool();
   void upload_step();
   void upload_moves();
-  void copy_pages(WordRange copies);
+  // These are a StepPlan::SlotLists in the step's upload.
+  struct UploadedWrites {
+    WordRange rows{}, slots{};
+  };
+  UploadedWrites add_writes(const StepPlan::SlotLists& writes);
+  void copy_pages(WordRange copies, WordRange part_copies);
+  LayerPages pages_of(int layer) const {
+    return pages_.layer(layer, io_.uploaded<Slot>(uploaded_part_slots_));
+  }
+  void map(MapValues::Kind kind, float number, Buffer& values, int rows);
   template <class Element>
   void move_inputs(BufferOf<Element>& out);
   Matrix pack_segments(std::span<const Segment> segments);
@@ -137,12 +163,14 @@ class CudaDevice {
   Products products_;
   Router router_;
   Attention attention_;
+  Recurrence recurrence_;
   Sampler sampler_;
 
   const StepPlan* plan_ = nullptr;
   std::vector<DeviceRow> rows_;
-  WordRange uploaded_rows_{}, uploaded_slots_{}, uploaded_inputs_{}, uploaded_moves_{};
-  Attention::Uploaded for_all_, for_outputs_;
+  UploadedWrites kv_writes_, recent_writes_;
+  WordRange uploaded_part_slots_{}, uploaded_inputs_{}, uploaded_moves_{};
+  std::vector<Attention::Uploaded> for_all_, for_outputs_;  // [view]
   // This has the moves for the taps, sorted by layer, and then those for the step's inputs.
   std::vector<RowMove> moves_;
   // The tapped hidden states start at this word of the download.

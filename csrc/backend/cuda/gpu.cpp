@@ -47,10 +47,7 @@ void check_heads(const AttentionSpec& spec) {
     fail(ErrorCode::kDevice, "the model's ", what, " size is ", size, ", and the kernels take ",
          largest, " at most");
   };
-  if (spec.latent_dim == 0) {
-    require("head", spec.head_dim, kLargestHead);
-    return;
-  }
+  if (spec.latent_dim == 0) return;
   require("latent", spec.latent_dim, kLargestLatent);
   require("rotary", spec.head_dim - spec.latent_dim, kPaddedRotary);
 }

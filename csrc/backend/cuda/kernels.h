@@ -7,7 +7,10 @@
 #include "backend/attention_plan.h"
 #include "backend/cuda/launch.h"
 #include "backend/cuda/layout.h"
+#include "backend/recurrence_plan.h"
+#include "backend/recurrent_layout.h"
 #include "backend/sampling.h"
+#include "model/activation.h"
 #include "model/routing.h"
 
 namespace reasoning_core::cuda {
@@ -40,15 +43,41 @@ struct RmsNorm {
 };
 Launch launch_of(const RmsNorm& arguments);
 
-// This does the same where the values are, for columns that may start anywhere in their rows.
-struct RmsNormInPlace {
-  Rows<float> values;
+// This does the same in float32, for columns that may start anywhere in their rows. If `adds` is 1,
+// the result is added to `out`, and otherwise `out` may be the same as `in`.
+struct RmsNormFloats {
+  Rows<const float> in;
+  Rows<float> out;
   const float* weight;
   int rows;
   int size;
-  double epsilon;
+  float epsilon;
+  int adds;
 };
-Launch launch_of(const RmsNormInPlace& arguments);
+Launch launch_of(const RmsNormFloats& arguments);
+
+// Changes each value where it is, as the device's operation of the same name does.
+struct MapValues {
+  enum class Kind : std::int32_t { kClear, kScale, kSoftCap };
+
+  Rows<float> values;
+  int rows;
+  int size;
+  Kind kind;
+  float number;
+};
+Launch launch_of(const MapValues& arguments);
+
+struct GateValues {
+  Rows<Half> values;
+  Rows<const float> gates;
+  int rows;
+  int size;
+  // This is 0 if one gate serves a whole row, and otherwise 1.
+  int gate_step;
+  Gating gating;
+};
+Launch launch_of(const GateValues& arguments);
 
 struct RowMove {
   int from, to;
@@ -59,6 +88,7 @@ template <class Element>
 struct MoveRows {
   Rows<const float> from;
   Rows<Element> to;
+  // If this is null, each row keeps its number.
   const RowMove* moves;
   int count;
   int size;
@@ -77,11 +107,13 @@ struct GatherColumns {
 };
 Launch launch_of(const GatherColumns& arguments);
 
-// kSwiglu is for a gated matrix. For a gate and an up projection that lie apart, kSilu and then
-// kGate do the same. kStoreHalf stores an operand for another product.
-enum class Epilogue : std::int32_t { kStore, kAdd, kStoreHalf, kSwiglu, kSilu, kGate };
-// SwiGLU's output is the one operand that no norm bounds, so it is stored this much smaller.
-constexpr float kSwigluHeadroom = 16;
+// kGated activates a gated matrix. For a gate and an up projection that lie apart, kActivate and
+// then kGate do the same, and kActivate alone serves an activation without a gate. kStoreHalf
+// stores an operand for another product.
+enum class Epilogue : std::int32_t { kStore, kAdd, kStoreHalf, kGated, kActivate, kGate };
+
+// An operand that no norm bounds, such as an activation's output, is stored this much smaller.
+constexpr float kHeadroom = 16;
 
 struct Matmul {
   PackedMatrix matrix;
@@ -97,14 +129,16 @@ struct Matmul {
   int multiprocessors;
   // kAdd multiplies the product by this first.
   double multiplier = 1;
+  Activation activation{};
 };
 Launch launch_of(const Matmul& arguments);
 
 // Chooses each row's experts. A route is one such choice.
 struct ChooseExperts {
   Rows<const float> logits;
-  // This is null if there is no selection bias.
+  // These are null if there is no selection bias, or no scale for each expert.
   const float* bias;
+  const float* scales;
   // The kernel writes these: [row][choice], from the best choice to the worst.
   int* experts;
   float* weights;
@@ -207,6 +241,8 @@ struct RopeAndKv {
   float magnitude;
   float query_multiplier = 1;
   float epsilon;
+  // This is 1 if the values have a norm.
+  std::int64_t normalises_values = 0;
 };
 Launch launch_of(const RopeAndKv& arguments);
 
@@ -273,10 +309,12 @@ struct Attend {
   Wave wave;
   Heads heads;
   int task_count;
+  std::int64_t window = kNoWindow;
 };
 Launch launch_of(const Attend& arguments);
-// This is for a layer of latent attention, whose queries RopeLatent wrote.
-Launch latent_launch_of(const Attend& arguments);
+// This is for heads beyond kLargestNarrowHead, and for latent attention, whose queries RopeLatent
+// wrote.
+Launch wide_launch_of(const Attend& arguments);
 
 // This is the fold of the spans so far, for four dimensions of one query.
 struct FoldState {
@@ -294,9 +332,37 @@ struct FoldSpans {
   Rows<Half> out;
   Heads heads;
   int padded_dim;
-  std::int64_t query_count;
+  int query_count;
+  int window;
+  // This has each head's sink, or is null.
+  const float* sinks;
 };
 Launch launch_of(const FoldSpans& arguments);
+
+// All that stays the same in a recurrent layer, which is too much for a kernel's arguments. The
+// pointers are to the vectors of RecurrentVectors.
+struct RecurrentLayer {
+  RecurrentSpec spec;
+  RecurrentLayout layout;
+  const float *taps, *tap_biases, *rates, *decay_biases, *skips, *norm;
+};
+
+// A recurrent layer takes three kernels: the convolution, the recurrence, and the gated norm.
+struct Recur {
+  // This is a view of whole slots, through the step's part slots.
+  LayerPages pool;
+  const RecurrentLayer* layer;
+  const RecurrencePlan::Chunk* chunks;
+  const int* links;
+  const RecurrencePlan::Chain* chains;
+  Rows<const float> inputs, decays, gates;
+  // The first two kernels write these two.
+  Rows<float> convolved, mixed;
+  Rows<Half> out;
+  int rows, chunk_count, chain_count;
+  float epsilon;
+};
+std::array<Launch, 3> launches_of(const Recur& arguments, const RecurrentSpec& spec);
 
 // A range of the step's upload, which is counted in 32-bit words.
 struct WordRange {

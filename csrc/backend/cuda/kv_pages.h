@@ -3,6 +3,8 @@
 #include <optional>
 #include <vector>
 
+#include <bit>
+
 #include "backend/cuda/layout.h"
 #include "backend/cuda/runtime.h"
 #include "backend/page_layout.h"
@@ -11,7 +13,7 @@ namespace reasoning_core::cuda {
 
 inline int padded_dim(const AttentionSpec& spec) {
   if (spec.latent_dim > 0) return spec.latent_dim <= 256 ? 256 : kLargestLatent;
-  return spec.head_dim <= 64 ? 64 : kLargestHead;
+  return std::max(64, static_cast<int>(std::bit_ceil<unsigned>(spec.head_dim)));
 }
 inline int padded_query_dim(const AttentionSpec& spec) {
   return padded_dim(spec) + (spec.latent_dim > 0 ? kPaddedRotary : 0);
@@ -44,16 +46,29 @@ class KvPages {
   std::size_t page_bytes() const { return layout_.page_bytes(); }
   // This counts the slots on the GPU. Those on the host are numbered after them.
   int slots() const { return static_cast<int>(memory_.size() / page_bytes()); }
-  LayerPages layer(int index) const {
-    const std::size_t offset = layout_[index].offset;
-    return {.data = memory_.data() + offset,
-            .host_data = host_.on_gpu() ? host_.on_gpu() + offset : nullptr,
+  // A layer whose share is in the recent parts needs the step's part slots, on the GPU.
+  LayerPages layer(int index, const Slot* part_slots = nullptr) const {
+    const PageLayout::Share& share = layout_[index];
+    LayerPages pages = whole_slots(
+        share.recent_slot == PageLayout::kInKv ? nullptr : part_slots + share.recent_slot);
+    pages.data += share.offset;
+    if (pages.host_data) pages.host_data += share.offset;
+    pages.padded_dim = static_cast<std::int16_t>(shapes_[index].padded_dim);
+    pages.is_latent = shapes_[index].is_latent ? 1 : 0;
+    return pages;
+  }
+
+  // This view has each slot from its start, as if it held heads of any one size.
+  LayerPages whole_slots(const Slot* part_slots = nullptr) const {
+    return {.data = memory_.data(),
+            .host_data = host_.on_gpu(),
             .page_bytes = page_bytes(),
             .device_slots = slots(),
-            .padded_dim = static_cast<std::int16_t>(shapes_[index].padded_dim),
+            .padded_dim = kLargestNarrowHead,
             .format = format_,
-            .is_latent = shapes_[index].is_latent ? 1 : 0};
+            .part_slots = part_slots};
   }
+
   std::byte* device_address(Slot slot) const { return memory_.data() + slot * page_bytes(); }
   std::byte* host_address(Slot slot) const {
     return slot < slots() ? nullptr : host_.data() + (slot - slots()) * page_bytes();

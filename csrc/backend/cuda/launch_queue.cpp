@@ -26,11 +26,11 @@ void with_parameters(Launch& launch, const Use& use) {
 
 void LaunchQueue::allow_shared_memory(const Launch& launch) {
   if (launch.shared_bytes <= kDefaultSharedBytes) return;
-  if (std::ranges::find(allowed_, launch.kernel) != allowed_.end()) return;
+  if (launch.shared_bytes <= allowed_[launch.kernel]) return;
   check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              launch.shared_bytes),
         "giving a kernel its shared memory");
-  allowed_.push_back(launch.kernel);
+  allowed_[launch.kernel] = launch.shared_bytes;
 }
 
 void LaunchQueue::launch_each() {

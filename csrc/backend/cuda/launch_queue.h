@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <vector>
 
 #include "backend/cuda/launch.h"
@@ -39,8 +40,8 @@ class LaunchQueue {
 
   const Stream* stream_;
   std::vector<Launch> pending_;
-  // These kernels have been allowed more shared memory than the default limit.
-  std::vector<const void*> allowed_;
+  // These kernels have been allowed so much shared memory, which is more than the default limit.
+  std::map<const void*, int> allowed_;
   // The cached graphs are ordered with the most recently used first.
   std::list<Graph> graphs_;
 };

@@ -86,11 +86,13 @@ struct Rows {
   constexpr Element* operator[](int row) const { return data + row * stride; }
 };
 
-// Heads are padded with zeros to 64 or 128. One KV head's share of one layer of a page is:
+// Heads are padded with zeros to 64, 128, 256 or 512. One KV head's share of one layer of a page
+// is:
 //   keys    [kPageTokens][padded_dim], in f16 or int8
 //   values  [kPageTokens][padded_dim], always finite, since attention multiplies unseen ones by 0
 //   peaks   [2][kPageTokens] floats, in int8 only: what 127 stands for in each key and value
-constexpr int kLargestHead = 128;
+// One warp can attend with a head of up to this size.
+constexpr int kLargestNarrowHead = 128;
 
 constexpr int position_bytes(int padded_dim, KvFormat format) {
   return padded_dim * (format == KvFormat::kInt8 ? 1 : 2);
@@ -159,6 +161,8 @@ struct LayerPages {
   KvFormat format;
   // This is 1 in a layer of latent attention. It is wide so that the struct has no padding.
   std::int64_t is_latent = 0;
+  // If this is not null, head() takes an index into it in place of a slot.
+  const Slot* part_slots = nullptr;
 
   constexpr int bytes_of_head() const {
     return is_latent != 0 ? latent_bytes(padded_dim, format) : head_bytes(padded_dim, format);
@@ -172,6 +176,7 @@ struct LayerPages {
     return position < kPageTokens ? position : 0;
   }
   constexpr std::byte* head(Slot slot, int kv_head) const {
+    if (part_slots) slot = part_slots[slot];
     std::byte* page = slot < device_slots ? data + slot * page_bytes
                                           : host_data + (slot - device_slots) * page_bytes;
     return page + kv_head * bytes_of_head();

@@ -37,8 +37,8 @@ Rows<Half> Products::gathered(int inputs) const {
 
 Matmul Products::product_of(const PackedMatrix& matrix, Rows<const Half> in, float in_scale,
                             int rows, const Output& output) const {
-  return {matrix, in,       output.out,       output.hidden,    output.epilogue,
-          rows,   in_scale, multiprocessors_, output.multiplier};
+  return {matrix, in,       output.out,       output.hidden,     output.epilogue,
+          rows,   in_scale, multiprocessors_, output.multiplier, output.activation};
 }
 
 void Products::run(const BufferOf<Half>& in, int rows, std::span<const PackedSegment> matrix,

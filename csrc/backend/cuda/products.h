@@ -38,6 +38,7 @@ class Products {
     Rows<float> out{};
     Rows<Half> hidden{};
     float multiplier = 1;
+    Activation activation{};
   };
 
   Products(const ModelSpec& spec, int multiprocessors, LaunchQueue& queue);

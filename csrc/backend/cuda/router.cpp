@@ -19,9 +19,11 @@ void Router::reserve(int rows) {
   tiles_.grow_to(routes * sizeof(RowTile));
 }
 
-void Router::route(Rows<const float> logits, int rows, const RoutingSpec& spec, const float* bias) {
+void Router::route(Rows<const float> logits, int rows, const RoutingSpec& spec, const float* bias,
+                   const float* scales) {
   queue_->add(launch_of(ChooseExperts{.logits = logits,
                                       .bias = bias,
+                                      .scales = scales,
                                       .experts = experts_.data<int>(),
                                       .weights = weights_.data<float>(),
                                       .rows = rows,

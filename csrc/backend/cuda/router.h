@@ -13,7 +13,8 @@ class Router {
   Router(const ModelSpec& spec, LaunchQueue& queue);
 
   void reserve(int rows);
-  void route(Rows<const float> logits, int rows, const RoutingSpec& spec, const float* bias);
+  void route(Rows<const float> logits, int rows, const RoutingSpec& spec, const float* bias,
+             const float* scales);
   // These two refer to the last call of route().
   const SortRoutes& routes() const { return routes_; }
   void combine(Rows<const float> outputs, int size, float multiplier, Rows<float> out) const;

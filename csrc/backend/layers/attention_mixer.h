@@ -10,20 +10,28 @@ namespace reasoning_core {
 
 // Grouped-query attention over the pages. The device knows the shape of each layer's heads.
 template <Device D>
-class AttentionMixer final : public Mixer {
+class AttentionMixer final : public Mixer<D> {
  public:
   AttentionMixer(Workspace<D>& work, int layer, const AttentionSpec& spec,
                  const AttentionWeights& weights)
       : work_(&work),
         layer_(layer),
         spec_(spec),
-        qkv_matrix_(work.device->load({&weights.query, &weights.key, &weights.value})),
+        qkv_matrix_(spec.kv_source
+                        ? work.device->load({&weights.query})
+                        : work.device->load({&weights.query, &weights.key, &weights.value})),
         output_matrix_(work.device->load({&weights.output})),
+        sinks_(work.load_vector(weights.sinks)),
         qkv_(work.buffers.of(Use::kProjected, spec.query_size() + 2 * spec.kv_size())),
         attended_(work.operands.of(Use::kAttended, spec.query_size())) {
     D& device = *work.device;
     if (weights.key.bias && subtracts_key_bias(spec, device.kv_format()))
       device.load_key_bias(layer, weights.key.bias->floats());
+    if (weights.gate) {
+      gate_matrix_ = device.load({&*weights.gate});
+      gates_ = work.buffers.of(Use::kGates, spec.query_size());
+    }
+    if (spec.kv_source) query_norm_ = work.load_vector(weights.query_norm);
     if (!weights.query_norm || !weights.key_norm) return;
     std::vector<float> query_norm = weights.query_norm->floats();
     std::vector<float> key_norm = weights.key_norm->floats();
@@ -37,10 +45,14 @@ class AttentionMixer final : public Mixer {
     store_kv(rows);
   }
 
-  void add_output(int rows, float multiplier) override {
+  void add_output(int rows, float multiplier, typename D::Buffer& out) override {
     D& device = *work_->device;
-    device.attend(layer_, work_->plan.attention(rows), *qkv_, *attended_);
-    device.matmul_add(*attended_, rows, output_matrix_, multiplier, work_->residual);
+    device.attend(layer_, rows, sinks_, *qkv_, *attended_);
+    if (gates_) {
+      device.matmul(work_->normed, rows, gate_matrix_, *gates_);
+      device.gate(*attended_, rows, *gates_, Gating::kSigmoid);
+    }
+    device.matmul_add(*attended_, rows, output_matrix_, multiplier, out);
   }
 
   // These are the two halves of write_cache(). Between them, a caller may add to the queries, keys
@@ -68,8 +80,12 @@ class AttentionMixer final : public Mixer {
   typename D::Matrix qkv_matrix_;
   typename D::Vector query_norm_{}, key_norm_{};
   typename D::Matrix output_matrix_;
+  typename D::Vector sinks_;
   typename D::Buffer* qkv_;
   typename D::Operand* attended_;
+  // These two are used only if the attention is gated.
+  typename D::Matrix gate_matrix_{};
+  typename D::Buffer* gates_ = nullptr;
 };
 
 }  // namespace reasoning_core

@@ -57,9 +57,9 @@ class EagleModel final : public DeviceBackend<D> {
     device().tap(0, work().residual);
     write_cache(rows);
     if (plan.output_rows == 0) return;
-    attention_.add_output(plan.output_rows, 1);
+    attention_.add_output(plan.output_rows, 1, work().residual);
     work().normalise(plan.output_rows, mlp_norm_);
-    mlp_.add_output(plan.output_rows, 1);
+    mlp_.add_output(plan.output_rows, 1, work().residual);
     device().tap(1, work().residual);
     head_.sample(plan.sampled_rows);
   }

@@ -9,7 +9,7 @@ namespace reasoning_core {
 
 // Latent attention, in the absorbed form that LatentAttentionSpec describes.
 template <Device D>
-class LatentMixer final : public Mixer {
+class LatentMixer final : public Mixer<D> {
  public:
   LatentMixer(Workspace<D>& work, int layer, const LatentAttentionSpec& spec,
               const LatentAttentionWeights& weights)
@@ -42,14 +42,14 @@ class LatentMixer final : public Mixer {
     device.rope_and_write_latent(layer_, *latents_);
   }
 
-  void add_output(int rows, float multiplier) override {
+  void add_output(int rows, float multiplier, typename D::Buffer& out) override {
     D& device = *work_->device;
     device.matmul(query_inputs(rows), rows, query_matrix_, *queries_);
     device.matmul_heads(*queries_, rows, key_matrices_, *absorbed_);
     device.finish_latent_queries(layer_, rows, *queries_, *absorbed_);
-    device.attend(layer_, work_->plan.attention(rows), *absorbed_, *attended_);
+    device.attend(layer_, rows, typename D::Vector{}, *absorbed_, *attended_);
     device.matmul_heads(*attended_, rows, value_matrices_, *values_);
-    device.matmul_add(*values_, rows, output_matrix_, multiplier, work_->residual);
+    device.matmul_add(*values_, rows, output_matrix_, multiplier, out);
   }
 
  private:

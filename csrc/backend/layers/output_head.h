@@ -17,11 +17,10 @@ class OutputHead {
              const typename D::Matrix& embedding)
       : work_(&work),
         vocab_size_(spec.vocab_size),
+        cap_(spec.logit_cap),
         matrix_(weights.head ? work.device->load({&*weights.head}) : embedding) {
     // The logits are linear in the norm's weights, so their multiplier costs nothing there.
-    std::vector<float> norm = weights.final_norm.floats();
-    for (float& weight : norm) weight *= spec.logit_multiplier;
-    norm_ = work.device->load_vector(std::move(norm));
+    norm_ = work.load_vector(weights.final_norm, spec.logit_multiplier);
   }
 
   void reserve(int rows) {
@@ -35,6 +34,7 @@ class OutputHead {
       const int count = std::min(D::kLogitRows, rows - first);
       device.rms_norm(work_->residual, first, count, norm_, work_->norm_epsilon, work_->normed);
       device.matmul(work_->normed, count, matrix_, logits_);
+      if (cap_ > 0) device.soft_cap(logits_, count, cap_);
       device.sample(logits_, first, count);
     }
   }
@@ -42,6 +42,7 @@ class OutputHead {
  private:
   Workspace<D>* work_;
   int vocab_size_;
+  float cap_;
   typename D::Matrix matrix_;
   typename D::Vector norm_{};
   typename D::Buffer logits_;  // [kLogitRows, vocab_size]

@@ -36,6 +36,7 @@ class Transformer final : public DeviceBackend<D> {
     const int rows = count_of(plan.rows);
     const int layers = count_of(layers_);
     device().embed(embedding_, embedding_multiplier_, work().residual);
+    if (work().embedded && rows > 0) device().to_operand(work().residual, rows, *work().embedded);
     for (int index = 0; index < layers; ++index) {
       this->check_not_abandoned();
       device().tap(index, work().residual);

@@ -22,7 +22,11 @@ enum class Use : std::uint8_t {
   kAbsorbed,
   kValues,
   kRouterLogits,
-  kExpertOutputs
+  kExpertOutputs,
+  kGates,
+  kDecays,
+  kPartOutput,
+  kEmbedded
 };
 
 // The buffers of the layers' parts. Layers of one shape share a buffer for each use. Layers of
@@ -52,7 +56,8 @@ struct Workspace {
   Workspace(std::unique_ptr<D> own_device, const ModelSpec& spec)
       : device(std::move(own_device)),
         hidden_size(spec.hidden_size),
-        norm_epsilon(spec.norm_epsilon) {}
+        norm_epsilon(spec.norm_epsilon),
+        plan(device->layout()) {}
 
   void reserve(int rows) {
     device->reserve(residual, rows, hidden_size);
@@ -67,8 +72,11 @@ struct Workspace {
     device->rms_norm(from, 0, rows, weight, norm_epsilon, normed);
   }
 
-  typename D::Vector load_vector(const std::optional<Tensor>& tensor) {
-    return tensor ? device->load_vector(tensor->floats()) : typename D::Vector{};
+  typename D::Vector load_vector(const std::optional<Tensor>& tensor, float multiplier = 1) {
+    if (!tensor) return {};
+    std::vector<float> values = tensor->floats();
+    for (float& value : values) value *= multiplier;
+    return device->load_vector(std::move(values));
   }
 
   std::unique_ptr<D> device;
@@ -78,6 +86,8 @@ struct Workspace {
   typename D::Buffer residual;  // [rows, hidden_size]
   // Every part of a layer reads its input from here.
   typename D::Operand normed;  // [rows, hidden_size]
+  // If a layer needs the tokens' embeddings, it sets this, and the model then fills it.
+  typename D::Operand* embedded = nullptr;
   SharedBuffers<typename D::Buffer> buffers;
   SharedBuffers<typename D::Operand> operands;
 };

@@ -7,7 +7,7 @@ namespace {
 
 ModelSpec read_spec(const Fields& config) {
   ModelSpec spec = read_llama_like(config, {.kv_heads = 32, .qkv_bias = true});
-  refuse_qwen_window(config, spec);
+  add_qwen_windows(config, spec);
   return spec;
 }
 

@@ -12,7 +12,7 @@ ModelSpec read_spec(const Fields& config) {
                                             .qkv_bias = attention_bias,
                                             .output_bias = attention_bias,
                                             .qk_norm = true});
-  refuse_qwen_window(config, spec);
+  add_qwen_windows(config, spec);
   return spec;
 }
 

@@ -14,14 +14,7 @@ void add_experts(const Fields& config, ModelSpec& spec) {
       .routing = read_expert_counts(config, "num_experts",
                                     {.experts = 128, .chosen = 8, .normalise = normalise}),
       .size = config.integer("moe_intermediate_size", 1, kMaxWidth).value_or(768)};
-  const int step = config.integer("decoder_sparse_step", 1, kMaxWidth).value_or(1);
-  std::vector<int> dense;
-  for (const Json& layer : config.array("mlp_only_layers"))
-    dense.push_back(config.as_integer(layer, "mlp_only_layers", 0, kMaxWidth));
-  for (int layer = 0; layer < spec.layer_count(); ++layer) {
-    if ((layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0)
-      spec.layers[layer].feed_forward = experts;
-  }
+  place_qwen_experts(config, experts, spec);
 }
 
 ModelSpec read_spec(const Fields& config) {
@@ -29,7 +22,7 @@ ModelSpec read_spec(const Fields& config) {
   ModelSpec spec = read_llama_like(
       config,
       {.kv_heads = 4, .qkv_bias = attention_bias, .output_bias = attention_bias, .qk_norm = true});
-  refuse_optional_window(config, spec, 4096, true);
+  add_optional_windows(config, 4096, [](int /*layer*/) { return true; }, spec);
   add_experts(config, spec);
   return spec;
 }

@@ -23,14 +23,11 @@ ModelSpec read_spec(const Fields& config) {
                                             .qkv_bias = attention_bias,
                                             .output_bias = attention_bias,
                                             .mlp_bias = config.flag("mlp_bias").value_or(false)});
-  bool some_lack_rope = false;
   for (int layer = 0; layer < spec.layer_count(); ++layer) {
-    if (has_rope(config, layer)) continue;
-    spec.layers[layer].attention()->rope.reset();
-    some_lack_rope = true;
+    if (!has_rope(config, layer)) spec.layers[layer].attention()->rope.reset();
   }
-  // The layers without RoPE are those that would get the window.
-  refuse_optional_window(config, spec, std::nullopt, some_lack_rope);
+  add_optional_windows(
+      config, std::nullopt, [&](int layer) { return !has_rope(config, layer); }, spec);
   return spec;
 }
 

@@ -21,13 +21,14 @@ def _describe(config: Path) -> dict[str, str]:
     if model["active_parameters"] < model["parameters"]:
         parameters += f", of which a token uses {model['active_parameters']:,}"
     kinds = Counter(model["layers"]).items()
+    fixed = {"windows a branch": model["window_bytes"], "state a branch": model["state_bytes"]}
     return {
         "architecture": model["architecture"],
         "layers": "; ".join(f"{count} with {kind}" for kind, count in kinds),
         "parameters": parameters,
         "context": f"{model['context_length']:,} tokens",
         "KV a token": f"{model['kv_bytes'] / 1024:.1f} KiB in 16 bits",
-    }
+    } | {name: format_bytes(size) for name, size in fixed.items() if size}
 
 
 def _describe_loaded(loading: Loading, model: str) -> dict[str, str]:

@@ -17,6 +17,7 @@ _COUNTERS = {
     "vllm:generation_tokens": ("tokens_generated", "Tokens generated."),
     "vllm:num_preemptions": ("suspensions", "Runs suspended."),
     "reasoning_core:tokens_recomputed": ("tokens_recomputed", "Tokens whose KV was lost."),
+    "reasoning_core:tokens_replayed": ("tokens_replayed", "Tokens computed again for a state."),
     "reasoning_core:draft_tokens_proposed": ("draft_tokens_proposed", "Guesses verified."),
     "reasoning_core:draft_tokens_accepted": ("draft_tokens_accepted", "Guesses that were right."),
     "reasoning_core:disk_errors": ("disk_errors", "Pages that the disk lost or refused."),

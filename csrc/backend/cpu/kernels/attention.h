@@ -121,14 +121,22 @@ RC_INLINE void rebase_state(const HeadShape& shape, float* state, float referenc
   present = reference;
 }
 
+// A query sees the positions [first, end) of a page. `end` is 0 if it sees none.
+struct Visible {
+  int first, end;
+};
+
 // Replaces one query's scores on a page with their softmax weights, and adds those to the sums in
-// its state. Positions from `visible` on are masked.
-RC_INLINE void weigh_scores(const HeadShape& shape, float* scores, int visible, float* state) {
+// its state. The positions that it does not see are masked.
+RC_INLINE void weigh_scores(const HeadShape& shape, float* scores, Visible visible, float* state) {
+  if (visible.end == 0) return;
   Floats values[kPageVectors];
   RC_UNROLL for (int v = 0; v < kPageVectors; ++v) values[v] = load(scores + v * kLanes);
-  if (visible < kPageTokens) {
+  if (visible.end - visible.first < kPageTokens) {
     RC_UNROLL for (int v = 0; v < kPageVectors; ++v) {
-      values[v] = lane_numbers() + v * kLanes < visible ? values[v] : splat(-kInfinity);
+      const Ints positions = lane_numbers() + v * kLanes;
+      values[v] =
+          (positions >= visible.first) & (positions < visible.end) ? values[v] : splat(-kInfinity);
     }
   }
   Floats peak = values[0];
@@ -153,10 +161,9 @@ RC_INLINE void scale_scores(float* scores, int queries, const float* by_position
   }
 }
 
-// Updates the states of `count` consecutive queries of a task with one page. Query i sees the
-// page's first visible[i] positions.
+// Updates the states of `count` consecutive queries of a task with one page.
 template <class Page>
-RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const int* visible,
+RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const Visible* visible,
                             int count, const Page& page, Prefetcher& upcoming) {
   alignas(64) float memory[kBlockQueries * kPageTokens];
   const Rows scores{memory, kPageTokens};
@@ -171,10 +178,10 @@ RC_INLINE void attend_block(const HeadShape& shape, Rows q, Rows states, const i
   // A value beyond a query's last position must never be read, since it may be NaN and 0 times NaN
   // is not 0. So queries are multiplied together only if they see the same positions.
   for (int first = 0, end = 0; first < count; first = end) {
-    while (end < count && visible[end] == visible[first]) ++end;
-    if (visible[first] <= 0) continue;
+    while (end < count && visible[end].end == visible[first].end) ++end;
+    if (visible[first].end == 0) continue;
     multiply_page<true>(scores.from(first), states.from(first), end - first, page.values,
-                        {visible[first], shape.padded_dim}, upcoming);
+                        {visible[first].end, shape.padded_dim}, upcoming);
   }
 }
 
@@ -189,9 +196,11 @@ void attend_view(const AttentionTask& task, const AttentionPlan::Visit& visit, R
   int head = 0;
   for (int done = 0; done < queries; done += kBlockQueries) {
     const int count = min(kBlockQueries, queries - done);
-    int visible[kBlockQueries];
+    Visible visible[kBlockQueries];
     for (int i = 0; i < count; ++i) {
-      visible[i] = min(kPageTokens, task.queries[row].position - visit.first_position + 1);
+      const int end = task.queries[row].position - visit.first_position + 1;
+      const int first = max(0, end - task.window);
+      visible[i] = {first, first < kPageTokens ? min(kPageTokens, end) : 0};
       if (++head == shape.group) {
         head = 0;
         ++row;
@@ -292,12 +301,14 @@ void attend_pages(const AttentionTask& task) {
   for (int head = 0; head < task.kv_heads; ++head) {
     start_queries(task, head, q[head * task_queries], states[head * task_queries]);
   }
+  const auto page_of = [&](const AttentionPlan::Visit& visit) RC_INLINE_LAMBDA {
+    return task.kv + (task.slots ? task.slots[visit.slot] : visit.slot) * task.page_bytes;
+  };
   for (int index = task.task->first_visit; index < task.task->end_visit; ++index) {
     const AttentionPlan::Visit& visit = task.visits[index];
-    const std::byte* page = task.kv + visit.slot * task.page_bytes;
-    const std::byte* next_page = index + 1 < task.task->end_visit
-                                     ? task.kv + task.visits[index + 1].slot * task.page_bytes
-                                     : task.kv_after;
+    const std::byte* page = page_of(visit);
+    const std::byte* next_page =
+        index + 1 < task.task->end_visit ? page_of(task.visits[index + 1]) : task.kv_after;
     const int tiles = ((visit.end - visit.begin) * shape.group + kTileQueries - 1) / kTileQueries;
     const int steps = tiles * (kPageVectors / kTileVectors) * (shape.head_dim + shape.padded_dim);
     Prefetcher upcoming = spread_prefetch(next_page, shape.bytes, steps);
@@ -331,8 +342,11 @@ void fold_state(const HeadShape& shape, const float* span, float* total) {
 
 // Writes a query's attention output, which is the weighted sum of the values divided by the sum of
 // the weights.
-void finish_state(const HeadShape& shape, const float* __restrict total, float* __restrict out) {
-  const float scale = 1 / sum_lanes(load(total + shape.padded_dim + kStateSums));
+void finish_state(const HeadShape& shape, const float* __restrict total, float sink,
+                  float* __restrict out) {
+  const float* extra = total + shape.padded_dim;
+  const Floats sunk = exp2(min(splat(127), splat(sink * kLog2E - extra[kStateReference])));
+  const float scale = 1 / (sum_lanes(load(extra + kStateSums)) + sunk[0]);
   for (int i = 0; i < shape.value_dim; ++i) out[i] = total[i] * scale;
 }
 

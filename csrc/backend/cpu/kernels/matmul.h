@@ -8,6 +8,7 @@
 #pragma once
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/kernels/activation.h"
 #include "backend/cpu/kernels/simd.h"
 
 namespace reasoning_core::cpu {
@@ -65,8 +66,6 @@ struct Fp8Panel {
   }
 };
 
-RC_INLINE Floats silu(Floats x) { return x / (1 + exp2(min(splat(126), x * -kLog2E))); }
-
 RC_INLINE WeightPair load_pair(const float* from) { return {load(from), load(from + kLanes)}; }
 
 RC_INLINE WeightPair bias_of(const PackedMatrix& matrix, int panel) {
@@ -81,21 +80,24 @@ RC_INLINE WeightPair apply_factors(const PackedMatrix& matrix, int panel, Weight
 }
 
 RC_INLINE float* outputs_of(const Matmul& product, int row, int panel) {
-  const int width = product.epilogue == Epilogue::kSwiglu ? kLanes : 2 * kLanes;
+  const int width = product.epilogue == Epilogue::kGated ? kLanes : 2 * kLanes;
   return product.out + row * product.out_stride + panel * width;
 }
 
 RC_INLINE void write_outputs(const Matmul& product, int row, int panel, WeightPair sums) {
   float* out = outputs_of(product, row, panel);
-  if (product.epilogue == Epilogue::kSwiglu) {
-    store(out, silu(sums.low) * sums.high);
+  if (product.epilogue == Epilogue::kGated) {
+    store(out, activate(product.activation, sums.low, sums.high));
     return;
   }
   if (product.epilogue == Epilogue::kAdd) {
     sums = {sums.low * product.multiplier + load(out),
             sums.high * product.multiplier + load(out + kLanes)};
   } else if (product.epilogue == Epilogue::kGate) {
-    sums = {silu(load(out)) * sums.low, silu(load(out + kLanes)) * sums.high};
+    sums = {activate(product.activation, load(out), sums.low),
+            activate(product.activation, load(out + kLanes), sums.high)};
+  } else if (product.epilogue == Epilogue::kSquaredRelu) {
+    sums = {squared_relu(sums.low), squared_relu(sums.high)};
   }
   store(out, sums.low);
   store(out + kLanes, sums.high);

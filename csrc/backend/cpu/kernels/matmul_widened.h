@@ -91,7 +91,7 @@ void multiply_block_widened(const Matmul& product, int block, float* scratch) {
   float* const sums = scratch + kWidenedInputs * kBlockOutputs;
   const auto start = [&](int row, int panel, float* own) {
     __builtin_prefetch(outputs_of(product, row, panel), 1);
-    if (product.epilogue != Epilogue::kSwiglu)
+    if (product.epilogue != Epilogue::kGated)
       __builtin_prefetch(outputs_of(product, row, panel) + kLanes, 1);
     store_pair(own, bias_of(matrix, panel));
   };

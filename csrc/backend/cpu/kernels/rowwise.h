@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/kernels/activation.h"
 #include "backend/cpu/kernels/simd.h"
 
 namespace reasoning_core::cpu {
@@ -27,6 +28,23 @@ void rotate(float* __restrict head, const float* __restrict angles, int size) {
     head[i] = x * angles[i] - y * angles[half + i];
     head[half + i] = y * angles[i] + x * angles[half + i];
   }
+}
+
+void apply_gates(const float* gates, int gate_step, Gating gating, int size, float* values) {
+  const Activation activation = gating == Gating::kGelu ? kGelu : Activation{};
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats gate = gate_step == 0 ? splat(*gates) : load(gates + i);
+    const Floats value = load(values + i);
+    const Floats gated = gating == Gating::kSigmoid ? times_sigmoid(value, gate)
+                                                    : value * open_gate(activation, gate);
+    store(values + i, lane_numbers() + i < size ? gated : value);
+  }
+}
+
+// tanh(x) is 2 * sigmoid(2x) - 1.
+void soft_cap(float cap, int size, float* values) {
+  for (int i = 0; i < size; i += kLanes)
+    store(values + i, times_sigmoid(splat(2 * cap), load(values + i) * (2 / cap)) - cap);
 }
 
 void combine(const ChosenOutputs& chosen, float multiplier, float* out) {

@@ -4,6 +4,7 @@
 #include "backend/cpu/kernels/kv_write.h"
 #include "backend/cpu/kernels/matmul_integer.h"
 #include "backend/cpu/kernels/matmul_widened.h"
+#include "backend/cpu/kernels/recurrence.h"
 #include "backend/cpu/kernels/rowwise.h"
 #include "backend/cpu/kernels/sampling.h"
 
@@ -40,12 +41,16 @@ const Kernels RC_ISA_TABLE{
     .matmul_block = matmul_block,
     .rms_norm = rms_norm,
     .rotate = rotate,
+    .gate = apply_gates,
+    .soft_cap = soft_cap,
     .combine = combine,
     .write_kv = write_kv,
     .write_latent = write_latent,
     .attend = attend,
     .fold_state = fold_state,
     .finish_state = finish_state,
+    .convolve = convolve,
+    .recur = recur,
     .max = max_value,
     .softmax_weights = softmax_weights,
     .sum_of_gaps = sum_of_gaps,

@@ -64,7 +64,8 @@ class WarpAttention {
     }
   }
 
-  RC_DEVICE void visit(const Visit& visit, const std::byte* stage, const KeyBias& bias) {
+  RC_DEVICE void visit(const Visit& visit, int window, const std::byte* stage,
+                       const KeyBias& bias) {
     float scores[kPageTiles][4] = {};
     multiply_keys(stage, scores);
     if constexpr (F::kAddsBias) add_bias(bias, visit.first_position, stage, scores);
@@ -74,7 +75,7 @@ class WarpAttention {
       return F::kInt8 && !F::kAddsBias ? scaled * int8_peaks[position] : scaled;
     };
     Word weights[kPageTiles / 2][4];
-    softmax.weigh(visit, score, int8_peaks + kPageTokens, weights);
+    softmax.weigh(visit, window, score, int8_peaks + kPageTokens, weights);
     softmax.add_values(stage, kPageTokens, 0, weights);
   }
 
@@ -169,7 +170,7 @@ __global__ void __launch_bounds__(kThreads, F::kAddsBias ? 2 : 3)
       [&](int item, int stage) {
         const Visit visit = visits[item];
         if (warp_begin >= visit.end || warp_last < visit.begin) return;
-        attention.visit(visit, stage_at(stage), job.key_bias);
+        attention.visit(visit, static_cast<int>(job.window), stage_at(stage), job.key_bias);
       });
   if (warp_begin < task.end) attention.softmax.write(job, task, kv_head, first, 0);
 }
@@ -192,14 +193,14 @@ RC_DEVICE void fold_span(FoldState& state, SpanWeight span, FourHalves halves) {
   state.total = {peak, fmaf(state.total.weight, factor, weight)};
 }
 
-// Merges the wave's first `spans` spans into `state`, for four dimensions from `dim` on. `place` is
-// the index of this query and head in the wave's first span.
-RC_DEVICE void fold_spans(const FoldSpans& job, std::ptrdiff_t place, int dim, int spans,
+// Merges the wave's spans [begin, spans) into `state`, for four dimensions from `dim` on. `place`
+// is the index of this query and head in the wave's first span.
+RC_DEVICE void fold_spans(const FoldSpans& job, std::ptrdiff_t place, int dim, int begin, int spans,
                           FoldState& state) {
   // This many spans are loaded together, so that a long context does not wait for memory once for
   // each span.
   constexpr int kBatch = 16;
-  for (int first = 0; first < spans; first += kBatch) {
+  for (int first = begin; first < spans; first += kBatch) {
     SpanWeight weights[kBatch] = {};
     FourHalves values[kBatch] = {};
     RC_UNROLL for (int i = 0; i < kBatch; ++i) {
@@ -215,7 +216,7 @@ RC_DEVICE void fold_spans(const FoldSpans& job, std::ptrdiff_t place, int dim, i
 }
 
 constexpr std::int64_t fold_threads(const FoldSpans& job) {
-  return job.query_count * job.heads.queries * (job.padded_dim / 4);
+  return std::int64_t{job.query_count} * job.heads.queries * (job.padded_dim / 4);
 }
 
 __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const FoldSpans job) {
@@ -227,11 +228,15 @@ __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const FoldSpans job)
   const auto [row, position] = job.queries[query];
   const Wave& wave = job.wave;
   const int spans_left = position / (kSpanPages * kPageTokens) + 1 - wave.first_span;
-  if (spans_left <= 0 || dim >= job.heads.dim) return;
+  const int skipped = first_span_of(position, job.window) - wave.first_span;
+  if (spans_left <= 0 || skipped >= wave.spans || dim >= job.heads.dim) return;
 
-  FoldState state = wave.first_span == 0 ? FoldState{{}, {-kInfinity, 0}} : job.states[index];
+  // A sink is a first span that has one score and no value.
+  FoldState state{{}, {-kInfinity, 0}};
+  if (job.sinks) state.total = {job.sinks[head] * kLog2E, 1};
+  if (skipped < 0) state = job.states[index];
   fold_spans(job, std::ptrdiff_t{query} * wave.spans * job.heads.queries + head, dim,
-             std::min(spans_left, wave.spans), state);
+             std::max(0, skipped), std::min(spans_left, wave.spans), state);
   if (spans_left > wave.spans) {
     job.states[index] = state;
     return;

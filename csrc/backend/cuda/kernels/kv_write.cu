@@ -1,4 +1,6 @@
 // The kernels that write to the pool, which store new positions and copy pages.
+#include <bit>
+
 #include "backend/cuda/kernels/common.h"
 
 namespace reasoning_core::cuda {
@@ -39,12 +41,13 @@ struct Head {
     return reduce_lanes(total, combine);
   }
 
-  RC_DEVICE void normalise(const Head& weights, int dim, float epsilon) {
+  RC_DEVICE void normalise(int dim, float epsilon) {
     const float squares = reduce([](float x) { return x * x; }, Sum{});
-    const float scale = 1 / sqrtf(squares / static_cast<float>(dim) + epsilon);
-    RC_UNROLL for (int i = 0; i < kElements; ++i) {
-      elements[i] = elements[i] * scale * weights.elements[i];
-    }
+    multiply(1 / sqrtf(squares / static_cast<float>(dim) + epsilon));
+  }
+
+  RC_DEVICE void multiply(const Head& weights) {
+    RC_UNROLL for (int i = 0; i < kElements; ++i) elements[i] *= weights.elements[i];
   }
 
   RC_DEVICE void rotate(const float* frequencies, int pairs, float magnitude, int position) {
@@ -142,7 +145,10 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
   };
   auto values = paired(source);
   const float* norm = is_query ? job.query_norm : job.key_norm;
-  if (norm) values.normalise(paired(norm), heads.dim, job.epsilon);
+  if (norm) {
+    values.normalise(heads.dim, job.epsilon);
+    values.multiply(paired(norm));
+  }
   if (job.frequencies)
     values.rotate(job.frequencies, job.rotated_pairs, job.magnitude, where.position);
   if (is_query) {
@@ -151,7 +157,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
     return;
   }
   if (job.key_bias.values) values.subtract_bias(job, head - heads.queries, where.position);
-  const auto value = Head<kDim>::padded(source + heads.kv * heads.dim, heads.dim);
+  auto value = Head<kDim>::padded(source + heads.kv * heads.dim, heads.dim);
+  if (job.normalises_values != 0) value.normalise(heads.dim, job.epsilon);
   for (int i = where.first_slot; i < where.end_slot; ++i) {
     store_kv(values, value, job.pages.format, where.position % kPageTokens,
              job.pages.head(job.slots[i], head - heads.queries));
@@ -218,7 +225,9 @@ __global__ void __launch_bounds__(kThreads) copy_pages_kernel(const CopyPages jo
 }  // namespace
 
 Launch launch_of(const RopeAndKv& job) {
-  return {handle_of(job.pages.padded_dim == 64 ? rope_kernel<64> : rope_kernel<128>),
+  constexpr std::array kKernels{rope_kernel<64>, rope_kernel<128>, rope_kernel<256>,
+                                rope_kernel<512>};
+  return {handle_of(kKernels[std::countr_zero<unsigned>(job.pages.padded_dim / 64)]),
           ceil_div(job.row_count * (job.heads.queries + job.heads.kv), kWarps), kThreads, 0, job};
 }
 

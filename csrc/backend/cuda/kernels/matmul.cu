@@ -1,5 +1,6 @@
 // Each output is one chain of mma over the inputs, in order, with the weights as operand A. Shapes
 // only choose which chains run side by side, so no result depends on the number of rows.
+#include "backend/cuda/kernels/activation.h"
 #include "backend/cuda/kernels/weights.h"
 
 namespace reasoning_core::cuda {
@@ -105,8 +106,6 @@ RC_DEVICE void multiply_stage(const std::byte* stage, int warp_row, int warp_pan
   }
 }
 
-RC_DEVICE float silu(float x) { return x * fast_reciprocal(1 + fast_exp2(x * -kLog2E)); }
-
 // Calls write(row, low, high) for this lane's rows. `low` is its output of the panel, and `high`
 // the one 8 further on.
 template <int kTiles, class Write>
@@ -131,11 +130,12 @@ RC_DEVICE void write_panel(const Matmul& product, int first_row, int panel,
                            const float (&sums)[kTiles][4]) {
   const int output = panel * kPanelOutputs + lane_index() / 4;
   const int outputs = product.matrix.outputs;
-  if (product.epilogue == Epilogue::kSwiglu) {
+  if (product.epilogue == Epilogue::kGated) {
     const int gate = output - panel * 8;
     if (gate >= outputs) return;
     for_each_row(product, first_row, output, sums, [&](int row, float low, float high) {
-      product.hidden[row][gate] = to_half(silu(low) * high * (1 / kSwigluHeadroom));
+      product.hidden[row][gate] = to_half(activate_gate(product.activation, low) *
+                                          activate_up(product.activation, high) * (1 / kHeadroom));
     });
   } else if (product.epilogue == Epilogue::kAdd) {
     const auto multiplier = static_cast<float>(product.multiplier);
@@ -145,8 +145,11 @@ RC_DEVICE void write_panel(const Matmul& product, int first_row, int panel,
     });
   } else if (product.epilogue != Epilogue::kStore) {
     const auto update = [&](Half& hidden, float sum) {
-      if (product.epilogue == Epilogue::kSilu) sum = silu(sum) * (1 / kSwigluHeadroom);
-      hidden = to_half(product.epilogue == Epilogue::kGate ? low_half(hidden) * sum : sum);
+      if (product.epilogue == Epilogue::kActivate)
+        sum = activate_gate(product.activation, sum) * (1 / kHeadroom);
+      hidden = to_half(product.epilogue == Epilogue::kGate
+                           ? low_half(hidden) * activate_up(product.activation, sum)
+                           : sum);
     };
     for_each_row(product, first_row, output, sums, [&](int row, float low, float high) {
       if (output < outputs) update(product.hidden[row][output], low);

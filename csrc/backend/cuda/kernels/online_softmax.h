@@ -1,4 +1,4 @@
-// What the kernels of ordinary and of latent attention share: a warp's softmax over a task's pages.
+// What the kernels of narrow and of wide attention share: a warp's softmax over a task's pages.
 #pragma once
 
 #include "backend/cuda/kernels/common.h"
@@ -61,12 +61,12 @@ class OnlineSoftmax {
   // Turns a page's scores into softmax weights, and rescales the state to the new maximum.
   // score(tile, i, position) gives element i of a tile's sums, in base 2.
   template <class Score>
-  RC_DEVICE void weigh(const Visit& visit, const Score& score, const float* value_peaks,
+  RC_DEVICE void weigh(const Visit& visit, int window, const Score& score, const float* value_peaks,
                        Weights& weights) {
     RC_UNROLL for (int r = 0; r < 2; ++r) {
       const bool sees_page = query_[r] >= visit.begin && query_[r] < visit.end;
-      weigh_query(r, sees_page ? position_[r] - visit.first_position : -1, score, value_peaks,
-                  weights);
+      weigh_query(r, sees_page ? position_[r] - visit.first_position : -1, window, score,
+                  value_peaks, weights);
     }
   }
 
@@ -109,16 +109,16 @@ class OnlineSoftmax {
  private:
   static constexpr int kValueTiles = F::kSlices * F::kSliceTiles;
 
-  // The page's positions after `last` are masked.
+  // The query sees the `window` positions that end with `last`.
   template <class Score>
-  RC_DEVICE void weigh_query(int r, int last, const Score& score, const float* value_peaks,
-                             Weights& weights) {
+  RC_DEVICE void weigh_query(int r, int last, int window, const Score& score,
+                             const float* value_peaks, Weights& weights) {
     const auto position_of = [](int i) { return i / 2 * 8 + lane_column() + i % 2; };
     float own[2 * kPageTiles];
     float peak = peak_[r];
     RC_UNROLL for (int i = 0; i < 2 * kPageTiles; ++i) {
       own[i] = score(i / 2, 2 * r + i % 2, position_of(i));
-      if (position_of(i) > last) own[i] = -kInfinity;
+      if (position_of(i) > last || position_of(i) <= last - window) own[i] = -kInfinity;
       peak = fmaxf(peak, own[i]);
     }
     peak = reduce_lanes<4>(peak, Max{});
@@ -142,8 +142,9 @@ class OnlineSoftmax {
   // These are the two queries' indices in AttentionPlan::queries.
   int query_[2];
   int position_[2];
-  // These are the two queries' largest scores so far.
-  float peak_[2] = {-kInfinity, -kInfinity};
+  // These are the two queries' largest scores so far. They start finite, so that a page that is
+  // wholly masked gives weights of 0 and not NaN.
+  float peak_[2] = {-1e30F, -1e30F};
   // These sums of softmax weights cover only this lane's columns. write() adds up the four lanes of
   // a query.
   float weight_[2] = {};

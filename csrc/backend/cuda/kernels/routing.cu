@@ -71,7 +71,8 @@ __global__ void __launch_bounds__(kWarpLanes) choose_experts_kernel(const Choose
   }
   const float factor = job.normalise != 0 ? job.scale / (total + kLeastRoutingTotal) : job.scale;
   for (int i = lane_index(); i < job.chosen; i += kWarpLanes)
-    job.weights[block_index() * job.chosen + i] = scores[experts[i]] * factor;
+    job.weights[block_index() * job.chosen + i] =
+        scores[experts[i]] * factor * (job.scales ? job.scales[experts[i]] : 1);
 }
 
 // Writes an expert's tiles, and returns the place of its first route.

@@ -1,4 +1,5 @@
 // Kernels with a block for each row.
+#include "backend/cuda/kernels/activation.h"
 #include "backend/cuda/kernels/weights.h"
 
 namespace reasoning_core::cuda {
@@ -55,15 +56,41 @@ __global__ void __launch_bounds__(kThreads) gather_for_set_kernel(const GatherFo
   }
 }
 
-__global__ void __launch_bounds__(kThreads) rms_norm_in_place_kernel(const RmsNormInPlace job) {
-  float* values = job.values[block_index()];
+__global__ void __launch_bounds__(kThreads) rms_norm_floats_kernel(const RmsNormFloats job) {
+  const float* in = job.in[block_index()];
+  float* out = job.out[block_index()];
   float squares = 0;
-  for (int i = thread_index(); i < job.size; i += kThreads)
-    squares = fmaf(values[i], values[i], squares);
+  for (int i = thread_index(); i < job.size; i += kThreads) squares = fmaf(in[i], in[i], squares);
   const float mean = reduce_block<kThreads>(squares, Sum{}) / static_cast<float>(job.size);
-  const float scale = 1 / sqrtf(mean + static_cast<float>(job.epsilon));
+  const float scale = 1 / sqrtf(mean + job.epsilon);
+  for (int i = thread_index(); i < job.size; i += kThreads) {
+    const float normed = in[i] * scale * job.weight[i];
+    out[i] = job.adds != 0 ? out[i] + normed : normed;
+  }
+}
+
+// A row of logits is too long for one block, so each block takes this many values of a row.
+constexpr int kMappedValues = 16 * kThreads;
+
+__global__ void __launch_bounds__(kThreads) map_values_kernel(const MapValues job) {
+  float* values = job.values[block_index() % job.rows];
+  const int first = block_index() / job.rows * kMappedValues;
+  for (int i = first + thread_index(); i < std::min(job.size, first + kMappedValues);
+       i += kThreads) {
+    if (job.kind == MapValues::Kind::kClear) {
+      values[i] = 0;
+    } else {
+      values[i] = job.number *
+                  (job.kind == MapValues::Kind::kScale ? values[i] : tanhf(values[i] / job.number));
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) gate_values_kernel(const GateValues job) {
+  Half* values = job.values[block_index()];
   for (int i = thread_index(); i < job.size; i += kThreads)
-    values[i] = values[i] * scale * job.weight[i];
+    values[i] = to_half(low_half(values[i]) *
+                        gate_factor(job.gating, job.gates[block_index()][i * job.gate_step]));
 }
 
 // Normalises a row, applies the weights and rounds to f16.
@@ -86,7 +113,7 @@ __global__ void __launch_bounds__(kThreads) rms_norm_kernel(const RmsNorm job) {
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads) move_rows_kernel(const MoveRows<Element> job) {
-  const RowMove move = job.moves[block_index()];
+  const RowMove move = job.moves ? job.moves[block_index()] : RowMove{block_index(), block_index()};
   for (int i = thread_index(); i < job.size; i += kThreads) {
     const float value = job.from[move.from][i] * static_cast<float>(job.scale);
     if constexpr (std::is_same_v<Element, Half>) {
@@ -117,8 +144,17 @@ Launch launch_of(const GatherForSet<Half>& job) {
   return {handle_of(gather_for_set_kernel<Half>), job.rows, kThreads, 0, job};
 }
 
-Launch launch_of(const RmsNormInPlace& job) {
-  return {handle_of(rms_norm_in_place_kernel), job.rows, kThreads, reduction_bytes(kThreads), job};
+Launch launch_of(const RmsNormFloats& job) {
+  return {handle_of(rms_norm_floats_kernel), job.rows, kThreads, reduction_bytes(kThreads), job};
+}
+
+Launch launch_of(const MapValues& job) {
+  return {handle_of(map_values_kernel), job.rows * ceil_div(job.size, kMappedValues), kThreads, 0,
+          job};
+}
+
+Launch launch_of(const GateValues& job) {
+  return {handle_of(gate_values_kernel), job.rows, kThreads, 0, job};
 }
 
 Launch launch_of(const RmsNorm& job) {

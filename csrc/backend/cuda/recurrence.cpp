@@ -1,0 +1,52 @@
+#include "backend/cuda/recurrence.h"
+
+namespace reasoning_core::cuda {
+
+Recurrence::Recurrence(const ModelSpec& spec) : spec_(&spec), layers_(spec.layers.size()) {
+  for (const LayerSpec& layer : spec.layers) {
+    if (!layer.recurrent()) continue;
+    channels_ = std::max(channels_, layer.recurrent()->channels());
+    value_size_ = std::max(value_size_, layer.recurrent()->value_size());
+  }
+}
+
+void Recurrence::load(int layer, const RecurrentLayout& layout, const RecurrentVectors& vectors,
+                      Packer& packer) {
+  layers_[layer] =
+      packer.upload(std::vector{RecurrentLayer{.spec = *spec_->layers[layer].recurrent(),
+                                               .layout = layout,
+                                               .taps = packer.upload(vectors.taps),
+                                               .tap_biases = packer.upload(vectors.tap_biases),
+                                               .rates = packer.upload(vectors.rates),
+                                               .decay_biases = packer.upload(vectors.decay_biases),
+                                               .skips = packer.upload(vectors.skips),
+                                               .norm = packer.upload(vectors.norm)}});
+}
+
+void Recurrence::reserve(int rows) {
+  convolved_.grow_to(sizeof(float) * rows * channels_);
+  mixed_.grow_to(sizeof(float) * rows * value_size_);
+}
+
+void Recurrence::add_to_upload(const RecurrencePlan& plan, StepIo& io) {
+  chunks_ = io.add(plan.chunks);
+  links_ = io.add(plan.links);
+  chains_ = io.add(plan.chains);
+  chunk_count_ = count_of(plan.chunks);
+  chain_count_ = count_of(plan.chains);
+}
+
+void Recurrence::run(int layer, Recur job, const StepIo& io, LaunchQueue& queue) const {
+  job.layer = layers_[layer];
+  job.chunks = io.uploaded<RecurrencePlan::Chunk>(chunks_);
+  job.links = io.uploaded<int>(links_);
+  job.chains = io.uploaded<RecurrencePlan::Chain>(chains_);
+  job.chunk_count = chunk_count_;
+  job.chain_count = chain_count_;
+  job.convolved = {convolved_.data<float>(), channels_};
+  job.mixed = {mixed_.data<float>(), value_size_};
+  for (const Launch& launch : launches_of(job, *spec_->layers[layer].recurrent()))
+    queue.add(launch);
+}
+
+}  // namespace reasoning_core::cuda
