@@ -37,6 +37,12 @@ QUANTISED = {
     "16 branches under 256": BRANCHES | {"depth": 256, "tokens": 8},
     "16 branches under 4,096": BRANCHES | {"depth": 4096, "tokens": 6},
 }
+# These rows replace the quantised ones for a model with a recurrent state. Each branch goes through a
+# whole page, and so has to fold its state once.
+RECURRENT = {
+    "one branch": QUANTISED["one branch"],
+    "16 branches under 2,048": IN_16_BITS["16 branches under 2,048"],
+}
 # In this row alone our engine speculates, on a real thought. The peers decode plainly.
 THINKING = "thinking, with speculation"
 WORKLOADS = {
@@ -93,10 +99,12 @@ def print_row(row: Row) -> None:
 
 
 def compare(arguments: argparse.Namespace, weights: str) -> list[Row]:
-    workloads = {name: one for name, one in WORKLOADS[weights].items() if arguments.only in name}
+    model = arguments.model if weights == "auto" else arguments.reasoner
+    is_recurrent = "linear_attention" in (model / "config.json").read_text()
+    table = RECURRENT if is_recurrent else WORKLOADS[weights]
+    workloads = {name: one for name, one in table.items() if arguments.only in name}
     if not workloads:
         return []
-    model = arguments.model if weights == "auto" else arguments.reasoner
     rows = []
     with ExitStack() as stack:
         engines = Engines(stack, model, weights, arguments.peers, arguments.threads)

@@ -1,4 +1,4 @@
-"""Converts a bf16 Llama, SmolLM3 or Granite MoE checkpoint for llama.cpp, without its tokenizer."""
+"""Converts a bf16 checkpoint of a few families for llama.cpp, without its tokenizer."""
 
 import json
 from collections.abc import Iterator
@@ -9,8 +9,15 @@ from typing import Any
 import gguf
 import numpy as np
 
+Tensors = Iterator[tuple[str, np.ndarray]]
 
-def _tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+# These are llama.cpp's names for the families that can be converted.
+FAMILIES = {name: name for name in ("llama", "smollm3", "granitemoe")} | {"qwen3_5_text": "qwen35"}
+# llama.cpp's own converter leaves these matrices in float32.
+WIDE_MATRICES = ("_inp", "conv1d")
+
+
+def _tensors(path: Path) -> Tensors:
     raw = np.memmap(path, mode="r")
     start = 8 + int(raw[:8].view("<u8")[0])
     header = json.loads(bytes(raw[8:start]))
@@ -42,12 +49,52 @@ def _describe_granite(out: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     out.add_logit_scale(config["logits_scaling"])
 
 
+def _describe_qwen(out: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    rotated = int(config["head_dim"] * config["partial_rotary_factor"])
+    out.add_key_length(config["head_dim"])
+    out.add_value_length(config["head_dim"])
+    out.add_rope_dimension_count(rotated)
+    out.add_rope_dimension_sections([rotated // 2, 0, 0, 0])
+    out.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
+    out.add_ssm_state_size(config["linear_key_head_dim"])
+    out.add_ssm_group_count(config["linear_num_key_heads"])
+    out.add_ssm_time_step_rank(config["linear_num_value_heads"])
+    out.add_ssm_inner_size(config["linear_num_value_heads"] * config["linear_value_head_dim"])
+
+
+def _llama_tensors(stored: Tensors, config: dict[str, Any]) -> Tensors:
+    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    # llama.cpp wants the two dimensions that rotate together next to each other.
+    pairs = np.arange(head_dim).reshape(2, -1).T.ravel()
+    for name, values in chain.from_iterable(starmap(_split_experts, stored)):
+        if ".q_proj." in name or ".k_proj." in name:
+            values = values.reshape(-1, head_dim, values.shape[1])[:, pairs].reshape(values.shape)
+        yield f"{renamed.get_name(name.removesuffix('.weight'))}.weight", values
+
+
+def _qwen_tensors(stored: Tensors, config: dict[str, Any]) -> Tensors:
+    """llama.cpp orders the value heads differently. That is left out, so this is only for timing."""
+    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.QWEN35, config["num_hidden_layers"])
+    for stored_name, values in stored:
+        name = stored_name.replace("language_model.", "")
+        layer = f"blk.{name.split('.')[2]}" if ".layers." in name else ""
+        if name.endswith("A_log"):
+            yield f"{layer}.ssm_a", -np.exp(values)
+        elif name.endswith("dt_bias"):
+            yield f"{layer}.ssm_dt.bias", values
+        else:
+            offset = name.endswith("norm.weight") and "linear_attn" not in name
+            stem = renamed.get_name(name.removesuffix(".weight"))
+            yield f"{stem}.weight", values + 1 if offset else values.squeeze()
+
+
 def write_gguf(folder: Path, path: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
-    family = config["model_type"]
-    if family not in ("llama", "smollm3", "granitemoe"):
-        raise ValueError(f"only Llama, SmolLM3 and Granite MoE models are converted, not {family}")
-    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    if config["model_type"] not in FAMILIES:
+        raise ValueError(f"only {', '.join(FAMILIES)} are converted, not {config['model_type']}")
+    config |= config.get("rope_parameters") or {}
+    family = FAMILIES[config["model_type"]]
     partial = path.with_suffix(".partial")
     out = gguf.GGUFWriter(partial, family)
     for key, name in {
@@ -65,19 +112,14 @@ def write_gguf(folder: Path, path: Path) -> None:
     out.add_string("tokenizer.ggml.model", "none")
     if family == "granitemoe":
         _describe_granite(out, config)
+    if family == "qwen35":
+        _describe_qwen(out, config)
 
-    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    # llama.cpp wants the two dimensions that rotate together next to each other.
-    pairs = np.arange(head_dim).reshape(2, -1).T.ravel()
     stored = chain.from_iterable(map(_tensors, sorted(folder.glob("*.safetensors"))))
-    for name, values in chain.from_iterable(starmap(_split_experts, stored)):
-        if ".q_proj." in name or ".k_proj." in name:
-            values = values.reshape(-1, head_dim, values.shape[1])[:, pairs].reshape(values.shape)
-        kind = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or "_inp" in name else "F16"]
-        stem = renamed.get_name(name.removesuffix(".weight"))
-        out.add_tensor(
-            f"{stem}.weight", gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind
-        )
+    for name, values in (_qwen_tensors if family == "qwen35" else _llama_tensors)(stored, config):
+        wide = values.ndim == 1 or any(part in name for part in WIDE_MATRICES)
+        kind = gguf.GGMLQuantizationType["F32" if wide else "F16"]
+        out.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     for write in (out.write_header_to_file, out.write_kv_data_to_file, out.write_tensors_to_file):
         write()
     out.close()

@@ -64,6 +64,13 @@ QuantisedMatrix random_matrix(std::uint64_t key, const Scheme& scheme, int input
   return matrix;
 }
 
+// A recurrent layer needs two exceptions. With rates of decay around e it would forget each token
+// at once, and with a convolution of one sign all its values would be alike.
+float centre_of_vector(const std::string& name) {
+  if (name.ends_with("A_log")) return -4;
+  return name.find("conv1d") == std::string::npos ? 1 : 0;
+}
+
 }  // namespace
 
 Tensor RandomTensors::get(const std::string& name, const std::vector<int>& shape) const {
@@ -74,8 +81,7 @@ Tensor RandomTensors::get(const std::string& name, const std::vector<int>& shape
     const Scheme& scheme = schemes_[key % schemes_.size()];
     return as_tensor(random_matrix(key, scheme, shape.back()), shape.front(), shape.back());
   }
-  // With rates of decay around e, a recurrent layer would forget each token at once.
-  const float centre = matrix ? 0 : name.ends_with("A_log") ? -4 : 1;
+  const float centre = matrix ? 0 : centre_of_vector(name);
   const float reach = matrix ? std::sqrt(3 / static_cast<float>(shape.back())) : 0.5F;
   const auto read = [=, dtype = dtype_](std::uint64_t offset, std::size_t bytes, void* out) {
     const std::size_t width = dtype_bytes(dtype);

@@ -10,7 +10,7 @@
 namespace reasoning_core {
 
 // Seeded weights of any shape, made as they are read, for tests and benchmarks. A matrix's outputs
-// are about as large as its inputs, and a vector's elements lie around 1.
+// are about as large as its inputs, and most vectors' elements lie around 1.
 class RandomTensors final : public TensorSource {
  public:
   // If there are `schemes`, each matrix is quantised in one of them, which its name picks. A third

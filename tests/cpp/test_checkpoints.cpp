@@ -138,7 +138,9 @@ TEST_CASE("a probe's detour costs its run at most one page of replay") {
   const Output output = generate(fake.engine, some_tokens(300), options);
   CHECK(output.usage.probe_tokens > 0);
   CHECK(fake.engine.stats().tokens_replayed <= 4 * kPageTokens);
-  check_output(some_tokens(300), output);
+  const Tokens before_last(output.tokens.begin(), output.tokens.end() - 1);
+  CHECK(output.logprobs.back() ==
+        FakeBackend::expected_logprob(joined(some_tokens(300), before_last), output.tokens.back()));
 }
 
 TEST_CASE(

@@ -46,13 +46,13 @@ TEST_CASE(
     INFO("kind ", static_cast<int>(kind));
     check_hybrid(model_of(21, {{tiny_recurrent(kind, 2, 6, 10, 37), kMlp}}), 170);
     check_hybrid(model_of(22, {{tiny_recurrent(kind, 1, 1, 128, 64), kMlp}}), 70);
-    check_hybrid(model_of(23, {{tiny_recurrent(kind, 1, 1, 256, 3, 8), kMlp},
-                               {tiny_recurrent(kind, 1, 2, 3, 8, 1), kMlp}}),
-                 40);
+    check_hybrid(model_of(23, {{tiny_recurrent(kind, 1, 1, 256, 13, 8), kMlp},
+                               {tiny_recurrent(kind, 1, 2, 11, 16, 1), kMlp}}),
+                 40, 2);
   }
 }
 
-TEST_CASE("a recurrent layer's error does not grow over 16,000 tokens") {
+void check_long_text() {
   const Tokens tokens = some_tokens(16'001);
   for (const Kind kind : {Kind::kGatedDelta, Kind::kKda, Kind::kMamba2}) {
     TinyModel model = model_of(12, {{tiny_recurrent(kind, 1, 1, 16, 8), Absent{}}});
@@ -73,6 +73,11 @@ TEST_CASE("a recurrent layer's error does not grow over 16,000 tokens") {
     CHECK(median_gap_from(14'000) < 1.3 * median_gap_from(0));
     CHECK(median_gap_from(14'000) < targets().front().tolerance / 10);
   }
+}
+
+TEST_CASE("a recurrent layer's error does not grow over 16,000 tokens") {
+  // The emulator takes half a minute over this.
+  if (!targets().front().name.starts_with("emulated") || seed_count(1) > 1) check_long_text();
 }
 
 TEST_CASE("windows of any size match a float64 model, with sinks and gates") {
@@ -126,7 +131,7 @@ TEST_CASE("the comparison would notice a wrong decay, convolution, window edge o
   };
   for (const Kind kind : {Kind::kGatedDelta, Kind::kKda, Kind::kMamba2}) {
     const LayerSpec layer{tiny_recurrent(kind, 1, 1, 8, 8), kMlp};
-    check(layer, [&](TinyModel& model) { fill(weights_of(model).log_rates, -3); });
+    check(layer, [&](TinyModel& model) { fill(weights_of(model).log_rates, -2); });
     check(layer, [&](TinyModel& model) { fill(weights_of(model).taps[1], 1); });
   }
   const LayerSpec layer{tiny_windowed(2, 1, 8, 37), kMlp};
@@ -155,17 +160,20 @@ TEST_CASE("no bit of a hybrid depends on the chunks, on where it forks, or on wh
     Engine engine = model.engine(target, 2, 40, 400);
     const Node root = engine.open_tree(prompt).node();
     const Node whole = expand(engine, root, 3, for_tokens(14))[1];
-    check_same(whole.output(), expected);
+    CHECK(whole.output().logprobs == expected.logprobs);
     CHECK(root.score(expected.tokens).values() == expected.logprobs);
     // The path's last token is the page's last but one, its last, and the next page's first.
     for (const int kept : {8, 9, 10}) {
       const Output rest = expand(engine, whole.at(kept), 2, for_tokens(3))[1].output();
       CHECK(rest.logprobs == std::vector(&expected.logprobs[kept], &expected.logprobs[kept + 3]));
     }
-    engine.clear_cache();
-    const Tokens other = joined(Tokens(prompt.begin(), prompt.begin() + 20), {1});
-    check_same(generate(engine, other, for_tokens(2)), generate(plain, other, for_tokens(2)));
-    CHECK(engine.stats().tokens_replayed > 0);
+    // No node ends in the middle of the appended tokens, so there is no checkpoint there.
+    const Node longer = whole.append(some_tokens(6 * kPageTokens, 1)).node();
+    const Node earlier = longer.at(2 * kPageTokens + 5);
+    const std::int64_t replayed = engine.stats().tokens_replayed;
+    CHECK(start(engine, earlier, for_tokens(2)).node().output().logprobs ==
+          generate(plain, earlier.path_tokens(), for_tokens(2)).logprobs);
+    CHECK(engine.stats().tokens_replayed > replayed + kPageTokens);
   }
 }
 

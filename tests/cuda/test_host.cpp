@@ -234,21 +234,23 @@ TEST_CASE("a GPU that cannot be used is an error for cuda, and for auto a warnin
     emulator::Machine machine;
     const char* cause;
     bool warns;
-    int head_dim = 8;
+    int rotary_dim = 0;
   };
   for (const Case& bad :
        std::vector<Case>{{{.driver_version = 0}, "no NVIDIA driver", false},
                          {{.gpus = 0}, "sees no GPU", false},
                          {{.driver_version = 11080}, "is for CUDA 11.8", true},
                          {{.capability = 75}, "is sm_75", true},
-                         {{}, "head size is 130", true, 130},
+                         {{}, "rotary size is 66", true, 66},
                          {{.mma_gain = 1.02F}, "differ from the CPU's", true},
                          {{.mma_gain = NAN}, "start-up check", true},
                          {{.first_column_gain = 1.0001F}, "depend on the batch", true}}) {
     INFO(std::string(bad.cause));
     const OnMachine machine(bad.machine);
     EmulatedModel model;
-    model.spec = TinyModel(24, 2, 1, bad.head_dim, DType::kBf16, true).spec;
+    model.spec = TinyModel(24, 2, 1, 8, DType::kBf16, true).spec;
+    if (bad.rotary_dim > 0)
+      model.spec.layers[0].mixer = tiny_latent(2, 8, bad.rotary_dim, 4, 4, false);
     model.weights = find_weights(model.spec, RandomTensors(1));
     CHECK(error_of([&] { model.load(); }) == ErrorCode::kDevice);
     model.options.device = "auto";

@@ -121,4 +121,4 @@ def reference_logprobs(folder, ids):
     """[position, token], from transformers in float32."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+        return model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()

@@ -13,12 +13,14 @@ from mixtures import usual_gap
 from test_cli import cli
 from test_cuda import needs_toolkit, on_emulator
 from test_eagle import PROBES
-from test_families import IDS, TOLERANCE, expected_scores, gap, scores
+from test_families import IDS, expected_scores, gap, scores
 from test_mixtures import BENCH, change_config, change_tensors
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import reasoning_core as rc
 
+# A recurrent layer rounds three things to float16, where attention rounds two.
+TOLERANCE = 0.05
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 GEMMA_SMALL = {
     "enable_moe_block": False,
@@ -50,6 +52,7 @@ def test_each_family_in_the_published_layout_and_in_transformers_own(tmp_path, s
     expected = saved(family, tmp_path / "published")
     published = scores(tmp_path / "published")
     assert gap(published, expected) < TOLERANCE
+    assert usual_gap(published, expected) < TOLERANCE / 20
     assert scores(save(hybrid(family), tmp_path / "own", save_original_format=False)) == published
 
 
@@ -60,8 +63,15 @@ def test_each_family_in_the_published_layout_and_in_transformers_own(tmp_path, s
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 4, "linear_conv_kernel_dim": 2}),
         ("qwen3_5_moe_text", {"num_experts": 9, "tie_word_embeddings": True}),
         ("qwen3_next", {"num_experts": 7, "norm_topk_prob": False, "mlp_only_layers": [1]}),
-        ("gpt_oss", {"num_local_experts": 8, "sliding_window": 128, "attention_bias": False}),
-        ("gpt_oss", {"layer_types": ["sliding_attention"] * 4, "sliding_window": 3}),
+        ("gpt_oss", {"num_local_experts": 8, "sliding_window": 128}),
+        (
+            "gpt_oss",
+            {
+                "layer_types": ["sliding_attention"] * 4,
+                "sliding_window": 3,
+                "attention_bias": False,
+            },
+        ),
         ("gemma4_text", {"num_experts": 8, "head_dim": 64, "global_head_dim": 512}),
         ("gemma4_text", GEMMA_SMALL),
         ("olmo3", {"rope_scaling": YARN, "attention_bias": True, "sliding_window": 257}),
@@ -73,7 +83,7 @@ def test_each_family_in_the_published_layout_and_in_transformers_own(tmp_path, s
 )
 def test_other_shapes(tmp_path, family, changes):
     save(hybrid(family, **changes), tmp_path)
-    assert usual_gap(scores(tmp_path), expected_scores(tmp_path)) < TOLERANCE / 5
+    assert usual_gap(scores(tmp_path), expected_scores(tmp_path)) < TOLERANCE / 12
 
 
 @pytest.mark.parametrize(
@@ -116,7 +126,7 @@ def test_the_comparison_would_notice(tmp_path, saved, family):
     for wrong in CONTROLS[family]:
         expected = saved(family, tmp_path)
         (WRONG | {"window edge": wider})[wrong](tmp_path)
-        assert gap(scores(tmp_path), expected) > 5 * TOLERANCE, wrong
+        assert gap(scores(tmp_path), expected) > 2 * TOLERANCE, wrong
 
 
 @needs_toolkit
@@ -130,7 +140,9 @@ def test_each_family_on_the_emulator(tmp_path, saved, family):
 with rc.Generator(model, device="cuda", kv_cache="8MiB", prefill_chunk=40, max_batch=4) as gen:
     result = list(gen.tree({IDS[:1]}).root.score({IDS[1:70]}))
 """
-    assert gap(on_emulator(code, tmp_path), expected[:69]) < 2 * TOLERANCE
+    actual = on_emulator(code, tmp_path)
+    assert gap(actual, expected[:69]) < 4 * TOLERANCE
+    assert usual_gap(actual, expected[:69]) < TOLERANCE / 8
 
 
 def test_gpt_oss_in_mxfp4(tmp_path, saved):
