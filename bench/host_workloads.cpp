@@ -11,8 +11,8 @@ constexpr int kBranches = 1000;
 
 class HostBench {
  public:
-  explicit HostBench(int depth) {
-    auto backend = std::make_unique<InstantBackend>();
+  HostBench(int depth, PartSizes parts) {
+    auto backend = std::make_unique<InstantBackend>(1 << 20, 0, parts);
     backend_ = backend.get();
     EngineOptions options;
     options.max_batch = kBranches;
@@ -91,11 +91,22 @@ class HostBench {
 }  // namespace
 
 std::vector<HostResult> run_host_workloads() {
+  struct Case {
+    int depth;
+    const char* layers = "";
+    PartSizes parts{};
+  };
+  // The parts are those of Qwen3.5-27B and of Olmo 3.
+  constexpr Case kCases[] = {{128},
+                             {16'000},
+                             {128'000},
+                             {16'000, " with a state", {.recent_slots = 29, .state_slots = 74}},
+                             {16'000, " with a window", {.recent_slots = 3, .window_pages = 128}}};
   std::vector<HostResult> results;
-  for (const int depth : {128, 16'000, 128'000}) {
-    HostBench bench(depth);
+  for (const Case& one : kCases) {
+    HostBench bench(one.depth, one.parts);
     const auto add = [&](const char* name, double seconds) {
-      results.push_back({concat(name, " at depth ", depth), seconds * 1e6, "us"});
+      results.push_back({concat(name, " at depth ", one.depth, one.layers), seconds * 1e6, "us"});
     };
     add("fork", bench.fork());
     add("prune 1,000 finished branches", bench.prune(false));

@@ -22,15 +22,16 @@ inline ModelSpec instant_spec() {
 // a step, which is where a real backend spends nearly all its time.
 class InstantBackend final : public Backend {
  public:
-  explicit InstantBackend(int pool_pages = 1 << 20, int host_pages = 0)
-      : pool_pages_(pool_pages), host_pages_(host_pages) {}
+  explicit InstantBackend(int pool_pages = 1 << 20, int host_pages = 0, PartSizes parts = {})
+      : pool_pages_(pool_pages), host_pages_(host_pages), parts_(parts) {}
 
   BackendInfo info() const override {
     return {.device = "none",
             .arithmetic_id = "instant",
             .pool_pages = pool_pages_,
             .host_pages = host_pages_,
-            .page_bytes = 1};
+            .page_bytes = 1,
+            .parts = parts_};
   }
 
   void launch(const Step& step) override {
@@ -63,6 +64,7 @@ class InstantBackend final : public Backend {
   };
 
   int pool_pages_, host_pages_;
+  PartSizes parts_;
   StepPlan plan_;
   StepResult result_;
 };

@@ -40,18 +40,24 @@ void Checkpoints::change_count(Part& part, int& count, int change) {
   }
 }
 
-// A recurrent layer's records take nearly as much room as its state, and one page of rows brings
-// them back. So a cursor holds its own page's recent part only if that has a window's KV.
+// A recurrent layer's records take about half as much room as its state, and one page of rows
+// brings them back. So a cursor holds its own page's recent part only if that has a window's KV.
 void Checkpoints::count_cursor(Page* page, int change) {
   if (!sizes_.any()) return;
   page->cursors += change;
   if (page->cursors != (change > 0 ? 1 : 0)) return;
+  if (page == last_records_) keep_last_records(nullptr);
   if (sizes_.window_pages > 0) change_count(page->recent, page->recent.holds, change);
   for_each_part(page, [&](Page* /*owner*/, Part& part) { change_count(part, part.holds, change); });
 }
 
 void Checkpoints::count_anchor(Page* page, int change) {
   change_count(page->recent, page->recent.holds, change);
+}
+
+void Checkpoints::keep_last_records(Page* page) {
+  if (page) count_anchor(page, 1);
+  if (Page* before = std::exchange(last_records_, page)) count_anchor(before, -1);
 }
 
 void Checkpoints::count_pin(Page* page, int change) {

@@ -64,6 +64,10 @@ class Checkpoints {
   void count_anchor(Page* page, int change);
   void count_pin(Page* page, int change);
 
+  // A run has ended on this page, and the next is likely to go on from there. So the page keeps its
+  // records while a cursor ends on it, until this is called for another page or for null.
+  void keep_last_records(Page* page);
+
   // Counts the slots of the pinned parts, whether or not they have them yet. If there are any, the
   // spare slots count too.
   int pinned() const { return pinned_ + (pinned_ > 0 ? sizes_.spare_slots() : 0); }
@@ -88,6 +92,7 @@ class Checkpoints {
   PagePool* pool_;
   PartSizes sizes_;
   int pinned_ = 0;
+  Page* last_records_ = nullptr;
 };
 
 }  // namespace reasoning_core

@@ -69,6 +69,7 @@ void RunQueue::remove(ScheduledRun* run) {
   // A run that ends before it has caught up leaves its checkpoint for whoever tries again.
   if (run->anchor && run->anchor->index < run->cursor.page->index)
     tree_->checkpoints().keep(run->anchor);
+  if (run->anchor) tree_->checkpoints().keep_last_records(run->anchor);
   tree_->move_anchor(run->anchor, nullptr, false);
   if (own.running.empty() && own.suspended.empty() && own.arrivals.empty())
     tenants_.erase(by_tenant_.extract(own.tenant).mapped());

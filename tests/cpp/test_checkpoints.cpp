@@ -53,10 +53,11 @@ TEST_CASE("64 idle siblings hold one state, and a prune frees the states below i
   const std::vector<Node> siblings = expand(fake.engine, root, 64, for_tokens(12));
   const std::int64_t kv = fake.engine.stats().pages_live;
   CHECK(kv > 50);
-  CHECK(slots_in_use(fake.engine) - kv == kRecurrent.state_slots);
+  // The last of them to end keeps its records too.
+  CHECK(slots_in_use(fake.engine) - kv == kRecurrent.state_slots + kRecurrent.recent_slots);
 
   const Node deeper = start(fake.engine, siblings[0], for_tokens(100)).node();
-  CHECK(fake.engine.stats().pages_cached == 2 * kRecurrent.state_slots);
+  CHECK(fake.engine.stats().pages_cached == 2 * kRecurrent.state_slots + kRecurrent.recent_slots);
   deeper.prune();
   CHECK(fake.engine.stats().pages_cached == kRecurrent.state_slots);
 }
@@ -80,6 +81,13 @@ TEST_CASE("a node's expansion replays at most one page, once for all its childre
     check_output(parent.path_tokens(), node.output(), 3);
   }
   CHECK(fake.engine.stats().tokens_recomputed == 0);
+}
+
+TEST_CASE("a run that goes on from where the last one ended replays nothing") {
+  FakeEngine fake = engine_with(each_kind());
+  Node node = fake.engine.open_tree(some_tokens(200)).node();
+  for (int turn = 0; turn < 40; ++turn) node = start(fake.engine, node, for_tokens(5)).node();
+  CHECK(fake.engine.stats().tokens_replayed == 0);
 }
 
 TEST_CASE("a chat's next turn replays at most one page, with or without the last thought") {
