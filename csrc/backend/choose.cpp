@@ -16,7 +16,7 @@
 namespace reasoning_core {
 namespace {
 
-constexpr std::size_t kLeastDraftPages = 16;
+constexpr int kLeastDraftPages = 16;
 
 struct Models {
   const ModelSpec& spec;
@@ -28,11 +28,13 @@ struct Models {
 EngineOptions options_for_draft(const ModelSpec& target, const ModelSpec& draft,
                                 EngineOptions options, std::size_t memory_bytes) {
   const KvFormat format = kv_format(options.kv_dtype);
-  const std::size_t page = cpu::page_layout(draft, format).page_bytes();
+  const PageLayout layout = cpu::page_layout(draft, format);
+  const std::size_t page = layout.page_bytes();
+  const std::size_t least =
+      layout.parts().slots_for(kLeastDraftPages) + layout.parts().spare_slots();
   const std::size_t pages =
       options.kv_cache_bytes.value_or(memory_bytes) / cpu::page_layout(target, format).page_bytes();
-  options.kv_cache_bytes =
-      page * std::max(kLeastDraftPages, std::min(pages, memory_bytes / 8 / page));
+  options.kv_cache_bytes = page * std::max(least, std::min(pages, memory_bytes / 8 / page));
   options.prefill_chunk = kMostDraftRows;
   options.host_cache_bytes = 0;
   options.host_numa_node.reset();

@@ -15,21 +15,28 @@ namespace {
 
 using py::literals::operator""_a;
 
-// A head's one layer is dense and has ordinary attention. It takes the shape of the model's first
-// layer, as far as that is of this kind.
-AttentionSpec attention_for_head(const LayerSpec& first) {
-  const LatentAttentionSpec* latent = first.latent();
-  if (!latent) return std::get<AttentionSpec>(first.mixer);
-  const int heads = latent->absorbed.heads;
-  return {.heads = heads,
-          .kv_heads = heads % 8 == 0 ? heads / 8 : 1,
-          .head_dim = 2 * latent->rotary_dim()};
+// A head's one layer is dense and has ordinary attention. Each of its two parts takes the shape of
+// the model's first part of that kind, or a usual shape if there is none.
+AttentionSpec attention_for_head(const ModelSpec& spec) {
+  for (const LayerSpec& layer : spec.layers) {
+    if (const auto* attention = std::get_if<AttentionSpec>(&layer.mixer)) return *attention;
+    if (const LatentAttentionSpec* latent = layer.latent()) {
+      const int heads = latent->absorbed.heads;
+      return {.heads = heads,
+              .kv_heads = heads % 8 == 0 ? heads / 8 : 1,
+              .head_dim = 2 * latent->rotary_dim()};
+    }
+  }
+  return {.heads = std::max(1, spec.hidden_size / 128), .kv_heads = 1, .head_dim = 128};
 }
 
-int mlp_size_for_head(const LayerSpec& first) {
-  const ExpertsSpec* experts = first.experts();
-  if (!experts) return std::get<MlpSpec>(first.feed_forward).size;
-  return experts->routing.chosen * experts->size + experts->shared_size;
+int mlp_size_for_head(const ModelSpec& spec) {
+  for (const LayerSpec& layer : spec.layers) {
+    if (const auto* mlp = std::get_if<MlpSpec>(&layer.feed_forward)) return mlp->size;
+    if (const ExpertsSpec* experts = layer.experts())
+      return experts->routing.chosen * experts->size + experts->shared_size;
+  }
+  return 4 * spec.hidden_size;
 }
 
 py::dict record_features(Engine& engine, int positions) {
@@ -40,9 +47,9 @@ py::dict record_features(Engine& engine, int positions) {
     fail(ErrorCode::kState, "features are recorded once, by an engine without a draft model");
   core.speculator().set_features(std::make_unique<draft::FeatureStore>(
       usual_feature_layers(spec), spec.hidden_size, positions));
-  const AttentionSpec attention = attention_for_head(spec.layers.front());
+  const AttentionSpec attention = attention_for_head(spec);
   return py::dict("hidden_size"_a = spec.hidden_size,
-                  "intermediate_size"_a = mlp_size_for_head(spec.layers.front()),
+                  "intermediate_size"_a = mlp_size_for_head(spec),
                   "num_attention_heads"_a = attention.heads,
                   "num_key_value_heads"_a = attention.kv_heads, "head_dim"_a = attention.head_dim,
                   "vocab_size"_a = spec.vocab_size, "rms_norm_eps"_a = spec.norm_epsilon);

@@ -52,7 +52,12 @@ void Checkpoints::count_cursor(Page* page, int change) {
 }
 
 void Checkpoints::count_anchor(Page* page, int change) {
+  page->anchors += change;
+  if (page->anchors != (change > 0 ? 1 : 0)) return;
   change_count(page->recent, page->recent.holds, change);
+  change_count(page->recent, page->recent.anchors, change);
+  for_each_part(page,
+                [&](Page* /*owner*/, Part& part) { change_count(part, part.anchors, change); });
 }
 
 void Checkpoints::keep_last_records(Page* page) {
@@ -84,7 +89,9 @@ int Checkpoints::slots_to_pin(const Page* page) const {
 
 void Checkpoints::keep(Page* page) {
   for_each_part(page, [&](Page* /*owner*/, Part& part) {
-    if (!std::exchange(part.kept, true)) queue_if_kept(part);
+    if (std::exchange(part.kept, true)) return;
+    for (const auto& block : part.blocks) pool_->update_lru(block.get());
+    queue_if_kept(part);
   });
 }
 

@@ -57,9 +57,10 @@ struct Part {
 
   // Blocks are made when they get a slot, or are looked for in a lower tier.
   std::vector<std::unique_ptr<Block>> blocks;
-  // These count the pages from which a cursor could go on with this part, and the running runs that
-  // are about to.
+  // These count the pages from which a cursor could go on with this part, those of them that
+  // are some run's anchor, and the running runs that are about to go on.
   int holds = 0;
+  int anchors = 0;
   int pins = 0;
   // If this is set, the part stays cached without a hold, and is written to the lower tiers.
   bool kept = false;
@@ -100,8 +101,9 @@ struct Page {
   // The first has the KV of the layers with a window, and the records of the recurrent layers. The
   // second has the recurrent layers' state after the page's last token.
   Part recent, state;
-  // This counts the cursors that end here. It stays 0 for a model without parts.
+  // These count the cursors and the anchors that are here. They stay 0 for a model without parts.
   int cursors = 0;
+  int anchors = 0;
   // This hash covers the namespace and the tokens above the page. Only drafters may rely on it.
   std::uint64_t hash_before = 0;
 

@@ -7,10 +7,16 @@
 namespace reasoning_core {
 namespace {
 
+// The checkpoints that were kept on a held path bound every replay there, and a run's anchor is
+// about to be used. So those rank with KV, and outlast the checkpoints of idle nodes.
 EvictionClass eviction_class_of(const Block* block) {
   if (block->is_pinned()) return EvictionClass::kPinned;
-  if (!block->is_held()) return EvictionClass::kCached;
-  return block->page->user_pins > 0 ? EvictionClass::kUserPinned : EvictionClass::kIdle;
+  const Part* part = block->part;
+  const bool bounds_replays = part && part->kept && block->page->holds > 0;
+  if (!block->is_held()) return bounds_replays ? EvictionClass::kIdle : EvictionClass::kCached;
+  if (block->page->user_pins > 0) return EvictionClass::kUserPinned;
+  const bool is_cheap = part && !bounds_replays && part->anchors == 0;
+  return is_cheap ? EvictionClass::kReplayable : EvictionClass::kIdle;
 }
 
 }  // namespace

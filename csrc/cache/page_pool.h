@@ -36,6 +36,7 @@ class BlockList {
 // except that a pinned block is never evicted.
 enum class EvictionClass : std::uint8_t {
   kCached,      // Nothing holds the page.
+  kReplayable,  // It is a part of an idle node's checkpoint, which a short replay brings back.
   kIdle,        // The page is held, but no running run needs it.
   kUserPinned,  // The page is idle, and has a user pin.
   kPinned,      // A running run needs the page.
@@ -75,7 +76,7 @@ class SlotRange {
   int ever_allocated_ = 0;
   // These slots were used and then freed. They are allocated before any untouched slot.
   std::vector<Slot> free_list_;
-  std::array<BlockList, 4> blocks_;  // [EvictionClass]
+  std::array<BlockList, 5> blocks_;  // [EvictionClass]
 };
 
 // The pool numbers the device's slots first and the host's after them. A backend can use a block in

@@ -87,7 +87,7 @@ Cursor RadixTree::fork(Cursor cursor) {
 
 void RadixTree::hold(Page* page) {
   for (Page* above = page; above && above->holds++ == 0; above = above->parent)
-    pool_.update_lru(&above->kv);
+    pool_.update_lru(above);
   checkpoints_.count_cursor(page, 1);
 }
 

@@ -49,6 +49,7 @@ TenantRuns& RunQueue::runs_of(const ScheduledRun& run) {
 void RunQueue::add(ScheduledRun* run) {
   run->rank.second = added_++;
   run->first_length = run->cursor.length;
+  tree_->move_anchor(run->anchor, run->cursor.page, false);
   runs_of(*run).arrivals.add(run, steps_);
   ++queued_;
 }
@@ -306,7 +307,6 @@ void RunQueue::start(TenantRuns& own, ScheduledRun* run) {
   running_.insert(running_.end(), run);
   tiers_->note_use(run->cursor);
   tree_->pin(run->cursor);
-  if (!run->anchor) tree_->move_anchor(run->anchor, run->cursor.page, false);
   tree_->pin_anchor(run->anchor);
 }
 

@@ -52,7 +52,8 @@ struct ScheduledRun {
   bool started = false;
   // The run's path is pinned while this is true.
   bool running = false;
-  // In a model with parts, a run that has started has an anchor; see RadixTree::move_anchor().
+  // In a model with parts, a run has an anchor while it is in the scheduler; see
+  // RadixTree::move_anchor().
   Page* anchor = nullptr;
   // This counts the rows that were added for this run, and wrote KV or were replayed.
   int rows_written = 0;

@@ -88,7 +88,7 @@ class Stats:
     """The current state of the cache and the scheduler, and counts since the Generator was made."""
 
     pages_live: int
-    """The number of pages that a node or a run holds."""
+    """The number of pages that a node or a run holds, with running runs' states and windows."""
     pages_cached: int
     """The number of pages that are only kept for reuse. They are the first to be evicted."""
     pages_free: int

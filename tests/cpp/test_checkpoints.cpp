@@ -136,6 +136,31 @@ TEST_CASE("backtracking anywhere in a long thought replays at most 4,096 rows") 
   CHECK(most <= kPagesBetweenCheckpoints * kPageTokens);
 }
 
+TEST_CASE("a full pool gives up idle nodes' checkpoints before those that bound a replay") {
+  const PartSizes parts = each_kind();
+  const int branch = parts.slots_for(8) + parts.spare_slots();
+  FakeEngine fake = engine_with(parts, pages_for(11'000) + 3 * branch);
+  const Node thought =
+      fake.engine.open_tree(some_tokens(50)).node().append(some_tokens(9000, 1)).node();
+  Node node = thought;
+  for (int turn = 0; turn < 50; ++turn) node = start(fake.engine, node, for_tokens(33)).node();
+  CHECK(fake.engine.stats().pages_evicted > 0);
+  CHECK(rows_replayed_by(fake.engine, [&] {
+          start(fake.engine, thought.at(8500), for_tokens(1)).node();
+        }) < 400);
+}
+
+TEST_CASE("siblings that wait for a place do not lose their parent's state to those that ended") {
+  EngineOptions options;
+  options.max_batch = 4;
+  FakeEngine fake = engine_with(kRecurrent, 400 + 12 * kRecurrent.spare_slots(), options);
+  const Node root = fake.engine.open_tree(some_tokens(50)).node();
+  const Node parent = start(fake.engine, root, for_tokens(3000)).node();
+  CHECK(rows_replayed_by(fake.engine, [&] { expand(fake.engine, parent, 48, for_tokens(80)); }) <=
+        48 * kPageTokens);
+  CHECK(fake.engine.stats().pages_evicted > 0);
+}
+
 TEST_CASE("a probe's detour costs its run at most one page of replay") {
   FakeEngine fake = engine_with(each_kind());
   fake.backend->alphabet = 60;

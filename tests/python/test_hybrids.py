@@ -232,6 +232,52 @@ def test_a_pool_without_room_for_a_state_is_refused(tmp_path, saved):
         rc.Generator(tmp_path, kv_cache="64KiB")
 
 
+def test_a_small_pool_leaves_a_hybrid_draft_room_for_its_state(tmp_path, saved):
+    saved("qwen3_5_text", tmp_path / "draft")
+    target = save(random_model(), tmp_path / "target")
+    with rc.Generator(target, kv_cache="64KiB", draft=tmp_path / "draft") as gen:
+        assert len(gen.generate(IDS[:20], max_tokens=9, ignore_eos=True).token_ids) == 9
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "kimi_linear"])
+def test_a_head_is_trained_for_a_model_whose_first_layer_is_recurrent(tmp_path, saved, family):
+    saved(family, tmp_path / "model")
+    (tmp_path / "prompts.txt").write_text("one\ntwo\n")
+    paths = [tmp_path / name for name in ("model", "prompts.txt", "head")]
+    done = cli("train-draft", *paths, "--tokens=100", "--max-tokens=40", "--epochs=1")
+    assert done.returncode == 0, done.stderr
+
+
+def bytes_in_use(gen):
+    stats = gen.stats()
+    return (stats.pages_live + stats.pages_cached) * stats.page_bytes
+
+
+def test_a_long_branch_of_gpt_oss_holds_half_of_what_full_attention_would(tmp_path):
+    held = []
+    for first in ("sliding_attention", "full_attention"):
+        layers = {"num_hidden_layers": 2, "layer_types": [first, "full_attention"]}
+        folder = save(hybrid("gpt_oss", sliding_window=128, **layers), tmp_path / first)
+        with rc.Generator(folder, kv_cache="64MiB") as gen:
+            tree = gen.tree(IDS[:100])
+            tree.root.append((IDS * 60)[:15_900])
+            held.append(bytes_in_use(gen))
+    print(f"gpt-oss holds {held[0] / held[1]:.3f} of full attention's bytes")
+    assert held[0] / held[1] < 0.55
+
+
+def test_64_idle_siblings_hold_one_state(tmp_path):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+    with rc.Generator(save(hybrid("qwen3_5_text", **sizes), tmp_path), kv_cache="256MiB") as gen:
+        tree = gen.tree(IDS[:106])
+        tree.root.expand(64, max_tokens=12, seed=1, ignore_eos=True)
+        stats = gen.stats()
+    # Three layers have six heads each. Beside the state, the last run to end keeps its records.
+    states = stats.pages_cached * stats.page_bytes / (3 * 6 * 128 * 128 * 4)
+    print(f"64 siblings hold {states:.2f} states")
+    assert 1 < states < 1.6
+
+
 def summary(nodes):
     return [(node.token_ids, node.logprobs) for node in nodes]
 

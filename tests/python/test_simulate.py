@@ -76,6 +76,21 @@ def test_a_mixture_reads_only_the_experts_that_a_step_chooses(tmp_path):
     assert step_bytes(16) == pytest.approx(2 * (16.2e9 + 0.398 * 654e9), rel=0.02)
 
 
+@pytest.mark.parametrize(("name", "fit"), [("qwen3.5-27b", False), ("gpt-oss-20b", True)])
+def test_states_take_room_but_short_windows_hardly_do(tmp_path, name, fit):
+    (tmp_path / "machine.json").write_text(json.dumps(MACHINE | {"kv_bytes": "1.2GB"}))
+
+    def seconds(requests):
+        options = [f"--requests={requests}", "--prompt-lengths=40", "--output-lengths=99", "--json"]
+        config = CONFIG.with_name(f"{name}.json")
+        done = cli("simulate", config, "--machine", tmp_path / "machine.json", *options)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)[0]["completion_p99"]
+
+    # Requests that fit together share their steps, and the others wait for a later wave.
+    assert (seconds(40) < 7 * seconds(1)) == fit
+
+
 def test_a_model_that_is_too_large_for_a_named_machine_gets_a_warning():
     options = ["--machine=8xh100", "--requests=1", "--output-lengths=2", "--json"]
     assert "1,342 GB" in cli("simulate", CONFIG.with_name("deepseek-r1.json"), *options).stderr

@@ -13,6 +13,7 @@ from .loading import Loading, with_loading_options
 from .view import format_bytes
 
 _HELP = f"{MODEL_HELP} A config.json alone is described, and nothing is loaded."
+_FIXED_SIZES = {"windows a branch": "window_bytes", "state a branch": "state_bytes"}
 
 
 def _describe(config: Path) -> dict[str, str]:
@@ -21,25 +22,28 @@ def _describe(config: Path) -> dict[str, str]:
     if model["active_parameters"] < model["parameters"]:
         parameters += f", of which a token uses {model['active_parameters']:,}"
     kinds = Counter(model["layers"]).items()
-    fixed = {"windows a branch": model["window_bytes"], "state a branch": model["state_bytes"]}
     return {
         "architecture": model["architecture"],
         "layers": "; ".join(f"{count} with {kind}" for kind, count in kinds),
         "parameters": parameters,
         "context": f"{model['context_length']:,} tokens",
         "KV a token": f"{model['kv_bytes'] / 1024:.1f} KiB in 16 bits",
-    } | {name: format_bytes(size) for name, size in fixed.items() if size}
+    } | {name: format_bytes(model[key]) for name, key in _FIXED_SIZES.items() if model[key]}
 
 
 def _describe_loaded(loading: Loading, model: str) -> dict[str, str]:
     with loading.load(model) as generator:
         loaded, stats = generator.info(), generator.stats()
-    return _describe(_hub.resolve(model) / "config.json") | {
+    described = _describe(_hub.resolve(model) / "config.json")
+    room = f"up to {format_bytes(loaded.kv_cache_bytes)}"
+    # The tokens that a hybrid's pool holds depend on how many branches there are.
+    if not described.keys() & _FIXED_SIZES.keys():
+        room += f", {loaded.kv_cache_bytes // stats.page_bytes * stats.page_tokens:,} tokens"
+    return described | {
         "device": loaded.device,
         "arithmetic id": loaded.arithmetic_id,
         "weights": format_bytes(loaded.weight_bytes),
-        "KV cache": f"up to {format_bytes(loaded.kv_cache_bytes)}, "
-        f"{loaded.kv_cache_bytes // stats.page_bytes * stats.page_tokens:,} tokens",
+        "KV cache": room,
     }
 
 
