@@ -37,8 +37,8 @@ QUANTISED = {
     "16 branches under 256": BRANCHES | {"depth": 256, "tokens": 8},
     "16 branches under 4,096": BRANCHES | {"depth": 4096, "tokens": 6},
 }
-# These rows replace the quantised ones for a model with a recurrent state. Each branch goes through a
-# whole page, and so has to fold its state once.
+# These rows replace the quantised ones for a model with a recurrent state. Each branch goes through
+# a whole page, and so has to fold its state once.
 RECURRENT = {
     "one branch": QUANTISED["one branch"],
     "16 branches under 2,048": IN_16_BITS["16 branches under 2,048"],

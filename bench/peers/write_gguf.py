@@ -74,7 +74,7 @@ def _llama_tensors(stored: Tensors, config: dict[str, Any]) -> Tensors:
 
 
 def _qwen_tensors(stored: Tensors, config: dict[str, Any]) -> Tensors:
-    """llama.cpp orders the value heads differently. That is left out, so this is only for timing."""
+    """llama.cpp orders the value heads differently. That is left out, so only time the file."""
     renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.QWEN35, config["num_hidden_layers"])
     for stored_name, values in stored:
         name = stored_name.replace("language_model.", "")
