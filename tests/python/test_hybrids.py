@@ -257,7 +257,9 @@ def test_a_long_branch_of_gpt_oss_holds_half_of_what_full_attention_would(tmp_pa
     held = []
     for first in ("sliding_attention", "full_attention"):
         layers = {"num_hidden_layers": 2, "layer_types": [first, "full_attention"]}
-        folder = save(hybrid("gpt_oss", sliding_window=128, **layers), tmp_path / first)
+        folder = save(
+            hybrid("gpt_oss", sliding_window=128, head_dim=64, **layers), tmp_path / first
+        )
         with rc.Generator(folder, kv_cache="64MiB") as gen:
             tree = gen.tree(IDS[:100])
             tree.root.append((IDS * 60)[:15_900])

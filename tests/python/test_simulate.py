@@ -85,7 +85,8 @@ def test_states_take_room_but_short_windows_hardly_do(tmp_path, name, fit):
         config = CONFIG.with_name(f"{name}.json")
         done = cli("simulate", config, "--machine", tmp_path / "machine.json", *options)
         assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)[0]["completion_p99"]
+        results = {(one["policy"], one["load"]): one for one in json.loads(done.stdout)}
+        return results["tiered", None]["completion_p99"]
 
     # Requests that fit together share their steps, and the others wait for a later wave.
     assert (seconds(40) < 7 * seconds(1)) == fit
