@@ -52,6 +52,9 @@ TEST_CASE(
   }
 }
 
+// The emulator takes minutes over the longest cases, so it runs them only in `make test-full`.
+bool has_time() { return !targets().front().name.starts_with("emulated") || seed_count(1) > 1; }
+
 void check_long_text() {
   const Tokens tokens = some_tokens(16'001);
   for (const Kind kind : {Kind::kGatedDelta, Kind::kKda, Kind::kMamba2}) {
@@ -76,8 +79,7 @@ void check_long_text() {
 }
 
 TEST_CASE("a recurrent layer's error does not grow over 16,000 tokens") {
-  // The emulator takes half a minute over this.
-  if (!targets().front().name.starts_with("emulated") || seed_count(1) > 1) check_long_text();
+  if (has_time()) check_long_text();
 }
 
 TEST_CASE("windows of any size match a float64 model, with sinks and gates") {
@@ -144,6 +146,7 @@ TEST_CASE("no bit of a hybrid depends on the chunks, on where it forks, or on wh
   model.make_hybrid(true);
   SUBCASE("16-bit") {}
   SUBCASE("int8, without a window") {
+    if (!has_time()) return;
     model.make_hybrid(false);
     model.options.weights = model.options.kv_dtype = Precision::kInt8;
   }
