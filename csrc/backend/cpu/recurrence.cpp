@@ -118,7 +118,7 @@ void Recurrence::run_chain(const RecurrencePlan::Chain& chain, int head, int thr
   for (int link = chain.first; link < chain.end; ++link) {
     const Chunk& chunk = recurrence.chunks[recurrence.links[link]];
     const bool writes = link >= chain.first_written;
-    float* next = unit<float>(writes ? chunk.state_after : kNoPart, layout_->states, head);
+    auto* next = unit<float>(writes ? chunk.state_after : kNoPart, layout_->states, head);
     if (!next && link + 1 < chain.end) next = states_.row(thread);
     kernels_->recur(shared, {.chunk = &chunk,
                              .writes = writes,
