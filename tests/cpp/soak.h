@@ -261,7 +261,8 @@ inline void run_seed(unsigned seed, const Plan& plan, Totals& totals) {
     REQUIRE(stats.pages_live + stats.draft_pages_live == 0);
     add_up(totals.engines, stats);
     const auto lock = core->lock();
-    core->cache().check_integrity(static_cast<int>(core->stats().transfers_pending) +
+    // A move between the device and the host keeps both its slots if its block is dropped.
+    core->cache().check_integrity(2 * static_cast<int>(core->stats().transfers_pending) +
                                   core->slots_held_by_drafts());
   }
 }
