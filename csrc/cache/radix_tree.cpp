@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <set>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/hash.h"
@@ -336,6 +337,7 @@ void RadixTree::check_integrity(int slots_in_transit) const {
   int cached = 0;
   for (Page* page : all_pages()) {
     require_invariant(!is_useless(page), "a useless page is erased");
+    require_invariant(page->pins <= page->holds, "each pin has its own hold");
     check_children(page);
     page->for_each_block([&](const Block* block) {
       check_block(block);
