@@ -78,7 +78,7 @@ void Checkpoints::count_pin(Page* page, int change) {
 
 int Checkpoints::slots_to_pin(const Page* page) const {
   if (page->is_root()) return 0;
-  int slots = pinned_ == 0 ? sizes_.spare_slots() : 0;
+  int slots = sizes_.spare_slots() - spare();
   const auto count = [&](const Page* owner, const Part& part) {
     if (part.pins == 0) slots += slots_of(owner, part);
   };

@@ -68,9 +68,10 @@ class Checkpoints {
   // records while a cursor ends on it, until this is called for another page or for null.
   void keep_last_records(Page* page);
 
-  // Counts the slots of the pinned parts, whether or not they have them yet. If there are any, the
-  // spare slots count too.
-  int pinned() const { return pinned_ + (pinned_ > 0 ? sizes_.spare_slots() : 0); }
+  // Counts the slots that are set aside for runs to move on to a new page, if any part is pinned.
+  int spare() const { return pinned_ > 0 ? sizes_.spare_slots() : 0; }
+  // Counts the slots of the pinned parts, whether or not they have them yet, and the spare ones.
+  int pinned() const { return pinned_ + spare(); }
   // Returns how much pinned() would grow if an anchor on this page were pinned.
   int slots_to_pin(const Page* page) const;
 

@@ -331,7 +331,7 @@ std::vector<Page*> RadixTree::all_pages() const {
   return pages;
 }
 
-void RadixTree::check_integrity(int slots_in_transit) const {
+void RadixTree::check_integrity(int borrowed_slots) const {
   std::set<Slot> slots;
   int pinned = 0;
   int cached = 0;
@@ -349,13 +349,12 @@ void RadixTree::check_integrity(int slots_in_transit) const {
     for (const Part* part : {&page->recent, &page->state})
       pinned += part->pins > 0 ? checkpoints_.slots_of(page, *part) : 0;
   }
-  const int spare = checkpoints_.pinned() > 0 ? part_sizes().spare_slots() : 0;
-  require_invariant(pinned + spare == this->pinned() && cached == pool_.cached(),
+  require_invariant(pinned + checkpoints_.spare() == this->pinned() && cached == pool_.cached(),
                     "the counts are right");
   for (const auto& [name, tenant] : tenants_) pinned -= tenant.pinned;
   require_invariant(pinned == 0, "the tenants' pins add up");
   const int unlisted = pool_.capacity() - count_of(slots) - pool_.device.free() - pool_.host.free();
-  require_invariant(unlisted >= 0 && unlisted <= slots_in_transit, "no slot is lost");
+  require_invariant(unlisted == borrowed_slots, "no slot is lost");
 }
 
 }  // namespace reasoning_core

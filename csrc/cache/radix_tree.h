@@ -113,9 +113,9 @@ class RadixTree {
   // Returns a hash of the namespace and the path's tokens. Hashes can collide, so only drafts may
   // depend on this one, and never a run's output.
   static std::uint64_t path_hash(Cursor cursor);
-  // Visits every page, and throws if an invariant is broken. Up to `slots_in_transit` slots may be
-  // neither free nor in a block, since transfers and drafts borrow slots.
-  void check_integrity(int slots_in_transit = 0) const;
+  // Visits every page, and throws if an invariant is broken. Transfers and drafts have borrowed
+  // exactly `borrowed_slots`, which are neither free nor in a block.
+  void check_integrity(int borrowed_slots) const;
 
  private:
   std::unique_ptr<Page> new_page();

@@ -124,6 +124,12 @@ void EngineCore::close() {
   });
 }
 
+void EngineCore::check_integrity() {
+  cache_.check_integrity(storage_->mover.slots_held() + drafts_.slots_held());
+  if (const RadixTree* cache = speculator_.model_cache())
+    cache->check_integrity(speculator_.slots_held());
+}
+
 Stats EngineCore::stats() const {
   Stats stats;
   stats.page_tokens = kPageTokens;

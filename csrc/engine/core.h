@@ -62,7 +62,8 @@ class EngineCore {
   RadixTree& cache() { return cache_; }
   Tiers& tiers() { return tiers_; }
   draft::Speculator& speculator() { return speculator_; }
-  int slots_held_by_drafts() const { return drafts_.slots_held(); }
+  // Throws if an invariant of the model's cache or of the draft model's is broken.
+  void check_integrity();
   Stats stats() const;
   const Latencies& latencies() const { return outputs_.latencies(); }
   bool is_at_rest() const { return !woken_ && scheduler_.idle() && !tiers_.busy(); }

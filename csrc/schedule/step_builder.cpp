@@ -55,9 +55,8 @@ void StepBuilder::collect_open_pages(const ScheduledRun& run) {
   const Checkpoints& checkpoints = tree_->checkpoints();
   Page* page = run.cursor.page;
   // While this is set, the walk is on its way back to this page's checkpoint.
-  const Page* start = nullptr;
-  if (run.anchor && (has_work(page, run) || checkpoints.nearest(page) != page))
-    start = checkpoints.nearest(page);
+  const Page* start = run.anchor ? checkpoints.nearest(page) : nullptr;
+  if (start == page && !has_work(page, run)) start = nullptr;
   for (; start || !is_settled(page, run); page = page->parent) {
     if (run.anchor && !start && has_work(page, run)) start = checkpoints.nearest(page);
     open_pages_.push_back({page, start != nullptr, start == page});

@@ -29,6 +29,21 @@ int Mover::pending_remotely() const {
   return std::reduce(pending_.begin() + static_cast<int>(Route::kFromRemote), pending_.end());
 }
 
+int Mover::slots_held() {
+  int slots = 0;
+  const auto count = [&](const auto& transfers) {
+    for (const auto& transfer : transfers) {
+      const Slot of_block = transfer->block ? transfer->block->slot : kNoSlot;
+      for (const Slot slot : {transfer->from, transfer->to})
+        slots += slot != kNoSlot && slot != of_block ? 1 : 0;
+    }
+  };
+  const std::scoped_lock lock(mutex_);
+  for (const auto* transfers : {&added_, &taken_, &finished_}) count(*transfers);
+  std::ranges::for_each(queues_, count);
+  return slots;
+}
+
 Transfer* Mover::add(const Transfer& transfer) {
   Transfer* added = added_.emplace_back(std::make_unique<Transfer>(transfer)).get();
   ++pending_[static_cast<int>(transfer.route)];

@@ -52,6 +52,9 @@ class Mover {
   int pending() const;
   int pending_on_disk() const { return pending(Route::kFromDisk) + pending(Route::kToDisk); }
   int pending_remotely() const;
+  // Counts the slots that belong to pending transfers and to no block: the target of a move between
+  // the device and the host, and every slot of a transfer whose block has been dropped.
+  int slots_held();
   // Returns how many more transfers the route can take. Callers check this before add().
   int room(Route route) const { return most_on_route_ - pending(route); }
   // Returns the Mover's own copy of the transfer, which lives until collect() hands it back.

@@ -190,7 +190,7 @@ void Tiers::request_host_surplus() {
 
 void Tiers::move(int headroom, const Cursor* upcoming) {
   request_host_surplus();
-  const int spare = tree_->checkpoints().pinned() > 0 ? tree_->part_sizes().spare_slots() : 0;
+  const int spare = tree_->checkpoints().spare();
   const int unpinned = pool_->device.capacity() - (tree_->pinned() - spare - overflow());
   headroom += spare;
   const bool has_lower_tier = capacity() > pool_->device.capacity();

@@ -247,10 +247,7 @@ bool FakeEngine::step() {
 
 void FakeEngine::check_integrity() const {
   const auto lock = core->lock();
-  core->cache().check_integrity(2 * static_cast<int>(core->stats().transfers_pending) +
-                                core->slots_held_by_drafts());
-  if (const RadixTree* drafts = core->speculator().model_cache())
-    drafts->check_integrity(core->speculator().slots_held());
+  core->check_integrity();
 }
 
 }  // namespace reasoning_core::test

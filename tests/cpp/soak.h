@@ -261,9 +261,7 @@ inline void run_seed(unsigned seed, const Plan& plan, Totals& totals) {
     REQUIRE(stats.pages_live + stats.draft_pages_live == 0);
     add_up(totals.engines, stats);
     const auto lock = core->lock();
-    // A move between the device and the host keeps both its slots if its block is dropped.
-    core->cache().check_integrity(2 * static_cast<int>(core->stats().transfers_pending) +
-                                  core->slots_held_by_drafts());
+    core->check_integrity();
   }
 }
 

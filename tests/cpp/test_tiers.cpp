@@ -117,7 +117,9 @@ TEST_CASE("a page that is pruned during its read does not lend its slot until th
                  fake.transfers_under_way(Route::kFromDisk) >=
              4;
     });
+    fake.check_integrity();
     doomed.prune();
+    fake.check_integrity();
     const Run next = submit(fake.engine, some_tokens(9, 1), for_tokens(200));
     for (int step = 0; step < 100; ++step) fake.step();
     fake.while_settling = carry;

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -53,6 +54,20 @@ def scores(folder):
 
 def expected_scores(folder):
     return reference_logprobs(folder, IDS)[np.arange(len(IDS) - 1), IDS[1:]]
+
+
+def checkpoint_copier(make_model, tmp_path_factory):
+    """Returns a function that copies a family's checkpoint, and gives transformers' scores."""
+    known = {}
+
+    def copy(family, to):
+        if family not in known:
+            folder = save(make_model(family), tmp_path_factory.mktemp(family))
+            known[family] = folder, expected_scores(folder)
+        shutil.copytree(known[family][0], to, dirs_exist_ok=True)
+        return known[family][1]
+
+    return copy
 
 
 def gap(actual, expected):

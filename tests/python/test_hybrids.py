@@ -1,7 +1,6 @@
 """The families with recurrent layers or windows, against transformers."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -13,7 +12,7 @@ from mixtures import usual_gap
 from test_cli import cli
 from test_cuda import needs_toolkit, on_emulator
 from test_eagle import PROBES
-from test_families import IDS, expected_scores, gap, scores
+from test_families import IDS, checkpoint_copier, expected_scores, gap, scores
 from test_mixtures import BENCH, change_config, change_tensors
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -34,17 +33,7 @@ GEMMA_SMALL = {
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """Gives a copy of a family's checkpoint, and the scores that transformers gives it."""
-    known = {}
-
-    def copy(family, to):
-        if family not in known:
-            folder = save(hybrid(family), tmp_path_factory.mktemp(family))
-            known[family] = folder, expected_scores(folder)
-        shutil.copytree(known[family][0], to, dirs_exist_ok=True)
-        return known[family][1]
-
-    return copy
+    return checkpoint_copier(hybrid, tmp_path_factory)
 
 
 @pytest.mark.parametrize("family", SETTINGS)

@@ -13,7 +13,7 @@ from mixtures import SETTINGS, YARN, mixture, save_with_mtp_head, usual_gap
 from test_cli import cli
 from test_cuda import needs_toolkit, on_emulator
 from test_eagle import PROBES
-from test_families import IDS, expected_scores, gap, scores
+from test_families import IDS, checkpoint_copier, expected_scores, gap, scores
 from transformers.modeling_layers import MtpModel
 
 import reasoning_core as rc
@@ -24,17 +24,7 @@ BENCH = Path(__file__).parents[2] / "bench"
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """Gives a copy of a family's checkpoint, and the scores that transformers gives it."""
-    known = {}
-
-    def copy(family, to):
-        if family not in known:
-            folder = save(mixture(family), tmp_path_factory.mktemp(family))
-            known[family] = folder, expected_scores(folder)
-        shutil.copytree(known[family][0], to, dirs_exist_ok=True)
-        return known[family][1]
-
-    return copy
+    return checkpoint_copier(mixture, tmp_path_factory)
 
 
 @pytest.mark.parametrize("family", SETTINGS)

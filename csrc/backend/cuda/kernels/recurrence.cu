@@ -54,6 +54,7 @@ class Convolution {
 
   // A head's length needs all its dimensions, so they are computed twice.
   RC_DEVICE void run_row(int offset) const {
+    const bool is_own = (chunk_.own_rows >> offset & 1) != 0;
     float scale = 1;
     if (length_ > 0) {
       float squares = 0;
@@ -68,8 +69,7 @@ class Convolution {
       const float value = convolved(offset, dim) * scale;
       if (records) records_[offset * padded_ + dim] = input(offset, dim);
       if (records && is_key_) keys_[offset * padded_ + dim] = to_half(value);
-      if ((chunk_.own_rows >> offset & 1) != 0)
-        job_.convolved[chunk_.rows[offset]][channel_ + dim] = value;
+      if (is_own) job_.convolved[chunk_.rows[offset]][channel_ + dim] = value;
     }
   }
 
@@ -88,6 +88,7 @@ class Convolution {
     const int own = offset < 0 ? offset + kPageTokens : offset;
     const int row = (offset < 0 ? previous_ : &chunk_)->rows[own];
     if (row >= 0) return to_half(job_.inputs[row][channel_ + dim]);
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a position without a row has a record.
     return (offset < 0 ? earlier_ : records_)[own * padded_ + dim];
   }
 
@@ -166,7 +167,7 @@ class BlockRecurrence {
 
   // If `writes` is false, another chain writes the chunk's outputs and records.
   RC_DEVICE void run(const PlanChunk& chunk, bool writes, bool folds) const {
-    std::byte* records = unit_of<std::byte>(job_, chunk.records, layer_.layout.updates, head_);
+    auto* records = unit_of<std::byte>(job_, chunk.records, layer_.layout.updates, head_);
     load_keys_and_updates(chunk, records);
     find_decays(chunk, records, writes && block_ == 0);
     sync_block();
