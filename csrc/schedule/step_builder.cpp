@@ -55,8 +55,11 @@ void StepBuilder::collect_open_pages(const ScheduledRun& run) {
   const Checkpoints& checkpoints = tree_->checkpoints();
   Page* page = run.cursor.page;
   // While this is set, the walk is on its way back to this page's checkpoint.
-  const Page* start = run.anchor ? checkpoints.nearest(page) : nullptr;
-  if (start == page && !has_work(page, run)) start = nullptr;
+  const Page* start = nullptr;
+  if (run.anchor) {
+    const Page* nearest = checkpoints.nearest(page);
+    if (has_work(page, run) || nearest != page) start = nearest;
+  }
   for (; start || !is_settled(page, run); page = page->parent) {
     if (run.anchor && !start && has_work(page, run)) start = checkpoints.nearest(page);
     open_pages_.push_back({page, start != nullptr, start == page});

@@ -135,8 +135,8 @@ RC_INLINE void weigh_scores(const HeadShape& shape, float* scores, Visible visib
   if (visible.end - visible.first < kPageTokens) {
     RC_UNROLL for (int v = 0; v < kPageVectors; ++v) {
       const Ints positions = lane_numbers() + v * kLanes;
-      values[v] =
-          (positions >= visible.first) & (positions < visible.end) ? values[v] : splat(-kInfinity);
+      const Ints is_visible = (positions >= visible.first) & (positions < visible.end);
+      values[v] = is_visible ? values[v] : splat(-kInfinity);
     }
   }
   Floats peak = values[0];
