@@ -77,10 +77,13 @@ void Checkpoints::count_pin(Page* page, int change) {
 }
 
 int Checkpoints::slots_to_pin(const Page* page) const {
-  if (page->is_root()) return 0;
-  int slots = sizes_.spare_slots() - spare();
+  return page->is_root() ? 0 : sizes_.spare_slots() - spare() + slots_with_pins(page, 0);
+}
+
+int Checkpoints::slots_with_pins(const Page* page, int pins) const {
+  int slots = 0;
   const auto count = [&](const Page* owner, const Part& part) {
-    if (part.pins == 0) slots += slots_of(owner, part);
+    if (part.pins == pins) slots += slots_of(owner, part);
   };
   count(page, page->recent);
   for_each_part(page, count);

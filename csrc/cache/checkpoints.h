@@ -74,6 +74,8 @@ class Checkpoints {
   int pinned() const { return pinned_ + spare(); }
   // Returns how much pinned() would grow if an anchor on this page were pinned.
   int slots_to_pin(const Page* page) const;
+  // Counts the slots of an anchor's parts that have exactly so many pins.
+  int slots_with_pins(const Page* page, int pins) const;
 
   // Marks the page's checkpoint to stay cached, and queues it for the disk and the remote store.
   void keep(Page* page);

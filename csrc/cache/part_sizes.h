@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "cache/page.h"
+
 namespace reasoning_core {
 
 // Says how many slots a page's parts take; see Part in cache/page.h. All three numbers are 0 for a
@@ -17,6 +19,9 @@ struct PartSizes {
   // A run that moves on to a new page needs that page's parts before it can give up the old ones.
   // The pool keeps this many slots for that, which the runs use in turn.
   int spare_slots() const { return recent_slots + state_slots; }
+  // Each run moves on once in a page's tokens, so a large batch needs more than one turn a step.
+  // These further slots are twice what it needs on average.
+  int further_spare_slots(int runs) const { return runs / (kPageTokens / 2) * spare_slots(); }
 
   // Returns how many slots a run pins if it shares none of its path's `pages`.
   int slots_for(int pages) const {

@@ -54,13 +54,23 @@ bool Forecast::admits(const RankedRuns& running, const ScheduledRun& next) {
   for (LengthPrediction& prediction : predictions_) {
     prediction.tokens_left = tokens_left(*prediction.run);
     growth += pages_for(prediction.tokens_left);
-    if (!tree_->part_sizes().any()) continue;
-    // A run's parts soon stop being shared and then stop growing, so they count in full at once.
-    const int own = own_pages(*prediction.run);
-    prediction.part_slots = own_part_slots(std::max(1, own) + pages_for(prediction.tokens_left));
-    pages_now += prediction.part_slots - own_part_slots(own);
+    if (prediction.run->anchor) pages_now += predict_parts(prediction);
   }
+  pages_now += tree_->part_sizes().further_spare_slots(count_of(predictions_));
   return pages_now + growth <= capacity_ || peak(pages_now) <= capacity_;
+}
+
+// A run's parts soon stop being shared and then stop growing, so they count in full at once. Nearly
+// every run that may reach its next page does so, even where there is no history to tell that.
+int Forecast::predict_parts(LengthPrediction& prediction) const {
+  const ScheduledRun& run = *prediction.run;
+  const int own = own_pages(run);
+  const int tokens =
+      std::max(prediction.tokens_left, std::min(kPageTokens, run.most_tokens - run.produced()));
+  prediction.part_slots = own_part_slots(std::max(1, own) + pages_for(tokens));
+  // A run that is still early in its prefill has pinned fewer parts than its path will need.
+  const int pinned = tree_->checkpoints().slots_with_pins(run.anchor, run.running ? 1 : 0);
+  return prediction.part_slots - std::min(pinned, own_part_slots(own));
 }
 
 // Memory use peaks just before some run ends, so only those moments are checked. Shared pages count

@@ -43,6 +43,8 @@ class Forecast final : public Admission {
   int tokens_left(const ScheduledRun& run) const;
   // Returns the slots of the parts that a run has to itself, if it has so many pages to itself.
   int own_part_slots(int pages) const { return tree_->part_sizes().slots_for(pages) - pages; }
+  // Sets part_slots, and returns how many of them the run has yet to pin.
+  int predict_parts(LengthPrediction& prediction) const;
   // Returns the most pages that the runs in predictions_ will need at once.
   std::int64_t peak(std::int64_t pages_now);
 

@@ -55,6 +55,7 @@ void Tiers::begin() {
   take_finished();
   if (remote_.check_health()) take_finished();
   new_pages_ = promotions_ = remote_reads_ = 0;
+  parts_ = {};
   to_fetch_.clear();
   keep_overflow_on_host();
   host_surplus_ = pool_->host.blocks(EvictionClass::kPinned).size() - overflow() -
@@ -156,8 +157,20 @@ bool Tiers::prepare_anchor(Page* anchor, int new_slots) {
   };
   tree_->checkpoints().for_each_part(anchor, prepare_part);
   prepare_part(anchor, anchor->recent);
-  if (ready) new_pages_ += new_slots;
+  if (ready)
+    parts_ = {parts_.runs + 1, parts_.slots + new_slots, std::max(parts_.largest, new_slots)};
   return ready;
+}
+
+// A run frees its old parts in the step that gives it new ones. Siblings reach a page's end
+// together, so to serve them all at once would evict much for the sake of a single step. They take
+// turns instead, unless the victims are cheap to lose.
+int Tiers::slots_for_parts() const {
+  const SlotRange& device = pool_->device;
+  const int cheap = device.free() + device.blocks(EvictionClass::kCached).size() +
+                    device.blocks(EvictionClass::kReplayable).size() - new_pages_;
+  const int least = parts_.largest + tree_->part_sizes().further_spare_slots(parts_.runs);
+  return std::min(parts_.slots, std::max(cheap, least));
 }
 
 bool Tiers::check_or_request(Block* block) {
@@ -190,6 +203,7 @@ void Tiers::request_host_surplus() {
 
 void Tiers::move(int headroom, const Cursor* upcoming) {
   request_host_surplus();
+  new_pages_ += slots_for_parts();
   const int spare = tree_->checkpoints().spare();
   const int unpinned = pool_->device.capacity() - (tree_->pinned() - spare - overflow());
   headroom += spare;

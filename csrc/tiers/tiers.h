@@ -71,6 +71,8 @@ class Tiers {
  private:
   // Returns how many pinned blocks belong on the host, because the device is too small for them.
   int overflow() const;
+  // Returns how many of the slots that prepare_anchor() asked for are worth an eviction.
+  int slots_for_parts() const;
   void take_finished();
   // Applies the result of a copy between the device and the host.
   void finish_move(const Transfer& transfer);
@@ -116,6 +118,10 @@ class Tiers {
   int host_surplus_ = 0;
   // The coming step may need this many slots for pages that it starts to compute.
   int new_pages_ = 0;
+  // This round's calls of prepare_anchor() asked for slots: so many in all, and at most in one.
+  struct PartRequests {
+    int runs = 0, slots = 0, largest = 0;
+  } parts_;
   int spare_slots_ = 0;
   // This many of the blocks in to_fetch_ are on the host.
   int promotions_ = 0;

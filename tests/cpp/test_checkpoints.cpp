@@ -161,6 +161,31 @@ TEST_CASE("siblings that wait for a place do not lose their parent's state to th
   CHECK(fake.engine.stats().pages_evicted > 0);
 }
 
+TEST_CASE("siblings that fold in the same step take turns, and spare the state that others await") {
+  for (const int branches : {12, 20, 40}) {
+    INFO("room for ", branches, " branches");
+    FakeEngine fake = engine_with(kRecurrent, 400 + branches * kRecurrent.spare_slots());
+    const Node root = fake.engine.open_tree(some_tokens(50)).node();
+    const Node parent = start(fake.engine, root, for_tokens(3000)).node();
+    CHECK(rows_replayed_by(fake.engine, [&] { expand(fake.engine, parent, 48, for_tokens(80)); }) <=
+          2 * kPageTokens);
+    CHECK(fake.engine.stats().suspensions == 0);
+  }
+}
+
+TEST_CASE("admission counts the states of prompts that are still being read") {
+  EngineOptions options;
+  options.prefill_chunk = 64;
+  FakeEngine fake = engine_with(kRecurrent, 20 * kRecurrent.spare_slots(), options);
+  fake.backend->pause();
+  std::vector<Run> runs;
+  for (unsigned seed = 0; seed < 60; ++seed)
+    runs.push_back(submit(fake.engine, some_tokens(200, seed), for_tokens(30)));
+  fake.backend->resume();
+  for (const Run& run : runs) run.node();
+  CHECK(fake.engine.stats().suspensions == 0);
+}
+
 TEST_CASE("a probe's detour costs its run at most one page of replay") {
   FakeEngine fake = engine_with(each_kind());
   fake.backend->alphabet = 60;
