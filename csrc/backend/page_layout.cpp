@@ -2,12 +2,26 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
+#include "base/memory.h"
+
 namespace reasoning_core {
 namespace {
 
 // A slot has the size of a page's KV. A model without full attention would have none, so one in so
 // many of its window layers keeps all its positions there.
 constexpr int kWindowLayersForEachKept = 8;
+// Offsets within a slot are ints.
+constexpr std::size_t kMaxPageBytes = std::size_t{1} << 30;
+
+void check_page_size(std::size_t bytes) {
+  if (bytes == 0)
+    fail(ErrorCode::kModel, "the model has no attention layer and no recurrent layer");
+  if (bytes > kMaxPageBytes) {
+    fail(ErrorCode::kModel, "a page of this model's KV takes ", format_bytes(bytes),
+         ", and the limit is ", format_bytes(kMaxPageBytes));
+  }
+}
 
 // Lays out one part, by filling one slot after another.
 class PartCutter {
@@ -47,6 +61,7 @@ PageLayout::PageLayout(const ModelSpec& spec,
                       .kv_heads = attention->kv_heads};
   }
   place_kv(spec);
+  check_page_size(page_bytes_);
   place_parts(spec);
   assign_views(spec);
 }

@@ -10,6 +10,7 @@ import torch
 TESTS = Path(__file__).parents[1]
 sys.path.insert(0, str(TESTS / "python"))
 import checkpoints  # noqa: E402
+import hybrids  # noqa: E402
 import mixtures  # noqa: E402
 
 QUANTISATIONS = [
@@ -62,6 +63,7 @@ def first_inputs():
         for family in ("llama", "qwen2", "qwen3", "smollm3")
     ]
     configs += [mixtures.mixture(family).config.to_dict() for family in mixtures.SETTINGS]
+    configs += [hybrids.hybrid(family).config.to_dict() for family in hybrids.SETTINGS]
     configs += [{"text_config": configs[0], "vision_config": {"patch_size": 14}}]
     configs += [configs[0] | {"rope_parameters": rope} for rope in ROPES]
     configs += [json.loads((fixtures / "head_1/config.json").read_text())]

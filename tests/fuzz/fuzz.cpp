@@ -8,6 +8,7 @@
 #include <fstream>
 #include <map>
 
+#include "backend/cpu/kv_pages.h"
 #include "base/digest.h"
 #include "decode/saved_tree.h"
 #include "model/checkpoint.h"
@@ -95,6 +96,7 @@ void fuzz_config(Input input) {
     require(routing.experts % routing.groups == 0 && routing.kept_groups <= routing.groups);
     require(routing.chosen <= routing.experts / routing.groups * routing.kept_groups);
   }
+  require(cpu::page_layout(spec, KvFormat::kInt8).page_bytes() > 0);
 }
 
 // The input is an index of entries without their own checksums, and is also the pages' file.

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from itertools import combinations_with_replacement
 
 import pytest
 import torch
@@ -213,6 +214,31 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, saved, family, changes, me
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(rc.ModelError, match=message):
         rc.Generator(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    list(combinations_with_replacement(["mlp", "moe", "full_attention", "linear_attention"], 2)),
+)
+def test_any_two_kinds_of_layer_run_or_are_refused(tmp_path, layers):
+    save(hybrid("nemotron_h", layers_block_type=list(layers)), tmp_path)
+    if set(layers) <= {"mlp", "moe"}:
+        with pytest.raises(rc.ModelError, match="no attention layer and no recurrent layer"):
+            rc.Generator(tmp_path)
+    else:
+        assert gap(scores(tmp_path), expected_scores(tmp_path)) < TOLERANCE
+
+
+def test_the_simulator_refuses_a_page_of_gigabytes(tmp_path):
+    config = json.loads((BENCH / "qwen3.5-27b.json").read_text())
+    heads = {"num_attention_heads": 1024, "num_key_value_heads": 1024, "head_dim": 512}
+    layers = {
+        "num_hidden_layers": 65,
+        "layer_types": ["linear_attention"] + ["full_attention"] * 64,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config | heads | layers))
+    done = cli("simulate", tmp_path)
+    assert "a page of this model's KV takes 4" in done.stderr
 
 
 def test_a_pool_without_room_for_a_state_is_refused(tmp_path, saved):
