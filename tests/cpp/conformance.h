@@ -23,6 +23,11 @@ struct Target {
 
 std::vector<Target> targets();
 
+// The emulator takes minutes over the longest cases, so it runs them only in `make test-full`.
+inline bool has_time() {
+  return !targets().front().name.starts_with("emulated") || seed_count(1) > 1;
+}
+
 // The extras are biases, norms of the queries and keys, and a RoPE that also scales.
 inline AttentionSpec tiny_attention(int heads, int kv_heads, int head_dim, bool extras) {
   Rope rope{.frequencies = {}, .magnitude = extras ? 1.1F : 1};
@@ -177,9 +182,16 @@ struct TinyModel {
 };
 
 // Makes the test that calls this run once for each kind of weights and KV, with the model as it is
-// and as a mixture.
-inline void in_each_precision(TinyModel& model) {
+// and as a mixture. Unless `all` is set, it runs only for the plainest and the most mixed.
+inline void in_each_precision(TinyModel& model, bool all = true) {
   SUBCASE("16-bit") {}
+  SUBCASE("experts and latent attention, published and in int4, with int8 KV") {
+    model.make_mixture();
+    model.publish(published_schemes());
+    model.options.weights = Precision::kInt4;
+    model.options.kv_dtype = Precision::kInt8;
+  }
+  if (!all) return;
   SUBCASE("int8") { model.options.weights = model.options.kv_dtype = Precision::kInt8; }
   SUBCASE("int4") { model.options.weights = Precision::kInt4; }
   SUBCASE("published, with int8 KV that lacks its keys' bias") {
@@ -192,12 +204,6 @@ inline void in_each_precision(TinyModel& model) {
     model.options.kv_dtype = Precision::kInt8;
   }
   SUBCASE("experts and latent attention") { model.make_mixture(); }
-  SUBCASE("experts and latent attention, published and in int4, with int8 KV") {
-    model.make_mixture();
-    model.publish(published_schemes());
-    model.options.weights = Precision::kInt4;
-    model.options.kv_dtype = Precision::kInt8;
-  }
 }
 
 // No two of its layers agree: in their parts, heads, RoPE, width or multipliers.

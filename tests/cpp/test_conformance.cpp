@@ -89,7 +89,7 @@ TEST_CASE("int8 weights and int8 KV each stay close to a float64 model") {
 
 TEST_CASE("no bit depends on the batch, the threads, the chunks, the cache or the forks") {
   TinyModel model(40, 3, 1, 16, DType::kBf16, true);
-  in_each_precision(model);
+  in_each_precision(model, has_time());
   const Tokens prompt = some_tokens(kSpanPages * kPageTokens - 12);  // The output crosses a span.
   RunOptions options = for_tokens(24);
   options.sampling = {.temperature = 0.9F,

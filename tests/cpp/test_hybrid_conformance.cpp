@@ -52,9 +52,6 @@ TEST_CASE(
   }
 }
 
-// The emulator takes minutes over the longest cases, so it runs them only in `make test-full`.
-bool has_time() { return !targets().front().name.starts_with("emulated") || seed_count(1) > 1; }
-
 void check_long_text() {
   const Tokens tokens = some_tokens(16'001);
   for (const Kind kind : {Kind::kGatedDelta, Kind::kKda, Kind::kMamba2}) {
