@@ -1,10 +1,12 @@
 #include "limit_meter.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <string_view>
 
 #include "backend/cpu/dispatch.h"
+#include "base/fail.h"
 #include "timing.h"
 
 namespace reasoning_core::cpu {
@@ -17,15 +19,21 @@ namespace {
 constexpr std::size_t kPiece = std::size_t{4} << 20;
 constexpr int kPieces = 256;  // Far more than any cache holds.
 
+// Instruction sets with one arithmetic differ only in integer products, so they share probes. No
+// narrower probes may stand in, since a limit that is too low would flatter the engine.
 const Probes& best_probes() {
-  [[maybe_unused]] const std::string_view best = cpu::runnable_kernels().front()->name;
 #if defined(__x86_64__)
-  if (best == cpu::probes_avx512.name) return cpu::probes_avx512;
-  if (best == cpu::probes_avx2.name) return cpu::probes_avx2;
+  const std::array built{&cpu::probes_avx512, &cpu::probes_avx2, &cpu::probes_portable};
 #elif defined(__aarch64__)
-  if (best == cpu::probes_neon.name) return cpu::probes_neon;
+  const std::array built{&cpu::probes_neon, &cpu::probes_portable};
+#else
+  const std::array built{&cpu::probes_portable};
 #endif
-  return cpu::probes_portable;
+  const std::string_view arithmetic = cpu::runnable_kernels().front()->arithmetic;
+  for (const Probes* probes : built) {
+    if (arithmetic == probes->name) return *probes;
+  }
+  fail(ErrorCode::kInternal, "the benchmark has no probes for ", arithmetic);
 }
 
 }  // namespace
