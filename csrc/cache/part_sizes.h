@@ -19,8 +19,8 @@ struct PartSizes {
   // A run that moves on to a new page needs that page's parts before it can give up the old ones.
   // The pool keeps this many slots for that, which the runs use in turn.
   int spare_slots() const { return recent_slots + state_slots; }
-  // Each run moves on once in a page's tokens, so a large batch needs more than one turn a step.
-  // These further slots are twice what it needs on average.
+  // On average, runs / kPageTokens of a batch's runs start a new page in each step. These slots let
+  // twice as many do so at once, so that a large batch does not queue for spare_slots().
   int further_spare_slots(int runs) const { return runs / (kPageTokens / 2) * spare_slots(); }
 
   // Returns how many slots a run pins if it shares none of its path's `pages`.

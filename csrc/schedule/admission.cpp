@@ -60,8 +60,9 @@ bool Forecast::admits(const RankedRuns& running, const ScheduledRun& next) {
   return pages_now + growth <= capacity_ || peak(pages_now) <= capacity_;
 }
 
-// A run's parts soon stop being shared and then stop growing, so they count in full at once. Nearly
-// every run that may reach its next page does so, even where there is no history to tell that.
+// A run's parts soon stop being shared and then stop growing, so they count in full at once. Until
+// some runs have ended, tokens_left is 0 for a new run. So each run is assumed to write at least a
+// page, if its token limit allows that.
 int Forecast::predict_parts(LengthPrediction& prediction) const {
   const ScheduledRun& run = *prediction.run;
   const int own = own_pages(run);

@@ -162,9 +162,9 @@ bool Tiers::prepare_anchor(Page* anchor, int new_slots) {
   return ready;
 }
 
-// A run frees its old parts in the step that gives it new ones. Siblings reach a page's end
-// together, so to serve them all at once would evict much for the sake of a single step. They take
-// turns instead, unless the victims are cheap to lose.
+// A run that starts a page holds both its old and its new parts for one step. Siblings often do so
+// together, and making room for them all would evict blocks that other runs need. So beyond the
+// slots that are free or cheap to evict, only a few runs get room, and the rest wait a step.
 int Tiers::slots_for_parts() const {
   const SlotRange& device = pool_->device;
   const int cheap = device.free() + device.blocks(EvictionClass::kCached).size() +

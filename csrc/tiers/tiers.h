@@ -118,7 +118,8 @@ class Tiers {
   int host_surplus_ = 0;
   // The coming step may need this many slots for pages that it starts to compute.
   int new_pages_ = 0;
-  // This round's calls of prepare_anchor() asked for slots: so many in all, and at most in one.
+  // These describe this round's successful calls of prepare_anchor(): their number, the sum of the
+  // slots that they asked for, and the largest single request.
   struct PartRequests {
     int runs = 0, slots = 0, largest = 0;
   } parts_;
