@@ -4,6 +4,7 @@
 #include "base/warn.h"
 #include "bindings/remote.h"
 #include "bindings/values.h"
+#include "engine/core.h"
 
 namespace reasoning_core::python {
 namespace {
@@ -81,6 +82,23 @@ std::vector<Run> generate(Engine& engine, const std::vector<std::pair<Tokens, in
   return engine.generate(prompts, options, cache_namespace);
 }
 
+// Returns the thinking markers, and the line breaks that the chat template puts after the closer.
+py::tuple thinking_markers(Engine& engine) {
+  const Vocabulary& vocabulary = core_of(engine).model().vocabulary;
+  return py::make_tuple(vocabulary.markers->open, vocabulary.markers->close,
+                        vocabulary.decode(vocabulary.after_closer));
+}
+
+// Returns the id of each token that is left out of an answer's text, by the token's bytes.
+py::dict special_tokens(Engine& engine) {
+  const std::vector<Piece>& pieces = core_of(engine).model().vocabulary.pieces;
+  py::dict ids;
+  for (std::size_t id = 0; id < pieces.size(); ++id) {
+    if (pieces[id].kind == TokenKind::kSpecial) ids[py::bytes(pieces[id].bytes)] = id;
+  }
+  return ids;
+}
+
 }  // namespace
 
 void bind_engine(py::module_& module) {
@@ -112,6 +130,8 @@ void bind_engine(py::module_& module) {
           ReleasesGil())
       .def("token_bytes",
            [](Engine& self, Token token) { return py::bytes(self.token_bytes(token)); })
+      .def("thinking_markers", &thinking_markers)
+      .def("special_tokens", &special_tokens)
       .def("info", [](Engine& self) { return to_dict(self.info()); })
       .def("stats", [](Engine& self) { return to_dict(self.stats()); })
       .def("latencies", [](Engine& self) { return to_dict(self.latencies()); })

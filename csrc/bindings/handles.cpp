@@ -18,6 +18,8 @@ void bind_node(py::class_<Node>& node) {
       .def("path_text", &Node::path_text)
       .def("path_answer", &Node::path_answer)
       .def("path_reasoning", &Node::path_reasoning)
+      .def("path_markup",
+           [](const Node& self, bool keeps_stop) { return to_tuple(self.path_markup(keeps_stop)); })
       .def("runs", &Node::runs)
       .def("pruned", &Node::pruned)
       .def("starts_turn", &Node::starts_turn)
@@ -67,7 +69,7 @@ void bind_run(py::class_<Run>& run) {
              Delta delta = self.read(position);
              return py::make_tuple(delta.text, delta.reasoning, delta.tokens, delta.logprobs,
                                    Ranks{std::move(delta.top_logprobs)}, delta.text_with_reasoning,
-                                   delta.last);
+                                   to_tuple(delta.markup), delta.last);
            })
       .def("output", [](const Run& self) { return to_dict(self.output()); })
       .def("id", &Run::id)

@@ -80,6 +80,7 @@ void bind_run_options(py::module_& module) {
            [](RunOptions& options, std::shared_ptr<Constraint> constraint) {
              options.constraint = std::move(constraint);
            })
+      .def_readwrite("constrains_headers", &RunOptions::constrains_headers)
       .def_readwrite("signals", &RunOptions::signals)
       .def_readwrite("thinking", &RunOptions::thinking)
       .def_readwrite("step", &RunOptions::step)

@@ -8,6 +8,15 @@ namespace reasoning_core::python {
 
 using py::literals::operator""_a;
 
+py::tuple to_tuple(const Markup& markup) {
+  std::string shown;
+  for (std::size_t at = 0; at < markup.text.size(); ++at) {
+    const bool starts_character = (markup.text[at] & 0xc0) != 0x80;
+    if (starts_character) shown += static_cast<char>(markup.shown[at]);
+  }
+  return py::make_tuple(markup.text, py::bytes(shown), markup.ends_turn);
+}
+
 py::dict to_dict(Output output) {
   constexpr std::array kFinishReasons{"eos", "stop", "length", "cancelled", "pruned", "capacity"};
   constexpr std::array kThinkingEnds{"natural", "budget", "loop", "converged", "requested", "load"};
@@ -20,8 +29,8 @@ py::dict to_dict(Output output) {
   return py::dict(
       "text"_a = output.text, "reasoning"_a = output.reasoning,
       "text_with_reasoning"_a = output.text_with_reasoning, "raw_text"_a = output.raw_text,
-      "token_ids"_a = output.tokens, "logprobs"_a = output.logprobs,
-      "top_logprobs"_a = Ranks{std::move(output.top_logprobs)},
+      "markup"_a = to_tuple(output.markup), "token_ids"_a = output.tokens,
+      "logprobs"_a = output.logprobs, "top_logprobs"_a = Ranks{std::move(output.top_logprobs)},
       "prompt_logprobs"_a = Ranks{std::move(output.prompt_logprobs)},
       "entropies"_a = output.entropies, "confidences"_a = output.confidences,
       "forced_indices"_a = output.forced_indices, "governor"_a = name(kGovernors, output.governor),

@@ -13,6 +13,8 @@ struct Ranks {
   std::vector<std::vector<TokenLogprob>> positions;
 };
 
+// Returns the three fields. `shown` becomes a byte for each character, as Python counts them.
+py::tuple to_tuple(const Markup& markup);
 py::dict to_dict(Output output);
 py::dict to_dict(const Stats& stats);
 py::dict to_dict(const Latencies& latencies);

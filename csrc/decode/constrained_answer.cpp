@@ -27,7 +27,12 @@ bool starts_with_space(std::string_view bytes) { return bytes.find_first_of(kWhi
 
 ConstrainedAnswer::ConstrainedAnswer(const RunRules& rules, const Trace& first,
                                      std::span<const Trace* const> path)
-    : vocabulary_(&rules.vocabulary()), initial_(rules.options().constraint), shared_(initial_) {
+    : vocabulary_(&rules.vocabulary()),
+      feeds_header_(vocabulary_->markers->frame.headers &&
+                    !vocabulary_->markers->answer_opener.empty() &&
+                    !rules.options().constrains_headers),
+      initial_(rules.options().constraint),
+      shared_(initial_) {
   queue_tokens(last_tokens(path, first.thought.constrained.value_or(0)));
   make_mask();
   if (is_undecided(first)) {
@@ -66,7 +71,20 @@ bool ConstrainedAnswer::allows(Token token) const {
   return ((*mask_)[token / 32] >> (token % 32) & 1U) != 0;
 }
 
-Intervention ConstrainedAnswer::takeover() const {
+bool ConstrainedAnswer::needs_header(const Trace& trace) const {
+  return feeds_header_ && !trace.thought.constrained && !trace.text.missing_header().empty();
+}
+
+bool ConstrainedAnswer::rules_out(const Trace& trace, Token token) const {
+  return covers(trace, token) && (needs_header(trace) || !allows(token));
+}
+
+Intervention ConstrainedAnswer::takeover(const Trace& trace) const {
+  if (needs_header(trace)) {
+    std::vector<Token> rest = vocabulary_->spell(trace.text.missing_header());
+    if (rest.empty()) rest = vocabulary_->markers->answer_opener;
+    return {.kind = Intervention::Kind::kFeed, .tokens = std::move(rest)};
+  }
   return {.kind = Intervention::Kind::kConstraint, .earlier_tokens = followed_};
 }
 
@@ -81,7 +99,8 @@ void ConstrainedAnswer::follow(const Trace& trace) {
 }
 
 void ConstrainedAnswer::follow_undecided(Token token) {
-  if (began_disallowed_opener_) return;
+  // Before a header has ended, no token can be part of the answer.
+  if (began_disallowed_opener_ || feeds_header_) return;
   if (allows(token)) {
     queue_tokens({&token, 1});
     ++followed_;

@@ -40,11 +40,12 @@ class ConstrainedAnswer {
   // Returns whether the constraint applies to `token` as the trace's next token. It does not apply
   // to a token of the thought, or to one that leads to the opening marker.
   bool covers(const Trace& trace, Token token) const;
-  // Returns whether the constraint allows `token` next. A token that was sampled while the run was
-  // undecided may be one that the constraint rules out.
-  bool allows(Token token) const;
-  // Returns the intervention that records, in a trace, that the constraint applies from here on.
-  Intervention takeover() const;
+  // Returns whether `token` must be drawn again, after takeover(). That is so if it was sampled
+  // while the run was undecided and the constraint does not allow it, or if a header is missing.
+  bool rules_out(const Trace& trace, Token token) const;
+  // Returns the intervention that feeds the answer's header if that is missing, and otherwise the
+  // one that records that the constraint applies from here on.
+  Intervention takeover(const Trace& trace) const;
   // Advances past the trace's last token, which must have been sampled while is_due() was true.
   void follow(const Trace& trace);
   bool needs_mask() const { return !mask_; }
@@ -54,6 +55,8 @@ class ConstrainedAnswer {
 
  private:
   static bool is_undecided(const Trace& trace);
+  bool allows(Token token) const;
+  bool needs_header(const Trace& trace) const;
   void follow_undecided(Token token);
   // Returns the constraint to its state before any token.
   void restart();
@@ -61,6 +64,8 @@ class ConstrainedAnswer {
   void queue_tokens(std::span<const Token> tokens);
 
   const Vocabulary* vocabulary_;
+  // This is true if the model writes headers, and the constraint is only for what follows one.
+  bool feeds_header_;
   // This is the constraint in its state before any token.
   std::shared_ptr<const Constraint> initial_;
   // This is the state that copies share. It is never changed, and make_mask() clones it into own_.

@@ -5,11 +5,14 @@
 namespace reasoning_core {
 
 Landing::Landing(const RunRules& rules, const Trace& trace)
-    : closer_(trace.text.markers()->closer) {
-  // If the model reopens its thinking after a landing, it is fed only the closing marker.
-  if (trace.thought.landed) return;
+    : closer_(trace.text.markers()->closer), answer_opener_(trace.text.markers()->answer_opener) {
   const Vocabulary& vocabulary = rules.vocabulary();
   const Thinking& thinking = rules.options().thinking;
+  // A model normally opens its answer by itself, since it may choose to call a tool instead.
+  opens_answer_ =
+      !rules.options().constraint && (trace.thought.landed || !thinking.lead_in.empty());
+  // If the model reopens its thinking after a landing, it gets no second wrap-up or lead-in.
+  if (trace.thought.landed) return;
   lead_in_ = thinking.lead_in;
   if (thinking.budget == 0) return;
   // The default wrap-up and white space are used only with the model's own markers, since nothing
@@ -28,7 +31,9 @@ Landing::Landing(const RunRules& rules, const Trace& trace)
   if (lead_in_.empty() && !rules.options().constraint) after_closer_ = vocabulary.after_closer;
 }
 
-int Landing::bare_length() const { return count_of(closer_) + count_of(lead_in_); }
+int Landing::bare_length() const {
+  return count_of(closer_) + count_of(answer_opener_) + count_of(lead_in_);
+}
 
 int Landing::full_length() const {
   return bare_length() + count_of(wrap_up_) + count_of(before_closer_) + count_of(after_closer_);
@@ -58,6 +63,7 @@ Intervention Landing::intervention(Cause cause, bool in_full) const {
   landing.wrap_up_tokens = count_of(landing.tokens);
   feed(closer_);
   if (in_full) feed(after_closer_);
+  if (opens_answer_) feed(answer_opener_);
   feed(lead_in_);
   return landing;
 }

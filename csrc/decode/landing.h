@@ -26,6 +26,9 @@ struct Room {
 // A full landing is the wrap-up sentence, a line break, the closing marker, and then the lead-in or
 // else the white space that the model's chat template puts there. A bare landing is only the
 // closing marker and the lead-in. The Thinking options define the wrap-up and the lead-in.
+//
+// If the model has an AnswerFrame, the frame's opening counts towards the landing's length, whether
+// it is fed or the model writes it.
 class Landing {
  public:
   Landing(const RunRules& rules, const Trace& trace);
@@ -47,7 +50,8 @@ class Landing {
   int full_length() const;
   bool is_planned_in_full(const Room& room) const;
 
-  std::span<const Token> wrap_up_, before_closer_, closer_, after_closer_, lead_in_;
+  std::span<const Token> wrap_up_, before_closer_, closer_, after_closer_, answer_opener_, lead_in_;
+  bool opens_answer_ = false;
 };
 
 }  // namespace reasoning_core

@@ -123,7 +123,9 @@ std::vector<std::uint32_t> RunRules::allowed_in_answer(const Trace& trace) const
   std::vector<std::uint32_t> mask = may_stop(trace) ? vocabulary_->mask : allowed_early_;
   if (!options_.ignore_eos) {
     for (const Token token : vocabulary_->eos) ban(mask, token);
-    if (trace.thought.turn_opener) ban(mask, *trace.thought.turn_opener);
+    // In a format with headers, the token that begins a turn begins the answer's message too.
+    if (trace.thought.turn_opener && !vocabulary_->markers->frame.headers)
+      ban(mask, *trace.thought.turn_opener);
   }
   if (trace.thought.landings < 2) return mask;
   const std::string_view open = trace.text.markers()->open;

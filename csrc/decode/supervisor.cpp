@@ -226,8 +226,9 @@ Verdict Supervisor::ask(const AnswerProbe& probe, const Trace& trace, const Situ
   const Thought& thought = trace.thought;
   if (!trace.text.thinking() || !may_converge(trace, probe.action)) return {};
   if (thought.agreeing >= probe.agree) return converged(GovernorKind::kAnswerProbe, probe.action);
-  const int length =
-      count_of(trace.text.markers()->closer) + count_of(probe.cue) + probe.max_tokens;
+  const Markers& markers = *trace.text.markers();
+  const int length = count_of(markers.closer) + count_of(markers.answer_opener) +
+                     count_of(probe.cue) + probe.max_tokens;
   // A probe's tokens are charged to the quota, so no probe starts if it could use those reserved
   // for the landing and the answer.
   std::optional<Room> quota = quota_room(now);

@@ -4,10 +4,16 @@
 #include <utility>
 
 namespace reasoning_core {
+namespace {
+
+// A header that grows longer than this has lost its end, and what follows is shown as the answer.
+constexpr std::size_t kMaxHeaderBytes = 256;
+
+}  // namespace
 
 // A child may have found that its parent's last bytes were part of a marker, so the child's labels
 // for those bytes replace the parent's.
-Delta TextDecoder::read_path(std::span<const TextDecoder* const> path) {
+Delta TextDecoder::read_path(std::span<const TextDecoder* const> path, bool keeps_stop) {
   TextDecoder whole;
   std::size_t trimmed = 0;
   for (const TextDecoder* node : path) {
@@ -16,7 +22,7 @@ Delta TextDecoder::read_path(std::span<const TextDecoder* const> path) {
     whole.labels_.resize(whole.labels_.size() - shared);
     const auto labels = std::span(node->labels_).subspan(node->own_begin_ - shared);
     whole.labels_.insert(whole.labels_.end(), labels.begin(), labels.end());
-    trimmed = node->text_.size() - std::min(node->cut_, node->text_.size());
+    if (!keeps_stop) trimmed = node->text_.size() - std::min(node->cut_, node->text_.size());
   }
   Delta text;
   whole.copy(0, whole.text_.size() - std::min(trimmed, whole.text_.size()), text);
@@ -39,6 +45,8 @@ TextDecoder TextDecoder::fork() const {
   child.utf8_ = utf8_;
   child.markers_ = markers_;
   child.thinking_ = thinking_;
+  child.framing_ = framing_;
+  child.header_bytes_ = header_bytes_;
   return child;
 }
 
@@ -67,17 +75,59 @@ TextDecoder::Pushed TextDecoder::push(std::string_view bytes, bool special, Sour
   if (special) utf8_.flush(characters);
   const std::size_t leftover = characters.size();
   utf8_.push(bytes, characters);
+  begin_header(bytes);
   for (std::size_t i = 0; i < characters.size(); ++i) {
     add_byte(characters[i], special && i >= leftover, source);
     match_markers(source, pushed);
   }
+  end_header(bytes);
   pushed.is_thinking =
       (was_thinking && !pushed.changed_phase) ||
       std::ranges::count(std::span(labels_).subspan(last_push_), Label::kReasoning) > 0;
-  for (std::size_t at = last_push_; at < text_.size() && !pushed.is_answer; ++at)
+  const std::size_t before_frame = text_.size() - partial_frame_bytes();
+  for (std::size_t at = last_push_; at < before_frame && !pushed.is_answer; ++at)
     pushed.is_answer =
         labels_[at] == Label::kAnswer && kWhiteSpace.find(text_[at]) == std::string_view::npos;
   return pushed;
+}
+
+void TextDecoder::begin_header(std::string_view token) {
+  const std::optional<Headers>& headers = markers_->frame.headers;
+  if (!headers || thinking_) return;
+  if (token == headers->start || (token == headers->channel && framing_ != Framing::kInHeader)) {
+    framing_ = Framing::kInHeader;
+    header_bytes_ = 0;
+    mark_start();
+  }
+}
+
+void TextDecoder::end_header(std::string_view token) {
+  const std::optional<Headers>& headers = markers_->frame.headers;
+  if (!headers) return;
+  if (thinking_ || token == headers->end) {
+    framing_ = Framing::kOutside;
+  } else if (framing_ == Framing::kInHeader) {
+    header_bytes_ += token.size();
+    if (token == headers->body || header_bytes_ > kMaxHeaderBytes) {
+      framing_ = Framing::kInside;
+      first_word_ = std::min(first_word_, last_push_);
+    } else if (text_.ends_with(headers->start + headers->role)) {
+      // The role is not a word that rules a thought out. A recipient, which would follow it, is.
+      mark_start();
+    }
+  }
+}
+
+// The tag that closes an answer counts only at the end of the turn, since an answer may be XML.
+void TextDecoder::end_sequence() {
+  if (thinking_) return;
+  const auto token = labels_.begin() + static_cast<std::ptrdiff_t>(last_push_);
+  std::replace(token, labels_.end(), Label::kSpecialInAnswer, Label::kEndOfSequence);
+  const std::string& close = markers_->frame.close;
+  const auto before = std::string_view(text_).substr(0, last_push_);
+  if (framing_ == Framing::kInside && before.ends_with(close))
+    std::fill_n(std::make_reverse_iterator(token), close.size(), Label::kMarker);
+  framing_ = Framing::kOutside;
 }
 
 void TextDecoder::add_byte(char byte, bool special, Source source) {
@@ -86,7 +136,9 @@ void TextDecoder::add_byte(char byte, bool special, Source source) {
   if (is_word && source != Source::kFed) first_word_ = std::min(first_word_, text_.size());
   after_closer_ = after_closer_ && !is_word;
   text_ += byte;
-  if (special) {
+  if (framing_ == Framing::kInHeader && !thinking_) {
+    labels_.push_back(Label::kHeader);
+  } else if (special) {
     labels_.push_back(thinking_ ? Label::kSpecialInThought : Label::kSpecialInAnswer);
   } else if (thinking_) {
     labels_.push_back(Label::kReasoning);
@@ -116,6 +168,11 @@ void TextDecoder::match_markers(Source source, Pushed& pushed) {
     if (!std::exchange(thinking_, false)) return;
     pushed.changed_phase = pushed.closed = true;
     pushed.marker_bytes = last_push_ - std::min(last_push_, start);
+    if (!markers.frame.headers) framing_ = Framing::kAwaited;
+  } else if (framing_ == Framing::kAwaited && !thinking_ &&
+             ends_with_marker(markers.frame.open, false, first_word_)) {
+    hide_marker(markers.frame.open);
+    framing_ = Framing::kInside;
   }
 }
 
@@ -157,8 +214,27 @@ std::size_t TextDecoder::partial_closer_bytes() const {
   return partial_bytes(markers_->close, latest_closer_start());
 }
 
+std::size_t TextDecoder::partial_frame_bytes() const {
+  const AnswerFrame& frame = markers_->frame;
+  if (thinking_) return 0;
+  if (framing_ == Framing::kAwaited) return partial_bytes(frame.open, first_word_);
+  if (framing_ != Framing::kInside) return 0;
+  // Even the whole closing tag is held back, until the next token shows whether the turn ends.
+  return text_.ends_with(frame.close) ? frame.close.size() : partial_bytes(frame.close, kNowhere);
+}
+
 std::size_t TextDecoder::partial_marker_bytes() const {
-  return markers_ ? std::max(partial_opener_bytes(), partial_closer_bytes()) : 0;
+  if (!markers_) return 0;
+  return std::max({partial_opener_bytes(), partial_closer_bytes(), partial_frame_bytes()});
+}
+
+std::string_view TextDecoder::missing_header() const {
+  const AnswerFrame& frame = markers_->frame;
+  if (!frame.headers || thinking_ || framing_ == Framing::kInside) return {};
+  const std::string_view header = frame.open;
+  const bool has_begun = framing_ == Framing::kInHeader && header_bytes_ < header.size() &&
+                         text_.ends_with(header.substr(0, header_bytes_));
+  return header.substr(has_begun ? header_bytes_ : 0);
 }
 
 std::size_t TextDecoder::before_partial_marker() const {
@@ -219,7 +295,7 @@ bool TextDecoder::stop_matches(std::string_view stop, std::size_t end) const {
   return scope_ == StopScope::kAll ||
          std::ranges::all_of(std::span(labels_).subspan(start, stop.size()), [](Label label) {
            return label != Label::kReasoning && label != Label::kSpecialInThought &&
-                  label != Label::kMarker && label != Label::kHidden;
+                  label != Label::kMarker && label != Label::kHeader && label != Label::kHidden;
          });
 }
 
@@ -266,10 +342,14 @@ void TextDecoder::hide_partial_marker() {
 
 void TextDecoder::cut() { cut_ = std::min(cut_, text_.size()); }
 
-void TextDecoder::end_turn() { thinking_ = after_closer_ = false; }
+void TextDecoder::end_turn() {
+  thinking_ = after_closer_ = false;
+  if (!markers_->frame.headers) framing_ = Framing::kOutside;
+}
 
 void TextDecoder::start_turn() {
   thinking_ = thinking_ || markers_->open.empty();
+  if (markers_->frame.is_in_every_turn) framing_ = Framing::kAwaited;
   mark_start();
 }
 
@@ -296,11 +376,18 @@ std::size_t TextDecoder::read(std::size_t position, Delta& into) const {
 void TextDecoder::copy(std::size_t from, std::size_t to, Delta& into) const {
   for (std::size_t at = from; at < to; ++at) {
     Label label = labels_[at];
-    if (label == Label::kSpecialInAnswer)
+    const bool is_markup = label == Label::kSpecialInAnswer || label == Label::kHeader;
+    if (label == Label::kEndOfSequence) into.markup.ends_turn = true;
+    if (is_markup || label == Label::kEndOfSequence)
       label = keeps_special_tokens_ ? Label::kAnswer : Label::kHidden;
     if (label == Label::kSpecialInThought)
       label = keeps_special_tokens_ ? Label::kReasoning : Label::kHidden;
-    if (label == Label::kAnswer || label == Label::kSpaceAfterCloser) into.text += text_[at];
+    const bool is_answer = label == Label::kAnswer || label == Label::kSpaceAfterCloser;
+    if (is_answer) into.text += text_[at];
+    if (is_answer || is_markup) {
+      into.markup.text += text_[at];
+      into.markup.shown.push_back(is_answer);
+    }
     if (label == Label::kReasoning) into.reasoning += text_[at];
     if (label != Label::kHidden) into.text_with_reasoning += text_[at];
   }

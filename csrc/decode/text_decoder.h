@@ -15,8 +15,6 @@
 namespace reasoning_core {
 
 constexpr std::size_t kMaxStopBytes = 256;
-constexpr std::size_t kMaxMarkerBytes = 64;
-constexpr std::string_view kWhiteSpace = " \t\r\n";
 
 // A TextDecoder is the incremental detokeniser of one node, and is part of its Trace. It turns the
 // bytes of the node's tokens into valid UTF-8, splits that text into reasoning and answer, and cuts
@@ -32,6 +30,9 @@ constexpr std::string_view kWhiteSpace = " \t\r\n";
 // has come since the turn began or a thought opened or closed. The exception is that a model that
 // has closed its own thought cannot open another. "Given" text, which is a prompt or an append, may
 // also open a thought anywhere.
+//
+// The model's AnswerFrame is left out of the answer too. In a format with headers, each message is
+// a start, so a turn may have several thoughts.
 class TextDecoder {
  public:
   // Pushed describes the effect of the one token that was passed to push().
@@ -57,8 +58,8 @@ class TextDecoder {
   using Stops = std::span<const std::string>;
 
   // Returns the text of consecutive nodes, as if they were one node. Only the last node's stop is
-  // trimmed.
-  static Delta read_path(std::span<const TextDecoder* const> path);
+  // trimmed, and with `keeps_stop` not even that.
+  static Delta read_path(std::span<const TextDecoder* const> path, bool keeps_stop = false);
 
   // Returns the decoder that a child starts with. It has the same state, no text of its own, and no
   // stops. This takes constant time.
@@ -75,6 +76,8 @@ class TextDecoder {
   void keep(bool stop, bool special_tokens);
   // Adds the bytes of one token. `special` says whether it is a special token.
   Pushed push(std::string_view bytes, bool special, Source source);
+  // Records that the token which was just pushed is an end-of-sequence token.
+  void end_sequence();
   // Searches the text that is new since the last call for the `active` stops, and cuts the text at
   // the first match. `active` is a subset of the watched stops. The others are not matched in this
   // text, now or later.
@@ -106,6 +109,9 @@ class TextDecoder {
   std::size_t partial_marker_bytes() const;
   // Returns whether the model is at a start, outside thinking, and can still write the opener.
   bool may_open() const;
+  // Returns what is still to be written of the answer's header. The result is empty if the format
+  // has no headers, or if the text is already within a message.
+  std::string_view missing_header() const;
   // Returns whether pushing these bytes would open a thought, or leave may_open() true.
   bool would_lead_to_thinking(std::string_view bytes) const;
   Closing would_close(std::string_view bytes) const;
@@ -127,6 +133,8 @@ class TextDecoder {
     kReasoning,
     kSpecialInAnswer,
     kSpecialInThought,
+    kHeader,
+    kEndOfSequence,
     // This white space follows a closer. It is shown in the answer, but a stop that lies wholly in
     // it is ignored.
     kSpaceAfterCloser,
@@ -136,10 +144,16 @@ class TextDecoder {
     kMarker,
     kHidden,
   };
+  // A Framing says where the end of the text is in the model's AnswerFrame. kAwaited is only
+  // for a frame of tags, and kInHeader only for one of headers.
+  enum class Framing : std::uint8_t { kOutside, kAwaited, kInHeader, kInside };
   static constexpr std::size_t kNowhere = std::string::npos;
 
   void add_byte(char byte, bool special, Source source);
   void match_markers(Source source, Pushed& pushed);
+  // These two follow the headers. One is called before a token's bytes are added, and one after.
+  void begin_header(std::string_view token);
+  void end_header(std::string_view token);
   // Makes the end of the text a start, at which the model may also open a thought again.
   void mark_start();
   // Returns the highest offset at which a closer may begin and still count.
@@ -149,6 +163,7 @@ class TextDecoder {
   std::size_t partial_bytes(std::string_view marker, std::size_t latest_start) const;
   std::size_t partial_opener_bytes() const;
   std::size_t partial_closer_bytes() const;
+  std::size_t partial_frame_bytes() const;
   std::size_t before_partial_marker() const;
   std::size_t before_partial_stop(std::size_t end) const;
   bool stop_matches(std::string_view stop, std::size_t end) const;
@@ -183,6 +198,9 @@ class TextDecoder {
   std::shared_ptr<const Markers> markers_;
   Stops stops_;
   StopScope scope_ = StopScope::kAll;
+  Framing framing_ = Framing::kOutside;
+  // The current header has this many bytes so far.
+  std::size_t header_bytes_ = 0;
   bool thinking_ = false;
   // This is true while only white space has followed a closer.
   bool after_closer_ = false;

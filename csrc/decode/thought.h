@@ -26,11 +26,12 @@ struct Cause {
 // Node::at() and saved trees work.
 struct Intervention {
   // kLanding         feeds `tokens` to close the thought.
-  // kWait            feeds `tokens` to keep the thought going until its minimum length.
+  // kFeed            feeds `tokens`, to keep a thought going until its minimum length, or as the
+  //                  header of a constrained answer.
   // kProbe           records the result of a probe.
   // kAbandonedProbe  records a probe that was interrupted, whose answer does not count.
   // kConstraint      records that a constraint applies to the answer from here on.
-  enum class Kind : std::uint8_t { kLanding, kWait, kProbe, kAbandonedProbe, kConstraint };
+  enum class Kind : std::uint8_t { kLanding, kFeed, kProbe, kAbandonedProbe, kConstraint };
 
   Kind kind = Kind::kLanding;
   // Only a landing has a cause.

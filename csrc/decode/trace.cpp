@@ -121,7 +121,7 @@ void Trace::intervene(Intervention intervention) {
     thought.constrained = intervention.earlier_tokens;
     if (intervention.earlier_tokens == 0) text.hide_partial_marker();
   }
-  if (intervention.kind == Intervention::Kind::kWait) text.hide_partial_marker();
+  if (intervention.kind == Intervention::Kind::kFeed) text.hide_partial_marker();
   if (intervention.kind == Intervention::Kind::kLanding) {
     thought.landed = intervention.cause;
     ++thought.landings;
@@ -148,6 +148,7 @@ TextDecoder::Pushed Trace::add(Token token, Source source, const Vocabulary& voc
   path_hash = hash_step(path_hash, token);
   ++path_length;
   ends_turn = vocabulary.is_eos(token);
+  if (ends_turn) text.end_sequence();
   return pushed;
 }
 
@@ -205,6 +206,7 @@ Output Trace::output() const {
   output.text = std::move(shown.text);
   output.reasoning = std::move(shown.reasoning);
   output.text_with_reasoning = std::move(shown.text_with_reasoning);
+  output.markup = std::move(shown.markup);
   output.raw_text = text.raw_text();
   output.seed = seed;
   output.finish_reason = finish_reason;

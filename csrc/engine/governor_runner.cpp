@@ -103,7 +103,7 @@ void GovernorRunner::accept(SamplingRun& run, SampleResult& drawn) {
   Trace& trace = *run.trace;
   const bool was_due = run.is_constrained_now();
   if (was_due && !trace.thought.constrained && run.answer->covers(trace, drawn.token))
-    trace.intervene(run.answer->takeover());
+    trace.intervene(run.answer->takeover(trace));
   forest_->accept(run, drawn);
   if (!was_due || run.ended) return;
   run.answer->follow(trace);
@@ -118,18 +118,17 @@ bool GovernorRunner::admits(SamplingRun& run, Token drawn,
   Situation now = situation_of(run);
   now.hidden = hidden;
   const auto [action, cause] = run.supervisor->review(trace, drawn, now);
-  const bool ruled_out =
-      run.answer && run.answer->covers(trace, drawn) && !run.answer->allows(drawn);
+  const bool ruled_out = run.answer && run.answer->rules_out(trace, drawn);
   if (action == Action::kGoOn && !ruled_out) return true;
   --run.next_output;
   if (action == Action::kGoOn) {
-    trace.intervene(run.answer->takeover());
+    trace.intervene(run.answer->takeover(trace));
   } else if (action == Action::kLand) {
     trace.intervene(run.supervisor->landing(trace, cause, now));
   } else if (action == Action::kClose) {
     trace.intervene(run.supervisor->closing(trace, drawn));
   } else if (action == Action::kWait) {
-    trace.intervene({Intervention::Kind::kWait, {}, run.rules->options().thinking.wait});
+    trace.intervene({Intervention::Kind::kFeed, {}, run.rules->options().thinking.wait});
   } else if (action == Action::kProbe) {
     start_probe(run);
   } else {
@@ -158,7 +157,9 @@ Situation GovernorRunner::situation_of(const SamplingRun& run) const {
 }
 
 void GovernorRunner::start_probe(SamplingRun& run) {
-  std::vector<Token> tokens = run.trace->text.markers()->closer;
+  const Markers& markers = *run.trace->text.markers();
+  std::vector<Token> tokens = markers.closer;
+  tokens.insert(tokens.end(), markers.answer_opener.begin(), markers.answer_opener.end());
   const std::vector<Token>& cue = run.rules->find<AnswerProbe>()->cue;
   tokens.insert(tokens.end(), cue.begin(), cue.end());
   forest_->start_probe(run, tokens);

@@ -22,13 +22,13 @@ std::vector<NodeState*> nodes_by_id(TreeState& tree) {
   return nodes;
 }
 
-Delta last_turn(const NodeState& end) {
+Delta last_turn(const NodeState& end, bool keeps_stop = false) {
   std::vector<const TextDecoder*> turn;
   for (const Trace* trace : traces_to(end)) {
     turn.push_back(&trace->text);
     if (trace->starts_turn) turn.clear();
   }
-  return TextDecoder::read_path(turn);
+  return TextDecoder::read_path(turn, keeps_stop);
 }
 
 std::unique_lock<std::mutex> lock_to_use(EngineCore& core, const NodeState& node) {
@@ -100,6 +100,8 @@ std::string Node::path_text() const {
 std::string Node::path_answer() const { return last_turn(*state_).text; }
 
 std::string Node::path_reasoning() const { return last_turn(*state_).reasoning; }
+
+Markup Node::path_markup(bool keeps_stop) const { return last_turn(*state_, keeps_stop).markup; }
 
 bool Node::pruned() const {
   const auto lock = tree_->core().lock();

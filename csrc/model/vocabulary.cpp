@@ -1,7 +1,6 @@
 #include "model/vocabulary.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "base/file.h"
@@ -67,20 +66,18 @@ void add_listed_tokens(const fs::path& folder, const Fields& config, Vocabulary&
   }
 }
 
-// Returns the first known pair of markers that the model has tokens for, or else <think> and
-// </think>.
-Markers find_markers(const Vocabulary& vocabulary) {
-  constexpr std::array<std::pair<const char*, const char*>, 3> kKnown{
-      {{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}, {"<thought>", "</thought>"}}};
-  for (const auto& [open, close] : kKnown) {
-    const auto closer = vocabulary.find(close);
-    if (closer && vocabulary.find(open)) return {open, close, {*closer}, true, true};
-  }
-  Markers usual;
-  usual.closer = vocabulary.spell(usual.close);
-  usual.open_is_token = vocabulary.find(usual.open).has_value();
-  usual.close_is_token = usual.closer.size() == 1;
-  return usual;
+Markers markers_for(const ReplyFormat& format, const Vocabulary& vocabulary) {
+  Markers markers{format.open, format.close, vocabulary.spell(format.close)};
+  markers.open_is_token = vocabulary.find(format.open).has_value();
+  markers.close_is_token = markers.closer.size() == 1;
+  markers.frame = format.frame;
+  markers.answer_opener = vocabulary.spell(format.frame.open);
+  return markers;
+}
+
+void set_kind(Vocabulary& vocabulary, const std::string& text, TokenKind kind) {
+  const std::optional<Token> token = vocabulary.find(text);
+  if (token && !vocabulary.is_eos(*token)) vocabulary.pieces[*token].kind = kind;
 }
 
 std::string template_source(const fs::path& folder, const Fields& config) {
@@ -109,13 +106,17 @@ std::string_view line_breaks_after(const std::string& close, const std::string& 
 
 }  // namespace
 
-void Vocabulary::finish() {
-  markers = std::make_shared<Markers>(find_markers(*this));
-  // A marker is ordinary text where it cannot open or close a thought, such as within an answer. A
-  // special token would be hidden there, so the markers' tokens are made text tokens.
-  for (const std::string& marker : {markers->open, markers->close}) {
-    const std::optional<Token> token = find(marker);
-    if (token && !is_eos(*token)) pieces[*token].kind = TokenKind::kText;
+void Vocabulary::finish(const std::optional<ReplyFormat>& format) {
+  markers = std::make_shared<Markers>(
+      markers_for(format ? *format : known_reply_format(*this, ""), *this));
+  if (const auto& headers = markers->frame.headers) {
+    for (const std::string& text : {headers->start, headers->channel, headers->body, headers->end})
+      set_kind(*this, text, TokenKind::kSpecial);
+  } else {
+    // A marker is ordinary text where it cannot open or close a thought, such as within an answer.
+    // A special token would be hidden there, so the markers' tokens are made text tokens.
+    set_kind(*this, markers->open, TokenKind::kText);
+    set_kind(*this, markers->close, TokenKind::kText);
   }
   wait = spell("Wait");
   wrap_up = spell(kWrapUp);
@@ -166,7 +167,8 @@ Markers Vocabulary::markers_of(std::string open, std::string close,
                                std::vector<Token> closer) const {
   const bool open_is_token = markers->open_is_token && open == markers->open;
   const bool close_is_token = close == markers->close && closer.size() == 1;
-  return {std::move(open), std::move(close), std::move(closer), open_is_token, close_is_token};
+  return {std::move(open), std::move(close), std::move(closer),     open_is_token,
+          close_is_token,  markers->frame,   markers->answer_opener};
 }
 
 std::string_view Vocabulary::bytes(Token token, bool starts_text) const {
@@ -206,9 +208,13 @@ Vocabulary read_vocabulary(const fs::path& folder, int vocab_size) {
   add_named_eos(config.find("eos_token") ? config : Fields(map, map_path.string()), vocabulary);
   add_eos_ids(folder / "generation_config.json", vocabulary);
   add_eos_ids(folder / "config.json", vocabulary);
-  vocabulary.finish();
-  vocabulary.after_closer = vocabulary.spell(
-      line_breaks_after(vocabulary.markers->close, template_source(folder, config)));
+  const std::string source = template_source(folder, config);
+  vocabulary.finish(with_response_template(known_reply_format(vocabulary, source),
+                                           config.object("response_template"), vocabulary));
+  // The closer of a format with headers is followed at once by the next header.
+  if (!vocabulary.markers->frame.headers)
+    vocabulary.after_closer =
+        vocabulary.spell(line_breaks_after(vocabulary.markers->close, source));
   return vocabulary;
 }
 

@@ -9,9 +9,13 @@
 #include <string_view>
 #include <vector>
 
+#include "model/reply_format.h"
 #include "reasoning_core/options.h"
 
 namespace reasoning_core {
+
+constexpr std::size_t kMaxMarkerBytes = 64;
+constexpr std::string_view kWhiteSpace = " \t\r\n";
 
 enum class TokenKind : std::uint8_t {
   // The id has no token. It is a padding row of the model, or a gap in the tokenizer's ids.
@@ -40,6 +44,9 @@ struct Markers {
   // token counts as the marker, and the same text in several tokens is ordinary text.
   bool open_is_token = false;
   bool close_is_token = false;
+  // The frame is always the model's own, and `answer_opener` spells its `open`.
+  AnswerFrame frame{};
+  std::vector<Token> answer_opener{};
 };
 
 // A Vocabulary says what each token id stands for. The core uses it to decode tokens to text, and
@@ -71,8 +78,9 @@ struct Vocabulary {
   // answer.
   std::vector<Token> after_closer;
 
-  // Fills in the derived fields, once `pieces` and `eos` are complete.
-  void finish();
+  // Fills in the derived fields, once `pieces` and `eos` are complete. Without a format, the
+  // markers are the known ones that the vocabulary has tokens for.
+  void finish(const std::optional<ReplyFormat>& format = {});
   bool contains(Token token) const;
   bool is_eos(Token token) const;
   // Returns the highest id whose piece is exactly `bytes`, if there is one.

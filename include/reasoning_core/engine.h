@@ -53,6 +53,9 @@ class RC_PUBLIC Node {
   std::string path_answer() const;
   // Returns the thinking of the path's last turn, joined and trimmed as in path_answer().
   std::string path_reasoning() const;
+  // Returns the Markup of the path's last turn, joined and trimmed as in path_answer(). With
+  // `keeps_stop`, nothing is trimmed, so that the result is what a child's Markup continues.
+  Markup path_markup(bool keeps_stop = false) const;
   bool pruned() const;
   // Returns whether this node is a prompt, or appended text that brings the model to a new turn.
   bool starts_turn() const;

@@ -146,6 +146,10 @@ struct RunOptions {
   // parent began under a constraint, but starts afresh after given tokens. A constraint cannot go
   // with min_tokens, ignore_eos or a lead_in.
   std::shared_ptr<const Constraint> constraint;
+  // Some models, such as gpt-oss, put a header before each part of a reply. The engine then feeds
+  // the answer's header, and the constraint applies to what follows. With this option, the
+  // constraint applies to the headers too, as one for tool calls must.
+  bool constrains_headers = false;
   std::optional<PathStep> step{};
 };
 

@@ -37,6 +37,17 @@ struct Usage {
   int probe_tokens = 0;
 };
 
+// A Markup is an answer as the model wrote it, for reading tool calls from. Beside the answer's
+// text, it has the special tokens and the headers that calls are often made of. It has no thinking
+// and no end-of-sequence token.
+struct Markup {
+  std::string text;
+  // This says, for each byte of `text`, whether the byte is also in the answer's text.
+  std::vector<bool> shown;
+  // This is true if an end-of-sequence token follows the text, which so was not cut off.
+  bool ends_turn = false;
+};
+
 // An Output describes one node's own tokens, without those of its ancestors. All its text is valid
 // UTF-8.
 struct Output {
@@ -65,6 +76,7 @@ struct Output {
   std::string text_with_reasoning;
   // This is the text of all the tokens, including markers, special tokens and stops.
   std::string raw_text;
+  Markup markup;
   // The seed is unset for a prompt or an append.
   std::optional<std::uint64_t> seed;
   // This is set only if a sampling run ended at this node.
@@ -82,6 +94,7 @@ struct Delta {
   std::string text;
   std::string reasoning;
   std::string text_with_reasoning;
+  Markup markup;
   std::vector<Token> tokens;
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> top_logprobs;

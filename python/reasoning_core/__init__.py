@@ -17,7 +17,17 @@ from ._errors import (
 from ._generator import Generator
 from ._governors import AnswerProbe, ConfidenceGovernor, LoadPolicy, LoopGovernor, Thinking
 from ._options import Governor, Options, SamplingNumbers
-from ._results import Completion, Delta, Histogram, Info, Latencies, Stats, Usage
+from ._results import (
+    Completion,
+    Delta,
+    Histogram,
+    Info,
+    Latencies,
+    Stats,
+    ToolCall,
+    ToolCallDelta,
+    Usage,
+)
 from ._run import Run
 from ._tree import Node, Tree
 from ._value_head import ValueHead
@@ -58,6 +68,8 @@ __all__ = [
     "Stats",
     "StorageError",
     "Thinking",
+    "ToolCall",
+    "ToolCallDelta",
     "Tree",
     "Usage",
     "ValueHead",

@@ -1,5 +1,7 @@
 """Renders chat templates in the same way as transformers does."""
 
+import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
@@ -18,15 +20,18 @@ from ._errors import ArgumentError, ModelError
 from ._files import read_text
 from ._quoting import Quoting
 from ._tokenizer import Tokenizer
+from ._tools import toolset
+from ._tools.history import ToolHistory, with_parsed_calls
+from ._tools.layout import REASONING_KEYS, ThinkingMarkers
+from ._turns import EarlierTurn
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # This limits a template's output, since a template may repeat an argument for each message.
 _MOST_CHARACTERS = 2**24
 _LONGEST_TOKEN = 256
 _CONTINUE_HERE = f"{_arranging.MARK}here"
 _ANSWER_ENDS = f"{_arranging.MARK}end"
-_WITHOUT_TOOLS = "this model's chat template would leave the tools out. Describe them in a message."
-_EARLIER_TURN = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER_ENDS}]
+_Write = Callable[[Chat], str]
+_QUESTION = {"role": "user", "content": "?"}
 
 
 class Rendered(NamedTuple):
@@ -59,8 +64,16 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Lets a template use a list as a queue, as Kimi's does to match results with calls."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
 def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
@@ -107,20 +120,21 @@ def _prepare_message(message: object) -> dict[str, Any]:
     if "content" not in prepared and prepared["role"] != "assistant":
         raise ArgumentError(f'a message from the {prepared["role"]} needs a "content"')
     _refuse_media(prepared)
+    prepared = with_parsed_calls(prepared)
     if _is_text_in_parts(prepared.get("content")):
         prepared["content"] = "\n".join(part["text"] for part in prepared["content"])
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if key in prepared:
             return {"thinking": prepared[key], **prepared, "reasoning_content": prepared[key]}
     return prepared
 
 
-def _check_tools_are_in(text: str, tools: Sequence[object]) -> None:
-    """Raises if a tool's name is not in the text. Names that may have been escaped are skipped."""
-    functions = (tool.get("function", tool) for tool in tools if isinstance(tool, dict))
-    names = (str(function.get("name", "")) for function in functions if isinstance(function, dict))
-    if any(name.isascii() and name.isidentifier() and name not in text for name in names):
-        raise ArgumentError(_WITHOUT_TOOLS)
+def _quoted(message: dict[str, Any], quote: Callable[[Any, str], Any]) -> dict[str, Any]:
+    """Quotes a message. A call's arguments may be copied from anywhere, so they keep no tags."""
+    return {
+        quote(key, "user"): quote(value, "user" if key == "tool_calls" else message["role"])
+        for key, value in message.items()
+    }
 
 
 def _find_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
@@ -141,11 +155,28 @@ def _find_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
         ) from None
 
 
+def _after_answer(write: _Write, chat: Chat) -> str:
+    answer = {"role": "assistant", "content": _ANSWER_ENDS}
+    _, found, text = write([_QUESTION, answer, *chat]).partition(_ANSWER_ENDS)
+    if not found:
+        raise ArgumentError("the chat template leaves out earlier answers. Append text instead.")
+    return text
+
+
 class ChatTemplate:
     """A model's chat templates, which are compiled on first use and run in a sandbox."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: dict[str, Any],
+        tokenizer: Tokenizer,
+        markers: tuple[str, str, str],
+    ) -> None:
         self._folder = folder
+        self._tokenizer = tokenizer
+        self._markers = ThinkingMarkers(*markers)
+        self._response_template = config.get("response_template")
         self._sources = _find_templates(folder, config)
         self._compiled: dict[str, jinja2.Template] = {}
         self._special_tokens = {
@@ -155,6 +186,20 @@ class ChatTemplate:
         }
         written = [*self._sources.values(), *self._special_tokens.values()]
         self.quoting = Quoting(tokenizer, "".join(map(str, written)))
+
+    @functools.cached_property
+    def tools(self) -> ToolHistory:
+        """What the template does with tools, which is found out on first use."""
+        source = "".join(map(str, self._sources.values()))
+        added = self._tokenizer.added_tokens()
+        return ToolHistory(self._try, source, added, self._response_template, self._markers)
+
+    def _try(self, chat: Chat, tools: list[Any]) -> str:
+        variables = {"tools": tools, "documents": None, "add_generation_prompt": True}
+        try:
+            return self._run(self._special_tokens | variables, chat)
+        except ArgumentError:
+            return ""
 
     def _template(self, tools: object) -> jinja2.Template:
         name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
@@ -166,8 +211,6 @@ class ChatTemplate:
                 "plain text: with generate(), tree(), a search on tokenize(text), --raw or "
                 "/v1/completions."
             )
-        if tools and name == "default" and "tools" not in str(self._sources[name]):
-            raise ArgumentError(_WITHOUT_TOOLS)
         if name not in self._compiled:
             try:
                 self._compiled[name] = _environment().from_string(self._sources[name])
@@ -178,35 +221,31 @@ class ChatTemplate:
         return self._compiled[name]
 
     def render(
-        self, messages: Sequence[object], tools: object, arguments: object, after_answer: bool
+        self, messages: Sequence[object], options: Mapping[str, Any], earlier: EarlierTurn | None
     ) -> Rendered:
         """Renders the messages, rearranged if the template would otherwise lose any.
 
-        With `after_answer`, the messages continue an earlier answer, and the result has only the
-        text that follows that answer. The answer itself is never tokenised again.
+        With `earlier`, the messages continue that turn, and the result has only the text that
+        follows it. The turn itself is never tokenised again.
         """
         if not messages:
             raise ArgumentError("the list of messages is empty")
         quote = self.quoting.quoter()
-        variables = self._variables(tools, arguments, quote)
-        chat = [quote(one, one["role"]) for one in map(_prepare_message, messages)]
+        variables = self._variables(options, quote)
+        chat = [_quoted(one, quote) for one in map(_prepare_message, messages)]
         continues = variables.pop("continue_final_message", False)
         variables.setdefault("add_generation_prompt", not continues)
-
-        def write(chat: Chat) -> str:
-            return (
-                self._write_after_answer(variables, chat)
-                if after_answer
-                else self._run(variables, chat)
-            )
-
+        write: _Write = functools.partial(self._run, variables)
+        if earlier and earlier.calls:
+            chat, write = self._after_calls(earlier, chat, write)
+        else:
+            chat = self._with_tools(chat, variables, options, is_first=earlier is None)
+            write = functools.partial(_after_answer, write) if earlier else write
         if continues:
             content = _checks.text("the message to continue", chat[-1].get("content"))
             chat[-1]["content"] = content + _CONTINUE_HERE
         chat, marked = _arranging.arrange(chat, write)
         text = write(chat)
-        if not after_answer and "tool_use" not in self._sources:
-            _check_tools_are_in(text, variables["tools"] or ())
         if continues:
             text, found, _ = text.rpartition(_CONTINUE_HERE)
             marked = marked.rpartition(_CONTINUE_HERE)[0]
@@ -216,18 +255,51 @@ class ChatTemplate:
                 )
         return Rendered(text, _arranging.after_messages(marked))
 
+    def _with_tools(
+        self, chat: Chat, variables: dict[str, Any], options: Mapping[str, Any], is_first: bool
+    ) -> Chat:
+        """Fits the chat's calls to the template. The tools may move from `variables` into it."""
+        # A caller who sets tool_choice relies on the calls being read.
+        must_read = "tool_choice" in options
+        if any("tool_calls" in message for message in chat):
+            chat = self.tools.fit(chat, must_read)
+        if is_first and options.get("tools") and variables["tools"]:
+            chat, variables["tools"] = self.tools.offer(chat, variables["tools"], must_read)
+        return chat
+
+    def _after_calls(self, earlier: EarlierTurn, chat: Chat, write: _Write) -> tuple[Chat, _Write]:
+        """Returns the chat after a stand-in for the earlier turn, and a writer that cuts that off.
+
+        Templates write a result only after its call, and some take its name or its id from there.
+        """
+        calls = [dataclasses.replace(call, arguments={}) for call in earlier.calls]
+        first_index = max(0, self.tools.calls_in(earlier.path_text) - len(calls))
+        stand_in = {"role": "assistant", "tool_calls": list(map(dataclasses.asdict, calls))}
+        question = {"role": "user", "content": _ANSWER_ENDS}
+        fitted = self.tools.fit([with_parsed_calls(stand_in), *chat], True, first_index)
+
+        def write_rest(rest: Chat) -> str:
+            turn = write([question, *rest]).partition(_ANSWER_ENDS)[2]
+            if (text := self.tools.after_calls(turn, calls, first_index)) is None:
+                raise ArgumentError("the chat template leaves out calls. Append text instead.")
+            return text
+
+        return fitted, write_rest
+
     def _variables(
-        self, tools: object, arguments: object, quote: Callable[[Any, str], Any]
+        self, options: Mapping[str, Any], quote: Callable[[Any, str], Any]
     ) -> dict[str, Any]:
         """Returns the template's variables.
 
         A template is untrusted code, so it gets plain copies of the values and no object that it
         could call.
         """
+        tools, arguments = options.get("tools"), options.get("chat_template_kwargs", {})
         if not isinstance(arguments, Mapping):
             _checks.wrong_type("chat_template_kwargs", "a dict", arguments)
         if tools is not None:
-            tools = _checks.plain("tools", _checks.items("tools", tools, "a list of JSON schemas"))
+            listed = _checks.plain("tools", _checks.items("tools", tools, "a list of JSON schemas"))
+            tools = list(map(toolset.for_prompt, listed))
         variables = {**self._special_tokens, "tools": quote(tools, "user"), "documents": None}
         for name, value in _checks.plain("chat_template_kwargs", arguments).items():
             is_token = str(name).endswith("_token")
@@ -236,19 +308,11 @@ class ChatTemplate:
             variables[name] = value if is_token else quote(value, "system")
         return variables
 
-    def _write_after_answer(self, variables: dict[str, Any], chat: Chat) -> str:
-        _, found, text = self._run(variables, _EARLIER_TURN + chat).partition(_ANSWER_ENDS)
-        if not found:
-            raise ArgumentError(
-                "the chat template leaves out earlier answers. Append text instead."
-            )
-        return text
-
     def _run(self, variables: dict[str, Any], chat: Chat) -> str:
         template = self._template(variables["tools"])
         try:
             pieces, length = [], 0
-            for piece in template.generate(variables | {"messages": chat}):
+            for piece in template.generate(variables | {"messages": list(chat)}):
                 pieces.append(piece)
                 if (length := length + len(piece)) > _MOST_CHARACTERS:
                     _refuse(f"they come to more than {_MOST_CHARACTERS:,} characters")

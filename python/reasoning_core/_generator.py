@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Never, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Never, Self, Unpack
 
 from . import _checks, _core, _hub, _options, _remote, _waiting
 from ._errors import ArgumentTypeError
@@ -19,6 +19,9 @@ from ._progress import loading_bar
 from ._results import Completion, Histogram, Info, Latencies, Stats, completion_from
 from ._run import Run
 from ._tree import Tree, load_tree, open_tree
+
+if TYPE_CHECKING:
+    from ._tools.calling import Calling
 
 _PRECISIONS = ("auto", "int8", "int4")
 
@@ -132,6 +135,7 @@ class Generator:
         add_special_tokens: bool = True,
         limit: int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: _options.ToolChoice | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Returns the token ids that `generate` would use for this text or list of messages.
@@ -144,7 +148,13 @@ class Generator:
                 long is refused without being tokenised in full.
         """
         model, most = self._model, _checks.optional(_checks.count, "limit", limit)
-        options = _options.given({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
+        options = _options.given(
+            {
+                "tools": tools,
+                "tool_choice": tool_choice,
+                "chat_template_kwargs": chat_template_kwargs,
+            }
+        )
         if _checks.flag("continuation", continuation):
             ids = model.tokenizer.encode_continuation(
                 model.checked_text("a continuation", text, most)
@@ -238,6 +248,7 @@ class Generator:
         cache_salt: str | None = None,
         priority: int = 0,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: _options.ToolChoice | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
         """Computes a prompt's KV into the caches, so that other machines can fetch it.
@@ -245,7 +256,13 @@ class Generator:
         The call waits until `remote_cache` has the prompt's pages or has failed. It returns how
         many of the prompt's tokens the remote store has, which is a whole number of pages.
         """
-        options = _options.given({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
+        options = _options.given(
+            {
+                "tools": tools,
+                "tool_choice": tool_choice,
+                "chat_template_kwargs": chat_template_kwargs,
+            }
+        )
         run = self._model.engine.prefill(
             self._model.prompt_ids(prompt, options),
             _options.namespace(_options.given({"namespace": namespace, "cache_salt": cache_salt})),
@@ -317,18 +334,35 @@ class Generator:
         for key in map(id, prompts):
             runs.append((places[key], first_index + repeats[equal[key]]))
             repeats[equal[key]] += 1
+        converted = _options.for_core(self._model, options, stop_scope="answer")
+        calling = _options.calling(self._model, options)
         handles = self._model.engine.generate(
             [(ids, history_of(ids)) for ids in distinct.values()],
             runs,
-            _options.for_core(self._model, options, stop_scope="answer"),
+            converted,
             _options.namespace(options),
         )
-        so_far = functools.partial(self._completion_so_far, is_lazy)
-        return [Run(handle, so_far, is_lazy) for handle in handles]
+        # The ids of calls follow from all that decides the output, so a seed fixes them too.
+        hashes = [hash(tuple(ids)) if calling else 0 for ids in distinct.values()]
+        keys = [(converted.seed, hashes[place], index) for place, index in runs]
+        return [
+            Run(
+                handle,
+                functools.partial(self._completion_so_far, is_lazy, calling, key),
+                is_lazy,
+                functools.partial(calling.reader, key) if calling else None,
+            )
+            for handle, key in zip(handles, keys, strict=True)
+        ]
 
     # This is a method so that each Run refers to its Generator, which keeps the engine open.
-    def _completion_so_far(self, is_lazy: bool, handle: _core.Run) -> Completion:
-        return completion_from(handle.output(), is_lazy)
+    def _completion_so_far(
+        self, is_lazy: bool, calling: Calling | None, key: object, handle: _core.Run
+    ) -> Completion:
+        output = handle.output()
+        if calling:
+            output["text"], output["tool_calls"] = calling.read(key, output["markup"])
+        return completion_from(output, is_lazy)
 
 
 def _warn(message: str) -> None:

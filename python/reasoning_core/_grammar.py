@@ -1,6 +1,7 @@
 """Turns JSON schemas into grammars, in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from . import _checks
@@ -26,6 +27,13 @@ def json_rule(schema: object, *, lenient: bool = False, name: str = "the schema"
     except ValueError as error:
         raise ArgumentError(f"the schema is not JSON: {error}") from None
     return f"%json {text}"
+
+
+def regex_literal(pattern: str) -> str:
+    """Wraps a regex in slashes, and escapes any character that would end it early."""
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+    inside = re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern)
+    return f"/{inside}/"
 
 
 def from_gbnf(text: str) -> str:

@@ -12,10 +12,14 @@ from typing import TYPE_CHECKING, Any
 from . import _checks, _core, _tokenizer
 from ._errors import ArgumentError, ArgumentTypeError, CapacityError
 from ._files import read_tokenizer_config
+from ._turns import EarlierTurn
 
 if TYPE_CHECKING:
     from ._chat import ChatTemplate
     from ._constraints import Constraints
+    from ._tools.calling import Calling
+    from ._tools.lark import SpecialTokens
+    from ._tools.toolset import Toolset
 
 Tokens = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -75,13 +79,26 @@ class Model:
     def _chat_template(self) -> ChatTemplate:
         from ._chat import ChatTemplate
 
-        return ChatTemplate(self._folder, self._config, self.tokenizer)
+        return ChatTemplate(
+            self._folder, self._config, self.tokenizer, self.engine.thinking_markers()
+        )
 
     @cached_property
     def constraints(self) -> Constraints:
         from ._constraints import Constraints
 
         return Constraints(self.engine)
+
+    @cached_property
+    def _special_tokens(self) -> SpecialTokens:
+        from ._tools.lark import SpecialTokens
+
+        return SpecialTokens(self.engine.special_tokens())
+
+    def calling(self, tools: Toolset, shows_special: bool) -> Calling:
+        from ._tools.calling import Calling
+
+        return Calling(self._chat_template.tools.format, self._special_tokens, tools, shows_special)
 
     def checked_text(self, name: str, value: object, most: int | None) -> str:
         """Refuses a text that is sure to have more than `most` tokens, without tokenising it all.
@@ -138,10 +155,9 @@ class Model:
         messages: Sequence[object],
         options: Mapping[str, Any],
         most: int | None,
-        after_answer: bool = False,
+        earlier: EarlierTurn | None = None,
     ) -> ChatIds:
         template, tokenizer = self._chat_template, self.tokenizer
-        arguments = options.get("chat_template_kwargs", {})
         # Long messages are refused before rendering, since a template copies its text many times.
         # Answers are exempt, because a template may drop their thinking. It drops nothing else.
         for message in messages:
@@ -150,8 +166,8 @@ class Model:
                 content := fields.get("content"), str
             ):
                 self.checked_text("a message", content, most)
-        text, turn = template.render(messages, options.get("tools"), arguments, after_answer)
-        encode = tokenizer.encode_continuation if after_answer else tokenizer.encode_rendered
+        text, turn = template.render(messages, options, earlier)
+        encode = tokenizer.encode_continuation if earlier else tokenizer.encode_rendered
         self.checked_text("the chat", template.quoting.unquote(text), most)
         ids = ChatIds(template.quoting.encode(text, encode))
         ids.history, turn_bytes = len(ids), len(template.quoting.unquote(turn).encode())
@@ -161,10 +177,14 @@ class Model:
         return ids
 
     def next_turn_ids(
-        self, messages: Sequence[object], options: Mapping[str, Any], eos: Sequence[int]
+        self,
+        messages: Sequence[object],
+        options: Mapping[str, Any],
+        eos: Sequence[int],
+        earlier: EarlierTurn,
     ) -> ChatIds:
         """Returns the ids that follow an answer, without any `eos` that the answer ended with."""
-        ids = self.chat_ids(messages, options, self.context_length, after_answer=True)
+        ids = self.chat_ids(messages, options, self.context_length, earlier)
         written = ids.index(eos[0]) + 1 if eos and eos[0] in ids[:2] else 0
         del ids[:written]
         ids.history = max(0, ids.history - written)

@@ -7,15 +7,20 @@ server's sampling fields all follow. The defaults and the ranges are the core's.
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypedDict, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, get_type_hints
 
 from . import _checks, _core, _foreign, _grammar
 from ._errors import ArgumentError, ArgumentTypeError
 from ._governors import AnswerProbe, ConfidenceGovernor, LoopGovernor, Thinking
 from ._model import Model
+from ._tools.toolset import Toolset, checked_choice
 from ._value_head import ValueHead
 
+if TYPE_CHECKING:
+    from ._tools.calling import Calling
+
 Governor = LoopGovernor | ConfidenceGovernor | AnswerProbe | ValueHead
+ToolChoice = Literal["none", "auto", "required"] | Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +73,7 @@ def _index(name: str, value: object) -> int:
 
 
 def _tools(name: str, value: Any) -> Any:
-    return _checks.plain(name, list(value))
+    return _checks.plain(name, _checks.items(name, value, "a list of JSON schemas"))
 
 
 class SamplingNumbers(TypedDict, total=False):
@@ -102,6 +107,8 @@ class RunOptions(SamplingNumbers, total=False):
     governors: Annotated[Sequence[Governor] | None, Rule(_governors)]
     json_schema: Annotated[Mapping[str, Any] | None, Rule(_checks.plain)]
     grammar: Annotated[str | None, Rule(_checks.text)]
+    tool_choice: Annotated[ToolChoice | None, Rule(checked_choice)]
+    parallel_tool_calls: Annotated[bool | None, Rule(_checks.flag)]
 
 
 class Options(RunOptions, total=False):
@@ -161,9 +168,23 @@ def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core
     if thinking := checked(options, "thinking"):
         converted.thinking = thinking._for_core(model)
     converted.governors = [one._for_core(model) for one in checked(options, "governors", ())]
-    if (lark := _lark(options)) is not None:
+    lark, tools = _lark(options), calling(model, options)
+    if tools and (with_calls := tools.grammar(lark)):
+        lark, converted.constrains_headers = with_calls, True
+    if lark is not None:
         converted.constrain(model.constraints.of(lark, namespace(options)))
     return converted
+
+
+def calling(model: Model, options: Mapping[str, Any]) -> "Calling | None":
+    """Returns what enforces and reads the calls, or None if the options allow no call."""
+    tools = Toolset.of(
+        checked(options, "tools", ()),
+        checked(options, "tool_choice", "auto"),
+        checked(options, "parallel_tool_calls", True),
+    )
+    shows_special = checked(options, "keep_special_tokens", False)
+    return model.calling(tools, shows_special) if tools.allowed else None
 
 
 def _lark(options: Mapping[str, Any]) -> str | None:

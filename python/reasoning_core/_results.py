@@ -1,5 +1,6 @@
 """The results and statistics that the engine returns."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, cast, overload
@@ -28,14 +29,44 @@ class Usage:
     """The number of tokens that an AnswerProbe decoded, in addition to the completion."""
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the model made of one of the `tools`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def result(self, content: object) -> dict[str, Any]:
+        """Returns the message that answers this call. Anything but text is written as JSON."""
+        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        return {"role": "tool", "tool_call_id": self.id, "content": text}
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """A piece of a call in a stream. Only a call's first piece has its id and its name.
+
+    The `arguments` of the pieces with one index join to a JSON object. If the model breaks the call
+    off, they lack the closing brace, and the result leaves the call out.
+    """
+
+    index: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
     """The output of one request."""
 
     text: str
-    """The answer, without thinking, special tokens, the stop or anything after the stop."""
+    """The answer, without thinking, tool calls, special tokens, the stop or anything after it."""
     reasoning: str
     """The text between the thinking markers."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """The complete calls of the request's `tools`, in order."""
     text_with_reasoning: str = field(repr=False)
     """The reasoning and the answer in the order that the model wrote them, with the markers."""
     raw_text: str = field(repr=False)
@@ -69,6 +100,21 @@ class Completion:
     """The last governor that landed, stopped or pruned the run."""
     usage: Usage
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """This reply as an assistant's message, to add to the chat for the next request."""
+        calls = [
+            {
+                "id": one.id,
+                "type": "function",
+                "function": {"name": one.name, "arguments": one.arguments},
+            }
+            for one in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": "assistant", "content": self.text, **given}
+
 
 @dataclass(frozen=True, slots=True)
 class Delta:
@@ -81,6 +127,7 @@ class Delta:
     logprobs: list[float] = field(default_factory=list, repr=False, compare=False)
     top_logprobs: list[dict[int, float]] = field(default_factory=list, repr=False, compare=False)
     text_with_reasoning: str = field(default="", repr=False, compare=False)
+    tool_calls: list[ToolCallDelta] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -227,4 +274,5 @@ def ranks_from(ranks: _core.Ranks, is_lazy: bool) -> list[dict[int, float]]:
 def completion_from(output: dict[str, Any], is_lazy: bool) -> Completion:
     for name in ("top_logprobs", "prompt_logprobs"):
         output[name] = ranks_from(output[name], is_lazy)
+    del output["markup"]
     return Completion(**{**output, "usage": Usage(**output["usage"])})

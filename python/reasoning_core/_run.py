@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from . import _core, _waiting
-from ._results import Delta, ranks_from
+from ._results import Delta, ToolCallDelta, ranks_from
+
+if TYPE_CHECKING:
+    from ._tools.reader import CallReader
 
 Result = TypeVar("Result")
 
@@ -21,8 +24,14 @@ class Run(Generic[Result]):
     """
 
     def __init__(
-        self, handle: _core.Run, result_so_far: Callable[[_core.Run], Result], is_lazy: bool
+        self,
+        handle: _core.Run,
+        result_so_far: Callable[[_core.Run], Result],
+        is_lazy: bool,
+        make_reader: Callable[[], CallReader] | None = None,
     ) -> None:
+        self._make_reader = make_reader
+        self._reader: CallReader | None = None
         self._is_lazy = is_lazy
         self._handle = handle
         self._result_so_far = result_so_far
@@ -73,12 +82,24 @@ class Run(Generic[Result]):
         self._handle.cancel()
 
     def _read(self) -> Delta | None:
-        text, reasoning, ids, logprobs, top, both, self._drained = self._handle.read(self._position)
-        if not (both or ids):
+        text, reasoning, ids, logprobs, top, both, markup, self._drained = self._handle.read(
+            self._position
+        )
+        calls: list[ToolCallDelta] = []
+        if self._make_reader:
+            self._reader = self._reader or self._make_reader()
+            text, calls = self._reader.read(markup, is_last=self._drained)
+        if not (both or ids or text or calls):
             return None
         ranks = ranks_from(top, self._is_lazy)
         return Delta(
-            text, reasoning, ids, logprobs=logprobs, top_logprobs=ranks, text_with_reasoning=both
+            text,
+            reasoning,
+            ids,
+            logprobs=logprobs,
+            top_logprobs=ranks,
+            text_with_reasoning=both,
+            tool_calls=calls,
         )
 
     def __iter__(self) -> Self:

@@ -8,15 +8,24 @@ import reprlib
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _checks, _core, _describe, _options, _saved_options, _view, _waiting
 from ._errors import ArgumentError, StorageNotFoundError
 from ._model import Messages, Model, Tokens, history_of
 from ._options import RunOptions
-from ._results import Completion, FinishReason, GovernorName, ThinkingEnd, Usage, completion_from
+from ._results import (
+    Completion,
+    FinishReason,
+    GovernorName,
+    ThinkingEnd,
+    ToolCall,
+    Usage,
+    completion_from,
+)
 from ._run import Run
+from ._turns import EarlierTurn
 
 if TYPE_CHECKING:
     import numpy
@@ -36,6 +45,8 @@ class _TreeContext:
         self.defaults = defaults
         self.is_lazy = _options.is_lazy(defaults)
         _options.check(model, defaults)
+        # Each expansion may have its own tool_choice, so a tree always reads calls.
+        self.calling = _options.calling(model, {**defaults, "tool_choice": "auto"})
         self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -110,9 +121,11 @@ class Node:
 
         Either all the runs start or none does.
         """
-        context = self._context
+        context, make_reader = self._context, None
+        if context.calling:
+            make_reader = partial(context.calling.reader, self._turn_start(), self._markup_so_far())
         return [
-            Run(handle, lambda run: context.node(run.snapshot()), context.is_lazy)
+            Run(handle, lambda run: context.node(run.snapshot()), context.is_lazy, make_reader)
             for handle in context.start([self], n, options)
         ]
 
@@ -120,14 +133,16 @@ class Node:
         """Returns a new child that holds the given text or token ids, such as a tool's output.
 
         The call waits for the child's prefill. A list of messages ends the model's turn, and is
-        rendered with the chat template.
+        rendered with the chat template. That is how the results of `tool_calls` are given.
         """
         context = self._context
         if not isinstance(tokens, str):
             tokens = _checks.items("what is appended", tokens, "text, token ids or messages")
         if tokens and isinstance(tokens[0], Mapping):
             eos = self.token_ids[-1:] if self.finish_reason == "eos" else []
-            ids: list[int] = context.model.next_turn_ids(tokens, context.defaults, eos)
+            calls = self.tool_calls
+            earlier = EarlierTurn(calls, self.path_text if calls else "")
+            ids: list[int] = context.model.next_turn_ids(tokens, context.defaults, eos, earlier)
         else:
             ids = context.model.continuation_ids("what is appended", tokens)
         return context.finish([self._handle.append(ids, history_of(ids))])[0]
@@ -217,7 +232,26 @@ class Node:
         A stop string is trimmed only if it ended this node. Those that ended its ancestors stay in
         the text.
         """
-        return self._handle.path_answer()
+        return self._read_turn()[0] if self._context.calling else self._handle.path_answer()
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The complete calls of the path's last turn, which may have begun in an ancestor."""
+        return self._read_turn()[1] if self._context.calling else []
+
+    def _read_turn(self) -> tuple[str, list[ToolCall]]:
+        assert self._context.calling
+        return self._context.calling.read(self._turn_start(), self._handle.path_markup(False))
+
+    def _turn_start(self) -> int:
+        """Returns the id of the node that began the path's last turn."""
+        handle = self._handle
+        while not handle.starts_turn() and (parent := handle.parent()):
+            handle = parent
+        return handle.id()
+
+    def _markup_so_far(self) -> str:
+        return self._handle.path_markup(True)[0]
 
     @property
     def path_reasoning(self) -> str:
@@ -230,6 +264,9 @@ class Node:
         output = self._handle.output()
         for name, code in _PACKED.items():
             output[name] = array.array(code, output[name])
+        calling, parent = self._context.calling, self.parent
+        if calling and parent and not self._handle.starts_turn():
+            output["text"], _ = calling.read(None, output["markup"], parent._markup_so_far())
         return completion_from(output, is_lazy=True)
 
     @property

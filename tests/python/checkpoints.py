@@ -22,7 +22,7 @@ TEMPLATE = (
 )
 
 
-def write_tokenizer(folder, extra_tokens=()):
+def write_tokenizer(folder, extra_tokens=(), special_tokens=()):
     """One token a byte. It adds a BOS, and so does its template."""
     names = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
@@ -33,6 +33,7 @@ def write_tokenizer(folder, extra_tokens=()):
     )
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens(list(extra_tokens))
+    tokenizer.add_special_tokens(list(special_tokens))
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -4,13 +4,11 @@ import json
 
 import jsonschema
 import pytest
+from chat_formats import written
 from checkpoints import edit_json, save_reciter
-from hypothesis import given
-from hypothesis import strategies as st
 from serving import QUESTION, served
 
 import reasoning_core as rc
-from reasoning_core.server import _bodies, _tools
 
 
 def tool(name, strict=False, **properties):
@@ -99,9 +97,9 @@ def test_a_required_call_is_valid_even_from_a_random_model(folder, template):
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("strict", [False, True])
 def test_two_calls_in_one_turn_go_out_and_come_back(tmp_path, template, strict):
-    dialect = _tools.BARE if template == "bare" else _tools.TAGGED
+    name = "llama" if template == "bare" else "hermes"
     both = [OSLO, ("flip", {"twice": True})]
-    pieces = [dialect.write(*both[0]), dialect.between_calls + dialect.write(*both[1])]
+    pieces = [written(name, both[:1]), written(name, both).removeprefix(written(name, both[:1]))]
     tools = [one | {"function": one["function"] | {"strict": strict}} for one in TOOLS]
     folder = with_template(save_reciter(tmp_path, pieces), template)
     with rc.Generator(folder) as gen, served(gen) as client:
@@ -119,8 +117,8 @@ def test_two_calls_in_one_turn_go_out_and_come_back(tmp_path, template, strict):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_only_allowed_tools_are_called_though_all_are_shown(tmp_path, template):
-    dialect = _tools.BARE if template == "bare" else _tools.TAGGED
-    folder = with_template(save_reciter(tmp_path, [dialect.write(*OSLO)]), template)
+    name = "llama" if template == "bare" else "hermes"
+    folder = with_template(save_reciter(tmp_path, [written(name, [OSLO])]), template)
     with rc.Generator(folder) as gen, served(gen) as client:
 
         def ask(mode, *names):
@@ -145,55 +143,3 @@ def test_an_answer_is_a_call_or_else_has_the_format(folder):
         choices = client.chat(extra=extra, tools=TOOLS, n=32, seed=1, max_tokens=400).choices
     contents = {one.message.content for one in choices if one.finish_reason != "length"}
     assert {"yes", None} <= contents <= {"yes", "No", None}
-
-
-def read(dialect, pieces):
-    reader = _tools.CallReader(dialect, [_bodies.Tool.model_validate(one) for one in TOOLS])
-    content = "".join(map(reader.read, pieces)) + reader.read("", last=True)
-    calls = [call["function"] for call in reader.calls]
-    return content, [(call["name"], json.loads(call["arguments"])) for call in calls]
-
-
-CALL = _tools.TAGGED.write(*OSLO)
-BARE_CALL = _tools.BARE.write(*OSLO)
-TRICKY = ("weather", {"city": '\\"</tool_call>'})
-UNKNOWN = _tools.TAGGED.write("launch", {})
-
-
-@pytest.mark.parametrize(
-    ("dialect", "text", "content", "calls"),
-    [
-        (_tools.TAGGED, f"Let me look.\n{CALL}\n{CALL}\n", "Let me look.", [OSLO, OSLO]),
-        (_tools.TAGGED, _tools.TAGGED.write(*TRICKY), "", [TRICKY]),
-        (_tools.TAGGED, "a < b, <tool and so on ", None, []),
-        (_tools.TAGGED, UNKNOWN, None, []),
-        (_tools.TAGGED, "<tool_call>[1]</tool_call>", None, []),
-        (_tools.TAGGED, CALL[:30], None, []),
-        *[(_tools.TAGGED, CALL[:-cut], "", [OSLO]) for cut in range(1, 14)],
-        (_tools.BARE, _tools.BARE.write(*OSLO), "", [OSLO]),
-        *[(_tools.BARE, gap.join([BARE_CALL] * 2), "", [OSLO] * 2) for gap in ("; ", ";", "\n")],
-        (
-            _tools.BARE,
-            _tools.BARE.write("weather", {"city": "}; {"}) + ";",
-            "",
-            [("weather", {"city": "}; {"})],
-        ),
-        (_tools.BARE, f'{BARE_CALL}; {{"name": "Ann"}}', None, []),
-        (_tools.BARE, f"{BARE_CALL}; and so on", None, []),
-        (_tools.BARE, '{"name": "Ann"}', None, []),
-        (_tools.BARE, "So " + _tools.BARE.write(*OSLO), None, []),
-    ],
-)
-def test_calls_are_read_wherever_the_stream_is_cut(dialect, text, content, calls):
-    expected = (text if content is None else content, calls)
-    assert read(dialect, text) == expected
-    for cut in range(len(text)):
-        assert read(dialect, [text[:cut], text[cut:]]) == expected
-
-
-@given(st.lists(st.sampled_from([CALL, UNKNOWN, "<tool_call>", "</tool_call>", *'a \n"<>\\{'])))
-def test_streaming_reads_any_text_as_a_whole_answer_does(parts):
-    text = "".join(parts)
-    whole = read(_tools.TAGGED, [text])
-    assert read(_tools.TAGGED, parts) == read(_tools.TAGGED, text) == whole
-    assert whole[1] or whole[0] == text

@@ -14,7 +14,7 @@ from reasoning_core import ArgumentError, Generator, Node, Options, StateError, 
 from .. import _checks, _core
 from . import _math_process, _paths
 from ._answers import extract_answer, stated_answer
-from ._grading import Groups
+from ._grading import Groups, answer_of_calls
 from ._result import Ending, Result
 from ._scorers import Scorer
 
@@ -304,13 +304,15 @@ class Search:
 
         The result is None if a governor pruned the path, if it was excluded, or if it is still
         thinking. A path that was cut off has an answer only if it stated one. Its last number does
-        not count.
+        not count. If the path ends in tool calls, they are its answer, as JSON.
         """
         if self._is_excluded(node):
             return None
         if node not in self._answers:
             text = "" if node.finish_reason == "pruned" else node.path_answer
-            if self._extract is extract_answer and self.is_cut(node):
+            if node.finish_reason != "pruned" and (calls := node.tool_calls):
+                self._answers[node] = answer_of_calls(calls)
+            elif self._extract is extract_answer and self.is_cut(node):
                 self._answers[node] = stated_answer(text, is_cut=True)
             else:
                 self._answers[node] = self._extract(text) if text.strip() else None

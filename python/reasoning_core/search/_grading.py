@@ -2,12 +2,14 @@
 
 import functools
 import importlib.metadata
+import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
 
+from .._results import ToolCall
 from . import _math_process
 from ._notation import as_latex, as_text, unit_of
 
@@ -18,11 +20,20 @@ _NUMBER = re.compile(r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)", r
 _WORDS = re.compile(r"[^\W\d_][^\W_]*(?:[ '][^\W\d_]+)*")  # A word may contain digits, as in H2O.
 # This matches times, dates and the like, which math-verify would evaluate as sums or quotients.
 _LITERAL = re.compile(r"\d+(?::\d\d)+(?: [a-z.]+)?|\d+(?:[-/]\d+){2,}|\d+(?:[- ]\d+)+")
+_CALLS = '{"tool_calls": '
 _WITH_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 
 
 def grader_name() -> str:
     return f"rules {_RULES_VERSION}, math-verify {importlib.metadata.version('math-verify')}"
+
+
+def answer_of_calls(calls: Iterable[ToolCall]) -> str:
+    """Returns an answer that equals only that of the same calls with the same arguments."""
+    listed = [
+        {"name": call.name, "arguments": dict(sorted(call.arguments.items()))} for call in calls
+    ]
+    return f"{_CALLS}{json.dumps(listed, ensure_ascii=False)}}}"
 
 
 def same_answer(first: str | None, second: str | None) -> bool:
@@ -34,6 +45,8 @@ def same_answer(first: str | None, second: str | None) -> bool:
         return False
     if first == second:
         return True
+    if first.startswith(_CALLS) or second.startswith(_CALLS):
+        return False
     if max(len(first), len(second)) > _LONGEST_ANSWER:
         return first.split() == second.split()
     one, other = as_text(first), as_text(second)
@@ -83,7 +96,7 @@ class Groups:
 
 def _key(answer: str) -> Hashable:
     """Returns a key that equal answers share, or None for an answer that may equal any other."""
-    if len(answer) > _LONGEST_ANSWER:
+    if len(answer) > _LONGEST_ANSWER or answer.startswith(_CALLS):
         return "".join(answer.split())
     text = as_text(answer)
     if _NUMBER.fullmatch(text):

@@ -26,6 +26,7 @@ class RequestRecord:
 
     id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(12))
     has_own_id: bool = False
+    is_for_anthropic: bool = False
     arrival: float = dataclasses.field(default_factory=time.monotonic)
     namespace: str | None = None
     status: int | None = None
@@ -51,6 +52,7 @@ class RequestRecord:
         """Records an error as the request's outcome, and returns the Refusal to send."""
         refusal = refusal_for(error, self.id)
         self.refusal = Refusal(refusal.status, str(refusal), param=refusal.param, code=refusal.code)
+        self.refusal.is_for_anthropic = self.is_for_anthropic
         # An error and its frames refer to each other, and so would keep the whole request in memory
         # until the next full collection.
         cause: BaseException | None = error
@@ -76,13 +78,15 @@ class AccessLogMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        record = scope[_IN_SCOPE] = RequestRecord()
+        record = scope[_IN_SCOPE] = RequestRecord(is_for_anthropic="/v1/messages" in scope["path"])
         record.offer_id(Headers(scope=scope).get("x-request-id"))
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+                names = [b"x-request-id", *[b"request-id"] * record.is_for_anthropic]
+                ids = [(name, record.id.encode()) for name in names]
+                message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         try:

@@ -16,23 +16,24 @@ import reasoning_core as rc
 from .. import _checks, _specs, _view
 from . import _bodies, _tokenizing
 from ._access_log import AccessLogMiddleware, record_of
+from ._anthropic.routes import add_messages
 from ._completions import CompletionHandler
 from ._encoding import LazyArray
 from ._errors import Refusal
 from ._exchange import Channel, Exchange
 from ._handover import HEARTBEAT_SECONDS, Handover
 from ._limits import Limits
-from ._messages import Template
 from ._monitoring import add_monitoring
 from ._prefilling import prefill
 from ._remote_tree import RemoteTree
 from ._requests import Translator
+from ._responses.routes import add_responses
 from ._service import Caller, Service
 from ._trees import Trees, checked_worker_name
 
 _SET_BY_REQUESTS = {
     *("namespace", "cache_salt", "index", "tools", "grammar", "keep_stop", "keep_special_tokens"),
-    *("prompt_logprobs", "top_logprobs", "lazy_logprobs"),
+    *("prompt_logprobs", "top_logprobs", "lazy_logprobs", "tool_choice", "parallel_tool_calls"),
 }
 _NODE_ACTIONS: dict[str, tuple[type[_bodies.Body], Callable[..., Awaitable[object]]]] = {
     "expand": (_bodies.Expand, RemoteTree.expand),
@@ -82,11 +83,13 @@ def create_app(
     limits = limits or Limits()
     handover = Handover(gen, prefill_workers, prefill_key, limits) if prefill_workers else None
     service = Service(gen, model, api_keys, limits, scorers or {}, defaults, handover)
-    template = Template(gen)
+    translator = Translator(service)
     app = _monitored_app(service, checked_origins(cors_origins))
-    _add_completions(app, service, Translator(service, template))
-    _add_tokenizer(app, service, template)
-    _add_trees(app, service, Trees(service, template, checked_worker_name(worker_name)))
+    _add_completions(app, service, translator)
+    add_responses(app, service, translator)
+    add_messages(app, service, translator)
+    _add_tokenizer(app, service)
+    _add_trees(app, service, Trees(service, checked_worker_name(worker_name)))
     _add_page(app, service)
     return app
 
@@ -189,12 +192,12 @@ def _add_completions(app: FastAPI, service: Service, translator: Translator) -> 
         return answer(caller, await caller.read(_bodies.Text))
 
 
-def _add_tokenizer(app: FastAPI, service: Service, template: Template) -> None:
+def _add_tokenizer(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         caller = service.caller(request)
         body = await caller.read(_bodies.Tokenize)
-        return Exchange(caller, lambda _: _tokenizing.tokenize(caller, body, template))
+        return Exchange(caller, lambda _: _tokenizing.tokenize(caller, body))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:

@@ -15,7 +15,7 @@ from ._errors import invalid
 
 _T = TypeVar("_T")
 _MOST_KEYS = 256
-_MOST_MESSAGES = 2**14
+MOST_MESSAGES = 2**14
 
 # A list's validation stops at its first wrong item. Otherwise a long list of wrong items would
 # produce as many errors, each of them larger than its item.
@@ -24,6 +24,8 @@ Items = Annotated[list[_T], Field(fail_fast=True)]
 # as an object such as {"type": "beam", "width": 2}.
 Spec = str | dict[str, Any]
 Top = Annotated[int, Field(ge=0, le=20)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Salt = Annotated[str, Field(max_length=1024)]
 
 
@@ -97,9 +99,7 @@ class Generating(Sampling):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     logit_bias: dict[str, Any] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None
     answer_tokens: Annotated[int, Field(ge=0)] | None = None
     governors: Annotated[Items[Spec], Field(max_length=16)] | None = None
@@ -184,11 +184,11 @@ class Message(Open):
             _checks.refuse_media("images")
 
 
-Messages = Annotated[Items[Message], Field(min_length=1, max_length=_MOST_MESSAGES)]
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
 
 
 class Function(Open):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -218,6 +218,10 @@ class Templated(Body):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+
+class Extended(Prompting, Templated):
+    """The fields of a chat that the Responses and the Messages API take too, beside their own."""
 
 
 class Chat(Completing, Templated):

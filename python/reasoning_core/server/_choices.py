@@ -1,6 +1,8 @@
 """Formats one sequence as a `choice` of OpenAI's API, either whole or as a stream's chunks."""
 
 import dataclasses
+import json
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import reasoning_core as rc
@@ -8,11 +10,9 @@ import reasoning_core as rc
 from ._encoding import array
 from ._errors import Refusal
 from ._logprobs import Prompt, TokenLogprobs, TokenNames
-from ._tools import CallReader
 
 Json = dict[str, Any]
 Piece = rc.Delta | rc.Completion
-_CHARACTERS_IN_ENTRY = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,24 +68,34 @@ def about_prompt(outputs: OutputOptions, prompt: Prompt) -> Json:
     return fields
 
 
+def _call(call: rc.ToolCall | rc.ToolCallDelta) -> Json:
+    if isinstance(call, rc.ToolCall):
+        place, arguments = {}, json.dumps(call.arguments, ensure_ascii=False)
+    else:
+        place, arguments = {"index": call.index}, call.arguments
+    if call.id is None:
+        return {**place, "function": {"arguments": arguments}}
+    function = {"name": call.name, "arguments": arguments}
+    return {**place, "id": call.id, "type": "function", "function": function}
+
+
 class ChatChoice:
-    def __init__(
-        self, outputs: OutputOptions, shows_reasoning: bool, reader: CallReader | None
-    ) -> None:
+    def __init__(self, outputs: OutputOptions, shows_reasoning: bool, stops: Sequence[str]) -> None:
         self._outputs = outputs
         self._shows_reasoning = shows_reasoning
-        self._reader = reader
-        self._calls_sent = 0
+        self._stops = stops
 
     def entries(self, piece: Piece) -> int:
-        unread = self._reader.unread + len(piece.text) if self._reader else 0
-        return unread // _CHARACTERS_IN_ENTRY
+        return 0
 
     def opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
 
     def piece(self, delta: Piece) -> Json | None:
-        changes = self._answer(delta.text, last=False)
+        changes: Json = {"content": delta.text} if delta.text else {}
+        if delta.tool_calls:
+            calls = enumerate(map(_call, delta.tool_calls))
+            changes["tool_calls"] = [{"index": index} | call for index, call in calls]
         if delta.reasoning and self._shows_reasoning:
             changes |= self._reasoning(delta.reasoning)
         tokens = _token_ids(self._outputs, "token_ids", delta.token_ids)
@@ -94,15 +104,13 @@ class ChatChoice:
         return {"delta": changes, **tokens, "finish_reason": None} if changes or tokens else None
 
     def closing(self, result: rc.Completion) -> Json:
-        return {"delta": self._answer("", last=True), **self._ending(result)}
+        return {"delta": {}, **self._ending(result)}
 
     def whole(self, result: rc.Completion) -> Json:
         outputs = self._outputs
         message: Json = {"role": "assistant", "content": result.text, "refusal": None}
-        if self._reader:
-            content = self._reader.read(result.text, last=True)
-            if self._reader.calls:
-                message |= {"content": content or None, "tool_calls": self._reader.calls}
+        if calls := list(map(_call, result.tool_calls)):
+            message |= {"content": result.text or None, "tool_calls": calls}
         message |= self._reasoning(result.reasoning if self._shows_reasoning else "")
         return {
             "message": message,
@@ -117,20 +125,14 @@ class ChatChoice:
     def _reasoning(text: str) -> Json:
         return dict.fromkeys(("reasoning_content", "reasoning"), text or None)
 
-    def _answer(self, text: str, last: bool) -> Json:
-        if not self._reader:
-            return {"content": text} if text else {}
-        content = self._reader.read(text, last)
-        changes: Json = {"content": content} if content else {}
-        if calls := list(enumerate(self._reader.calls[self._calls_sent :], self._calls_sent)):
-            changes["tool_calls"] = [{"index": index, **call} for index, call in calls]
-            self._calls_sent += len(calls)
-        return changes
-
     def _ending(self, result: rc.Completion) -> Json:
         ending = _ending(result)
-        if self._reader and self._reader.calls and ending["finish_reason"] == "stop":
+        if result.tool_calls and ending["finish_reason"] == "stop":
             ending["finish_reason"] = "tool_calls"
+        if result.finish_reason == "stop" and result.governor is None:
+            # The stop that ended the run is the one that comes last in the text.
+            found = [stop for stop in self._stops if stop in result.raw_text]
+            ending["stop_reason"] = max(found, key=result.raw_text.rfind, default=None)
         return ending
 
 

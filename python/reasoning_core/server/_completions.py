@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import reasoning_core as rc
 
 from ._bodies import Chat, Text
 from ._choices import Choice, Json, Piece, about_prompt
 from ._encoding import ENTRIES_ON_EVENT_LOOP, array
-from ._exchange import Channel, all_or_none
+from ._exchange import all_or_none
 from ._logprobs import Prompt
 from ._options import Plan, plan_of
 from ._requests import Prepared, Translator, check_search, prompts_of
@@ -25,6 +25,14 @@ _T = TypeVar("_T")
 # building the result for this many tokens, or as copying this many bytes of text.
 _TOKENS_IN_ENTRY = 16
 _BYTES_IN_ENTRY = 96
+
+
+class Stream(Protocol):
+    """Where a handler sends its chunks: to the client, or to a translation into another API."""
+
+    async def start_stream(self) -> None: ...
+
+    async def event(self, data: Json) -> None: ...
 
 
 @dataclasses.dataclass
@@ -51,8 +59,19 @@ class CompletionHandler:
         self._turn = asyncio.Lock()
         self._envelope = _envelope(body, caller.service.model, caller.record.id)
         self._in_first_chunk: Json = {}
+        self._entries_in_choice = 0
+        self.prompt_tokens = 0
+        """The length of the prompts. It is known before the stream starts."""
 
-    async def __call__(self, channel: Channel) -> Json:
+    async def __call__(self, channel: Stream) -> Json:
+        answer = await self.run(channel)
+        if self._body.stream and self._body.stream_options.include_usage:
+            await channel.event(self._envelope | {"choices": [], "usage": answer["usage"]})
+        choices = answer["choices"]
+        return answer | {"choices": array(choices, len(choices), self._entries_in_choice)}
+
+    async def run(self, channel: Stream) -> Json:
+        """Sends the choices' chunks if the request is a stream, and returns the whole reply."""
         body, tenant = self._body, self._caller.tenant
         if plan := plan_of(body, self._service):
             check_search(body)
@@ -62,8 +81,6 @@ class CompletionHandler:
         else:
             with tenant.place_in_queue(len(prompts_of(body)) * body.n) as end_one:
                 answer = await self._sample(channel, end_one)
-        if body.stream and body.stream_options.include_usage:
-            await channel.event(self._envelope | {"choices": [], "usage": answer["usage"]})
         return self._envelope | answer | self._in_first_chunk
 
     async def _prepare(self) -> Prepared:
@@ -71,8 +88,8 @@ class CompletionHandler:
         prepared = await caller.prepare(
             lambda: self._translator.prepare(self._body, caller.tenant.namespace)
         )
-        tokens = sum(len(prompt.ids) for prompt in prepared.prompts)
-        caller.lease.take(bytes_of_tokens(tokens, prepared.scored_top))
+        self.prompt_tokens = sum(len(prompt.ids) for prompt in prepared.prompts)
+        caller.lease.take(bytes_of_tokens(self.prompt_tokens, prepared.scored_top))
         self._envelope["seed"] = prepared.options["seed"]
         if prepared.scored_top is None:  # A prompt that is scored has to be computed here.
             await all_or_none(
@@ -80,7 +97,7 @@ class CompletionHandler:
             )
         return prepared
 
-    async def _sample(self, channel: Channel, end_one: Callable[[], None]) -> Json:
+    async def _sample(self, channel: Stream, end_one: Callable[[], None]) -> Json:
         prepared = await self._prepare()
         scoring, sampling = await self._caller.prepare(
             lambda: self._start(prepared), undo=lambda runs: _cancel(*runs[0], *runs[1])
@@ -106,12 +123,8 @@ class CompletionHandler:
             self._service.metrics.count_aborted(len(unfinished))
             _cancel(*scoring, *unfinished)
         usages = [one.usage for one in sequences if one.usage]
-        entries = max(one.reply_bytes for one in sequences) // _BYTES_IN_ENTRY
-        replies = [one.reply for one in sequences]
-        return {
-            "choices": array(replies, len(replies), entries),
-            "usage": self._usage(usages, scored),
-        }
+        self._entries_in_choice = max(one.reply_bytes for one in sequences) // _BYTES_IN_ENTRY
+        return {"choices": [one.reply for one in sequences], "usage": self._usage(usages, scored)}
 
     def _start(
         self, prepared: Prepared
@@ -153,7 +166,7 @@ class CompletionHandler:
         return usages
 
     async def _follow(
-        self, channel: Channel, index: int, sequence: _Sequence, end_one: Callable[[], None]
+        self, channel: Stream, index: int, sequence: _Sequence, end_one: Callable[[], None]
     ) -> None:
         run, choice, metrics = sequence.run, sequence.choice, self._service.metrics
         assert run is not None
@@ -172,7 +185,7 @@ class CompletionHandler:
 
     async def _stream(
         self,
-        channel: Channel,
+        channel: Stream,
         index: int,
         run: rc.Run[rc.Completion],
         choice: Choice,
@@ -191,7 +204,7 @@ class CompletionHandler:
         finally:
             ended.cancel()
 
-    async def _search(self, channel: Channel, plan: Plan) -> Json:
+    async def _search(self, channel: Stream, plan: Plan) -> Json:
         caller = self._caller
         prepared = await self._prepare()
         choice = prepared.choice_for(prepared.prompts[0])
@@ -213,7 +226,7 @@ class CompletionHandler:
         return {"choices": [ended], "usage": self._usage([result.usage], [])}
 
     async def _end(
-        self, channel: Channel, index: int, choice: Choice, result: rc.Completion
+        self, channel: Stream, index: int, choice: Choice, result: rc.Completion
     ) -> Json:
         write = choice.closing if self._body.stream else choice.whole
         ending: Json = await self._write(choice, write, result)
@@ -230,7 +243,7 @@ class CompletionHandler:
         """Does small work on the event loop, since a thread would cost more than the work."""
         return work() if entries <= ENTRIES_ON_EVENT_LOOP else await self._caller.compute(work)
 
-    async def _send(self, channel: Channel, index: int, chunk: Json | None) -> None:
+    async def _send(self, channel: Stream, index: int, chunk: Json | None) -> None:
         if chunk:
             first, self._in_first_chunk = self._in_first_chunk, {}
             await channel.event(self._envelope | {"choices": [{"index": index, **chunk}]} | first)

@@ -1,4 +1,4 @@
-"""Turns errors into responses in OpenAI's format."""
+"""Turns errors into responses in OpenAI's format, or in Anthropic's on its routes."""
 
 import json
 import logging
@@ -11,6 +11,11 @@ from fastapi import Response
 import reasoning_core as rc
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    403: "permission_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -37,8 +42,19 @@ class Refusal(Exception):
         self.status = status
         self.param = param and param[:_LONGEST_MESSAGE]
         self.code = code
+        self.is_for_anthropic = False
 
     def body(self) -> dict[str, Any]:
+        return self._anthropic_body() if self.is_for_anthropic else self._openai_body()
+
+    def _anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        # Anthropic's errors have no code, so its clients look for these words.
+        lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": lead + str(self)}
+        return {"type": "error", "error": error}
+
+    def _openai_body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, usual)
         return {

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from . import _encoding
+from ._errors import Refusal
 from ._service import Caller
 
 _T = TypeVar("_T")
@@ -25,6 +27,18 @@ _JSON_HEADERS = [(b"content-type", b"application/json")]
 
 class _ClientLost(Exception):
     """The client has disconnected, or has stopped reading."""
+
+
+def _framed(data: str, name: str | None) -> str:
+    return f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"
+
+
+def event_text(data: object, name: str | None = None) -> str:
+    return _framed(json.dumps(data), name)
+
+
+def _chat_last_events(refusal: Refusal | None) -> str:
+    return (event_text(refusal.body()) if refusal else "") + _framed("[DONE]", None)
 
 
 class Channel:
@@ -44,10 +58,10 @@ class Channel:
                 self.streaming = True
                 await self._start(200, _STREAM_HEADERS)
 
-    async def event(self, data: object) -> None:
+    async def event(self, data: object, name: str | None = None) -> None:
         text, parts = _encoding.outline(data)
         async with self._writing:
-            async for block, _ in self._blocks(f"data: {text}\n\n", parts):
+            async for block, _ in self._blocks(_framed(text, name), parts):
                 await self._write(block)
 
     async def comment(self) -> None:
@@ -62,11 +76,10 @@ class Channel:
                 await self._start(200, _JSON_HEADERS + length)
             await self._write(block, more=not is_last)
 
-    async def finish(self, error: Response | None) -> None:
-        """Ends a stream, or sends an error in place of a reply."""
+    async def finish(self, error: Response | None, last_events: str = "") -> None:
+        """Ends a stream with its last events, or sends an error in place of a reply."""
         if self.streaming:
-            event = b"" if error is None else b"data: %b\n\n" % bytes(error.body)
-            await self._write(event + b"data: [DONE]\n\n", more=False)
+            await self._write(last_events.encode(), more=False)
         elif error is not None and not self.started:
             await self._start(error.status_code, error.raw_headers)
             await self._write(bytes(error.body), more=False)
@@ -112,7 +125,8 @@ class Exchange(Response):
     """A response that runs `work`, and cancels it if the client is lost.
 
     `work` either returns JSON or, with `streams`, writes events to its channel. A stream starts at
-    the first keep-alive, even if the work has not started it yet.
+    the first keep-alive, even if the work has not started it yet. `last_events` returns the end
+    of a stream, given the error that it failed with, if any.
     """
 
     def __init__(
@@ -122,11 +136,13 @@ class Exchange(Response):
         *,
         streams: bool = False,
         keep_alive_seconds: float | None = None,
+        last_events: Callable[[Refusal | None], str] = _chat_last_events,
     ) -> None:
         super().__init__()
         self._caller = caller
         self._work = work
         self._streams = streams
+        self._last_events = last_events
         self._keep_alive_seconds = keep_alive_seconds or _KEEP_ALIVE_SECONDS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -142,7 +158,9 @@ class Exchange(Response):
             finally:
                 await _cancel([working, watching])
             if not working.cancelled():
-                await channel.finish(working.result())
+                refusal = working.result()
+                error = refusal.response() if refusal else None
+                await channel.finish(error, self._last_events(refusal))
                 return
             self._caller.record.abort = "disconnected"
             if not channel.started:
@@ -150,8 +168,8 @@ class Exchange(Response):
                 # response.
                 await channel.finish(Response(status_code=499))
 
-    async def _answer(self, channel: Channel) -> Response | None:
-        """Runs the work and sends its reply. Returns the error's response if the work fails."""
+    async def _answer(self, channel: Channel) -> Refusal | None:
+        """Runs the work and sends its reply. Returns the error to send if the work fails."""
         try:
             data = await self._work(channel)
             if not self._streams:
@@ -159,7 +177,7 @@ class Exchange(Response):
         except _ClientLost:
             raise
         except Exception as error:
-            return self._caller.record.refuse(error).response()
+            return self._caller.record.refuse(error)
         return None
 
 

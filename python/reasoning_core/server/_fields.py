@@ -67,7 +67,7 @@ class FieldRule:
     """Filters the fields of request bodies. Any thread may call it."""
 
     def __init__(self) -> None:
-        self._ignored: set[str] = set()
+        self._logged: set[tuple[str, str]] = set()
 
     @staticmethod
     def unknown(given: Mapping[str, Any], kind: type[Body]) -> set[str]:
@@ -91,15 +91,16 @@ class FieldRule:
         elif meant := _near_miss(name, own):
             raise _unsupported(name, f"{name} is not supported. Did you mean {meant}?")
         else:
-            self._log_once(name)
+            self._log_once(name, "requests have the unknown field %s, which is ignored")
 
-    def _log_once(self, name: str) -> None:
+    def leave_out_tool(self, kind: str) -> None:
+        self._log_once(kind, "requests have a tool of the type %s, which is left out")
+
+    def _log_once(self, name: str, message: str) -> None:
         shown = name if name.isidentifier() and len(name) <= _LONGEST_NAME else "?"
-        if shown not in self._ignored and len(self._ignored) < _MOST_LOGGED:
-            self._ignored.add(shown)
-            logging.getLogger(__package__).warning(
-                "requests have the unknown field %s, which is ignored", loggable(shown)
-            )
+        if (shown, message) not in self._logged and len(self._logged) < _MOST_LOGGED:
+            self._logged.add((shown, message))
+            logging.getLogger(__package__).warning(message, loggable(shown))
 
 
 def _near_miss(name: str, own: Collection[str]) -> str | None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from .._grammar import from_gbnf, from_schema
+from .._grammar import from_gbnf, from_schema, regex_literal
 from ._bodies import Generating, ResponseFormat, StructuredOutputs
 from ._errors import invalid
 
@@ -60,15 +60,9 @@ def _from_json(schema: str | dict[str, Any]) -> str:
 
 
 def _from_regex(pattern: str) -> str:
-    """Wraps a regex in a Lark literal.
-
-    Characters that would end the literal are escaped, unless they already are.
-    """
     if not pattern:
         raise ValueError("it is empty")
-    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
-    inside = re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern)
-    return f"start: /{inside}/"
+    return f"start: {regex_literal(pattern)}"
 
 
 def _from_choice(choices: list[str]) -> str:

@@ -45,6 +45,12 @@ class Limits:
     """
     tree_seconds: float = 600
     """A tree closes when it has not been used for this long."""
+    responses: int = 1024
+    """The most responses that one namespace has stored. The one that was used least lately goes."""
+    response_bytes: int = 64 * 2**20
+    """The most bytes that one namespace's stored responses and their conversations take."""
+    response_seconds: float = 3600
+    """A stored response is dropped when it has not been used for this long."""
     stall_seconds: float = 30
     """A client is dropped if it reads nothing, or sends nothing of its body, for this long."""
     header_bytes: int = 2**15

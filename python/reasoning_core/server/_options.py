@@ -74,12 +74,11 @@ def cache_options(body: Prompting, namespace: str) -> dict[str, Any]:
     return {"namespace": namespace, "cache_salt": salt}
 
 
-def template_arguments(
-    body: Templated, effort: str | None, defaults: Mapping[str, Any]
-) -> dict[str, Any]:
-    arguments = dict(defaults.get("chat_template_kwargs", {}))
+def template_arguments(body: Templated, effort: str | None, service: Service) -> dict[str, Any]:
+    arguments = dict(service.defaults.get("chat_template_kwargs", {}))
     if effort:
-        arguments["enable_thinking"] = effort != "none"
+        thinks = body.chat_template_kwargs.get("enable_thinking", effort != "none")
+        arguments |= service.efforts.arguments(effort, thinks)
     if body.continue_final_message and body.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true"
         raise invalid("continue_final_message", message)

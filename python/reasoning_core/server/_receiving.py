@@ -82,7 +82,7 @@ def validate(fields: dict[str, Any], kind: type[Kind], rule: FieldRule) -> Kind:
     try:
         return kind.model_validate(rule.own_fields(fields, kind))
     except ValidationError as error:
-        raise _first_fault(error) from None
+        raise first_fault(error) from None
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -124,7 +124,7 @@ def _end_of_string(text: str, end: int) -> int:
     return end + 1
 
 
-def _first_fault(error: ValidationError) -> Refusal:
+def first_fault(error: ValidationError) -> Refusal:
     """Reports the first invalid field.
 
     Among a union's errors, it picks the deepest in the value.

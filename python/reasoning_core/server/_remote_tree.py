@@ -15,7 +15,7 @@ from ._encoding import LazyArray, array
 from ._errors import Refusal, invalid, refusal_for
 from ._exchange import all_or_none
 from ._logprobs import finite
-from ._messages import Template
+from ._messages import plain_messages
 from ._options import Plan, options_of
 from ._searching import MeteredSearch, bytes_of_node
 from ._service import Caller
@@ -63,7 +63,6 @@ class RemoteTree:
         self,
         tree_id: str,
         caller: Caller,
-        template: Template,
         tree: rc.Tree,
         options: dict[str, Any],
         seconds: float,
@@ -73,7 +72,6 @@ class RemoteTree:
         self.tenant = caller.tenant
         self.seconds = seconds
         self._service = caller.service
-        self._template = template
         self._tree = tree
         self._options = options
         self._on_close = on_close
@@ -253,7 +251,7 @@ class RemoteTree:
     async def append(self, caller: Caller, node: rc.Node, body: Append) -> Json:
         given = one_of(body, "text", "token_ids", "messages")
         if body.messages:
-            given = (await caller.prepare(lambda: self._template.prepare(given)))[0]
+            given = await caller.prepare(lambda: plain_messages(given))
             # Messages are tokenised within node.append(), so a large body holds the tenant's turn
             # for large jobs throughout that call.
             async with (

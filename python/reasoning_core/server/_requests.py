@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from . import _tools
 from ._bodies import Chat, Completing, Text
 from ._choices import ChatChoice, Choice, OutputOptions, TextChoice
 from ._errors import invalid
 from ._logprobs import Prompt, TokenNames, Vocabulary
-from ._messages import Template
+from ._messages import plain_messages, tool_options
 from ._options import cache_options, for_later_turns, options_of, template_arguments
 from ._service import Service
+from ._tokenizing import most_tokens
 
 _TEXT_MAX_TOKENS = 16  # This is OpenAI's default for /v1/completions.
 _NOT_WITH_SEARCH = (
@@ -59,9 +59,8 @@ def check_search(body: Chat | Text) -> None:
 class Translator:
     """Prepares completion requests. This work grows with the request, so it runs on threads."""
 
-    def __init__(self, service: Service, template: Template) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._template = template
         self._vocabulary = Vocabulary(service.gen)
 
     def prepare(self, body: Chat | Text, namespace: str) -> Prepared:
@@ -79,32 +78,37 @@ class Translator:
             self._service.gen.generate_many([], **prepared.options)
         return prepared
 
+    def count_tokens(self, chat: Chat) -> int:
+        """Returns the length of the chat's prompt, which may exceed the context."""
+        service = self._service
+        service.check_model(chat.model)
+        arguments = template_arguments(chat, chat.reasoning_effort, service)
+        return len(self._chat_ids(chat, arguments, tool_options(chat), most_tokens(service)))
+
+    def _chat_ids(
+        self, chat: Chat, arguments: dict[str, Any], tools: dict[str, Any], most: int
+    ) -> list[int]:
+        messages, gen = plain_messages(chat.messages), self._service.gen
+        return gen.tokenize(messages, chat_template_kwargs=arguments, limit=most, **tools)
+
     def _chat(self, chat: Chat) -> Prepared:
-        service, template = self._service, self._template
-        arguments = template_arguments(chat, chat.reasoning_effort, service.defaults)
-        options = options_of(chat, service.defaults, arguments)
+        service = self._service
+        arguments = template_arguments(chat, chat.reasoning_effort, service)
+        options, tools = options_of(chat, service.defaults, arguments), tool_options(chat)
         if chat.top_logprobs and not chat.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
-        allowed = _tools.callable_tools(chat)
-        is_shown = chat.tool_choice != "none"
-        messages, tools = template.prepare(chat.messages, chat.tools if is_shown else ())
-        ids = service.gen.tokenize(
-            messages, tools=tools, chat_template_kwargs=arguments, limit=service.context_length
-        )
+        ids = self._chat_ids(chat, arguments, tools, service.context_length)
+        options |= tools | {"parallel_tool_calls": chat.parallel_tool_calls}
         options |= {"stop_scope": "answer", "top_logprobs": chat.top_logprobs}
-        options["chat_template_kwargs"] = None
-        if chat.search is not None:  # A strategy may add turns, which need the template again.
-            options |= {"tools": tools, "chat_template_kwargs": for_later_turns(arguments)}
-        if allowed:
-            options["grammar"] = _tools.grammar(chat, template.dialect, options.get("grammar"))
-        dialect = template.dialect if allowed else None
-        outputs = self._outputs(chat, chat.top_logprobs)
-
-        def choice_for(_prompt: Prompt) -> Choice:
-            reader = _tools.CallReader(dialect, allowed) if dialect else None
-            return ChatChoice(outputs, chat.include_reasoning, reader)
-
-        return Prepared([Prompt(ids)], options, outputs, chat.prompt_logprobs, choice_for)
+        # A strategy may add turns, which need the template again.
+        options["chat_template_kwargs"] = (
+            None if chat.search is None else for_later_turns(arguments)
+        )
+        outputs, stop = self._outputs(chat, chat.top_logprobs), options.get("stop") or []
+        choice = ChatChoice(
+            outputs, chat.include_reasoning, [stop] if isinstance(stop, str) else stop
+        )
+        return Prepared([Prompt(ids)], options, outputs, chat.prompt_logprobs, lambda _: choice)
 
     def _text(self, text: Text) -> Prepared:
         if text.best_of not in (None, text.n):

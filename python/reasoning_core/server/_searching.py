@@ -86,6 +86,7 @@ def completion_of(found: rc.search.Result) -> rc.Completion:
     return rc.Completion(
         text=last.path_answer,
         reasoning=last.path_reasoning,
+        tool_calls=last.tool_calls,
         text_with_reasoning="".join(written),
         raw_text="".join(step.raw_text for step in steps),
         token_ids=[],

@@ -17,6 +17,7 @@ from .. import _checks, _grammar
 from .._specs import SCORERS
 from . import _receiving
 from ._access_log import record_of
+from ._efforts import Efforts
 from ._errors import Refusal
 from ._fields import FieldRule
 from ._handover import Handover, Prompt
@@ -58,13 +59,16 @@ class Service:
         self.limits = limits
         self.context_length = gen.info().context_length
         self.scorers = {**SCORERS, **scorers}
-        self.defaults = {name: value for name, value in defaults.items() if value is not None}
+        self.defaults: dict[str, Any] = {
+            name: value for name, value in defaults.items() if value is not None
+        }
         # The schema is stored as a grammar, so that a request's own grammar replaces it.
         if "json_schema" in self.defaults:
             self.defaults["grammar"] = _grammar.from_schema(self.defaults.pop("json_schema"))
         self.metrics = Metrics(gen, model)
         self.tenants = Tenants(limits)
         self.field_rule = FieldRule()
+        self.efforts = Efforts(gen)
         self.handover = handover
         self._namespaces = None if api_keys is None else self._by_digest(api_keys)
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "reasoning-core-server")
@@ -91,9 +95,10 @@ class Service:
         if self._namespaces is None:
             return Caller(self, request, "")
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        found = self._namespaces.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
-        if found is None:
-            message = "send a valid API key in the header Authorization: Bearer KEY"
+        keys = [key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        known = (self._namespaces.get(_digest(one.strip())) for one in keys)
+        if (found := next((one for one in known if one is not None), None)) is None:
+            message = "send a valid API key in the header Authorization: Bearer KEY, or x-api-key"
             raise Refusal(401, message, code="invalid_api_key")
         return Caller(self, request, found)
 
@@ -161,7 +166,7 @@ class Caller:
             self.record.abort = "disconnected"
             raise Refusal(400, "the body stopped before its end") from None
         await self.tenant.take_turn()
-        self.has_large_body = len(data) > _LARGE_BODY_BYTES
+        self.count_as_body(len(data))
         if len(data) <= _receiving.SMALL_BYTES:
             fields, _ = _receiving.parse(data, limits)
             if not rule.unknown(fields, kind):
@@ -175,6 +180,10 @@ class Caller:
         body, size = await self.prepare(parse)
         self.lease.take(size)
         return body
+
+    def count_as_body(self, size: int) -> None:
+        """Notes the size of what the request brings, in its body or from an earlier request."""
+        self.has_large_body = self.has_large_body or size > _LARGE_BODY_BYTES
 
     async def make_room_to_read(self, size: int) -> None:
         """Reserves memory for reading a tree, and never refuses.

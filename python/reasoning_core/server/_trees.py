@@ -10,7 +10,7 @@ import reasoning_core as rc
 
 from ._bodies import NewTree, one_of
 from ._errors import Refusal, invalid
-from ._messages import Template
+from ._messages import plain_messages
 from ._options import cache_options, for_later_turns, options_of, plan_of, template_arguments
 from ._remote_tree import RemoteTree
 from ._searching import MeteredSearch
@@ -34,9 +34,8 @@ def checked_worker_name(name: str | None) -> str:
 
 
 class Trees:
-    def __init__(self, service: Service, template: Template, worker_name: str) -> None:
+    def __init__(self, service: Service, worker_name: str) -> None:
         self._service = service
-        self._template = template
         self._worker_name = worker_name
         self._open: dict[str, RemoteTree] = {}
         self._opening: Counter[str] = Counter()
@@ -94,9 +93,7 @@ class Trees:
             tree.set_quota(body.quota or service.limits.tree_tokens)
             service.metrics.count_prompt(tree.root.usage)
             tree_id = f"tree-{self._worker_name}-{secrets.token_hex(12)}"
-            remote = RemoteTree(
-                tree_id, caller, self._template, tree, options, seconds, self._forget
-            )
+            remote = RemoteTree(tree_id, caller, tree, options, seconds, self._forget)
             self._open[tree_id] = remote
             if search and plan:
                 remote.start_search(search, plan, place.pop_all())
@@ -109,7 +106,7 @@ class Trees:
     def _prepare(self, caller: Caller, body: NewTree) -> tuple[list[int], dict[str, Any]]:
         gen, defaults = self._service.gen, self._service.defaults
         ids, most = one_of(body, "prompt", "messages"), self._service.context_length
-        arguments = template_arguments(body, body.reasoning_effort, defaults)
+        arguments = template_arguments(body, body.reasoning_effort, self._service)
         options = options_of(body, defaults, arguments)
         options["lazy_logprobs"] = True
         options |= cache_options(body, caller.tenant.namespace) | {"chat_template_kwargs": None}
@@ -118,7 +115,7 @@ class Trees:
         if body.messages and body.add_special_tokens:
             raise invalid("add_special_tokens", "a chat has only its template's special tokens")
         if body.messages:
-            messages = self._template.prepare(body.messages)[0]
+            messages = plain_messages(body.messages)
             ids = gen.tokenize(messages, chat_template_kwargs=arguments, limit=most)
             options["chat_template_kwargs"] = for_later_turns(arguments)
         elif body.chat_template_kwargs or body.continue_final_message:
