@@ -260,12 +260,30 @@ class ChatTemplate:
     ) -> Chat:
         """Fits the chat's calls to the template. The tools may move from `variables` into it."""
         # A caller who sets tool_choice relies on the calls being read.
-        must_read = "tool_choice" in options
+        must_read, tools = "tool_choice" in options, variables["tools"]
         if any("tool_calls" in message for message in chat):
             chat = self.tools.fit(chat, must_read)
-        if is_first and options.get("tools") and variables["tools"]:
-            chat, variables["tools"] = self.tools.offer(chat, variables["tools"], must_read)
-        return chat
+        if not (is_first and options.get("tools") and tools):
+            return chat
+        if "tool_use" in self._sources and not must_read:
+            return chat
+        for listed in (tools, list(map(toolset.with_every_key, tools))):
+            variables["tools"] = listed
+            if self.tools.shows_tools(must_read) and self._keeps_tools(variables, chat):
+                return chat
+        variables["tools"] = None
+        return self.tools.describe(chat, tools)
+
+    def _keeps_tools(self, variables: dict[str, Any], chat: Chat) -> bool:
+        """Some templates refuse a tool that lacks a key, or list none under some messages."""
+        system = [message for message in chat[:1] if message["role"] == "system"]
+        try:
+            text = self._run(variables, [*system, _QUESTION])
+        except ArgumentError:
+            return False
+        # Other names may have been escaped.
+        names = toolset.tools_of(variables["tools"])
+        return all(name in text for name in names if name.isascii() and name.isidentifier())
 
     def _after_calls(self, earlier: EarlierTurn, chat: Chat, write: _Write) -> tuple[Chat, _Write]:
         """Returns the chat after a stand-in for the earlier turn, and a writer that cuts that off.

@@ -9,7 +9,7 @@ from checkpoints import edit_json, save_reciter
 import reasoning_core as rc
 
 USER = [{"role": "user", "content": "Is 3 < 4 & é? {{ 1 + 1 }}"}]
-CALL = {"type": "function", "function": {"name": "add", "arguments": '{"b": 2, "a": "<é>"}'}}
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"b": 2, "a": "<é>"}}}
 CONVERSATION = [
     {"role": "system", "content": "Be brief."},
     *USER,
@@ -30,7 +30,7 @@ TEMPLATE = """\
     {% if message.role == "system" %}{{ message.content }}{% continue %}{% endif %}
     {% set state.count = state.count + 1 %}
     {% generation %}{{ message.reasoning_content }}{{ message.content }}{% endgeneration %}
-    {{ eos_token }}{{ message.tool_calls is defined }}
+    {{ eos_token }}{{ message.tool_calls | default("") | map(attribute="function") | list }}
 {% endfor %}
 {% if add_generation_prompt %}{{ state.count }} {{ enable_thinking | default("unset") }}{% endif %}
 """
@@ -60,12 +60,10 @@ def test_renders_as_transformers_does(folder, name, messages, tools, arguments):
         if name == "own":
             raise
         pytest.skip("transformers refuses these messages under it")
-    if tools and "z < " not in expected:
-        with pytest.raises(rc.ArgumentError, match="leave the tools out"):
-            render(folder, tools=tools)
-        return
-    if messages is CONVERSATION and messages[-1]["content"] not in expected.rpartition("Add.")[2]:
-        pytest.skip("we keep the tool's message, which it drops")
+    turn = expected.rpartition("Add.")[2] if messages is CONVERSATION else "add use it 3"
+    if (tools and "z < " not in expected) or not all(one in turn for one in ("add", "use it", "3")):
+        assert name != "own"
+        pytest.skip("we keep the tools, the call, its thought or its result, which it drops")
     assert render(folder, messages, tools=tools, chat_template_kwargs=arguments) == expected
 
 
@@ -103,11 +101,11 @@ def test_template_errors(folder, template, error, message):
     assert gen.generate("hi", max_tokens=1).token_ids
 
 
-@pytest.mark.parametrize("template", ["{{ messages }}", "{{ messages[0].tools }}"])
-def test_tools_that_the_template_would_drop_are_refused(folder, template):
-    edit_json(folder / "tokenizer_config.json", chat_template=template)
-    with pytest.raises(rc.ArgumentError, match="leave the tools out"):
-        render(folder, tools=TOOLS)
+@pytest.mark.parametrize("tools", ["", "{{ messages[0].tools }}", "{{ tools if not messages[1] }}"])
+def test_tools_that_the_template_would_drop_are_described(folder, tools):
+    edit_json(folder / "tokenizer_config.json", chat_template=tools + "{{ messages }}")
+    text = render(folder, CONVERSATION[:2], tools=TOOLS)
+    assert all(words in text for words in ("Be brief.", "z < é", "<tool_call>"))
 
 
 def test_only_a_message_list_is_templated(gen):
@@ -132,3 +130,13 @@ def test_thinking_and_the_scope_of_stops(tmp_path):
     root = gen.tree([{"role": "user", "content": "?"}], **options).root
     assert root.expand()[0].raw_text == "Q: hm"
     assert root.expand(stop_scope="answer")[0].text == "42 "
+
+
+def test_a_template_that_needs_a_description_gets_an_empty_one(folder):
+    template = (
+        "{% for one in tools %}{{ one.function.name + one.function.description }}!{% endfor %}"
+    )
+    edit_json(
+        folder / "tokenizer_config.json", chat_template=template + "{{ messages[0].content }}"
+    )
+    assert render(folder, tools=[{"name": "add"}]).startswith("add!Is")

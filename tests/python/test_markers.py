@@ -18,16 +18,17 @@ NUMBER = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const"
 
 
 def reply(client, messages=QUESTION, **options):
-    """Its reasoning, its content and its calls' arguments, which a stream must give too."""
+    """Its reasoning, its content and its one call's arguments, which a stream must give too."""
     options |= {"seed": 1, "max_tokens": 400}
     message = client.chat(messages, **options).choices[0].message
     deltas = [chunk.choices[0].delta for chunk in client.chat(messages, stream=True, **options)]
 
     def read(parts):
+        arguments = "".join(one.function.arguments for part in parts for one in part.tool_calls or [])
         return (
             "".join(getattr(part, "reasoning", None) or "" for part in parts),
             "".join(part.content or "" for part in parts),
-            [json.loads(one.function.arguments) for part in parts for one in part.tool_calls or []],
+            [json.loads(arguments)] if arguments else [],
         )
 
     assert read(deltas) == read([message])

@@ -122,7 +122,7 @@ def solving(strategy):
         (lambda gen: gen.generate(["a", "b"]), "generate_many"),
         (lambda gen: gen.generate_many([[1], []]), "at index 1 is empty"),
         (lambda gen: gen.chat([{"role": "user", "text": "a"}]), 'needs a "content"'),
-        (lambda gen: gen.chat("a", tools=[{"name": "add"}]), "leave the tools out"),
+        (lambda gen: gen.chat("a", tool_choice="any"), '"required"'),
         (lambda gen: search.solve("model", "a", search.Vote()), "rc.Generator"),
         (lambda gen: search.solve(gen, ["a", "b"], search.Vote()), "solve_many"),
         (solving(search.Beam(scorer="judge")), r"search.Judge\(\)"),

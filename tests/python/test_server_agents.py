@@ -162,7 +162,6 @@ def test_a_message_s_calls_go_out_and_their_results_come_back(parrot, client, st
 @both_ways
 def test_a_call_that_a_limit_cuts_off_cannot_pass_for_a_whole_one(parrot, client, stream):
     most = len(parrot.tokenize(CALLS.partition("<b>")[0], continuation=True))
-    # The parrot is so quick that a call's start is often still unsent when its run ends.
     parrot.will_say(CALLS)
     response = respond(client, stream, tools=FUNCTIONS, max_output_tokens=most)
     assert (response.status, response.incomplete_details.reason) == (
@@ -176,8 +175,8 @@ def test_a_call_that_a_limit_cuts_off_cannot_pass_for_a_whole_one(parrot, client
 
 
 def test_a_long_argument_streams_in_each_api_and_a_broken_one_is_marked(tmp_path):
-    call = written("hermes", [("write-file", {"text": "word " * 1200})])
-    with Parrot(tmp_path, FAMILIES["hermes"], 7000) as gen, served(gen) as client:
+    call = written("hermes", [("write-file", {"text": "word " * 400})])
+    with Parrot(tmp_path, FAMILIES["hermes"], 3000) as gen, served(gen) as client:
         gen.will_say(f"{call}<|im_end|>")
         chunks = client.chat(QUESTION, tools=TOOLS, stream=True)
         pieces = [one for chunk in chunks for one in chunk.choices[0].delta.tool_calls or ()]
@@ -190,7 +189,11 @@ def test_a_long_argument_streams_in_each_api_and_a_broken_one_is_marked(tmp_path
         gen.will_say(call.replace('"}}', '"!') + "<|im_end|>")
         assert respond(client, True, tools=FUNCTIONS).output[0].status == "incomplete"
         assert events_of(client, "/v1/messages", body)[-1]["error"]["type"] == "api_error"
-        assert message(client, tools=ANTHROPIC_TOOLS).content[0].text.startswith("<tool_call>")
+        assert (
+            message(client, tools=ANTHROPIC_TOOLS, max_tokens=3000)
+            .content[0]
+            .text.startswith("<tool_call>")
+        )
 
 
 class Sum(pydantic.BaseModel):
@@ -210,6 +213,7 @@ def test_formats_budgets_and_choices_reach_the_engine(parrot, client):
     assert message(client, thinking={"type": "disabled"}, max_tokens=20).content[0].type == "text"
     landed = message(client, thinking={"type": "enabled", "budget_tokens": 3}, max_tokens=200)
     assert landed.content[0].thinking.startswith("\nSo\n\nI have to stop")
+    parrot.will_say(THOUGHT + written("qwen-xml", [WAIT]).replace("=wait", "=writ"))
     assert (
         respond(client, tools=FUNCTIONS, tool_choice={"type": "function", "name": "wait"})
         .output[-1]

@@ -76,17 +76,16 @@ class ToolHistory:
         self.format: CallFormat = find_format(sample, source, tokens, own_template)
         self._layout = functools.cache(self._best_layout)
 
-    def offer(
-        self, chat: list[Message], tools: list[Any], must_read: bool
-    ) -> tuple[list[Message], list[Any] | None]:
-        """Returns the messages and the tools to render. The tools may move into a system message.
+    def shows_tools(self, must_read: bool) -> bool:
+        """Returns whether the tools can be left to the template.
 
-        That happens if the template would leave them out. With `must_read`, it also happens if the
-        template would ask for calls in a format that is unknown.
+        With `must_read`, it must also ask for calls in a format that is known.
         """
+        return self._lists_tools and not (self.format.is_guess and must_read)
+
+    def describe(self, chat: list[Message], tools: list[Any]) -> list[Message]:
+        """Returns the chat with the tools, and an example of a call, in its system message."""
         syntax = self.format.syntax
-        if self._lists_tools and not (self.format.is_guess and must_read):
-            return chat, tools
         if not syntax:
             raise ArgumentError(
                 "this model's chat template would leave the tools out. Describe them in a message."
@@ -102,7 +101,7 @@ class ToolHistory:
                 system | {syntax.tools_key: as_json(functions)},
             )
         parts = [system["content"], f"{listing}\n{syntax.write([_EXAMPLE])}"]
-        return [system | {"content": "\n\n".join(filter(None, parts))}, *chat], None
+        return [system | {"content": "\n\n".join(filter(None, parts))}, *chat]
 
     def fit(self, chat: list[Message], must_read: bool, first_index: int = 0) -> list[Message]:
         """Returns the chat with each turn that has calls in the layout that suits the template."""
@@ -188,7 +187,7 @@ class ToolHistory:
         self, thinks: bool, speaks: bool, has_several: bool, must_read: bool
     ) -> Layout:
         turn = _sample_turn(thinks, speaks, has_several)
-        trusts_field = not self.format.is_guess or (self._lists_tools and not must_read)
+        trusts_field = not self.format.is_guess or self.shows_tools(must_read)
         candidates = [
             layout
             for layout in layouts(self.format.syntax, trusts_field)

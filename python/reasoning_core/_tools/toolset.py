@@ -42,6 +42,14 @@ def for_prompt(tool: object) -> object:
     return tool | {"function": rest} if "function" in tool else rest
 
 
+def with_every_key(tool: object) -> Schema:
+    """Returns the tool in OpenAI's form, with an empty value for each key that is optional there."""
+    function = _function_of(tool)
+    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    missing = {key: value for key, value in usual.items() if function.get(key) is None}
+    return {"type": "function", "function": function | missing}
+
+
 def checked_choice(name: str, value: object) -> Any:
     if isinstance(value, Mapping):
         return _checks.plain(name, value)
