@@ -24,7 +24,9 @@ def reply(client, messages=QUESTION, **options):
     deltas = [chunk.choices[0].delta for chunk in client.chat(messages, stream=True, **options)]
 
     def read(parts):
-        arguments = "".join(one.function.arguments for part in parts for one in part.tool_calls or [])
+        arguments = "".join(
+            one.function.arguments for part in parts for one in part.tool_calls or []
+        )
         return (
             "".join(getattr(part, "reasoning", None) or "" for part in parts),
             "".join(part.content or "" for part in parts),

@@ -11,6 +11,8 @@ import typer.main
 import reasoning_core as rc
 from reasoning_core import _cli, server
 from reasoning_core.server import _app, _bodies, _fields
+from reasoning_core.server._anthropic.bodies import MessagesBody
+from reasoning_core.server._responses.bodies import ResponsesBody
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +34,7 @@ def members_of(name, kind):
         rc.Run,
         rc.Completion,
         rc.Delta,
+        rc.ToolCallDelta,
         rc.Usage,
         rc.Stats,
         rc.Info,
@@ -82,6 +85,7 @@ def routes(gen):
     bodies = {f"trees/ID/nodes/N/{name}": body for name, (body, _) in _app._NODE_ACTIONS.items()}
     bodies |= {"chat/completions": _bodies.Chat, "completions": _bodies.Text}
     bodies |= {"trees": _bodies.NewTree, "prefill": _bodies.Prefill}
+    bodies |= {"responses": ResponsesBody, "messages": MessagesBody}
     for path, body in bodies.items():
         yield from (f"POST /v1/{path} {field}".strip() for field in ["", *body.model_fields])
     yield from (f"any body may have {field}" for field in _fields._HARMLESS)

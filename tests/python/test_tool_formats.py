@@ -53,7 +53,10 @@ def test_a_conversation_is_read_back_and_continued_with_nothing_lost(tmp_path, t
     name, family = TEMPLATES[template]
     options = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": True}, "seed": 1}
     with Parrot(tmp_path, family) as gen:
-        assert gen._model._chat_template.tools.format.syntax is formats.known_formats()[name].syntax
+        assert (
+            gen._model._chat_template.tools.format.syntax.call
+            is formats.known_formats()[name].syntax.call
+        )
         said = turn_of(gen, written(name, calls_for(name)))
         reply = gen.will_say(said).chat(QUESTION, **options)
         first = gen.prompts[-1]

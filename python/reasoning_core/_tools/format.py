@@ -67,7 +67,7 @@ def find_format(sample: str, source: str, tokens: Collection[str], own: object) 
     """
     known = _from_sample(sample) or _from_clues(source, tokens)
     if not isinstance(own, dict) or "tool_calls" not in dict(own.get("fields") or {}):
-        return known or dataclasses.replace(known_formats()[_FALLBACK], is_guess=True)
+        return known or _guess()
     try:
         unknown = CallFormat(response_template.compiled(own), None)
     except ValueError as error:
@@ -80,6 +80,15 @@ def find_format(sample: str, source: str, tokens: Collection[str], own: object) 
     return next(
         (one for one in candidates if unknown.end_of_calls(_written(one), [SAMPLE])), unknown
     )
+
+
+def _guess() -> CallFormat:
+    """Returns the format to teach a model that shows none, and so may not know the role "tool"."""
+    usual = known_formats()[_FALLBACK]
+    assert usual.syntax
+    result = "<tool_response>\n$result\n</tool_response>"
+    syntax = dataclasses.replace(usual.syntax, result=result, result_role="user")
+    return dataclasses.replace(usual, syntax=syntax, is_guess=True)
 
 
 def _written(known: CallFormat) -> str:

@@ -10,9 +10,11 @@ from . import schemas
 from .scanner import Delimiter, Parsing, Scanner
 
 Write = Callable[[str], object]
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 _DEEPEST = 48
 _SCALAR = Delimiter(r"[\w.+-]{1,512}")
 _BARE_KEY = Delimiter(r"[^:{}\[\],]{1,256}")
+_STANDARD = regex.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt])++')
 _ESCAPE = Delimiter(
     r"u[dD][89abAB][[:xdigit:]]{2}\\u[dD][c-fC-F][[:xdigit:]]{2}|u[[:xdigit:]]{4}|."
 )
@@ -48,7 +50,7 @@ class Notation(NamedTuple):
 
 
 def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return _ENCODER.encode(value)
 
 
 def escaped(text: str) -> str:
@@ -157,14 +159,27 @@ class ValueReader:
 
     def _rest_of_string(self, quotes: Quotes, take: Write) -> Parsing[None]:
         scanner = self._scanner
-        while found := (
-            yield from scanner.until([quotes.end], lambda a, b: take(scanner.text[a:b]))
-        ):
+        while True:
+            if quotes is DOUBLE_QUOTES:
+                yield from self._standard_characters(take)
+            found = yield from scanner.until([quotes.end], lambda a, b: take(scanner.text[a:b]))
+            if not found:
+                raise Malformed
             if not found[1].lastgroup:
                 return
             if escape := (yield from scanner.match(_ESCAPE)):
                 take(_unescaped(escape[0]))
-        raise Malformed
+
+    def _standard_characters(self, take: Write) -> Parsing[None]:
+        """Passes as much of a string as the json module can decode at once, which is far quicker."""
+        scanner = self._scanner
+        while True:
+            if found := _STANDARD.match(scanner.text, scanner.at):
+                take(json.loads(f'"{found[0]}"'))
+                scanner.at = found.end()
+            if scanner.at < len(scanner.text) or scanner.has_ended:
+                return
+            yield
 
     def _scalar(self) -> Parsing[object]:
         if not (found := (yield from self._scanner.match(_SCALAR))):
