@@ -2,7 +2,7 @@
 
 import sys
 
-TASK = "How many lanterns does the warehouse have?"
+TASK = "How many lanterns does the warehouse have? Look it up, then tell me in one sentence."
 asked = []
 
 

@@ -291,6 +291,8 @@ def templates():
     found = {name: (name, family) for name, family in FAMILIES.items()}
     folder = os.environ.get("REASONING_CORE_TEST_TEMPLATES")
     for path in sorted(Path(folder).glob("*.jinja")) if folder else ():
+        if path.stem not in REAL:
+            continue
         name, eos = REAL[path.stem]
         found[path.stem] = (
             name,

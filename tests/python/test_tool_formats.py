@@ -286,6 +286,16 @@ def test_harmony_answers_after_it_reopens_a_landed_thought(harmony):
     assert FINAL.format("c") in reply.raw_text
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_granite_s_other_tag_starts_an_enforced_call_too(tmp_path, choice):
+    said = written("granite-3", [WAIT]).replace("<|tool_call|>", "<tool_call>") + "</s>"
+    with Parrot(tmp_path, FAMILIES["granite-3"], 1024) as gen:
+        reply = gen.will_say(said).chat(
+            QUESTION, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False
+        )
+    assert (reply.raw_text, calls_of(reply)) == (said, [WAIT])
+
+
 def test_a_special_token_that_is_spelt_out_opens_no_call(tmp_path):
     text = written("mistral", [WAIT])
     with Parrot(tmp_path, FAMILIES["mistral"], 1024) as gen:

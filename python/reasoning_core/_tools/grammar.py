@@ -40,7 +40,10 @@ class _CallGrammar:
         lead = f"({self._fixed(syntax.lead)})?" if syntax.lead else ""
         after_trigger = self._after_trigger()
         space = "" if syntax.answer else SPACE
-        calls = f"{space} {lead} {self._fixed(self._trigger)} {after_trigger}"
+        triggers = [self._trigger, *syntax.other_triggers]
+        calls = (
+            f"{space} {lead} {rules.rule(' | '.join(map(self._fixed, triggers)))} {after_trigger}"
+        )
         if self._tools.is_required:
             return rules.source(calls)
         answer = f"{lead} {self._fixed(syntax.answer)}" if syntax.answer else ""
@@ -49,8 +52,8 @@ class _CallGrammar:
             return rules.source(f"{calls} | {answer} {other}")
         text = " & ".join([ANY_TEXT, *map(without, syntax.other_openers)])
         if self._trigger:
-            before = rules.through(self._trigger, text)
-            return rules.source(f"{rules.terminal(text)} | {before} {after_trigger}")
+            before = " | ".join(rules.through(trigger, text) for trigger in triggers)
+            return rules.source(f"{rules.terminal(text)} | ({before}) {after_trigger}")
         # Without a trigger or a header, a call is an answer that starts with a brace.
         return rules.source(f"{calls} | {answer or SPACE} {ANY_TEXT if answer else _NO_BRACE}")
 

@@ -34,8 +34,10 @@ class Syntax:
     """Text that the model may write before its calls, or may leave out."""
     answer: str = ""
     """The header of an answer, in a format where a call is a message of its own."""
+    other_triggers: Sequence[str] = ()
+    """Tags that the model may write in place of the first tag of its calls."""
     other_openers: Sequence[str] = ()
-    """Further texts that the response_template takes for the start of a call."""
+    """Further texts that are read as the start of a call, and so are ruled out of free text."""
     parameter: str | None = None
     """The form of one argument, with $key and $value. Without it, $arguments is a JSON object."""
     between_parameters: str = ""
