@@ -1,4 +1,4 @@
-"""Tool calls: the server's throughput beside the library's, and the time to read a long argument."""
+"""Tool calls: the server's throughput beside the library's, and the time to read an argument."""
 
 import argparse
 import asyncio
@@ -83,8 +83,9 @@ def throughput(gen: rc.Generator, port: int, route: str, is_required: bool, seed
         if seed != seeds[0]:  # The first round warms both up.
             ratios.append(seconds["library"] / seconds["server"])
             speeds.append(tokens["server"] / seconds["server"])
+    kind = "an enforced call" if is_required else "free text"
     print(
-        f"{route}, {'an enforced call' if is_required else 'free text'}: {median(speeds):.0f} tokens "
+        f"{route}, {kind}: {median(speeds):.0f} tokens "
         f"a second, {median(ratios):.2f} of the library's ({min(ratios):.2f} to {max(ratios):.2f})",
         flush=True,
     )

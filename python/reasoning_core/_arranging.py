@@ -29,14 +29,18 @@ class _Trial(NamedTuple):
 def arrange(chat: Chat, write: Callable[[Chat], str]) -> tuple[Chat, str]:
     """Returns the first arrangement of the chat that loses no message, and its text with marks.
 
-    It tries the chat as given, then with one merged system message, and then with the lost messages
-    turned into the user's. If all three lose a message, it returns the chat as given.
+    It tries the chat as given, then with one merged system message, then with turns that alternate,
+    and then with the lost messages turned into the user's. If all of these lose a message, it
+    returns the chat as given.
     """
     as_given = _try(chat, write)
     if as_given.is_whole:
         return chat, as_given.text
     merged = _with_one_system_message(chat)
     trial = _try(merged, write)
+    if not trial.text:
+        merged = _alternating(merged)
+        trial = _try(merged, write)
     if not trial.is_whole:
         merged = _as_user_messages(merged, trial.lost)
         trial = _try(merged, write)
@@ -82,6 +86,19 @@ def _with_one_system_message(chat: Chat) -> Chat:
     text = "\n\n".join(chat[place]["content"] for place in places)
     rest = [message for place, message in enumerate(chat) if place not in places]
     return [{"role": "system", "content": text}, *rest]
+
+
+def _alternating(chat: Chat) -> Chat:
+    """Joins a user's text to a user's or a tool's message before it, as Mistral needs."""
+    arranged: Chat = []
+    for message in chat:
+        last = arranged[-1] if arranged else {}
+        may_join = last.get("role") in ("user", "tool") and isinstance(last["content"], str)
+        if may_join and _is_user_text(message):
+            arranged[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+        else:
+            arranged.append(message)
+    return arranged
 
 
 def _as_user_messages(chat: Chat, places: Collection[int]) -> Chat:

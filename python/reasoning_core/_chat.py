@@ -267,7 +267,10 @@ class ChatTemplate:
             return chat
         if "tool_use" in self._sources and not must_read:
             return chat
-        for listed in (tools, list(map(toolset.with_every_key, tools))):
+        flat = (
+            list(map(toolset.without_references, tools)) if self.tools.drops_references else tools
+        )
+        for listed in (flat, list(map(toolset.with_every_key, flat))):
             variables["tools"] = listed
             if self.tools.shows_tools(must_read) and self._keeps_tools(variables, chat):
                 return chat

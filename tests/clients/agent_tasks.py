@@ -6,10 +6,10 @@ TASK = "How many lanterns does the warehouse have? Look it up, then tell me in o
 asked = []
 
 
-def count_in_stock(item: str) -> int:
+def count_in_stock(item: str) -> str:
     """How many of an item the warehouse has."""
     asked.append(item)
-    return 731
+    return f"The warehouse has 731 of {item!r} in stock."
 
 
 if sys.argv[1] == "agents-sdk":

@@ -50,7 +50,7 @@ def cases():
 
 
 def script_of(gen, case):
-    """The cases spell a marker out where it is text. As a token, it would be hidden or end the run."""
+    """The cases spell a marker out where it is text. Its token could end the thought or the run."""
     encode = functools.partial(gen.tokenize, continuation=True)
     if "marker-in-" not in case.id or "llamacpp" in case.id:
         return encode(case.raw_output)

@@ -121,3 +121,27 @@ def test_no_appended_message_is_lost(folder, name):
     more = [{"role": role, "content": json.dumps(role)} for role in ("tool", "system", "user")]
     text = rc.Generator(folder).tree(user("a")).root.append(more).raw_text
     assert all(message["content"] in text for message in more)
+
+
+def test_turns_are_joined_for_a_template_that_wants_them_to_alternate(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{{ raise_exception('alternate') if messages | selectattr('role', '==', 'user') | list "
+        "| length > 1 }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    )
+    roles = ["system", "user", "user", "tool", "user"]
+    with rc.Generator(folder) as gen:
+        ids = gen.tokenize([{"role": role, "content": str(at)} for at, role in enumerate(roles)])
+        assert gen.detokenize(ids) == "[system]0[user]1\n\n2[tool]3\n\n4"
+
+
+def test_references_are_written_out_for_a_template_that_would_drop_them(folder):
+    listing = "{% for t in tools %}{{ t.function.name }}"
+    listing += "{{ t.function.parameters.properties }}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(listing + "{{ messages[0].content }}")
+    place = {"properties": {"city": {"enum": ["Oslo"]}, "near": {"$ref": "#/$defs/place"}}}
+    optional = {"anyOf": [{"$ref": "#/$defs/place"}, {"type": "null"}]}
+    parameters = {"properties": {"to": {"items": optional}}, "$defs": {"place": place}}
+    tools = [{"type": "function", "function": {"name": "go", "parameters": parameters}}]
+    with rc.Generator(folder) as gen:
+        text = gen.detokenize(gen.tokenize(user("a"), tools=tools))
+    assert all(words in text for words in ("Oslo", "'nullable': True"))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from checkpoints import MIXTURE, reference_logprobs
 from test_real_model import OPTIONS, bits
+from test_reasoning_model import STOCK
 
 import reasoning_core as rc
 from reasoning_core import search
@@ -64,3 +65,13 @@ def test_a_search_finds_the_answer():
     with rc.Generator(MIXTURE, weights="int8") as gen:
         result = search.solve(gen, question, search.Vote(n=8), max_tokens=200, seed=1)
     assert result.answer == "12"
+
+
+def test_it_calls_a_tool_twice_in_granite_s_format_and_reads_the_results():
+    messages = [{"role": "user", "content": "How many lanterns and ropes does the warehouse have?"}]
+    with rc.Generator(MIXTURE, weights="int8") as gen:
+        options = {"tools": [STOCK], "temperature": 0, "max_tokens": 200}
+        reply = gen.chat(messages, **options)
+        assert [call.arguments["item"][:4] for call in reply.tool_calls] == ["lant", "rope"]
+        results = [call.result(731 + at) for at, call in enumerate(reply.tool_calls)]
+        assert "731" in gen.chat([*messages, reply.message, *results], **options).text

@@ -248,7 +248,12 @@ def test_a_search_ends_in_calls(parrot, client, stream):
 
 
 def test_codex_s_tools_are_flattened_or_left_out_and_logged_once(parrot, client, caplog):
-    group = {"type": "namespace", "name": "clock", "description": "", "tools": FUNCTIONS[1:]}
+    group = {
+        "type": "namespace",
+        "name": "clock",
+        "description": "About time.",
+        "tools": FUNCTIONS[1:],
+    }
     body = {"input": "a", "tools": [group, {"type": "web_search"}], "store": False}
     body |= {
         "client_metadata": {"a": "b"},
@@ -261,8 +266,11 @@ def test_codex_s_tools_are_flattened_or_left_out_and_logged_once(parrot, client,
     assert (call["namespace"], call["name"]) == ("clock", "wait")
     assert "web_search" not in parrot.prompts[-1]
     assert caplog.messages == ["requests have a tool of the type web_search, which is left out"]
-    client.ok("POST", "/v1/responses", body | {"input": [*QUESTION, call]})
-    assert "<function=clock.wait>" in parrot.prompts[-1]
+    patch = {"type": "custom_tool_call", "call_id": "c", "name": "patch", "input": "+ a line"}
+    items = [*QUESTION, {"type": "web_search_call"}, call, patch]
+    client.ok("POST", "/v1/responses", body | {"input": items})
+    for words in ("<function=clock.wait>", "+ a line", "About time."):
+        assert words in parrot.prompts[-1]
 
 
 def test_stored_responses_belong_to_their_tenant_and_have_limits(gen):
@@ -376,7 +384,8 @@ def test_an_error_within_a_stream_is_an_event_of_its_api(gen):
 
 def test_an_effort_reaches_the_template_in_a_word_that_it_takes(folder):
     (folder / "chat_template.jinja").write_text(
-        "{{ raise_exception('?') if reasoning_effort == 'high' }}{{ reasoning_effort }} {{ thinking }}"
+        "{{ raise_exception('?') if reasoning_effort == 'high' }}"
+        "{{ reasoning_effort }} {{ thinking }}"
     )
     with rc.Generator(folder) as gen, served(gen) as client:
         for effort, text in {

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from pathlib import Path
 
 import jsonschema
@@ -39,6 +38,11 @@ def calls_for(name):
     return [WRITE] if name == "harmony" else [WRITE, WAIT]
 
 
+def shared_length(one, other):
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
 def turn_of(gen, body):
     """The text of a turn that thinks first, given what the template has written of it."""
     gen.tokenize(QUESTION, chat_template_kwargs={"enable_thinking": True})
@@ -71,7 +75,7 @@ def test_a_conversation_is_read_back_and_continued_with_nothing_lost(tmp_path, t
         places = [second.index(result["content"]) for result in results]
         assert places == sorted(places)
         reader = rc._options.calling(gen._model, options)
-        turn = second[len(os.path.commonprefix([first, second])) : places[0]]
+        turn = second[shared_length(first, second) : places[0]]
         assert "So I call." in turn or "deepseek-ai" in template
         start = turn.index('{"name"') if name == "llama" else 0
         _, read = reader.read(0, (turn[start:], bytes(len(turn) - start), True))
@@ -80,7 +84,7 @@ def test_a_conversation_is_read_back_and_continued_with_nothing_lost(tmp_path, t
         # The engine reuses all that the two prompts share. If the template can write the turn as
         # the model did, that is all of it.
         wrote, asked = (gen.tokenize(text, continuation=True) for text in (first + said, second))
-        shared = len(os.path.commonprefix([wrote, asked]))
+        shared = shared_length(wrote, asked)
         unshared = again.usage.prompt_tokens - again.usage.cached_tokens
         assert unshared <= len(asked) - shared + 1
         print(template, repr(gen.detokenize(wrote[shared:])[:60]))
@@ -261,6 +265,20 @@ def test_harmony_s_thoughts_are_thinking_wherever_they_come(harmony):
     said = THOUGHT.format("a") + preamble + THOUGHT.format("b") + FINAL.format(" Done.<|return|>")
     reply = harmony.will_say(said).chat(QUESTION, stop=["assistant", "final"])
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("ab", "One moment. Done.", "eos")
+
+
+def test_harmony_may_say_something_before_an_enforced_call(harmony):
+    preamble = "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant"
+    harmony.will_say(THOUGHT.format("a") + preamble + written("harmony", [WAIT]) + "<|call|>")
+    reply = harmony.chat(QUESTION, tools=TOOLS, parallel_tool_calls=False)
+    assert (reply.text, calls_of(reply)) == ("One moment.", [WAIT])
+
+
+def test_a_call_of_an_unlisted_tool_is_content_with_its_name(harmony):
+    said = written("harmony", [("typo", {})])
+    assert harmony.will_say(f"{said}<|call|>").chat(QUESTION, tools=TOOLS).text == said
+    with pytest.raises(rc.ArgumentError, match="cannot call a tool named 'a b'"):
+        harmony.chat(QUESTION, tools=[tool("a b")])
 
 
 def test_harmony_s_call_on_the_analysis_channel_is_no_thought(harmony):

@@ -4,6 +4,7 @@ llguidance enforces schemas only on JSON. So the arguments' list, and strings wi
 spelt out here, and every part that is plain JSON is still left to llguidance.
 """
 
+import itertools
 import json
 import re
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from .._errors import ArgumentError
 from .._grammar import json_rule, regex_literal
 from . import schemas
-from .lark import ANY_TEXT, NOTHING, Rules, quoted, without
+from .lark import ANY_TEXT, NOTHING, Rules, quoted
 from .schemas import Schema, as_list, as_schema
-from .syntax import Syntax, filled
+from .syntax import Syntax
 from .toolset import Tool
 
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
@@ -34,7 +35,13 @@ _NOT_ENFORCED = {
     *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "uniqueItems"),
 }
 _SCALARS = ("integer", "number", "boolean", "null")
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_-]{0,63}/"
+# A key that the schema does not list may have any character that would not end it.
+_ANY_KEY = {
+    "raw": r'/[^<>"\s]([^<>"\n]{0,126}[^<>"\s])?/',
+    "delimited": r"""/[^:{}\[\],<"\s]([^:{}\[\],<"]{0,126}[^:{}\[\],<"\s])?/""",
+    "json": "/[A-Za-z_][A-Za-z0-9_]{0,127}/",
+}
+_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _ANY_VALUE: Schema = {}
 
 
@@ -44,35 +51,39 @@ class ArgumentGrammar:
         self._rules = rules
         self._syntax = syntax
         self._tool = tool
-        self._head, self._tail = syntax.parameter.split("$value")
+        head, self._tail = syntax.parameter.split("$value")
+        self._before_key, self._after_key = map(rules.fixed, head.split("$key"))
         self._separator = rules.fixed(syntax.between_parameters)
         # A schema may refer to itself, so each gets its rule's name before its rule is made.
         self._nested: dict[int, str] = {}
 
     def arguments(self) -> str:
         root = self._tool.parameters or {"additionalProperties": False}
-        return self._either([self._members(one) for one in schemas.alternatives(root, root)])
+        return self._either([self._members(one) for one in self._alternatives(root)])
 
     def _members(self, schema: Schema) -> str:
         """Returns a rule for an object's members, which come in the order that the model knows."""
         self._check(schema)
         properties, required = as_schema(schema.get("properties")), as_list(schema.get("required"))
-        more = schema.get("additionalProperties", True)
         keys = list(dict.fromkeys([*properties, *map(str, required)]))
-        if not keys and more is not False:
-            before, after = map(self._rules.fixed, self._head.split("$key"))
-            return self._repeated(f"{before} {_ANY_KEY} {after} {self._value(more or _ANY_VALUE)}")
         if self._syntax.strings == "delimited":
             keys.sort(key=str.lower)
         # `first` matches the members from one key on, and `later` has a separator before each.
         first = later = NOTHING
-        for key in reversed(keys):
-            head = self._rules.fixed(filled(self._head, key=key))
-            member = self._rules.rule(f"{head} {self._value(properties.get(key, more))}")
+        more = schema.get("additionalProperties", not keys)
+        if more is not False:
+            unlisted = [_ANY_KEY[self._syntax.strings], *(f"~{quoted(key)}" for key in keys)]
+            member = self._member(self._rules.terminal(" & ".join(unlisted)), more)
+            first, later = self._repeated(member), f"({self._separator} {member})*"
+        for key in reversed([key for key in keys if properties.get(key) is not False]):
+            member = self._member(quoted(key), properties.get(key, more))
             is_optional = key not in required
             first = self._either([f"{member} {later}", *([first] if is_optional else [])])
             later = self._rules.rule(f"({self._separator} {member}){'?' * is_optional} {later}")
         return first
+
+    def _member(self, key: str, schema: object) -> str:
+        return self._rules.rule(f"{self._before_key} {key} {self._after_key} {self._value(schema)}")
 
     def _value(self, given: object) -> str:
         """Returns a rule for a member's value and the text that ends the member."""
@@ -82,7 +93,7 @@ class ArgumentGrammar:
         if self._syntax.strings == "json":
             return f"{self._json(schema)} {tail}"
         choices = []
-        for one in schemas.alternatives(schema, self._tool.parameters):
+        for one in self._alternatives(schema):
             types = schemas.own_types(one) or {"string"}
             if values := schemas.listed_values(one):
                 choices += [f"{quoted(self._syntax.value(value))} {tail}" for value in values]
@@ -99,7 +110,7 @@ class ArgumentGrammar:
     def _delimited(self, schema: Schema) -> str:
         if id(schema) not in self._nested:
             name = self._nested[id(schema)] = self._rules.new_name()
-            each = schemas.alternatives(schema, self._tool.parameters)
+            each = self._alternatives(schema)
             choices = [choice for one in each for choice in self._delimited_choices(one)]
             self._rules.define(name, self._either(choices))
         return self._nested[id(schema)]
@@ -125,13 +136,10 @@ class ArgumentGrammar:
 
     def _string(self, schema: Schema, end: str) -> str:
         """Returns a sequence for a string without escapes, and the text `end` after it."""
-        rules, tag = self._rules, end.strip()
-        patterns = self._string_patterns(schema)
-        if not patterns:
-            return f"{rules.through(tag)} {rules.fixed(end.partition(tag)[2])}"
-        if rules.is_text(end):
-            return rules.terminal(f"({' & '.join([*patterns, without(tag)])}) {quoted(end)}")
-        return f"{rules.terminal(' & '.join(patterns))} {rules.fixed(end)}"
+        if patterns := self._string_patterns(schema):
+            return self._rules.through(end, " & ".join(patterns))
+        # Models sometimes leave out the line break before the closing tag.
+        return self._rules.through(end.lstrip())
 
     def _string_patterns(self, schema: Schema) -> list[str]:
         patterns = []
@@ -143,13 +151,7 @@ class ArgumentGrammar:
         self._check(schema, *([] if known else ["format"]))
         # An invalid pattern fails the whole grammar, which only a strict tool should risk.
         if self._tool.is_strict and (pattern := str(schema.get("pattern") or "")):
-            start, inside, stop = re.split(r"(?s)\A(\^?)(.*?)((?<!\\)\$)?\Z", pattern)[1:4]
-            parts = [
-                "" if start else ANY_TEXT,
-                regex_literal(f"({inside})"),
-                "" if stop else ANY_TEXT,
-            ]
-            patterns.append(f"({' '.join(parts)})")
+            patterns.append(f"({' | '.join(map(_anchored, _branches(pattern)))})")
         return patterns
 
     def _json(self, schema: Schema) -> str:
@@ -169,13 +171,69 @@ class ArgumentGrammar:
     def _either(self, choices: list[str]) -> str:
         return self._rules.rule(" | ".join(choices))
 
+    def _alternatives(self, schema: Schema) -> list[Schema]:
+        return list(schemas.alternatives(schema, self._tool.parameters, self._check_union))
+
+    def _check_union(self, schema: Schema) -> None:
+        root = self._tool.parameters
+        if "$ref" in schema and schemas.referent(schema, root) is None:
+            self._refuse("a $ref that points nowhere")
+        # The rules treat oneOf as anyOf, which is the same only if no value matches two choices.
+        choices = [
+            list(schemas.alternatives(as_schema(one), root)) for one in as_list(schema.get("oneOf"))
+        ]
+        for these, those in itertools.combinations(choices if self._tool.is_strict else (), 2):
+            if not all(itertools.starmap(_are_disjoint, itertools.product(these, those))):
+                self._refuse("a oneOf whose choices may overlap")
+
     def _check(self, schema: Schema, *also: str) -> None:
-        keywords = [key for key in schema if key in (*_NOT_ENFORCED, *also) and schema[key]]
-        if keywords and self._tool.is_strict:
+        for keyword in schema:
+            if keyword in (*_NOT_ENFORCED, *also) and schema[keyword]:
+                self._refuse(keyword)
+
+    def _refuse(self, what: str) -> None:
+        """Raises for a strict tool. Any other does without the part that cannot be enforced."""
+        if self._tool.is_strict:
             raise ArgumentError(
-                f"cannot enforce {keywords[0]} in the parameters of {self._tool.name}, since this "
-                "model does not write its calls in JSON. Remove the keyword, or `strict`."
+                f"cannot enforce {what} in the parameters of {self._tool.name}, since this model "
+                "does not write its calls in JSON. Remove it, or `strict`."
             )
+
+
+def _are_disjoint(one: Schema, other: Schema) -> bool:
+    """Returns True if the two differ in their types, their listed values or a required constant."""
+    numbers = [
+        {"number" if kind == "integer" else kind for kind in schemas.own_types(schema)}
+        for schema in (one, other)
+    ]
+    values = schemas.listed_values(one), schemas.listed_values(other)
+    if all(values):
+        return not any(value in values[1] for value in values[0])
+    if all(numbers) and numbers[0].isdisjoint(numbers[1]):
+        return True
+    these, those = as_schema(one.get("properties")), as_schema(other.get("properties"))
+    shared = [key for key in these if key in those and key in as_list(one.get("required"))]
+    return any(_are_disjoint(as_schema(these[key]), as_schema(those[key])) for key in shared)
+
+
+def _branches(pattern: str) -> list[list[str]]:
+    """Splits a regex at its outermost bars, into lists of characters, escapes and classes."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for part in _PATTERN_PART.findall(pattern):
+        depth += (part == "(") - (part == ")")
+        if part == "|" and depth == 0:
+            branches.append([])
+        else:
+            branches[-1].append(part)
+    return branches
+
+
+def _anchored(branch: list[str]) -> str:
+    """Returns a terminal for whole strings. A schema's pattern may match anywhere in its string."""
+    starts, ends = branch[:1] == ["^"], branch[-1:] == ["$"]
+    inside = regex_literal(f"({''.join(branch[starts : len(branch) - ends])})")
+    return f"{'' if starts else ANY_TEXT} {inside} {'' if ends else ANY_TEXT}"
 
 
 def _count(schema: Schema, keyword: str) -> int | None:

@@ -46,6 +46,9 @@ class _CallGrammar:
         )
         if self._tools.is_required:
             return rules.source(calls)
+        if syntax.preamble:
+            before, after = map(self._fixed, syntax.preamble.split("$text"))
+            calls = f"({lead} {before} {ANY_TEXT} {after})? {calls}"
         answer = f"{lead} {self._fixed(syntax.answer)}" if syntax.answer else ""
         if otherwise is not None:
             other = rules.rule(f"%lark {{\n{otherwise}\n}}")

@@ -83,6 +83,15 @@ class ToolHistory:
         """
         return self._lists_tools and not (self.format.is_guess and must_read)
 
+    @functools.cached_property
+    def drops_references(self) -> bool:
+        """Whether the template shows schemas without their `$defs`, as gpt-oss's does."""
+        named = {"$defs": {"x": {"type": "string", "enum": [_RESULT]}}}
+        schema = _SAMPLE_SCHEMA | named | {"properties": {"x": {"$ref": "#/$defs/x"}}}
+        function = {"name": SAMPLE.name, "description": "?", "parameters": schema}
+        question = [{"role": "user", "content": _QUESTION}]
+        return _RESULT not in self._render(question, [{"type": "function", "function": function}])
+
     def describe(self, chat: list[Message], tools: list[Any]) -> list[Message]:
         """Returns the chat with the tools, and an example of a call, in its system message."""
         syntax = self.format.syntax

@@ -68,12 +68,9 @@ class Rules:
                 parts.append(f" {SPACE} ".join(quoted(line) if line else "" for line in lines))
         return " ".join(filter(None, parts))
 
-    def is_text(self, tag: str) -> bool:
-        return not self._special.pattern.search(tag)
-
     def through(self, tag: str, text: str = ANY_TEXT) -> str:
         """Returns a sequence for the terminal `text`, up to and including the first `tag`."""
-        if self.is_text(tag):
+        if not self._special.pattern.search(tag):
             return self.rule(f"{self.terminal(text)} {quoted(tag)}", "[lazy]")
         return f"{self.terminal(text)} {self.fixed(tag)}"
 

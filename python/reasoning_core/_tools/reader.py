@@ -39,6 +39,8 @@ class CallReader:
         tools: The schema of each tool's parameters, by the tool's name.
         call_id: Returns the id for the call with this number in the turn.
         special: Finds special tokens. One that the model spelt in ordinary tokens opens no call.
+        exact_tails: For each strict tool, the end of a value as its grammar has it. The template's
+            own is more lenient, and could end a value that the grammar has not.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class CallReader:
         tools: Mapping[str, schemas.Schema],
         call_id: Callable[[int], str] = str,
         special: re.Pattern[str] | None = None,
+        exact_tails: Mapping[str, Delimiter] | None = None,
     ) -> None:
         self.calls: list[ToolCall] = []
         self.ends: list[int] = []
@@ -54,6 +57,7 @@ class CallReader:
         self._template = template
         self._tools = tools
         self._special = special
+        self._exact_tails = exact_tails or {}
         self._has_turn_ended = False
         self._scanner = Scanner()
         self._values = ValueReader(self._scanner, template.notation)
@@ -75,6 +79,7 @@ class CallReader:
 
     def catch_up(self, text: str) -> None:
         """Takes markup whose content was already delivered. Its calls go out with the next read."""
+        self._scanner.keeps_after = len(text)
         self._scan(text, bytes(len(text)))
 
     def _scan(self, text: str, shown: bytes) -> None:
@@ -240,7 +245,8 @@ class CallReader:
         schema, separator = self._begin(name), ""
         while key := (yield from self._next_key(tag)):
             self._stream.write(f"{separator}{as_json(key)}: ")
-            yield from self._tagged_value(tag.tail(key), schemas.argument_types(schema, key))
+            tail = self._exact_tails.get(name) or tag.tail(key)
+            yield from self._tagged_value(tail, schemas.argument_types(schema, key))
             separator = ", "
         self._finish()
 

@@ -33,6 +33,8 @@ class Scanner:
         self.shown = b""
         self.at = 0
         self.has_ended = False
+        self.keeps_after = 0
+        """Text before this offset is never kept, since its reader already has it."""
         self._dropped = 0
         self._kept: list[str] = []
         self._kept_from: int | None = None
@@ -46,7 +48,7 @@ class Scanner:
         # One passed character stays, so that \A does not match in the middle of the text.
         drop = max(0, self.at - 1)
         if self._kept_from is not None:
-            self._kept.append(self.shown_text(self._kept_from, self.at))
+            self._kept.append(self._passed_since(self._kept_from))
             self._kept_from = self.at - drop
         self.text, self.shown = self.text[drop:] + text, self.shown[drop:] + shown
         self.at -= drop
@@ -61,11 +63,14 @@ class Scanner:
         self._kept, self._kept_from = [], start
 
     def take_kept(self) -> str:
-        """Returns the shown text that was passed since `keep_from`, and stops keeping it."""
+        """Returns what was passed since `keep_from`, shown or not, and stops keeping it."""
         assert self._kept_from is not None
-        kept = "".join(self._kept) + self.shown_text(self._kept_from, self.at)
+        kept = "".join(self._kept) + self._passed_since(self._kept_from)
         self._kept, self._kept_from = [], None
         return kept
+
+    def _passed_since(self, start: int) -> str:
+        return self.text[max(start, self.keeps_after - self._dropped) : self.at]
 
     def peek(self) -> Parsing[str]:
         """Returns the next character that is not white space, or "" at the end of the text."""

@@ -4,7 +4,7 @@ import ast
 import json
 import urllib.parse
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Schema = dict[str, Any]
@@ -19,6 +19,7 @@ _TYPES: dict[type, str] = {
     type(None): "null",
 }
 _LONGEST_PYTHON_LITERAL = 2**16
+_MOST_FLATTENED, _DEEPEST = 1024, 16
 
 
 def as_schema(value: object) -> Schema:
@@ -29,31 +30,81 @@ def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def referent(schema: Schema, root: Schema) -> Schema:
-    """Returns the schema that a `$ref` within `root` points to, or {} if there is none."""
+def referent(schema: Schema, root: Schema) -> Schema | None:
+    """Returns the schema that a `$ref` within `root` points to, or None if there is none."""
     first, *path = urllib.parse.unquote(str(schema["$ref"])).split("/")
-    found = root if first == "#" else {}
+    found: object = root if first == "#" else None
     for key in path:
-        found = as_schema(found.get(key.replace("~1", "/").replace("~0", "~")))
-    return found
+        found = as_schema(found).get(key.replace("~1", "/").replace("~0", "~"))
+    return found if isinstance(found, dict) else None
 
 
-def alternatives(schema: Schema, root: Schema) -> Iterator[Schema]:
-    """Yields the schemas, without references or unions, of which a value must match one."""
-    waiting, seen = [schema], set()
+def alternatives(
+    schema: Schema, root: Schema, visit: Callable[[Schema], object] = id
+) -> Iterator[Schema]:
+    """Yields the schemas, without references or unions, of which a value must match one.
+
+    The keywords beside a reference or a union go into each schema below it. `visit` sees them all.
+    """
+    waiting: list[tuple[Schema, Schema]] = [({}, schema)]
+    seen = set()
     while waiting:
-        one = waiting.pop()
+        outer, one = waiting.pop()
         if id(one) in seen:
             continue
         seen.add(id(one))
-        only = as_list(one.get("allOf"))
-        choices = as_list(one.get("anyOf") or one.get("oneOf")) or (only if len(only) == 1 else [])
-        if "$ref" in one:
-            waiting.append(referent(one, root))
-        elif choices and "type" not in one:
-            waiting += map(as_schema, reversed(choices))
+        visit(one)
+        whole = _merged(outer, one)
+        keyword, inner = _inner(whole, root)
+        if inner:
+            rest = {key: value for key, value in whole.items() if key != keyword}
+            waiting += [(rest, as_schema(choice)) for choice in reversed(inner)]
         else:
-            yield one
+            yield whole
+
+
+def _inner(schema: Schema, root: Schema) -> tuple[str, list[Any]]:
+    """Returns a keyword that leads to further schemas, and those schemas."""
+    if "$ref" in schema:
+        return "$ref", [referent(schema, root)]
+    if len(as_list(schema.get("allOf"))) == 1:
+        return "allOf", schema["allOf"]
+    keyword = "anyOf" if "anyOf" in schema else "oneOf"
+    return keyword, as_list(schema.get(keyword))
+
+
+def _merged(outer: Schema, inner: Schema) -> Schema:
+    merged = outer | inner
+    if "properties" in outer:
+        merged["properties"] = as_schema(outer["properties"]) | as_schema(inner.get("properties"))
+    if "required" in outer:
+        merged["required"] = as_list(outer["required"]) + as_list(inner.get("required"))
+    return merged
+
+
+def flattened(root: Schema) -> Schema:
+    """Returns the schema with its references written out, and each optional type as `nullable`.
+
+    A schema that refers to itself, or grows too large, keeps the rest of its references.
+    """
+    room = _MOST_FLATTENED
+
+    def flat(schema: object, above: frozenset[int]) -> Any:
+        nonlocal room
+        room -= 1
+        if not isinstance(schema, dict) or id(schema) in above or len(above) > _DEEPEST or room < 0:
+            return schema
+        each = list(alternatives(schema, root))
+        kept = [one for one in each if one.get("type") != "null"]
+        if len(kept) != 1:
+            return schema
+        one: Schema = kept[0] | ({"nullable": True} if len(each) > 1 else {})
+        above |= {id(schema)}
+        if isinstance(one.get("properties"), dict):
+            one["properties"] = {key: flat(item, above) for key, item in one["properties"].items()}
+        return one | ({"items": flat(one["items"], above)} if "items" in one else {})
+
+    return as_schema(flat(root, frozenset()))
 
 
 def listed_values(schema: Schema) -> list[Any]:
@@ -70,9 +121,14 @@ def own_types(schema: Schema) -> set[str]:
 
 def argument_types(parameters: Schema, key: str) -> set[str]:
     """Returns the types that one argument may have. The set is empty if any type will do."""
-    whole = next(alternatives(parameters, parameters), {})
-    schema = as_schema(whole.get("properties")).get(key, whole.get("additionalProperties"))
-    each = [own_types(one) for one in alternatives(as_schema(schema), parameters)]
+    objects = list(alternatives(parameters, parameters))
+    listed = [as_schema(one.get("properties")) for one in objects]
+    given = [one[key] for one in listed if key in one]
+    each = [
+        own_types(one)
+        for schema in given or [one.get("additionalProperties") for one in objects]
+        for one in alternatives(as_schema(schema), parameters)
+    ]
     return set().union(*each) if all(each) else set()
 
 

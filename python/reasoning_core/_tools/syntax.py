@@ -1,6 +1,7 @@
 """Writes tool calls as a family's models write them."""
 
 import dataclasses
+import re
 import string
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -34,6 +35,8 @@ class Syntax:
     """Text that the model may write before its calls, or may leave out."""
     answer: str = ""
     """The header of an answer, in a format where a call is a message of its own."""
+    preamble: str = ""
+    """The form of a message before a call in such a format, with $text."""
     other_triggers: Sequence[str] = ()
     """Tags that the model may write in place of the first tag of its calls."""
     other_openers: Sequence[str] = ()
@@ -58,6 +61,11 @@ class Syntax:
             for index, call in enumerate(calls, first_index)
         ]
         return self.begin + (self.between or "").join(written) + self.end
+
+    def value_end(self) -> str:
+        """Returns a pattern for the end of an argument, as an enforced call has it."""
+        end = (self.parameter or "").partition("$value")[2]
+        return "\n?" * end.startswith("\n") + re.escape(end.lstrip())
 
     def id_of(self, call: ToolCall, index: int) -> str:
         return call.id if self.id is None else filled(self.id, **_names(call, index))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .. import _checks
 from .._errors import ArgumentError
-from .schemas import Schema, as_list, as_schema
+from .schemas import Schema, as_list, as_schema, flattened
 
 _MODES = ("none", "auto", "required")
 
@@ -43,11 +43,19 @@ def for_prompt(tool: object) -> object:
 
 
 def with_every_key(tool: object) -> Schema:
-    """Returns the tool in OpenAI's form, with an empty value for each key that is optional there."""
+    """Returns the tool in OpenAI's form, with an empty value for each missing key."""
     function = _function_of(tool)
     usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
     missing = {key: value for key, value in usual.items() if function.get(key) is None}
     return {"type": "function", "function": function | missing}
+
+
+def without_references(tool: object) -> object:
+    function = _function_of(tool)
+    if not isinstance(tool, dict) or not isinstance(function.get("parameters"), dict):
+        return tool
+    flat = function | {"parameters": flattened(function["parameters"])}
+    return tool | {"function": flat} if "function" in tool else flat
 
 
 def checked_choice(name: str, value: object) -> Any:

@@ -171,7 +171,7 @@ class ValueReader:
                 take(_unescaped(escape[0]))
 
     def _standard_characters(self, take: Write) -> Parsing[None]:
-        """Passes as much of a string as the json module can decode at once, which is far quicker."""
+        """Passes as much of a string as the json module can decode at once, for speed."""
         scanner = self._scanner
         while True:
             if found := _STANDARD.match(scanner.text, scanner.at):

@@ -45,9 +45,24 @@ class CallItem(Open):
 
 
 class OutputItem(Open):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
+
+
+class CustomCallItem(Open):
+    """A call with free text as its input, from a conversation that began with another provider."""
+
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    input: str
+
+
+class SearchItem(Open):
+    """A search that another provider ran. Its findings are in the message after it, not here."""
+
+    type: Literal["web_search_call"]
 
 
 class Reference(Open):
@@ -56,7 +71,8 @@ class Reference(Open):
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | OutputItem | Reference, Field(discriminator="type")
+    MessageItem | ReasoningItem | CallItem | CustomCallItem | OutputItem | SearchItem | Reference,
+    Field(discriminator="type"),
 ]
 
 
@@ -69,6 +85,7 @@ class OtherTool(Open):
 
     type: str
     name: str = ""
+    description: str = ""
     tools: Items["FunctionTool | OtherTool"] = []
 
     @field_validator("type")

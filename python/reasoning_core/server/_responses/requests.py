@@ -1,6 +1,7 @@
 """Translates a request to /v1/responses into a chat."""
 
 import base64
+import json
 from collections.abc import Callable, Iterable, Iterator
 
 from .._bodies import Chat
@@ -12,6 +13,7 @@ from .bodies import (
     CallItem,
     Chosen,
     Content,
+    CustomCallItem,
     FunctionTool,
     Item,
     MessageItem,
@@ -73,6 +75,9 @@ def messages_of(items: Iterable[Item]) -> list[Json]:
         elif isinstance(item, CallItem):
             function = {"name": _full_name(item.namespace, item.name), "arguments": item.arguments}
             answer()["tool_calls"].append({"id": item.call_id, "function": function})
+        elif isinstance(item, CustomCallItem):
+            function = {"name": item.name, "arguments": json.dumps({"input": item.input})}
+            answer()["tool_calls"].append({"id": item.call_id, "function": function})
         elif isinstance(item, OutputItem):
             content = _text_of(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
@@ -109,6 +114,16 @@ def functions_of(
     return functions
 
 
+def _tools(body: ResponsesBody, leave_out: Callable[[str], None]) -> Iterator[Json]:
+    """A chat has no namespaces, so a namespace's description goes before its first function's."""
+    about = {tool.name: tool.description for tool in body.tools if isinstance(tool, OtherTool)}
+    for name, (namespace, tool) in functions_of(body, leave_out).items():
+        function = tool.model_dump(exclude={"type"}) | {"name": name}
+        if namespace and (lead := about.pop(namespace, "")):
+            function["description"] = f"{lead}\n\n{tool.description or ''}".strip()
+        yield {"type": "function", "function": function}
+
+
 def _named(namespace: object, name: object) -> Json:
     return {"type": "function", "function": {"name": _full_name(str(namespace or ""), str(name))}}
 
@@ -136,16 +151,12 @@ def chat_for(body: ResponsesBody, messages: list[Json], leave_out: Callable[[str
     if not messages:
         raise invalid("input", "the input is empty")
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    tools = [
-        {"type": "function", "function": tool.model_dump(exclude={"type"}) | {"name": name}}
-        for name, (_, tool) in functions_of(body, leave_out).items()
-    ]
     return chat_of(
         body,
         messages=instructions + messages,
         stream=body.stream,
         max_completion_tokens=body.max_output_tokens,
-        tools=tools,
+        tools=list(_tools(body, leave_out)),
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         response_format=_response_format(body),
