@@ -84,4 +84,5 @@ async def wait_in_loop(run: _core.Run, tokens: int | None = None) -> None:
     if waker is None:
         waker = _wakers[id(loop)] = _LoopWaker(loop)
     with _cancelling_on_error([run]):
-        await waker.watch(run, tokens)
+        # A stream's next tokens are usually there already, and then the pipe would only cost time.
+        await (asyncio.sleep(0) if run.wait(0, tokens) else waker.watch(run, tokens))

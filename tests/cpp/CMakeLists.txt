@@ -22,7 +22,8 @@ add_test_unit(core_tests models test_base.cpp test_cpu_backend.cpp test_fingerpr
 add_test_unit(core_tests memory test_checkpoints.cpp test_disk.cpp test_fairness.cpp test_remote.cpp
                                 test_scheduling.cpp test_tiers.cpp test_tree.cpp test_tree_property.cpp)
 add_test_unit(core_tests text test_constraint.cpp test_governors.cpp test_landing.cpp
-                              test_markers.cpp test_saved_tree.cpp test_text.cpp test_thinking.cpp)
+                              test_markers.cpp test_reply_formats.cpp test_saved_tree.cpp test_text.cpp
+                              test_thinking.cpp)
 target_link_libraries(core_tests PRIVATE test_support)
 target_compile_definitions(core_tests PRIVATE FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 

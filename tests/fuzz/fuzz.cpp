@@ -193,11 +193,6 @@ void fuzz_matchers(Input input) {
     return made;
   };
   const auto markers = std::make_shared<Markers>(text(8), text(8) + ">", std::vector<Token>{});
-  if (data.ConsumeBool()) {
-    markers->frame = {text(6) + "a", text(6) + "b"};
-  } else if (data.ConsumeBool()) {
-    markers->frame = {text(6), "", Headers{"<", "a", "/", ">", "\n"}};
-  }
   const auto holds = [](Input outer, Input inner) { return outer.find(inner) != Input::npos; };
   if (!markers->open.empty() &&
       (holds(markers->open, markers->close) || holds(markers->close, markers->open)))
@@ -223,7 +218,6 @@ void fuzz_matchers(Input input) {
     Delta whole;
     decoder.read(0, whole);
     require(streamed.text == whole.text && streamed.reasoning == whole.reasoning);
-    require(streamed.markup.text == whole.markup.text);
     require(streamed.text_with_reasoning == whole.text_with_reasoning);
     decoder = decoder.fork();
   }

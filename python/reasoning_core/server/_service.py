@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 _MOST_THREADS = 2**20
 _LARGE_BODY_BYTES = 2**18
 _BYTES_FOR_REQUEST = 2**16  # This estimates the memory of a request's buffers and tasks.
-_EVENTS_IN_SECOND = 200
+_EVENTS_IN_SECOND = 160
 _LONGEST_PAUSE = 0.1
 
 
