@@ -17,6 +17,10 @@ MARK = f"m{secrets.token_hex(12)}"
 _NUMBERED_MARK = re.compile(rf"{MARK}(\d+)m")
 
 
+class TooLong(ArgumentError):
+    """The template's output exceeds its limit. That is no reason to rearrange the chat."""
+
+
 class _Trial(NamedTuple):
     """The result of rendering a chat with marks. `is_whole` is true if no message was lost."""
 
@@ -63,6 +67,8 @@ def _try(chat: Chat, write: Callable[[Chat], str]) -> _Trial:
             needed |= set() if is_answer else {place}
     try:
         text = write(marked)
+    except TooLong:
+        raise
     except ArgumentError:
         return _Trial("", False, _instructions(chat))
     lost = needed - set(map(int, _NUMBERED_MARK.findall(text)))

@@ -336,8 +336,10 @@ class ChatTemplate:
             for piece in template.generate(variables | {"messages": list(chat)}):
                 pieces.append(piece)
                 if (length := length + len(piece)) > _MOST_CHARACTERS:
-                    _refuse(f"they come to more than {_MOST_CHARACTERS:,} characters")
-            return "".join(pieces)
+                    break
         except Exception as error:  # A template can raise whatever an expression can.
             cause = self.quoting.unquote(str(error))
             raise ArgumentError(f"the chat template refused these messages: {cause}") from error
+        if length > _MOST_CHARACTERS:
+            raise _arranging.TooLong(f"the chat comes to more than {_MOST_CHARACTERS:,} characters")
+        return "".join(pieces)

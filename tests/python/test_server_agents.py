@@ -68,7 +68,12 @@ def respond(client, stream=False, **options):
         assert (own[0].type, own[-1].item) == ("response.output_item.added", item)
     with client.openai.responses.stream(**options) as pieces:
         *_, last = pieces
-    assert [item.type for item in last.response.output] == [item.type for item in response.output]
+    # Whether a call that breaks off had begun to stream depends on the timing.
+    kinds = [
+        [item.type for item in one.output if item.status == "completed"]
+        for one in (last.response, response)
+    ]
+    assert kinds[0] == kinds[1]
     return response
 
 
