@@ -112,7 +112,8 @@ void TextDecoder::end_header(std::string_view token) {
       framing_ = Framing::kInside;
       first_word_ = std::min(first_word_, last_push_);
     } else if (text_.ends_with(headers->start + headers->role)) {
-      // The role is not a word that rules a thought out. A recipient, which would follow it, is.
+      // A thought may open right after the role. If a recipient such as " to=functions.f" comes
+      // first, the message is a call, and it opens no thought.
       mark_start();
     }
   }

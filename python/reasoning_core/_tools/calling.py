@@ -16,7 +16,7 @@ _USUAL_NAME = re.compile(r"[\w.:-]{1,128}")
 
 
 class Calling:
-    """The tool calling of one request or tree."""
+    """The tool calling of one request or tree, which allows at least one tool."""
 
     def __init__(
         self, call_format: CallFormat, special: SpecialTokens, tools: Toolset, shows_special: bool
@@ -40,7 +40,7 @@ class Calling:
 
     def grammar(self, otherwise: str | None) -> str | None:
         """Returns the grammar for calls or an answer of `otherwise`, or None if none is needed."""
-        if not self._tools.needs_grammar and (otherwise is None or not self._tools.allowed):
+        if not self._tools.needs_grammar and otherwise is None:
             return None
         if not self._format.syntax:
             raise ArgumentError(

@@ -6,6 +6,7 @@ from .._errors import ArgumentError
 from .._grammar import SPACE, json_rule
 from .argument_grammar import ArgumentGrammar
 from .lark import ANY_TEXT, Rules, SpecialTokens, without
+from .scanner import TAG
 from .syntax import Syntax, filled
 from .toolset import Tool, Toolset
 
@@ -13,7 +14,6 @@ _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _PLACEHOLDER = re.compile(r"\$(arguments|index|id)")
 _NUMBERS = {"index": "/[0-9]{1,6}/", "id": "/[A-Za-z0-9]{9}/"}
 _NO_BRACE = r"/[^{\s](?s:.*)/"
-_FIRST_TAG = re.compile(r"<[^>]+>|\[[A-Z_]+\]")
 
 
 def grammar_of(
@@ -32,7 +32,7 @@ class _CallGrammar:
         self._syntax = syntax
         self._rules = Rules(special)
         # The trigger is the tag at which free text turns into calls.
-        tag = None if syntax.answer else _FIRST_TAG.match(syntax.begin or syntax.call[0])
+        tag = None if syntax.answer else TAG.match(syntax.begin or syntax.call[0])
         self._trigger = tag[0] if tag else ""
 
     def source(self, otherwise: str | None) -> str:

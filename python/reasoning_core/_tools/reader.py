@@ -8,7 +8,7 @@ import regex
 from .._results import ToolCall, ToolCallDelta
 from . import schemas
 from .response_template import ResponseTemplate, Tag
-from .scanner import Delimiter, Parsing, Scanner
+from .scanner import TAG, Delimiter, Parsing, Scanner
 from .values import Malformed, ValueReader, as_json, escaped, parsed, require, with_type
 
 Markup = tuple[str, bytes, bool]
@@ -22,7 +22,6 @@ _PYTHON_CALL = Delimiter(r"\s{0,64},?\s{0,64}(?P<name>[\w.:-]{1,128})\(")
 _PYTHON_KEYWORD = Delimiter(r"\s{0,64}(?P<key>[\w.-]{1,128})\s{0,64}=")
 _END = Delimiter(r"\Z")
 _ANY_CHARACTER = Delimiter(".")
-_WHOLE_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 _BETWEEN_TAGS = re.compile(r"\s*(?:</[^<>]*>\s*)*")
 _LONGEST_NULL = len("None") + 2
 
@@ -95,7 +94,7 @@ class CallReader:
             is_in_opener = (
                 self._is_cut_off
                 and end == len(scanner.text)
-                and _WHOLE_TAG.match(scanner.text, start)
+                and TAG.match(scanner.text, start)
                 and template.open.whole.match(scanner.text, start, partial=True)
             )
             if not is_in_opener:

@@ -5,6 +5,7 @@ written as if all of it were there, and look at each character a bounded number 
 """
 
 import itertools
+import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
@@ -12,6 +13,8 @@ import regex
 
 _T = TypeVar("_T")
 Parsing = Generator[None, None, _T]
+# This matches a tag that may open calls, such as <tool_call> or [TOOL_CALLS].
+TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 # No delimiter is longer than this, so no search starts further back in the text.
 _LONGEST_DELIMITER = 1024
 
