@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/layers/load_model.h"
+#include "backend/layers/device_backend.h"
 #include "base/fail.h"
 #include "model/checkpoint.h"
 #include "model/checkpoint_tensors.h"

@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
 
 #include "backend/step.h"
 #include "model/costs.h"
+#include "model/weights.h"
 
 namespace reasoning_core {
 
@@ -50,6 +52,8 @@ struct BackendInfo {
   std::size_t page_bytes = 0;
   std::size_t weight_bytes = 0;
   PartSizes parts{};
+  // The device refuses a matrix with a weight of a larger size.
+  float largest_weight = std::numeric_limits<float>::max();
 };
 
 // Copies whole pages between a device and the host, while steps run. One thread uses a copier.
@@ -74,6 +78,18 @@ class Backend {
   virtual StepResult& wait() = 0;
   // Any thread may call this at shutdown. This step and later ones may then throw, not finish.
   virtual void abandon() {}
+
+  // Any thread may call the next four while no step runs. They do nothing in a backend that only
+  // simulates a model. The new weights must be for the same ModelSpec, but may have other types.
+  //
+  // This throws kCapacity unless the new weights fit, once the old ones have gone.
+  virtual void check_room(const Weights& /*weights*/, Precision /*precision*/) const {}
+  // If this throws, the backend has no weights until a later call succeeds.
+  virtual void replace_weights(const Weights& /*weights*/, Precision /*precision*/) {}
+  // This frees the device's pool, of which no transfer may be using a slot. It moves the weights to
+  // the host, or frees them. wake() takes the memory back, and can be tried again if it throws.
+  virtual void sleep(bool /*keep_weights*/) {}
+  virtual void wake() {}
 
   // Returns null for a slot on a GPU. Any thread may call this.
   virtual std::byte* host_address(Slot /*slot*/) const { return nullptr; }

@@ -19,8 +19,9 @@ namespace reasoning_core {
 
 // A device has five types of its own, and the models never look inside them:
 //
-// - A Matrix and a Vector are loaded weights. They live as long as the device, and are cheap to
-//   copy. A Vector that was constructed by default stands for a weight that the model lacks.
+// - A Matrix and a Vector are loaded weights. They are cheap to copy, and live until the device
+//   drops its weights. A Vector that was constructed by default stands for a weight that the model
+//   lacks.
 // - A MatrixSet is loaded matrices of one shape, one for each expert or for each head.
 // - A Buffer holds rows of float32 activations.
 // - An Operand holds rows that a matrix will multiply, in the precision that the products read.
@@ -33,11 +34,15 @@ concept Device = requires(
     const D::MatrixSet set, std::span<const Linear* const> linears, const RoutingSpec routing,
     float epsilon, const Linear linear, const StepPlan plan, const Activation activation,
     Gating gating, std::function<void(int rows, int sampled_rows)> reserve_buffers, Slot slot,
-    int layer, int first, int rows, int columns, float multiplier) {
-  // These three are the device's side of the Backend methods of the same names.
+    int layer, int first, int rows, int columns, float multiplier, const Weights weights,
+    Precision precision) {
+  // These six are the device's side of the Backend methods of the same names.
   { device.info() } -> std::same_as<BackendInfo>;
   { device.host_address(slot) } -> std::same_as<std::byte*>;
   { device.new_copier() } -> std::same_as<std::unique_ptr<PageCopier>>;
+  device.check_room(weights, precision);
+  device.sleep();
+  device.wake();
   // This says how large the tasks of an attention plan may be.
   { device.task_limits() } -> std::same_as<TaskLimits>;
   { device.layout() } -> std::same_as<const PageLayout&>;
@@ -57,6 +62,10 @@ concept Device = requires(
   // This follows the last load. A device that sizes its pool from the memory that is left first
   // calls `reserve_buffers`, with the rows of its largest step.
   device.finish_loading(reserve_buffers);
+  // Both of these drop the weights. The second is followed by loads and finish_loading() as in a
+  // new device, except that the pool stays as it is.
+  device.drop_weights();
+  device.start_reloading(weights, precision);
   // These make room for so many rows, and do not keep the contents. A buffer's width never changes.
   device.reserve(buffer, rows, columns);
   device.reserve(operand, rows, columns);
@@ -117,7 +126,9 @@ concept Device = requires(
   // experts' own scales, if there are any.
   // A "route" is one row's choice of one expert. The next three operations follow these routes, and
   // their results have a row for each route, in an order of the device's choosing.
-  device.route(buffer, rows, routing, vector, vector);
+  device.route(layer, buffer, rows, routing, vector, vector);
+  // If the plan reports experts, this has the layer's after finish(), as [sampled row][choice].
+  { device.chosen_experts(layer) } -> std::same_as<std::span<const int>>;
   // The first takes a row for each token, and the second takes what the first gave.
   device.experts_activate(operand, set, activation, operand);
   device.experts_matmul(operand, set, buffer);

@@ -44,6 +44,7 @@ LoadPlan::LoadPlan(const Weights& weights, const EngineOptions& options)
       on_progress_(options.on_progress) {
   const std::vector<ModelMatrix> matrices = list_matrices(weights);
   for (const ModelMatrix& matrix : matrices) {
+    matrices_.push_back(matrix.linear);
     Encoding& encoding = encodings_[matrix.linear] = encoding_in(precision_, *matrix.linear);
     // Rounding the output matrix's activations to 8 bits would be a third of int8's whole error.
     if (precision_ == Precision::kInt8 && matrix.role == MatrixRole::kHead)
@@ -77,6 +78,12 @@ std::size_t LoadPlan::bytes(const MatrixBytes& matrix_bytes) const {
   for (const auto& [matrix, encoding] : encodings_)
     total += matrix_bytes(encoding, matrix->weight.rows, matrix->weight.columns);
   return total;
+}
+
+bool LoadPlan::has_same_encodings(const LoadPlan& other) const {
+  return std::ranges::equal(matrices_, other.matrices_, [&](const Linear* a, const Linear* b) {
+    return encodings_.at(a) == other.encodings_.at(b);
+  });
 }
 
 std::string LoadPlan::name() const {
@@ -120,6 +127,15 @@ std::string advise_weights(const Weights& weights, Precision precision,
                   "\", which take ", format_bytes(bytes), ".");
   }
   return concat("Even weights=\"int4\" take ", format_bytes(bytes), ", so use a smaller model.");
+}
+
+void check_room_for_update(const Weights& weights, Precision precision,
+                           const MatrixBytes& matrix_bytes, std::size_t held, std::size_t free) {
+  const std::size_t needed = LoadPlan(weights, {.weights = precision}).bytes(matrix_bytes);
+  if (needed <= held + free) return;
+  fail(ErrorCode::kCapacity, "the new weights need ", format_bytes(needed), ", but the old take ",
+       format_bytes(held), " and ", format_bytes(free), " is free. Free some memory, give the ",
+       "tensors a narrower type, or open the model with weights=\"int8\" or \"int4\".");
 }
 
 }  // namespace reasoning_core

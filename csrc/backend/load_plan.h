@@ -36,6 +36,8 @@ class LoadPlan {
   Encoding encoding_of(const Linear& matrix) const;
   std::vector<Segment> segments_of(std::span<const Linear* const> parts) const;
   std::size_t bytes(const MatrixBytes& matrix_bytes) const;
+  // Says whether each matrix has the same encoding as in another plan for the same ModelSpec.
+  bool has_same_encodings(const LoadPlan& other) const;
   // Returns the part of the arithmetic id that says how weights were rounded.
   std::string name() const;
 
@@ -51,6 +53,8 @@ class LoadPlan {
  private:
   Precision precision_;
   std::map<const Linear*, Encoding> encodings_;
+  // These are the keys of encodings_, in the order of list_matrices().
+  std::vector<const Linear*> matrices_;
   std::size_t total_ = 0;
   std::size_t done_ = 0;
   std::function<void()> while_loading_;
@@ -63,5 +67,9 @@ Weights as_rounded(Weights weights, Precision precision);
 // Returns a sentence for a model whose weights exceed `room`, on the `weights` that would fit.
 std::string advise_weights(const Weights& weights, Precision precision,
                            const MatrixBytes& matrix_bytes, std::size_t room);
+
+// Throws kCapacity unless new weights fit in the `held` bytes of the old ones and the `free` bytes.
+void check_room_for_update(const Weights& weights, Precision precision,
+                           const MatrixBytes& matrix_bytes, std::size_t held, std::size_t free);
 
 }  // namespace reasoning_core

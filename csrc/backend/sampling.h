@@ -45,6 +45,25 @@ static constexpr Words noise_for(Words tokens, std::uint64_t key) {
          1;
 }
 
+// Returns the least weight in top_p's nucleus, by bisection. A weight is in the nucleus if
+// `weight_from` the next float is below `nucleus`. The weight `inside` is known to be there, and
+// none below `floor` counts. Positive floats are ordered as their bits are.
+template <class WeightFrom>
+constexpr float nucleus_floor(float floor, float inside, float nucleus,
+                              const WeightFrom& weight_from) {
+  auto low = __builtin_bit_cast(std::uint32_t, floor);
+  auto high = __builtin_bit_cast(std::uint32_t, inside);
+  while (low < high) {
+    const std::uint32_t middle = low + (high - low) / 2;
+    if (weight_from(__builtin_bit_cast(float, middle + 1)) < nucleus) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return __builtin_bit_cast(float, high);
+}
+
 // Returns the logit of a token that is on the path, and occurs `count` times after the prompt.
 template <class Options>
 constexpr float penalised(float logit, int count, const Options& options) {

@@ -93,6 +93,11 @@ struct Sample {
   // A sample on a draft's row has a parent, which is an earlier sample on an earlier row. It counts
   // only if the parent draws this row's token. The drafts of one parent differ in their tokens.
   int parent = kNoSample;
+  // If this is set and a token is drawn, its log-probability is that of LogprobsMode::kProcessed.
+  // The result then also ranks `top_processed` tokens in that way.
+  bool processed = false;
+  int top_processed = 0;
+  bool routed_experts = false;
 };
 
 // A tap asks for a row's residual stream as it enters `layer`. The layer after the last stands for
@@ -155,6 +160,8 @@ struct SampleResult {
   // This is the sample of the draft that guessed the token. Drafts off that path have no result.
   int next = kNoSample;
   float entropy = 0;
+  std::vector<TokenLogprob> top_processed{};
+  RoutedExperts routed_experts{};
 };
 
 struct StepResult {

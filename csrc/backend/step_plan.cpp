@@ -1,5 +1,6 @@
 #include "backend/step_plan.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "base/numeric.h"
@@ -22,6 +23,7 @@ void fill_lists(StepPlan::SlotLists& lists, std::size_t rows, const ForEachWrite
 
 void StepPlan::build(const Step& source, TaskLimits limits, int layers) {
   step = &source;
+  reports_experts = std::ranges::any_of(source.samples, &Sample::routed_experts);
   order_rows(layers);
   list_writes();
   link_drafts();

@@ -55,6 +55,8 @@ struct StepPlan {
   // last hidden state is tapped.
   int sampled_rows = 0;
   int output_rows = 0;
+  // This is true if any sample asks which experts its row chose.
+  bool reports_experts = false;
   // This has the index in `rows` of each of the step's rows.
   std::vector<int> place;
   // The second has entries of Step::part_slots in place of slots.

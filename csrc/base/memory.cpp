@@ -46,15 +46,18 @@ void Mapping::grow_to(std::size_t bytes) {
   if (bytes > size_) *this = Mapping(std::max(bytes, 2 * size_));
 }
 
+void Mapping::discard() const { ::madvise(start_, size_, MADV_DONTNEED); }
+
 void Unmap::operator()(void* address) const { ::munmap(address, bytes); }
 
 std::byte* Arena::allocate(std::size_t bytes) {
   bytes = round_up(bytes, kCacheLine);
-  if (blocks_.empty() || used_ + bytes > blocks_.back().size()) {
-    blocks_.emplace_back(std::max(bytes, kArenaBlock));
+  if (blocks_in_use_ == 0 || used_ + bytes > blocks_[blocks_in_use_ - 1].size()) {
+    if (blocks_in_use_ == blocks_.size()) blocks_.emplace_back();
+    blocks_[blocks_in_use_++].grow_to(std::max(bytes, kArenaBlock));
     used_ = 0;
   }
-  std::byte* start = blocks_.back().data() + used_;
+  std::byte* start = blocks_[blocks_in_use_ - 1].data() + used_;
   used_ += bytes;
   allocated_ += bytes;
   return start;

@@ -30,6 +30,8 @@ class Mapping {
   std::size_t size() const { return size_; }
   // Ensures that the size is at least `bytes`. If the mapping has to grow, its contents are lost.
   void grow_to(std::size_t bytes);
+  // Gives the physical memory back to the system. The addresses stay valid, and read as zeros.
+  void discard() const;
 
  private:
   std::unique_ptr<void, Unmap> mapped_{nullptr, Unmap{0}};
@@ -41,13 +43,16 @@ class Mapping {
 // allocations together, so that they fill huge pages.
 class Arena {
  public:
-  // Returns zeroed memory that is aligned to a cache line.
+  // Returns memory that is aligned to a cache line. It is zeroed, unless the arena was rewound.
   std::byte* allocate(std::size_t bytes);
+  // After this, the same sequence of allocations returns the same memory, with its old contents.
+  void rewind() { blocks_in_use_ = used_ = allocated_ = 0; }
   std::size_t bytes_allocated() const { return allocated_; }
 
  private:
   std::vector<Mapping> blocks_;
-  // This is the number of bytes in use in the last of blocks_.
+  std::size_t blocks_in_use_ = 0;
+  // This is the number of bytes that are taken in the last block in use.
   std::size_t used_ = 0;
   std::size_t allocated_ = 0;
 };

@@ -27,6 +27,12 @@ inline float bf16_to_float(std::uint16_t bits) {
   return std::bit_cast<float>(std::uint32_t{bits} << 16);
 }
 
+// Converts a finite number to bfloat16, rounding to nearest with ties to even.
+inline std::uint16_t float_to_bf16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  return (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
+}
+
 inline float f16_to_float(std::uint16_t bits) {
   const std::uint32_t shifted = (bits & 0x7fffU) << 13;
   const bool finite = (bits & 0x7c00U) != 0x7c00U;

@@ -1,10 +1,13 @@
 #include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "base/warn.h"
 #include "bindings/remote.h"
 #include "bindings/values.h"
+#include "bindings/weights.h"
 #include "engine/core.h"
+#include "engine/load.h"
 
 namespace reasoning_core::python {
 namespace {
@@ -42,7 +45,7 @@ class Warnings {
 // `folder` and the paths in `options` are bytes in the file system's encoding.
 std::unique_ptr<Engine> load(const std::string& folder, EngineOptions options,
                              const py::object& store, const py::function& warn,
-                             const py::function& progress) {
+                             const py::function& progress, bool gives_rewards) {
   if (!store.is_none()) options.remote_store = remote_store_of(store);
   WithoutGil released;
   options.while_loading = released.signal_checker();
@@ -54,7 +57,8 @@ std::unique_ptr<Engine> load(const std::string& folder, EngineOptions options,
   };
   const auto warnings = std::make_shared<Warnings>();
   options.on_warning = [warnings](const std::string& message) { warnings->add(message); };
-  auto engine = std::make_unique<Engine>(folder, options);
+  auto engine = std::make_unique<Engine>(
+      load_engine(folder, options, gives_rewards ? Purpose::kRewarding : Purpose::kGenerating));
   for (const std::string& message : warnings->finish_loading())
     released.with_gil([&] { warn(message); });
   return engine;
@@ -69,15 +73,17 @@ py::tuple load_tree(Engine& engine, const std::string& path) {
 }
 
 // `distinct` has each prompt's tokens and Prompt::history. Each entry of `runs` has a position in
-// `distinct` and a Prompt::index, so that a repeated prompt is converted from Python only once.
-std::vector<Run> generate(Engine& engine, const std::vector<std::pair<Tokens, int>>& distinct,
-                          const std::vector<std::pair<std::size_t, std::uint64_t>>& runs,
-                          const RunOptions& options, const std::string& cache_namespace) {
+// `distinct`, a Prompt::index and any options of its own. So a repeated prompt is converted from
+// Python only once.
+std::vector<Run> generate(
+    Engine& engine, const std::vector<std::pair<Tokens, int>>& distinct,
+    const std::vector<std::tuple<std::size_t, std::uint64_t, std::shared_ptr<RunOptions>>>& runs,
+    const RunOptions& options, const std::string& cache_namespace) {
   std::vector<Prompt> prompts;
   prompts.reserve(runs.size());
-  for (const auto& [place, index] : runs) {
+  for (const auto& [place, index, own_options] : runs) {
     const auto& [tokens, history] = distinct.at(place);
-    prompts.push_back({tokens, index, history});
+    prompts.push_back({tokens, index, history, own_options});
   }
   return engine.generate(prompts, options, cache_namespace);
 }
@@ -121,6 +127,19 @@ void bind_engine(py::module_& module) {
              std::uint64_t index) { return self.expand(nodes, count, options, index); },
           ReleasesGil())
       .def("generate", &generate, ReleasesGil())
+      .def(
+          "hidden_states",
+          [](Engine& self, const Tokens& prompt, const std::vector<int>& positions,
+             const std::string& cache_namespace) {
+            return self.hidden_states(prompt, positions, cache_namespace);
+          },
+          ReleasesGil())
+      .def("update_from_folder", &update_with_folder)
+      .def("update_from_capsules", &update_with_capsules)
+      .def("pause", &Engine::pause, ReleasesGil())
+      .def("resume", &Engine::resume, ReleasesGil())
+      .def("sleep", &Engine::sleep, ReleasesGil())
+      .def("wake", &Engine::wake, ReleasesGil())
       .def("load_tree", &load_tree)
       .def("set_quota", &Engine::set_quota, ReleasesGil())
       .def("quota", &Engine::quota)
@@ -131,6 +150,11 @@ void bind_engine(py::module_& module) {
       .def("token_bytes",
            [](Engine& self, Token token) { return py::bytes(self.token_bytes(token)); })
       .def("thinking_markers", &thinking_markers)
+      .def("vocabulary_digest",
+           [](Engine& self) {
+             const Digest digest = core_of(self).model().vocabulary.digest();
+             return py::bytes(reinterpret_cast<const char*>(digest.data()), digest.size());
+           })
       .def("special_tokens", &special_tokens)
       .def("info", [](Engine& self) { return to_dict(self.info()); })
       .def("stats", [](Engine& self) { return to_dict(self.stats()); })
@@ -138,6 +162,7 @@ void bind_engine(py::module_& module) {
       .def("clear_cache", &Engine::clear_cache, ReleasesGil())
       .def("close", &Engine::close, ReleasesGil());
   module.def("is_in_store_call", &is_in_store_call);
+  module.def("read_floats", &read_floats);
 }
 
 }  // namespace reasoning_core::python

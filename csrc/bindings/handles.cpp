@@ -35,6 +35,7 @@ void bind_node(py::class_<Node>& node) {
           ReleasesGil())
       .def("next_logprobs", &Node::next_logprobs)
       .def("hidden", &Node::hidden)
+      .def("routed_experts", &Node::routed_experts)
       .def("set_tree_quota", &Node::set_tree_quota, ReleasesGil())
       .def("tree_quota", &Node::tree_quota)
       .def("prune", &Node::prune, ReleasesGil())

@@ -34,11 +34,11 @@ py::dict machine_info() {
 
 // Throws kModel unless the engine can run the model or the EAGLE-3 head that the config file at
 // `path` describes.
-void check_config(const std::string& path) {
+void check_config(const std::string& path, bool gives_rewards) {
   if (is_eagle_config(path)) {
     read_eagle_config(path);
   } else {
-    read_model_spec(path);
+    read_model_spec(path, gives_rewards ? Purpose::kRewarding : Purpose::kGenerating);
   }
 }
 
@@ -103,6 +103,7 @@ py::list inspect(const std::string& folder, bool verify) {
 }  // namespace
 
 void bind_inspection(py::module_& module) {
+  module.def("free_memory", [] { return read_machine_limits().memory_bytes; });
   module.def("machine_info", &machine_info);
   module.def("check_config", &check_config);
   module.def("describe_config", &describe_config);

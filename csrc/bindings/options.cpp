@@ -11,8 +11,8 @@ namespace reasoning_core::python {
 namespace {
 
 // Python sees an enum as a string. `words` has one for each of its values, in their order.
-template <class Options, class Enum>
-void def_choice(py::class_<Options>& type, const char* name, Enum Options::* field,
+template <class Type, class Options, class Enum>
+void def_choice(Type& type, const char* name, Enum Options::* field,
                 const std::vector<std::string>& words) {
   type.def_property(
       name, [=](const Options& options) { return words.at(static_cast<int>(options.*field)); },
@@ -52,6 +52,7 @@ void bind_engine_options(py::module_& module) {
   def_choice(type, "speculation", &EngineOptions::speculation, {"auto", "off", "suffix", "draft"});
   def_path(type, "disk_cache", &EngineOptions::disk_cache);
   def_path(type, "draft", &EngineOptions::draft);
+  def_path(type, "adapter", &EngineOptions::adapter);
 }
 
 void bind_sampling_options(py::module_& module) {
@@ -63,8 +64,9 @@ void bind_sampling_options(py::module_& module) {
 }
 
 void bind_run_options(py::module_& module) {
-  py::class_<RunOptions> type(module, "RunOptions");
+  py::class_<RunOptions, std::shared_ptr<RunOptions>> type(module, "RunOptions");
   def_choice(type, "stop_scope", &RunOptions::stop_scope, {"answer", "all"});
+  def_choice(type, "logprobs_mode", &RunOptions::logprobs_mode, {"raw", "processed"});
   type.def_readwrite("sampling", &RunOptions::sampling)
       .def_readwrite("max_tokens", &RunOptions::max_tokens)
       .def_readwrite("min_tokens", &RunOptions::min_tokens)
@@ -82,6 +84,7 @@ void bind_run_options(py::module_& module) {
            })
       .def_readwrite("constrains_headers", &RunOptions::constrains_headers)
       .def_readwrite("signals", &RunOptions::signals)
+      .def_readwrite("routed_experts", &RunOptions::routed_experts)
       .def_readwrite("thinking", &RunOptions::thinking)
       .def_readwrite("step", &RunOptions::step)
       .def_readwrite("governors", &RunOptions::governors)

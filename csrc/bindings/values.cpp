@@ -4,6 +4,8 @@
 #include <array>
 #include <utility>
 
+#include "decode/routed_experts.h"
+
 namespace reasoning_core::python {
 
 using py::literals::operator""_a;
@@ -15,6 +17,17 @@ py::tuple to_tuple(const Markup& markup) {
     if (starts_character) shown += static_cast<char>(markup.shown[at]);
   }
   return py::make_tuple(markup.text, py::bytes(shown), markup.ends_turn);
+}
+
+// Returns the layers, the choices and the bytes of the prompt's and then the tokens' experts, or
+// None if there are none.
+static py::object experts_of(Output& output) {
+  RoutedExperts& all = output.prompt_routed_experts;
+  append(all, output.routed_experts);
+  if (all.ids.empty()) return py::none();
+  return py::make_tuple(all.layers, all.choices,
+                        py::bytearray(reinterpret_cast<const char*>(all.ids.data()),
+                                      all.ids.size() * sizeof all.ids.front()));
 }
 
 py::dict to_dict(Output output) {
@@ -32,6 +45,7 @@ py::dict to_dict(Output output) {
       "markup"_a = to_tuple(output.markup), "token_ids"_a = output.tokens,
       "logprobs"_a = output.logprobs, "top_logprobs"_a = Ranks{std::move(output.top_logprobs)},
       "prompt_logprobs"_a = Ranks{std::move(output.prompt_logprobs)},
+      "weight_versions"_a = output.weight_versions, "routed_experts"_a = experts_of(output),
       "entropies"_a = output.entropies, "confidences"_a = output.confidences,
       "forced_indices"_a = output.forced_indices, "governor"_a = name(kGovernors, output.governor),
       "seed"_a = output.seed, "finish_reason"_a = name(kFinishReasons, output.finish_reason),
@@ -62,7 +76,8 @@ py::dict to_dict(const Stats& stats) {
       "disk_errors"_a = stats.disk_errors, "transfers_pending"_a = stats.transfers_pending,
       "remote_available"_a = stats.remote_available, "remote_hits"_a = stats.remote_hits,
       "remote_bytes_written"_a = stats.remote_bytes_written,
-      "remote_errors"_a = stats.remote_errors);
+      "remote_errors"_a = stats.remote_errors, "weight_version"_a = stats.weight_version,
+      "paused"_a = stats.paused, "asleep"_a = stats.asleep);
 }
 
 py::dict to_dict(const Latencies& latencies) {

@@ -16,11 +16,11 @@
 // NOLINTBEGIN(readability-identifier-naming): the C header names them.
 struct rc_engine {
   rc_engine(const char* folder, const reasoning_core::EngineOptions& options)
-      : engine(folder, options), info(engine.info()) {}
+      : engine(folder, options) {}
 
   reasoning_core::Engine engine;
-  // The strings of rc_info point into this copy, so they last as long as the handle.
-  const reasoning_core::EngineInfo info;
+  // The strings of rc_info point here, so they last as long as the handle.
+  mutable reasoning_core::c_api::KeptTexts texts;
 };
 
 struct rc_node {

@@ -15,13 +15,17 @@ auto& engine_of(Handle* handle) {
 
 std::string namespace_of(const char* name) { return name ? name : ""; }
 
+UpdateOptions update_to(std::int32_t version) {
+  return {.version = version == RC_UNSET ? std::nullopt : std::optional(version)};
+}
+
 }  // namespace
 
 rc_status rc_engine_load(const char* folder, const rc_engine_options* options, rc_engine** engine) {
   return give(engine, [&] {
     const Loading loading = from_c(options);
     auto loaded = std::make_unique<rc_engine>(required(folder, "folder"), loading.options);
-    if (const EngineInfo& info = loaded->info; loading.log) {
+    if (const EngineInfo info = loaded->engine.info(); loading.log) {
       loading.log(RC_LOG_INFO,
                   concat("loaded ", info.architecture, " from ", folder, " on ", info.device,
                          ", with the arithmetic id ", info.arithmetic_id));
@@ -34,7 +38,8 @@ void rc_engine_free(rc_engine* engine) { delete engine; }
 
 rc_status rc_engine_info(const rc_engine* engine, rc_info* info, size_t size) {
   return guarded([&] {
-    const rc_info ours = to_c(required(engine, "engine")->info);
+    const EngineInfo now = engine_of(engine).info();
+    const rc_info ours = to_c(now, engine->texts);
     copy_out(&ours, sizeof ours, info, size);
   });
 }
@@ -115,4 +120,35 @@ rc_status rc_engine_quota(const rc_engine* engine, const char* cache_namespace, 
 
 rc_status rc_engine_clear_cache(rc_engine* engine) {
   return guarded([&] { engine_of(engine).clear_cache(); });
+}
+
+rc_status rc_engine_update_from_folder(rc_engine* engine, const char* folder, int32_t version) {
+  return guarded(
+      [&] { engine_of(engine).update_weights(required(folder, "folder"), update_to(version)); });
+}
+
+rc_status rc_engine_update_weights(rc_engine* engine, const rc_tensor* tensors, size_t count,
+                                   int32_t version) {
+  return guarded([&] {
+    std::vector<NamedTensor> named;
+    for (const rc_tensor& tensor : list_of(tensors, count, "tensors"))
+      named.push_back({required(tensor.name, "a tensor's name"), tensor.dl_tensor});
+    engine_of(engine).update_weights(named, update_to(version));
+  });
+}
+
+rc_status rc_engine_pause(rc_engine* engine) {
+  return guarded([&] { engine_of(engine).pause(); });
+}
+
+rc_status rc_engine_resume(rc_engine* engine) {
+  return guarded([&] { engine_of(engine).resume(); });
+}
+
+rc_status rc_engine_sleep(rc_engine* engine, int32_t keep_weights) {
+  return guarded([&] { engine_of(engine).sleep(keep_weights != 0); });
+}
+
+rc_status rc_engine_wake(rc_engine* engine) {
+  return guarded([&] { engine_of(engine).wake(); });
 }

@@ -117,7 +117,8 @@ rc_engine_options engine_defaults() {
           .load_floor = RC_UNSET,
           .log = nullptr,
           .log_context = nullptr,
-          .remote_store = nullptr};
+          .remote_store = nullptr,
+          .adapter = nullptr};
 }
 
 rc_remote_store remote_defaults() {
@@ -265,6 +266,7 @@ Loading from_c(const rc_engine_options* given) {
   if (from.device) options.device = from.device;
   if (from.disk_cache) options.disk_cache = from.disk_cache;
   if (from.draft) options.draft = from.draft;
+  if (from.adapter) options.adapter = from.adapter;
   options.kv_cache_bytes = count_unless_unset<std::size_t>("kv_cache_bytes", from.kv_cache_bytes);
   options.host_cache_bytes =
       count_unless_unset<std::size_t>("host_cache_bytes", from.host_cache_bytes);
@@ -308,6 +310,7 @@ Sampling from_c(const rc_run_options* given, const Engine& engine) {
   options.stop_scope = choice("stop_scope", from.stop_scope, StopScope::kAll);
   options.stop_token_ids = tokens_of(from.stop_token_ids, "stop_token_ids");
   options.top_logprobs = from.top_logprobs;
+  options.logprobs_mode = choice("logprobs_mode", from.logprobs_mode, LogprobsMode::kProcessed);
   options.priority = from.priority;
   options.signals = from.signals != 0;
   options.thinking = converted(read(from.thinking, thinking_defaults()));

@@ -66,13 +66,14 @@ OwnedOutput::OwnedOutput(Output output) : rc_output{}, output_(std::move(output)
   reasoning_tokens = output_.usage.reasoning_tokens;
   probe_tokens = output_.usage.probe_tokens;
   seed = output_.seed.value_or(0);
+  weight_versions = data_or_null(output_.weight_versions);
 }
 
-rc_info to_c(const EngineInfo& info) {
+rc_info to_c(const EngineInfo& info, KeptTexts& texts) {
   const auto bytes = [](std::size_t count) { return static_cast<std::int64_t>(count); };
-  return {.architecture = info.architecture.c_str(),
-          .device = info.device.c_str(),
-          .arithmetic_id = info.arithmetic_id.c_str(),
+  return {.architecture = texts.keep(info.architecture),
+          .device = texts.keep(info.device),
+          .arithmetic_id = texts.keep(info.arithmetic_id),
           .threads = info.threads,
           .context_length = info.context_length,
           .vocab_size = info.vocab_size,
@@ -119,7 +120,10 @@ rc_stats to_c(const Stats& stats) {
           .remote_hits = stats.remote_hits,
           .remote_bytes_written = stats.remote_bytes_written,
           .remote_errors = stats.remote_errors,
-          .tokens_replayed = stats.tokens_replayed};
+          .tokens_replayed = stats.tokens_replayed,
+          .weight_version = stats.weight_version,
+          .paused = stats.paused,
+          .asleep = stats.asleep};
 }
 
 }  // namespace reasoning_core::c_api

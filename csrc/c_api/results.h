@@ -2,6 +2,9 @@
 // data, so OwnedDelta and OwnedOutput each extend one with the memory that it points to.
 #pragma once
 
+#include <mutex>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "reasoning_core/c_api.h"
@@ -31,8 +34,20 @@ class OwnedOutput : public rc_output {
   std::vector<rc_token_value> top_;
 };
 
-// The strings of the result point into `info`, which must outlive it.
-rc_info to_c(const EngineInfo& info);
+// Keeps each distinct text at one address, for as long as it lives. Any thread may use it.
+class KeptTexts {
+ public:
+  const char* keep(const std::string& text) {
+    const std::scoped_lock held(mutex_);
+    return texts_.insert(text).first->c_str();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::string> texts_;
+};
+
+rc_info to_c(const EngineInfo& info, KeptTexts& texts);
 rc_stats to_c(const Stats& stats);
 
 }  // namespace reasoning_core::c_api

@@ -295,6 +295,14 @@ void RadixTree::drop_all_kv() {
   for (Page* page : all_pages()) drop_blocks(page);
 }
 
+void RadixTree::drop_all_kv_and_keys() {
+  drop_all_kv();
+  for (Page* page : all_pages()) {
+    pool_.release_record(&page->kv);
+    page->kv.has_key = false;
+  }
+}
+
 std::vector<Token> RadixTree::path_tokens(Cursor cursor, int first) {
   std::vector<Token> tokens(cursor.length - first);
   const Page* page = cursor.page;

@@ -99,9 +99,12 @@ class RadixTree {
 
   // Evicts every block that is not held.
   void clear_cached();
-  // Takes every slot away, and keeps the tokens of the held pages. It is called after a failed
-  // step, when no slot's contents can be trusted.
+  // Takes every slot away, and keeps the tokens of the held pages. Their copies on disk and in the
+  // remote store can still be found.
   void drop_all_kv();
+  // Does the same for new weights. A held page also forgets its record and its key, which would
+  // lead to the old weights' KV.
+  void drop_all_kv_and_keys();
 
   const PagePool& pool() const { return pool_; }
   PagePool& pool() { return pool_; }

@@ -180,6 +180,12 @@ void check_run_options(const RunOptions& options, const Vocabulary& vocabulary) 
   if (options.constraint) check_constraint(options, vocabulary);
 }
 
+void check_has_experts(const ModelSpec& spec) {
+  if (spec.most_chosen() == 0)
+    fail(ErrorCode::kArgument,
+         "routed_experts needs a mixture of experts, and this model is dense");
+}
+
 void check_governors(std::span<const Governor> governors, const Vocabulary& vocabulary,
                      const ModelSpec& spec) {
   check_range("the number of governors", count_of(governors), 0, kMaxGovernors);

@@ -30,6 +30,7 @@ void check_tokens(std::span<const Token> tokens, const Vocabulary& vocabulary, c
 void check_engine_options(const EngineOptions& options);
 // Checks everything but the governors, some of which need the model's shape.
 void check_run_options(const RunOptions& options, const Vocabulary& vocabulary);
+void check_has_experts(const ModelSpec& spec);
 void check_governors(std::span<const Governor> governors, const Vocabulary& vocabulary,
                      const ModelSpec& spec);
 void check_loop_governor(const LoopGovernor& governor);

@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "decode/checks.h"
+#include "decode/routed_experts.h"
 
 namespace reasoning_core {
 namespace {
@@ -22,6 +23,15 @@ float confidence_of(std::span<const TokenLogprob> ranked) {
   double sum = 0;
   for (const TokenLogprob& entry : ranked) sum -= entry.logprob;
   return static_cast<float>(sum / count_of(ranked));
+}
+
+// A token that was fed had all the probability. The model's favourites fill the rest of its ranks.
+void make_certain(SampleResult& fed) {
+  fed.logprob = 0;
+  fed.top_processed = {{fed.token, 0}};
+  for (const TokenLogprob& other : fed.top_logprobs) {
+    if (other.token != fed.token) fed.top_processed.push_back({other.token, -INFINITY});
+  }
 }
 
 std::string text_of(std::span<const Token> tokens, const Vocabulary& vocabulary) {
@@ -64,6 +74,7 @@ RunRules::RunRules(RunOptions options, const Vocabulary& vocabulary, const Model
     : options_(std::move(options)), vocabulary_(&vocabulary) {
   check_run_options(options_, vocabulary);
   check_governors(options_.governors, vocabulary, spec);
+  if (options_.routed_experts) check_has_experts(spec);
   markers_ = markers_of(options_.thinking, vocabulary);
   check_wrap_up(options_.thinking, markers_ ? *markers_ : *vocabulary.markers, vocabulary);
   stops_ = options_.stop;
@@ -141,15 +152,18 @@ std::vector<std::uint32_t> RunRules::allowed_in_answer(const Trace& trace) const
   return mask;
 }
 
-void RunRules::record(float entropy, std::vector<TokenLogprob> ranked, Trace& trace) const {
+void RunRules::record(SampleResult& sampled, Trace& trace) const {
   if (options_.signals) {
-    trace.entropies.push_back(entropy);
-    trace.confidences.push_back(confidence_of(ranked));
+    trace.entropies.push_back(sampled.entropy);
+    trace.confidences.push_back(confidence_of(sampled.top_logprobs));
   }
-  if (options_.top_logprobs > 0) {
-    ranked.resize(std::min(options_.top_logprobs, count_of(ranked)));
-    trace.top_logprobs.push_back(std::move(ranked));
-  }
+  append(trace.routed_experts, sampled.routed_experts);
+  const bool is_processed = options_.logprobs_mode == LogprobsMode::kProcessed;
+  if (is_processed && trace.thought.has_tokens_to_feed()) make_certain(sampled);
+  if (options_.top_logprobs == 0) return;
+  std::vector<TokenLogprob>& ranked = is_processed ? sampled.top_processed : sampled.top_logprobs;
+  ranked.resize(std::min(options_.top_logprobs, count_of(ranked)));
+  trace.top_logprobs.push_back(std::move(ranked));
 }
 
 std::optional<FinishReason> RunRules::accept(Token token, float logprob, Trace& trace) const {

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "backend/step.h"
 #include "decode/trace.h"
 #include "model/spec.h"
 #include "model/vocabulary.h"
@@ -54,8 +55,9 @@ class RunRules {
   TextDecoder::Stops stops() const { return stops_; }
   // Returns those of the stops that may end the trace at its present length.
   TextDecoder::Stops active_stops(const Trace& trace) const;
-  // Keeps what the options ask for of the next token's distribution. `ranked` has the best first.
-  void record(float entropy, std::vector<TokenLogprob> ranked, Trace& trace) const;
+  // Keeps what the options ask for of the next token's distribution.
+  // This settles the token's log-probability too, so it comes before accept().
+  void record(SampleResult& sampled, Trace& trace) const;
   // Adds a sampled token to `trace`, and says whether that ends the run.
   std::optional<FinishReason> accept(Token token, float logprob, Trace& trace) const;
 

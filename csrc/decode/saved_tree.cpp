@@ -16,17 +16,9 @@ namespace reasoning_core {
 namespace {
 
 constexpr std::string_view kMagic{"rctree\n\0", 8};
-constexpr std::uint32_t kFormat = 3;
+constexpr std::uint32_t kFormat = 4;
 constexpr std::uint64_t kLargestId = std::uint64_t{1} << 53;
 constexpr std::size_t kLargestFile = std::size_t{4} << 30;
-
-Digest digest_of(const Vocabulary& vocabulary) {
-  Sha256 hash;
-  for (Token token = 0; token < count_of(vocabulary.pieces); ++token) {
-    if (vocabulary.contains(token)) hash.add(token).add_list(vocabulary.bytes(token, false));
-  }
-  return hash.finish();
-}
 
 struct Writer {
   template <class Value>
@@ -152,6 +144,10 @@ void put_trace(Writer& out, const Trace& trace) {
   out.put(trace.follows_stop);
   put_stops(out, trace.stop_options.get());
   put_governing(out, trace);
+  out.put_list(trace.weight_versions);
+  out.put(trace.routed_experts.layers);
+  out.put(trace.routed_experts.choices);
+  out.put_list(trace.routed_experts.ids);
 }
 
 std::shared_ptr<const RunRules> get_rules(Reader& in, const Vocabulary& vocabulary) {
@@ -208,6 +204,18 @@ std::vector<Intervention> get_governing(Reader& in, Trace& trace, const Vocabula
   return interventions;
 }
 
+// Reads what a trainer needs of a node's tokens. Before format 4, weights could not be updated.
+void get_training(Reader& in, Trace& trace, std::size_t tokens) {
+  trace.weight_versions = in.format >= 4 ? in.get_list<std::vector<int>>() : std::vector(tokens, 0);
+  Reader::require(trace.weight_versions.size() == tokens);
+  if (in.format < 4) return;
+  RoutedExperts& routed = trace.routed_experts;
+  routed.layers = in.get_count(INT16_MAX);
+  routed.choices = in.get_count(INT16_MAX);
+  routed.ids = in.get_list<std::vector<std::int16_t>>();
+  Reader::require(routed.ids.size() == tokens * routed.layers * routed.choices);
+}
+
 // Rebuilds a sampled node's trace by passing its tokens through the same code as when they were
 // sampled.
 Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens,
@@ -220,6 +228,7 @@ Trace get_sampled(Reader& in, const Trace& parent, std::span<const Token> tokens
   trace.follows_stop = in.get_flag();
   const auto rules = get_rules(in, vocabulary);
   const auto interventions = get_governing(in, trace, vocabulary);
+  get_training(in, trace, tokens.size());
   const auto governor = trace.governor;
   const auto is_whole_or_empty = [&](const auto& list) {
     return list.empty() || list.size() == tokens.size();
@@ -279,7 +288,7 @@ SavedTree parse(std::string_view bytes, const Vocabulary& vocabulary) {
   const std::string_view body = bytes.substr(0, bytes.size() - sizeof(std::uint64_t));
   Reader::require(Reader{bytes.substr(body.size())}.get<std::uint64_t>() ==
                   checksum(std::as_bytes(std::span(body))));
-  if (in.get<Digest>() != digest_of(vocabulary)) {
+  if (in.get<Digest>() != vocabulary.digest()) {
     fail(ErrorCode::kStorage, "it was saved with another vocabulary than this model's");
   }
   SavedTree tree;
@@ -303,7 +312,7 @@ void write_saved_tree(const std::filesystem::path& path, const SavedTree& tree,
                       const Vocabulary& vocabulary) {
   Writer out;
   out.put(kFormat);
-  out.put(digest_of(vocabulary));
+  out.put(vocabulary.digest());
   out.put(tree.priority);
   out.put_list(tree.cache_namespace);
   out.put_list(tree.note);

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/numeric.h"
+#include "decode/routed_experts.h"
 
 namespace reasoning_core {
 namespace {
@@ -85,6 +86,8 @@ Trace Trace::prefix(const Trace& parent, int count, const Vocabulary& vocabulary
     shorter.replay(interventions);
     shorter.add_sampled(tokens[i], logprobs[i], vocabulary);
   }
+  shorter.weight_versions = first_of(weight_versions, count);
+  shorter.routed_experts = first_positions(routed_experts, count);
   shorter.top_logprobs = first_of(top_logprobs, count);
   shorter.entropies = first_of(entropies, count);
   shorter.confidences = first_of(confidences, count);
@@ -196,6 +199,9 @@ Output Trace::output() const {
   Output output;
   output.tokens = tokens;
   output.logprobs = logprobs;
+  output.weight_versions = weight_versions;
+  output.routed_experts = routed_experts;
+  output.prompt_routed_experts = prompt_routed_experts;
   output.top_logprobs = top_logprobs;
   output.prompt_logprobs = prompt_logprobs;
   output.entropies = entropies;

@@ -55,6 +55,8 @@ struct Trace {
   // The fields of this group that Output also has mean the same as they do there.
   std::vector<Token> tokens;
   std::vector<float> logprobs;
+  std::vector<int> weight_versions;
+  RoutedExperts routed_experts, prompt_routed_experts;
   std::vector<std::vector<TokenLogprob>> top_logprobs, prompt_logprobs;
   // These lists have one value for each token, or are empty if signals are not recorded.
   std::vector<float> entropies, confidences;

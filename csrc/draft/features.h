@@ -27,6 +27,7 @@ class FeatureStore {
   void add_taps(Step& step) const;
   // Copies one row's features from the result of such a step, over the oldest in the store.
   void store(std::uint64_t path_hash, const StepResult& result, int row);
+  void clear() { places_.clear(); }
   // Returns the position's features, or an empty span if they are missing.
   std::span<const float> find(std::uint64_t path_hash) const;
 

@@ -262,6 +262,11 @@ void Speculator::forget() {
   if (model_) model_->cache().clear_cached();
 }
 
+void Speculator::drop_computed() {
+  if (features_) features_->clear();
+  if (model_) model_->cache().drop_all_kv();
+}
+
 void Speculator::give_up_model() {
   end_step();
   if (!model_) return;

@@ -45,6 +45,10 @@ class Speculator {
   RadixTree* model_cache() { return model_ ? &model_->cache() : nullptr; }
   // Counts the slots that this step's drafts have borrowed from the draft model's cache.
   int slots_held() const;
+  // Returns the draft model's backend, or null if there is no draft model.
+  Backend* model_backend() { return model_ ? &model_->backend() : nullptr; }
+  // Drops the draft model's KV and the target's features. The runs' paths stay.
+  void drop_computed();
   FeatureStore* features() { return features_.get(); }
   // Returns whether a step with this many runs should put its rows' features in features().
   bool wants_features(int runs) const;

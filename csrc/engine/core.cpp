@@ -50,6 +50,10 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
     : model_(std::move(model)),
       backend_(std::move(backend)),
       backend_info_(backend_->info()),
+      precision_(options.weights),
+      draft_precision_(options.draft_weights),
+      threads_(options.threads),
+      needs_fingerprint_(storage->uses_keys()),
       process_(::getpid()),
       warn_(or_stderr(options.on_warning)),
       cache_(backend_info_.pool_pages, backend_info_.host_pages, backend_info_.parts),
@@ -61,7 +65,7 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       speculator_(std::move(drafters), backend_info_.free_rows, backend_info_.costs),
       forest_(cache_, speculator_.model_cache(), scheduler_, model_.spec.context_length,
               options.max_queue),
-      masks_(mutex_, forest_, [this] { wake(); }),
+      masks_(mutex_, forest_, [this] { rouse(); }),
       governors_(forest_, scheduler_, masks_, options.load_policy, model_.spec.context_length),
       drafts_(cache_, scheduler_, forest_, speculator_,
               options.max_batch + options.prefill_chunk.value_or(backend_info_.prefill_chunk)),
@@ -69,7 +73,8 @@ EngineCore::EngineCore(ModelDescription model, std::unique_ptr<Backend> backend,
       outputs_(scheduler_, forest_, governors_, drafts_, features_, model_.final_norm) {
   storage_->mover.on_finish = [this] {
     const std::scoped_lock held(mutex_);
-    wake();
+    rouse();
+    quiet_.notify_all();
   };
   thread_ = std::thread([this] { serve(); });
 }
@@ -89,17 +94,17 @@ std::unique_lock<std::mutex> EngineCore::lock() {
 std::unique_lock<std::mutex> EngineCore::lock_for_work() {
   auto held = lock();
   if (closed_) fail(ErrorCode::kState, "the engine is closed");
-  wake();
+  rouse();
   return held;
 }
 
 std::unique_lock<std::mutex> EngineCore::lock_to_end_work() {
   auto held = lock();
-  if (!scheduler_.idle()) wake();
+  if (!scheduler_.idle()) rouse();
   return held;
 }
 
-void EngineCore::wake() {
+void EngineCore::rouse() {
   woken_ = true;
   work_.notify_one();
 }
@@ -107,11 +112,12 @@ void EngineCore::wake() {
 void EngineCore::close() {
   if (in_forked_child()) return;
   std::call_once(joined_, [this] {
+    const std::scoped_lock control(control_mutex_);
     {
       const std::scoped_lock held(mutex_);
       closed_ = true;
       forest_.close_all();
-      wake();
+      rouse();
     }
     backend_->abandon();
     speculator_.abandon();
@@ -130,8 +136,16 @@ void EngineCore::check_integrity() {
     cache->check_integrity(speculator_.slots_held());
 }
 
+BackendInfo EngineCore::backend_info() const {
+  if (in_forked_child()) return backend_info_;
+  const std::scoped_lock held(info_mutex_);
+  return backend_info_;
+}
+
 Stats EngineCore::stats() const {
   Stats stats;
+  stats.paused = paused_ ? 1 : 0;
+  stats.asleep = asleep_ ? 1 : 0;
   stats.page_tokens = kPageTokens;
   stats.page_bytes = static_cast<std::int64_t>(backend_info_.page_bytes);
   tiers_.report(stats);
@@ -143,7 +157,8 @@ Stats EngineCore::stats() const {
 
 void EngineCore::await_work(std::unique_lock<std::mutex>& lock) {
   const auto woken = [this] { return woken_; };
-  if (const std::optional<double> seconds = tiers_.remote().seconds_until_due()) {
+  const std::optional<double> seconds = tiers_.remote().seconds_until_due();
+  if (seconds && !is_halted() && !no_weights_) {
     work_.wait_for(lock, std::chrono::duration<double>(*seconds), woken);
   } else {
     work_.wait(lock, woken);
@@ -155,6 +170,11 @@ void EngineCore::serve() {
   while (!closed_) {
     await_work(held);
     woken_ = false;
+    if (is_halted() || no_weights_) {
+      tend_while_halted();
+      continue;
+    }
+    is_stepping_ = true;
     try {
       run_step(held);
     } catch (const std::exception& error) {
@@ -165,6 +185,8 @@ void EngineCore::serve() {
     drafts_.end_step();
     outputs_.end_step();
     tiers_.keep_spare(drafts_.slots_wanted());
+    is_stepping_ = false;
+    if (is_halted()) quiet_.notify_all();
   }
   finish_writing(held);
 }
@@ -176,7 +198,8 @@ void EngineCore::finish_writing(std::unique_lock<std::mutex>& lock) {
   try {
     do {
       woken_ = false;
-      scheduler_.schedule();
+      // A sleeping engine has no transfers, and must not start one into the pool that it freed.
+      if (!asleep_) scheduler_.schedule();
     } while (tiers_.busy() && work_.wait_until(lock, deadline, [this] { return woken_; }));
     if (storage_->disk && !tiers_.busy_locally())
       storage_->disk->write_index(storage_->index.entries());

@@ -3,8 +3,10 @@
 #include <sys/types.h>
 
 #include <condition_variable>
+#include <filesystem>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -13,18 +15,40 @@
 #include "draft/speculator.h"
 #include "engine/forest.h"
 #include "engine/step_outputs.h"
+#include "model/audited_tensors.h"
 #include "model/spec.h"
 
 namespace reasoning_core {
 
 class Engine;
 
+// What an update needs to know of the weights that it replaces.
+struct WeightOrigin {
+  // An adapter is merged into this checkpoint. It is empty after an update from tensors.
+  std::filesystem::path folder{};
+  UntrainedTensors untrained{};
+};
+
 // Everything that the engine knows about a model, apart from the weights that the backend has.
 struct ModelDescription {
   ModelSpec spec;
   Vocabulary vocabulary;
   SamplingOptions sampling_defaults;
+  // These two change with the weights.
   FinalNorm final_norm{};
+  WeightOrigin origin{};
+  bool drafts_with_own_head = false;
+};
+
+// Weights that have been found and checked, and are ready to replace the engine's.
+struct NewWeights {
+  const Weights* weights;
+  // This is null unless they come with an MTP head that the engine drafts with.
+  const Weights* mtp_head = nullptr;
+  // Only an engine with a disk cache or a remote store needs the fingerprint.
+  Digest fingerprint{};
+  WeightOrigin origin{};
+  std::optional<int> version{};
 };
 
 // The core owns the engine's parts, the thread that runs the steps, and the one mutex over
@@ -54,8 +78,22 @@ class EngineCore {
   std::unique_lock<std::mutex> lock_to_end_work();
   void close();
 
+  // These are Engine's methods of the same names, and are in core_control.cpp. Each takes the
+  // mutex.
+  void pause();
+  void resume();
+  void sleep(bool keep_weights);
+  void wake();
+  // Swaps the weights between two steps, and returns their version.
+  int replace_weights(NewWeights update);
+
+  // Reading what changes with the weights takes the mutex.
   const ModelDescription& model() const { return model_; }
-  const BackendInfo& backend_info() const { return backend_info_; }
+  // This does not take the mutex, and so also works in a forked child.
+  BackendInfo backend_info() const;
+  bool needs_fingerprint() const { return needs_fingerprint_; }
+  // Returns the option `threads`.
+  std::optional<int> threads() const { return threads_; }
   int disk_pages() const { return storage_->index.capacity(); }
   // The caller of the methods below must have the mutex.
   Forest& forest() { return forest_; }
@@ -75,21 +113,46 @@ class EngineCore {
 
   void serve();
   void await_work(std::unique_lock<std::mutex>& lock);
-  void wake();
+  void rouse();
+  bool is_halted() const { return paused_ || asleep_ || is_swapping_; }
+  void tend_while_halted();
+  // Takes the two mutexes of a call that changes the backend. It throws after close().
+  std::pair<std::unique_lock<std::mutex>, std::unique_lock<std::mutex>> lock_for_control();
+  // Waits for the step in flight. The engine must be halted, so that no other follows.
+  void await_step(std::unique_lock<std::mutex>& lock);
+  void await_transfers(std::unique_lock<std::mutex>& lock);
+  void load_new_weights(const NewWeights& update, std::unique_lock<std::mutex>& lock);
+  void load_new_head(const Weights& head, std::unique_lock<std::mutex>& lock);
   void finish_writing(std::unique_lock<std::mutex>& lock);
   void make_drafts(std::unique_lock<std::mutex>& lock);
   void run_step(std::unique_lock<std::mutex>& lock);
   void recover(const char* cause);
 
-  const ModelDescription model_;
+  ModelDescription model_;
   std::unique_ptr<Backend> backend_;
-  const BackendInfo backend_info_;
+  // Writing this takes both mutex_ and info_mutex_, so reading it takes either.
+  BackendInfo backend_info_;
+  mutable std::mutex info_mutex_;
+  const Precision precision_, draft_precision_;
+  const std::optional<int> threads_;
+  const bool needs_fingerprint_;
   const pid_t process_;
   const Warn warn_;
 
+  // One caller at a time changes the backend or closes it. This mutex is taken before the other.
+  std::mutex control_mutex_;
   std::mutex mutex_;
   std::condition_variable work_;
+  // This is notified when a step or a transfer ends, for callers that have halted the engine.
+  std::condition_variable quiet_;
   bool closed_ = false;
+  bool paused_ = false;
+  bool asleep_ = false;
+  bool is_swapping_ = false;
+  bool is_stepping_ = false;
+  bool warned_of_sleep_ = false;
+  // While the backend has no weights, this says why.
+  std::optional<Error> no_weights_;
   double last_step_seconds_ = 0;
   // This is true if there may be something new for the thread to do.
   bool woken_ = false;

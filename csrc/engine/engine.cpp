@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <functional>
 #include <unordered_map>
 #include <utility>
 
@@ -13,6 +15,7 @@
 #include "decode/checks.h"
 #include "decode/saved_tree.h"
 #include "engine/load.h"
+#include "engine/weight_update.h"
 
 namespace reasoning_core {
 namespace {
@@ -146,13 +149,15 @@ std::vector<Run> Engine::expand(std::span<const Node> nodes, int count, const Ru
 std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOptions& options,
                                   const std::string& cache_namespace) {
   check_run_count(prompts.size());
-  const auto rules = rules_for(*core_, options);
+  const auto shared_rules = rules_for(*core_, options);
+  std::vector<std::shared_ptr<const RunRules>> rules;
   std::vector<std::shared_ptr<const Trace>> traces;
   std::vector<RunStart> starts;
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     const Prompt& prompt = prompts[i];
     if (i > 0 && prompt.tokens == prompts[i - 1].tokens &&
-        prompt.history == prompts[i - 1].history) {
+        prompt.history == prompts[i - 1].history && prompt.options == prompts[i - 1].options) {
+      rules.push_back(rules.back());
       traces.push_back(traces.back());
       starts.push_back(starts.back());
       continue;
@@ -161,7 +166,8 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
         prompts.size() == 1 ? "the prompt" : "the prompt at index " + std::to_string(i);
     traces.push_back(std::make_shared<const Trace>(
         read_prompt(*core_, prompt.tokens, prompt.history, cache_namespace, what)));
-    starts.emplace_back(*traces[i], [&] { return std::vector{traces[i].get()}; }, *rules);
+    rules.push_back(prompt.options ? rules_for(*core_, *prompt.options) : shared_rules);
+    starts.emplace_back(*traces[i], [&] { return std::vector{traces[i].get()}; }, *rules[i]);
   }
   // Entering a prompt takes time for each token, so the mutex is let go between prompts.
   std::vector<std::shared_ptr<TreeOwner>> trees;
@@ -180,11 +186,43 @@ std::vector<Run> Engine::generate(std::span<const Prompt> prompts, const RunOpti
   forest.quotas().check(cache_namespace);
   forest.check_queue_room(prompts.size());
   for (std::size_t i = 0; i < prompts.size(); ++i) {
-    runs.push_back({trees[i], forest.start_sampling(*roots[i], std::move(starts[i]), rules,
+    runs.push_back({trees[i], forest.start_sampling(*roots[i], std::move(starts[i]), rules[i],
                                                     prompts[i].index)});
   }
   return runs;
 }
+
+Run Engine::hidden_states(std::span<const Token> prompt, std::span<const int> positions,
+                          const std::string& cache_namespace) {
+  Trace trace = read_prompt(*core_, prompt, 0, cache_namespace);
+  if (positions.empty() || positions.front() < 0 || positions.back() >= count_of(prompt) ||
+      std::ranges::adjacent_find(positions, std::greater_equal()) != positions.end()) {
+    fail(ErrorCode::kArgument, "there must be positions, which rise within the prompt");
+  }
+  const auto query = std::make_shared<HiddenStateQuery>(
+      core_->model().spec.layer_count(), std::vector(positions.begin(), positions.end()));
+  const auto tree = std::make_shared<TreeOwner>(core_);
+  tree->state().closes_with_run = true;
+  const auto lock = core_->lock_for_work();
+  Forest& forest = core_->forest();
+  forest.check_queue_room(1);
+  forest.start_query(forest.add_node(forest.open(tree->state(), cache_namespace), std::move(trace)),
+                     query);
+  return {tree, query};
+}
+
+int Engine::update_weights(const std::filesystem::path& folder, const UpdateOptions& options) {
+  return update_from_folder(*core_, folder, options);
+}
+
+int Engine::update_weights(std::span<const NamedTensor> tensors, const UpdateOptions& options) {
+  return update_from_tensors(*core_, tensors, options);
+}
+
+void Engine::pause() { core_->pause(); }
+void Engine::resume() { core_->resume(); }
+void Engine::sleep(bool keep_weights) { core_->sleep(keep_weights); }
+void Engine::wake() { core_->wake(); }
 
 LoadedTree Engine::load_tree(const std::filesystem::path& path) {
   SavedTree saved = read_saved_tree(path, core_->model().vocabulary);
@@ -236,7 +274,7 @@ std::string Engine::token_bytes(Token token) const {
 
 EngineInfo Engine::info() const {
   const ModelSpec& spec = core_->model().spec;
-  const BackendInfo& backend = core_->backend_info();
+  const BackendInfo backend = core_->backend_info();
   return {.architecture = spec.architecture,
           .device = backend.device,
           .arithmetic_id = backend.arithmetic_id,

@@ -175,6 +175,7 @@ void Forest::close_all() {
 }
 
 void Forest::report(Stats& stats) const {
+  stats.weight_version = weight_version_;
   stats.tokens_cached = tokens_cached_;
   stats.tokens_generated = tokens_generated_;
 }

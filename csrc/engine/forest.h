@@ -75,6 +75,11 @@ class Forest {
   void complete(RunState& run);
   void cancel(RunState& run);
   void fail_run(RunState& run, const Error& error);
+  void fail_all_runs(const Error& error);
+
+  int weight_version() const { return weight_version_; }
+  // Later tokens record this version. The caller drops the old weights' KV.
+  void use_new_weights(int version);
 
   // Ends the runs in a subtree, and frees the pages that nothing else uses.
   void prune(NodeState& top);
@@ -92,6 +97,7 @@ class Forest {
   void detach(NodeState& node, Release how);
   void release(draft::DraftCursor& draft_cursor, Release how);
 
+  std::vector<std::shared_ptr<RunState>> all_runs() const;
   void adopt(NodeState& parent, const std::shared_ptr<RunState>& run, Trace&& trace);
   void enqueue(RunState& run, int priority);
   std::optional<FinishReason> limit_reached(const SamplingRun& run) const;
@@ -112,6 +118,7 @@ class Forest {
   std::unordered_set<TreeState*> open_trees_;
   NamespaceQuotas quotas_;
   std::uint64_t trees_opened_ = 0;
+  int weight_version_ = 0;
   std::int64_t tokens_cached_ = 0;
   std::int64_t tokens_generated_ = 0;
 };

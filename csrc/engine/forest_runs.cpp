@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/numeric.h"
+#include "decode/routed_experts.h"
 #include "engine/forest.h"
 #include "engine/probe.h"
 
@@ -59,7 +60,7 @@ std::shared_ptr<RunState> Forest::start_sampling(NodeState& parent, RunStart&& s
   run->trace->stop_options = run->rules->stop_options();
   run->trace->text.keep(options.keep_stop, options.keep_special_tokens);
   run->trace->text.watch_for(run->rules->stops(), options.stop_scope);
-  const bool scores_prompt = options.prompt_logprobs && run->cursor.length > 0;
+  const bool scores_prompt = run->scores_prompt();
   const auto limit = limit_reached(*run);
   if (limit && !scores_prompt) {
     finish_sampling(*run, *limit);
@@ -80,11 +81,11 @@ std::shared_ptr<RunState> Forest::start_sampling(NodeState& parent, RunStart&& s
 
 void Forest::start_query(NodeState& parent, const std::shared_ptr<QueryRun>& run) {
   adopt(parent, run, {});
-  if (run->targets().empty()) {
+  run->next_output = run->first_output();
+  if (run->next_output >= run->cursor.length + count_of(run->targets())) {
     complete(*run);
     return;
   }
-  run->next_output = run->cursor.length;
   for (const Token target : run->targets()) {
     cache_->advance(run->cursor, std::exchange(run->pending, target));
   }
@@ -114,10 +115,13 @@ void Forest::count_generated(SamplingRun& run) {
 
 void Forest::accept_scored(SamplingRun& run, SampleResult& scored) {
   Trace& trace = *run.trace;
-  auto& ranked = trace.prompt_logprobs.emplace_back(std::move(scored.top_logprobs));
-  if (std::ranges::count(ranked, scored.token, &TokenLogprob::token) == 0)
-    ranked.push_back({scored.token, scored.logprob});
-  if (count_of(trace.prompt_logprobs) + 1 < trace.path_length) return;
+  append(trace.prompt_routed_experts, scored.routed_experts);
+  if (run.rules->options().prompt_logprobs) {
+    auto& ranked = trace.prompt_logprobs.emplace_back(std::move(scored.top_logprobs));
+    if (std::ranges::count(ranked, scored.token, &TokenLogprob::token) == 0)
+      ranked.push_back({scored.token, scored.logprob});
+  }
+  if (++run.prompt_scores + 1 < trace.path_length) return;
   if (const auto reason = limit_reached(run)) finish_sampling(run, *reason);
 }
 
@@ -125,7 +129,8 @@ void Forest::accept(SamplingRun& run, SampleResult& sampled) {
   Trace& trace = *run.trace;
   if (trace.tokens.empty()) count_cached_tokens(run);
   count_generated(run);
-  run.rules->record(sampled.entropy, std::move(sampled.top_logprobs), trace);
+  run.rules->record(sampled, trace);
+  trace.weight_versions.push_back(weight_version_);
   if (run.counts) run.counts->add(sampled.token, true);
   auto reason = run.rules->accept(sampled.token, sampled.logprob, trace);
   run.supervisor->observe(trace);
@@ -166,7 +171,9 @@ void Forest::complete(RunState& run) {
     hand_over_path(run);
   }
   // If what a query wrote stayed cached, it would keep a pruned path's pages from being freed.
+  TreeState& tree = *run.parent->tree;
   retire(run, run.leaves_pages_cached() ? Release::kKeep : Release::kDiscard);
+  if (tree.closes_with_run) close(tree);
 }
 
 void Forest::finish_sampling(SamplingRun& run, FinishReason reason) {
@@ -255,19 +262,34 @@ void Forest::fail_run(RunState& run, const Error& error) {
   cancel(run);
 }
 
+std::vector<std::shared_ptr<RunState>> Forest::all_runs() const {
+  std::vector<std::shared_ptr<RunState>> runs;
+  for (const TreeState* tree : open_trees_) {
+    for (const NodeState& node : tree->nodes)
+      std::ranges::copy(node.runs, std::back_inserter(runs));
+  }
+  return runs;
+}
+
+void Forest::fail_all_runs(const Error& error) {
+  for (const auto& run : all_runs()) {
+    if (!run->ended) fail_run(*run, error);
+  }
+}
+
+void Forest::use_new_weights(int version) {
+  weight_version_ = version;
+  for (const auto& run : all_runs()) run->restart_scoring();
+}
+
 // This ends the waiting runs too, which would otherwise compute their prompts for nothing.
 void Forest::end_runs_without_quota() {
-  std::vector<std::shared_ptr<RunState>> spent;
-  for (const TreeState* tree : open_trees_) {
-    if (!tree->quota.is_spent() && !tree->namespace_quota->is_spent()) continue;
-    for (const NodeState& node : tree->nodes) {
-      std::ranges::copy_if(node.runs, std::back_inserter(spent),
-                           [](const auto& run) { return run->as_sampling() != nullptr; });
-    }
-  }
-  for (const auto& run : spent) {
+  for (const auto& run : all_runs()) {
     // A request's end closes its tree, and so ends any other run there.
-    if (!run->ended) end_by(*run->as_sampling(), FinishReason::kLength, GovernorKind::kQuota);
+    if (run->ended || !run->as_sampling()) continue;
+    const TreeState& tree = *run->parent->tree;
+    if (tree.quota.is_spent() || tree.namespace_quota->is_spent())
+      end_by(*run->as_sampling(), FinishReason::kLength, GovernorKind::kQuota);
   }
 }
 

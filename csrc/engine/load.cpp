@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "decode/checks.h"
+#include "model/adapter.h"
 #include "model/checkpoint.h"
 #include "model/checkpoint_tensors.h"
 #include "model/eagle.h"
@@ -141,13 +142,18 @@ void add_draft_model(FoundDraft found, std::unique_ptr<Backend> backend,
 }  // namespace
 
 std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
-                                        const EngineOptions& options) {
+                                        const EngineOptions& options, Purpose purpose) {
   check_engine_options(options);
   ModelDescription model;
-  model.spec = read_model_spec(find_config(folder));
+  model.spec = read_model_spec(find_config(folder), purpose);
   model.sampling_defaults = read_sampling_defaults(folder);
-  const std::unique_ptr<TensorSource> tensors = open_tensors(folder, model.spec);
-  const Weights weights = find_weights(model.spec, *tensors);
+  const std::unique_ptr<TensorSource> stored = open_tensors(folder, model.spec);
+  std::optional<AdaptedTensors> adapted;
+  if (!options.adapter.empty()) adapted.emplace(*stored, options.adapter);
+  const AuditedTensors tensors(adapted ? *adapted : *stored);
+  const Weights weights = find_weights(model.spec, tensors);
+  if (adapted) adapted->check_all_merged();
+  model.origin = {std::filesystem::absolute(folder), tensors.untrained()};
   model.final_norm = {.weights = weights.final_norm.floats(),
                       .layers = model.spec.layer_count(),
                       .epsilon = model.spec.norm_epsilon};
@@ -159,7 +165,8 @@ std::shared_ptr<EngineCore> load_engine(const std::filesystem::path& folder,
                                          model.spec.context_cut_by));
   }
 
-  auto [backends, found] = load_models(model, weights, *tensors, options);
+  auto [backends, found] = load_models(model, weights, tensors, options);
+  model.drafts_with_own_head = found && options.draft.empty();
   draft::Drafters drafters;
   if (uses(options, Speculation::kSuffix))
     drafters.suffix = std::make_unique<draft::SuffixDrafter>();

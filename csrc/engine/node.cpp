@@ -147,9 +147,15 @@ Run Node::next_logprobs() const {
 
 Run Node::hidden(int layer) const {
   EngineCore& core = tree_->core();
-  return {tree_,
-          query_end(core, *state_,
-                    std::make_shared<HiddenStateQuery>(checked_layer(layer, core.model().spec)))};
+  return {tree_, query_end(core, *state_,
+                           std::make_shared<HiddenStateQuery>(
+                               checked_layer(layer, core.model().spec),
+                               std::vector{state_->trace->path_length - 1}))};
+}
+
+Run Node::routed_experts() const {
+  check_has_experts(tree_->core().model().spec);
+  return {tree_, query_end(tree_->core(), *state_, std::make_shared<RoutedExpertsQuery>())};
 }
 
 void Node::prune() const {

@@ -40,6 +40,8 @@ struct RunState : ScheduledRun {
   virtual bool gives_node() const { return false; }
   // Says whether the pages of a run that ends in that way stay cached for their own sake.
   virtual bool leaves_pages_cached() const { return false; }
+  // Forgets the scores of given tokens, so that they all come from the weights that are new now.
+  virtual void restart_scoring() {}
   // Returns what Run::values() does.
   virtual std::vector<float> values() const { return {}; }
 

@@ -39,6 +39,9 @@ Sample SamplingRun::describe_draw() {
   sample.allowed = rules->allowed(count_of(trace->tokens));
   sample.entropy = options.signals;
   sample.top_logprobs = std::max(options.top_logprobs, options.signals ? kConfidenceTokens : 0);
+  sample.processed = options.logprobs_mode == LogprobsMode::kProcessed;
+  sample.top_processed = options.top_logprobs;
+  sample.routed_experts = options.routed_experts;
   if (trace->thought.has_tokens_to_feed()) {
     sample.forced = trace->thought.next_token_to_feed();
   } else if (is_constrained_now()) {
@@ -55,7 +58,22 @@ Sample SamplingRun::describe_prompt_score(int position) const {
   Sample sample;
   sample.forced = parent->trace->tokens[position + 1];
   sample.top_logprobs = rules->options().prompt_logprobs.value_or(0);
+  sample.routed_experts = rules->options().routed_experts;
   return sample;
+}
+
+bool SamplingRun::scores_prompt() const {
+  const RunOptions& options = rules->options();
+  const bool is_request = parent->tree->closes_with_run;
+  return (options.prompt_logprobs || (options.routed_experts && is_request)) &&
+         parent->trace->path_length > 1;
+}
+
+void SamplingRun::restart_scoring() {
+  if (!scores_prompt() || !trace->tokens.empty() || probe) return;
+  trace->prompt_logprobs.clear();
+  trace->prompt_routed_experts = {};
+  prompt_scores = next_output = 0;
 }
 
 bool SamplingRun::may_draft() const {

@@ -40,7 +40,10 @@ struct SamplingRun final : RunState {
   SamplingRun* as_sampling() override { return this; }
   // Its stops, its limits and its governors end the run.
   bool ends_once_computed() override { return false; }
+  void restart_scoring() override;
 
+  // Says whether the run needs the outputs of its prompt's rows.
+  bool scores_prompt() const;
   // Says whether the row at this position draws a token. The rows before score the prompt.
   bool draws_at(int position) const { return position + 1 >= parent->trace->path_length; }
   // Returns the sample that draws the next token. It points into the run, which must outlive it.
@@ -56,6 +59,8 @@ struct SamplingRun final : RunState {
   std::shared_ptr<const RunRules> rules;
   // This is a hash of the seed and the index. A draw's noise depends on it and on the path alone.
   std::uint64_t noise_seed = 0;
+  // The run has the outputs of this many of its prompt's rows.
+  int prompt_scores = 0;
   // If there are penalties, the first draw counts the path's tokens into this.
   std::unique_ptr<TokenCounts> counts;
   // If there is a drafter, this exists from the run's first token on.

@@ -54,8 +54,10 @@ void StepOutputs::request() {
 void StepOutputs::add_sample(const OutputRow& output) {
   Step& step = scheduler_->step();
   const int position = step.rows[output.row].position;
-  SampleOwner& owner = owners_.emplace_back(SampleOwner{.run = shared_state_of(output.run)});
-  SamplingRun* sampling = owner.run->as_sampling();
+  const std::shared_ptr<RunState>& run = shared_state_of(output.run);
+  SamplingRun* sampling = run->as_sampling();
+  if (!sampling && !as_query(*run)->wants(position)) return;
+  SampleOwner& owner = owners_.emplace_back(SampleOwner{.run = run});
   if (!sampling) {
     step.samples.push_back(as_query(*owner.run)->describe(position));
   } else if (sampling->draws_at(position)) {

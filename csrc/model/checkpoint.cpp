@@ -1,5 +1,6 @@
 #include "model/checkpoint.h"
 
+#include <algorithm>
 #include <array>
 
 #include "model/family.h"
@@ -44,13 +45,22 @@ void refuse_sparse_attention(const Fields& config) {
        R"(" is not supported, since it has sparse attention ("index_topk"))");
 }
 
-ModelSpec read_text_model(const Fields& config) {
-  refuse_sparse_attention(config);
+std::string architecture_of(const Fields& config) {
   const Json& listed = config.array("architectures");
-  const std::string architecture =
-      !listed.empty() && listed[0].is_string() ? listed[0].get<std::string>() : "";
-  const Family& family =
-      find_family(architecture, config.text("model_type").value_or(""), config.source());
+  return !listed.empty() && listed[0].is_string() ? listed[0].get<std::string>() : "";
+}
+
+bool is_reward_model(const std::string& architecture) {
+  return std::ranges::any_of(
+      std::array{"ForSequenceClassification", "ForTokenClassification", "RewardModel"},
+      [&](const char* ending) { return architecture.ends_with(ending); });
+}
+
+// A reward model's class is not its family's, so its model_type alone names the family.
+ModelSpec read_text_model(const Fields& config, Purpose purpose) {
+  refuse_sparse_attention(config);
+  const Family& family = find_family(purpose == Purpose::kRewarding ? "" : architecture_of(config),
+                                     config.text("model_type").value_or(""), config.source());
   ModelSpec spec = family.read_spec(config);
   spec.architecture = family.architecture;
   spec.quantisation = read_quantisation(config);
@@ -59,18 +69,24 @@ ModelSpec read_text_model(const Fields& config) {
 
 }  // namespace
 
-ModelSpec read_model_spec(const std::filesystem::path& config_path) {
+ModelSpec read_model_spec(const std::filesystem::path& config_path, Purpose purpose) {
   const Json json = read_json(config_path);
-  return read_model_spec(Fields(json, config_path.string()));
+  return read_model_spec(Fields(json, config_path.string()), purpose);
 }
 
-ModelSpec read_model_spec(const Fields& config) {
-  if (!config.find("text_config") || !config.has_key("vision_config"))
-    return read_text_model(config);
+ModelSpec read_model_spec(const Fields& config, Purpose purpose) {
+  if (purpose == Purpose::kGenerating && is_reward_model(architecture_of(config))) {
+    fail(ErrorCode::kModel, config.source(), ": the architecture \"", architecture_of(config),
+         "\" gives scores and no text. Open it as a RewardModel.");
+  }
+  const bool sees_images = config.find("text_config") && config.has_key("vision_config");
+  ModelSpec spec = read_text_model(sees_images ? config.object("text_config") : config, purpose);
   // A model that also sees images may give these two settings at either level.
-  ModelSpec spec = read_text_model(config.object("text_config"));
   if (!spec.quantisation) spec.quantisation = read_quantisation(config);
-  if (config.flag("tie_word_embeddings").value_or(false)) spec.tied_embeddings = true;
+  if (sees_images && config.flag("tie_word_embeddings").value_or(false))
+    spec.tied_embeddings = true;
+  // A reward model has no output matrix. The embedding stands in, and nobody reads the logits.
+  if (purpose == Purpose::kRewarding) spec.tied_embeddings = true;
   return spec;
 }
 

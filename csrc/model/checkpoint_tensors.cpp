@@ -54,8 +54,8 @@ class OneSlice final : public StoredTensors {
 
 class CheckpointTensors final : public TensorSource {
  public:
-  CheckpointTensors(const std::filesystem::path& folder, const ModelSpec& spec)
-      : stored_(open_safetensors(folder)) {
+  CheckpointTensors(std::unique_ptr<StoredTensors> stored, const ModelSpec& spec)
+      : stored_(std::move(stored)) {
     if (spec.quantisation) reader_.emplace(*spec.quantisation);
   }
 
@@ -76,7 +76,7 @@ class CheckpointTensors final : public TensorSource {
   Tensor get_flat(const std::string& name, int count) const override {
     StoredTensor tensor = stored_->get(name);
     if (tensor.bytes == count * element_bytes(tensor.type)) tensor.shape = {count};
-    return of_floats(tensor, {count});
+    return tensor.as_floats({count});
   }
 
   std::vector<std::int64_t> integers(const std::string& name, int count) const override {
@@ -102,15 +102,7 @@ class CheckpointTensors final : public TensorSource {
           "model has its settings in a file of their own, put them into config.json as "
           "\"quantization_config\", with a \"quant_method\".");
     }
-    return of_floats(tensors.get(name), shape);
-  }
-
-  static Tensor of_floats(const StoredTensor& tensor, const std::vector<int>& shape) {
-    tensor.of_type({"BF16", "F16", "F32"}).of_shape({shape.begin(), shape.end()});
-    const DType dtype = tensor.type == "BF16"  ? DType::kBf16
-                        : tensor.type == "F16" ? DType::kF16
-                                               : DType::kF32;
-    return {dtype, shape.size() == 2 ? shape.front() : 1, shape.back(), tensor.read};
+    return tensors.get(name).as_floats(shape);
   }
 
   std::unique_ptr<StoredTensors> stored_;
@@ -121,7 +113,12 @@ class CheckpointTensors final : public TensorSource {
 
 std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& folder,
                                            const ModelSpec& spec) {
-  return std::make_unique<CheckpointTensors>(folder, spec);
+  return open_tensors(open_safetensors(folder), spec);
+}
+
+std::unique_ptr<TensorSource> open_tensors(std::unique_ptr<StoredTensors> stored,
+                                           const ModelSpec& spec) {
+  return std::make_unique<CheckpointTensors>(std::move(stored), spec);
 }
 
 }  // namespace reasoning_core

@@ -28,16 +28,16 @@ std::string advice_for(const fs::path& folder) {
   return kExpected;
 }
 
-// Throws if the folder holds an adapter's files. An adapter is refused even beside base weights,
-// since the model would otherwise silently run without its fine-tuning.
+// Throws if the folder holds an adapter's files. Beside a model's weights, nothing says whether the
+// adapter has been merged into them already.
 void refuse_adapter(const fs::path& folder) {
   for (const char* name :
        {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
     if (!file_exists(folder / name)) continue;
     fail(file_exists(folder / "config.json") ? ErrorCode::kModel : ErrorCode::kNotFound,
          (folder / name).string(),
-         " belongs to an adapter, which is not read: merge it into its model first, and save that "
-         "in a folder without the adapter's files.");
+         " belongs to an adapter. Give its model's folder, without the adapter's files, and name "
+         "the adapter's folder in the option adapter.");
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "model/json.h"
+#include "model/text_model.h"
 
 namespace reasoning_core {
 namespace {
@@ -95,29 +96,6 @@ struct Place {
 };
 using Listing = std::map<std::string, Place>;
 
-// A model that also sees images keeps its text model under a prefix. This lists the text model's
-// tensors under the names that they would have alone, and leaves the others out.
-Listing text_model_in(const Listing& all) {
-  constexpr std::pair<std::string_view, std::string_view> kPrefixes[] = {
-      // transformers saves Kimi K2.5's layers under this name. The first prefix that fits counts.
-      {"language_model.model.blocks.", "model.layers."},
-      {"language_model.model.", "model."},
-      {"language_model.lm_head.", "lm_head."},
-      {"model.language_model.", "model."},
-      {"model.text_model.", "model."},
-      {"mtp.", "mtp."},
-      {"lm_head.", "lm_head."}};
-  Listing text;
-  for (const auto& [name, place] : all) {
-    for (const auto& [prefix, alone] : kPrefixes) {
-      if (!name.starts_with(prefix)) continue;
-      text[concat(alone, name.substr(prefix.size()))] = place;
-      break;
-    }
-  }
-  return text.contains("model.norm.weight") ? text : all;
-}
-
 Listing read_index(const std::filesystem::path& path) {
   const Json index = read_json(path);
   const Fields files = Fields(index, path.string()).object("weight_map");
@@ -182,6 +160,13 @@ std::set<std::string> needed_shards(const std::filesystem::path& index) {
   std::set<std::string> files;
   for (const auto& [name, place] : read_index(index)) files.insert(place.file);
   return files;
+}
+
+std::map<std::string, StoredTensor> list_safetensors_file(const std::filesystem::path& file) {
+  const Shard shard(file);
+  std::map<std::string, StoredTensor> tensors;
+  for (const auto& [name, entry] : shard.header().items()) tensors[name] = shard.get(name);
+  return tensors;
 }
 
 std::unique_ptr<StoredTensors> open_safetensors(const std::filesystem::path& folder) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -14,6 +15,9 @@ namespace reasoning_core {
 // data is read on demand. Throws kNotFound if the folder has neither file. Of a model that also
 // sees images, only the text model is opened, and its tensors lose their prefix.
 std::unique_ptr<StoredTensors> open_safetensors(const std::filesystem::path& folder);
+
+// Returns all the tensors of one file, under the names that they have there.
+std::map<std::string, StoredTensor> list_safetensors_file(const std::filesystem::path& file);
 
 // Returns the names of the files that open_safetensors() would open, given this index.
 std::set<std::string> needed_shards(const std::filesystem::path& index);

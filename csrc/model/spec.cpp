@@ -1,5 +1,7 @@
 #include "model/spec.h"
 
+#include <algorithm>
+
 namespace reasoning_core {
 
 void ModelSpec::cut_context(int length, const std::string& reason) {
@@ -12,6 +14,14 @@ int ModelSpec::sliding_window(int layer) const {
   const AttentionSpec* attention = layers[layer].attention();
   const int window = attention ? attention->window.value_or(0) : 0;
   return window < context_length ? window : 0;
+}
+
+int ModelSpec::most_chosen() const {
+  int most = 0;
+  for (const LayerSpec& layer : layers) {
+    if (layer.experts()) most = std::max(most, layer.experts()->routing.chosen);
+  }
+  return most;
 }
 
 std::vector<const AttentionSpec*> ModelSpec::attentions() const {

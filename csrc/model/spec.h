@@ -192,6 +192,8 @@ struct ModelSpec {
   void cut_context(int length, const std::string& reason);
   // Returns the layer's window, or 0 if it has none that a path within the context could exceed.
   int sliding_window(int layer) const;
+  // Returns the most experts that a token chooses in one layer, which is 0 in a dense model.
+  int most_chosen() const;
   // Returns the attention of each layer that has one, in order.
   std::vector<const AttentionSpec*> attentions() const;
 };

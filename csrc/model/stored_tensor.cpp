@@ -19,6 +19,12 @@ const StoredTensor& StoredTensor::of_shape(const std::vector<std::int64_t>& expe
                 format_shape(expected)));
 }
 
+Tensor StoredTensor::as_floats(const std::vector<int>& expected) const {
+  of_type({"BF16", "F16", "F32"}).of_shape({expected.begin(), expected.end()});
+  const DType dtype = type == "BF16" ? DType::kBf16 : type == "F16" ? DType::kF16 : DType::kF32;
+  return {dtype, expected.size() == 2 ? expected.front() : 1, expected.back(), read};
+}
+
 void StoredTensor::reject(const std::string& problem) const {
   fail(ErrorCode::kModel, label, " ", problem);
 }

@@ -21,10 +21,11 @@ struct StoredTensor {
   std::size_t bytes = 0;
   ReadBytes read;
 
-  // These two throw an error that names the tensor, if it is not as config.json leads one to
+  // These three throw an error that names the tensor, if it is not as config.json leads one to
   // expect.
   const StoredTensor& of_type(std::initializer_list<std::string_view> types) const;
   const StoredTensor& of_shape(const std::vector<std::int64_t>& expected) const;
+  Tensor as_floats(const std::vector<int>& expected) const;
   [[noreturn]] void reject(const std::string& problem) const;
 
   template <class Element>

@@ -177,6 +177,14 @@ std::string_view Vocabulary::bytes(Token token, bool starts_text) const {
   return piece;
 }
 
+Digest Vocabulary::digest() const {
+  Sha256 hash;
+  for (Token token = 0; token < count_of(pieces); ++token) {
+    if (contains(token)) hash.add(token).add_list(bytes(token, false));
+  }
+  return hash.finish();
+}
+
 std::string Vocabulary::decode(std::span<const Token> tokens) const {
   std::string text;
   Utf8Stream stream;

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/digest.h"
 #include "model/reply_format.h"
 #include "reasoning_core/options.h"
 
@@ -95,6 +96,8 @@ struct Vocabulary {
   std::string_view bytes(Token token, bool starts_text) const;
   // Returns the text of `tokens` as valid UTF-8, including special tokens.
   std::string decode(std::span<const Token> tokens) const;
+  // Vocabularies with equal digests give each id the same bytes. Saved trees store this.
+  Digest digest() const;
 };
 
 // Reads the vocabulary from the folder's tokenizer.json, or else from its tokenizer.model. The

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/clock.h"
 #include "base/fail.h"
@@ -66,12 +67,7 @@ RemoteLink::RemoteLink(std::shared_ptr<RemoteStore> store, Backend& backend, con
       warn_(std::move(warn)),
       metadata_(sizeof(Greeting) +
                 sizeof(std::uint64_t) * kRemoteThreads * staging_pages(info_.page_bytes)) {
-  try {
-    register_memory();
-  } catch (const std::exception& error) {
-    unregister_memory();
-    fail(ErrorCode::kStorage, "the remote cache cannot register memory: ", error.what());
-  }
+  register_memory();
 }
 
 RemoteLink::~RemoteLink() { unregister_memory(); }
@@ -82,14 +78,19 @@ void RemoteLink::register_memory() {
       info_.host_pages + (on_gpu ? staging_slots(info_.page_bytes, true, true) : info_.pool_pages);
   const std::span pages(backend_->host_address(on_gpu ? info_.pool_pages : 0),
                         slots * info_.page_bytes);
-  for (const auto memory : {pages, std::span(metadata_.data(), metadata_.size())}) {
-    store_->register_memory(memory);
-    registered_.push_back(memory);
+  try {
+    for (const auto memory : {pages, std::span(metadata_.data(), metadata_.size())}) {
+      store_->register_memory(memory);
+      registered_.push_back(memory);
+    }
+  } catch (const std::exception& error) {
+    unregister_memory();
+    fail(ErrorCode::kStorage, "the remote cache cannot register memory: ", error.what());
   }
 }
 
 void RemoteLink::unregister_memory() {
-  for (const auto memory : registered_) store_->unregister_memory(memory);
+  for (const auto memory : std::exchange(registered_, {})) store_->unregister_memory(memory);
 }
 
 // This engine's id replaces any other, so that the warnings end when a whole fleet has been

@@ -38,6 +38,10 @@ class RemoteLink {
   // Starts the threads of the Mover's remote lanes. The Mover must be stopped before the link is
   // destroyed.
   void add_threads(Mover& mover);
+  // A store that uses RDMA pins the physical pages that it was given. So the pool must be
+  // unregistered before its memory is released, and registered anew afterwards.
+  void register_memory();
+  void unregister_memory();
 
  private:
   using Batch = std::span<Transfer* const>;
@@ -47,8 +51,6 @@ class RemoteLink {
   void publish(Batch batch, const PageAccess& access, std::uint64_t* checksums);
   std::vector<RemoteItem> values_of(Batch batch, std::span<std::byte* const> pages,
                                     std::uint64_t* checksums) const;
-  void register_memory();
-  void unregister_memory();
 
   std::shared_ptr<RemoteStore> store_;
   Backend* backend_;

@@ -23,10 +23,6 @@ void copy_between_slots(PageCopier& copier, std::span<Transfer* const> batch) {
   for (Transfer* transfer : batch) transfer->succeeded = true;
 }
 
-Digest identity_of(const BackendInfo& info, const Digest& model) {
-  return Sha256().add(kDiskFormat).add_list(info.arithmetic_id).add_list(model).finish();
-}
-
 // Call this only while no slot is in use. The step runs on a thread of its own, since it makes its
 // GPU the thread's current one.
 double seconds_to_compute_page(Backend& backend) {
@@ -58,7 +54,7 @@ void Storage::connect_disk(Backend& backend, std::unique_ptr<DiskStore> opened,
   const BackendInfo info = backend.info();
   disk = std::move(opened);
   index = DiskIndex(disk->capacity(), disk->read_index());
-  identity = identity_of(info, model);
+  set_model(info, model);
   // While one thread checks sums, another keeps the disk busy. Without a ring it takes more.
   const int threads = disk->has_uring() ? 2 : 4;
   const int batch = std::min<int>(staging_pages(info.page_bytes) / threads, Ring::kEntries);
@@ -72,7 +68,7 @@ void Storage::connect_disk(Backend& backend, std::unique_ptr<DiskStore> opened,
 
 void Storage::connect_remote(Backend& backend, std::shared_ptr<RemoteStore> store,
                              const Digest& model, RemoteHealth health, const Warn& warn) {
-  identity = identity_of(backend.info(), model);
+  set_model(backend.info(), model);
   remote_health = std::make_unique<RemoteHealth>(std::move(health));
   remote = std::make_unique<RemoteLink>(std::move(store), backend, model, warn);
   try {
@@ -81,6 +77,10 @@ void Storage::connect_remote(Backend& backend, std::shared_ptr<RemoteStore> stor
     remote_health->note_failure(error.what());
   }
   remote->add_threads(mover);
+}
+
+void Storage::set_model(const BackendInfo& info, const Digest& model) {
+  identity = Sha256().add(kDiskFormat).add_list(info.arithmetic_id).add_list(model).finish();
 }
 
 void Storage::close() {

@@ -29,6 +29,10 @@ struct Storage {
   // This waits for the store's first answer. Without one, the store is tried again later.
   void connect_remote(Backend& backend, std::shared_ptr<RemoteStore> store, const Digest& model,
                       RemoteHealth health, const Warn& warn);
+  // Says whether any tier finds blocks by their keys, and so needs the model's fingerprint.
+  bool uses_keys() const { return disk || remote; }
+  // From now on, keys name the blocks of this model.
+  void set_model(const BackendInfo& info, const Digest& model);
   // Stops the threads, and lets go of the folder and the store.
   void close();
 

@@ -34,6 +34,8 @@ class Tiers {
   bool busy_locally() const { return mover_->pending() > mover_->pending_remotely(); }
   RemoteTier& remote() { return remote_; }
 
+  // Applies the transfers that have ended, and starts none. Call it only while no step runs.
+  void take_finished();
   // Starts a round, and applies the transfers that have ended. Only the anchors' pins may change
   // from this call until move().
   void begin();
@@ -73,7 +75,6 @@ class Tiers {
   int overflow() const;
   // Returns how many of the slots that prepare_anchor() asked for are worth an eviction.
   int slots_for_parts() const;
-  void take_finished();
   // Applies the result of a copy between the device and the host.
   void finish_move(const Transfer& transfer);
   // Returns whether the coming step can use the block, or compute it. If not, the block is in a

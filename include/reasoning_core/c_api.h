@@ -97,6 +97,9 @@ enum { RC_SPECULATION_AUTO, RC_SPECULATION_OFF, RC_SPECULATION_SUFFIX, RC_SPECUL
 enum { RC_STOP_IN_ANSWER, RC_STOP_ANYWHERE };
 /* A governor that fires either lands the thought, or ends the run as pruned and frees its pages. */
 enum { RC_ACTION_LAND, RC_ACTION_PRUNE };
+/* These values choose the distribution that log-probabilities describe: the model's own, or the one
+ * that the token was drawn from. */
+enum { RC_LOGPROBS_RAW, RC_LOGPROBS_PROCESSED };
 enum { RC_LOG_INFO, RC_LOG_WARNING };
 
 typedef struct rc_tokens {
@@ -109,6 +112,13 @@ typedef struct rc_token_value {
   rc_token token;
   float value;
 } rc_token_value;
+
+/* This is one of a model's tensors, under its name in transformers. `dl_tensor` points to a
+ * DLTensor of DLPack, on the CPU or a GPU. No later release will add fields to this struct. */
+typedef struct rc_tensor {
+  const char* name;
+  const void* dl_tensor;
+} rc_tensor;
 
 /* An item is one key of a call to a remote store, with the memory for its value. The stored value
  * is the bytes of `body` followed by those of `trailer`. No later release will add fields to this
@@ -186,6 +196,8 @@ typedef struct rc_engine_options {
   void* log_context;
   /* If this is null, the engine has no remote store. */
   const rc_remote_store* remote_store;
+  /* This names the folder of a LoRA adapter to merge into the weights. It may be null. */
+  const char* adapter;
 } rc_engine_options;
 
 /* This struct sets a run's thinking budget and markers. `budget` and `minimum` count the thinking
@@ -309,6 +321,8 @@ typedef struct rc_run_options {
   const rc_confidence_governor* confidence;
   const rc_answer_probe* answer_probe;
   const rc_value_head* value_head;
+  /* This takes an RC_LOGPROBS_* value. */
+  int64_t logprobs_mode;
 } rc_run_options;
 
 /* Each _init function fills a struct with its defaults. `size` must be the sizeof of that
@@ -412,6 +426,8 @@ typedef struct rc_output {
   int32_t probe_tokens;
   /* The seed is 0 if the tokens were supplied by the caller instead of sampled. */
   uint64_t seed;
+  /* This has the version of the weights that drew each token. It is null when `logprobs` is. */
+  const int32_t* weight_versions;
 } rc_output;
 
 /* This struct describes the loaded model and the resources that the engine has for it. Its strings
@@ -438,6 +454,7 @@ typedef struct rc_stats {
   int64_t disk_bytes, disk_hits, disk_bytes_written, disk_errors, transfers_pending;
   int64_t remote_available, remote_hits, remote_bytes_written, remote_errors;
   int64_t tokens_replayed;
+  int64_t weight_version, paused, asleep;
 } rc_stats;
 
 RC_PUBLIC void rc_output_free(const rc_output* output);
@@ -488,6 +505,25 @@ RC_PUBLIC rc_status rc_engine_quota(const rc_engine* engine, const char* cache_n
                                     int64_t* tokens);
 /* Frees the pages in memory that no node or run holds. */
 RC_PUBLIC rc_status rc_engine_clear_cache(rc_engine* engine);
+
+/* ---- Training. Each of these but rc_engine_resume() waits for the step in flight. ---- */
+
+/* These two replace the weights, from a checkpoint's or a LoRA adapter's folder, or from all of the
+ * model's tensors. Trees and runs keep their tokens. A tensor that is missing, misshapen or not
+ * finite changes nothing, and the error names it. Work on a GPU that writes the tensors must have
+ * ended, or be on the default stream. Later tokens record `version`, which with RC_UNSET rises by
+ * 1. */
+RC_PUBLIC rc_status rc_engine_update_from_folder(rc_engine* engine, const char* folder,
+                                                 int32_t version);
+RC_PUBLIC rc_status rc_engine_update_weights(rc_engine* engine, const rc_tensor* tensors,
+                                             size_t count, int32_t version);
+/* No step runs between these two calls. Runs can still be started, read and cancelled. */
+RC_PUBLIC rc_status rc_engine_pause(rc_engine* engine);
+RC_PUBLIC rc_status rc_engine_resume(rc_engine* engine);
+/* Sleeping stops the steps too, frees the KV cache, and moves a GPU's weights to the host. If
+ * `keep_weights` is 0 it frees them, and an update must come before rc_engine_wake(). */
+RC_PUBLIC rc_status rc_engine_sleep(rc_engine* engine, int32_t keep_weights);
+RC_PUBLIC rc_status rc_engine_wake(rc_engine* engine);
 
 /* ---- Nodes ---- */
 

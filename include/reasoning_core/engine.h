@@ -78,6 +78,9 @@ class RC_PUBLIC Node {
   // `layer`. One past the last layer selects the output of the final norm. Negative numbers count
   // from the end, so -1 also selects that output.
   Run hidden(int layer = -1) const;
+  // Starts a run whose values() are the RoutedExperts::ids of the position before each of this
+  // node's own tokens, under the current weights. A root's first token has no such position.
+  Run routed_experts() const;
   // Ends every run in this node's subtree, and frees the pages that only the subtree used. Calling
   // it again is harmless.
   void prune() const;
@@ -171,6 +174,8 @@ struct Prompt {
   std::uint64_t index = 0;
   // The first `history` tokens are a chat's messages. A thinking marker among them is only text.
   int history = 0;
+  // If this is set, it replaces the options of the call.
+  std::shared_ptr<const RunOptions> options{};
 };
 
 // A LoadedTree is the result of Engine::load_tree(). `note` is what was passed to
@@ -215,6 +220,11 @@ class RC_PUBLIC Engine {
   std::vector<Run> generate(std::span<const Prompt> prompts, const RunOptions& options,
                             const std::string& cache_namespace = {});
 
+  // Starts a run whose values() are the final hidden state at each of `positions`, which must rise.
+  // The prompt's KV stays cached, so a longer prompt later costs only its new tokens.
+  Run hidden_states(std::span<const Token> prompt, std::span<const int> positions,
+                    const std::string& cache_namespace = {});
+
   // Loads a tree that Node::save_tree() wrote under any model with the same vocabulary. The file
   // holds no KV, so a node's KV is found in the cache or computed when the node is next used.
   LoadedTree load_tree(const std::filesystem::path& path);
@@ -224,6 +234,23 @@ class RC_PUBLIC Engine {
   void set_quota(const std::string& cache_namespace, std::optional<std::int64_t> tokens);
   // Returns what is left of the namespace's quota, or nothing if it has no limit.
   std::optional<std::int64_t> quota(const std::string& cache_namespace) const;
+
+  // Replaces the weights between two steps, and returns their version. Results then equal those of
+  // an engine that loaded these weights with the same options. Trees and runs keep their tokens,
+  // and compute their KV again. The tensors are checked first, so a bad one changes nothing.
+  //
+  // `folder` has a whole checkpoint, or a LoRA adapter for the last whole checkpoint's folder.
+  int update_weights(const std::filesystem::path& folder, const UpdateOptions& options = {});
+  int update_weights(std::span<const NamedTensor> tensors, const UpdateOptions& options = {});
+  // pause() waits for the step in flight, and no other begins until resume(). Runs can still be
+  // started, read and cancelled.
+  void pause();
+  void resume();
+  // sleep() stops the steps too, and frees the KV cache. A GPU's weights move to the host. Without
+  // `keep_weights` they are freed on any device, and update_weights() must come before wake().
+  // Sleeping and pausing are independent, so steps go on only once both have ended.
+  void sleep(bool keep_weights = true);
+  void wake();
 
   // Returns options with the sampling defaults of the model's generation_config.json, and with a
   // new random seed.

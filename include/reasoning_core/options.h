@@ -25,7 +25,7 @@ enum class Precision { kAuto, kInt8, kInt4 };
 // This says where guesses at the next tokens come from. kAuto uses whichever drafter pays.
 enum class Speculation { kAuto, kOff, kSuffix, kDraft };
 
-// Only `device`, `weights`, `kv_dtype` and `load_policy` can change any bit of the output.
+// Only `device`, `weights`, `kv_dtype`, `load_policy` and `adapter` can change a bit of the output.
 struct EngineOptions {
   // This is "cpu", "cuda" or such as "cuda:1". "auto" takes the first GPU if that can be used, and
   // otherwise the CPU.
@@ -74,6 +74,8 @@ struct EngineOptions {
   // The loading thread calls this with the share of the model's weights that has been loaded, which
   // rises to 1.
   std::function<void(double)> on_progress{};
+  // This may name the folder of a LoRA adapter, which is merged into the weights while they load.
+  std::filesystem::path adapter{};
 };
 
 // This is the one table of the numeric sampling options. Each line gives an option's type, name,
@@ -103,6 +105,11 @@ struct SamplingOptions {
 
 // This says whether stop strings are looked for in the answer alone, or in the thinking too.
 enum class StopScope { kAnswer, kAll };
+
+// This says which distribution a run's log-probabilities describe. kRaw is the model's own.
+// kProcessed is the one that the token was drawn from, after the penalties, the bias, any mask, the
+// temperature and the filters. There, a token that was greedy or forced has a log-probability of 0.
+enum class LogprobsMode { kRaw, kProcessed };
 
 // This describes a run that is one step of a longer path, as in a search.
 struct PathStep {
@@ -151,6 +158,27 @@ struct RunOptions {
   // constraint applies to the headers too, as one for tool calls must.
   bool constrains_headers = false;
   std::optional<PathStep> step{};
+  // This applies to `logprobs` and `top_logprobs`. A prompt's and the signals are always raw.
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  // This records the experts that each position chose. In generate(), it covers the prompt too,
+  // which is then computed even if it is cached.
+  bool routed_experts = false;
+};
+
+// This is one of a model's tensors, in the memory of the host or of a GPU.
+struct NamedTensor {
+  // This is the tensor's name in transformers, such as "model.embed_tokens.weight".
+  std::string name;
+  // This points to a DLTensor of DLPack. Its data must not change during the call that reads it.
+  const void* dl_tensor = nullptr;
+};
+
+struct UpdateOptions {
+  // Tokens that the new weights draw record this number. By default it rises by 1.
+  std::optional<int> version{};
+  // The calling thread calls this often while it checks the tensors. An exception from it abandons
+  // the update, which has then changed nothing.
+  std::function<void()> while_checking{};
 };
 
 }  // namespace reasoning_core

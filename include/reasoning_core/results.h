@@ -48,13 +48,29 @@ struct Markup {
   bool ends_turn = false;
 };
 
+// These are the experts that some consecutive positions chose in a mixture.
+struct RoutedExperts {
+  static constexpr std::int16_t kNone = -1;
+
+  int layers = 0;
+  int choices = 0;
+  // This is [position][layer][choice], with the best choice first. A layer without experts has
+  // kNone.
+  std::vector<std::int16_t> ids;
+};
+
 // An Output describes one node's own tokens, without those of its ancestors. All its text is valid
 // UTF-8.
 struct Output {
   std::vector<Token> tokens;
-  // These are the model's own log-probabilities of `tokens`, before temperature and filters. The
+  // These are the log-probabilities of `tokens`, as RunOptions::logprobs_mode defines them. The
   // list is empty for a prompt or an append.
   std::vector<float> logprobs;
+  // This has the version of the weights that drew each token, and is empty when `logprobs` is.
+  std::vector<int> weight_versions;
+  // If RunOptions::routed_experts is set, the first has the position that drew each token, which is
+  // the one before it. For a request, the second has all the positions before those.
+  RoutedExperts routed_experts, prompt_routed_experts;
   // If RunOptions::top_logprobs is above 0, this has the likeliest tokens at each position, as
   // [token][rank].
   std::vector<std::vector<TokenLogprob>> top_logprobs;
@@ -167,6 +183,12 @@ struct Stats {
   std::int64_t remote_bytes_written = 0;
   // This counts the store's outages, and the pages that were damaged or that it refused.
   std::int64_t remote_errors = 0;
+
+  // This is 0 for the weights that were loaded, and is then set by Engine::update_weights().
+  std::int64_t weight_version = 0;
+  // These are 1 between pause() and resume(), and between sleep() and wake(). Otherwise they are 0.
+  std::int64_t paused = 0;
+  std::int64_t asleep = 0;
 };
 
 // A Histogram counts durations in seconds. counts[i] is the number of durations that are at most

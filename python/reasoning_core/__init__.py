@@ -26,8 +26,10 @@ from ._results import (
     Stats,
     ToolCall,
     ToolCallDelta,
+    Trajectory,
     Usage,
 )
+from ._reward.model import RewardModel
 from ._run import Run
 from ._tree import Node, Tree
 from ._value_head import ValueHead
@@ -62,6 +64,7 @@ __all__ = [
     "Node",
     "Options",
     "QuotaError",
+    "RewardModel",
     "Run",
     "SamplingNumbers",
     "StateError",
@@ -70,6 +73,7 @@ __all__ = [
     "Thinking",
     "ToolCall",
     "ToolCallDelta",
+    "Trajectory",
     "Tree",
     "Usage",
     "ValueHead",

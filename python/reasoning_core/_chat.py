@@ -129,6 +129,15 @@ def _prepare_message(message: object) -> dict[str, Any]:
     return prepared
 
 
+def spoken(messages: Sequence[object]) -> list[dict[str, str]]:
+    """Returns each message's role and text alone, which any model's template can render."""
+    contents = ((one["role"], one.get("content", "")) for one in map(_prepare_message, messages))
+    return [
+        {"role": role, "content": content if isinstance(content, str) else json.dumps(content)}
+        for role, content in contents
+    ]
+
+
 def _quoted(message: dict[str, Any], quote: Callable[[Any, str], Any]) -> dict[str, Any]:
     """Quotes a message. A call's arguments may be copied from anywhere, so they keep no tags."""
     return {

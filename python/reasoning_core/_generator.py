@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
-import warnings
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Never, Self, Unpack
+from typing import Any, Literal, Never, Self, Unpack
 
-from . import _checks, _core, _hub, _options, _remote, _waiting
-from ._errors import ArgumentTypeError
+from . import _checks, _core, _hub, _options, _remote, _requests, _waiting
+from ._errors import ArgumentError, ArgumentTypeError
 from ._governors import LoadPolicy
-from ._model import Messages, Model, Tokens, history_of, refuse_template_options
+from ._model import Messages, Tokens, load_model, refuse_template_options
 from ._options import Options
-from ._progress import loading_bar
-from ._results import Completion, Histogram, Info, Latencies, Stats, completion_from
+from ._results import Completion, Histogram, Info, Latencies, Stats
 from ._run import Run
+from ._tensors import Tensors, capsules_of
 from ._tree import Tree, load_tree, open_tree
-
-if TYPE_CHECKING:
-    from ._tools.calling import Calling
-
-_PRECISIONS = ("auto", "int8", "int4")
 
 
 class Generator:
@@ -35,7 +27,9 @@ class Generator:
 
     Args:
         model: This is a Hugging Face hub id or a local folder. A hub model is downloaded once, and
-            then loads offline.
+            then loads offline. An adapter's folder stands for its base model with that adapter.
+        adapter: This is the hub id or the folder of a LoRA adapter, as PEFT saves it. It is merged
+            into the weights while they load.
         device: This is "cpu", "cuda" or a numbered GPU such as "cuda:1". "auto" takes the first GPU
             if that can be used, and otherwise the CPU.
         threads: This is the number of CPU threads. By default there is one for each core that the
@@ -74,6 +68,7 @@ class Generator:
         self,
         model: str | os.PathLike[str],
         *,
+        adapter: str | os.PathLike[str] | None = None,
         device: str = "auto",
         threads: int | None = None,
         weights: Literal["auto", "int8", "int4"] = "auto",
@@ -97,12 +92,7 @@ class Generator:
             if name in Options.__optional_keys__:
                 raise ArgumentTypeError(f"{name} belongs to a call, such as generate() or tree()")
             raise _options.unknown(name, Generator.__init__.__kwdefaults__ or ())
-        options = _core.EngineOptions()
-        options.device = _checks.device(device)
-        options.weights = _checks.choice("weights", weights, *_PRECISIONS)
-        options.kv_dtype = _checks.choice("kv_dtype", kv_dtype, "auto", "int8")
-        options.threads = _checks.optional(_checks.integer, "threads", threads)
-        options.kv_cache_bytes = _checks.optional(_checks.size, "kv_cache", kv_cache)
+        options = _options.for_engine(device, threads, weights, kv_dtype, kv_cache)
         options.host_cache_bytes = _checks.optional(_checks.size, "host_cache", host_cache)
         options.host_numa_node = _checks.optional(_checks.integer, "host_numa_node", host_numa_node)
         options.disk_cache = _checks.optional(_checks.path, "disk_cache", disk_cache) or b""
@@ -112,7 +102,7 @@ class Generator:
         options.max_queue = _checks.integer("max_queue", max_queue)
         mode = _checks.choice("speculation", speculation, "auto", "off", "suffix", "draft")
         options.speculation = mode
-        options.draft_weights = _checks.choice("draft_weights", draft_weights, *_PRECISIONS)
+        options.draft_weights = _checks.choice("draft_weights", draft_weights, *_options.PRECISIONS)
         if load_policy is not None:
             if not isinstance(load_policy, LoadPolicy):
                 _checks.wrong_type("load_policy", "such as rc.LoadPolicy(floor=512)", load_policy)
@@ -121,11 +111,13 @@ class Generator:
         if store:
             options.remote_timeout_seconds = store.timeout
         folder = _hub.resolve(model)
+        if adapter is not None:
+            options.adapter = os.fsencode(_hub.resolve(adapter, "adapter"))
+        elif base := _hub.base_of_adapter(folder):
+            options.adapter, folder = os.fsencode(folder), _hub.resolve(base)
         if _checks.optional(_checks.path, "draft", draft) and draft and mode in ("auto", "draft"):
             options.draft = os.fsencode(_hub.resolve(draft, "draft"))
-        with loading_bar() as show_progress:
-            engine = _core.Engine(os.fsencode(folder), options, store, _warn, show_progress)
-        self._model = Model(folder, engine)
+        self._model = load_model(folder, options, store)
 
     def tokenize(
         self,
@@ -197,7 +189,7 @@ class Generator:
             messages = [{"role": "user", "content": messages}]
         chat = _checks.items("messages", messages, "a string or a list of messages")
         ids = self._model.chat_ids(chat, given, self._model.context_length)
-        return self._start([ids], given)[0].result()
+        return _requests.start(self._model, [ids], given)[0].result()
 
     def stream(self, prompt: Tokens | Messages, **options: Unpack[Options]) -> Run[Completion]:
         """Starts a request as `generate` does, and returns its Run without waiting.
@@ -205,30 +197,41 @@ class Generator:
         Dropping the last reference to the Run cancels the request.
         """
         given = _options.given(options)
-        return self._start([self._model.prompt_ids(prompt, given)], given)[0]
+        return _requests.start(self._model, [self._model.prompt_ids(prompt, given)], given)[0]
 
     def stream_many(
-        self, prompts: Iterable[Tokens | Messages], **options: Unpack[Options]
+        self,
+        prompts: Iterable[Tokens | Messages],
+        per_prompt: Iterable[Options | None] | None = None,
+        **options: Unpack[Options],
     ) -> list[Run[Completion]]:
         """Starts requests as `generate_many` does, and returns their Runs without waiting.
 
         Either all the requests start or none does.
         """
-        given = _options.given(options)
+        model, given = self._model, _options.given(options)
         listed = _checks.items("prompts", prompts, "a list of prompts")
+        if per_prompt is not None:
+            own = _own_options(per_prompt, len(listed))
+            rendered = [model.prompt_ids(a, given | b) for a, b in zip(listed, own, strict=True)]
+            return _requests.start(model, rendered, given, own)
         distinct = {id(prompt): prompt for prompt in listed}
-        ids = {key: self._model.prompt_ids(prompt, given) for key, prompt in distinct.items()}
-        return self._start([ids[id(prompt)] for prompt in listed], given)
+        ids = {key: model.prompt_ids(prompt, given) for key, prompt in distinct.items()}
+        return _requests.start(model, [ids[id(prompt)] for prompt in listed], given)
 
     def generate_many(
-        self, prompts: Iterable[Tokens | Messages], **options: Unpack[Options]
+        self,
+        prompts: Iterable[Tokens | Messages],
+        per_prompt: Iterable[Options | None] | None = None,
+        **options: Unpack[Options],
     ) -> list[Completion]:
         """Generates a continuation of each prompt in shared batches, and returns them in order.
 
-        Each repeat of a prompt samples with the next value of the option `index`, so repeats are
-        separate draws.
+        `per_prompt` may have a dict of options for each prompt, which override the shared ones.
+        Each repeat of a prompt with the same `seed` and `index` samples with the next value of
+        `index`, so repeats are separate draws.
         """
-        runs = self.stream_many(prompts, **options)
+        runs = self.stream_many(prompts, per_prompt, **options)
         _wait_with_progress([run._handle for run in runs])
         return [run.result() for run in runs]
 
@@ -278,6 +281,50 @@ class Generator:
         """
         return load_tree(self._model, _checks.path("path", path))
 
+    def update_weights(
+        self, source: str | os.PathLike[str] | Tensors, *, version: int | None = None
+    ) -> int:
+        """Replaces the weights in place, between two steps, and returns their version.
+
+        Results then equal those of a new Generator with these weights and the same options. Trees
+        and runs keep their tokens, and compute their KV again. A tensor that is missing, misshapen
+        or not finite raises ModelError, and changes nothing.
+
+        Args:
+            source: This is a checkpoint's folder, or all of the model's (name, tensor) pairs under
+                transformers' names. The tensors may be on the CPU or a GPU, and must not change
+                during the call. It may also be a LoRA adapter's folder, which is merged into the
+                last checkpoint that came from a folder, in place of any earlier adapter.
+            version: Later tokens have this in `weight_versions`. By default it rises by 1.
+        """
+        engine, number = self._model.engine, _checks.optional(_checks.count, "version", version)
+        if isinstance(source, str | os.PathLike):
+            return engine.update_from_folder(_checks.path("the source", source), number)
+        return engine.update_from_capsules(capsules_of(source), number)
+
+    def pause(self) -> None:
+        """Waits for the step in flight, and starts no other until `resume()`.
+
+        Runs keep their place. They can still be started, read and cancelled.
+        """
+        self._model.engine.pause()
+
+    def resume(self) -> None:
+        """Ends a pause. It is harmless if there is none."""
+        self._model.engine.resume()
+
+    def sleep(self, *, keep_weights: bool = True) -> None:
+        """Stops the steps as `pause` does, and gives up the device's memory until `wake()`.
+
+        The KV cache is freed, and a GPU's weights move to the host. Without `keep_weights` they are
+        freed on any device, and `update_weights` must come before `wake`.
+        """
+        self._model.engine.sleep(_checks.flag("keep_weights", keep_weights))
+
+    def wake(self) -> None:
+        """Takes the memory back after `sleep()`. If it is not free, this raises CapacityError."""
+        self._model.engine.wake()
+
     def set_quota(self, tokens: int | None, namespace: str = "") -> None:
         """Sets how many more tokens the namespace may generate. None removes the limit.
 
@@ -321,53 +368,17 @@ class Generator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, prompts: list[list[int]], options: Mapping[str, Any]) -> list[Run[Completion]]:
-        first_index, is_lazy = _options.index(options), _options.is_lazy(options)
-        # Prompts are grouped by identity before they are compared by value, so that a long list
-        # which is passed many times is read only once.
-        distinct = {id(ids): ids for ids in prompts}
-        places = {key: place for place, key in enumerate(distinct)}
-        first_equal: dict[tuple[int, ...], int] = {}
-        equal = {key: first_equal.setdefault(tuple(ids), key) for key, ids in distinct.items()}
-        repeats: Counter[int] = Counter()
-        runs = []
-        for key in map(id, prompts):
-            runs.append((places[key], first_index + repeats[equal[key]]))
-            repeats[equal[key]] += 1
-        converted = _options.for_core(self._model, options, stop_scope="answer")
-        calling = _options.calling(self._model, options)
-        handles = self._model.engine.generate(
-            [(ids, history_of(ids)) for ids in distinct.values()],
-            runs,
-            converted,
-            _options.namespace(options),
-        )
-        # The ids of calls follow from all that decides the output, so a seed fixes them too.
-        hashes = [hash(tuple(ids)) if calling else 0 for ids in distinct.values()]
-        keys = [(converted.seed, hashes[place], index) for place, index in runs]
-        return [
-            Run(
-                handle,
-                functools.partial(self._completion_so_far, is_lazy, calling, key),
-                is_lazy,
-                functools.partial(calling.reader, key) if calling else None,
-            )
-            for handle, key in zip(handles, keys, strict=True)
-        ]
 
-    # This is a method so that each Run refers to its Generator, which keeps the engine open.
-    def _completion_so_far(
-        self, is_lazy: bool, calling: Calling | None, key: object, handle: _core.Run
-    ) -> Completion:
-        output = handle.output()
-        if calling:
-            output["text"], output["tool_calls"] = calling.read(key, output["markup"])
-        return completion_from(output, is_lazy)
-
-
-def _warn(message: str) -> None:
-    # The stack level attributes the warning to the line that called Generator().
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+def _own_options(per_prompt: object, prompts: int) -> list[dict[str, Any]]:
+    listed = _checks.items("per_prompt", per_prompt, "a list with a dict for each prompt")
+    if len(listed) != prompts:
+        raise ArgumentError(f"per_prompt has {len(listed)} entries for {prompts} prompts")
+    for own in listed:
+        if not isinstance(own, Mapping | None):
+            _checks.wrong_type("each of per_prompt", "a dict of options, or None", own)
+        if shared := {"namespace", "cache_salt"}.intersection(own or ()):
+            raise ArgumentError(f"{min(shared)} is for the whole call, and cannot be in per_prompt")
+    return [_options.given(own or {}) for own in listed]
 
 
 def _wait_with_progress(handles: list[_core.Run]) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Literal
 
 from . import _checks, _core
 from ._errors import ArgumentError, Error, ModelError, ModelNotFoundError
@@ -25,10 +26,12 @@ _SETTINGS = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+Kind = Literal["model", "draft", "reward model", "adapter"]
 
 
-def resolve(model: str | os.PathLike[str], argument: str = "model") -> Path:
-    """Returns the local folder for a path or a hub id. Errors call the value `argument`."""
+def resolve(model: str | os.PathLike[str], argument: Kind = "model") -> Path:
+    """Returns the local folder for a path or a hub id. `argument` says what it should hold."""
     if not isinstance(model, str | os.PathLike):
         _checks.wrong_type(argument, "a hub id or a folder", model)
     name = os.fsdecode(model)
@@ -49,8 +52,12 @@ def resolve(model: str | os.PathLike[str], argument: str = "model") -> Path:
         )
     cached = None
     try:
-        cached = _find_cached(name)
-        return cached if cached and (_is_head(cached) or _has_settings(cached)) else _download(name)
+        if argument == "adapter":
+            return _download_adapter(name)
+        cached, gives_rewards = _find_cached(name), argument == "reward model"
+        if cached and (_is_head(cached) or _has_settings(cached, gives_rewards)):
+            return cached
+        return _download(name, gives_rewards)
     except Error:
         raise
     except Exception as error:
@@ -84,7 +91,7 @@ def _is_head(folder: Path) -> bool:
     return _core.is_eagle_config(os.fsencode(folder / "config.json"))
 
 
-def _has_settings(folder: Path) -> bool:
+def _has_settings(folder: Path, gives_rewards: bool) -> bool:
     """Returns whether the folder has the tokenizer's settings, a template and sampling defaults.
 
     If it does not, another program may have downloaded only a part of the model, so the caller asks
@@ -92,7 +99,8 @@ def _has_settings(folder: Path) -> bool:
     """
     config = read_json(folder / "tokenizer_config.json")
     has_template = "chat_template" in config or (folder / "chat_template.jinja").exists()
-    return bool(config) and has_template and (folder / "generation_config.json").exists()
+    has_defaults = gives_rewards or (folder / "generation_config.json").exists()
+    return bool(config) and has_template and has_defaults
 
 
 def _small_files(available: Collection[str]) -> list[str]:
@@ -105,24 +113,43 @@ def _small_files(available: Collection[str]) -> list[str]:
     return [file for file in wanted if file in available]
 
 
-def _download(hub_id: str) -> Path:
+def _download_adapter(hub_id: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    folder = Path(hf_hub_download(hub_id, _ADAPTER[0])).parent
+    hf_hub_download(hub_id, _ADAPTER[1], revision=folder.name)
+    return folder
+
+
+def base_of_adapter(folder: Path) -> str | None:
+    """Returns the model that the folder's adapter was trained on.
+
+    The result is None unless the folder has an adapter that names one, and no model of its own.
+    """
+    if os.path.exists(folder / "config.json") or not os.path.exists(folder / _ADAPTER[1]):  # noqa: PTH110
+        return None
+    base = read_json(folder / _ADAPTER[0]).get("base_model_name_or_path")
+    return base if base and isinstance(base, str) else None
+
+
+def _download(hub_id: str, gives_rewards: bool) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
     available = set(list_repo_files(hub_id))
+    if adapter := available & set(_ADAPTER):
+        raise ModelError(
+            f"{hub_id} has an adapter ({min(adapter)}). Open the model that it was trained on, "
+            f'with adapter="{hub_id}".'
+        )
     if "config.json" not in available or not available & {_WEIGHTS, _INDEX}:
         raise ModelNotFoundError(
             f"{hub_id} does not have config.json and safetensors weights. GGUF and PyTorch .bin "
             "files are not read: use the repository that it was converted from. For an EAGLE-3 "
             "head, download it and convert it with safetensors.torch.save_file."
         )
-    if adapter := available & {"adapter_config.json", "adapter_model.safetensors"}:
-        raise ModelError(
-            f"{hub_id} has an adapter ({min(adapter)}), which is not read. Merge it into its "
-            "model, and give that folder."
-        )
     config = Path(hf_hub_download(hub_id, "config.json"))
     # An unsupported model is refused here, before gigabytes of weights are downloaded.
-    _core.check_config(os.fsencode(config))
+    _core.check_config(os.fsencode(config), gives_rewards)
     folder = config.parent
     # A snapshot's folder is named after its commit. Asking for that commit keeps all the files at
     # the same version.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from . import _checks, _core, _tokenizer
 from ._errors import ArgumentError, ArgumentTypeError, CapacityError
 from ._files import read_tokenizer_config
+from ._progress import loading_bar
 from ._turns import EarlierTurn
 
 if TYPE_CHECKING:
@@ -37,6 +40,8 @@ class ChatIds(list[int]):
     """
 
     history = 0
+    messages: Sequence[object] = ()
+    """The ids were rendered from these. A reward model renders them with its own template."""
 
 
 def history_of(ids: object) -> int:
@@ -59,6 +64,19 @@ def _close(engine: _core.Engine) -> None:
         threading.Thread(target=engine.close, daemon=False).start()
     else:
         engine.close()
+
+
+def _warn(message: str) -> None:
+    # The stack level attributes the warning to the line that called Generator() or RewardModel().
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def load_model(
+    folder: Path, options: _core.EngineOptions, store: object = None, gives_rewards: bool = False
+) -> Model:
+    with loading_bar() as progress:
+        engine = _core.Engine(os.fsencode(folder), options, store, _warn, progress, gives_rewards)
+    return Model(folder, engine)
 
 
 class Model:
@@ -94,6 +112,11 @@ class Model:
         from ._tools.lark import SpecialTokens
 
         return SpecialTokens(self.engine.special_tokens())
+
+    @cached_property
+    def vocabulary_digest(self) -> bytes:
+        """Models with equal digests mean the same by each token id."""
+        return self.engine.vocabulary_digest()
 
     def calling(self, tools: Toolset, shows_special: bool) -> Calling:
         from ._tools.calling import Calling
@@ -147,7 +170,8 @@ class Model:
             text = self.checked_text("the prompt", prompt, self.context_length)
             return self.tokenizer.encode_prompt(text)
         ids = ChatIds(_checks.token_ids("the prompt", prompt))
-        ids.history = history_of(given)
+        if isinstance(given, ChatIds):
+            ids.history, ids.messages = history_of(given), given.messages
         return ids
 
     def chat_ids(
@@ -170,6 +194,7 @@ class Model:
         encode = tokenizer.encode_continuation if earlier else tokenizer.encode_rendered
         self.checked_text("the chat", template.quoting.unquote(text), most)
         ids = ChatIds(template.quoting.encode(text, encode))
+        ids.messages = messages
         ids.history, turn_bytes = len(ids), len(template.quoting.unquote(turn).encode())
         while ids.history > 0 and turn_bytes > 0:
             ids.history -= 1
@@ -189,6 +214,14 @@ class Model:
         del ids[:written]
         ids.history = max(0, ids.history - written)
         return ids
+
+    def quoted_ids(self, text: str) -> list[int]:
+        """Returns the ids of text in an assistant's message, where no tag is a special token."""
+        quoting = self._chat_template.quoting
+        quoted = quoting.quoter()(
+            self.checked_text("a step", text, self.context_length), "assistant"
+        )
+        return quoting.encode(quoted, self.tokenizer.encode_continuation)
 
     def continuation_ids(self, name: str, tokens: object) -> list[int]:
         if isinstance(tokens, str):

@@ -19,6 +19,7 @@ from ._value_head import ValueHead
 if TYPE_CHECKING:
     from ._tools.calling import Calling
 
+PRECISIONS = ("auto", "int8", "int4")
 Governor = LoopGovernor | ConfidenceGovernor | AnswerProbe | ValueHead
 ToolChoice = Literal["none", "auto", "required"] | Mapping[str, Any]
 
@@ -64,6 +65,10 @@ def _stop_scope(name: str, value: object) -> str:
     return _checks.choice(name, value, "answer", "all")
 
 
+def _logprobs_mode(name: str, value: object) -> str:
+    return _checks.choice(name, value, "raw", "processed")
+
+
 def _seed(name: str, value: object) -> int:
     return _checks.integer(name, value, range(2**64))
 
@@ -101,6 +106,8 @@ class RunOptions(SamplingNumbers, total=False):
     stop_scope: Annotated[Literal["answer", "all"] | None, Rule(_stop_scope, "run")]
     stop_token_ids: Annotated[Sequence[int] | None, Rule(_checks.token_ids, "run")]
     top_logprobs: Annotated[int | None, Rule(_checks.integer, "run")]
+    logprobs_mode: Annotated[Literal["raw", "processed"] | None, Rule(_logprobs_mode, "run")]
+    routed_experts: Annotated[bool | None, Rule(_checks.flag, "run")]
     priority: Annotated[int | None, Rule(_checks.integer, "run")]
     signals: Annotated[bool | None, Rule(_checks.flag, "run")]
     thinking: Annotated[Thinking | None, Rule(_thinking)]
@@ -174,6 +181,19 @@ def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core
     if lark is not None:
         converted.constrain(model.constraints.of(lark, namespace(options)))
     return converted
+
+
+def for_engine(
+    device: object, threads: object, weights: object, kv_dtype: object, kv_cache: object
+) -> _core.EngineOptions:
+    """Returns the options that a Generator and a RewardModel have in common."""
+    options = _core.EngineOptions()
+    options.device = _checks.device(device)
+    options.weights = _checks.choice("weights", weights, *PRECISIONS)
+    options.kv_dtype = _checks.choice("kv_dtype", kv_dtype, "auto", "int8")
+    options.threads = _checks.optional(_checks.integer, "threads", threads)
+    options.kv_cache_bytes = _checks.optional(_checks.size, "kv_cache", kv_cache)
+    return options
 
 
 def calling(model: Model, options: Mapping[str, Any]) -> "Calling | None":

@@ -3,9 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 from . import _core
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "pruned", "capacity"]
 ThinkingEnd = Literal["natural", "budget", "loop", "converged", "requested", "load"]
@@ -73,7 +77,18 @@ class Completion:
     """The text of every token, with nothing trimmed."""
     token_ids: list[int] = field(repr=False)
     logprobs: list[float] = field(repr=False)
-    """The model's log-probability of each sampled token, before penalties, temperature and filters.
+    """The log-probability of each sampled token.
+
+    It is the model's own, before penalties, temperature and filters. With
+    `logprobs_mode="processed"`, it is that of the distribution that the token was drawn from.
+    """
+    weight_versions: list[int] = field(default_factory=list, repr=False, compare=False)
+    """The version of the weights that drew each token; see `Generator.update_weights`."""
+    routed_experts: "NDArray[numpy.int16] | None" = field(default=None, repr=False, compare=False)
+    """With the option `routed_experts`, the experts that each token chose, or else None.
+
+    The shape is [position, layer, choice], and a layer without experts has -1. The positions are
+    the prompt's and the output's, apart from the last, which never went through the model.
     """
     top_logprobs: list[dict[int, float]] = field(repr=False)
     """The likeliest ids at each sampled token, best first. The list is empty unless requested."""
@@ -101,6 +116,11 @@ class Completion:
     usage: Usage
 
     @property
+    def loss_mask(self) -> list[int]:
+        """A 1 for each token that the model chose, and a 0 for each that was forced."""
+        return loss_mask(len(self.token_ids), self.forced_indices)
+
+    @property
     def message(self) -> dict[str, Any]:
         """This reply as an assistant's message, to add to the chat for the next request."""
         calls = [
@@ -114,6 +134,23 @@ class Completion:
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
         given = {key: value for key, value in optional.items() if value}
         return {"role": "assistant", "content": self.text, **given}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trajectory:
+    """A path as a trainer needs it. The lists after `prompt_ids` have an entry for each token."""
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    """All the tokens after the prompt, whether they were sampled, forced or appended."""
+    logprobs: list[float]
+    """An appended token has 0.0."""
+    loss_mask: list[int]
+    """This is 1 for a token that the model chose, and 0 for one that was appended or forced."""
+    weight_versions: list[int]
+    """An appended token has -1."""
+    routed_experts: "NDArray[numpy.int16] | None" = field(default=None, repr=False, compare=False)
+    """If they were asked for, these are as in a Completion."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +224,11 @@ class Stats:
     remote_bytes_written: int
     remote_errors: int
     """The number of outages, plus the number of pages that were damaged or refused."""
+    weight_version: int
+    """This is 0 for the weights that were loaded, and is then set by each update."""
+    paused: int
+    """This is 1 between `pause()` and `resume()`, and `asleep` between `sleep()` and `wake()`."""
+    asleep: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -271,7 +313,23 @@ def ranks_from(ranks: _core.Ranks, is_lazy: bool) -> list[dict[int, float]]:
     return cast(list[dict[int, float]], lazy) if is_lazy else lazy[:]
 
 
+def loss_mask(tokens: int, forced_indices: Sequence[int]) -> list[int]:
+    mask = [1] * tokens
+    for index in forced_indices:
+        mask[index] = 0
+    return mask
+
+
+def _experts_from(layers: int, choices: int, ids: bytearray) -> "NDArray[numpy.int16]":
+    # numpy is imported only when it is needed, because importing it starts threads.
+    import numpy
+
+    return numpy.frombuffer(ids, numpy.int16).reshape(-1, layers, choices)
+
+
 def completion_from(output: dict[str, Any], is_lazy: bool) -> Completion:
+    if routed := output["routed_experts"]:
+        output["routed_experts"] = _experts_from(*routed)
     for name in ("top_logprobs", "prompt_logprobs"):
         output[name] = ranks_from(output[name], is_lazy)
     del output["markup"]

@@ -1,4 +1,4 @@
-"""A tree's options as JSON, which a saved tree keeps as its note."""
+"""A tree's options and chat messages as JSON, which a saved tree keeps as its note."""
 
 import dataclasses
 import json
@@ -9,19 +9,21 @@ from . import _options
 from ._governors import AnswerProbe, ConfidenceGovernor, LoopGovernor, Thinking
 from ._value_head import ValueHead
 
+# This maps the id of each node that was rendered from a chat to its messages.
+MessagesByNode = dict[int, list[dict[str, str]]]
 # The core saves the namespace itself.
 _SAVED = _options.RunOptions.__optional_keys__ | {"chat_template_kwargs", "tools"}
 # These names are part of the format.
 _GOVERNORS = {"loop": LoopGovernor, "confidence": ConfidenceGovernor, "answer_probe": AnswerProbe}
 
 
-def to_json(options: Mapping[str, Any]) -> bytes:
+def to_json(options: Mapping[str, Any], messages: MessagesByNode) -> bytes:
     plain = {name: _options.checked(options, name) for name in options if name in _SAVED}
     if "thinking" in plain:
         plain["thinking"] = dataclasses.asdict(plain["thinking"])
     if "governors" in plain:
         plain["governors"] = [_governor_to_json(one) for one in plain["governors"]]
-    return json.dumps({"options": plain}).encode()
+    return json.dumps({"options": plain, "messages": list(messages.items())}).encode()
 
 
 def from_json(note: bytes) -> dict[str, Any]:
@@ -37,6 +39,14 @@ def from_json(note: bytes) -> dict[str, Any]:
     except (ValueError, TypeError, KeyError, RecursionError):
         return {}
     return _options.given(options, _SAVED)
+
+
+def messages_from_json(note: bytes) -> MessagesByNode:
+    """Returns no messages for a tree of a format before 4, or for one from a C++ program."""
+    try:
+        return dict(json.loads(note)["messages"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return {}
 
 
 def _governor_to_json(governor: _options.Governor) -> list[object]:

@@ -22,6 +22,8 @@ STRATEGIES: Kinds = {
     "beam": (search.Beam, {}),
     "rebase": (search.Beam, {"allocation": "rebase"}),
     "dvts": (search.Beam, {"allocation": "dvts"}),
+    "particle-filter": (search.ParticleFilter, {}),
+    "tree-rollouts": (search.TreeRollouts, {}),
     "mcts": (search.MCTS, {}),
     "debate": (search.Debate, {}),
 }
@@ -85,13 +87,14 @@ def make(
     settings = {
         key: find_scorer(_checks.text(key, value))
         if key == "scorer" and find_scorer
-        else _value(key, value, defaults[key])
+        else parse_value(key, value, defaults[key])
         for key, value in given.items()
     }
     return kind(**implied, **settings)
 
 
-def _value(key: str, given: object, default: object) -> object:
+def parse_value(key: str, given: object, default: object) -> object:
+    """Returns a setting's value, which must be of the same kind as its default."""
     if isinstance(default, str):
         return _checks.text(key, given)
     try:

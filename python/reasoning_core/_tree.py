@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _checks, _core, _describe, _options, _saved_options, _view, _waiting
 from ._errors import ArgumentError, StorageNotFoundError
-from ._model import Messages, Model, Tokens, history_of
+from ._model import ChatIds, Messages, Model, Tokens, history_of
 from ._options import RunOptions
 from ._results import (
     Completion,
@@ -21,8 +21,10 @@ from ._results import (
     GovernorName,
     ThinkingEnd,
     ToolCall,
+    Trajectory,
     Usage,
     completion_from,
+    loss_mask,
 )
 from ._run import Run
 from ._turns import EarlierTurn
@@ -31,7 +33,13 @@ if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
 
-_PACKED = {"token_ids": "i", "logprobs": "f", "entropies": "f", "confidences": "f"}
+_PACKED = {
+    "token_ids": "i",
+    "logprobs": "f",
+    "weight_versions": "i",
+    "entropies": "f",
+    "confidences": "f",
+}
 
 
 class _TreeContext:
@@ -47,6 +55,7 @@ class _TreeContext:
         _options.check(model, defaults)
         # Each expansion may have its own tool_choice, so a tree always reads calls.
         self.calling = _options.calling(model, {**defaults, "tool_choice": "auto"})
+        self.messages: _saved_options.MessagesByNode = {}
         self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -82,12 +91,36 @@ class _TreeContext:
         _waiting.wait(runs)
         return [self.node(run.node()) for run in runs]
 
+    def finish_prefill(self, run: _core.Run, ids: Sequence[int]) -> Node:
+        """Waits for the node that holds `ids`, and notes any messages that they came from."""
+        if isinstance(ids, ChatIds) and ids.messages:
+            from ._chat import spoken
+
+            self.messages[run.id()] = spoken(ids.messages)
+        return self.finish([run])[0]
+
 
 def _array_from(query: _core.Run) -> NDArray[numpy.float32]:
     # numpy is imported only when it is needed, because importing it starts threads.
     import numpy
 
     return numpy.frombuffer(_waiting.finished(query).value_bytes(), numpy.float32)
+
+
+def _experts_on(path: Sequence[Node]) -> NDArray[numpy.int16]:
+    """Returns the experts of each position but the path's last, as [position, layer, choice]."""
+    import numpy
+
+    recorded = {node: one for node in path if (one := node.routed_experts) is not None}
+    queries = {node: node._handle.routed_experts() for node in path if node not in recorded}
+    _waiting.wait(list(queries.values()))
+    parts = [
+        _array_from(queries[node]) if node in queries else recorded[node].flat for node in path
+    ]
+    positions = sum(len(node._output.token_ids) for node in path) - 1
+    layers = path[0]._context.model.engine.info()["layers"]
+    joined = numpy.concatenate(parts).astype(numpy.int16)
+    return joined.reshape(positions, layers, joined.size // max(1, positions * layers))
 
 
 class Node:
@@ -145,7 +178,7 @@ class Node:
             ids: list[int] = context.model.next_turn_ids(tokens, context.defaults, eos, earlier)
         else:
             ids = context.model.continuation_ids("what is appended", tokens)
-        return context.finish([self._handle.append(ids, history_of(ids))])[0]
+        return context.finish_prefill(self._handle.append(ids, history_of(ids)), ids)
 
     def at(self, count: int) -> Node:
         """Backtracks by returning a new sibling with the first `count` of this node's tokens."""
@@ -167,6 +200,38 @@ class Node:
         the output of the final norm.
         """
         return _array_from(self._handle.hidden(_checks.integer("layer", layer)))
+
+    def trajectory(self, *, routed_experts: bool = False) -> Trajectory:
+        """Returns the path's ids, log-probabilities and loss mask, for a trainer.
+
+        With `routed_experts`, the experts of tokens that did not record theirs, such as the
+        prompt's, are computed now. That needs an open tree, and uses the current weights.
+        """
+        root, *below = path = self._path()
+        mask: list[int] = []
+        logprobs: list[float] = []
+        versions: list[int] = []
+        for node in below:
+            count = len(node._output.token_ids)
+            mask += [0] * count if node.seed is None else loss_mask(count, node.forced_indices)
+            logprobs += node.logprobs or [0.0] * count
+            versions += node.weight_versions or [-1] * count
+        wants_experts = _checks.flag("routed_experts", routed_experts)
+        return Trajectory(
+            prompt_ids=root.token_ids,
+            token_ids=[token for node in below for token in node._output.token_ids],
+            logprobs=logprobs,
+            loss_mask=mask,
+            weight_versions=versions,
+            routed_experts=_experts_on(path) if wants_experts else None,
+        )
+
+    def _path(self) -> list[Node]:
+        """Returns the nodes from the root down to this one."""
+        path = [self]
+        while (parent := path[-1].parent) is not None:
+            path.append(parent)
+        return path[::-1]
 
     def prune(self) -> None:
         """Ends every run in this node's subtree, and frees the pages that only the subtree used."""
@@ -299,6 +364,16 @@ class Node:
         return list(self._output.logprobs)
 
     @property
+    def weight_versions(self) -> list[int]:
+        return list(self._output.weight_versions)
+
+    @property
+    def routed_experts(self) -> NDArray[numpy.int16] | None:
+        """The experts of the position that drew each of the node's tokens, if it recorded them."""
+        routed = self._output.routed_experts
+        return None if routed is None else routed.copy()
+
+    @property
     def top_logprobs(self) -> list[dict[int, float]]:
         ranks = self._output.top_logprobs
         return ranks if self._context.is_lazy else ranks[:]
@@ -390,7 +465,7 @@ class Tree:
 
         The file is written atomically. Runs that have not ended are left out.
         """
-        note = _saved_options.to_json(self._context.defaults)
+        note = _saved_options.to_json(self._context.defaults, self._context.messages)
         self._root._handle.save_tree(_checks.path("path", path), note)
 
     def describe(
@@ -443,11 +518,13 @@ def open_tree(model: Model, prompt: Sequence[int], defaults: Mapping[str, Any]) 
     context = _TreeContext(model, defaults)
     namespace, priority = _options.namespace(defaults), defaults.get("priority", 0)
     prefill = model.engine.open_tree(prompt, namespace, priority, history_of(prompt))
-    return Tree(context.node(_waiting.finished(prefill).node()))
+    return Tree(context.finish_prefill(prefill, prompt))
 
 
 def load_tree(model: Model, path: bytes) -> Tree:
     if not os.path.lexists(path):
         raise StorageNotFoundError(f"there is no saved tree at {os.fsdecode(path)}")
     root, note = model.engine.load_tree(path)
-    return Tree(_TreeContext(model, _saved_options.from_json(note)).node(root))
+    context = _TreeContext(model, _saved_options.from_json(note))
+    context.messages = _saved_options.messages_from_json(note)
+    return Tree(context.node(root))

@@ -483,6 +483,28 @@ static void test_remote_store(const char* folder) {
   }
 }
 
+static void test_training(const char* folder) {
+  rc_engine* engine = load(folder);
+  rc_run_options options = for_tokens(engine, 2);
+  options.temperature = 0;
+  options.logprobs_mode = RC_LOGPROBS_PROCESSED;
+  OK(rc_engine_pause(engine));
+  OK(rc_engine_sleep(engine, 0));
+  CHECK(stats_of(engine).paused == 1 && stats_of(engine).asleep == 1);
+  FAILS(rc_engine_wake(engine), RC_ERROR_STATE, "update_weights");
+  const rc_tensor empty = {"model.norm.weight", NULL};
+  FAILS(rc_engine_update_weights(engine, &empty, 1, RC_UNSET), RC_ERROR_ARGUMENT, "norm.weight");
+  FAILS(rc_engine_update_weights(engine, NULL, 0, RC_UNSET), RC_ERROR_MODEL, "embed_tokens");
+  FAILS(rc_engine_update_from_folder(engine, folder, -2), RC_ERROR_ARGUMENT, "version");
+  OK(rc_engine_update_from_folder(engine, folder, 40));
+  OK(rc_engine_wake(engine));
+  OK(rc_engine_resume(engine));
+  const rc_output* output = generate(engine, &options);
+  CHECK(output->weight_versions[1] == 40 && output->logprobs[1] == 0);
+  rc_output_free(output);
+  rc_engine_free(engine);
+}
+
 int main(int argc, char** argv) {
   CHECK(argc == 4);
   printf("version %s\n", rc_version());
@@ -494,6 +516,7 @@ int main(int argc, char** argv) {
   test_events(engines);
   test_cancelling(argv[1]);
   test_remote_store(argv[1]);
+  test_training(argv[1]);
   test_sizes(engines[0]);
   test_errors(engines[0], argv[1]);
   test_text_and_info(engines[0]);

@@ -1,5 +1,5 @@
 // The whole engine at once. Several threads grow trees at random on a crowded, failing, restarting
-// engine, and every branch must have the bits of its twin on a plain one.
+// engine whose weights are updated, and every branch must have the bits of its twin on a plain one.
 //
 // It runs seeds from REASONING_CORE_SOAK_SEED for REASONING_CORE_SOAK_SECONDS. A seed fixes the
 // settings and what each thread draws, though not how the threads interleave.
@@ -10,12 +10,14 @@
 #include <sstream>
 
 #include "soak_rig.h"
+#include "soak_training.h"
 
 namespace reasoning_core::test::soak {
 
 constexpr int kLongestPages = 12;
 constexpr int kLongestStep = 70;
 constexpr int kUsers = 3;
+constexpr int kLearners = 2;
 constexpr int kRestarts = 2;
 constexpr Token kCloser = '>';
 
@@ -76,7 +78,8 @@ inline std::string summary_of(const Node& last) {
 }
 
 struct Totals {
-  std::atomic<std::int64_t> branches = 0, governed = 0, wrapped_up = 0, cancelled = 0;
+  std::atomic<std::int64_t> branches = 0, governed = 0, wrapped_up = 0, cancelled = 0,
+                            across_updates = 0;
   Stats engines;
 };
 
@@ -238,22 +241,41 @@ struct Plan {
   std::vector<Layers> layers;
 };
 
+// Runs `work` for each of the workers on a thread, while a Trainer disturbs the engine.
+template <class Workers, class Work>
+void work_under_training(unsigned seed, const SoakRig& rig, Engine& engine, int stride,
+                         Workers& workers, const Work& work) {
+  const Trainer trainer(seed, rig, engine, stride);
+  std::vector<std::future<void>> threads;
+  for (auto& worker : workers) {
+    threads.push_back(std::async(std::launch::async, [&] {
+      INFO("seed ", seed);
+      work(worker);
+    }));
+  }
+  for (std::future<void>& thread : threads) thread.get();
+}
+
+// The users' twins have one set of weights. In the middle life, the learners work with two.
 inline void run_seed(unsigned seed, const Plan& plan, Totals& totals) {
   SoakRig rig(seed, plan.layers[seed % plan.layers.size()], plan.make);
   std::deque<User> users;
+  std::deque<Learner> learners;
   for (unsigned user = 0; user < kUsers; ++user)
     users.emplace_back(seed * kUsers + user, rig, totals);
+  for (unsigned learner = 0; learner < kLearners; ++learner)
+    learners.emplace_back(seed * kLearners + learner, rig);
   for (int life = 0; life <= kRestarts; ++life) {
     const auto core = rig.start_tight(kLongestPages);
     Engine engine(core);
-    std::vector<std::future<void>> threads;
-    for (User& user : users) {
-      threads.push_back(std::async(std::launch::async, [&] {
-        INFO("seed ", seed);
-        user.work(engine, plan.turns);
-      }));
+    work_under_training(seed + life, rig, engine, 2, users,
+                        [&](User& user) { user.work(engine, plan.turns); });
+    if (life == kRestarts / 2) {
+      rig.update(*core, 0);
+      work_under_training(seed, rig, engine, 1, learners, [&](Learner& learner) {
+        totals.across_updates += learner.work(engine, plan.turns, kLongestPages * kPageTokens);
+      });
     }
-    for (std::future<void>& thread : threads) thread.get();
     // A hint holds its path until the transfers under way have ended.
     for (int tries = 0; tries < 30'000 && engine.stats().pages_live > 0; ++tries)
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -281,7 +303,7 @@ inline void run(const Plan& plan, Totals& totals) {
   }
   MESSAGE((seed - first), " seeds, ", totals.branches.load(), " branches, ", totals.governed.load(),
           " governed, ", totals.wrapped_up.load(), " with a wrap-up, ", totals.cancelled.load(),
-          " cut short");
+          " cut short, ", totals.across_updates.load(), " across an update");
 }
 
 }  // namespace reasoning_core::test::soak

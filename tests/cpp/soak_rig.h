@@ -94,16 +94,28 @@ class SoakRig {
     model_.options.threads = 1;
     model_.options.kv_cache_bytes = std::size_t{64} << 20;
     model_.options.on_warning = [](const std::string&) {};
+    other_weights_ = find_weights(
+        model_.spec, RandomTensors(seed + 100, seed % 5 == 0 ? DType::kF32 : DType::kBf16));
     parts_ = make_(model_.spec, model_.weights, model_.options, 512, 0)->info().parts;
   }
 
   const ModelSpec& spec() const { return model_.spec; }
 
+  // The rig has two sets of weights. The first has the even versions, and the second the odd ones.
+  const Weights& weights(int version) const {
+    return version % 2 == 0 ? model_.weights : other_weights_;
+  }
+  void update(EngineCore& core, int version) const {
+    core.replace_weights({.weights = &weights(version),
+                          .fingerprint = {static_cast<std::uint8_t>(version % 2)},
+                          .version = version});
+  }
+
   // Starts a reference engine, which has ample KV memory, no lower tiers and no drafter.
-  std::shared_ptr<EngineCore> start_plain() const {
+  std::shared_ptr<EngineCore> start_plain(int version = 0) const {
     return EngineCore::create(
-        description(),
-        make_(model_.spec, model_.weights, model_.options, 512 * (1 + parts_.spare_slots()), 0),
+        description(version),
+        make_(model_.spec, weights(version), model_.options, 512 * (1 + parts_.spare_slots()), 0),
         model_.options);
   }
 
@@ -128,12 +140,12 @@ class SoakRig {
  private:
   int slots_for(int pages) const { return parts_.slots_for(pages) + parts_.spare_slots(); }
 
-  ModelDescription description() const {
-    const int hidden = model_.spec.hidden_size;
+  ModelDescription description(int version = 0) const {
     return {model_.spec,
             byte_vocabulary(model_.spec.vocab_size),
             {},
-            {std::vector<float>(hidden, 1), model_.spec.layer_count(), model_.spec.norm_epsilon}};
+            {weights(version).final_norm.floats(), model_.spec.layer_count(),
+             model_.spec.norm_epsilon}};
   }
 
   std::unique_ptr<Storage> storage_for(Backend& backend) {
@@ -192,6 +204,7 @@ class SoakRig {
 
   MakeTiered make_;
   TinyModel model_{24, 2, 1, 8, DType::kBf16, false};
+  Weights other_weights_;
   PartSizes parts_;
   std::mt19937 random_;
   TemporaryFolder folder_;

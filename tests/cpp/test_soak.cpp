@@ -7,11 +7,11 @@ namespace {
 
 // LikeGpu wraps the CPU's backend, and divides its pool into device and host slots as a GPU's
 // backend does.
-class LikeGpu final : public Backend {
+class LikeGpu final : public WrappedBackend {
  public:
   LikeGpu(const ModelSpec& spec, const Weights& weights, const EngineOptions& options,
           int device_pages, int host_pages)
-      : device_pages_(device_pages), host_pages_(host_pages) {
+      : WrappedBackend(nullptr), device_pages_(device_pages), host_pages_(host_pages) {
     cpu::DeviceSettings settings = cpu::settle_device(spec, weights, options);
     settings.pool_pages = device_pages + host_pages + staging_slots(1, true, true);
     inner_ = cpu::make_backend(spec, weights, settings);
@@ -23,8 +23,6 @@ class LikeGpu final : public Backend {
     info.host_pages = host_pages_;
     return info;
   }
-  void launch(const Step& step) override { inner_->launch(step); }
-  StepResult& wait() override { return inner_->wait(); }
   std::byte* host_address(Slot slot) const override {
     return slot < device_pages_ ? nullptr : inner_->host_address(slot);
   }
@@ -43,7 +41,6 @@ class LikeGpu final : public Backend {
     std::size_t bytes;
   };
 
-  std::unique_ptr<Backend> inner_;
   int device_pages_, host_pages_;
 };
 
@@ -65,9 +62,9 @@ Stats soak_with(std::vector<Layers> layers) {
             totals);
   const Stats& sum = totals.engines;
   CHECK(std::min({totals.governed.load(), totals.wrapped_up.load(), totals.cancelled.load(),
-                  sum.suspensions, sum.tokens_recomputed, sum.host_hits, sum.disk_hits,
-                  sum.disk_errors, sum.remote_hits, sum.remote_errors, sum.draft_tokens_accepted}) >
-        0);
+                  totals.across_updates.load(), sum.suspensions, sum.tokens_recomputed,
+                  sum.host_hits, sum.disk_hits, sum.disk_errors, sum.remote_hits, sum.remote_errors,
+                  sum.draft_tokens_accepted}) > 0);
   return sum;
 }
 

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/device.h"
 #include "backend/formats.h"
-#include "backend/layers/load_model.h"
+#include "backend/layers/device_backend.h"
 #include "conformance.h"
 
 namespace reasoning_core::test {

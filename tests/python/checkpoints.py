@@ -70,6 +70,14 @@ def random_model(family="llama", **settings):
     return model
 
 
+def changed(model, seed=1):
+    """Moves every parameter a little, in place, as a step of training would."""
+    noise = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        weight.data *= 1 + 0.2 * torch.randn(weight.shape, generator=noise)
+    return model
+
+
 def save(model, folder, dtype=torch.float32, **options):
     model.to(dtype).save_pretrained(folder, **options)
     write_tokenizer(folder)

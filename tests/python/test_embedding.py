@@ -1,5 +1,6 @@
 """Installs the library, and builds and runs C and C++ programs against the installed copy."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from checkpoints import SMOLLM
+from checkpoints import SMOLLM, changed, random_model, save
 
 import reasoning_core as rc
 from reasoning_core._hub import resolve
@@ -136,6 +137,38 @@ def test_the_c_api_through_pkg_config(library, tiny_folder, thinker_folder, gen,
         "hidden": node.hidden().tolist(),
     }
     assert len(gen.load_tree(tmp_path / "tree").nodes) == 6
+
+
+def test_the_c_api_takes_pytorch_s_tensors(library, tiny_folder, tmp_path):
+    model = changed(random_model())
+    capsules = {name: one.detach().__dlpack__() for name, one in model.named_parameters()}
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
+    class Tensor(ctypes.Structure):
+        _fields_ = (("name", ctypes.c_char_p), ("dl_tensor", ctypes.c_void_p))
+
+    pairs = [(name.encode(), pointer_in(one, b"dltensor")) for name, one in capsules.items()]
+    api, size, place = ctypes.CDLL(str(library)), ctypes.c_size_t, ctypes.byref
+    engine, run, root, score = (ctypes.c_void_p() for _ in range(4))
+    values, count = ctypes.POINTER(ctypes.c_float)(), size()
+    ids = (ctypes.c_int32 * 3)(1, 40, 41)
+    statuses = [
+        api.rc_engine_load(bytes(tiny_folder), None, place(engine)),
+        api.rc_engine_open_tree(engine, ids, size(3), None, 0, place(run)),
+        api.rc_run_node(run, place(root)),
+        api.rc_engine_update_weights(engine, (Tensor * len(pairs))(*pairs), size(len(pairs)), -1),
+        api.rc_node_score(root, ids, size(3), place(score)),
+        api.rc_run_values(score, place(values), place(count)),
+    ]
+    assert statuses == [0] * 6
+    with rc.Generator(save(model, tmp_path)) as fresh:
+        assert values[: count.value] == fresh.tree(list(ids)).root.score(list(ids))
+    for handle in (score, run):
+        api.rc_run_free(handle)
+    api.rc_node_free(root)
+    api.rc_engine_free(engine)
 
 
 def test_the_library_is_versioned_and_exports_only_the_public_api(prefix, library):

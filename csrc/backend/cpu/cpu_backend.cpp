@@ -4,7 +4,7 @@
 
 #include "backend/cpu/dispatch.h"
 #include "backend/formats.h"
-#include "backend/layers/load_model.h"
+#include "backend/layers/device_backend.h"
 #include "backend/pool_size.h"
 #include "base/fail.h"
 

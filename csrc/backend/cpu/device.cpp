@@ -9,6 +9,7 @@
 #include "backend/device.h"
 #include "backend/formats.h"
 #include "base/fail.h"
+#include "base/machine.h"
 
 namespace reasoning_core::cpu {
 namespace {
@@ -43,8 +44,6 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
       ropes_(spec),
       key_biases_(ropes_),
       kv_format_(reasoning_core::kv_format(settings.kv_dtype)),
-      arithmetic_id_(arithmetic_id(concat("cpu-", settings.kernels->arithmetic), spec,
-                                   settings.weights, kv_format_, kKernelVersion)),
       kernels_(settings.kernels),
       pool_(settings.shared_threads ? settings.shared_threads
                                     : std::make_shared<ThreadPool>(settings.threads)),
@@ -57,7 +56,8 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
       attention_(*kernels_, pages_, *pool_),
       recurrence_(*kernels_, pages_, *pool_),
       samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)),
-      angles_(ropes_.distinct.size()) {
+      angles_(ropes_.distinct.size()),
+      chosen_experts_(spec.layers.size()) {
   if (!settings.host_numa_node) return;
   bind_to_numa_node({host_address(settings.pool_pages), settings.host_pages * pages_.page_bytes()},
                     *settings.host_numa_node);
@@ -65,7 +65,8 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
 
 BackendInfo CpuDevice::info() const {
   return {.device = "cpu",
-          .arithmetic_id = arithmetic_id_,
+          .arithmetic_id = arithmetic_id(concat("cpu-", kernels_->arithmetic), spec_, load_plan_,
+                                         kv_format_, kKernelVersion),
           .threads = pool_->threads(),
           .prefill_chunk = prefill_chunk_for(spec_),
           .costs = ModelCosts(spec_),
@@ -73,6 +74,20 @@ BackendInfo CpuDevice::info() const {
           .page_bytes = pages_.page_bytes(),
           .weight_bytes = weights_.bytes_allocated(),
           .parts = layout().parts()};
+}
+
+void CpuDevice::check_room(const Weights& weights, Precision precision) const {
+  check_room_for_update(weights, precision, packed_bytes, weights_.bytes_allocated(),
+                        read_machine_limits().memory_bytes);
+}
+
+// With equal encodings, the new weights overwrite just the bytes that the old ones took, so the
+// padding stays zero and no page of memory has to be faulted in again.
+void CpuDevice::start_reloading(const Weights& weights, Precision precision) {
+  LoadPlan plan(weights, {.weights = precision});
+  if (!plan.has_same_encodings(load_plan_)) drop_weights();
+  weights_.rewind();
+  load_plan_ = std::move(plan);
 }
 
 CpuDevice::Matrix CpuDevice::load(std::initializer_list<const Linear*> stacked_parts) {
@@ -344,9 +359,10 @@ void CpuDevice::finish_latent_queries(int layer, int rows, const Buffer& queries
   });
 }
 
-void CpuDevice::route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias,
-                      Vector scales) {
+void CpuDevice::route(int layer, const Buffer& logits, int rows, const RoutingSpec& spec,
+                      Vector bias, Vector scales) {
   router_.route(logits, rows, spec, bias, scales);
+  if (plan_->reports_experts) chosen_experts_[layer] = routes().experts;
 }
 
 void CpuDevice::experts_activate(const Buffer& in, const MatrixSet& set,

@@ -75,6 +75,12 @@ class CpuDevice {
   void finish_loading(const std::function<void(int, int)>& /*reserve_buffers*/) {
     load_plan_.finish();
   }
+  void check_room(const Weights& weights, Precision precision) const;
+  void drop_weights() { weights_ = {}; }
+  void start_reloading(const Weights& weights, Precision precision);
+  // The weights are in the host's memory already, and the pool's comes back as it is touched.
+  void sleep() { pages_.discard(); }
+  static void wake() {}
   static void reserve(Buffer& buffer, int rows, int columns) { buffer.reserve(rows, columns); }
 
   void begin(const StepPlan& plan);
@@ -103,7 +109,9 @@ class CpuDevice {
   void matmul_heads(const Buffer& in, int rows, const MatrixSet& set, Buffer& out);
   void rope_and_write_latent(int layer, Buffer& latents);
   void finish_latent_queries(int layer, int rows, const Buffer& queries, Buffer& absorbed);
-  void route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias, Vector scales);
+  void route(int layer, const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias,
+             Vector scales);
+  std::span<const int> chosen_experts(int layer) const { return chosen_experts_[layer]; }
   void experts_activate(const Buffer& in, const MatrixSet& set, const Activation& activation,
                         Buffer& out);
   void experts_matmul(const Buffer& in, const MatrixSet& set, Buffer& out);
@@ -129,7 +137,6 @@ class CpuDevice {
   RopeTable ropes_;
   KeyBiases key_biases_;
   KvFormat kv_format_;
-  std::string arithmetic_id_;
   const Kernels* kernels_;
   std::shared_ptr<ThreadPool> pool_;
   Arena weights_;
@@ -146,6 +153,7 @@ class CpuDevice {
   const StepPlan* plan_ = nullptr;
   // For each RoPE, this has each row's cosines and then its sines.
   std::vector<Buffer> angles_;
+  std::vector<std::vector<int>> chosen_experts_;  // [layer]
   // add_rms_norm() normalises into this.
   Buffer normed_;
   // These samples count, since they are no drafts or were guessed right, and are yet to be served.

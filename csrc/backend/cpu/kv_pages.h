@@ -65,6 +65,8 @@ class KvPages {
   std::size_t page_bytes() const { return layout_.page_bytes(); }
   int slots() const { return slots_; }
 
+  void discard() const { memory_.discard(); }
+
   std::byte* page(Slot slot) const { return memory_.data() + slot * page_bytes(); }
   std::byte* head(Slot slot, int layer, int kv_head) const {
     return page(slot) + layout_[layer].offset + kv_head * shapes_[layer].step;

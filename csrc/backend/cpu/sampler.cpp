@@ -25,8 +25,8 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
 void Sampler::run(const float* logits, const Sample& sample, SampleResult& result) {
   result = {};
   weights_.resize(padded_size_);
-  float peak = kernels_->max(logits, padded_size_);
-  float total = kernels_->softmax_weights(logits, padded_size_, peak, 1, weights_.data());
+  const float peak = kernels_->max(logits, padded_size_);
+  const float total = kernels_->softmax_weights(logits, padded_size_, peak, 1, weights_.data());
   if (!std::isfinite(peak) || !std::isfinite(total)) return;
   const auto logprob = [peak, log_total = std::log(total)](float logit) {
     return logit - peak - log_total;
@@ -45,25 +45,56 @@ void Sampler::run(const float* logits, const Sample& sample, SampleResult& resul
     std::transform(logits, logits + vocab_size_, result.all_logprobs.begin(), logprob);
   }
 
-  Token token = sample.forced;
-  if (token == kNoToken) {
-    const float temperature = sample.options->temperature;
-    const float* scores = adjusted(logits, sample);
-    if (scores != logits) peak = kernels_->max(scores, padded_size_);
-    if (!std::isfinite(peak)) return;
-    if (temperature < kGreedyBelow) {
-      token = kernels_->find_from(scores, 0, padded_size_, peak);
-    } else {
-      if (scores != logits || temperature != 1) {
-        total =
-            kernels_->softmax_weights(scores, padded_size_, peak, 1 / temperature, weights_.data());
-      }
-      token = draw(total, sample);
-    }
+  result.token = sample.forced;
+  if (sample.forced == kNoToken) choose(logits, peak, total, sample, result);
+  if (result.token < 0 || result.token >= vocab_size_) {
+    result.token = kNoToken;
+  } else if (sample.forced != kNoToken || !sample.processed) {
+    result.logprob = logprob(logits[result.token]);
   }
-  if (token < 0 || token >= vocab_size_) return;
-  result.token = token;
-  result.logprob = logprob(logits[token]);
+}
+
+template <class Logprob>
+void Sampler::report_processed(const float* scores, const Sample& sample, const Logprob& logprob,
+                               SampleResult& result) {
+  result.logprob = logprob(result.token);
+  if (sample.top_processed == 0) return;
+  select_best(scores, sample.top_processed);
+  for (const TokenLogprob& one : best_)
+    result.top_processed.push_back({one.token, logprob(one.token)});
+  std::ranges::sort(result.top_processed, ranks_before);
+}
+
+void Sampler::choose(const float* logits, float peak, float total_weight, const Sample& sample,
+                     SampleResult& result) {
+  const SamplingOptions& options = *sample.options;
+  const float* scores = adjusted(logits, sample);
+  if (scores != logits) peak = kernels_->max(scores, padded_size_);
+  if (!std::isfinite(peak)) return;
+  if (options.temperature < kGreedyBelow) {
+    result.token = kernels_->find_from(scores, 0, padded_size_, peak);
+    const auto logprob = [&](Token token) { return token == result.token ? 0 : -kInfinity; };
+    if (sample.processed) report_processed(scores, sample, logprob, result);
+    return;
+  }
+  if (scores != logits || options.temperature != 1) {
+    total_weight = kernels_->softmax_weights(scores, padded_size_, peak, 1 / options.temperature,
+                                             weights_.data());
+  }
+  const Filters filters = filters_for(total_weight, options);
+  result.token = draw(filters, sample);
+  if (!sample.processed || result.token < 0) return;
+  const auto weight_from = [&](float floor) {
+    return kernels_->sum_from(weights_.data(), padded_size_, floor);
+  };
+  float floor = filters.floor;
+  if (options.top_p < 1)
+    floor = nucleus_floor(floor, weights_[result.token], filters.nucleus, weight_from);
+  const auto logprob = [&, log_total = std::log(weight_from(floor))](Token token) {
+    if (weights_[token] < floor) return -kInfinity;
+    return (scores[token] - peak) / options.temperature - log_total;
+  };
+  report_processed(scores, sample, logprob, result);
 }
 
 // The row may be shared, so changes go to a copy.
@@ -83,25 +114,26 @@ const float* Sampler::adjusted(const float* logits, const Sample& sample) {
   return adjusted_.data();
 }
 
-// Each filter is a floor on the weights, of which the largest is 1. The floor of top_p is never
-// found: a token is in the nucleus if the heavier ones weigh less than top_p together. If the
-// winner is not, neither is any lighter token, so the same race is run among the heavier ones.
-Token Sampler::draw(float total_weight, const Sample& sample) {
-  const SamplingOptions& options = *sample.options;
-  const float* weights = weights_.data();
+Sampler::Filters Sampler::filters_for(float total_weight, const SamplingOptions& options) {
   float floor = kSmallestWeight;
   if (options.top_k > 0 && options.top_k < vocab_size_) {
-    select_best(weights, options.top_k);
+    select_best(weights_.data(), options.top_k);
     floor = std::max(floor, std::ranges::max(best_, ranks_before).logprob);
-    if (options.top_p < 1) total_weight = kernels_->sum_from(weights, padded_size_, floor);
+    if (options.top_p < 1) total_weight = kernels_->sum_from(weights_.data(), padded_size_, floor);
   }
-  floor = std::max(floor, options.min_p);
+  return {.floor = std::max(floor, options.min_p), .nucleus = options.top_p * total_weight};
+}
+
+// A draw need not find the floor of top_p. If the winner is outside the nucleus, so is any lighter
+// token, and the same race is run among the heavier ones.
+Token Sampler::draw(const Filters& filters, const Sample& sample) const {
+  const float* weights = weights_.data();
+  float floor = filters.floor;
   while (true) {
     const Token winner = kernels_->draw(weights, padded_size_, floor, sample.noise_key);
-    if (winner < 0 || options.top_p >= 1 || weights[winner] == 1) return winner;
+    if (winner < 0 || sample.options->top_p >= 1 || weights[winner] == 1) return winner;
     floor = just_above(weights[winner]);
-    if (kernels_->sum_from(weights, padded_size_, floor) < options.top_p * total_weight)
-      return winner;
+    if (kernels_->sum_from(weights, padded_size_, floor) < filters.nucleus) return winner;
   }
 }
 

@@ -5,7 +5,7 @@ if(CUDA_HEADERS)
   add_library(cuda_host OBJECT)
   add_unit(cuda_host host attention.cpp device.cpp device_loading.cpp gpu.cpp launch_queue.cpp
                           packing.cpp products.cpp recurrence.cpp router.cpp runtime.cpp sampler.cpp
-                          step_io.cpp)
+                          step_io.cpp weight_memory.cpp)
   target_link_libraries(cuda_host PRIVATE reasoning_core_internals cuda_headers)
 endif()
 

@@ -13,6 +13,10 @@ Survey survey_gpus() {
           std::filesystem::exists("/dev/nvidiactl")};
 }
 
+void read_gpu_memory(int /*ordinal*/, const void* /*from*/, std::size_t /*bytes*/, void* /*out*/) {
+  fail(ErrorCode::kDevice, "a tensor is on a GPU, but ", survey_gpus().why_none);
+}
+
 std::unique_ptr<Backend> make_backend(const Gpu& /*gpu*/, const ModelSpec& /*spec*/,
                                       const Weights& /*weights*/,
                                       const EngineOptions& /*options*/) {

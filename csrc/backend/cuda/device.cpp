@@ -89,6 +89,11 @@ void CudaDevice::upload_step() {
   recurrence_.add_to_upload(plan_->recurrence, io_);
   sampler_.add_to_upload(*plan_, io_);
   upload_moves();
+  expert_answers_.clear();
+  for (int layer = 0; plan_->reports_experts && layer < spec_.layer_count(); ++layer) {
+    const ExpertsSpec* experts = spec_.layers[layer].experts();
+    expert_answers_.push_back(io_.expect(experts ? count_of(rows_) * experts->routing.chosen : 0));
+  }
   const WordRange copies = io_.add(step.copies);
   const WordRange part_copies = io_.add(step.part_copies);
   io_.upload();
@@ -244,7 +249,7 @@ void CudaDevice::matmul_activate(const Operand& in, int rows, const Matrix& matr
   out.scale = kHeadroom;
   for (int part = 0; part < count_of(matrix); ++part) {
     products_.run(
-        in, rows, std::span(matrix).subspan(part, 1),
+        in, rows, matrix.subspan(part, 1),
         {activating_epilogue(activation, part, count_of(matrix)), {}, out.rows(), 1, activation});
   }
 }
@@ -257,9 +262,15 @@ void CudaDevice::matmul_heads(const Operand& in, int rows, const MatrixSet& set,
   products_.run_heads(in, rows, set.front(), {Epilogue::kStoreHalf, {}, out.rows()}, out.columns());
 }
 
-void CudaDevice::route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias,
-                       Vector scales) {
-  router_.route(logits.read(), rows, spec, bias, scales);
+void CudaDevice::route(int layer, const Buffer& logits, int rows, const RoutingSpec& spec,
+                       Vector bias, Vector scales) {
+  Word* reported = plan_->reports_experts ? io_.to_download() + expert_answers_[layer] : nullptr;
+  router_.route(logits.read(), rows, spec, bias, scales, reinterpret_cast<int*>(reported));
+}
+
+std::span<const int> CudaDevice::chosen_experts(int layer) const {
+  return io_.downloaded<int>(expert_answers_[layer],
+                             plan_->sampled_rows * spec_.layers[layer].experts()->routing.chosen);
 }
 
 void CudaDevice::experts_activate(const Operand& in, const MatrixSet& set,

@@ -73,10 +73,12 @@ class CudaDevice {
   Vector load_vector(std::vector<float> values);
   void load_key_bias(int layer, const std::vector<float>& bias);
   void load_recurrent(int layer, const RecurrentVectors& vectors);
-  void finish_loading(const std::function<void(int, int)>& reserve_buffers) {
-    reserve_buffers(settings_.step_rows, settings_.step_rows);
-    allocate_pool();
-  }
+  void finish_loading(const std::function<void(int, int)>& reserve_buffers);
+  void check_room(const Weights& weights, Precision precision) const;
+  void drop_weights();
+  void start_reloading(const Weights& weights, Precision precision);
+  void sleep();
+  void wake();
 
   template <class Element>
   void reserve(BufferOf<Element>& buffer, int rows, int columns) {
@@ -115,7 +117,9 @@ class CudaDevice {
   void matmul_heads(const Operand& in, int rows, const MatrixSet& set, Operand& out);
   void rope_and_write_latent(int layer, Buffer& latents);
   void finish_latent_queries(int layer, int rows, const Buffer& queries, Buffer& absorbed);
-  void route(const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias, Vector scales);
+  void route(int layer, const Buffer& logits, int rows, const RoutingSpec& spec, Vector bias,
+             Vector scales);
+  std::span<const int> chosen_experts(int layer) const;
   void experts_activate(const Operand& in, const MatrixSet& set, const Activation& activation,
                         Operand& out);
   void experts_matmul(const Operand& in, const MatrixSet& set, Buffer& out);
@@ -125,6 +129,7 @@ class CudaDevice {
 
  private:
   void make_current() const;
+  void start_loading();
   void allocate_pool();
   void upload_step();
   void upload_moves();
@@ -148,7 +153,7 @@ class CudaDevice {
   ModelSpec spec_;
   DeviceSettings settings_;
   Stream stream_;
-  std::vector<DeviceMemory> weights_;
+  WeightMemory weights_;
   // The packer exists only while the model loads.
   std::optional<Packer> packer_;
   RopeTable ropes_;
@@ -175,6 +180,8 @@ class CudaDevice {
   std::vector<RowMove> moves_;
   // The tapped hidden states start at this word of the download.
   int tap_answers_ = 0;
+  // If the plan reports experts, each layer's choices start at one of these words of the download.
+  std::vector<int> expert_answers_;  // [layer]
   StepResult result_;
 };
 

@@ -42,9 +42,7 @@ DeviceSettings settle_device(const Gpu& gpu, const Weights& weights, const Engin
 CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
     : spec_(spec),
       settings_(settings),
-      packer_(std::in_place, settings_.weights, settings.threads, stream_, weights_),
       ropes_(spec),
-      key_biases_(spec.layers.size()),
       pages_(spec, reasoning_core::kv_format(settings.kv_dtype)),
       io_(stream_),
       queue_(stream_),
@@ -53,15 +51,52 @@ CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
       attention_(spec, settings.wave_bytes),
       recurrence_(spec_),
       sampler_(spec.vocab_size) {
+  start_loading();
+}
+
+void CudaDevice::start_loading() {
+  packer_.emplace(settings_.weights, settings_.threads, stream_, weights_);
+  key_biases_.assign(spec_.layers.size(), {});
+  rotations_.clear();
+  frequencies_.clear();
   for (const Rope& rope : ropes_.distinct) frequencies_.push_back(load_vector(rope.frequencies));
+}
+
+void CudaDevice::check_room(const Weights& weights, Precision precision) const {
+  make_current();
+  check_room_for_update(weights, precision, packed_bytes, weights_.bytes_on_gpu(), free_memory());
+}
+
+void CudaDevice::drop_weights() {
+  make_current();
+  stream_.wait();
+  packer_.reset();
+  weights_ = {};
+}
+
+void CudaDevice::start_reloading(const Weights& weights, Precision precision) {
+  drop_weights();
+  settings_.weights = LoadPlan(weights, {.weights = precision});
+  start_loading();
+}
+
+void CudaDevice::sleep() {
+  make_current();
+  stream_.wait();
+  pages_.release();
+  weights_.move_to_host(stream_);
+}
+
+void CudaDevice::wake() {
+  make_current();
+  weights_.move_to_gpu(stream_);
+  pages_.allocate(pages_.slots());
 }
 
 // A step may have been abandoned on its way.
 CudaDevice::~CudaDevice() { cudaStreamSynchronize(stream_.get()); }
 
 BackendInfo CudaDevice::info() const {
-  std::size_t weight_bytes = 0;
-  for (const DeviceMemory& memory : weights_) weight_bytes += memory.size();
   return {.device = concat("cuda:", settings_.gpu.ordinal),
           .arithmetic_id = arithmetic_id("cuda-" + settings_.gpu.arithmetic, spec_,
                                          settings_.weights, pages_.format(), kKernelVersion),
@@ -72,18 +107,19 @@ BackendInfo CudaDevice::info() const {
           .pool_pages = pages_.slots(),
           .host_pages = host_pages_,
           .page_bytes = pages_.page_bytes(),
-          .weight_bytes = weight_bytes,
-          .parts = layout().parts()};
+          .weight_bytes = weights_.bytes(),
+          .parts = layout().parts(),
+          .largest_weight = kLargestHalf};
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the packer lasts until finish_loading().
 CudaDevice::Matrix CudaDevice::pack_segments(std::span<const Segment> segments) {
-  Matrix matrix;
+  std::vector<Products::PackedSegment> matrix;
   for (const Segment& segment : segments) {
     matrix.push_back({packer_->stacked(segment), segment.first_output});
     products_.allow_for(segment.encoding);
   }
-  return matrix;
+  return weights_.keep(std::move(matrix));
 }
 
 CudaDevice::Matrix CudaDevice::load(std::initializer_list<const Linear*> stacked_parts) {
@@ -94,23 +130,22 @@ CudaDevice::Matrix CudaDevice::load_gated(const Linear& gate, const Linear& up) 
   const std::vector<Segment> segments = settings_.weights.segments_of(std::array{&gate, &up});
   if (segments.size() > 1) return pack_segments(segments);
   products_.allow_for(segments[0].encoding);
-  return {{packer_->gated(segments[0]), 0}};
+  return weights_.keep(std::vector{Products::PackedSegment{packer_->gated(segments[0]), 0}});
 }
 
 // A segment of two parts is a gate and its up projection.
 Products::Table CudaDevice::pack_table(std::span<const Segment> segments) {
   packer_->expect(segments);
-  std::vector<PackedMatrix> matrices;
   Products::Table table;
   for (const Segment& segment : segments) {
-    const PackedMatrix& matrix = matrices.emplace_back(
+    const PackedMatrix& matrix = table.on_host.emplace_back(
         segment.parts.size() == 2 ? packer_->gated(segment) : packer_->stacked(segment));
     if (std::ranges::count(table.kinds, matrix.format, &PackedMatrix::format) == 0)
       table.kinds.push_back(matrix);
     table.any_order = table.any_order || matrix.order;
   }
-  table.matrices = packer_->upload(matrices);
-  table.count = count_of(matrices);
+  table.matrices = packer_->upload(table.on_host);
+  table.count = count_of(table.on_host);
   return table;
 }
 
@@ -118,7 +153,7 @@ CudaDevice::MatrixSet CudaDevice::load_set(std::span<const Linear* const> matric
   std::vector<Segment> segments;
   for (const Linear* matrix : matrices)
     segments.push_back(settings_.weights.segments_of(std::array{matrix}).front());
-  return {pack_table(segments)};
+  return weights_.keep(std::vector{pack_table(segments)});
 }
 
 // If any gate differs in encoding from its up projection, all the gates lie apart.
@@ -127,10 +162,11 @@ CudaDevice::MatrixSet CudaDevice::load_gated_set(std::span<const Linear* const> 
   std::vector<Segment> pairs;
   for (std::size_t i = 0; i < gates.size(); ++i) {
     std::vector<Segment> segments = settings_.weights.segments_of(std::array{gates[i], ups[i]});
-    if (segments.size() > 1) return {load_set(gates).front(), load_set(ups).front()};
+    if (segments.size() > 1)
+      return weights_.keep(std::vector{load_set(gates).front(), load_set(ups).front()});
     pairs.push_back(std::move(segments.front()));
   }
-  return {pack_table(pairs)};
+  return weights_.keep(std::vector{pack_table(pairs)});
 }
 
 void CudaDevice::load_key_bias(int layer, const std::vector<float>& bias) {
@@ -163,12 +199,17 @@ CudaDevice::Vector CudaDevice::load_vector(std::vector<float> values) {
 // NOLINTEND(bugprone-unchecked-optional-access)
 
 // The pool comes last, so that it is sized from what is really left.
-void CudaDevice::allocate_pool() {
+void CudaDevice::finish_loading(const std::function<void(int, int)>& reserve_buffers) {
+  reserve_buffers(settings_.step_rows, settings_.step_rows);
   reserve_rows(settings_.step_rows);
   sampler_.reserve(settings_.step_rows, stream_);
   stream_.wait();
   packer_.reset();
   settings_.weights.finish();
+  if (pages_.slots() == 0) allocate_pool();
+}
+
+void CudaDevice::allocate_pool() {
   // Graphs, kernels that load on first use and the rest of the process need some too.
   const std::size_t spare = free_memory();
   pages_.allocate(pool_pages(pages_.page_bytes(), layout().parts(), settings_.kv_cache_bytes,

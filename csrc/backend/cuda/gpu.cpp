@@ -1,7 +1,7 @@
 #include "backend/cuda/gpu.h"
 
 #include "backend/cuda/device.h"
-#include "backend/layers/load_model.h"
+#include "backend/layers/device_backend.h"
 #include "base/fail.h"
 #include "base/memory.h"
 
@@ -78,6 +78,11 @@ Survey survey_gpus() {
     survey.gpus.push_back(describe(ordinal, properties));
   }
   return survey;
+}
+
+void read_gpu_memory(int ordinal, const void* from, std::size_t bytes, void* out) {
+  const CurrentGpu current(ordinal);
+  check(cudaMemcpy(out, from, bytes, cudaMemcpyDeviceToHost), "reading a tensor from a GPU");
 }
 
 std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,

@@ -32,6 +32,9 @@ struct Survey {
 
 Survey survey_gpus();
 
+// Copies memory that another library has on a GPU, once the work on the default stream has ended.
+void read_gpu_memory(int ordinal, const void* from, std::size_t bytes, void* out);
+
 // Throws kDevice if the GPU cannot run this model, and kCapacity if it does not fit.
 std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,
                                       const EngineOptions& options);

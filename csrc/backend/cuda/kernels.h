@@ -385,7 +385,10 @@ struct SampleRequest {
   int top_logprobs;
   int all_logprobs;
   int entropy;
-  // The answer starts at this word of the step's download.
+  int processed;
+  int top_processed;
+  // The answer starts at this word of the step's download. It has the token, the likeliest tokens
+  // when processed and when raw, all the log-probabilities, and the entropy.
   int answer;
 };
 

@@ -36,7 +36,12 @@ class KvPages {
           {layer.attention() ? padded_dim(*layer.attention()) : 0, layer.latent() != nullptr});
   }
 
-  void allocate(int slots) { memory_ = DeviceMemory(page_bytes() * slots); }
+  void allocate(int slots) {
+    memory_.grow_to(page_bytes() * slots);
+    slots_ = slots;
+  }
+  // The slots on the GPU keep their numbers, and must be allocated again before they are used.
+  void release() { memory_ = {}; }
   void allocate_on_host(int slots, std::optional<int> numa_node) {
     host_.allocate(page_bytes() * slots, numa_node);
   }
@@ -45,7 +50,7 @@ class KvPages {
   const PageLayout& layout() const { return layout_; }
   std::size_t page_bytes() const { return layout_.page_bytes(); }
   // This counts the slots on the GPU. Those on the host are numbered after them.
-  int slots() const { return static_cast<int>(memory_.size() / page_bytes()); }
+  int slots() const { return slots_; }
   // A layer whose share is in the recent parts needs the step's part slots, on the GPU.
   LayerPages layer(int index, const Slot* part_slots = nullptr) const {
     const PageLayout::Share& share = layout_[index];
@@ -83,6 +88,7 @@ class KvPages {
   KvFormat format_;
   PageLayout layout_;
   std::vector<Shape> shapes_;  // [layer]
+  int slots_ = 0;
   DeviceMemory memory_;
   MappedMemory host_;
 };

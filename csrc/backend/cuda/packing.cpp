@@ -75,6 +75,13 @@ void write_quantised(const EncodedOutput& encoded, const Encoding& encoding, int
   }
 }
 
+// Returns the start of `expected` and shortens it, or returns null if it is too short.
+std::byte* take(std::span<std::byte>& expected, std::size_t bytes) {
+  const std::size_t taken = round_up(bytes, kAlignment);
+  if (taken > expected.size()) return nullptr;
+  return std::exchange(expected, expected.subspan(taken)).data();
+}
+
 }  // namespace
 
 std::size_t packed_bytes(const Encoding& encoding, int outputs, int inputs) {
@@ -83,28 +90,24 @@ std::size_t packed_bytes(const Encoding& encoding, int outputs, int inputs) {
          group_bytes(format_on_gpu(encoding));
 }
 
-Packer::Packer(LoadPlan& plan, int threads, const Stream& stream, std::vector<DeviceMemory>& kept)
+Packer::Packer(LoadPlan& plan, int threads, const Stream& stream, WeightMemory& kept)
     : plan_(&plan), pool_(threads), stream_(&stream), kept_(&kept) {}
 
 // The staging memory may still be being read.
 Packer::~Packer() { cudaStreamSynchronize(stream_->get()); }
 
 void Packer::expect(std::span<const Segment> segments) {
-  std::size_t bytes = 0;
+  std::size_t panels = 0;
+  std::size_t fixed = 0;
   for (const Segment& segment : segments) {
     const Encoding& encoding = segment.encoding;
-    bytes += packed_bytes(encoding, segment.outputs, segment.parts.front()->weight.columns);
-    bytes += round_up(sizeof(int) * encoding.order.size(), kAlignment);
+    panels += packed_bytes(encoding, segment.outputs, segment.parts.front()->weight.columns);
+    fixed += round_up(sizeof(int) * encoding.order.size(), kAlignment);
     if (encoding.format.scales != Scales::kNone)
-      bytes += sizeof(float) * round_up(segment.outputs, kMatrixPadding);
+      fixed += sizeof(float) * round_up(segment.outputs, kMatrixPadding);
   }
-  expected_ = {kept_->emplace_back(bytes).data(), bytes};
-}
-
-std::byte* Packer::allocate(std::size_t bytes) {
-  const std::size_t taken = round_up(bytes, kAlignment);
-  if (taken > expected_.size()) return kept_->emplace_back(bytes).data();
-  return std::exchange(expected_, expected_.subspan(taken)).data();
+  expected_panels_ = {kept_->allocate_panels(panels), panels};
+  expected_fixed_ = {kept_->allocate_fixed(fixed), fixed};
 }
 
 PackedMatrix Packer::stacked(const Segment& segment) {
@@ -138,7 +141,8 @@ PackedMatrix Packer::pack(std::vector<Source> sources, int outputs, const Encodi
                       .panels = count_of(sources) / kPanelOutputs,
                       .format = format};
   const std::size_t panel_bytes = std::size_t{1} * matrix.groups() * group_bytes(format);
-  std::byte* data = allocate(matrix.panels * panel_bytes);
+  std::byte* data = take(expected_panels_, matrix.panels * panel_bytes);
+  if (!data) data = kept_->allocate_panels(matrix.panels * panel_bytes);
   matrix.data = data;
   std::vector<float> factors(sources.size());
   const int at_once = static_cast<int>(ceil_div(kPieceBytes, panel_bytes));
@@ -199,7 +203,8 @@ const float* Packer::vector(std::vector<float> values) {
 }
 
 const std::byte* Packer::upload_bytes(std::span<const std::byte> bytes) {
-  std::byte* to = allocate(bytes.size());
+  std::byte* to = take(expected_fixed_, bytes.size());
+  if (!to) to = kept_->allocate_fixed(bytes.size());
   for (std::size_t done = 0; done < bytes.size(); done += kPieceBytes) {
     const std::size_t size = std::min(kPieceBytes, bytes.size() - done);
     send(to + done, size, [&](std::byte* piece) { std::memcpy(piece, &bytes[done], size); });

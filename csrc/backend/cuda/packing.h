@@ -7,6 +7,7 @@
 
 #include "backend/cuda/layout.h"
 #include "backend/cuda/runtime.h"
+#include "backend/cuda/weight_memory.h"
 #include "backend/load_plan.h"
 #include "base/thread_pool.h"
 
@@ -19,7 +20,7 @@ std::size_t packed_bytes(const Encoding& encoding, int outputs, int inputs);
 // the last crosses the bus. A packer is needed only while loading, and `kept` owns what it returns.
 class Packer {
  public:
-  Packer(LoadPlan& plan, int threads, const Stream& stream, std::vector<DeviceMemory>& kept);
+  Packer(LoadPlan& plan, int threads, const Stream& stream, WeightMemory& kept);
   Packer(const Packer&) = delete;
   Packer& operator=(const Packer&) = delete;
   ~Packer();
@@ -28,7 +29,7 @@ class Packer {
   PackedMatrix stacked(const Segment& segment);
   // The segment's two parts are a gate and its up projection.
   PackedMatrix gated(const Segment& segment);
-  // Takes one allocation for these segments, which are packed next. The driver would round up an
+  // Takes two allocations for these segments, which are packed next. The driver would round up an
   // allocation for each of them, and a model may have tens of thousands.
   void expect(std::span<const Segment> segments);
   // The vector is padded with zeros, like a row of activations.
@@ -52,7 +53,6 @@ class Packer {
   PackedMatrix pack(std::vector<Source> sources, int outputs, const Encoding& encoding);
   static void pack_panel(std::span<const Source> sources, const Encoding& encoding,
                          std::byte* panel, float* factors);
-  std::byte* allocate(std::size_t bytes);
   const std::byte* upload_bytes(std::span<const std::byte> bytes);
   const float* pack_bias(std::span<const Source> sources);
   // Has `fill` write `bytes` on the host, and sends them to `to`.
@@ -61,9 +61,9 @@ class Packer {
   LoadPlan* plan_;
   ThreadPool pool_;
   const Stream* stream_;
-  std::vector<DeviceMemory>* kept_;
-  // This is what is left of the allocation that expect() took.
-  std::span<std::byte> expected_;
+  WeightMemory* kept_;
+  // This is what is left of the allocations that expect() took.
+  std::span<std::byte> expected_panels_, expected_fixed_;
   std::array<Staging, 2> staging_;
   std::size_t pieces_ = 0;
 };

@@ -18,19 +18,20 @@ class Products {
     PackedMatrix packed;
     int first_output;
   };
-  using Matrix = std::vector<PackedSegment>;
+  using Matrix = std::span<const PackedSegment>;
 
   // A table has one matrix for each expert or head, all of one shape.
   struct Table {
-    // This array is on the GPU.
+    // The first of these two arrays is the GPU's copy of the second.
     const PackedMatrix* matrices = nullptr;
+    std::vector<PackedMatrix> on_host;
     int count = 0;
     // This has one of the matrices for each format among them. Each takes a launch.
     std::vector<PackedMatrix> kinds;
     bool any_order = false;
   };
   // A set has a second table only if it holds gates and up projections that lie apart.
-  using MatrixSet = std::vector<Table>;
+  using MatrixSet = std::span<const Table>;
 
   // These are the fields of Matmul that say what becomes of the sums.
   struct Output {

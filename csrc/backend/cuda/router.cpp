@@ -4,11 +4,8 @@
 
 namespace reasoning_core::cuda {
 
-Router::Router(const ModelSpec& spec, LaunchQueue& queue) : queue_(&queue) {
-  for (const LayerSpec& layer : spec.layers) {
-    if (layer.experts()) most_chosen_ = std::max(most_chosen_, layer.experts()->routing.chosen);
-  }
-}
+Router::Router(const ModelSpec& spec, LaunchQueue& queue)
+    : queue_(&queue), most_chosen_(spec.most_chosen()) {}
 
 void Router::reserve(int rows) {
   const std::size_t routes = std::size_t{1} * rows * most_chosen_;
@@ -20,11 +17,12 @@ void Router::reserve(int rows) {
 }
 
 void Router::route(Rows<const float> logits, int rows, const RoutingSpec& spec, const float* bias,
-                   const float* scales) {
+                   const float* scales, int* experts) {
+  if (!experts) experts = experts_.data<int>();
   queue_->add(launch_of(ChooseExperts{.logits = logits,
                                       .bias = bias,
                                       .scales = scales,
-                                      .experts = experts_.data<int>(),
+                                      .experts = experts,
                                       .weights = weights_.data<float>(),
                                       .rows = rows,
                                       .expert_count = spec.experts,
@@ -38,7 +36,7 @@ void Router::route(Rows<const float> logits, int rows, const RoutingSpec& spec, 
   const int tile_rows = routes <= kSmallTileRows * spec.experts ? kSmallTileRows : kLargeTileRows;
   // Only an expert's last tile is not full, and no tile is empty.
   const int most_tiles = std::min(routes, spec.experts + routes / tile_rows);
-  routes_ = {.experts = experts_.data<int>(),
+  routes_ = {.experts = experts,
              .places = places_.data<int>(),
              .ends = ends_.data<RouteEnds>(),
              .tiles = tiles_.data<RowTile>(),

@@ -37,7 +37,9 @@ SampleRequest Sampler::describe(const Sample& sample, int row, StepIo& io) {
   request.top_logprobs = std::min(sample.top_logprobs, vocab_size_);
   request.all_logprobs = sample.all_logprobs ? 1 : 0;
   request.entropy = sample.entropy ? 1 : 0;
-  request.answer = io.expect((1 + request.top_logprobs) * kPairWords +
+  request.processed = sample.processed && sample.forced == kNoToken ? 1 : 0;
+  request.top_processed = request.processed * std::min(sample.top_processed, vocab_size_);
+  request.answer = io.expect((1 + request.top_processed + request.top_logprobs) * kPairWords +
                              request.all_logprobs * vocab_size_ + request.entropy);
   if (sample.forced != kNoToken) return request;
 
@@ -110,11 +112,15 @@ void Sampler::read(const StepIo& io, std::vector<SampleResult>& results) const {
   results.resize(requests_.size());
   for (std::size_t i = 0; i < requests_.size(); ++i) {
     const SampleRequest& request = requests_[i];
-    const auto pairs = io.downloaded<TokenLogprob>(request.answer, 1 + request.top_logprobs);
+    const auto pairs = io.downloaded<TokenLogprob>(
+        request.answer, 1 + request.top_processed + request.top_logprobs);
     SampleResult& result = results[order_[i]] = {pairs[0].token, pairs[0].logprob, {}, {}};
     if (result.token == kNoToken) continue;
     if (!links_.empty()) result.next = io.downloaded<int>(next_answers_ + order_[i], 1).front();
-    result.top_logprobs.assign(pairs.begin() + 1, pairs.end());
+    const auto raw = pairs.begin() + 1 + request.top_processed;
+    result.top_processed.assign(pairs.begin() + 1, raw);
+    std::ranges::sort(result.top_processed, ranks_before);
+    result.top_logprobs.assign(raw, pairs.end());
     std::ranges::sort(result.top_logprobs, ranks_before);
     const int all = request.all_logprobs * vocab_size_;
     const auto values =

@@ -1,59 +1,112 @@
 #pragma once
 
-#include <atomic>
+#include <algorithm>
 #include <memory>
 #include <utility>
 
-#include "backend/layers/workspace.h"
-#include "base/fail.h"
+#include "backend/layers/eagle_model.h"
+#include "backend/layers/mtp_model.h"
+#include "backend/layers/transformer.h"
 #include "base/numeric.h"
 
 namespace reasoning_core {
 
-// A Backend that runs some model on a Device. It plans each step and frames it, and a subclass
-// supplies the model's forward pass.
+// A Backend that runs a Network on a Device. It plans each step and frames it.
 template <Device D>
-class DeviceBackend : public Backend {
+class DeviceBackend final : public Backend {
  public:
-  BackendInfo info() const final { return work_.device->info(); }
-  StepResult& wait() final { return device().finish(); }
-  void abandon() final { abandoned_ = true; }
-  std::byte* host_address(Slot slot) const final { return work_.device->host_address(slot); }
-  std::unique_ptr<PageCopier> new_copier() const final { return work_.device->new_copier(); }
+  DeviceBackend(std::unique_ptr<D> device, const ModelSpec& spec, const Weights& weights)
+      : spec_(spec), work_(std::move(device), spec) {
+    load(weights);
+  }
 
-  void launch(const Step& step) final {
+  BackendInfo info() const override { return device().info(); }
+  void abandon() override { work_.abandoned = true; }
+  std::byte* host_address(Slot slot) const override { return device().host_address(slot); }
+  std::unique_ptr<PageCopier> new_copier() const override { return device().new_copier(); }
+
+  void launch(const Step& step) override {
     StepPlan& plan = work_.plan;
-    plan.build(step, device().task_limits(), layer_count_);
+    plan.build(step, device().task_limits(), spec_.layer_count());
     reserve(count_of(plan.rows), plan.sampled_rows);
     device().begin(plan);
-    forward(plan);
+    network_->forward(plan);
     device().submit();
   }
 
-  // Call this once, when the subclass has been constructed.
-  void finish_loading() {
+  StepResult& wait() override {
+    StepResult& result = device().finish();
+    const StepPlan& plan = work_.plan;
+    for (int i = 0; plan.reports_experts && i < count_of(result.samples); ++i) {
+      const Sample& sample = plan.step->samples[i];
+      if (sample.routed_experts)
+        result.samples[i].routed_experts = experts_of(plan.place[sample.row]);
+    }
+    return result;
+  }
+
+  void check_room(const Weights& weights, Precision precision) const override {
+    device().check_room(weights, precision);
+  }
+
+  void replace_weights(const Weights& weights, Precision precision) override {
+    network_.reset();
+    device().start_reloading(weights, precision);
+    load(weights);
+  }
+
+  void sleep(bool keep_weights) override {
+    if (!keep_weights) {
+      network_.reset();
+      device().drop_weights();
+    }
+    device().sleep();
+  }
+  void wake() override { device().wake(); }
+
+ private:
+  D& device() const { return *work_.device; }
+
+  void load(const Weights& weights) {
+    if (weights.eagle) {
+      network_ = std::make_unique<EagleModel<D>>(work_, spec_, weights, *weights.eagle);
+    } else if (weights.mtp) {
+      network_ = std::make_unique<MtpModel<D>>(work_, spec_, weights, *weights.mtp);
+    } else {
+      network_ = std::make_unique<Transformer<D>>(work_, spec_, weights);
+    }
     device().finish_loading([this](int rows, int sampled_rows) { reserve(rows, sampled_rows); });
   }
 
- protected:
-  DeviceBackend(std::unique_ptr<D> device, const ModelSpec& spec)
-      : work_(std::move(device), spec), layer_count_(spec.layer_count()) {}
-
-  // Makes room in every buffer for a step with so many rows.
-  virtual void reserve(int rows, int sampled_rows) = 0;
-  virtual void forward(const StepPlan& plan) = 0;
-
-  Workspace<D>& work() { return work_; }
-  D& device() { return *work_.device; }
-  // A forward pass calls this between layers, so that closing an engine need not wait for a step.
-  void check_not_abandoned() const {
-    if (abandoned_) fail(ErrorCode::kState, "the engine was closed during a step");
+  void reserve(int rows, int sampled_rows) {
+    work_.reserve(rows);
+    network_->reserve(rows, sampled_rows);
   }
 
- private:
+  RoutedExperts experts_of(int row) const {
+    RoutedExperts routed{.layers = spec_.layer_count(), .choices = spec_.most_chosen(), .ids = {}};
+    routed.ids.assign(std::size_t{1} * routed.layers * routed.choices, RoutedExperts::kNone);
+    for (int layer = 0; layer < routed.layers; ++layer) {
+      if (!spec_.layers[layer].experts()) continue;
+      const int chosen = spec_.layers[layer].experts()->routing.chosen;
+      std::ranges::transform(device().chosen_experts(layer).subspan(row * chosen, chosen),
+                             &routed.ids[layer * routed.choices],
+                             [](int expert) { return static_cast<std::int16_t>(expert); });
+    }
+    return routed;
+  }
+
+  ModelSpec spec_;
   Workspace<D> work_;
-  int layer_count_;
-  std::atomic<bool> abandoned_{false};
+  // This is null while the device has no weights.
+  std::unique_ptr<Network> network_;
 };
+
+// Loads the weights onto the device, as an EAGLE head, an MTP head or a language model.
+template <Device D>
+std::unique_ptr<Backend> load_model(std::unique_ptr<D> device, const ModelSpec& spec,
+                                    const Weights& weights) {
+  return std::make_unique<DeviceBackend<D>>(std::move(device), spec, weights);
+}
 
 }  // namespace reasoning_core

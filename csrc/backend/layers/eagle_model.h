@@ -1,12 +1,10 @@
 #pragma once
 
-#include <memory>
 #include <optional>
-#include <utility>
 
 #include "backend/layers/attention_mixer.h"
-#include "backend/layers/device_backend.h"
 #include "backend/layers/mlp.h"
+#include "backend/layers/network.h"
 #include "backend/layers/output_head.h"
 
 namespace reasoning_core {
@@ -16,11 +14,11 @@ namespace reasoning_core {
 // Its residual stream starts from a hidden state in Step::inputs, and not from the token. The
 // token's embedding reaches only the attention, whose projections read both.
 template <Device D>
-class EagleModel final : public DeviceBackend<D> {
+class EagleModel final : public Network {
  public:
-  EagleModel(std::unique_ptr<D> own_device, const ModelSpec& spec, const Weights& weights,
+  EagleModel(Workspace<D>& workspace, const ModelSpec& spec, const Weights& weights,
              const EagleWeights& eagle)
-      : DeviceBackend<D>(std::move(own_device), spec),
+      : work_(&workspace),
         embedding_(device().load({&weights.embedding})),
         head_(work(), spec, weights, embedding_),
         embedding_norm_(work().load_vector(weights.layers[0].mixer_norm)),
@@ -38,11 +36,10 @@ class EagleModel final : public DeviceBackend<D> {
   }
 
  private:
-  using DeviceBackend<D>::device;
-  using DeviceBackend<D>::work;
+  Workspace<D>& work() { return *work_; }
+  D& device() { return *work_->device; }
 
   void reserve(int rows, int sampled_rows) override {
-    work().reserve(rows);
     head_.reserve(sampled_rows);
     device().reserve(embedded_, rows, work().hidden_size);
     device().reserve(features_, rows, feature_size_);
@@ -50,7 +47,7 @@ class EagleModel final : public DeviceBackend<D> {
 
   void forward(const StepPlan& plan) override {
     const int rows = count_of(plan.rows);
-    this->check_not_abandoned();
+    work().check_not_abandoned();
     if (rows == 0) return;
     device().embed(embedding_, 1, embedded_);
     read_hidden_states(*plan.step, rows);
@@ -87,6 +84,7 @@ class EagleModel final : public DeviceBackend<D> {
     attention_.store_kv(rows);
   }
 
+  Workspace<D>* work_;
   typename D::Matrix embedding_;
   OutputHead<D> head_;
   typename D::Vector embedding_norm_;

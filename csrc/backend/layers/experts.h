@@ -14,8 +14,9 @@ namespace reasoning_core {
 template <Device D>
 class Experts final : public FeedForward<D> {
  public:
-  Experts(Workspace<D>& work, const ExpertsSpec& spec, const ExpertsWeights& weights)
+  Experts(Workspace<D>& work, int layer, const ExpertsSpec& spec, const ExpertsWeights& weights)
       : work_(&work),
+        layer_(layer),
         routing_(spec.routing),
         activation_(spec.activation),
         router_(work.device->load({&weights.router})),
@@ -59,7 +60,7 @@ class Experts final : public FeedForward<D> {
 
   void route(int rows) {
     work_->device->matmul(work_->normed, rows, router_, *logits_);
-    work_->device->route(*logits_, rows, routing_, selection_bias_, expert_scales_);
+    work_->device->route(layer_, *logits_, rows, routing_, selection_bias_, expert_scales_);
   }
 
   void add_routed(float multiplier, typename D::Buffer& out) {
@@ -97,6 +98,7 @@ class Experts final : public FeedForward<D> {
   }
 
   Workspace<D>* work_;
+  int layer_;
   RoutingSpec routing_;
   Activation activation_;
   typename D::Matrix router_;

@@ -28,7 +28,7 @@ class Layer {
             work.load_vector(weights.feed_forward_output_norm, residual_multiplier_)),
         stream_scale_(weights.stream_scale ? weights.stream_scale->floats().front() : 1) {
     std::visit([&](const auto& kind) { this->load_mixer(index, kind, weights); }, spec.mixer);
-    std::visit([&](const auto& kind) { this->load_feed_forward(kind, weights); },
+    std::visit([&](const auto& kind) { this->load_feed_forward(index, kind, weights); },
                spec.feed_forward);
     if (weights.own_input) own_input_.emplace(work, spec.own_input_size, *weights.own_input);
     if (norms_.outputs) part_output_ = work.buffers.of(Use::kPartOutput, work.hidden_size);
@@ -85,14 +85,14 @@ class Layer {
                                                  std::get<RecurrentWeights>(weights.mixer));
   }
 
-  void load_feed_forward(Absent /*spec*/, const LayerWeights& /*weights*/) {}
-  void load_feed_forward(const MlpSpec& spec, const LayerWeights& weights) {
+  void load_feed_forward(int /*index*/, Absent /*spec*/, const LayerWeights& /*weights*/) {}
+  void load_feed_forward(int /*index*/, const MlpSpec& spec, const LayerWeights& weights) {
     feed_forward_ =
         std::make_unique<Mlp<D>>(*work_, spec, std::get<MlpWeights>(weights.feed_forward));
   }
-  void load_feed_forward(const ExpertsSpec& spec, const LayerWeights& weights) {
-    feed_forward_ =
-        std::make_unique<Experts<D>>(*work_, spec, std::get<ExpertsWeights>(weights.feed_forward));
+  void load_feed_forward(int index, const ExpertsSpec& spec, const LayerWeights& weights) {
+    feed_forward_ = std::make_unique<Experts<D>>(*work_, index, spec,
+                                                 std::get<ExpertsWeights>(weights.feed_forward));
   }
 
   Workspace<D>* work_;

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <memory>
-#include <utility>
-
-#include "backend/layers/device_backend.h"
 #include "backend/layers/layer.h"
+#include "backend/layers/network.h"
 #include "backend/layers/output_head.h"
 
 namespace reasoning_core {
@@ -12,11 +9,11 @@ namespace reasoning_core {
 // A head for multi-token prediction, which model/mtp.h describes. It is one ordinary layer, whose
 // residual stream starts from the token's embedding and from a hidden state in Step::inputs.
 template <Device D>
-class MtpModel final : public DeviceBackend<D> {
+class MtpModel final : public Network {
  public:
-  MtpModel(std::unique_ptr<D> own_device, const ModelSpec& spec, const Weights& weights,
+  MtpModel(Workspace<D>& workspace, const ModelSpec& spec, const Weights& weights,
            const MtpWeights& mtp)
-      : DeviceBackend<D>(std::move(own_device), spec),
+      : work_(&workspace),
         embedding_(device().load({&weights.embedding})),
         head_(work(), spec, weights, embedding_),
         layer_(work(), 0, spec.layers[0], weights.layers[0]),
@@ -28,18 +25,17 @@ class MtpModel final : public DeviceBackend<D> {
         from_hidden_(device().load({&mtp.from_hidden})) {}
 
  private:
-  using DeviceBackend<D>::device;
-  using DeviceBackend<D>::work;
+  Workspace<D>& work() { return *work_; }
+  D& device() { return *work_->device; }
 
   void reserve(int rows, int sampled_rows) override {
-    work().reserve(rows);
     head_.reserve(sampled_rows);
     device().reserve(input_, rows, work().hidden_size);
   }
 
   void forward(const StepPlan& plan) override {
     const int rows = count_of(plan.rows);
-    this->check_not_abandoned();
+    work().check_not_abandoned();
     if (rows == 0) return;
     start_residual(*plan.step, rows);
     device().tap(0, work().residual);
@@ -61,6 +57,7 @@ class MtpModel final : public DeviceBackend<D> {
     device().matmul_add(work().normed, rows, from_hidden_, 1, work().residual);
   }
 
+  Workspace<D>* work_;
   typename D::Matrix embedding_;
   OutputHead<D> head_;
   Layer<D> layer_;

@@ -1,21 +1,19 @@
 #pragma once
 
-#include <memory>
-#include <utility>
 #include <vector>
 
-#include "backend/layers/device_backend.h"
 #include "backend/layers/layer.h"
+#include "backend/layers/network.h"
 #include "backend/layers/output_head.h"
 
 namespace reasoning_core {
 
 // A decoder-only language model of any family, written once for every device.
 template <Device D>
-class Transformer final : public DeviceBackend<D> {
+class Transformer final : public Network {
  public:
-  Transformer(std::unique_ptr<D> own_device, const ModelSpec& spec, const Weights& weights)
-      : DeviceBackend<D>(std::move(own_device), spec),
+  Transformer(Workspace<D>& workspace, const ModelSpec& spec, const Weights& weights)
+      : work_(&workspace),
         embedding_(device().load({&weights.embedding})),
         embedding_multiplier_(spec.embedding_multiplier),
         head_(work(), spec, weights, embedding_) {
@@ -24,13 +22,10 @@ class Transformer final : public DeviceBackend<D> {
   }
 
  private:
-  using DeviceBackend<D>::device;
-  using DeviceBackend<D>::work;
+  Workspace<D>& work() { return *work_; }
+  D& device() { return *work_->device; }
 
-  void reserve(int rows, int sampled_rows) override {
-    work().reserve(rows);
-    head_.reserve(sampled_rows);
-  }
+  void reserve(int /*rows*/, int sampled_rows) override { head_.reserve(sampled_rows); }
 
   void forward(const StepPlan& plan) override {
     const int rows = count_of(plan.rows);
@@ -38,7 +33,7 @@ class Transformer final : public DeviceBackend<D> {
     device().embed(embedding_, embedding_multiplier_, work().residual);
     if (work().embedded && rows > 0) device().to_operand(work().residual, rows, *work().embedded);
     for (int index = 0; index < layers; ++index) {
-      this->check_not_abandoned();
+      work().check_not_abandoned();
       device().tap(index, work().residual);
       // Once the last layer has cached them, rows that nobody samples have nothing more to give.
       layers_[index].run(rows, index + 1 < layers ? rows : plan.output_rows);
@@ -47,6 +42,7 @@ class Transformer final : public DeviceBackend<D> {
     head_.sample(plan.sampled_rows);
   }
 
+  Workspace<D>* work_;
   typename D::Matrix embedding_;
   float embedding_multiplier_;
   OutputHead<D> head_;

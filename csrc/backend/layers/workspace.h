@@ -1,6 +1,7 @@
 // What the pieces of a model share: the device, the step's plan, and the activations.
 #pragma once
 
+#include <atomic>
 #include <compare>
 #include <cstdint>
 #include <map>
@@ -9,6 +10,8 @@
 #include <utility>
 
 #include "backend/device.h"
+#include "base/fail.h"
+#include "base/numeric.h"
 
 namespace reasoning_core {
 
@@ -79,7 +82,13 @@ struct Workspace {
     return device->load_vector(std::move(values));
   }
 
+  // A forward pass calls this between layers, so that closing an engine need not wait for a step.
+  void check_not_abandoned() const {
+    if (abandoned) fail(ErrorCode::kState, "the engine was closed during a step");
+  }
+
   std::unique_ptr<D> device;
+  std::atomic<bool> abandoned{false};
   int hidden_size;
   float norm_epsilon;
   StepPlan plan;

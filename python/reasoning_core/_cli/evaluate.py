@@ -57,11 +57,12 @@ def evaluate(
     answer_tokens: specs.AnswerTokens = None,
     governors: specs.Governors = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Problems searched at once.")] = 32,
+    reward_model: specs.Rewards = None,
 ) -> None:
     """Measure strategies on problems with known answers. Run it again to resume."""
     layout = Layout(question_fields or (), answer_field, instruction)
     attempts = attempts_at(read_problems(problems, layout, skip, limit), samples)
-    named = {spec: specs.strategy(spec) for spec in strategies or ["sample"]}
+    specs.check_reward_is_used(reward_model, strategies or ())
     sampling: Options = {
         "max_tokens": max_tokens,
         "temperature": temperature,
@@ -78,14 +79,19 @@ def evaluate(
         "answer_tokens": answer_tokens,
         "governors": governors or [],
     }
+    # A setting that is not given stays out, so that journals from before it existed still match.
+    settings |= {"adapter": loading.adapter} if loading.adapter else {}
     summaries = []
     with contextlib.ExitStack() as stack:
+        scorers = stack.enter_context(specs.reward_scorers(reward_model, loading))
+        named = {spec: specs.strategy(spec, scorers) for spec in strategies or ["sample"]}
         journals = {
             spec: stack.enter_context(
                 Journal(
                     out / _file_name(spec),
                     settings
-                    | {"strategy": spec, "heads": specs.digests([spec, *(governors or ())])},
+                    | {"strategy": spec, "heads": specs.digests([spec, *(governors or ())])}
+                    | ({"reward_model": reward_model} if specs.uses_reward(spec) else {}),
                     grader_name(),
                 )
             )

@@ -34,7 +34,9 @@ def _describe(config: Path) -> dict[str, str]:
 def _describe_loaded(loading: Loading, model: str) -> dict[str, str]:
     with loading.load(model) as generator:
         loaded, stats = generator.info(), generator.stats()
-    described = _describe(_hub.resolve(model) / "config.json")
+    described = _describe(
+        _hub.resolve(_hub.base_of_adapter(_hub.resolve(model)) or model) / "config.json"
+    )
     room = f"up to {format_bytes(loaded.kv_cache_bytes)}"
     # The tokens that a hybrid's pool holds depend on how many branches there are.
     if not described.keys() & _FIXED_SIZES.keys():

@@ -36,6 +36,7 @@ class Loading:
         Literal["auto", "off", "suffix", "draft"], Option(help="Which drafters guess ahead.")
     ] = "auto"
     draft: Annotated[str | None, Option(help="A smaller model or an EAGLE-3 head.")] = None
+    adapter: Annotated[str | None, Option(help="A LoRA adapter to merge into the model.")] = None
 
     def load(self, model: str) -> Generator:
         with warnings.catch_warnings(record=True) as caught:

@@ -1,5 +1,6 @@
 """`reasoning-core search`, which draws its tree as it grows."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Collection
@@ -34,15 +35,19 @@ def search(
     thinking_budget: specs.Budget = None,
     answer_tokens: specs.AnswerTokens = None,
     governors: specs.Governors = None,
+    reward_model: specs.Rewards = None,
 ) -> None:
     """Search for one answer, and show the tree as it grows."""
     request = read_prompt(prompt, raw, system)
-    chosen = specs.strategy(strategy)
+    specs.check_reward_is_used(reward_model, [strategy])
     options = specs.governing(thinking_budget, governors, answer_tokens)
     options |= {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
     console = Console()
-    print(printable(f"Loading {model} …"), file=sys.stderr, flush=True)
-    with loading.load(model) as generator:
+    with contextlib.ExitStack() as stack:
+        scorers = stack.enter_context(specs.reward_scorers(reward_model, loading))
+        chosen = specs.strategy(strategy, scorers)
+        print(printable(f"Loading {model} …"), file=sys.stderr, flush=True)
+        generator = stack.enter_context(loading.load(model))
         problem = generator.tokenize(request) if isinstance(request, str) else request
         progress = _SearchProgress(generator, max_tokens)
         with showing(console, progress.status, lambda: progress.lines(console.width)):

@@ -60,10 +60,19 @@ def serve(
     ] = None,
     thinking_budget: specs.Budget = None,
     governors: specs.Governors = None,
+    reward_model: specs.Rewards = None,
+    admin_key: Annotated[
+        str | None,
+        Option(envvar="REASONING_CORE_ADMIN_KEY", help="It turns on the routes for trainers."),
+    ] = None,
+    weights_dir: Annotated[
+        Path | None, Option(help="Trainers may update the weights from within this folder.")
+    ] = None,
 ) -> None:
     """Serve a model to OpenAI's clients, with remote trees and a page that shows searches."""
     from ..server import Limits, _logging, _running, create_app, create_prefill_app
     from ..server._app import checked_origins
+    from ..server._training import checked_weights_dir
     from ..server._trees import checked_worker_name
 
     if role != "both" and not loading.remote_cache:
@@ -72,8 +81,14 @@ def serve(
         raise ArgumentError("--role decode and --prefill URL go together")
     if role == "prefill" and api_keys:
         raise ArgumentError("a prefill worker trusts its callers, so give it its own --api-key")
-    if any(map(os.path.isfile, [*(api_key or ()), prefill_key or ""])):
+    if any(map(os.path.isfile, [*(api_key or ()), prefill_key or "", admin_key or ""])):
         raise ArgumentError("a key names a file. Give the key itself, or use --api-keys.")
+    if role == "prefill" and reward_model:
+        raise ArgumentError("a prefill worker runs no searches, so it needs no --reward-model")
+    trainers = {
+        "admin_key": admin_key,
+        "weights_dir": checked_weights_dir(weights_dir, bool(admin_key)),
+    }
     keys = gather_keys(api_key or [], api_keys)
     limits = Limits(**dict(_limit(one, list(vars(Limits()))) for one in limit or ()))
     limits = _running.with_room_for_connections(limits)
@@ -81,14 +96,18 @@ def serve(
     defaults = specs.governing(thinking_budget, governors)
     origins, worker = checked_origins(cors_origin or ()), checked_worker_name(worker_name)
     _logging.configure(log_level)
-    with _running.bind(host, port) as bound, loading.load(model) as gen:
-        common: Any = {"model": name or model, "limits": limits}
+    with (
+        _running.bind(host, port) as bound,
+        specs.reward_scorers(reward_model, loading) as rewards,
+        loading.load(model) as gen,
+    ):
+        common: Any = {"model": name or model, "limits": limits, **trainers}
         if role == "prefill":
             app = create_prefill_app(gen, api_keys=list(keys) if keys else None, **common)
         else:
             common |= {"prefill_workers": prefill or (), "prefill_key": prefill_key, **defaults}
             common |= {"cors_origins": origins, "worker_name": worker}
-            app = create_app(gen, api_keys=keys, scorers=scorers, **common)
+            app = create_app(gen, api_keys=keys, scorers={**scorers, **rewards}, **common)
         address, port = bound.getsockname()[:2]
         if keys is None and _running.is_loopback(address):
             _running.allow_only_local_names(app)

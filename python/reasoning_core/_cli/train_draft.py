@@ -16,7 +16,7 @@ from .view import Stages, printable
 
 # Training cannot use these options. Pages that come from a cache have no features, and the engine
 # records features in the place that a drafter would take.
-_UNUSABLE = ("disk_cache", "disk_cache_size", "remote_cache", "speculation", "draft")
+_UNUSABLE = ("disk_cache", "disk_cache_size", "remote_cache", "speculation", "draft", "adapter")
 
 
 @functools.partial(with_loading_options, without=_UNUSABLE)

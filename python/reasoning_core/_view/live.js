@@ -5,6 +5,7 @@ const STRATEGIES = {
   beam: ["width=2,children=2", true],
   rebase: ["width=2,children=2", true],
   dvts: ["width=2,children=2", true],
+  "particle-filter": ["n=4", true],
   mcts: ["rounds=4,batch=2,children=2", true],
   "best-of-n": ["n=8", true],
   vote: ["n=8", false],

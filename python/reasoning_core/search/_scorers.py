@@ -1,6 +1,7 @@
 """A scorer is a function that takes a node and scores the path that ends there. Higher is better.
 
-`rc.ValueHead` is one too. A scorer with a method `many(nodes)` is given a search's nodes together.
+`rc.ValueHead` and `rc.RewardModel` are scorers too. A scorer with a method `many(nodes)` is given a
+search's nodes together.
 """
 
 import array

@@ -6,9 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from reasoning_core import ArgumentError, Node
-from reasoning_core.search import Scorer, Search, check_counts, check_range, logprob
-
-_STEP_TOKENS = 256
+from reasoning_core.search import Scorer, Search, check_counts, check_range, grow_steps, logprob
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Beam:
         parents = [search.root] * (self.width * self.children)
         finished: list[Node] = []
         for _ in itertools.islice(itertools.count(), self.steps):
-            grown = self._grow(search, parents)
+            grown = grow_steps(search, parents, self.step, self.step_tokens)
             search.score(grown, self.scorer)
             counts = self._allocate(search, grown, len(finished))
             search.drop([node for node in grown if node not in counts])
@@ -60,12 +58,6 @@ class Beam:
             if not parents:
                 break
         return search.best(finished + search.grow(going) or grown, self.scorer)
-
-    def _grow(self, search: Search, parents: list[Node]) -> list[Node]:
-        if self.step_tokens is not None:
-            return search.grow(parents, self.step, self.step_tokens)
-        least = min(min(map(search.length, parents)) // 8, _STEP_TOKENS // 2)
-        return search.grow(parents, self.step, _STEP_TOKENS, min_step_tokens=least)
 
     def _allocate(self, search: Search, grown: list[Node], finished: int) -> dict[Node, int]:
         """Returns the steps that are kept, each with the number of children that it gets."""

@@ -1,6 +1,7 @@
 """Builds the FastAPI apps, and defines their routes."""
 
 import functools
+import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -29,11 +30,13 @@ from ._remote_tree import RemoteTree
 from ._requests import Translator
 from ._responses.routes import add_responses
 from ._service import Caller, Service
+from ._training import add_training
 from ._trees import Trees, checked_worker_name
 
 _SET_BY_REQUESTS = {
     *("namespace", "cache_salt", "index", "tools", "grammar", "keep_stop", "keep_special_tokens"),
     *("prompt_logprobs", "top_logprobs", "lazy_logprobs", "tool_choice", "parallel_tool_calls"),
+    "routed_experts",
 }
 _NODE_ACTIONS: dict[str, tuple[type[_bodies.Body], Callable[..., Awaitable[object]]]] = {
     "expand": (_bodies.Expand, RemoteTree.expand),
@@ -55,6 +58,8 @@ def create_app(
     worker_name: str | None = None,
     prefill_workers: Sequence[str] = (),
     prefill_key: str | None = None,
+    admin_key: str | None = None,
+    weights_dir: str | os.PathLike[str] | None = None,
     **defaults: Unpack[rc.Options],
 ) -> FastAPI:
     """Returns an app to run or to mount. It needs no lifespan events, and does not close `gen`.
@@ -62,11 +67,13 @@ def create_app(
     Args:
         model: The name that clients ask for.
         api_keys: Each key's namespace. Without any, all callers share the namespace "".
-        scorers: More that a search may name, such as an `rc.ValueHead`.
+        scorers: More that a search may name, such as an `rc.ValueHead` or an `rc.RewardModel`.
         cors_origins: The sites whose pages may call it, such as "https://example.com", or "*".
         worker_name: It goes into the ids of trees, so that a request that went astray says so.
         prefill_workers: The URLs of servers that put long prompts in `gen`'s remote cache.
         prefill_key: Their API key.
+        admin_key: It turns on the routes for trainers, and is their key.
+        weights_dir: Updates may load only from within this folder.
         defaults: For what a request leaves out. A thinking budget here is also a ceiling.
     """
     _check(gen)
@@ -82,7 +89,7 @@ def create_app(
     gen.generate_many([], **trial)
     limits = limits or Limits()
     handover = Handover(gen, prefill_workers, prefill_key, limits) if prefill_workers else None
-    service = Service(gen, model, api_keys, limits, scorers or {}, defaults, handover)
+    service = Service(gen, model, api_keys, limits, scorers or {}, defaults, handover, admin_key)
     translator = Translator(service)
     app = _monitored_app(service, checked_origins(cors_origins))
     _add_completions(app, service, translator)
@@ -91,6 +98,7 @@ def create_app(
     _add_tokenizer(app, service)
     _add_trees(app, service, Trees(service, checked_worker_name(worker_name)))
     _add_page(app, service)
+    add_training(app, service, weights_dir)
     return app
 
 
@@ -100,17 +108,21 @@ def create_prefill_app(
     model: str = "default",
     api_keys: Sequence[str] | None = None,
     limits: Limits | None = None,
+    admin_key: str | None = None,
+    weights_dir: str | os.PathLike[str] | None = None,
 ) -> FastAPI:
     """Returns an app that prefills prompts into `gen`'s remote cache, for other servers.
 
-    Its callers choose the namespace, so its API keys must not be given to tenants.
+    Its callers choose the namespace, so its API keys must not be given to tenants. Its pages
+    serve only workers with the same weights, so it takes updates as `create_app` does.
     """
     _check(gen)
     if isinstance(api_keys, str):
         raise rc.ArgumentError("api_keys must be a list of keys")
     keys = None if api_keys is None else dict.fromkeys(api_keys, "")
-    service = Service(gen, model, keys, limits or Limits(), {}, {})
+    service = Service(gen, model, keys, limits or Limits(), {}, {}, admin_key=admin_key)
     app = _monitored_app(service)
+    add_training(app, service, weights_dir)
 
     @app.post("/v1/prefill")
     async def take_prompt(request: Request) -> Response:

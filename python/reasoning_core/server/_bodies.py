@@ -92,6 +92,7 @@ class Sampling(_Numbers):
     ignore_eos: bool | None = None
     stop: str | Annotated[Items[str], Field(max_length=64)] | None = None
     stop_token_ids: Annotated[Items[int], Field(max_length=1024)] | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
 
 
 class Generating(Sampling):
@@ -241,6 +242,29 @@ class Text(Completing):
     echo: bool = False
     logprobs: Top | None = None
     best_of: int | None = None
+
+
+class Generate(Body):
+    """A request of vLLM's route for token ids. `sampling_params` has the fields of a Text."""
+
+    token_ids: Annotated[Items[int], Field(min_length=1)]
+    sampling_params: dict[str, Any] = {}
+    model: str | None = None
+    request_id: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: Salt | None = None
+    priority: int | None = None
+    output_mode: Literal["tokens"] = "tokens"
+    return_token_ids: bool = False
+    return_routed_experts: bool = False
+
+
+class UpdateWeights(Body):
+    weight_dir: Annotated[str, Field(min_length=1, max_length=4096)]
+    weight_version: (
+        Annotated[int, Field(ge=0)] | Annotated[str, Field(pattern=r"^[0-9]{1,10}$")] | None
+    ) = None
 
 
 class Tokenize(Templated):

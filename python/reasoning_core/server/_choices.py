@@ -42,7 +42,7 @@ class Choice(Protocol):
     def whole(self, result: rc.Completion) -> Json: ...
 
 
-def _ending(result: rc.Completion) -> Json:
+def ending_of(result: rc.Completion) -> Json:
     if result.finish_reason == "cancelled":
         raise Refusal(503, "the server is shutting down", code="unavailable")
     reason = "stop" if result.finish_reason in ("eos", "stop") else "length"
@@ -126,7 +126,7 @@ class ChatChoice:
         return dict.fromkeys(("reasoning_content", "reasoning"), text or None)
 
     def _ending(self, result: rc.Completion) -> Json:
-        ending = _ending(result)
+        ending = ending_of(result)
         if result.tool_calls and ending["finish_reason"] == "stop":
             ending["finish_reason"] = "tool_calls"
         if result.finish_reason == "stop" and result.governor is None:
@@ -160,7 +160,7 @@ class TextChoice:
         return chunk | ids if chunk["text"] or chunk["logprobs"] or ids else None
 
     def closing(self, result: rc.Completion) -> Json:
-        return {"text": "", "logprobs": None, **_ending(result)}
+        return {"text": "", "logprobs": None, **ending_of(result)}
 
     def whole(self, result: rc.Completion) -> Json:
         text = (self._prompt.echo or "") + result.text_with_reasoning
@@ -168,7 +168,7 @@ class TextChoice:
             **self._chunk(text, [*self._echoed(), TokenLogprobs.of(result)]),
             **_token_ids(self._outputs, "token_ids", result.token_ids),
             **about_prompt(self._outputs, self._prompt),
-            **_ending(result),
+            **ending_of(result),
         }
 
     def _echoed(self) -> list[TokenLogprobs]:

@@ -295,6 +295,8 @@ def _bytes_of(sequence: _Sequence, top_logprobs: int | None) -> int:
 
 def _reply_bytes(reply: Json, result: rc.Completion) -> int:
     text = len(reply.get("text") or result.text_with_reasoning)
+    if result.routed_experts is not None:
+        text += result.routed_experts.nbytes * 4 // 3
     if not (reply.get("logprobs") or reply.get("token_ids")):
         return text
     top = len(result.top_logprobs[0]) if result.top_logprobs else 0

@@ -22,7 +22,8 @@ class _Watchdog:
         self._since = 0.0
 
     def seconds_stalled(self, stats: rc.Stats) -> float:
-        has_work = stats.runs_running + stats.runs_waiting > 0
+        is_halted = stats.paused or stats.asleep
+        has_work = stats.runs_running + stats.runs_waiting > 0 and not is_halted
         progress = stats.steps, stats.tokens_generated, stats.disk_hits, stats.remote_hits
         if not has_work or progress != self._progress:
             self._progress, self._since = progress if has_work else None, time.monotonic()

@@ -161,10 +161,10 @@ def plan_of(body: Prompting, service: Service) -> Plan | None:
         return service.scorers[name]
 
     strategy = _specs.make("strategy", *_named("search", body.search), _specs.STRATEGIES, scorer)
-    if isinstance(strategy, rc.search.Beam) and strategy.steps is None:
+    if isinstance(strategy, rc.search.Beam | rc.search.ParticleFilter) and strategy.steps is None:
         # The search may use half of the tree's limit on nodes. The other half is left for clients
         # that explore the tree afterwards.
-        steps = service.limits.tree_nodes // (2 * strategy.width * strategy.children) - 1
+        steps = service.limits.tree_nodes // (2 * _size(strategy)[0]) - 1
         strategy = dataclasses.replace(strategy, steps=max(steps, 1))
     if isinstance(strategy, rc.search.Debate) and strategy.prompt.count("{answers}") > 1:
         raise invalid("search", "a debate's prompt may show {answers} only once")
@@ -178,6 +178,10 @@ def _size(strategy: Any) -> tuple[int, int]:
     """Returns how many runs a strategy has at once, and the most nodes that it makes for each."""
     if isinstance(strategy, rc.search.Beam):
         return strategy.width * strategy.children, (strategy.steps or 0) + 1
+    if isinstance(strategy, rc.search.ParticleFilter):
+        return strategy.n, (strategy.steps or 0) + 1
+    if isinstance(strategy, rc.search.TreeRollouts):
+        return strategy.n * strategy.forks * strategy.children, 2 * strategy.rounds + 1
     if isinstance(strategy, rc.search.MCTS):
         return strategy.batch * strategy.children, 2 * strategy.rounds + 2
     if isinstance(strategy, rc.search.Debate):

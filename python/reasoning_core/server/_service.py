@@ -34,11 +34,24 @@ _LARGE_BODY_BYTES = 2**18
 _BYTES_FOR_REQUEST = 2**16  # This estimates the memory of a request's buffers and tasks.
 _EVENTS_IN_SECOND = 160
 _LONGEST_PAUSE = 0.1
+# The trainer has a namespace of its own, so that no tenant can fill its queue.
+_ADMIN_NAMESPACE = "(admin)"
 
 
 def _digest(key: str) -> bytes:
     """Hashes a key. Keys are looked up by their hash, so that timing reveals nothing about them."""
     return hashlib.sha256(key.encode()).digest()
+
+
+def _digests_in(request: Request) -> list[bytes]:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    keys = [key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    return [_digest(one.strip()) for one in keys]
+
+
+def _unauthorised(wanted: str) -> Refusal:
+    message = f"send {wanted} in the header Authorization: Bearer KEY, or x-api-key"
+    return Refusal(401, message, code="invalid_api_key")
 
 
 class Service:
@@ -53,6 +66,7 @@ class Service:
         scorers: Mapping[str, rc.search.Scorer],
         defaults: rc.Options,
         handover: Handover | None = None,
+        admin_key: str | None = None,
     ) -> None:
         self.gen = gen
         self.model = model
@@ -71,6 +85,11 @@ class Service:
         self.efforts = Efforts(gen)
         self.handover = handover
         self._namespaces = None if api_keys is None else self._by_digest(api_keys)
+        self._admin = (
+            None if admin_key is None else _digest(_checks.api_key("admin_key", admin_key))
+        )
+        if self._admin in (self._namespaces or ()):
+            raise rc.ArgumentError("the admin key must differ from every API key")
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "reasoning-core-server")
 
     def _by_digest(self, api_keys: Mapping[str, str]) -> dict[bytes, str]:
@@ -90,17 +109,25 @@ class Service:
     def needs_key(self) -> bool:
         return self._namespaces is not None
 
-    def caller(self, request: Request) -> "Caller":
-        """Authenticates a request. Every route that needs a key starts with this call."""
+    @property
+    def has_admin(self) -> bool:
+        return self._admin is not None
+
+    def caller(self, request: Request, admits_admin: bool = False) -> "Caller":
+        """Authenticates a request. Every route that needs a key starts with this or `admin`."""
+        if admits_admin and self._admin in _digests_in(request):
+            return Caller(self, request, _ADMIN_NAMESPACE)
         if self._namespaces is None:
             return Caller(self, request, "")
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        keys = [key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        known = (self._namespaces.get(_digest(one.strip())) for one in keys)
+        known = map(self._namespaces.get, _digests_in(request))
         if (found := next((one for one in known if one is not None), None)) is None:
-            message = "send a valid API key in the header Authorization: Bearer KEY, or x-api-key"
-            raise Refusal(401, message, code="invalid_api_key")
+            raise _unauthorised("a valid API key")
         return Caller(self, request, found)
+
+    def admin(self, request: Request) -> "Caller":
+        if self._admin not in _digests_in(request):
+            raise _unauthorised("the admin key")
+        return Caller(self, request, _ADMIN_NAMESPACE)
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, self.model):

@@ -269,6 +269,15 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   });
 }
 
+// Only copies to the host are made in this way, and their target need not be pinned.
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+  return call([&] {
+    const bool valid = kind == cudaMemcpyDeviceToHost && lies_in(Space::kDevice, from, bytes);
+    if (valid) std::memcpy(to, from, bytes);
+    return valid;
+  });
+}
+
 cudaError_t cudaMemsetAsync(void* start, int byte, size_t bytes, cudaStream_t stream) {
   return call([&] {
     return lies_in(Space::kDevice, start, bytes) &&

@@ -153,8 +153,18 @@ RC_DEVICE Token race(const Scores& scores, const Weigh& weigh, float floor, std:
   return id_of(reduce_block<kThreads>(best, Max{}));
 }
 
-RC_DEVICE Token draw(const DrawSamples& job, const SampleRequest& request, const Scores& scores,
-                     float peak) {
+// Writes the likeliest tokens of the processed distribution, in which a token has `logprob(token)`.
+template <class Logprob>
+RC_DEVICE void rank_processed(const DrawSamples& job, const SampleRequest& request,
+                              const Scores& scores, const Logprob& logprob, TokenLogprob* ranked) {
+  if (request.top_processed == 0) return;
+  scores.gather(scores.kth(request.top_processed, job.candidates[block_index()]),
+                [&](int index, Token token) { ranked[index] = {token, logprob(token)}; });
+}
+
+// This and choose() return a token with its processed log-probability, if the request wants that.
+RC_DEVICE TokenLogprob draw(const DrawSamples& job, const SampleRequest& request,
+                            const Scores& scores, float peak, TokenLogprob* ranked) {
   const float sharpness = kLog2E / request.options.temperature;
   const auto weigh = [=](float score) { return fast_exp2((score - peak) * sharpness); };
   const auto weight_from = [&](float floor) {
@@ -165,29 +175,44 @@ RC_DEVICE Token draw(const DrawSamples& job, const SampleRequest& request, const
     const Token last = id_of(scores.kth(request.options.top_k, job.candidates[block_index()]));
     floor = fmaxf(floor, weigh(scores[last]));
   }
-  const float nucleus = request.options.top_p < 1 ? request.options.top_p * weight_from(floor) : 0;
+  const bool has_nucleus = request.options.top_p < 1;
+  const float nucleus = has_nucleus ? request.options.top_p * weight_from(floor) : 0;
   floor = fmaxf(floor, request.options.min_p);
-  while (true) {
-    const Token winner = race(scores, weigh, floor, request.noise_key);
-    if (winner < 0 || request.options.top_p >= 1 || weigh(scores[winner]) >= 1) return winner;
-    floor = nextafterf(weigh(scores[winner]), kInfinity);
-    if (weight_from(floor) < nucleus) return winner;
+  Token winner = race(scores, weigh, floor, request.noise_key);
+  while (has_nucleus && winner >= 0 && weigh(scores[winner]) < 1) {
+    const float heavier = nextafterf(weigh(scores[winner]), kInfinity);
+    if (weight_from(heavier) < nucleus) break;
+    winner = race(scores, weigh, heavier, request.noise_key);
   }
+  if (winner < 0 || request.processed == 0) return {winner, 0};
+
+  if (has_nucleus) floor = nucleus_floor(floor, weigh(scores[winner]), nucleus, weight_from);
+  const float log_total = logf(weight_from(floor));
+  const auto logprob = [&](Token token) {
+    if (weigh(scores[token]) < floor) return -kInfinity;
+    return (scores[token] - peak) / request.options.temperature - log_total;
+  };
+  rank_processed(job, request, scores, logprob, ranked);
+  return {winner, logprob(winner)};
 }
 
-RC_DEVICE Token choose(const DrawSamples& job, const SampleRequest& request, Scores scores,
-                       Token best) {
+RC_DEVICE TokenLogprob choose(const DrawSamples& job, const SampleRequest& request, Scores scores,
+                              Token best, TokenLogprob* ranked) {
   if (request.seen.count > 0 || request.bias.count > 0 || request.allowed.count > 0) {
     scores = adjust(job, request, scores);
     best = scores.best();
   }
-  if (!(fabsf(scores[best]) < kInfinity)) return kNoToken;
-  return request.options.temperature < kGreedyBelow ? best
-                                                    : draw(job, request, scores, scores[best]);
+  if (!(fabsf(scores[best]) < kInfinity)) return {kNoToken, 0};
+  if (request.options.temperature >= kGreedyBelow)
+    return draw(job, request, scores, scores[best], ranked);
+  const auto logprob = [=](Token token) { return token == best ? 0 : -kInfinity; };
+  rank_processed(job, request, scores, logprob, ranked);
+  return {best, 0};
 }
 
 RC_DEVICE TokenLogprob serve(const DrawSamples& job, const SampleRequest& request,
-                             TokenLogprob* extras) {
+                             TokenLogprob* ranked) {
+  TokenLogprob* extras = ranked + request.top_processed;
   const auto size = static_cast<int>(job.vocab_size);
   const Scores logits(job.logits[request.row - job.first_row], size);
   const Token best = logits.best();
@@ -212,9 +237,10 @@ RC_DEVICE TokenLogprob serve(const DrawSamples& job, const SampleRequest& reques
     });
     if (thread_index() == 0) *values = log_total + gaps / total;
   }
-  const Token token =
-      request.forced != kNoToken ? request.forced : choose(job, request, logits, best);
-  return {token, token == kNoToken ? 0 : logprob(logits[token])};
+  if (request.forced != kNoToken) return {request.forced, logprob(logits[request.forced])};
+  const TokenLogprob drawn = choose(job, request, logits, best, ranked);
+  if (drawn.token == kNoToken || request.processed != 0) return drawn;
+  return {drawn.token, logprob(logits[drawn.token])};
 }
 
 constexpr int blocks_for(const DrawSamples& job) {

@@ -1,0 +1,86 @@
+"""Gives each segment of a tree of rollouts an advantage, from the rewards at its leaves."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping
+
+from reasoning_core import ArgumentError, Node, Trajectory
+
+from .. import _checks
+from .._prefixes import common_length
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """The tokens from `start` up to `end` of a trajectory's `token_ids`, between two forks."""
+
+    start: int
+    end: int
+    advantage: float
+    """The mean reward of the rollouts that have this segment, less that of those at its start."""
+    rollouts: int
+    """This many rollouts have the segment. To count it once in a loss, divide by this."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """One path to a leaf, with its reward shared out along it."""
+
+    node: Node
+    reward: float
+    trajectory: Trajectory = dataclasses.field(repr=False)
+    segments: list[Segment]
+
+    @property
+    def advantages(self) -> list[float]:
+        """The advantage of each of the trajectory's `token_ids`."""
+        return [one.advantage for one in self.segments for _ in range(one.start, one.end)]
+
+
+def advantages(rewards: Mapping[Node, float]) -> list[Rollout]:
+    """Returns a Rollout for each leaf of one tree, in order, given the leaves' rewards.
+
+    Paths fork wherever their tokens first differ, so it does not matter how they were cut into
+    nodes. If no path is the start of another, a path's segments add up to its reward less the mean
+    reward. A leaf with a reward of -inf, as a search gives a pruned one, is left out.
+    """
+    if not isinstance(rewards, Mapping):
+        _checks.wrong_type("rewards", "a dict from nodes to their rewards", rewards)
+    _checks.instances("rewards", list(rewards), Node, "a dict", "a Node")
+    if len({node._context for node in rewards}) > 1:
+        raise ArgumentError(
+            "the leaves must be of one tree, since they are compared with each other"
+        )
+    rollouts = [
+        Rollout(node, _finite(reward), node.trajectory(), [])
+        for node, reward in rewards.items()
+        if reward != -math.inf
+    ]
+    forks = [(rollouts, 0)] if rollouts else []
+    while forks:
+        forks += _branch(*forks.pop())
+    return rollouts
+
+
+def _branch(arrived: list[Rollout], start: int) -> list[tuple[list[Rollout], int]]:
+    """Adds the segments that start at one fork, and returns the forks at which they end."""
+    baseline = statistics.fmean(one.reward for one in arrived)
+    branches: dict[int, list[Rollout]] = {}
+    for one in arrived:
+        if start < len(ids := one.trajectory.token_ids):
+            branches.setdefault(ids[start], []).append(one)
+    ends = []
+    for branch in branches.values():
+        end = common_length([one.trajectory.token_ids for one in branch], start)
+        advantage = statistics.fmean(one.reward for one in branch) - baseline
+        for one in branch:
+            one.segments.append(Segment(start, end, advantage, len(branch)))
+        ends.append((branch, end))
+    return ends
+
+
+def _finite(reward: object) -> float:
+    if not math.isfinite(number := _checks.real("each reward", reward)):
+        raise ArgumentError(f"each reward must be finite, got {number}")
+    return number
