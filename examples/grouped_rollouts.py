@@ -4,6 +4,7 @@ A group shares its prompt's KV, and all groups share batches. The log-probabilit
 same tokens scored later, in any batch, give the same bits.
 """
 
+import itertools
 import statistics
 
 import reasoning_core as rc
@@ -40,7 +41,7 @@ for number, (question, expected) in enumerate(PROBLEMS.items()):
     print(question)
     for rollout, reward in zip(group, rewards, strict=True):
         # A token that a budget fed was not the policy's choice, so it stays out of the loss.
-        chosen = [p for i, p in enumerate(rollout.logprobs) if i not in rollout.forced_indices]
+        chosen = list(itertools.compress(rollout.logprobs, rollout.loss_mask))
         advantage = (reward - mean) / spread
         print(
             f"  advantage {advantage:+.2f}, {len(chosen)} tokens, log-probability {sum(chosen):.2f}"

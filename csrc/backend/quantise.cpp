@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/scale_search.h"
+#include "backend/cpu/dispatch.h"
 #include "base/numeric.h"
 #include "model/quantised_matrix.h"
 
@@ -40,6 +40,25 @@ EncodedOutput keep_output(const QuantisedMatrix& matrix, const QuantisedRows& ro
   return output;
 }
 
+// `weights` is [outputs.size()][inputs].
+void round_outputs(const float* weights, int inputs, WeightFormat format,
+                   std::span<EncodedOutput> outputs) {
+  std::vector<cpu::RoundedOutput> places;
+  for (EncodedOutput& output : outputs) {
+    output.codes.resize(round_up(inputs, kScaleGroup));
+    output.scales.resize(ceil_div(inputs, kScaleGroup));
+    places.push_back({weights, output.codes.data(), output.scales.data(), &output.factor});
+    weights += inputs;
+  }
+  const auto top_code = static_cast<float>((1 << code_bits(format.codes)) - 1);
+  const float zero_step = format.scales == Scales::kPacked ? packed_zero_step(format.codes) : 0;
+  const cpu::Kernels& kernels = cpu::chosen_kernels();
+  for (int first = 0; first < count_of(places); first += kernels.lanes) {
+    const int count = std::min(kernels.lanes, count_of(places) - first);
+    kernels.round_weights({&places[first], count, inputs, top_code, zero_step});
+  }
+}
+
 }  // namespace
 
 Encoding published_encoding(const QuantisedMatrix& matrix) {
@@ -66,7 +85,7 @@ std::vector<EncodedOutput> encode(const Tensor& matrix, const Encoding& encoding
   } else {
     std::vector<float> weights(std::size_t{1} * count * matrix.columns);
     matrix.read_rows_as_floats(first, count, weights.data());
-    round_weights(weights, matrix.columns, encoding.format, outputs);
+    round_outputs(weights.data(), matrix.columns, encoding.format, outputs);
   }
   return outputs;
 }

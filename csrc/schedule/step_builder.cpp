@@ -70,8 +70,7 @@ void StepBuilder::collect_open_pages(const ScheduledRun& run) {
 int StepBuilder::first_row_on(const OpenPage& open, const ScheduledRun& run) const {
   const Page* page = open.page;
   const int positions = positions_on(page, run);
-  const int has_kv = page->kv.slot == kNoSlot ? RadixTree::find_donor(page, positions).positions
-                                              : page->kv.computed;
+  const int has_kv = std::max(page->kv.computed, donor_for(page, positions).positions);
   const int first = std::clamp(run.next_output - page->first_position(), 0, has_kv);
   return open.needs_parts ? std::min(first, parts_.first_unrecorded(page, positions, open.resumes))
                           : first;
@@ -102,7 +101,7 @@ bool StepBuilder::add_page(ScheduledRun& run, const OpenPage& open, int& budget)
   if (budget == 0 && (lacks_slot || (first < positions && row_at(page, first) < 0))) return false;
   if (open.needs_parts && !parts_.has_room_for(page, open.resumes, lacks_slot ? 1 : 0))
     return false;
-  if (lacks_slot && !make_resident(page, positions)) return false;
+  if (!make_resident(page, positions)) return false;
   if (open.needs_parts) {
     list_page(page);
     parts_.enter(page, positions, open.resumes);
@@ -119,20 +118,30 @@ int StepBuilder::computed_before_step(const Page* page) const {
   return page->in_step.number == number_ ? page->in_step.computed_before : page->kv.computed;
 }
 
+// A page with a slot can fall behind a sibling too, when both were given the same tokens next. One
+// row is not worth a search, and a page that has rows in this step can take no copy before them.
+RadixTree::Donor StepBuilder::donor_for(const Page* page, int positions) const {
+  const Block& kv = page->kv;
+  if (kv.slot != kNoSlot && (positions - kv.computed <= 1 || page->in_step.number == number_))
+    return {};
+  const RadixTree::Donor donor = RadixTree::find_donor(page, positions);
+  return donor.positions > kv.computed ? donor : RadixTree::Donor();
+}
+
 // Copy-on-write happens here: a page that forked from a sibling starts as a copy of that sibling's
 // KV. If this step or a restore from disk has yet to write that KV, the page waits, so that nothing
 // is computed twice.
 bool StepBuilder::make_resident(Page* page, int positions) {
-  RadixTree::Donor donor = RadixTree::find_donor(page, positions);
+  const RadixTree::Donor donor = donor_for(page, positions);
   if (donor.page && computed_before_step(donor.page) < donor.positions) return false;
-  PagePool& pool = tree_->pool();
-  if (pool.device.free() == 0) return false;
-  pool.place(&page->kv, pool.device.allocate());
-  page->kv.computed = donor.positions;
-  if (donor.page) {
-    step_.copies.push_back({donor.page->kv.slot, page->kv.slot, donor.positions});
-    ++counts_.pages_copied;
+  if (PagePool& pool = tree_->pool(); page->kv.slot == kNoSlot) {
+    if (pool.device.free() == 0) return false;
+    pool.place(&page->kv, pool.device.allocate());
   }
+  if (!donor.page) return true;
+  page->kv.computed = donor.positions;
+  step_.copies.push_back({donor.page->kv.slot, page->kv.slot, donor.positions});
+  ++counts_.pages_copied;
   return true;
 }
 

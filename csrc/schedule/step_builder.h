@@ -86,8 +86,11 @@ class StepBuilder {
   // Returns the first offset at which the run needs a row, counting on the copies from siblings.
   int first_row_on(const OpenPage& open, const ScheduledRun& run) const;
   bool add_page(ScheduledRun& run, const OpenPage& open, int& budget);
-  // Gives the page a slot on the device. Returns false if the page has to wait for a later step.
+  // Gives the page a slot on the device, and what it can copy. Returns false if the page has to
+  // wait for a later step.
   bool make_resident(Page* page, int positions);
+  // Returns the sibling that has more KV for the page's first `positions` than the page, if any.
+  RadixTree::Donor donor_for(const Page* page, int positions) const;
   // Adds the rows from `first` on, and returns the offset after the last that the step now has.
   int add_page_rows(ScheduledRun& run, Page* page, int first, int& budget);
   int add_row(Page* page, int offset, bool writes_kv);

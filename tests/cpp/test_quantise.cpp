@@ -4,6 +4,7 @@
 #include <random>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/dispatch.h"
 #include "backend/cpu/products.h"
 #include "conformance.h"
 #include "model/quantised_matrix.h"
@@ -47,6 +48,30 @@ double plain_rounding_error(const std::vector<float>& weights, WeightFormat form
     }
   }
   return error / squares;
+}
+
+TEST_CASE("every instruction set rounds an output alike, alone or among others") {
+  constexpr int kOutputs = 21;
+  constexpr int kInputs = 75;
+  std::mt19937 random(2);
+  std::vector<float> weights(kOutputs * kInputs);
+  for (float& weight : weights) weight = std::normal_distribution<float>()(random);
+  for (const WeightFormat format : {kInt8Format, kInt6Format, kInt5Format, kInt4Format}) {
+    const auto together = encode(matrix_of(weights, kOutputs), {format, kScaleGroup}, 0, kOutputs);
+    const auto top_code = static_cast<float>((1 << code_bits(format.codes)) - 1);
+    const float zero_step = format == kInt8Format ? 0 : packed_zero_step(format.codes);
+    for (const cpu::Kernels* kernels : cpu::runnable_kernels()) {
+      for (int row = 0; row < kOutputs; ++row) {
+        EncodedOutput alone{std::vector<std::uint8_t>(96), std::vector<std::uint16_t>(3), {}};
+        const cpu::RoundedOutput place{&weights[row * kInputs], alone.codes.data(),
+                                       alone.scales.data(), &alone.factor};
+        kernels->round_weights({&place, 1, kInputs, top_code, zero_step});
+        CHECK(alone.codes == together[row].codes);
+        CHECK(alone.scales == together[row].scales);
+        CHECK(alone.factor == together[row].factor);
+      }
+    }
+  }
 }
 
 TEST_CASE("the search for scales beats rounding to each group's extremes, at any magnitude") {

@@ -90,6 +90,7 @@ TEST_CASE("the experts that are reported are the same however a position was com
   TinyModel model(24, 2, 1, 8, DType::kBf16, false);
   model.make_mixture();
   model.spec.layers.push_back({Absent{}, MlpSpec{.size = 9}});
+  model.spec.embedding_multiplier = 100;  // The token then decides the second layer's choice.
   model.set_layers(model.spec.layers);
   // The selection bias leaves the first layer only these experts, in this order.
   std::vector<float> bias(12);

@@ -53,6 +53,30 @@ TEST_CASE("siblings that are equal so far share their row and their pages") {
   CHECK(fake.engine.stats().pages_copied == 0);
 }
 
+TEST_CASE("appends that arrive together compute what they share once, in either order") {
+  for (const auto& [first, second] : {std::pair(3, 12), std::pair(12, 3)}) {
+    for (const int chunk : {4, 128}) {
+      FakeEngine fake(64, {.prefill_chunk = chunk});
+      const Node root = fake.engine.open_tree(some_tokens(5)).node();
+      const Tokens shared = some_tokens(8, 1);
+      fake.engine.pause();
+      // The first goes on in the root's own page, and the second in a copy of it.
+      const Run runs[] = {root.append(joined(shared, some_tokens(first, 2))),
+                          root.append(joined(shared, some_tokens(second, 3)))};
+      const Run other = root.append(Tokens(2, 0));
+      fake.engine.resume();
+      other.node();
+      for (const Run& run : runs) run.node();
+      CHECK(fake.engine.stats().tokens_computed == 5 + 8 + (first - 1) + (second - 1) + 1);
+      for (const Run& run : runs) {
+        const Node node = run.node();
+        CHECK(node.score(Tokens{1}).values().front() ==
+              FakeBackend::expected_logprob(node.path_tokens(), 1));
+      }
+    }
+  }
+}
+
 TEST_CASE("prompts that arrive together compute what they share once, to the token") {
   FakeEngine fake;
   std::vector<Prompt> prompts;

@@ -1,10 +1,13 @@
 """Other people's routers, on loopback."""
 
 import contextlib
+import os
 import subprocess
+import sys
+from pathlib import Path
 
 from serving import Client, eventually
-from stores import free_port
+from stores import ISOLATE, free_port
 
 PROGRAMS = {
     "smg": ["smg", "launch"],
@@ -35,3 +38,14 @@ def router(environment, name, workers, *arguments, key=None):
             yield client
         finally:
             process.kill()
+
+
+def rerun_with_ray(requirement, file, test, tmp_path):
+    """Ray listens on every interface, so a test runs again in a network with only loopback."""
+    packages = os.getenv("REASONING_CORE_RAY") or tmp_path / "ray"
+    if not Path(packages).exists():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", packages]
+        subprocess.run([*install, requirement], check=True)
+    again = [sys.executable, "-m", "pytest", "-q", "-m", "slow", "-k", test, file]
+    quiet = {"PYTHONPATH": str(packages), "RAY_USAGE_STATS_ENABLED": "0"}
+    subprocess.run([*ISOLATE, *again], env=os.environ | quiet, check=True)

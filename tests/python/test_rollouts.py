@@ -196,7 +196,7 @@ def test_a_weighted_vote_adds_up_scores(walker, left, right, winner):
         return left if node.text[0] == "L" else right
 
     options = {"max_tokens": 1, "seed": 2, "temperature": 1, "extract": lambda text: text[0]}
-    result = search.solve(walker, "?", search.Vote(40, scorer=scorer), **options)
+    result = search.solve(walker, "?", search.Vote(200, scorer=scorer), **options)
     assert 4 * result.votes["R"] > result.votes["L"] > 1.3 * result.votes["R"]
     assert result.answer == (winner or result.endings[0].answer)
 

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from routers import router
+from routers import rerun_with_ray, router
 from serving import QUESTION, Client, command, eventually
-from stores import IS_ISOLATED, ISOLATE
+from stores import IS_ISOLATED
 
 pytestmark = pytest.mark.slow
 
@@ -125,15 +125,8 @@ def test_vllm_router_keeps_a_tree_on_its_worker_but_under_its_own_key(environmen
 
 
 def test_ray_serve_keeps_a_tree_on_its_worker_and_tenants_apart(tiny_folder, tmp_path):
-    """Ray listens on every interface, so the test runs again in a network with only loopback."""
     if not IS_ISOLATED:
-        packages = os.getenv("REASONING_CORE_RAY") or tmp_path / "ray"
-        if not Path(packages).exists():
-            install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", packages]
-            subprocess.run([*install, "ray[serve]"], check=True)
-        again = [sys.executable, "-m", "pytest", "-q", "-m", "slow", "-k", "ray_serve", __file__]
-        quiet = {"PYTHONPATH": str(packages), "RAY_USAGE_STATS_ENABLED": "0"}
-        subprocess.run([*ISOLATE, *again], env=os.environ | quiet, check=True)
+        rerun_with_ray("ray[serve]", __file__, "ray_serve", tmp_path)
         return
     (tmp_path / "keys.json").write_text(json.dumps({ANN: "ann", BOB: "bob"}))
     example = Path(__file__).parents[2] / "examples/ray/serve.py"

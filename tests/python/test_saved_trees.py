@@ -134,7 +134,7 @@ def test_a_tree_of_each_format_opens_whole(gen, version):
     assert bool(tree.root.expand()[0].entropies) == (version == 2)
 
 
-@pytest.mark.parametrize("name", ["tree_2_landed", "tree_3"])
+@pytest.mark.parametrize("name", ["tree_2_landed", "tree_3", "tree_4"])
 def test_a_stored_chat_that_landed_opens_whole(thinker_folder, name):
     tree = rc.Generator(thinker_folder).load_tree(FIXTURES / f"{name}.bin")
     stored = json.loads((FIXTURES / f"{name}.json").read_text())
@@ -192,7 +192,7 @@ def test_a_bad_file_is_refused_with_its_cause(gen, tmp_path):
     cases = [
         (b"", "not a saved tree"),
         (b"{}", "not a saved tree"),
-        (whole[:8] + b"\4" + whole[9:], "format 4"),
+        (whole[:8] + b"\5" + whole[9:], "format 5"),
     ]
     cases += [(whole[:end], "damaged") for end in range(8, len(whole), 97)]
     cases += [

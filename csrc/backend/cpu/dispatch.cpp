@@ -26,10 +26,13 @@ std::vector<const Kernels*> runnable_kernels() {
       if (__builtin_cpu_supports("avx512vnni")) runnable.push_back(&kernels_avx512vnni);
       runnable.push_back(&kernels_avx512);
     }
-    // Clang 16 has no name for AVX-VNNI in __builtin_cpu_supports().
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & bit_AVXVNNI) != 0)
-      runnable.push_back(&kernels_avxvnni);
+    // Clang 16 has no name for AVX-VNNI in __builtin_cpu_supports(). The answer is kept, since
+    // asking takes microseconds in a virtual machine.
+    static const bool has_avxvnni = [] {
+      unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+      return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & bit_AVXVNNI) != 0;
+    }();
+    if (has_avxvnni) runnable.push_back(&kernels_avxvnni);
     runnable.push_back(&kernels_avx2);
   }
 #elif defined(__aarch64__)

@@ -224,11 +224,32 @@ struct ChosenOutputs {
 };
 
 // The kernels of one instruction set, whose vectors have `lanes` floats.
+// One output's weights, and where its rounded form goes. The codes are padded to a kScaleGroup.
+struct RoundedOutput {
+  const float* weights;
+  std::uint8_t* codes;
+  std::uint16_t* scales;
+  float* factor;
+};
+
+// Up to `lanes` outputs to round, to kInt8Format or to a format with Scales::kPacked.
+struct Rounding {
+  const RoundedOutput* outputs;
+  int count;
+  int inputs;
+  float top_code;
+  // This is packed_zero_step(), or 0 for kInt8Format, which stores no zero.
+  float zero_step;
+};
+
 struct Kernels {
   const char* name;
   // Instruction sets that give the same bits have the same name here.
   const char* arithmetic;
   int lanes;
+
+  // This serves every device, and gives the same bits in every instruction set.
+  void (*round_weights)(const Rounding& job);
 
   // Fills the groups [first, end) of Matmul::rounded, for all the rows.
   void (*round_inputs)(const Matmul& product, int first, int end);

@@ -273,6 +273,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
   return call([&] {
     const bool valid = kind == cudaMemcpyDeviceToHost && lies_in(Space::kDevice, from, bytes);
+    const DeviceAccess access;
     if (valid) std::memcpy(to, from, bytes);
     return valid;
   });

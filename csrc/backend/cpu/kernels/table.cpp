@@ -7,6 +7,7 @@
 #include "backend/cpu/kernels/recurrence.h"
 #include "backend/cpu/kernels/rowwise.h"
 #include "backend/cpu/kernels/sampling.h"
+#include "backend/cpu/kernels/scale_search.h"
 
 namespace reasoning_core::cpu {
 namespace {
@@ -37,6 +38,7 @@ const Kernels RC_ISA_TABLE{
     .name = RC_ISA_NAME,
     .arithmetic = kArithmetic,
     .lanes = kLanes,
+    .round_weights = round_weights,
     .round_inputs = round_inputs,
     .matmul_block = matmul_block,
     .rms_norm = rms_norm,
