@@ -7,6 +7,8 @@ from typing import Any, Unpack
 
 from . import Generator, Options
 
+__all__ = ["RolloutFunc"]
+
 
 class RolloutFunc:
     """Pass this as the trainer's `rollout_func`.

@@ -9,7 +9,7 @@ import checkpoints
 import typer.main
 
 import reasoning_core as rc
-from reasoning_core import _cli, server
+from reasoning_core import _cli, server, trl
 from reasoning_core.server import _app, _bodies, _fields
 from reasoning_core.server._anthropic.bodies import MessagesBody
 from reasoning_core.server._responses.bodies import ResponsesBody
@@ -56,7 +56,7 @@ def members_of(name, kind):
 
 
 def python_names():
-    for prefix, module in {"rc": rc, "search": rc.search, "server": server}.items():
+    for prefix, module in {"rc": rc, "search": rc.search, "server": server, "trl": trl}.items():
         for name in module.__all__:
             value, name = getattr(module, name), f"{prefix}.{name}"
             yield name
