@@ -65,19 +65,28 @@ ModelSpec spec_in(const std::filesystem::path& folder, const ModelSpec& own) {
   return spec;
 }
 
-// A deeper model has every tensor that this one needs, so nothing else would show the mistake.
-void refuse_further_layer(const ModelSpec& spec, const TensorSource& tensors) {
-  if (spec.mtp_layer) return;
-  const std::string name =
-      concat("model.layers.", spec.layer_count(), ".post_attention_layernorm.weight");
-  if (tensors.contains(name))
-    fail(ErrorCode::kModel, "the update has ", name, ", but the model has no such layer");
+// Another model may have every tensor that this one needs, and more. Without a config.json, only
+// those further tensors show the mistake.
+void refuse_another_model(const ModelSpec& spec, const AuditedTensors& tensors) {
+  const auto refuse = [&](int layer, const char* part) {
+    const std::string name = concat("model.layers.", layer, ".", part);
+    if (tensors.contains(name) && !tensors.was_taken(name))
+      fail(ErrorCode::kModel, "the update has ", name, ", but the model has no such tensor");
+  };
+  if (!spec.mtp_layer) refuse(spec.layer_count(), "post_attention_layernorm.weight");
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    for (const char* part : {"self_attn.q_proj.bias", "self_attn.o_proj.bias",
+                             "self_attn.q_norm.weight", "mlp.down_proj.bias"})
+      refuse(layer, part);
+  }
 }
 
 int update(EngineCore& core, const Source& source, const UpdateOptions& options) {
   check_range("version", options.version.value_or(0), 0, std::numeric_limits<int>::max());
   const AuditedTensors tensors(source.tensors, origin_of(core).untrained);
   const Weights weights = find_weights(source.spec, tensors);
+  if (source.folder.empty() || !file_exists(source.folder / "config.json"))
+    refuse_another_model(source.spec, tensors);
   if (source.adapter) source.adapter->check_all_merged();
   NewWeights update{.weights = &weights,
                     .origin = {source.folder, tensors.untrained()},
@@ -111,6 +120,10 @@ int update_from_adapter(EngineCore& core, const std::filesystem::path& adapter,
 
 int update_from_folder(EngineCore& core, const std::filesystem::path& folder,
                        const UpdateOptions& options) {
+  if (std::error_code error; !std::filesystem::is_directory(folder, error)) {
+    fail(ErrorCode::kNotFound, "there is no folder ", folder.string(),
+         ". An update takes a local folder, and not a file or a hub id.");
+  }
   if (is_adapter_folder(folder)) return update_from_adapter(core, folder, options);
   const ModelSpec spec = spec_in(folder, core.model().spec);
   const auto tensors = open_tensors(folder, spec);
@@ -121,7 +134,6 @@ int update_from_tensors(EngineCore& core, std::span<const NamedTensor> tensors,
                         const UpdateOptions& options) {
   const ModelSpec& spec = core.model().spec;
   const auto source = open_tensors(open_given_tensors(tensors, cuda::read_gpu_memory), spec);
-  refuse_further_layer(spec, *source);
   return update(core, {spec, *source}, options);
 }
 

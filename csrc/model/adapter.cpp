@@ -32,7 +32,7 @@ void check_is_plain_lora(const Fields& config) {
   config.require_if_given("peft_type", "LORA");
   for (const char* key : {"use_dora", "fan_in_fan_out", "lora_bias", "use_qalora"})
     config.require_if_given(key, false);
-  for (const char* key : {"layer_replication", "alora_invocation_tokens"})
+  for (const char* key : {"layer_replication", "alora_invocation_tokens", "target_parameters"})
     config.require_if_given(key, Json::array());
   const Json* start = config.find("init_lora_weights");
   if (start && start->is_string() && *start != "gaussian" && *start != "eva" &&
@@ -66,21 +66,23 @@ struct LowRankDelta {
   float scale;
 };
 
-std::vector<std::uint16_t> narrowed(std::span<const float> values, DType dtype) {
+std::vector<std::uint16_t> as_float16(std::span<const float> values) {
   std::vector<std::uint16_t> narrow(values.size());
-  std::ranges::transform(values, narrow.begin(), [=](float value) {
+  std::ranges::transform(values, narrow.begin(), [](float value) {
     // Rounding could carry a NaN's payload into its sign, and so hide it.
     constexpr std::uint16_t kNotANumber = 0x7fff;
-    if (std::isnan(value)) return kNotANumber;
-    return dtype == DType::kBf16 ? float_to_bf16(value) : float_to_f16(value);
+    return std::isnan(value) ? kNotANumber : float_to_f16(value);
   });
   return narrow;
 }
 
+// A sum in bfloat16 would round away most of a small delta. float16 is as small and as fast, and
+// has three more bits.
 Tensor merged(const Tensor& base, const LowRankDelta& delta) {
-  Tensor sum{base.quantised ? DType::kBf16 : base.dtype, base.rows, base.columns};
-  sum.read = [base, delta, dtype = sum.dtype, row_bytes = sum.row_bytes()](
-                 std::uint64_t offset, std::size_t bytes, void* out) {
+  const bool is_wide = !base.quantised && base.dtype == DType::kF32;
+  Tensor sum{is_wide ? DType::kF32 : DType::kF16, base.rows, base.columns};
+  sum.read = [base, delta, is_wide, row_bytes = sum.row_bytes()](std::uint64_t offset,
+                                                                 std::size_t bytes, void* out) {
     const auto first = static_cast<int>(offset / row_bytes);
     const auto end = static_cast<int>(ceil_div<std::uint64_t>(offset + bytes, row_bytes));
     std::vector<float> rows = base.some_rows(first, end - first).floats();
@@ -88,7 +90,7 @@ Tensor merged(const Tensor& base, const LowRankDelta& delta) {
     const auto copy_from = [&](const auto& values) {
       std::memcpy(out, reinterpret_cast<const char*>(values.data()) + offset % row_bytes, bytes);
     };
-    dtype == DType::kF32 ? copy_from(rows) : copy_from(narrowed(rows, dtype));
+    is_wide ? copy_from(rows) : copy_from(as_float16(rows));
   };
   return sum;
 }

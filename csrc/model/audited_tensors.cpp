@@ -93,6 +93,10 @@ Tensor AuditedTensors::get_flat(const std::string& name, int count) const {
   return note(name, source_->get_flat(name, count));
 }
 
+bool AuditedTensors::was_taken(const std::string& name) const {
+  return std::ranges::any_of(taken_, [&](const auto& taken) { return taken.first == name; });
+}
+
 void AuditedTensors::check_values(float largest_weight, ThreadPool& pool,
                                   const std::function<void()>& between_tensors) const {
   for (const auto& [name, tensor] : taken_) {

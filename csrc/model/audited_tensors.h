@@ -35,6 +35,7 @@ class AuditedTensors final : public TensorSource {
   // `between_tensors`, which may be empty, on the caller's thread.
   void check_values(float largest_weight, ThreadPool& pool,
                     const std::function<void()>& between_tensors) const;
+  bool was_taken(const std::string& name) const;
   // These have their values in memory of their own.
   const UntrainedTensors& untrained() const { return untrained_; }
 

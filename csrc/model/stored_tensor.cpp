@@ -10,7 +10,7 @@ const StoredTensor& StoredTensor::of_type(std::initializer_list<std::string_view
   if (std::ranges::count(types, type) > 0) return *this;
   std::string expected;
   for (const std::string_view one : types) expected += concat(expected.empty() ? "" : " or ", one);
-  reject(concat("has the type ", type.substr(0, 40), ", but config.json calls for ", expected));
+  reject(concat("has the type ", type.substr(0, 40), ", but it must be ", expected));
 }
 
 const StoredTensor& StoredTensor::of_shape(const std::vector<std::int64_t>& expected) const {

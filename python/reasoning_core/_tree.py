@@ -56,6 +56,8 @@ class _TreeContext:
         # Each expansion may have its own tool_choice, so a tree always reads calls.
         self.calling = _options.calling(model, {**defaults, "tool_choice": "auto"})
         self.messages: _saved_options.MessagesByNode = {}
+        # By node id, these are the routed experts that a closed tree could no longer compute.
+        self.kept_experts: dict[int, NDArray[Any]] = {}
         self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -107,19 +109,26 @@ def _array_from(query: _core.Run) -> NDArray[numpy.float32]:
     return numpy.frombuffer(_waiting.finished(query).value_bytes(), numpy.float32)
 
 
+def _experts_of(nodes: Sequence[Node]) -> list[NDArray[Any]]:
+    """Returns each node's experts, flat. Those that were neither recorded nor kept are computed."""
+    kept = nodes[0]._context.kept_experts
+    known = [kept.get(node.id, node.routed_experts) for node in nodes]
+    queries = {
+        at: nodes[at]._handle.routed_experts() for at, one in enumerate(known) if one is None
+    }
+    _waiting.wait(list(queries.values()))
+    return [
+        _array_from(queries[at]) if one is None else one.ravel() for at, one in enumerate(known)
+    ]
+
+
 def _experts_on(path: Sequence[Node]) -> NDArray[numpy.int16]:
     """Returns the experts of each position but the path's last, as [position, layer, choice]."""
     import numpy
 
-    recorded = {node: one for node in path if (one := node.routed_experts) is not None}
-    queries = {node: node._handle.routed_experts() for node in path if node not in recorded}
-    _waiting.wait(list(queries.values()))
-    parts = [
-        _array_from(queries[node]) if node in queries else recorded[node].flat for node in path
-    ]
     positions = sum(len(node._output.token_ids) for node in path) - 1
     layers = path[0]._context.model.engine.info()["layers"]
-    joined = numpy.concatenate(parts).astype(numpy.int16)
+    joined = numpy.concatenate(_experts_of(path)).astype(numpy.int16)
     return joined.reshape(positions, layers, joined.size // max(1, positions * layers))
 
 
@@ -447,6 +456,13 @@ class Tree:
         """
         parents = _checks.items("nodes", nodes, "a list of nodes")
         return self._context.expand(list(map(self._own, parents)), n, options)
+
+    def _keep_experts(self) -> None:
+        """Computes the experts that no node recorded, so that paths have them after `close`."""
+        nodes = [node for node in self.nodes if not node.pruned and node.routed_experts is None]
+        if nodes:
+            ids = (node.id for node in nodes)
+            self._context.kept_experts.update(zip(ids, _experts_of(nodes), strict=True))
 
     def set_quota(self, tokens: int | None) -> None:
         """Sets how many more tokens this tree may generate. None removes the limit.

@@ -1,11 +1,12 @@
 """Makes a Generator the rollout engine of TRL's GRPOTrainer. It imports neither TRL nor PyTorch."""
 
 import contextlib
+import copy
 import hashlib
 from collections.abc import Iterator
 from typing import Any, Unpack
 
-from . import Generator, Options
+from . import ArgumentError, Generator, Options
 
 __all__ = ["RolloutFunc"]
 
@@ -13,9 +14,9 @@ __all__ = ["RolloutFunc"]
 class RolloutFunc:
     """Pass this as the trainer's `rollout_func`.
 
-    It updates `gen` with the trainer's weights whenever those have changed, and samples as the
-    trainer's config says. It returns the log-probabilities of the distribution that it sampled
-    from, and masks the tokens that a governor forced.
+    Each call updates `gen` with the trainer's weights, and samples as the trainer's config says. It
+    returns the log-probabilities of the distribution that it sampled from, and masks the tokens
+    that a governor forced.
 
     Args:
         gen: This has the model that the trainer trains.
@@ -29,34 +30,25 @@ class RolloutFunc:
         self._sleeps = sleeps
         self._options = options
         self._calls = 0
-        # These are the trainer's state and its step when `gen` last got the weights.
-        self._synced: tuple[object, int] | None = None
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
-        ids = [_token_ids(prompt, trainer) for prompt in prompts]
-        with self._with_weights_of(trainer):
-            results = self._gen.generate_many(ids, **(self._sampling(trainer) | self._options))
+        # Only the trainer knows how it has changed its template, and when it adds special tokens.
+        ids, images, *_ = trainer._tokenize_prompts(prompts)
+        _check_is_supported(trainer, images)
+        # The step does not show whether the weights have changed, since checkpoints may be loaded.
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        with _whole_tensors(model) as tensors:
+            self._gen.update_weights(tensors, version=trainer.state.global_step)
+        self._gen.wake()
+        results = self._gen.generate_many(ids, **(self._sampling(trainer) | self._options))
+        if self._sleeps:
+            self._gen.sleep(keep_weights=False)
         return {
             "prompt_ids": ids,
             "completion_ids": [result.token_ids for result in results],
             "logprobs": [result.logprobs for result in results],
             "env_mask": [result.loss_mask for result in results],
         }
-
-    @contextlib.contextmanager
-    def _with_weights_of(self, trainer: Any) -> Iterator[None]:
-        # Each call of train() makes a new state, and may have loaded a checkpoint.
-        state, step = trainer.state, trainer.state.global_step
-        if self._synced is None or self._synced[0] is not state or self._synced[1] != step:
-            model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-            with _whole_tensors(model) as tensors:
-                self._gen.update_weights(tensors, version=step)
-            self._synced = state, step
-        self._gen.wake()
-        yield
-        if self._sleeps:
-            self._gen.sleep(keep_weights=False)
-            self._synced = None
 
     def _sampling(self, trainer: Any) -> Options:
         """Sets every filter and penalty, so that none comes from the model's generation_config."""
@@ -77,26 +69,26 @@ class RolloutFunc:
             "repetition_penalty": args.repetition_penalty,
             "presence_penalty": 0,
             "frequency_penalty": 0,
-            "stop_token_ids": [trainer.processing_class.eos_token_id],
+            # These include the template's end of turn, which a base model does not stop at.
+            "stop_token_ids": trainer.eos_token_ids,
             "seed": int.from_bytes(hashlib.sha256(repr(origin).encode()).digest()[:6]),
             "logprobs_mode": "processed",
         }
 
 
-def _token_ids(prompt: Any, trainer: Any) -> list[int]:
-    """Tokenises with the trainer's own tokenizer and template, which it may have changed."""
-    tokenizer = trainer.processing_class
-    if isinstance(prompt, str):
-        return list(tokenizer(prompt)["input_ids"])
-    rendered = tokenizer.apply_chat_template(
-        prompt,
-        tools=trainer.tools or None,
-        chat_template=trainer.chat_template,
-        add_generation_prompt=True,
-        return_dict=True,
-        **trainer.chat_template_kwargs,
-    )
-    return list(rendered["input_ids"])
+def _check_is_supported(trainer: Any, images: object) -> None:
+    if images:
+        raise ArgumentError("a prompt has an image, and the engine reads only text")
+    if trainer.tools:
+        raise ArgumentError(
+            "the trainer has tools, whose loop in TRL does not call rollout_func. For rollouts "
+            "with tools, write a rollout_func that returns each path's node.trajectory()."
+        )
+    if trainer.args.generation_kwargs:
+        raise ArgumentError(
+            "the config's generation_kwargs are for other engines. Give them to RolloutFunc as "
+            "options, such as min_tokens=8."
+        )
 
 
 @contextlib.contextmanager
@@ -105,13 +97,14 @@ def _whole_tensors(model: Any) -> Iterator[dict[str, Any]]:
     if not hasattr(model, "peft_config"):
         yield model.state_dict()
         return
-    # Unmerging subtracts what was added, which rounds. So the frozen weights are set aside instead.
+    # Each layer merges into a copy of its own. Unmerging would round the frozen weights, and a
+    # merge into an embedding would change the head that is tied to it.
     tuned = [module.get_base_layer() for module in model.modules() if hasattr(module, "lora_A")]
-    frozen = [(one, one.data) for layer in tuned for one in layer.parameters(recurse=False)]
-    for parameter, data in frozen:
-        parameter.data = data.clone()
-    model.merge_adapter()
+    frozen = [(layer, *named) for layer in tuned for named in layer.named_parameters(recurse=False)]
+    for layer, name, parameter in frozen:
+        setattr(layer, name, copy.deepcopy(parameter))
     try:
+        model.merge_adapter()
         yield {
             name.replace(".base_layer", "").replace(".modules_to_save.default", ""): tensor
             for name, tensor in model.get_base_model().state_dict().items()
@@ -119,5 +112,5 @@ def _whole_tensors(model: Any) -> Iterator[dict[str, Any]]:
         }
     finally:
         model.unmerge_adapter()
-        for parameter, data in frozen:
-            parameter.data = data
+        for layer, name, parameter in frozen:
+            setattr(layer, name, parameter)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import shutil
 
 import hybrids
 import mixtures
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import (
+    SMOLLM,
     TOKENIZER_SIZE,
     edit_json,
     edit_tensors,
@@ -124,15 +126,31 @@ def test_a_token_model_scores_each_step(template, tmp_path):
     model = classifier("token", tmp_path)
     chat = answered("\n\n".join(STEPS))
     chat[0] = {"role": "user", "content": "Why\n\nso?"}
-    plain = "".join(one["content"] + "\n\n" for one in chat)
-    ids = templated(tmp_path, chat) if template else tokenizer_in(tmp_path)(plain)["input_ids"]
-    last = len(STEPS[2]) + (1 if template else 2)
+    plain = "".join(one["content"] for one in chat)
+    ids = templated(tmp_path, chat)[:-1] if template else tokenizer_in(tmp_path)(plain)["input_ids"]
+    ids += tokenizer_in(tmp_path)("\n\n", add_special_tokens=False)["input_ids"]
+    last = len(STEPS[2]) + 2
     ends = [-1 - last - len(STEPS[1]) - 2, -1 - last, -1]
     expected = logits_of(model, ids).softmax(-1)[ends, 1].tolist()
     for combine, function in [("last", lambda all: all[-1]), ("min", min), ("product", math.prod)]:
         with rc.RewardModel(tmp_path, combine=combine, template=template) as reward:
             assert reward.score(chat) == close(function(expected))
             assert reward.step_scores(chat) == close(expected)
+
+
+def test_a_step_keeps_its_score_under_a_tokenizer_that_merges_the_separator(smollm, tmp_path):
+    """SmolLM2 has one token for a blank line that ends a text, and two for one before a word."""
+    classifier("token", tmp_path, vocab_size=49152)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(rc._hub.resolve(SMOLLM) / name, tmp_path)
+    with rc.RewardModel(tmp_path) as reward, smollm.tree(QUESTION) as tree:
+        node, scores = tree.root, []
+        for step in STEPS:
+            node = node.append(step + "\n\n")
+            scores.append(reward(node))
+            assert reward.step_scores(node) == scores
+        for ending in ("", "\n\n"):
+            assert reward.step_scores(answered("\n\n".join(STEPS) + ending)) == scores
 
 
 def test_qwen_s_process_model_scores_at_its_markers(tmp_path):
@@ -241,6 +259,10 @@ def test_what_cannot_be_scored_says_why(tiny_folder, tmp_path):
         rc.Generator(tmp_path)
     with pytest.raises(rc.ModelError, match="LlamaForCausalLM is not a reward model"):
         rc.RewardModel(tiny_folder)
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
+    with pytest.raises(rc.ModelError, match="merge_and_unload"):
+        rc.RewardModel(adapter)
     with rc.RewardModel(tmp_path) as reward:
         for given, message in [
             ([], "empty"),

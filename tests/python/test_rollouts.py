@@ -101,6 +101,22 @@ def test_the_experts_are_those_that_transformers_chooses(tmp_path):
     assert (routed[:, ::2] == expected).mean() > 0.97  # A near tie may go either way.
 
 
+def test_a_search_s_rollouts_have_their_experts_once_it_has_ended(tmp_path):
+    with rc.Generator(save(mixtures.mixture("qwen3_moe"), tmp_path)) as gen:
+        strategy = search.TreeRollouts(2, forks=1)
+        result = search.solve(gen, PROMPT, strategy, max_tokens=6, seed=0, routed_experts=True)
+        for rollout in search.advantages(result.scores, routed_experts=True):
+            path = gen.tree(rollout.node.path_ids).root.trajectory(routed_experts=True)
+            assert rollout.trajectory.routed_experts.tolist() == path.routed_experts.tolist()
+
+
+def test_the_steps_above_a_leaf_are_not_rollouts(gen):
+    (step,) = gen.tree(PROMPT, max_tokens=3, seed=0).root.expand()
+    one, other = step.expand(2)
+    found = search.advantages({step: 9.0, one: 1.0, other: 0.0})
+    assert [(one.node, one.advantages[-1]) for one in found] == [(one, 0.5), (other, -0.5)]
+
+
 def test_a_dense_model_has_no_experts_to_report(gen):
     with pytest.raises(rc.ArgumentError, match="dense"):
         gen.generate(PROMPT, routed_experts=True)

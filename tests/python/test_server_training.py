@@ -61,6 +61,7 @@ def test_the_routes_exist_only_with_an_admin_key_and_obey_only_that(gen, admin, 
         assert update[0] == 403
     assert admin.with_key(None).call("POST", GENERATE, REQUEST)[0] == 401
     assert admin.with_key(TENANT).call("POST", GENERATE, REQUEST)[0] == 200
+    admin.ok("GET", "/v1/models")
     assert (gen.stats().paused, gen.stats().asleep) == (0, 0)
     for settings, message in [
         ({"weights_dir": root}, "needs an admin key"),
@@ -89,6 +90,7 @@ def test_a_request_waits_through_a_pause_and_an_update(gen, admin, root, tiny_fo
     assert choice["weight_versions"] == [{"version": "12", "start": 0, "end": 5}]
     assert [one["rank"] for one in choice["logprobs"]["content"][0]["top_logprobs"]] == [1, 2]
     assert admin.call("POST", "/pause?mode=abort")[0] == 400
+    assert admin.call("POST", "/pause", {"mode": "abort"})[0] == 400
 
 
 def test_sleeping_goes_as_with_vllm(admin, root):
@@ -100,6 +102,7 @@ def test_sleeping_goes_as_with_vllm(admin, root):
     admin.ok("POST", "/wake_up?tags=kv_cache")
     assert bits(admin.ok("POST", GENERATE, REQUEST)["choices"][0]) == expected_from(root / "step_1")
     assert admin.call("POST", "/sleep?level=3")[0] == 400
+    assert admin.ok("POST", "/sleep", {"level": 2})["level"] == 2
 
 
 def test_updates_load_only_from_within_the_operator_s_folder(gen, admin, root, tiny_folder):

@@ -15,7 +15,7 @@ import pytest
 import torch
 import transformers
 import trl
-from checkpoints import changed, edit_json, random_model, save
+from checkpoints import TEMPLATE, changed, edit_json, random_model, save
 from routers import rerun_with_ray
 from stores import IS_ISOLATED
 
@@ -25,7 +25,7 @@ from reasoning_core.trl import RolloutFunc
 CHATS = [[{"role": "user", "content": text}] for text in ("Why?", "How so?")]
 
 
-def train(folder, rollout, prompts, out, **more):
+def train(folder, rollout, prompts, out, settings=None, **more):
     """Returns each step's rollouts, and how far their log-probabilities are from the trainer's."""
     steps = []
 
@@ -53,6 +53,7 @@ def train(folder, rollout, prompts, out, **more):
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **settings or {},
     )
     data = datasets.Dataset.from_list([{"prompt": prompt} for prompt in prompts])
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, pad_token="<unk>")
@@ -89,15 +90,38 @@ def test_grpo_samples_from_the_policy_that_it_trains(folder, tmp_path):
     assert len({tuple(ids) for result, _ in steps for ids in result["completion_ids"]}) == 12
 
 
-def test_grpo_with_an_adapter_a_budget_and_sleep(tiny_folder, tmp_path):
-    thinking = rc.Thinking(budget=2, open="", close="a", wrap_up="")
+def test_grpo_with_an_adapter_and_sleep(tiny_folder, tmp_path):
     adapter = peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
     with rc.Generator(tiny_folder) as gen:
-        rollout = RolloutFunc(gen, sleeps=True, thinking=thinking)
+        rollout = RolloutFunc(gen, sleeps=True)
         steps = train(tiny_folder, rollout, ["Why?", "How so?"], tmp_path, peft_config=adapter)
         assert gen.stats().asleep
     assert max(found for _, found in steps) < 0.03
+
+
+def test_grpo_does_not_train_on_what_a_budget_forced(tiny_folder, tmp_path):
+    thinking = rc.Thinking(budget=2, open="", close="a", wrap_up="")
+    with rc.Generator(tiny_folder) as gen:
+        steps = train(tiny_folder, RolloutFunc(gen, thinking=thinking), CHATS, tmp_path)
     assert steps[-1][0]["env_mask"][0][:4] == [1, 1, 0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_an_adapter_on_a_tied_embedding_leaves_the_head_alone(tmp_path):
+    folder = save(random_model(tie_word_embeddings=True), tmp_path / "tied")
+    adapter = peft.LoraConfig(target_modules=["embed_tokens"])
+    with rc.Generator(folder) as gen:
+        steps = train(folder, RolloutFunc(gen), CHATS, tmp_path, peft_config=adapter)
+    assert max(found for _, found in steps) < 0.03
+
+
+def test_a_base_model_stops_at_its_template_s_end_of_turn(folder, tmp_path):
+    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE.replace("</s>", "<|b|>"))
+    with rc.Generator(folder) as gen:
+        steps = train(folder, RolloutFunc(gen, logit_bias={4: 100}), CHATS, tmp_path)
+        assert steps[0][0]["completion_ids"] == [[4]] * 4
+        with pytest.raises(rc.ArgumentError, match="generation_kwargs"):
+            train(folder, RolloutFunc(gen), CHATS, tmp_path, {"generation_kwargs": {"top_k": 1}})
 
 
 @pytest.mark.slow

@@ -161,19 +161,32 @@ def test_a_source_that_is_not_this_model_s_is_refused(gen, trained, trained_fold
     edit_json(other / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 9.0})
     for source, message in [
         (other, "RoPE of layer 0"),
-        (tmp_path / "none", "model.safetensors"),
+        (tmp_path / "none", "no folder"),
+        (other / "model.safetensors", "no folder"),
+        (tmp_path, "neither model.safetensors"),
         (trained, "pairs such as"),
         (trained.parameters(), "pairs such as"),
         ({UP: [1.0]}, "supports DLPack"),
         ([*tensors.items(), (UP, tensors[UP])], "given twice"),
         ({f"module.{name}": one for name, one in tensors.items()}, "not of its wrapper"),
         (tensors | {"a.lora_A.weight": tensors[UP]}, "belongs to an adapter"),
-        (random_model(num_hidden_layers=3).state_dict(), "no such layer"),
         (tensors | {UP: tensors[UP].to("meta")}, f"{UP} cannot be shared"),
     ]:
         with pytest.raises(rc.Error, match=message):
             gen.update_weights(source)
     assert gen.stats().weight_version == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_hidden_layers": 3}, {"attention_bias": True}, {"mlp_bias": True}, {"family": "qwen2"}],
+)
+def test_a_model_with_further_tensors_is_refused_without_its_config(gen, settings, tmp_path):
+    model = random_model(**settings)
+    (save(model, tmp_path) / "config.json").unlink()
+    for source in (model.state_dict(), tmp_path):
+        with pytest.raises(rc.ModelError, match="no such tensor"):
+            gen.update_weights(source)
 
 
 def test_a_run_goes_on_and_each_token_has_its_version(gen, trained_folder, tmp_path):
@@ -342,7 +355,7 @@ def test_an_adapter_is_merged_at_load_and_at_an_update(make, settings, tmp_path)
             assert scores(updated) == scores(loaded)
 
 
-def test_an_adapter_s_folder_names_its_base_and_rounds_as_peft_does(tmp_path):
+def test_an_adapter_s_folder_names_its_base_and_is_merged_in_float16(tmp_path):
     model = random_model().to(torch.bfloat16)
     base, adapter = save(model, tmp_path / "base", torch.bfloat16), tmp_path / "adapter"
     adapted = peft.get_peft_model(
@@ -351,7 +364,16 @@ def test_an_adapter_s_folder_names_its_base_and_rounds_as_peft_does(tmp_path):
     )
     adapted.save_pretrained(adapter)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
-    merged = save(adapted.merge_and_unload(), tmp_path / "merged", torch.bfloat16)
+    merged = save(adapted.float().merge_and_unload(), tmp_path / "merged")
+    edit_tensors(
+        merged,
+        lambda tensors: tensors.update(
+            {
+                name: one.half() if "proj" in name else one.bfloat16()
+                for name, one in tensors.items()
+            }
+        ),
+    )
     for weights in ("auto", "int4"):
         assert fresh(adapter, weights=weights) == fresh(merged, weights=weights) != fresh(base)
 
@@ -363,6 +385,7 @@ def test_an_adapter_that_cannot_be_merged_exactly_is_refused(gen, trained, tmp_p
     a, b = sorted(tensors)[:2]
     for settings, stored, message in [
         ({"use_dora": True}, tensors, "use_dora"),
+        ({"target_parameters": ["experts.down_proj"]}, tensors, "target_parameters"),
         ({"peft_type": "IA3"}, tensors, "peft_type"),
         ({"init_lora_weights": "pissa"}, tensors, "init_lora_weights"),
         ({"alpha_pattern": {".*proj": 3}}, tensors, "alpha_pattern"),

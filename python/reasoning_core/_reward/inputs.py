@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from .. import _checks
 from .._errors import ArgumentError, ModelError
 from .._model import Model
-from .._prefixes import common_length
 from .._tree import Node
 from .head import Kind
 
@@ -41,8 +40,10 @@ class Inputs:
         self._uses_template = uses_template
         self._padding = padding
         self._bytes_of = functools.cache(model.engine.token_bytes)
-        self._marker = model.tokenizer.encode_continuation(_MARKER)
-        if kind == "process" and len(self._marker) != 1:
+        # A model that scores steps does so at the last of these tokens, which follow each step.
+        is_marked = kind == "process"
+        self._closer = model.tokenizer.encode_continuation(_MARKER if is_marked else step)
+        if is_marked and len(self._closer) != 1:
             raise ModelError(f"the tokenizer has no token {_MARKER}, which ends this model's steps")
 
     def of(self, given: object) -> Input:
@@ -55,7 +56,7 @@ class Inputs:
                 chat = spoken(given)
                 # Only the caller's markers count. Those that a model writes stay text.
                 is_marked = self._kind == "process" and _MARKER in chat[-1]["content"]
-                return self._of_chat(chat, _MARKER if is_marked else self._step, is_whole=True)
+                return self._of_chat(chat, _MARKER if is_marked else self._step)
         return self._of_ids(self._model.prompt_ids(given, {}))
 
     def of_node(self, node: Node) -> Input:
@@ -67,9 +68,7 @@ class Inputs:
         for above, below in zip([None, *path], path, strict=False):
             if below.id in messages:
                 chat = (self._with_reply(chat, above) if above else chat) + messages[below.id]
-        return self._of_chat(
-            self._with_reply(chat, node), self._step, is_whole=node.finish_reason == "eos"
-        )
+        return self._of_chat(self._with_reply(chat, node), self._step)
 
     def _with_reply(self, chat: Chat, node: Node) -> Chat:
         """Adds the turn that ends at `node`. It goes on from an assistant's last message."""
@@ -82,35 +81,21 @@ class Inputs:
     def _of_raw_path(self, root: Node, node: Node) -> Input:
         """Lays out a path whose prompt was text or ids, with no template."""
         model, policy = self._model, node._context.model
-        if self._kind == "process":
-            return self._with_markers(
-                root.raw_text, node.path_text[len(root.raw_text) :].split(self._step)
-            )
+        if self._kind != "sequence":
+            return self._of_steps(root.raw_text, node.path_text[len(root.raw_text) :], self._step)
         if model.vocabulary_digest == policy.vocabulary_digest:
-            return self._of_ids(node.path_ids, len(root.token_ids))
-        prompt = model.prompt_ids(root.raw_text, {})
-        return self._of_ids(model.prompt_ids(node.path_text, {}), len(prompt))
+            return self._of_ids(node.path_ids)
+        return self._of_ids(model.prompt_ids(node.path_text, {}))
 
-    def _of_chat(self, chat: Chat, step: str, is_whole: bool) -> Input:
+    def _of_chat(self, chat: Chat, step: str) -> Input:
         *before, last = chat
         if last["role"] != "assistant":
             raise ArgumentError("the last message must be the assistant's, since it gets the score")
-        prompt = (
-            before
-            if self._uses_template
-            else "".join(one["content"] + self._step for one in before)
-        )
-        reply = last["content"]
-        if self._kind == "process":
-            return self._with_markers(prompt, reply.split(step))
-        # A sequence model was trained on whole chats. A token model must see a step's separator.
-        is_open = self._kind == "token" and not (is_whole and self._uses_template)
-        if is_open and not reply.endswith(self._step):
-            reply += self._step
-        ids = self._encode(prompt, reply, is_open)
+        plain = self._step.join(one["content"] for one in before)
+        prompt = before if self._uses_template else plain
         if self._kind == "sequence":
-            return self._of_ids(ids)
-        return self._of_ids(ids, common_length([ids, self._encode(prompt, "", is_open=True)]))
+            return self._of_ids(self._encode(prompt, last["content"], is_open=False))
+        return self._of_steps(prompt, last["content"], step)
 
     def _encode(self, prompt: Chat | str, reply: str, is_open: bool) -> list[int]:
         """Encodes a reply after its prompt. An open reply lacks the template's end of turn."""
@@ -121,36 +106,37 @@ class Inputs:
         chat = [*prompt, {"role": "assistant", "content": reply}]
         return model.chat_ids(chat, _CONTINUING if is_open else closed, model.context_length)
 
-    def _with_markers(self, prompt: Chat | str, steps: list[str]) -> Input:
-        first, *later = [step for step in steps if step.strip()] or [""]
-        ids = [*self._encode(prompt, first, is_open=True), *self._marker]
+    def _of_steps(self, prompt: Chat | str, reply: str, separator: str) -> Input:
+        """Encodes each step by itself, so that its tokens do not depend on the next step."""
+        first, *later = [step for step in reply.split(separator) if step.strip()] or [""]
+        ids = [*self._encode(prompt, first, is_open=True), *self._closer]
         ends = [len(ids) - 1]
         for step in later:
-            ids += self._model.quoted_ids(step) + self._marker
+            ids += self._model.quoted_ids(step) + self._closer
             ends.append(len(ids) - 1)
         return Input(ids, ends)
 
-    def _of_ids(self, ids: list[int], first: int = 0) -> Input:
-        """Finds the positions to score. No step ends among the `first` tokens."""
+    def _of_ids(self, ids: list[int]) -> Input:
+        """Finds the positions to score among tokens that are taken as given."""
         if not ids:
             raise ArgumentError("what is scored is empty; it needs at least one token")
         if self._kind == "token":
-            return Input(ids, self._step_ends(ids, first))
+            return Input(ids, self._step_ends(ids))
         if self._kind == "sequence":
             # As in transformers, the score is at the last token that is not padding.
             unpadded = (at for at in reversed(range(len(ids))) if ids[at] != self._padding)
             return Input(ids, [next(unpadded, 0)])
-        if not (ends := [at for at, token in enumerate(ids) if token == self._marker[0]]):
+        if not (ends := [at for at, token in enumerate(ids) if token == self._closer[0]]):
             raise ArgumentError(
                 f"this model scores at the token {_MARKER}, so put one after each step"
             )
         return Input(ids, ends)
 
-    def _step_ends(self, ids: Sequence[int], first: int) -> list[int]:
+    def _step_ends(self, ids: Sequence[int]) -> list[int]:
         """Returns each token in which the separator of steps ends, and the last token."""
         separator, since = self._step.encode(), b""
         ends = []
-        for at in range(first, len(ids) - 1):
+        for at in range(len(ids) - 1):
             since = since[-len(separator) :] + self._bytes_of(ids[at])
             if separator in since:
                 ends.append(at)

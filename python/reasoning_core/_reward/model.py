@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, Self
 
 from .. import _checks, _core, _hub, _options, _waiting
-from .._errors import ArgumentError
+from .._errors import ArgumentError, ModelError
 from .._files import read_json
 from .._model import Messages, Tokens, load_model
 from .._results import Stats
@@ -42,8 +42,8 @@ class RewardModel:
         combine: This makes one score of the steps' scores. A sequence model has only one score.
         step: This text separates the steps of an answer.
         label: With several labels, the score is this one's probability. With two, the default is 1.
-        template: If this is false, a chat is laid out without the chat template, with `step` after
-            each message. Models from TRL's PRMTrainer expect that.
+        template: If this is false, a chat is laid out as plain text, and its answer follows the
+            last question directly. A model that was trained without a template needs that.
         kv_cache: By default the cache takes 4 GiB, or a quarter of the free memory if that is less.
         device, threads, weights, kv_dtype: These are as in a Generator.
     """
@@ -71,6 +71,10 @@ class RewardModel:
         options = _options.for_engine(device, threads, weights, kv_dtype, kv_cache)
         options.speculation = "off"
         folder = _hub.resolve(model, "reward model")
+        if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
+            raise ModelError(
+                f"{folder} is an adapter. Merge it with PEFT's merge_and_unload(), and save that."
+            )
         _core.check_config(os.fsencode(folder / "config.json"), True)
         config = read_json(folder / "config.json")
         self._head = Head(folder, config, label)

@@ -38,12 +38,13 @@ class Rollout:
         return [one.advantage for one in self.segments for _ in range(one.start, one.end)]
 
 
-def advantages(rewards: Mapping[Node, float]) -> list[Rollout]:
+def advantages(rewards: Mapping[Node, float], *, routed_experts: bool = False) -> list[Rollout]:
     """Returns a Rollout for each leaf of one tree, in order, given the leaves' rewards.
 
     Paths fork wherever their tokens first differ, so it does not matter how they were cut into
     nodes. If no path is the start of another, a path's segments add up to its reward less the mean
-    reward. A leaf with a reward of -inf, as a search gives a pruned one, is left out.
+    reward. A leaf with a reward of -inf, as a search gives a pruned one, is left out. So is a node
+    above another, such as a step that a beam scored. `routed_experts` is as in `trajectory`.
     """
     if not isinstance(rewards, Mapping):
         _checks.wrong_type("rewards", "a dict from nodes to their rewards", rewards)
@@ -52,10 +53,11 @@ def advantages(rewards: Mapping[Node, float]) -> list[Rollout]:
         raise ArgumentError(
             "the leaves must be of one tree, since they are compared with each other"
         )
+    inner = {above for node in rewards for above in node._path()[:-1]}
     rollouts = [
-        Rollout(node, _finite(reward), node.trajectory(), [])
+        Rollout(node, _finite(reward), node.trajectory(routed_experts=routed_experts), [])
         for node, reward in rewards.items()
-        if reward != -math.inf
+        if reward != -math.inf and node not in inner
     ]
     forks = [(rollouts, 0)] if rollouts else []
     while forks:

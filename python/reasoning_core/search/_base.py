@@ -102,6 +102,8 @@ class Search:
         """Runs a strategy and returns its result. The tree is closed even if the strategy fails."""
         with self.tree:
             best = self.find_best(strategy)
+            if self.options.get("routed_experts"):
+                self.tree._keep_experts()
         sampled = [node for node in self.tree.nodes if node.finish_reason]
         endings = self.endings()
         return Result(

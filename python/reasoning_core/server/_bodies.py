@@ -260,11 +260,17 @@ class Generate(Body):
     return_routed_experts: bool = False
 
 
+class Pausing(Body):
+    mode: str | None = None
+    level: int | None = None
+    # This changes nothing, since an update drops the cache whatever it says.
+    clear_cache: bool | None = None
+
+
 class UpdateWeights(Body):
     weight_dir: Annotated[str, Field(min_length=1, max_length=4096)]
-    weight_version: (
-        Annotated[int, Field(ge=0)] | Annotated[str, Field(pattern=r"^[0-9]{1,10}$")] | None
-    ) = None
+    # vLLM's versions are text, so digits in a string are read too.
+    weight_version: Annotated[int, Field(ge=0, strict=False)] | None = None
 
 
 class Tokenize(Templated):

@@ -113,9 +113,9 @@ class Service:
     def has_admin(self) -> bool:
         return self._admin is not None
 
-    def caller(self, request: Request, admits_admin: bool = False) -> "Caller":
+    def caller(self, request: Request) -> "Caller":
         """Authenticates a request. Every route that needs a key starts with this or `admin`."""
-        if admits_admin and self._admin in _digests_in(request):
+        if self._admin in _digests_in(request):
             return Caller(self, request, _ADMIN_NAMESPACE)
         if self._namespaces is None:
             return Caller(self, request, "")

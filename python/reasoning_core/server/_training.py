@@ -45,15 +45,14 @@ def add_training(app: FastAPI, service: Service, weights_dir: object) -> None:
 
     @app.post("/inference/v1/generate")
     async def generate(request: Request) -> Response:
-        caller = service.caller(request, admits_admin=True)
+        caller = service.caller(request)
         body = await caller.read(_bodies.Generate)
         work = functools.partial(_token_requests.generate, caller, body)
         return Exchange(caller, work, streams=body.stream)
 
     @app.post("/pause")
     async def pause(request: Request) -> Response:
-        service.admin(request)
-        _check_mode(request)
+        await _read_pausing(service, request)
         return await control(gen.pause, {"status": "paused"})
 
     @app.post("/resume")
@@ -63,9 +62,7 @@ def add_training(app: FastAPI, service: Service, weights_dir: object) -> None:
 
     @app.post("/sleep")
     async def sleep(request: Request) -> Response:
-        service.admin(request)
-        _check_mode(request)
-        if (level := request.query_params.get("level", "1")) not in ("1", "2"):
+        if (level := (await _read_pausing(service, request)).get("level", "1")) not in ("1", "2"):
             raise invalid(
                 "level", "level must be 1, which keeps the weights, or 2, which frees them"
             )
@@ -83,11 +80,11 @@ def add_training(app: FastAPI, service: Service, weights_dir: object) -> None:
     @app.post("/update_weights")
     async def update_weights(request: Request) -> Response:
         body = await service.admin(request).read(_bodies.UpdateWeights)
-        version = None if body.weight_version is None else int(body.weight_version)
 
         def update() -> None:
             try:
-                gen.update_weights(_folder_within(root, body.weight_dir), version=version)
+                folder = _folder_within(root, body.weight_dir)
+                gen.update_weights(folder, version=body.weight_version)
             except (rc.ModelNotFoundError, rc.CapacityError) as error:
                 raise invalid("weight_dir", str(error)) from None
 
@@ -109,9 +106,14 @@ def add_training(app: FastAPI, service: Service, weights_dir: object) -> None:
         return JSONResponse(flags | {"weight_version": str(stats.weight_version)})
 
 
-def _check_mode(request: Request) -> None:
-    if request.query_params.get("mode", "keep") != "keep":
+async def _read_pausing(service: Service, request: Request) -> dict[str, str]:
+    """Returns the settings of a pause or a sleep, which may be in the query or in the body."""
+    body = await service.admin(request).read(_bodies.Pausing)
+    settings = {name: str(value) for name, value in body.model_dump(exclude_none=True).items()}
+    settings |= request.query_params
+    if settings.get("mode", "keep") != "keep":
         raise invalid("mode", "only mode=keep is supported: requests wait, and then go on")
+    return settings
 
 
 def _folder_within(root: Path | None, name: str) -> Path:
