@@ -7,6 +7,30 @@
 #include "base/numeric.h"
 
 namespace reasoning_core::cpu {
+namespace {
+
+// Packs a group's codes into words that lie `stride` bytes apart. The sizes are constants, so that
+// the loops unroll: this runs for every weight of a load or an update.
+template <int kBits, int kInputs = kScaleGroup>
+void pack_codes(const std::uint8_t* codes, std::byte* to, std::size_t stride) {
+  constexpr int kHighBits = kBits - 4;
+  constexpr std::uint32_t kHighMask = ((1U << kHighBits) - 1) * 0x01010101U;
+  std::array<std::uint32_t, kScaleGroup / 4> words{};
+  for (int step = 0; step < kInputs / 4; ++step) {
+    std::uint32_t four = 0;
+    std::memcpy(&four, codes + 4 * step, sizeof four);
+    if constexpr (kBits == 8) {
+      words[step] = four;
+    } else {
+      words[step / 2] |= (four & 0x0f0f0f0fU) << (step % 2 * 4);
+      words[4 + step * kHighBits / 8] |= (four >> 4 & kHighMask) << (step * kHighBits % 8);
+    }
+  }
+  for (int word = 0; word < kInputs * kBits / 32; ++word)
+    std::memcpy(to + word * stride, &words[word], sizeof words[word]);
+}
+
+}  // namespace
 
 QuantisedPanel::QuantisedPanel(WeightFormat format, int inputs, int scale_inputs, int lanes)
     : format_(format),
@@ -44,21 +68,13 @@ void QuantisedPanel::write_codes(const std::uint8_t* codes, int column, std::byt
     for (int i = 0; i < group_inputs_; ++i) group[i * 2 * lanes_ + column] = std::byte{codes[i]};
     return;
   }
-  const int high_bits = bits_ - 4;
-  const std::uint32_t high_mask = ((1U << high_bits) - 1) * 0x01010101U;
-  std::array<std::uint32_t, kScaleGroup / 4> words{};
-  for (int step = 0; step < group_inputs_ / 4; ++step) {
-    std::uint32_t four = 0;
-    std::memcpy(&four, codes + 4 * step, sizeof four);
-    if (bits_ == 8) {
-      words[step] = four;
-      continue;
-    }
-    words[step / 2] |= (four & 0x0f0f0f0fU) << (step % 2 * 4);
-    words[4 + step * high_bits / 8] |= (four >> 4 & high_mask) << (step * high_bits % 8);
-  }
-  for (int word = 0; word < group_inputs_ * bits_ / 32; ++word)
-    std::memcpy(group + word_offset(column, word), &words[word], sizeof words[word]);
+  // Only NVFP4 has half groups.
+  const auto pack = group_inputs_ < kScaleGroup ? pack_codes<4, kScaleGroup / 2>
+                    : bits_ == 4                ? pack_codes<4>
+                    : bits_ == 5                ? pack_codes<5>
+                    : bits_ == 6                ? pack_codes<6>
+                                                : pack_codes<8>;
+  pack(codes, group + word_offset(column, 0), 4 * lanes_);
 }
 
 std::uint8_t QuantisedPanel::read_code(const std::byte* group, int column, int input) const {
