@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <future>
+#include <optional>
 #include <sstream>
 
 #include "soak_rig.h"
@@ -239,13 +240,12 @@ struct Plan {
   int first_seed, least_seeds, seconds;
   // The seeds take these in turn.
   std::vector<Layers> layers;
+  bool updates_weights = true;
 };
 
-// Runs `work` for each of the workers on a thread, while a Trainer disturbs the engine.
+// Runs `work` for each of the workers on a thread.
 template <class Workers, class Work>
-void work_under_training(unsigned seed, const SoakRig& rig, Engine& engine, int stride,
-                         Workers& workers, const Work& work) {
-  const Trainer trainer(seed, rig, engine, stride);
+void work_together(unsigned seed, Workers& workers, const Work& work) {
   std::vector<std::future<void>> threads;
   for (auto& worker : workers) {
     threads.push_back(std::async(std::launch::async, [&] {
@@ -263,16 +263,20 @@ inline void run_seed(unsigned seed, const Plan& plan, Totals& totals) {
   std::deque<Learner> learners;
   for (unsigned user = 0; user < kUsers; ++user)
     users.emplace_back(seed * kUsers + user, rig, totals);
-  for (unsigned learner = 0; learner < kLearners; ++learner)
+  for (unsigned learner = 0; plan.updates_weights && learner < kLearners; ++learner)
     learners.emplace_back(seed * kLearners + learner, rig);
   for (int life = 0; life <= kRestarts; ++life) {
     const auto core = rig.start_tight(kLongestPages);
     Engine engine(core);
-    work_under_training(seed + life, rig, engine, 2, users,
-                        [&](User& user) { user.work(engine, plan.turns); });
-    if (life == kRestarts / 2) {
+    {
+      std::optional<Trainer> trainer;
+      if (plan.updates_weights) trainer.emplace(seed + life, rig, engine, 2);
+      work_together(seed, users, [&](User& user) { user.work(engine, plan.turns); });
+    }
+    if (plan.updates_weights && life == kRestarts / 2) {
       rig.update(*core, 0);
-      work_under_training(seed, rig, engine, 1, learners, [&](Learner& learner) {
+      const Trainer trainer(seed, rig, engine, 1);
+      work_together(seed, learners, [&](Learner& learner) {
         totals.across_updates += learner.work(engine, plan.turns, kLongestPages * kPageTokens);
       });
     }

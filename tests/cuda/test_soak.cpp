@@ -25,7 +25,9 @@ TEST_CASE("everything at once changes no bit of a mixture or of a hybrid") {
              .first_seed = 3,
              .least_seeds = 2,
              .seconds = 0,
-             .layers = {Layers::kRecurrentAndWindowed, Layers::kMixture}},
+             .layers = {Layers::kRecurrentAndWindowed, Layers::kMixture},
+             // Computing every path again takes minutes here, so only make test-full does that.
+             .updates_weights = seed_count(1) > 1},
             totals);
   CHECK(totals.branches > 0);
 }
