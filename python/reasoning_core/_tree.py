@@ -56,7 +56,8 @@ class _TreeContext:
         # Each expansion may have its own tool_choice, so a tree always reads calls.
         self.calling = _options.calling(model, {**defaults, "tool_choice": "auto"})
         self.messages: _saved_options.MessagesByNode = {}
-        # By node id, these are the routed experts that a closed tree could no longer compute.
+        # A closed tree can compute nothing, so a search first stores here, by node id, the routed
+        # experts of the nodes that did not record their own, such as the prompt.
         self.kept_experts: dict[int, NDArray[Any]] = {}
         self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()

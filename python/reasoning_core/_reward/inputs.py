@@ -40,7 +40,7 @@ class Inputs:
         self._uses_template = uses_template
         self._padding = padding
         self._bytes_of = functools.cache(model.engine.token_bytes)
-        # A model that scores steps does so at the last of these tokens, which follow each step.
+        # The closer is the tokens that follow each step. The step's score is read at its last one.
         is_marked = kind == "process"
         self._closer = model.tokenizer.encode_continuation(_MARKER if is_marked else step)
         if is_marked and len(self._closer) != 1:

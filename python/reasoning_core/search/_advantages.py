@@ -1,6 +1,7 @@
 """Gives each segment of a tree of rollouts an advantage, from the rewards at its leaves."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Mapping
@@ -8,7 +9,6 @@ from collections.abc import Mapping
 from reasoning_core import ArgumentError, Node, Trajectory
 
 from .. import _checks
-from .._prefixes import common_length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +74,18 @@ def _branch(arrived: list[Rollout], start: int) -> list[tuple[list[Rollout], int
             branches.setdefault(ids[start], []).append(one)
     ends = []
     for branch in branches.values():
-        end = common_length([one.trajectory.token_ids for one in branch], start)
+        end = _next_fork(branch, start)
         advantage = statistics.fmean(one.reward for one in branch) - baseline
         for one in branch:
             one.segments.append(Segment(start, end, advantage, len(branch)))
         ends.append((branch, end))
     return ends
+
+
+def _next_fork(branch: list[Rollout], start: int) -> int:
+    """Returns the first index from `start` on at which the rollouts differ, or one of them ends."""
+    columns = zip(*(one.trajectory.token_ids[start:] for one in branch), strict=False)
+    return start + sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))
 
 
 def _finite(reward: object) -> float:

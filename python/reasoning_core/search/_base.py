@@ -109,7 +109,7 @@ class Search:
         return Result(
             answer=self.answer(best),
             text=best.path_answer,
-            path=list(_paths.upwards(best))[::-1],
+            path=best._path(),
             tree=self.tree,
             scores=self.scores,
             votes=self.votes(),
