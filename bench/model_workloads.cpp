@@ -51,16 +51,6 @@ Workload parse_workload(const std::string& name) {
   return workload;
 }
 
-// With random weights, rows would all choose the same few experts. The embeddings are far smaller
-// than the layers' outputs, which makes rows under one prompt nearly alike, and a random selection
-// bias outweighs the scores. This makes the rows choose independently, which is the dearest case.
-void spread_routes(ModelSpec& spec) {
-  spec.embedding_multiplier = std::sqrt(static_cast<float>(spec.hidden_size * spec.layer_count()));
-  for (LayerSpec& layer : spec.layers) {
-    if (layer.experts()) layer.experts()->routing.selection_bias = false;
-  }
-}
-
 // Returns the bytes of the weights that every step reads. An untied embedding is only looked up.
 double dense_bytes(const Weights& weights, const EngineOptions& options) {
   const LoadPlan plan(weights, options);
@@ -79,8 +69,7 @@ class ModelBench {
     const bool real = std::filesystem::is_directory(settings.model);
     spec_ = read_model_spec(real ? settings.model / "config.json" : settings.model);
     if (settings.layers && real) fail(ErrorCode::kArgument, "--layers is only for a config.json");
-    if (const int kept = settings.layers.value_or(spec_.layer_count()); kept < spec_.layer_count())
-      spec_.layers.erase(spec_.layers.begin(), spec_.layers.end() - kept);
+    if (settings.layers) keep_last_layers(spec_, *settings.layers);
     if (!real) spread_routes(spec_);
     const Weights weights =
         real ? find_weights(spec_, *open_tensors(settings.model, spec_))

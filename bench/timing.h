@@ -19,4 +19,13 @@ inline double median(std::vector<double> values) {
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
+// Returns the median of what `measure` returns, after one call to warm up.
+template <class Measure>
+double median_after_warming(int repeats, const Measure& measure) {
+  measure();
+  std::vector<double> seconds(repeats);
+  std::ranges::generate(seconds, measure);
+  return median(seconds);
+}
+
 }  // namespace reasoning_core::bench

@@ -2,6 +2,7 @@
 // share. Model workloads run a model on the CPU. Host workloads measure the engine's own overhead.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <filesystem>
 #include <optional>
@@ -71,6 +72,20 @@ inline ModelDescription describe_without_tokenizer(const ModelSpec& spec) {
   model.vocabulary.pieces.assign(spec.vocab_size, {"x", TokenKind::kText});
   model.vocabulary.finish();
   return model;
+}
+
+inline void keep_last_layers(ModelSpec& spec, int kept) {
+  if (kept < spec.layer_count()) spec.layers.erase(spec.layers.begin(), spec.layers.end() - kept);
+}
+
+// With random weights, rows would all choose the same few experts. The embeddings are far smaller
+// than the layers' outputs, which makes rows under one prompt nearly alike, and a random selection
+// bias outweighs the scores. This makes the rows choose independently, which is the dearest case.
+inline void spread_routes(ModelSpec& spec) {
+  spec.embedding_multiplier = std::sqrt(static_cast<float>(spec.hidden_size * spec.layer_count()));
+  for (LayerSpec& layer : spec.layers) {
+    if (layer.experts()) layer.experts()->routing.selection_bias = false;
+  }
 }
 
 inline std::vector<Token> random_tokens(std::mt19937& random, int count, int vocab_size) {

@@ -13,6 +13,24 @@ namespace reasoning_core::bench {
 // Branches builds the pages of a tree, with one decoding row at the end of each branch. A page's
 // slot in the KV pool is its index in `pages`.
 struct Branches {
+  // Returns one branch of `tokens` tokens, whose last `count` are all rows, as in a prefill.
+  static Branches prompt(int tokens, int count) {
+    Branches one = Branches().grow(1, tokens);
+    one.rows.clear();
+    for (int at = tokens - count; at < tokens; ++at)
+      one.rows.push_back({0, at, at / kPageTokens, true});
+    return one;
+  }
+
+  // Adds another tree's pages and rows. The result cannot grow.
+  Branches& beside(const Branches& other) {
+    const int first = count_of(pages);
+    for (const StepPage& page : other.pages)
+      pages.push_back({first + page.slot, page.parent < 0 ? -1 : first + page.parent});
+    for (const Row& row : other.rows) rows.push_back({0, row.position, first + row.page, true});
+    return *this;
+  }
+
   // Adds `children` branches of `tokens` tokens under each leaf, or at the top if the tree is
   // empty. As after a fork, each child has its own copy of a last page that was not full.
   Branches& grow(int children, int tokens) {

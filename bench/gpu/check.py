@@ -1,161 +1,149 @@
 """Builds, tests and times the CUDA backend on a real GPU, with no network and no model.
 
-With --emulated, the same steps run on the emulator at a toy size. That exercises this script, and
-its times mean nothing.
+The most valuable results come first, and each is printed and saved as it comes. With --emulated,
+the steps run on the emulator at a toy size. That exercises this script, and its times mean nothing.
 """
 
 import argparse
-import json
 import os
+import re
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
-import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-from workloads import LLAMA_3_8B, TOY, Suite, Workload
+from run import Command, Run, describe_status
+from timings import Timings
+from workloads import LLAMA_3_8B, TOY, Workload
 
 ROOT = Path(__file__).parents[2]
-REPEATS = 5
+PARTS = ["tests", "targets", "steps", "kernels", "models", "sanitizers", "load"]
 # Sanitizers slow kernels a hundredfold. The first of these reaches every kernel and every path.
-SANITIZED_CASES = "every kernel*,prefill*,a tap*"
+SANITIZED_CASES = "--test-case=every kernel*,prefill*,a tap*"
+NO_HEADERS = """\
+build/headers is missing. It has the two header libraries that the build needs, and git ignores it.
+Run `make headers` where there is a network, and copy that folder into this checkout."""
 
 
-@dataclass
-class Programs:
-    tests: list[str | Path]
-    bench: Path
-
-
-def run_step(name: str, command: list[str | Path], seconds: int) -> bool:
-    print(f"\n== {name}", flush=True)
-    if not shutil.which(command[0]):
-        print(f"== {name}: FAILED, since {command[0]} is not installed")
+def passes(run: Run, name: str, log: str, command: Command, seconds: int) -> bool:
+    start = run.elapsed()
+    status, output = run.logged(log, command, seconds)
+    if status != 0:
+        run.fail(name, f"{describe_status(status)}. {log}.log ends:\n{output[-2000:]}")
         return False
-    start = time.monotonic()
-    # In a group of its own, so that a sanitizer's child does not outlive it and spoil the timings.
-    with subprocess.Popen(command, process_group=0) as process:
-        try:
-            code = process.wait(seconds)
-            outcome = "passed" if code == 0 else f"FAILED with status {code}"
-        except subprocess.TimeoutExpired:
-            outcome = "FAILED to finish in time"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-    print(f"== {name}: {outcome}, {time.monotonic() - start:.0f} s", flush=True)
-    return outcome == "passed"
+    cases = re.search(r"test cases: +(\d+)", output)
+    run.say(f"{name}: passed{f' {cases[1]} cases' if cases else ''}, {run.elapsed() - start:.0f} s")
+    return True
 
 
-def configure(folder: Path) -> None:
+def require_headers() -> None:
+    if not all((ROOT / "build/headers" / name).is_dir() for name in ("doctest", "nlohmann")):
+        sys.exit(NO_HEADERS)
+
+
+def build(run: Run) -> Path:
+    if not shutil.which("cmake"):
+        sys.exit("The build needs CMake, which is not installed.")
+    folder = ROOT / "build/gpu"
     options = [f"-DREASONING_CORE_{name}=ON" for name in ("CUDA", "TESTS", "BENCH")]
     if shutil.which("ninja") and not folder.exists():
         options.append("-GNinja")
-    if not run_step("configure", ["cmake", "-S", ROOT, "-B", folder, *options], 60):
-        sys.exit(
-            "If doctest or nlohmann-json is missing, run `make headers` where there is a network, "
-            "and copy build/headers into this checkout."
-        )
-
-
-def build(folder: Path) -> None:
     jobs = str(len(os.sched_getaffinity(0)))
     targets = ["--target", "gpu_tests", "reasoning-gpu-bench"]
-    if not run_step("build", ["cmake", "--build", folder, "--parallel", jobs, *targets], 900):
-        sys.exit("The build failed.")
+    if not (
+        passes(run, "configure", "build", ["cmake", "-S", ROOT, "-B", folder, *options], 60)
+        and passes(run, "build", "build", ["cmake", "--build", folder, "-j", jobs, *targets], 3600)
+    ):
+        sys.exit(1)
+    return folder
 
 
-def run_tests(programs: Programs, sanitize: bool) -> bool:
-    passed = run_step("conformance", programs.tests, 90)
-    if not sanitize:
-        print("compute-sanitizer was not run.")
-        return passed
+def sanitize(run: Run, tests: Path) -> None:
+    if not shutil.which("compute-sanitizer"):
+        run.say("sanitizers: skipped, since compute-sanitizer is not installed")
+        return
+    probe = ["compute-sanitizer", tests, "--test-case=a tap*"]
+    if re.search("Device not supported", run.logged("sanitizers", probe, 20)[1]):
+        run.say("sanitizers: skipped, since compute-sanitizer refuses this device")
+        return
 
-    def sanitized(tool: str) -> bool:
+    def run_tool(tool: str) -> bool:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        return run_step(tool, [*sanitizer, *programs.tests, f"--test-case={SANITIZED_CASES}"], 120)
+        return passes(run, tool, "sanitizers", [*sanitizer, tests, SANITIZED_CASES], 120)
 
     with ThreadPoolExecutor() as pool:
-        return all([passed, *pool.map(sanitized, ["memcheck", "racecheck", "synccheck"])])
+        list(pool.map(run_tool, ["memcheck", "racecheck", "synccheck"]))
 
 
-def time_ours(bench: Path, suite: Suite) -> tuple[str, dict[Workload, float]]:
-    with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "config.json")
-        config.write_text(json.dumps(suite.shape.config()))
-        command = [bench, config, str(REPEATS), *map(str, suite.workloads())]
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=120)
-    gpu, *seconds = done.stdout.splitlines()
-    return gpu, dict(zip(suite.workloads(), map(float, seconds), strict=True))
+def list_parts(run: Run, folder: Path, emulated: bool) -> dict[str, Callable[[], object]]:
+    suite = TOY if emulated else LLAMA_3_8B
+    tests = folder / ("tests/cuda/emulated_cuda_tests" if emulated else "tests/cuda/gpu_tests")
+    bench = folder / ("tests/cuda/emulated_gpu_bench" if emulated else "bench/reasoning-gpu-bench")
+    timings = Timings(run, bench, suite, "cpu" if emulated else "cuda")
+
+    def against_torch(title: str, workloads: list[Workload]) -> None:
+        timings.time_llama(title, workloads)
+        timings.time_torch()
+
+    def targets() -> None:
+        against_torch("Workloads with a target", suite.for_targets())
+        timings.report_targets()
+
+    def models() -> None:
+        rounded = [timings.llama._replace(bits=bits) for bits in (8, 4)]
+        for model in [*rounded, *suite.other_models]:
+            timings.time_other(model, suite.basic_steps)
+
+    cases = ["--test-case=a tap*"] if emulated else []
+    return {
+        "tests": lambda: passes(run, "tests", "tests", [tests, "--duration", *cases], 120),
+        "targets": targets,
+        "steps": lambda: against_torch("Whole steps", suite.steps),
+        "kernels": lambda: against_torch("Kernels", suite.kernels),
+        "models": models,
+        "sanitizers": lambda: sanitize(run, tests),
+        "load": lambda: timings.time_other(timings.llama, [Workload("load")]),
+    }
 
 
-def report(suite: Suite, ours: dict[Workload, float]) -> None:
-    def speed(workload: Workload) -> float:
-        return suite.shape.least_bytes(workload) / ours[workload]
-
-    bandwidth = speed(suite.copy)
-    print(f"Copy bandwidth, counting reads and writes: {bandwidth / 1e9:.0f} GB/s\n")
-    print("| workload | µs | of copy bandwidth | TFLOP/s |\n|---|---|---|---|")
-    for workload, seconds in ours.items():
-        print(
-            f"| {workload} | {seconds * 1e6:.1f} | {speed(workload) / bandwidth:.0%} "
-            f"| {suite.shape.flops(workload) / seconds / 1e12:.1f} |"
-        )
-    print("\n| target on an H100 | wanted | measured | |\n|---|---|---|---|")
-    for name, wanted, measured in [
-        ("decode attention, of copy bandwidth", 0.8, speed(suite.batch_attention) / bandwidth),
-        ("single-stream decode, of copy bandwidth", 0.7, speed(suite.single_stream) / bandwidth),
-        ("tree attention, times per-branch", 10, ours[suite.per_branch] / ours[suite.tree]),
-    ]:
-        verdict = "met" if measured >= wanted else "missed"
-        print(f"| {name} | {wanted} | {measured:.2f} | {verdict} |", flush=True)
+def name_gpu(run: Run) -> None:
+    if not shutil.which("nvidia-smi"):
+        sys.exit("There is no GPU here: nvidia-smi is not installed.")
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    run.say(f"# {run.logged('build', query, 20)[1].strip()}\n")
 
 
-def compare_with_torch(suite: Suite, ours: dict[Workload, float], device: str) -> None:
-    try:
-        from with_torch import TorchBench
-    except ModuleNotFoundError as error:
-        print(f"PyTorch was not timed: {error}")
-        return
-    times = TorchBench(suite.shape, device, REPEATS).time_all(suite.workloads())
-    print("\n| in PyTorch | µs | times ours |\n|---|---|---|")
-    for workload, seconds in times.items():
-        print(f"| {workload} | {seconds * 1e6:.1f} | {seconds / ours[workload]:.2f} |")
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="after building")
+    parser.add_argument("--seconds", type=float, default=570, help="for all, with the build")
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-check", help="for results")
+    parser.add_argument("--built", type=Path, metavar="BUILD", help="use this build's programs")
+    parser.add_argument("--emulated", action="store_true", help="needs --built")
+    arguments = parser.parse_args()
+    if arguments.emulated and not arguments.built:
+        parser.error("--emulated needs --built")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--emulated", type=Path, metavar="BUILD", help="where `make native` built")
-    parser.add_argument("--only", choices=["tests", "timings"], help="after building")
-    arguments = parser.parse_args()
-    if emulated := arguments.emulated:
-        with tempfile.TemporaryDirectory() as scratch:
-            configure(Path(scratch, "build"))
-        folder = emulated / "tests/cuda"
-        tests = [folder / "emulated_cuda_tests", f"--test-case={SANITIZED_CASES}"]
-        programs = Programs(tests, folder / "emulated_gpu_bench")
+    arguments = parse_arguments()
+    if not arguments.built:
+        require_headers()
+    run = Run(arguments.out, arguments.seconds)
+    if arguments.emulated:
+        run.say("# The emulator, whose times mean nothing\n")
     else:
-        folder = ROOT / "build/gpu"
-        programs = Programs([folder / "tests/cuda/gpu_tests"], folder / "bench/reasoning-gpu-bench")
-        configure(folder)
-        build(folder)
-
-    passed = arguments.only == "timings" or run_tests(programs, sanitize=not emulated)
-    if arguments.only != "tests":
-        suite = TOY if emulated else LLAMA_3_8B
-        try:
-            gpu, ours = time_ours(programs.bench, suite)
-        except subprocess.SubprocessError:
-            sys.exit("The benchmark failed.")
-        print(f"\n== timings on: {gpu}", "(they mean nothing)" if emulated else "", flush=True)
-        report(suite, ours)
-        compare_with_torch(suite, ours, "cpu" if emulated else "cuda")
-    if not passed:
-        sys.exit("Tests failed.")
+        name_gpu(run)
+    parts = list_parts(run, arguments.built or build(run), arguments.emulated)
+    for name in arguments.only:
+        if run.seconds_left() > 0:
+            parts[name]()
+        else:
+            run.fail(name, "out of time before it started")
+    run.say(f"\nTook {run.elapsed():.0f} s. Failed: {', '.join(run.failures) or 'nothing'}.")
+    sys.exit(1 if run.failures else 0)
 
 
 if __name__ == "__main__":

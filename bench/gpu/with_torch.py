@@ -1,10 +1,16 @@
 """The workloads in plain PyTorch: float16, cuBLAS, fused attention, and replayed as CUDA graphs.
 
 Its steps leave out RoPE, the KV write and sampling, which favours it. It has no tree attention, so
-each branch attends by itself, to the one copy of its prompt's KV.
+each branch attends by itself, to the one copy of its prompt's KV. The end of a prompt attends
+without a mask, since the fastest kernels have none for it.
+
+It is run with a Shape in JSON, a device and a number of repeats. Like `reasoning-gpu-bench`, it
+reads workloads from its input and prints their seconds.
 """
 
+import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import cached_property
@@ -22,18 +28,8 @@ class TorchBench:
         self._device = device
         self._repeats = repeats
 
-    def time_all(self, workloads: list[Workload]) -> dict[Workload, float]:
-        """Seconds, for those that it has and can run."""
-        times = {}
-        for workload in workloads:
-            try:
-                if (seconds := self._time_workload(workload)) is not None:
-                    times[workload] = seconds
-            except RuntimeError as error:
-                print(f"PyTorch could not run {workload}: {error}")
-        return times
-
-    def _time_workload(self, workload: Workload) -> float | None:
+    def time(self, workload: Workload) -> float:
+        """Returns 0 for a workload that PyTorch lacks."""
         shape = self._shape
         match workload:
             case "matmul", (rows, outputs, inputs, copies):
@@ -44,12 +40,16 @@ class TorchBench:
                 qkv = self._noise(roots * branches, shape.matrices()[0][0])
                 layers = range(shape.layers)
                 return self._time(lambda: [attend(layer, qkv) for layer in layers]) / shape.layers
-            case "decode", (depth, branches, _):
-                attend = self._decode_attention(1, depth, branches)
-                return self._time_step(branches, branches, attend)
+            case "attention-prefill", (depth, rows):
+                q = self._noise(1, shape.heads, rows, shape.head_dim)
+                kv = self._noise(2, 1, shape.kv_heads, depth, shape.head_dim)
+                return self._time(lambda: scaled_dot_product_attention(q, *kv, enable_gqa=True))
+            case "decode", (roots, depth, branches, _):
+                attend = self._decode_attention(roots, depth, branches)
+                return self._time_step(roots * branches, roots * branches, attend)
             case "prefill", (tokens,):
                 return self._time_step(tokens, 1, self._prefill_attention)
-        return None
+        return 0
 
     def _noise(self, *sizes: int) -> torch.Tensor:
         reach = sizes[-1] ** -0.5
@@ -116,3 +116,16 @@ def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3
+
+
+def main() -> None:
+    shape, device, repeats = sys.argv[1:]
+    bench = TorchBench(Shape(**json.loads(shape)), device, int(repeats))
+    print(torch.__version__, flush=True)
+    for line in sys.stdin:
+        kind, *sizes = line.split()
+        print(bench.time(Workload(kind, tuple(map(int, sizes)))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -201,6 +201,25 @@ TEST_CASE("the pool is sized from free memory, and what does not fit says what t
   CHECK(refusal() == Contains("so use a smaller model"));
 }
 
+TEST_CASE("a default host cache that cannot be pinned shrinks, and a chosen one is refused") {
+  for (const std::size_t pinnable : {std::size_t{3} << 20, std::size_t{0}}) {
+    const OnMachine machine({.memory_bytes = 16 << 20, .pinnable_bytes = pinnable});
+    EmulatedModel model;
+    model.options.host_cache_bytes.reset();
+    Engine engine = model.load_unchecked();
+    CHECK(engine.info().host_cache_bytes <= pinnable);
+    CHECK(engine.info().host_cache_bytes >= pinnable / 2);
+    CHECK(generate(engine, {1, 2}, for_tokens(2)).tokens.size() == 2);
+    REQUIRE(model.warnings.size() == 1);
+    CHECK(doctest::String(model.warnings[0].c_str()) == Contains("could not be pinned"));
+    model.options.host_cache_bytes = 4 << 20;
+    model.options.kv_cache_bytes = 1 << 19;
+    engine.close();
+    CHECK(doctest::String(message_of([&] { model.load_unchecked(); }).c_str()) ==
+          Contains("cannot pin 4"));
+  }
+}
+
 TEST_CASE("whichever allocation fails, loading is refused and nothing leaks") {
   EmulatedModel model;
   model.options.kv_cache_bytes = 1 << 20;

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -130,24 +131,64 @@ def test_only_one_header_speaks_to_the_gpu_directly():
     assert [path.name for path in sources if direct.search(path.read_text())] == ["ptx.h"]
 
 
-@needs_toolkit
-def test_the_gpu_check_runs_on_the_emulator():
-    command = [sys.executable, ROOT / "bench/gpu/check.py", "--emulated", BUILD]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    output = subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
-    assert "configure: passed" in output
-    assert re.search(r"test cases: +3 \| +3 passed", output)
-    for table in output.split("| in PyTorch |"):
-        times = re.findall(r"^\| (?:matmul|attention|decode|prefill) [\d ]+\| (\S+)", table, re.M)
-        assert len(times) == 23
-        assert min(map(float, times)) > 0
-    assert len(re.findall(r"\| (met|missed) \|", output)) == 3
+def gpu_check(out, *arguments, root=ROOT):
+    command = [sys.executable, root / "bench/gpu/check.py", "--out", out, *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 @needs_toolkit
-def test_the_gpu_s_programs_fail_without_one(tiny_folder):
-    bench = [BUILD / "bench/reasoning-gpu-bench", tiny_folder / "config.json", "1", "copy 16"]
+def test_the_gpu_check_runs_on_the_emulator(tmp_path):
+    parts = ["tests", "targets", "steps", "kernels", "models", "load"]
+    done = gpu_check(tmp_path, "--built", BUILD, "--emulated", "--only", *parts)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / "report.md").read_text() == done.stdout
+    assert "tests: passed 1 cases" in done.stdout
+    timed = dict(re.findall(r"^\| ([a-z-]+)[\d ]* \| ([\d.]+) ", done.stdout, re.M))
+    assert len(timed) == 12
+    assert min(map(float, timed.values())) > 0
+    assert len(re.findall(r"\| (met|missed) \|", done.stdout)) == 4
+
+
+def test_the_gpu_check_asks_for_the_headers_before_anything_else(tmp_path):
+    shutil.copytree(ROOT / "bench/gpu", tmp_path / "bench/gpu")
+    done = gpu_check(tmp_path / "out", root=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "make headers" in done.stderr
+
+
+def fake_program(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+def test_the_gpu_check_keeps_its_results_through_a_fault_a_refusal_and_a_hang(
+    tmp_path, monkeypatch
+):
+    fake_program(tmp_path / "bin/compute-sanitizer", "echo Error: Device not supported; exit 1")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    fake_program(
+        tmp_path / "tests/cuda/emulated_gpu_bench",
+        """echo name
+        while read -r kind sizes; do
+          case $kind in changing) exit 3;; prefill-beside) sleep 600;; esac
+          echo 0.001
+        done""",
+    )
+    parts = ["sanitizers", "steps", "load"]
+    done = gpu_check(tmp_path, "--built", tmp_path, "--emulated", "--seconds=2", "--only", *parts)
+    report = (tmp_path / "report.md").read_text()
+    assert done.returncode == 1
+    assert "sanitizers: skipped, since compute-sanitizer refuses" in report
+    assert re.search(r"^changing .*FAILED, with status 3\n\| tiers .* 1000.0 ", report, re.M)
+    assert re.search(r"^prefill-beside .*out of time\nNot run: prefill 40", report, re.M)
+    assert "load: FAILED, out of time before it started" in report
+
+
+@needs_toolkit
+def test_the_gpu_s_programs_fail_without_one():
+    bench = [BUILD / "bench/reasoning-gpu-bench", "1"]
     for command in ([BUILD / "tests/cuda/gpu_tests", "--test-case=a tap*"], bench):
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, input="", capture_output=True, text=True)
         assert done.returncode == 1
         assert "NVIDIA driver" in done.stdout + done.stderr

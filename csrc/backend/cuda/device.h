@@ -17,6 +17,7 @@
 #include "backend/cuda/router.h"
 #include "backend/cuda/sampler.h"
 #include "backend/rope_table.h"
+#include "base/warn.h"
 
 namespace reasoning_core::cuda {
 
@@ -37,6 +38,7 @@ struct DeviceSettings {
   bool has_remote;
   LoadPlan weights;
   Precision kv_dtype;
+  Warn warn;
 };
 
 std::size_t wave_bytes_for(const Gpu& gpu);
@@ -131,6 +133,7 @@ class CudaDevice {
   void make_current() const;
   void start_loading();
   void allocate_pool();
+  void allocate_host_pool();
   void upload_step();
   void upload_moves();
   // These are a StepPlan::SlotLists in the step's upload.

@@ -36,7 +36,8 @@ DeviceSettings settle_device(const Gpu& gpu, const Weights& weights, const Engin
           .has_disk = !options.disk_cache.empty(),
           .has_remote = options.remote_store != nullptr,
           .weights = LoadPlan(weights, options),
-          .kv_dtype = options.kv_dtype};
+          .kv_dtype = options.kv_dtype,
+          .warn = or_stderr(options.on_warning)};
 }
 
 CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
@@ -214,14 +215,29 @@ void CudaDevice::allocate_pool() {
   const std::size_t spare = free_memory();
   pages_.allocate(pool_pages(pages_.page_bytes(), layout().parts(), settings_.kv_cache_bytes,
                              spare / 10 * 9, spare));
+  allocate_host_pool();
+}
 
+// Containers and virtual machines often pin less than they have. A size that the user chose is then
+// refused, and the default is halved until it fits.
+void CudaDevice::allocate_host_pool() {
   const std::size_t page = pages_.page_bytes();
   const std::size_t host_free = read_machine_limits().memory_bytes;
   const std::size_t usual = std::min(host_free / 4, page * pages_.slots());
-  host_pages_ = host_pages(page, settings_.host_cache_bytes.value_or(usual), host_free);
-  pages_.allocate_on_host(
-      host_pages_ + staging_slots(page, settings_.has_disk, settings_.has_remote),
-      settings_.host_numa_node);
+  const int wanted = host_pages(page, settings_.host_cache_bytes.value_or(usual), host_free);
+  const int staging = staging_slots(page, settings_.has_disk, settings_.has_remote);
+  host_pages_ = wanted;
+  while (!pages_.allocate_on_host(host_pages_ + staging, settings_.host_numa_node)) {
+    if (settings_.host_cache_bytes || host_pages_ == 0) {
+      fail(ErrorCode::kCapacity, "cannot pin ", format_bytes(page * (host_pages_ + staging)),
+           " of host memory. Lower host_cache, or raise the limit that `ulimit -l` shows.");
+    }
+    host_pages_ /= 2;
+  }
+  if (host_pages_ == wanted) return;
+  settings_.warn(concat("the host cache is ", format_bytes(page * host_pages_), ", since ",
+                        format_bytes(page * wanted),
+                        " could not be pinned. Setting host_cache silences this."));
 }
 
 }  // namespace reasoning_core::cuda

@@ -42,8 +42,9 @@ class KvPages {
   }
   // The slots on the GPU keep their numbers, and must be allocated again before they are used.
   void release() { memory_ = {}; }
-  void allocate_on_host(int slots, std::optional<int> numa_node) {
-    host_.allocate(page_bytes() * slots, numa_node);
+  // Returns false if so much cannot be pinned.
+  [[nodiscard]] bool allocate_on_host(int slots, std::optional<int> numa_node) {
+    return host_.allocate(page_bytes() * slots, numa_node);
   }
 
   KvFormat format() const { return format_; }

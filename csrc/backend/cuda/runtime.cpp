@@ -90,22 +90,24 @@ void PinnedMemory::grow_to(std::size_t bytes) {
   });
 }
 
-void MappedMemory::allocate(std::size_t bytes, std::optional<int> numa_node) {
+bool MappedMemory::allocate(std::size_t bytes, std::optional<int> numa_node) {
   memory_ = Mapping(bytes);
   if (numa_node) bind_to_numa_node({data(), bytes}, *numa_node);
-  if (bytes == 0) return;
+  if (bytes == 0) return true;
   // The memory is kept out of forked children. Otherwise copy-on-write could move this process to
   // new physical pages while the GPU still used the old ones.
   ::madvise(data(), bytes, MADV_DONTFORK);
-  if (const cudaError_t status = cudaHostRegister(data(), bytes, cudaHostRegisterMapped);
-      status != cudaSuccess) {
-    fail(ErrorCode::kCapacity, "cannot pin ", format_bytes(bytes),
-         " of host memory: ", cudaGetErrorString(status), ". Lower host_cache.");
+  if (cudaHostRegister(data(), bytes, cudaHostRegisterMapped) != cudaSuccess) {
+    memory_ = {};
+    // The failure does not last, but another library in the process would find it here.
+    cudaGetLastError();
+    return false;
   }
   pinned_.reset(data());
   void* mapped = nullptr;
   check(cudaHostGetDevicePointer(&mapped, data(), 0), "mapping host memory");
   on_gpu_ = static_cast<std::byte*>(mapped);
+  return true;
 }
 
 std::size_t free_memory() {

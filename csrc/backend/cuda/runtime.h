@@ -123,7 +123,8 @@ class PinnedMemory : public Memory<cudaFreeHost> {
 // by data(), and kernels by on_gpu().
 class MappedMemory {
  public:
-  void allocate(std::size_t bytes, std::optional<int> numa_node);
+  // Returns false if the system will not pin so much.
+  [[nodiscard]] bool allocate(std::size_t bytes, std::optional<int> numa_node);
   std::byte* data() const { return memory_.data(); }
   std::byte* on_gpu() const { return on_gpu_; }
 

@@ -20,6 +20,8 @@ struct Machine {
   int gpus = 1;
   int capability = 80;
   std::size_t memory_bytes = std::size_t{128} << 20;
+  // cudaHostRegister() refuses more than this at once.
+  std::size_t pinnable_bytes = SIZE_MAX;
   // These gains simulate faulty hardware. `mma_gain` multiplies all the sums of every mma
   // instruction, and `first_column_gain` multiplies only the sums in its first column.
   float mma_gain = 1;

@@ -188,6 +188,8 @@ const char* cudaGetErrorString(cudaError_t status) {
   return status == cudaErrorLaunchFailure ? state.fault.c_str() : "invalid argument";
 }
 
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = state.machine.driver_version;
   return cudaSuccess;
@@ -236,6 +238,7 @@ cudaError_t cudaFreeHost(void* start) { return free_in(Space::kPinned, start); }
 
 cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned flags) {
   return call([&] {
+    if (bytes > state.machine.pinnable_bytes) return false;
     adopt(start, bytes);
     ++state.counters.resources;
     return flags == cudaHostRegisterMapped;
