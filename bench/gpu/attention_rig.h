@@ -7,6 +7,7 @@
 #include "backend/cuda/buffer.h"
 #include "backend/cuda/kv_pages.h"
 #include "backend/formats.h"
+#include "gpu/noise.h"
 
 namespace reasoning_core::bench {
 
@@ -58,7 +59,7 @@ struct Branches {
     Branches apart{{}, rows, length};
     for (Row& row : apart.rows) {
       const int first = count_of(apart.pages);
-      apart.pages.resize(first + pages_for(length));
+      apart.pages.resize(first + row.position / kPageTokens + 1);
       for (int at = count_of(apart.pages) - 1, page = row.page; at >= first; --at) {
         apart.pages[at] = {pages[page].slot, at == first ? -1 : at - 1};
         page = pages[page].parent;
@@ -74,8 +75,8 @@ struct Branches {
 };
 
 struct AttentionRig {
-  AttentionRig(const ModelSpec& spec, Precision precision, int slots, std::size_t wave_bytes)
-      : spec(spec), pages(spec, kv_format(precision)), attention(spec, wave_bytes) {
+  AttentionRig(const ModelSpec& spec, const cuda::Gpu& gpu, Precision precision, int slots, std::size_t wave_bytes)
+      : spec(spec), pages(spec, kv_format(precision)), queue(stream, gpu), attention(spec, pages.format(), gpu, wave_bytes) {
     pages.allocate(slots);
   }
 
@@ -86,7 +87,7 @@ struct AttentionRig {
   // attention.queries().
   void plan(std::span<const StepPage> step_pages, std::span<const Row> rows) {
     AttentionPlan plan;
-    plan.build(step_pages, rows, attention.task_limits());
+    plan.build(step_pages, rows, cuda::Attention::task_limits(), {.window = shape().window.value_or(kNoWindow)});
     attention.reserve(count_of(rows));
     out.reserve(count_of(rows), shape().query_size(), stream);
     io.clear();
@@ -95,19 +96,25 @@ struct AttentionRig {
     stream.wait();
   }
 
+  void fill_with_noise(int rows) const {
+    bench::fill_with_noise(pages.device_address(0), pages.page_bytes() * pages.slots(), stream, 1);
+    bench::fill_with_noise(attention.queries(),
+                           sizeof(cuda::Half) * rows * shape().heads * cuda::padded_dim(shape()), stream, 2);
+  }
+
   void enqueue(int layer) {
     attention.run(uploaded, io, cuda::heads_of(shape()), pages.layer(layer), {}, nullptr,
-                  out.rows(), queue);
+                  out.operands(), queue);
   }
 
   ModelSpec spec;
   cuda::Stream stream;
   cuda::KvPages pages;
   cuda::StepIo io{stream};
-  cuda::LaunchQueue queue{stream};
+  cuda::LaunchQueue queue;
   cuda::Attention attention;
   cuda::Attention::Uploaded uploaded;
-  cuda::BufferOf<cuda::Half> out;
+  cuda::OperandBuffer out;
 };
 
 }  // namespace reasoning_core::bench

@@ -16,7 +16,7 @@ class KernelTimer {
     const cuda::Stream stream;
     const cuda::DeviceMemory from(bytes);
     const cuda::DeviceMemory to(bytes);
-    fill_with_noise(from.data(), bytes, stream);
+    fill_with_noise(from.data(), bytes, stream, 1);
     return gpu_seconds(stream, [&] { copy_on_gpu(to.data(), from.data(), bytes, stream); });
   }
 
@@ -25,15 +25,17 @@ class KernelTimer {
     const cuda::Stream stream;
     const std::size_t bytes = cuda::packed_bytes({cuda::kF16Format}, outputs, inputs);
     const cuda::DeviceMemory weights(bytes * copies);
-    cuda::BufferOf<cuda::Half> in;
+    cuda::OperandBuffer in;
     cuda::BufferOf<float> out;
+    rows = cuda::LaunchQueue::end_of_range(rows);
     in.reserve(rows, inputs, stream);
     out.reserve(rows, outputs, stream);
-    fill_with_noise(weights.data(), weights.size(), stream);
-    fill_with_noise(in.rows().data, sizeof(cuda::Half) * rows * in.rows().stride, stream);
-    cuda::LaunchQueue queue(stream);
-    cuda::Products products(spec, gpu_.multiprocessors, queue);
+    fill_with_noise(weights.data(), weights.size(), stream, 1);
+    fill_with_noise(in.rows().data, sizeof(cuda::Half) * rows * in.rows().stride, stream, 2);
+    cuda::LaunchQueue queue(stream, gpu_);
+    cuda::Products products(spec, gpu_, in.type, queue);
     const auto launch = [&] {
+      queue.start(rows);
       for (int copy = 0; copy < copies; ++copy) {
         const cuda::PackedMatrix matrix{
             .data = weights.data() + copy * bytes,
@@ -43,7 +45,7 @@ class KernelTimer {
         products.run(in, rows, std::array{cuda::Products::PackedSegment{matrix, 0}},
                      {cuda::Epilogue::kStore, out.rows()});
       }
-      queue.launch_as_graph();
+      queue.submit();
     };
     return gpu_seconds(stream, launch) / copies;
   }
@@ -53,16 +55,15 @@ class KernelTimer {
     constexpr int kLayers = 8;
     spec.layers.resize(std::min(spec.layer_count(), kLayers));
     const int slots = 1 + std::ranges::max(tree.pages, {}, &StepPage::slot).slot;
-    AttentionRig rig(spec, Precision::kAuto, slots, cuda::wave_bytes_for(gpu_));
+    AttentionRig rig(spec, gpu_, Precision::kAuto, slots, cuda::wave_bytes_for(gpu_));
     rig.plan(tree.pages, tree.rows);
-    fill_with_noise(rig.pages.layer(0).data, rig.pages.page_bytes() * slots, rig.stream);
-    fill_with_noise(
-        rig.attention.queries(),
-        sizeof(cuda::Half) * tree.rows.size() * rig.shape().heads * cuda::padded_dim(rig.shape()),
-        rig.stream);
+    rig.fill_with_noise(count_of(tree.rows));
     const auto launch = [&] {
+      // As in an engine, only a batch that decodes goes as a graph.
+      const int rows = count_of(tree.rows);
+      rig.queue.start(rows <= EngineOptions().max_batch ? rows : 0);
       for (int layer = 0; layer < spec.layer_count(); ++layer) rig.enqueue(layer);
-      rig.queue.launch_as_graph();
+      rig.queue.submit();
     };
     return gpu_seconds(rig.stream, launch) / spec.layer_count();
   }
@@ -83,30 +84,8 @@ class KernelTimer {
     });
   }
 
-  static void copy_on_gpu(void* to, const void* from, std::size_t bytes,
-                          const cuda::Stream& stream) {
-    cuda::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream.get()),
-                "copying");
-  }
-
-  // Zeros would draw less power, and so run at a higher clock.
-  void fill_with_noise(const void* start, std::size_t bytes, const cuda::Stream& stream) {
-    auto* to = static_cast<std::byte*>(const_cast<void*>(start));
-    const std::size_t piece = std::min(bytes, std::size_t{1} << 20);
-    cuda::PinnedMemory noise;
-    noise.grow_to(piece);
-    std::uniform_real_distribution<float> unit(-1, 1);
-    std::generate_n(noise.data<cuda::Half>(), piece / 2,
-                    [&] { return float_to_f16(unit(random_)); });
-    stream.upload(to, noise.data(), piece);
-    for (std::size_t done = piece; done < bytes; done *= 2)
-      copy_on_gpu(to + done, to, std::min(done, bytes - done), stream);
-    stream.wait();
-  }
-
   cuda::Gpu gpu_;
   int repeats_;
-  std::mt19937 random_{1};
 };
 
 }  // namespace reasoning_core::bench

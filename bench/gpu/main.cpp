@@ -3,6 +3,7 @@
 #include <iostream>
 #include <sstream>
 
+#include "backend/cuda/tune.h"
 #include "base/fail.h"
 #include "gpu/kernel_timer.h"
 #include "gpu/step_timer.h"
@@ -42,6 +43,7 @@ class GpuBench {
     std::istringstream text(workload);
     text >> kind_;
     if (kind_ == "model") return choose_model(text);
+    if (kind_ == "set") { std::string name; int value; while (text >> name >> value) cuda::tunings[name] = value; return 0; } // TUNE
     sizes_.clear();
     for (int size = 0; text >> size && size > 0;) sizes_.push_back(size);
     if (spec_.layers.empty()) fail(ErrorCode::kArgument, "the first workload must be a model");

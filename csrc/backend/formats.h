@@ -16,6 +16,12 @@ constexpr KvFormat kv_format(Precision precision) {
   return precision == Precision::kInt8 ? KvFormat::kInt8 : KvFormat::kF16;
 }
 
+// Returns whether a GPU's products take bfloat16 rather than float16.
+inline bool multiplies_bfloat16(const ModelSpec& spec, const EngineOptions& options) {
+  return options.operands == OperandPrecision::kAuto ? spec.overflows_float16
+                                                     : options.operands == OperandPrecision::kBfloat16;
+}
+
 // Returns the arithmetic id, which names all that decides the bits of a checkpoint's results.
 inline std::string arithmetic_id(const std::string& kernels, const ModelSpec& spec,
                                  const LoadPlan& weights, KvFormat kv, int kernel_version) {

@@ -9,6 +9,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/fixed_parts.h"
+#include "backend/formats.h"
 #include "base/fail.h"
 #include "base/hash.h"
 #include "model/checkpoint.h"
@@ -32,6 +33,7 @@ constexpr int kTrialPages = kLastPage + 1 + kCheckedRows + 2;
 // to another level, so more is allowed.
 constexpr double kTolerance = 0.01;
 constexpr double kInt8KvTolerance = 0.02;
+constexpr double kBfloat16Tolerance = 0.04;
 
 using Distributions = std::vector<std::vector<float>>;
 
@@ -219,6 +221,11 @@ double judged_error(const ModelSpec& spec, const Distributions& actual,
   return ModelCosts(spec).routed_weights > 0 ? std::ranges::min(errors) : std::ranges::max(errors);
 }
 
+double tolerance(const ModelSpec& spec, const EngineOptions& options) {
+  if (multiplies_bfloat16(spec, options)) return kBfloat16Tolerance;
+  return options.kv_dtype == Precision::kInt8 ? kInt8KvTolerance : kTolerance;
+}
+
 }  // namespace
 
 void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
@@ -229,6 +236,7 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
   EngineOptions small;
   small.weights = options.weights;
   small.kv_dtype = options.kv_dtype;
+  small.operands = options.operands;
   small.threads = 1;
   small.host_cache_bytes = 0;
   // A GPU pads a head to less than four times the CPU's size.
@@ -248,7 +256,7 @@ void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
             spec.vocab_size)
           .run_all();
   const double error = judged_error(spec, together, expected);
-  if (!(error <= (small.kv_dtype == Precision::kInt8 ? kInt8KvTolerance : kTolerance))) {
+  if (!(error <= tolerance(spec, options))) {
     fail(ErrorCode::kDevice, "it failed the start-up check: a test model's logits differ from the ",
          "CPU's by ", error, " of their spread");
   }

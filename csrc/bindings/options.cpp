@@ -49,6 +49,7 @@ void bind_engine_options(py::module_& module) {
   def_choice(type, "weights", &EngineOptions::weights, precisions);
   def_choice(type, "kv_dtype", &EngineOptions::kv_dtype, precisions);
   def_choice(type, "draft_weights", &EngineOptions::draft_weights, precisions);
+  def_choice(type, "operands", &EngineOptions::operands, {"auto", "float16", "bfloat16"});
   def_choice(type, "speculation", &EngineOptions::speculation, {"auto", "off", "suffix", "draft"});
   def_path(type, "disk_cache", &EngineOptions::disk_cache);
   def_path(type, "draft", &EngineOptions::draft);

@@ -118,7 +118,8 @@ rc_engine_options engine_defaults() {
           .log = nullptr,
           .log_context = nullptr,
           .remote_store = nullptr,
-          .adapter = nullptr};
+          .adapter = nullptr,
+ .operands = static_cast<std::int64_t>(usual.operands)};
 }
 
 rc_remote_store remote_defaults() {
@@ -281,6 +282,7 @@ Loading from_c(const rc_engine_options* given) {
   options.weights = choice("weights", from.weights, Precision::kInt4);
   options.kv_dtype = choice("kv_dtype", from.kv_dtype, Precision::kInt8);
   options.draft_weights = choice("draft_weights", from.draft_weights, Precision::kInt4);
+  options.operands = choice("operands", from.operands, OperandPrecision::kBfloat16);
   options.speculation = choice("speculation", from.speculation, Speculation::kDraft);
   if (from.load_floor != RC_UNSET) options.load_policy = LoadPolicy{.floor = from.load_floor};
   if (from.remote_store) {

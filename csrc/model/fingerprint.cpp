@@ -117,10 +117,11 @@ std::vector<LayerSpec> add_summary(Sha256& hash, const ModelSpec& spec) {
 }
 
 // Whatever the summary does not describe follows it. The context's length and the MTP head
-// change no result, and each quantised matrix has its own scheme hashed.
+// change no result, and each quantised matrix has its own scheme hashed. The range of the
+// activations matters only through the arithmetic id.
 void add_spec(Sha256& hash, const ModelSpec& spec) {
   const auto& [architecture, vocab_size, hidden_size, context_length, context_cut_by, norm_epsilon,
-               tied_embeddings, embedding_multiplier, logit_multiplier, logit_cap, layers,
+               tied_embeddings, embedding_multiplier, logit_multiplier, logit_cap, overflows_float16, layers,
                quantisation, mtp_layer] = spec;
   const std::vector<LayerSpec> described = add_summary(hash, spec);
   if (logit_cap != 0) hash.add(logit_cap);

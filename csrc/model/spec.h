@@ -181,6 +181,8 @@ struct ModelSpec {
   float logit_multiplier = 1;
   // If this is not 0, each logit x becomes cap * tanh(x / cap).
   float logit_cap = 0;
+  // This is set in a family whose activations are known to leave the range of float16.
+  bool overflows_float16 = false;
   std::vector<LayerSpec> layers;
   // This is set if the checkpoint was published with quantised weights.
   std::optional<Quantisation> quantisation;

@@ -89,6 +89,10 @@ RC_PUBLIC const char* rc_version(void);
 enum { RC_UNSET = -1 };
 /* RC_PRECISION_AUTO keeps the checkpoint's own precision for weights, and float16 for KV. */
 enum { RC_PRECISION_AUTO, RC_PRECISION_INT8, RC_PRECISION_INT4 };
+
+/* This is the type that a GPU's matrix products multiply. RC_OPERANDS_AUTO takes float16, except in
+ * a family whose activations overflow it. */
+enum { RC_OPERANDS_AUTO, RC_OPERANDS_FLOAT16, RC_OPERANDS_BFLOAT16 };
 /* These values choose where speculative decoding gets its draft tokens. SUFFIX copies earlier text,
  * DRAFT uses the model in rc_engine_options.draft or else the checkpoint's own MTP head, and AUTO
  * uses whichever drafter pays. */
@@ -198,6 +202,8 @@ typedef struct rc_engine_options {
   const rc_remote_store* remote_store;
   /* This names the folder of a LoRA adapter to merge into the weights. It may be null. */
   const char* adapter;
+  /* This takes an RC_OPERANDS_* value. The CPU ignores it. */
+  int64_t operands;
 } rc_engine_options;
 
 /* This struct sets a run's thinking budget and markers. `budget` and `minimum` count the thinking

@@ -22,10 +22,14 @@ namespace reasoning_core {
 // kAuto keeps the usual precision, which each option below names.
 enum class Precision { kAuto, kInt8, kInt4 };
 
+// This is the type that a GPU's matrix products multiply. kAuto takes float16, which is eight times
+// as precise, except in a family whose activations overflow it.
+enum class OperandPrecision { kAuto, kFloat16, kBfloat16 };
+
 // This says where guesses at the next tokens come from. kAuto uses whichever drafter pays.
 enum class Speculation { kAuto, kOff, kSuffix, kDraft };
 
-// Only `device`, `weights`, `kv_dtype`, `load_policy` and `adapter` can change a bit of the output.
+// Only `device`, `weights`, `kv_dtype`, `operands`, `load_policy` and `adapter` can change a bit of the output.
 struct EngineOptions {
   // This is "cpu", "cuda" or such as "cuda:1". "auto" takes the first GPU if that can be used, and
   // otherwise the CPU.
@@ -76,6 +80,8 @@ struct EngineOptions {
   std::function<void(double)> on_progress{};
   // This may name the folder of a LoRA adapter, which is merged into the weights while they load.
   std::filesystem::path adapter{};
+  // The CPU ignores this.
+  OperandPrecision operands = OperandPrecision::kAuto;
 };
 
 // This is the one table of the numeric sampling options. Each line gives an option's type, name,

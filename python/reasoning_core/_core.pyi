@@ -51,6 +51,7 @@ class EngineOptions:
     device: str
     weights: str
     kv_dtype: str
+    operands: str
     draft_weights: str
     draft: bytes
     adapter: bytes

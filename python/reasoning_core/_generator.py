@@ -37,6 +37,8 @@ class Generator:
         weights: "auto" keeps the checkpoint's precision, which may be a quantised one. "int8" and
             "int4" quantise the weights while they load, which makes them smaller and faster.
         kv_dtype: "auto" keeps the KV cache in float16, and "int8" takes about half the memory.
+        operands: This is the type that a GPU's matrix products multiply. "auto" takes "float16",
+            which is more precise, except in a family that needs the range of "bfloat16".
         kv_cache: This is the size of the KV cache, in bytes or as text such as "2GiB". By default
             it is half of the free memory on the CPU, or nine tenths of the free memory of a GPU.
         host_cache: This is the size of the host memory for pages that leave a GPU. By default it is
@@ -73,6 +75,7 @@ class Generator:
         threads: int | None = None,
         weights: Literal["auto", "int8", "int4"] = "auto",
         kv_dtype: Literal["auto", "int8"] = "auto",
+        operands: Literal["auto", "float16", "bfloat16"] = "auto",
         kv_cache: int | str | None = None,
         host_cache: int | str | None = None,
         host_numa_node: int | None = None,
@@ -93,6 +96,7 @@ class Generator:
                 raise ArgumentTypeError(f"{name} belongs to a call, such as generate() or tree()")
             raise _options.unknown(name, Generator.__init__.__kwdefaults__ or ())
         options = _options.for_engine(device, threads, weights, kv_dtype, kv_cache)
+        options.operands = _checks.choice("operands", operands, "auto", "float16", "bfloat16")
         options.host_cache_bytes = _checks.optional(_checks.size, "host_cache", host_cache)
         options.host_numa_node = _checks.optional(_checks.integer, "host_numa_node", host_numa_node)
         options.disk_cache = _checks.optional(_checks.path, "disk_cache", disk_cache) or b""

@@ -5,8 +5,8 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 set_source_files_properties(${kernels} test_emulator.cpp PROPERTIES COMPILE_OPTIONS
   "-O2;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 add_library(emulator OBJECT ${kernels} emulator/fiber.cpp)
-add_unit(emulator emulator emulator/instructions.cpp emulator/memory.cpp emulator/runtime.cpp
-                           emulator/streams.cpp emulator/threads.cpp)
+add_unit(emulator emulator emulator/hopper.cpp emulator/instructions.cpp emulator/memory.cpp
+                           emulator/runtime.cpp emulator/streams.cpp emulator/threads.cpp)
 target_include_directories(emulator BEFORE PUBLIC emulator/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(emulator PUBLIC reasoning_core reasoning_core_internals cuda_headers)
 target_sources(emulator INTERFACE $<TARGET_OBJECTS:cuda_host>)
@@ -17,7 +17,7 @@ endif()
 
 # What runs both on the emulator and on a GPU.
 add_library(cuda_conformance OBJECT)
-add_test_unit(cuda_conformance kernels test_kernels.cpp)
+add_test_unit(cuda_conformance kernels test_kernels.cpp test_tiles.cpp)
 target_include_directories(cuda_conformance PUBLIC ${PROJECT_SOURCE_DIR}/bench)
 target_link_libraries(cuda_conformance PUBLIC test_support cuda_headers)
 

@@ -81,10 +81,10 @@ std::string outcome_of(Bug bug) {
 
   Job job{in.data<Word>(), out.data<Word>(), bug};
   void* arguments[] = {&job};
-  const int shared = bug == Bug::kNoSharedAttribute ? 64 << 10 : kThreads * kChunkBytes;
+  const std::size_t shared = bug == Bug::kNoSharedAttribute ? 64 << 10 : kThreads * kChunkBytes;
   const std::string fault = message_of([&] {
-    check(cudaLaunchKernel(handle_of(swap_kernel), 1, kThreads, arguments, shared, computer.get()),
-          "launching");
+    const cudaLaunchConfig_t launch{1, kThreads, shared, computer.get(), nullptr, 0};
+    check(cudaLaunchKernelExC(&launch, handle_of(swap_kernel), arguments), "launching");
     computer.download(host_out.data(), out.data(), out.size());
     if (bug != Bug::kNoHostWait) computer.wait();
   });

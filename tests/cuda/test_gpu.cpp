@@ -3,6 +3,8 @@
 
 namespace reasoning_core::test {
 
+cuda::Gpu newest_gpu() { return first_gpu(); }
+
 std::vector<Target> targets() {
   return {cuda_target(first_gpu().name, false), cuda_target(first_gpu().name, true)};
 }

@@ -5,10 +5,15 @@
 
 namespace reasoning_core::test {
 
+cuda::Gpu newest_gpu() {
+  emulator::install({.capability = 90});
+  return first_gpu();
+}
+
 std::vector<Target> targets() {
   std::vector<Target> all;
   for (int seed = 1; seed <= std::min(seed_count(2), 12); ++seed) {
-    const auto prepare = [=] { emulator::install({.seed = static_cast<std::uint64_t>(seed)}); };
+    const auto prepare = [=] { emulator::install({.seed = static_cast<std::uint64_t>(seed), .capability = seed % 4 < 2 ? 80 : 90}); };
     all.push_back(cuda_target(concat("emulated, seed ", seed), seed % 2 == 0, prepare));
   }
   return all;
@@ -20,11 +25,11 @@ using doctest::Contains;
 
 std::int64_t kv_bytes_loaded(const ModelSpec& spec, Precision precision,
                              const bench::Branches& tree) {
-  bench::AttentionRig rig(spec, precision, count_of(tree.pages), 1 << 20);
+  bench::AttentionRig rig(spec, first_gpu(), precision, count_of(tree.pages), 16 << 20);
   rig.plan(tree.pages, tree.rows);
   const emulator::Counters before = emulator::counters();
   rig.enqueue(0);
-  rig.queue.launch_each();
+  rig.queue.submit();
   rig.stream.wait();
   CHECK(emulator::counters().bank_conflicts == before.bank_conflicts);
   return emulator::counters().async_bytes - before.async_bytes;

@@ -10,17 +10,6 @@
 namespace reasoning_core::test {
 namespace {
 
-template <class Item>
-cuda::DeviceMemory on_gpu(const std::vector<Item>& items, const cuda::Stream& stream) {
-  cuda::DeviceMemory memory(items.size() * sizeof(Item));
-  cuda::PinnedMemory pinned;
-  pinned.grow_to(memory.size());
-  std::ranges::copy(items, pinned.data<Item>());
-  stream.upload(memory.data(), pinned.data(), memory.size());
-  stream.wait();
-  return memory;
-}
-
 // With one head of each kind, whose dimensions are all alike.
 struct Position {
   int position;
@@ -37,28 +26,30 @@ void write_positions(bench::AttentionRig& rig, const std::vector<Position>& posi
     slots.push_back(slot);
     for (const float part : {query, key, value}) qkv.insert(qkv.end(), rig.shape().head_dim, part);
   }
-  const cuda::DeviceMemory device_rows = on_gpu(rows, rig.stream);
-  const cuda::DeviceMemory device_slots = on_gpu(slots, rig.stream);
-  const cuda::DeviceMemory device_qkv = on_gpu(qkv, rig.stream);
+  rig.io.clear();
+  const auto row_list = rig.io.add_list(rows);
+  const auto slot_list = rig.io.add_list(slots);
+  const cuda::WordRange inputs = rig.io.add(qkv);
+  rig.io.upload();
   rig.attention.reserve(count_of(rows));
   cuda::RopeAndKv job{};
   job.pages = rig.pages.layer(0);
-  job.rows = device_rows.data<cuda::DeviceRow>();
-  job.slots = device_slots.data<Slot>();
-  job.qkv = {device_qkv.data<float>(), 3 * rig.shape().head_dim};
+  job.rows = rig.io.list(row_list);
+  job.slots = rig.io.list(slot_list);
+  job.qkv = {rig.io.uploaded<float>(inputs), 3 * rig.shape().head_dim};
   job.queries = rig.attention.queries();
   job.heads = cuda::heads_of(rig.shape());
   job.rotated_pairs = rig.shape().head_dim / 2;
   job.row_count = count_of(rows);
   rig.queue.add(cuda::launch_of(job));
-  rig.queue.launch_each();
+  rig.queue.submit();
   rig.stream.wait();
 }
 
 // The first dimension of each row's output.
 std::vector<float> attend(bench::AttentionRig& rig, int rows) {
   rig.enqueue(0);
-  rig.queue.launch_each();
+  rig.queue.submit();
   cuda::PinnedMemory pinned;
   const std::ptrdiff_t stride = rig.out.rows().stride;
   pinned.grow_to(rows * stride * sizeof(cuda::Half));
@@ -92,8 +83,7 @@ TEST_CASE("attention survives huge scores over many spans, and NaN reaches only 
     }
   }
   for (int at = 0; at < kTrunk; ++at) positions.push_back({at, at / kPageTokens, 0, -1, 99});
-  first_gpu();
-  bench::AttentionRig rig(spec, precision, count_of(tree.pages), 0);
+  bench::AttentionRig rig(spec, first_gpu(), precision, count_of(tree.pages), 0);
   cuda::check(cudaMemsetAsync(rig.pages.layer(0).data, 0xFF,
                               rig.pages.page_bytes() * rig.pages.slots(), rig.stream.get()),
               "poisoning");
@@ -117,6 +107,33 @@ TEST_CASE("neither the tiles' shapes nor the waves change a bit") {
     if (first.empty()) first = scores;
     CHECK(scores == first);
   }
+}
+
+TEST_CASE("bfloat16 operands match a float64 model, and carry what float16 cannot") {
+  TinyModel model(40, 2, 1, 16, DType::kBf16, true);
+  const Tokens tokens = some_tokens(70);
+  const auto gap_with = [&](OperandPrecision operands, const Target& target) {
+    model.options.operands = operands;
+    Engine engine = model.engine(target);
+    CHECK(doctest::String(engine.info().arithmetic_id.c_str()) == doctest::Contains("-in_bf16"));
+    const Node root = engine.open_tree(tokens).node();
+    const Output output = expand(engine, root, 2, for_tokens(3)).back().output();
+    CHECK(root.score(output.tokens).values() == output.logprobs);
+    return largest_gap(root.next_logprobs().values(),
+                       run_reference(model.spec, model.weights, tokens).logprobs.back());
+  };
+  SUBCASE("dense") {}
+  SUBCASE("published") { model.publish(published_schemes()); }
+  SUBCASE("experts and latent attention") { model.make_mixture(); }
+  SUBCASE("recurrent and gated") { model.make_hybrid(true); }
+  SUBCASE("an activation of a hundred million") {
+    for (Linear* part : {&model.mlp(0).gate, &model.mlp(0).up}) fill(*part->bias, 1e4F);
+    Engine narrow = model.engine(targets().front());
+    CHECK(error_of([&] { generate(narrow, tokens, for_tokens(1)); }).has_value());
+  }
+  CHECK(gap_with(OperandPrecision::kBfloat16, targets().front()) < 0.1);
+  model.spec.overflows_float16 = true;
+  CHECK(gap_with(OperandPrecision::kAuto, targets().back()) < 0.1);
 }
 
 // Few launches, so that it can run under compute-sanitizer.

@@ -1,87 +1,122 @@
 #include "backend/cuda/attention.h"
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
+#include <numbers>
 
 #include "backend/cuda/kv_pages.h"
+#include "backend/cuda/tune.h"
+#include "backend/key_smoothing.h"
 
 namespace reasoning_core::cuda {
+namespace {
 
-Attention::Attention(const ModelSpec& spec, std::size_t wave_bytes) {
-  for (const AttentionSpec* layer : spec.attentions()) {
-    most_heads_ = std::max(most_heads_, layer->heads);
-    largest_group_ = std::max(largest_group_, layer->group_size());
-    row_width_ = std::max<std::size_t>(row_width_, layer->heads * padded_query_dim(*layer));
-  }
-  wave_rows_ = static_cast<int>(wave_bytes / (sizeof(Half) * row_width_));
+bool is_wide(int padded) { return padded > kLargestNarrowHead; }
+
+// Returns how many blocks share one task's queries for one KV head.
+int parts_of_task(const Heads& heads, int padded, TaskKind kind) {
+  if (is_wide(padded)) return ceil_div(std::max(heads.group(), kFewQueries), kWideQueries);
+  return ceil_div(heads.group(), kind == TaskKind::kFew ? kFewQueries : kManyQueries);
 }
 
-TaskLimits Attention::task_limits() const {
-  return {.rows = std::max(1, kTileQueries / largest_group_), .visits = kTaskVisits};
+int blocks_on_multiprocessor(int padded, TaskKind kind) {
+  return kind == TaskKind::kFew && !is_wide(padded) ? kFewQueryBlocks : 1;
+}
+
+}  // namespace
+
+Attention::Attention(const ModelSpec& spec, KvFormat format, const Gpu& gpu, std::size_t wave_bytes)
+    : multiprocessors_(gpu.multiprocessors), has_warpgroups_(gpu.has_warpgroups()) {
+  limits_.rows.fill(kManyQueries);
+  limits_.at_once.fill(kFewQueryBlocks * multiprocessors_);
+  for (const AttentionSpec* layer : spec.attentions()) {
+    const int padded = padded_dim(*layer);
+    most_heads_ = std::max(most_heads_, layer->heads);
+    row_width_ = std::max<std::size_t>(row_width_, layer->heads * padded_query_dim(*layer));
+    for (const TaskKind kind : {TaskKind::kFew, TaskKind::kMany}) {
+      const int queries = kind == TaskKind::kFew ? kFewQueries : kManyQueries;
+      const int blocks = layer->kv_heads * parts_of_task(heads_of(*layer), padded, kind);
+      int& rows = limits_.rows[index_of(kind)];
+      int& at_once = limits_.at_once[index_of(kind)];
+      rows = std::clamp(queries / layer->group_size(), 1, rows);
+      at_once = std::clamp(multiprocessors_ * blocks_on_multiprocessor(padded, kind) / blocks, 1, at_once);
+    }
+  }
+  // These layers have no registers to spare for folding. One schedule serves all, so then no layer
+  // gets the second kind of task.
+  const auto is_full = [=](const AttentionSpec* layer) {
+    return is_wide(padded_dim(*layer)) || subtracts_key_bias(*layer, format);
+  };
+  if (std::ranges::any_of(spec.attentions(), is_full)) limits_.rows.fill(limits_.rows.front());
+  limits_.results = static_cast<int>(wave_bytes / (sizeof(Half) * row_width_));
 }
 
 void Attention::reserve(int rows) {
-  wave_rows_ = std::max(wave_rows_, rows);
+  limits_.results = std::max(limits_.results, rows);
   queries_.grow_to(sizeof(Half) * rows * row_width_);
-  span_values_.grow_to(sizeof(Half) * wave_rows_ * row_width_);
-  span_weights_.grow_to(sizeof(SpanWeight) * wave_rows_ * most_heads_);
-  fold_states_.grow_to(sizeof(FoldState) * rows * (row_width_ / 4));
+  reserve_results(limits_.results);
+}
+
+void Attention::reserve_results(int results) {
+  span_values_.grow_to(sizeof(Half) * results * row_width_);
+  span_weights_.grow_to(sizeof(SpanWeight) * results * most_heads_);
 }
 
 void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded) {
-  std::vector<int>& starts = uploaded.span_starts;
-  starts.assign(1, 0);
-  for (const AttentionPlan::Task& task : plan.tasks) {
-    starts.resize(std::max(count_of(starts), task.span + 2));
-    ++starts[task.span + 1];
-  }
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  next_in_span_ = starts;
-  by_span_.resize(plan.tasks.size());
-  for (const AttentionPlan::Task& task : plan.tasks) by_span_[next_in_span_[task.span]++] = task;
-
-  uploaded.rows = count_of(plan.queries);
+  schedule_.build(plan, limits_);
   uploaded.window = plan.view.window;
-  uploaded.queries = io.add(plan.queries);
-  uploaded.tasks = io.add(by_span_);
-  uploaded.visits = io.add(plan.visits);
+  uploaded.queries = io.add_list(schedule_.queries);
+  uploaded.visits = io.add_list(schedule_.visits);
+  uploaded.waves.clear();
+  for (const AttentionSchedule::Wave& wave : schedule_.waves) {
+    reserve_results(wave.results);
+    uploaded.waves.push_back({{io.add_list(wave.tasks[0]), io.add_list(wave.tasks[1])}, io.add_list(wave.to_fold)});
+  }
 }
 
 void Attention::run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
-                    const KeyBias& key_bias, const float* sinks, Rows<Half> out,
+                    const KeyBias& key_bias, const float* sinks, Operands out,
                     LaunchQueue& queue) const {
-  const auto* queries = io.uploaded<AttentionPlan::Query>(plan.queries);
-  const int spans = count_of(plan.span_starts) - 1;
-  const int spans_in_wave = wave_rows_ / plan.rows;
-  int end = 0;
-  for (int first = 0; first < spans; first = end) {
-    // No query's window reaches a span that has no task.
-    while (plan.span_starts[first + 1] == plan.span_starts[first]) ++first;
-    end = std::min(spans, first + spans_in_wave);
-    const Wave wave{span_values_.data<Half>(), span_weights_.data<SpanWeight>(), first,
-                    end - first};
-    const Attend job{
-        .pages = pages,
-        .tasks = io.uploaded<AttentionPlan::Task>(plan.tasks) + plan.span_starts[first],
-        .visits = io.uploaded<AttentionPlan::Visit>(plan.visits),
-        .queries = queries,
-        .q = queries_.data<Half>(),
-        .key_bias = key_bias,
-        .wave = wave,
-        .heads = heads,
-        .task_count = plan.span_starts[end] - plan.span_starts[first],
-        .window = plan.window};
-    queue.add(pages.padded_dim > kLargestNarrowHead ? wide_launch_of(job) : launch_of(job));
-    queue.add(launch_of(FoldSpans{.queries = queries,
-                                  .wave = wave,
-                                  .states = fold_states_.data<FoldState>(),
-                                  .out = out,
-                                  .heads = heads,
-                                  .padded_dim = pages.padded_dim,
-                                  .query_count = plan.rows,
-                                  .window = plan.window,
-                                  .sinks = sinks}));
+  // The queries of latent attention have their scale already.
+  const float root = pages.is_latent != 0 ? 1 : std::sqrt(static_cast<float>(heads.dim));
+  Attend job{.pages = pages,
+             .visits = io.list(plan.visits),
+             .q = queries_.data<Half>(),
+             .key_bias = key_bias,
+             .fold = {.queries = io.list(plan.queries),
+                      .results = {span_values_.data<Half>(), span_weights_.data<SpanWeight>()},
+                      .out = out,
+                      .sinks = sinks,
+                      .heads = heads,
+                      .padded_dim = pages.padded_dim,
+                      .window = plan.window},
+             .scale = std::numbers::log2e_v<float> / root};
+  for (const Uploaded::Wave& wave : plan.waves) {
+    for (const TaskKind kind : {TaskKind::kMany, TaskKind::kFew}) {
+      const ListHandle<ScheduledTask> tasks = wave.tasks[index_of(kind)];
+      job.tasks = io.list(tasks);
+      if (kind == TaskKind::kFew && tune("skip_few", 0)) continue;
+      if (tasks.size > 0) queue.add(launch_for(job, kind, tasks.size, queue.fills_graph()));
+    }
+    if (wave.to_fold.size == 0 || tune("skip_fold", 0)) continue;
+    FoldSpans fold = job.fold;
+    fold.queries = io.list(wave.to_fold);
+    fold.query_count = queue.cover(queue.fills_graph() ? plan.queries.size : wave.to_fold.size);
+    queue.add(launch_of(fold));
   }
+}
+
+// In a graph, the grid is what the GPU can run at once, so that it need not follow the tasks.
+Launch Attention::launch_for(Attend job, TaskKind kind, int tasks, bool fixed_grid) const {
+  const int padded = job.pages.padded_dim;
+  job.kind = kind;
+  job.parts = parts_of_task(job.fold.heads, padded, kind);
+  job.blocks = fixed_grid && !tune("loose_grid", 0) ? multiprocessors_ * blocks_on_multiprocessor(padded, kind)
+                          : tasks * job.fold.heads.kv * job.parts;
+  if (is_wide(padded)) return wide_launch_of(job);
+  if (has_warpgroups_ && kind == TaskKind::kMany && job.pages.format == KvFormat::kF16 && tune("wg_attention", 1))
+    return warpgroup_launch_of(job);
+  return launch_of(job);
 }
 
 }  // namespace reasoning_core::cuda

@@ -25,13 +25,19 @@ class BufferOf {
   // Returns a read-only view of the rows from `first` on.
   Rows<const Element> read(int first = 0) const { return {rows()[first], stride_}; }
 
-  // The true values are the stored ones multiplied by this scale.
-  float scale = 1;
-
  private:
   DeviceMemory memory_;
   std::ptrdiff_t stride_ = 0;
   int columns_ = 0;
+};
+
+// An OperandBuffer holds what a product will read.
+struct OperandBuffer : BufferOf<Half> {
+  Operands operands() const { return {rows().data, static_cast<int>(rows().stride), type}; }
+
+  OperandType type = OperandType::kF16;
+  // The true values are the stored ones multiplied by this scale.
+  float scale = 1;
 };
 
 }  // namespace reasoning_core::cuda

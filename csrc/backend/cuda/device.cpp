@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/cuda/tune.h"
 #include "backend/device.h"
 #include "base/fail.h"
 
@@ -66,16 +67,38 @@ void CudaDevice::begin(const StepPlan& plan) {
   make_current();
   stream_.wait();  // Only a step that threw is still using the pinned memory.
   plan_ = &plan;
-  queue_.clear();
   reserve_rows(count_of(plan.rows));
   sampler_.reserve(count_of(plan.step->samples), stream_);
   upload_step();
 }
 
-// What changes size least often comes first, so that few nodes of a graph need new addresses.
+void CudaDevice::reserve(Buffer& buffer, int rows, int columns) {
+  make_current();
+  buffer.reserve(rows, columns, stream_);
+}
+
+void CudaDevice::reserve(Operand& operand, int rows, int columns) {
+  make_current();
+  operand.reserve(rows, columns, stream_);
+  operand.type = settings_.operands;
+}
+
+// With prefill in it, a step lasts far longer than its launches take.
+int CudaDevice::graph_rows() const {
+  const int rows = count_of(plan_->rows);
+  return plan_->output_rows == rows && rows <= settings_.batch ? rows : 0;
+}
+
+// What the kernels' arguments point to comes first, so that it stays in its place.
 void CudaDevice::upload_step() {
   const Step& step = *plan_->step;
   io_.clear();
+  inputs_ = io_.add(step.inputs);
+  expect_experts();
+  tap_answers_ = io_.expect(count_of(step.taps) * spec_.hidden_size);
+  part_slots_ = io_.add_list(step.part_slots);
+  upload_moves();
+  recurrence_.add_to_upload(plan_->recurrence, io_);
   kv_writes_ = add_writes(plan_->kv_writes);
   if (layout().parts().window_pages > 0) recent_writes_ = add_writes(plan_->recent_writes);
   for_all_.resize(plan_->views());
@@ -85,19 +108,21 @@ void CudaDevice::upload_step() {
     if (plan_->output_rows < count_of(rows_))
       attention_.add_to_upload(plan_->attention(view, plan_->output_rows), io_, for_outputs_[view]);
   }
-  uploaded_part_slots_ = io_.add(step.part_slots);
-  recurrence_.add_to_upload(plan_->recurrence, io_);
   sampler_.add_to_upload(*plan_, io_);
-  upload_moves();
-  expert_answers_.clear();
-  for (int layer = 0; plan_->reports_experts && layer < spec_.layer_count(); ++layer) {
-    const ExpertsSpec* experts = spec_.layers[layer].experts();
-    expert_answers_.push_back(io_.expect(experts ? count_of(rows_) * experts->routing.chosen : 0));
-  }
   const WordRange copies = io_.add(step.copies);
   const WordRange part_copies = io_.add(step.part_copies);
   io_.upload();
   if (copies.count + part_copies.count > 0) copy_pages(copies, part_copies);
+  queue_.start(graph_rows());
+}
+
+void CudaDevice::expect_experts() {
+  const int rows = std::max(count_of(plan_->rows), LaunchQueue::end_of_range(graph_rows()));
+  expert_answers_.clear();
+  for (int layer = 0; plan_->reports_experts && layer < spec_.layer_count(); ++layer) {
+    const ExpertsSpec* experts = spec_.layers[layer].experts();
+    expert_answers_.push_back(io_.expect(experts ? rows * experts->routing.chosen : 0));
+  }
 }
 
 CudaDevice::UploadedWrites CudaDevice::add_writes(const StepPlan::SlotLists& writes) {
@@ -108,12 +133,13 @@ CudaDevice::UploadedWrites CudaDevice::add_writes(const StepPlan::SlotLists& wri
       fail(ErrorCode::kInternal, "a row lies beyond the model's context");
     rows_.push_back({row.token, row.position, writes.first[index], writes.first[index + 1]});
   }
-  return {io_.add(rows_), io_.add(writes.slots)};
+  return {io_.add_list(rows_), io_.add_list(writes.slots)};
 }
 
 // The kernel needs to know a head's size, so it is launched for each stretch of layers that agree.
 void CudaDevice::copy_pages(WordRange copies, WordRange part_copies) {
   const Step& step = *plan_->step;
+  queue_.start();
   CopyPages job{.pages = {},
                 .bytes = 0,
                 .copies = io_.uploaded<PageCopy>(copies),
@@ -134,32 +160,25 @@ void CudaDevice::copy_pages(WordRange copies, WordRange part_copies) {
         launch_of(CopyPages{pages_.whole_slots(), pages_.page_bytes(),
                             io_.uploaded<PageCopy>(part_copies), count_of(step.part_copies)}));
   }
-  queue_.launch_each();
+  queue_.submit();
 }
 
 void CudaDevice::upload_moves() {
   const Step& step = *plan_->step;
-  moves_.clear();
-  for (int tap = 0; tap < count_of(step.taps); ++tap) {
-    moves_.push_back({plan_->place[step.taps[tap].row], tap});
-  }
-  std::ranges::sort(moves_, {}, [&](RowMove move) { return step.taps[move.to].layer; });
-  for (int row = 0; !step.inputs.empty() && row < count_of(step.rows); ++row) {
-    moves_.push_back({row, plan_->place[row]});
-  }
-  uploaded_moves_ = io_.add(moves_);
-  uploaded_inputs_ = io_.add(step.inputs);
-  tap_answers_ = io_.expect(count_of(step.taps) * spec_.hidden_size);
+  std::map<int, std::vector<RowMove>> by_layer;
+  for (int tap = 0; tap < count_of(step.taps); ++tap)
+    by_layer[step.taps[tap].layer].push_back({plan_->place[step.taps[tap].row], tap});
+  tap_moves_.clear();
+  for (const auto& [layer, moves] : by_layer) tap_moves_[layer] = io_.add_list(moves);
+  std::vector<RowMove> moves;
+  for (int row = 0; !step.inputs.empty() && row < count_of(step.rows); ++row)
+    moves.push_back({row, plan_->place[row]});
+  input_moves_ = io_.add_list(moves);
 }
 
 void CudaDevice::submit() {
   sampler_.accept_drafts(io_, queue_);
-  // With prefill in it, a step lasts far longer than its launches take.
-  if (plan_->output_rows == count_of(plan_->rows) && plan_->output_rows <= settings_.batch) {
-    queue_.launch_as_graph();
-  } else {
-    queue_.launch_each();
-  }
+  queue_.submit();
   io_.download();
 }
 
@@ -177,61 +196,57 @@ StepResult& CudaDevice::finish() {
 
 void CudaDevice::embed(const Matrix& table, float multiplier, Buffer& out) {
   if (rows_.empty()) return;
-  queue_.add(launch_of(Embed{table.front().packed, io_.uploaded<DeviceRow>(kv_writes_.rows),
-                             out.rows(), count_of(rows_), multiplier}));
+  queue_.add(launch_of(Embed{table.front().packed, io_.list(kv_writes_.rows), out.rows(),
+                             queue_.cover(count_of(rows_)), multiplier}));
 }
 
-template <class Element>
-void CudaDevice::move_inputs(BufferOf<Element>& out) {
-  const int width = uploaded_inputs_.count / count_of(rows_);
-  queue_.add(
-      launch_of(MoveRows<Element>{{io_.uploaded<float>(uploaded_inputs_), width},
-                                  out.rows(),
-                                  io_.uploaded<RowMove>(uploaded_moves_) + plan_->step->taps.size(),
-                                  count_of(rows_),
-                                  width,
-                                  1 / out.scale}));
+template <class Target>
+void CudaDevice::move_inputs(Target to, float scale) {
+  const int width = inputs_.count / count_of(rows_);
+  queue_.add(launch_of(MoveRows<Target>{{io_.uploaded<float>(inputs_), width}, to, io_.list(input_moves_),
+                                        queue_.cover(count_of(rows_)), width, scale}));
 }
 
-void CudaDevice::read_inputs(Buffer& out) { move_inputs(out); }
+void CudaDevice::read_inputs(Buffer& out) { move_inputs(out.rows(), 1); }
 
 // No norm bounds the features, so they get the same headroom as an activation's output.
 void CudaDevice::read_inputs(Operand& out) {
   out.scale = kHeadroom;
-  move_inputs(out);
+  move_inputs(out.operands(), 1 / out.scale);
 }
 
 void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon,
                           Operand& out) {
   out.scale = 1;
-  queue_.add(launch_of(RmsNorm{in.read(first), weight, out.rows(), rows, in.columns(), epsilon}));
+  if (tune("skip_norm", 0)) return;
+  queue_.add(launch_of(RmsNorm{in.read(first), weight, out.operands(), queue_.cover(rows), in.columns(), epsilon}));
 }
 
 void CudaDevice::rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
                                    float epsilon) {
   const Rows<float> own{values.rows().data + first, values.rows().stride};
   queue_.add(
-      launch_of(RmsNormFloats{{own.data, own.stride}, own, weight, rows, columns, epsilon, 0}));
+      launch_of(RmsNormFloats{{own.data, own.stride}, own, weight, queue_.cover(rows), columns, epsilon, 0}));
 }
 
 void CudaDevice::add_rms_norm(const Buffer& in, int rows, Vector weight, float epsilon,
                               Buffer& out) {
   queue_.add(
-      launch_of(RmsNormFloats{in.read(), out.rows(), weight, rows, in.columns(), epsilon, 1}));
+      launch_of(RmsNormFloats{in.read(), out.rows(), weight, queue_.cover(rows), in.columns(), epsilon, 1}));
 }
 
 void CudaDevice::to_operand(const Buffer& in, int rows, Operand& out) {
   out.scale = kHeadroom;
   queue_.add(
-      launch_of(MoveRows<Half>{in.read(), out.rows(), nullptr, rows, in.columns(), 1 / out.scale}));
+      launch_of(MoveRows<Operands>{in.read(), out.operands(), {}, queue_.cover(rows), in.columns(), 1 / out.scale}));
 }
 
 void CudaDevice::map(MapValues::Kind kind, float number, Buffer& values, int rows) {
-  queue_.add(launch_of(MapValues{values.rows(), rows, values.columns(), kind, number}));
+  queue_.add(launch_of(MapValues{values.rows(), queue_.cover(rows), values.columns(), kind, number}));
 }
 
 void CudaDevice::gate(Operand& values, int rows, const Buffer& gates, Gating gating) {
-  queue_.add(launch_of(GateValues{values.rows(), gates.read(), rows, values.columns(),
+  queue_.add(launch_of(GateValues{values.operands(), gates.read(), queue_.cover(rows), values.columns(),
                                   gates.columns() > 1 ? 1 : 0, gating}));
 }
 
@@ -250,7 +265,7 @@ void CudaDevice::matmul_activate(const Operand& in, int rows, const Matrix& matr
   for (int part = 0; part < count_of(matrix); ++part) {
     products_.run(
         in, rows, matrix.subspan(part, 1),
-        {activating_epilogue(activation, part, count_of(matrix)), {}, out.rows(), 1, activation});
+        {activating_epilogue(activation, part, count_of(matrix)), {}, out.operands(), 1, activation});
   }
 }
 
@@ -259,13 +274,13 @@ void CudaDevice::matmul_heads(const Buffer& in, int rows, const MatrixSet& set, 
 }
 
 void CudaDevice::matmul_heads(const Operand& in, int rows, const MatrixSet& set, Operand& out) {
-  products_.run_heads(in, rows, set.front(), {Epilogue::kStoreHalf, {}, out.rows()}, out.columns());
+  products_.run_heads(in, rows, set.front(), {Epilogue::kStoreHalf, {}, out.operands()}, out.columns());
 }
 
 void CudaDevice::route(int layer, const Buffer& logits, int rows, const RoutingSpec& spec,
                        Vector bias, Vector scales) {
   Word* reported = plan_->reports_experts ? io_.to_download() + expert_answers_[layer] : nullptr;
-  router_.route(logits.read(), rows, spec, bias, scales, reinterpret_cast<int*>(reported));
+  router_.route(logits.read(), io_.list(kv_writes_.rows), rows, spec, bias, scales, reinterpret_cast<int*>(reported));
 }
 
 std::span<const int> CudaDevice::chosen_experts(int layer) const {
@@ -279,7 +294,7 @@ void CudaDevice::experts_activate(const Operand& in, const MatrixSet& set,
   for (int part = 0; part < count_of(set); ++part) {
     products_.run_experts(
         in, false, router_.routes(), set[part],
-        {activating_epilogue(activation, part, count_of(set)), {}, out.rows(), 1, activation});
+        {activating_epilogue(activation, part, count_of(set)), {}, out.operands(), 1, activation});
   }
 }
 
@@ -297,10 +312,10 @@ RopeLatent CudaDevice::rope_latent(int layer, int rows) const {
   const int rope = ropes_.of_layer[layer];
   RopeLatent job{};
   job.pages = pages_.layer(layer);
-  job.rows = io_.uploaded<DeviceRow>(kv_writes_.rows);
-  job.slots = io_.uploaded<Slot>(kv_writes_.slots);
+  job.rows = io_.list(kv_writes_.rows);
+  job.slots = io_.list(kv_writes_.slots);
   job.frequencies = frequencies_[rope];
-  job.row_count = rows;
+  job.row_count = queue_.cover(rows);
   job.heads = 1;
   job.latent_dim = spec.absorbed.latent_dim;
   job.rotary_dim = spec.rotary_dim();
@@ -333,14 +348,15 @@ void CudaDevice::finish_latent_queries(int layer, int rows, const Buffer& querie
 
 void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, Buffer& qkv) {
   const auto& spec = std::get<AttentionSpec>(spec_.layers[layer].mixer);
+  if (tune("skip_rope", 0)) return;
   const std::optional<Rope>& rope = spec.rope;
   const PageLayout::Share& share = layout()[layer];
   const UploadedWrites& writes =
       share.recent_slot == PageLayout::kInKv ? kv_writes_ : recent_writes_;
   queue_.add(
       launch_of(RopeAndKv{.pages = pages_of(layer),
-                          .rows = io_.uploaded<DeviceRow>(writes.rows),
-                          .slots = io_.uploaded<Slot>(writes.slots),
+                          .rows = io_.list(writes.rows),
+                          .slots = io_.list(writes.slots),
                           .qkv = qkv.read(),
                           .queries = attention_.queries(),
                           .query_norm = query_norm,
@@ -348,7 +364,7 @@ void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm
                           .frequencies = rope ? frequencies_[ropes_.of_layer[layer]] : nullptr,
                           .key_bias = key_biases_[layer],
                           .heads = {spec.heads, share.kv_heads, spec.head_dim},
-                          .row_count = count_of(rows_),
+                          .row_count = queue_.cover(count_of(rows_)),
                           .rotated_pairs = rope ? count_of(rope->frequencies) : spec.head_dim / 2,
                           .magnitude = rope ? rope->magnitude : 1,
                           .query_multiplier = spec.query_multiplier,
@@ -359,39 +375,32 @@ void CudaDevice::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm
 void CudaDevice::attend(int layer, int rows, Vector sinks, const Buffer& /*qkv*/, Operand& out) {
   attention_.run((rows == count_of(rows_) ? for_all_ : for_outputs_)[layout()[layer].view], io_,
                  heads_of(*spec_.layers[layer].attention()), pages_of(layer), key_biases_[layer],
-                 sinks, out.rows(), queue_);
+                 sinks, out.operands(), queue_);
 }
 
 void CudaDevice::recur(int layer, const Buffer& inputs, const Buffer& decays, const Buffer& gates,
                        Operand& out) {
   Recur job{};
-  job.pool = pages_.whole_slots(io_.uploaded<Slot>(uploaded_part_slots_));
+  job.pool = pages_.whole_slots(io_.list(part_slots_));
   job.inputs = inputs.read();
   job.decays = decays.read();
   job.gates = gates.read();
-  job.out = out.rows();
-  job.rows = count_of(rows_);
+  job.out = out.operands();
+  job.rows = queue_.cover(count_of(rows_));
   job.epsilon = spec_.norm_epsilon;
   recurrence_.run(layer, job, io_, queue_);
 }
 
 void CudaDevice::tap(int layer, const Buffer& residual) {
-  const std::vector<Tap>& taps = plan_->step->taps;
-  const auto due = std::ranges::equal_range(std::span(moves_).first(taps.size()), layer, {},
-                                            [&](RowMove move) { return taps[move.to].layer; });
-  if (due.empty()) return;
+  const auto due = tap_moves_.find(layer);
+  if (due == tap_moves_.end()) return;
   auto* answers = reinterpret_cast<float*>(io_.to_download() + tap_answers_);
-  queue_.add(launch_of(
-      MoveRows<float>{residual.read(),
-                      {answers, spec_.hidden_size},
-                      io_.uploaded<RowMove>(uploaded_moves_) + (due.data() - moves_.data()),
-                      count_of(due),
-                      spec_.hidden_size,
-                      1}));
+  queue_.add(launch_of(MoveRows<Rows<float>>{residual.read(), {answers, spec_.hidden_size},
+                      io_.list(due->second), queue_.cover(due->second.size), spec_.hidden_size, 1}));
 }
 
-void CudaDevice::sample(Buffer& logits, int first, int rows) {
-  sampler_.run(logits.read(), first, rows, io_, queue_);
+void CudaDevice::sample(Buffer& logits, int first, int /*rows*/) {
+  sampler_.run(logits.read(), first, io_, queue_);
 }
 
 }  // namespace reasoning_core::cuda

@@ -38,11 +38,12 @@ struct DeviceSettings {
   bool has_remote;
   LoadPlan weights;
   Precision kv_dtype;
+  OperandType operands;
   Warn warn;
 };
 
 std::size_t wave_bytes_for(const Gpu& gpu);
-DeviceSettings settle_device(const Gpu& gpu, const Weights& weights, const EngineOptions& options);
+DeviceSettings settle_device(const Gpu& gpu, const ModelSpec& spec, const Weights& weights, const EngineOptions& options);
 
 // The Device of backend/device.h, which documents these operations. Here they are only
 // queued, until submit(). The settings' GPU must be the current one while the model loads.
@@ -52,7 +53,7 @@ class CudaDevice {
   using MatrixSet = Products::MatrixSet;
   using Vector = const float*;
   using Buffer = BufferOf<float>;
-  using Operand = BufferOf<Half>;
+  using Operand = OperandBuffer;
   static constexpr int kLogitRows = kSamplerBlocks;
 
   CudaDevice(const ModelSpec& spec, const DeviceSettings& settings);
@@ -65,7 +66,7 @@ class CudaDevice {
   std::unique_ptr<PageCopier> new_copier() const;
   const PageLayout& layout() const { return pages_.layout(); }
   KvFormat kv_format() const { return pages_.format(); }
-  TaskLimits task_limits() const { return attention_.task_limits(); }
+  TaskLimits task_limits() const { return Attention::task_limits(); }
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);
@@ -82,11 +83,8 @@ class CudaDevice {
   void sleep();
   void wake();
 
-  template <class Element>
-  void reserve(BufferOf<Element>& buffer, int rows, int columns) {
-    make_current();
-    buffer.reserve(rows, columns, stream_);
-  }
+  void reserve(Buffer& buffer, int rows, int columns);
+  void reserve(Operand& operand, int rows, int columns);
   void begin(const StepPlan& plan);
   void submit();
   StepResult& finish();
@@ -134,20 +132,23 @@ class CudaDevice {
   void start_loading();
   void allocate_pool();
   void allocate_host_pool();
+  int graph_rows() const;
   void upload_step();
+  void expect_experts();
   void upload_moves();
   // These are a StepPlan::SlotLists in the step's upload.
   struct UploadedWrites {
-    WordRange rows{}, slots{};
+    ListHandle<DeviceRow> rows;
+    ListHandle<Slot> slots;
   };
   UploadedWrites add_writes(const StepPlan::SlotLists& writes);
   void copy_pages(WordRange copies, WordRange part_copies);
   LayerPages pages_of(int layer) const {
-    return pages_.layer(layer, io_.uploaded<Slot>(uploaded_part_slots_));
+    return pages_.layer(layer, io_.list(part_slots_));
   }
   void map(MapValues::Kind kind, float number, Buffer& values, int rows);
-  template <class Element>
-  void move_inputs(BufferOf<Element>& out);
+  template <class Target>
+  void move_inputs(Target to, float scale);
   Matrix pack_segments(std::span<const Segment> segments);
   Products::Table pack_table(std::span<const Segment> segments);
   RopeLatent rope_latent(int layer, int rows) const;
@@ -177,10 +178,11 @@ class CudaDevice {
   const StepPlan* plan_ = nullptr;
   std::vector<DeviceRow> rows_;
   UploadedWrites kv_writes_, recent_writes_;
-  WordRange uploaded_part_slots_{}, uploaded_inputs_{}, uploaded_moves_{};
+  ListHandle<Slot> part_slots_;
+  WordRange inputs_{};
   std::vector<Attention::Uploaded> for_all_, for_outputs_;  // [view]
-  // This has the moves for the taps, sorted by layer, and then those for the step's inputs.
-  std::vector<RowMove> moves_;
+  ListHandle<RowMove> input_moves_;
+  std::map<int, ListHandle<RowMove>> tap_moves_;  // [layer]
   // The tapped hidden states start at this word of the download.
   int tap_answers_ = 0;
   // If the plan reports experts, each layer's choices start at one of these words of the download.

@@ -14,17 +14,17 @@ namespace reasoning_core::cuda {
 namespace {
 
 // Raise this with any change to the order or the rounding of the arithmetic.
-constexpr int kKernelVersion = 1;
+constexpr int kKernelVersion = 2;
 // These rows are enough to reach the arithmetic's peak, and few enough to keep decoding smooth.
 constexpr int kPrefillChunk = 1024;
 constexpr int kFreeRows = 128;
-constexpr std::size_t kWaveBytes = std::size_t{128} << 20;
+constexpr std::size_t kWaveBytes = std::size_t{256} << 20;
 
 }  // namespace
 
 std::size_t wave_bytes_for(const Gpu& gpu) { return std::min(kWaveBytes, gpu.memory_bytes / 256); }
 
-DeviceSettings settle_device(const Gpu& gpu, const Weights& weights, const EngineOptions& options) {
+DeviceSettings settle_device(const Gpu& gpu, const ModelSpec& spec, const Weights& weights, const EngineOptions& options) {
   return {.gpu = gpu,
           .threads = options.threads.value_or(read_machine_limits().threads()),
           .step_rows = options.max_batch + options.prefill_chunk.value_or(kPrefillChunk),
@@ -37,6 +37,7 @@ DeviceSettings settle_device(const Gpu& gpu, const Weights& weights, const Engin
           .has_remote = options.remote_store != nullptr,
           .weights = LoadPlan(weights, options),
           .kv_dtype = options.kv_dtype,
+          .operands = multiplies_bfloat16(spec, options) ? OperandType::kBf16 : OperandType::kF16,
           .warn = or_stderr(options.on_warning)};
 }
 
@@ -46,17 +47,17 @@ CudaDevice::CudaDevice(const ModelSpec& spec, const DeviceSettings& settings)
       ropes_(spec),
       pages_(spec, reasoning_core::kv_format(settings.kv_dtype)),
       io_(stream_),
-      queue_(stream_),
-      products_(spec, settings.gpu.multiprocessors, queue_),
+      queue_(stream_, settings.gpu),
+      products_(spec, settings.gpu, settings.operands, queue_),
       router_(spec, queue_),
-      attention_(spec, settings.wave_bytes),
+      attention_(spec, pages_.format(), settings.gpu, settings.wave_bytes),
       recurrence_(spec_),
       sampler_(spec.vocab_size) {
   start_loading();
 }
 
 void CudaDevice::start_loading() {
-  packer_.emplace(settings_.weights, settings_.threads, stream_, weights_);
+  packer_.emplace(settings_.weights, settings_.operands, settings_.threads, stream_, weights_);
   key_biases_.assign(spec_.layers.size(), {});
   rotations_.clear();
   frequencies_.clear();
@@ -98,8 +99,9 @@ void CudaDevice::wake() {
 CudaDevice::~CudaDevice() { cudaStreamSynchronize(stream_.get()); }
 
 BackendInfo CudaDevice::info() const {
+  const bool is_bf16 = settings_.operands == OperandType::kBf16;
   return {.device = concat("cuda:", settings_.gpu.ordinal),
-          .arithmetic_id = arithmetic_id("cuda-" + settings_.gpu.arithmetic, spec_,
+          .arithmetic_id = arithmetic_id(concat("cuda-", settings_.gpu.arithmetic, is_bf16 ? "-in_bf16" : ""), spec_,
                                          settings_.weights, pages_.format(), kKernelVersion),
           .threads = 1,
           .prefill_chunk = kPrefillChunk,
@@ -110,7 +112,7 @@ BackendInfo CudaDevice::info() const {
           .page_bytes = pages_.page_bytes(),
           .weight_bytes = weights_.bytes(),
           .parts = layout().parts(),
-          .largest_weight = kLargestHalf};
+          .largest_weight = largest_weight(settings_.operands)};
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the packer lasts until finish_loading().
@@ -201,9 +203,10 @@ CudaDevice::Vector CudaDevice::load_vector(std::vector<float> values) {
 
 // The pool comes last, so that it is sized from what is really left.
 void CudaDevice::finish_loading(const std::function<void(int, int)>& reserve_buffers) {
-  reserve_buffers(settings_.step_rows, settings_.step_rows);
-  reserve_rows(settings_.step_rows);
-  sampler_.reserve(settings_.step_rows, stream_);
+  const int rows = std::max(settings_.step_rows, LaunchQueue::end_of_range(settings_.batch));
+  reserve_buffers(rows, rows);
+  reserve_rows(rows);
+  sampler_.reserve(rows, stream_);
   stream_.wait();
   packer_.reset();
   settings_.weights.finish();

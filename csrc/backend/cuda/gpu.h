@@ -20,6 +20,13 @@ struct Gpu {
   std::string arithmetic;
   int multiprocessors = 0;
   std::size_t memory_bytes = 0;
+  // One block may have this much shared memory.
+  int shared_bytes = 0;
+
+  // Only Hopper has the instructions of kernels/ptx_sm90.h.
+  bool has_warpgroups() const { return capability == 90; }
+  // From Hopper on, a kernel can start before the one before it has ended.
+  bool overlaps_kernels() const { return capability >= 90; }
 };
 
 // The GPUs that the driver offers or, if there are none, the reason.

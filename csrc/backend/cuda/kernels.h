@@ -1,8 +1,14 @@
 // The boundary between host code and code that nvcc builds. Each struct is a kernel's arguments,
 // and launch_of() picks the kernel and its grid. Pointers are to the GPU's memory.
+//
+// One graph serves a range of batch sizes, so a job's number of rows may be more than the step has.
+// Most kernels then work on the spare rows too, which hold anything and which nobody reads. Those
+// that reach beyond a row of their own take the true number from a List.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <limits>
 
 #include "backend/attention_plan.h"
 #include "backend/cuda/launch.h"
@@ -12,6 +18,7 @@
 #include "backend/sampling.h"
 #include "model/activation.h"
 #include "model/routing.h"
+
 
 namespace reasoning_core::cuda {
 
@@ -25,10 +32,10 @@ struct DeviceRow {
 
 struct Embed {
   PackedMatrix table;
-  const DeviceRow* rows;
+  List<DeviceRow> rows;
   Rows<float> out;
-  std::int64_t row_count;
-  double multiplier;
+  int row_count;
+  float multiplier;
 };
 Launch launch_of(const Embed& arguments);
 
@@ -36,7 +43,7 @@ struct RmsNorm {
   Rows<const float> in;
   // The weights are padded with zeros, like a row.
   const float* weight;
-  Rows<Half> out;
+  Operands out;
   int rows;
   int size;
   double epsilon;
@@ -69,7 +76,7 @@ struct MapValues {
 Launch launch_of(const MapValues& arguments);
 
 struct GateValues {
-  Rows<Half> values;
+  Operands values;
   Rows<const float> gates;
   int rows;
   int size;
@@ -84,23 +91,22 @@ struct RowMove {
 };
 
 // Row `from` of one matrix becomes row `to` of the other, times `scale`.
-template <class Element>
+template <class Target>
 struct MoveRows {
   Rows<const float> from;
-  Rows<Element> to;
-  // If this is null, each row keeps its number.
-  const RowMove* moves;
+  Target to;
+  // If there is no such list, each row keeps its number.
+  List<RowMove> moves;
   int count;
   int size;
   double scale;
 };
-Launch launch_of(const MoveRows<float>& arguments);
-Launch launch_of(const MoveRows<Half>& arguments);
+Launch launch_of(const MoveRows<Rows<float>>& arguments);
+Launch launch_of(const MoveRows<Operands>& arguments);
 
 // Copies rows with their columns in a matrix's order, and pads them with zeros.
 struct GatherColumns {
-  Rows<const Half> from;
-  Rows<Half> to;
+  Operands from, to;
   const int* order;
   int rows;
   int size;
@@ -117,21 +123,37 @@ constexpr float kHeadroom = 16;
 
 struct Matmul {
   PackedMatrix matrix;
-  Rows<const Half> in;
+  Operands in;
   // kStore and kAdd write to `out`, and the others to `hidden`.
   Rows<float> out;
-  Rows<Half> hidden;
+  Operands hidden;
   Epilogue epilogue;
   int rows;
   // The true inputs are this many times the stored ones.
   float in_scale;
-  // The number of multiprocessors chooses the shape of the tiles, which changes no result.
-  int multiprocessors;
+  // This is group_bytes() of the matrix's format, which a kernel would be slow to look up.
+  int group_bytes;
   // kAdd multiplies the product by this first.
-  double multiplier = 1;
+  float multiplier = 1;
+  int unused = 0;
   Activation activation{};
 };
-Launch launch_of(const Matmul& arguments);
+
+// A block multiplies one tile of outputs and rows at a time. The choice changes no result.
+struct ProductTile {
+  int outputs, rows;
+  // This is the time that a multiprocessor takes over such a tile, relative to the others.
+  int cost;
+};
+// Every GPU has these tiles, which single warps multiply.
+constexpr auto kWarpTiles = std::to_array<ProductTile>({{32, 16, 100}, {32, 64, 200}, {64, 64, 300}, {128, 128, 900}});
+// Hopper also has these, for warpgroups.
+constexpr auto kWarpgroupTiles = std::to_array<ProductTile>({{64, 8, 210}, {64, 16, 210}, {64, 32, 150}, {64, 64, 200}, {64, 128, 280}, {128, 64, 330}, {128, 128, 400}, {128, 256, 700}});
+
+// `tile` is an index into the first of those lists, or into the second.
+Launch launch_of(const Matmul& arguments, int tile);
+Launch warpgroup_launch_of(const Matmul& arguments, int tile, const TensorMap& inputs,
+                           int multiprocessors);
 
 // Chooses each row's experts. A route is one such choice.
 struct ChooseExperts {
@@ -167,6 +189,8 @@ struct RouteEnds {
 // Sorts the routes by expert, and cuts each expert's into tiles. A route's "place" is its index in
 // that order. The order within an expert varies from run to run, which changes no result.
 struct SortRoutes {
+  // Routes from beyond the step's rows get places, but no tile has them.
+  List<DeviceRow> rows;
   const int* experts;  // [route]
   // The kernel writes these three. Tiles that are left over get no rows.
   int* places;      // [route]
@@ -180,10 +204,10 @@ Launch launch_of(const SortRoutes& arguments);
 
 // Copies the inputs of a set's products, so that each matrix has consecutive rows. Their columns
 // come in that matrix's order, and are padded with zeros.
-template <class Element>
+template <class Source>
 struct GatherForSet {
-  Rows<const Element> from;
-  Rows<Half> to;
+  Source from;
+  Operands to;
   const PackedMatrix* matrices;
   // For experts this has each place's ends, and for heads it is null. Then each head gets
   // `head_rows` rows, from its own slice of `head_step` columns.
@@ -193,8 +217,8 @@ struct GatherForSet {
   int is_sorted;
   int rows;
 };
-Launch launch_of(const GatherForSet<float>& arguments);
-Launch launch_of(const GatherForSet<Half>& arguments);
+Launch launch_of(const GatherForSet<Rows<const float>>& arguments);
+Launch launch_of(const GatherForSet<Operands>& arguments);
 
 // Multiplies by those matrices of a set that have the format of `product.matrix`, which also gives
 // the shape that they all have.
@@ -224,8 +248,8 @@ Launch launch_of(const CombineRoutes& arguments);
 // Normalises and rotates the queries and the keys, and stores the keys and values in their pages.
 struct RopeAndKv {
   LayerPages pages;
-  const DeviceRow* rows;
-  const Slot* slots;
+  List<DeviceRow> rows;
+  List<Slot> slots;
   Rows<const float> qkv;
   // The kernel writes the queries here: [row][head][padded_dim].
   Half* queries;
@@ -250,8 +274,8 @@ Launch launch_of(const RopeAndKv& arguments);
 // latents.
 struct RopeLatent {
   LayerPages pages;
-  const DeviceRow* rows;
-  const Slot* slots;
+  List<DeviceRow> rows;
+  List<Slot> slots;
   // These point at the first head's two parts, and the steps lead to the next head's.
   Rows<const float> latents, rotary;
   int latent_step, rotary_step;
@@ -278,66 +302,103 @@ struct CopyPages {
 };
 Launch launch_of(const CopyPages& arguments);
 
-// A block of attention takes this many queries (rows times heads) through this many pages at most.
-constexpr int kTileQueries = 64;
-constexpr int kTaskVisits = 2 * kSpanPages;
+// These three are an AttentionPlan's queries, tasks and visits, as attention_schedule.h deals them
+// out to blocks.
+struct ScheduledQuery {
+  int row, position;
+  // The query's result for span s is entry results + s of SpanResults.
+  int results;
+};
+// A query has this for its `results` if one task has all its spans. Such a task has many queries.
+constexpr int kFoldedInBlock = std::numeric_limits<int>::min();
+
+// A task takes the queries [begin, end) through the pages of one or more spans, for each KV head.
+struct alignas(16) ScheduledTask {
+  int begin, end;
+  int first_visit, end_visit;
+};
+
+struct alignas(16) ScheduledVisit {
+  Slot slot;
+  // The page's positions are written up to this one, and no query sees more.
+  int last_position;
+  // This has a byte each for the first query that sees the page and for the end of those that do,
+  // counted from the task's first. Smaller fields would make a kernel wait for them as it loads them.
+  int queries;
+  // This is 1 in the task's last visit to a span.
+  int ends_span;
+
+  constexpr int first_position() const { return last_position & -kPageTokens; }
+  constexpr int positions() const { return (last_position & (kPageTokens - 1)) + 1; }
+  constexpr int begin() const { return queries & 0xff; }
+  constexpr int end() const { return queries >> 8; }
+};
+
+// A block of attention takes this many queries, which are rows times heads.
+constexpr int kFewQueries = 64;
+constexpr int kManyQueries = 128;
+constexpr int kWideQueries = 32;
+
+// So many blocks of few queries share a multiprocessor.
+constexpr int kFewQueryBlocks = 2;
+
+enum class TaskKind : std::int32_t { kFew, kMany };
+constexpr int kTaskKinds = 2;
+constexpr int index_of(TaskKind kind) { return static_cast<int>(kind); }
 
 // This describes one query's softmax over one span. The span's values are stored apart, and are
 // divided by `weight` already.
 struct alignas(8) SpanWeight {
-  // This is the largest score, as a power of 2.
+  // The weights are relative to this score, which is a power of 2.
   float peak;
   float weight;
 };
 
-// A wave has the results of some consecutive spans: [plan's query][span - first_span][head].
-struct Wave {
-  Half* values;  // [...][padded_dim]
-  SpanWeight* weights;
-  int first_span;
-  int spans;
+struct SpanResults {
+  Half* values;         // [entry][head][padded_dim], in the order of span_result_dim().
+  SpanWeight* weights;  // [entry][head]
 };
+
+// Returns the dimension at a place in a span's values. Each lane of an mma then writes whole chunks.
+constexpr int span_result_dim(int place) {
+  return place / 32 * 32 + place % 8 / 2 * 8 + place % 32 / 8 * 2 + place % 2;
+}
+
+// Folds each query's spans, in order, and writes its row.
+struct FoldSpans {
+  List<ScheduledQuery> queries;
+  SpanResults results;
+  Operands out;
+  // This has each head's sink, or is null.
+  const float* sinks;
+  Heads heads;
+  int padded_dim;
+  int window;
+  int query_count = 0;
+};
+Launch launch_of(const FoldSpans& arguments);
 
 struct Attend {
   LayerPages pages;
-  // These are the tasks of the wave.
-  const AttentionPlan::Task* tasks;
-  const AttentionPlan::Visit* visits;
-  const AttentionPlan::Query* queries;
+  List<ScheduledTask> tasks{};
+  List<ScheduledVisit> visits;
   const Half* q;  // [row][head][padded_dim]
   KeyBias key_bias;
-  Wave wave;
-  Heads heads;
-  int task_count;
-  std::int64_t window = kNoWindow;
+  // Here the queries are all those of the step.
+  FoldSpans fold;
+  // This turns the dot product of a query and a key into a score in base 2.
+  float scale;
+  TaskKind kind{};
+  // For each KV head, a task is cut into so many parts. The blocks take those in turn.
+  int parts = 0;
+  int blocks = 0;
 };
 Launch launch_of(const Attend& arguments);
+// This is for Hopper, for tasks of many queries on float16 KV.
+Launch warpgroup_launch_of(const Attend& arguments);
 // This is for heads beyond kLargestNarrowHead, and for latent attention, whose queries RopeLatent
-// wrote.
+// wrote. Its tasks are all of the kind kFew.
 Launch wide_launch_of(const Attend& arguments);
-
-// This is the fold of the spans so far, for four dimensions of one query.
-struct FoldState {
-  float values[4];
-  SpanWeight total;
-};
-
-// Folds a wave's spans, in order, into each query's total.
-struct FoldSpans {
-  const AttentionPlan::Query* queries;
-  Wave wave;
-  // The totals wait here between waves: [plan's query][head][padded_dim / 4].
-  FoldState* states;
-  // A query's row is written by the wave that holds its last span.
-  Rows<Half> out;
-  Heads heads;
-  int padded_dim;
-  int query_count;
-  int window;
-  // This has each head's sink, or is null.
-  const float* sinks;
-};
-Launch launch_of(const FoldSpans& arguments);
 
 // All that stays the same in a recurrent layer, which is too much for a kernel's arguments. The
 // pointers are to the vectors of RecurrentVectors.
@@ -352,13 +413,13 @@ struct Recur {
   // This is a view of whole slots, through the step's part slots.
   LayerPages pool;
   const RecurrentLayer* layer;
-  const RecurrencePlan::Chunk* chunks;
-  const int* links;
-  const RecurrencePlan::Chain* chains;
+  List<RecurrencePlan::Chunk> chunks;
+  List<int> links;
+  List<RecurrencePlan::Chain> chains;
   Rows<const float> inputs, decays, gates;
   // The first two kernels write these two.
   Rows<float> convolved, mixed;
-  Rows<Half> out;
+  Operands out;
   int rows, chunk_count, chain_count;
   float epsilon;
 };
@@ -396,13 +457,13 @@ struct SampleRequest {
 constexpr int kSamplerBlocks = 128;
 
 struct DrawSamples {
-  const SampleRequest* requests;
+  List<SampleRequest> requests;
   const Word* upload;
   Word* download;
   Rows<const float> logits;
   Rows<float> scores;    // [block]
   Rows<int> candidates;  // [block]
-  int request_count;
+  int blocks;
   // The first row of `logits` belongs to this row of the plan.
   int first_row;
   std::int64_t vocab_size;
@@ -415,16 +476,17 @@ struct DraftLink {
   // The guess is the token of the sample's row, and `answer` is as in its SampleRequest.
   Token guess;
   int answer;
+  // If the sample is on an accepted path, SampleResult::next goes to this word of the download.
+  int next;
 };
 
 // Walks each tree from its root, for as long as a child guessed the token that was drawn.
 struct AcceptDrafts {
-  const DraftLink* links;  // [sample]
-  const Word* download;
-  // The kernel writes SampleResult::next here, for each sample on an accepted path.
-  int* next;
+  List<DraftLink> links;  // [sample]
+  Word* download;
   std::int64_t sample_count;
 };
 Launch launch_of(const AcceptDrafts& arguments);
 
 }  // namespace reasoning_core::cuda
+

@@ -53,10 +53,11 @@ class KvPages {
   // This counts the slots on the GPU. Those on the host are numbered after them.
   int slots() const { return slots_; }
   // A layer whose share is in the recent parts needs the step's part slots, on the GPU.
-  LayerPages layer(int index, const Slot* part_slots = nullptr) const {
+  LayerPages layer(int index, List<Slot> part_slots = {}) const {
     const PageLayout::Share& share = layout_[index];
-    LayerPages pages = whole_slots(
-        share.recent_slot == PageLayout::kInKv ? nullptr : part_slots + share.recent_slot);
+    const bool is_recent = share.recent_slot != PageLayout::kInKv;
+    LayerPages pages = whole_slots(is_recent ? part_slots : List<Slot>{});
+    pages.part = is_recent ? share.recent_slot : 0;
     pages.data += share.offset;
     if (pages.host_data) pages.host_data += share.offset;
     pages.padded_dim = static_cast<std::int16_t>(shapes_[index].padded_dim);
@@ -65,7 +66,7 @@ class KvPages {
   }
 
   // This view has each slot from its start, as if it held heads of any one size.
-  LayerPages whole_slots(const Slot* part_slots = nullptr) const {
+  LayerPages whole_slots(List<Slot> part_slots = {}) const {
     return {.data = memory_.data(),
             .host_data = host_.on_gpu(),
             .page_bytes = page_bytes(),

@@ -15,7 +15,7 @@ struct Launch {
   int blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
-  alignas(8) std::array<std::byte, 192> arguments{};
+  alignas(8) std::array<std::byte, 384> arguments{};
 
   template <class Arguments>
   Launch(const void* kernel, int blocks, int threads, int shared_bytes, const Arguments& values)

@@ -1,7 +1,7 @@
 // How weights, activations and KV lie in the GPU's memory. Host code and kernels both read this.
 //
-// Tensor cores get f16 on both sides and sum in f32. f16 holds a bf16 weight exactly, unless it is
-// below 2^-17, and rounds activations eight times more finely than bf16 would.
+// Tensor cores get 16 bits on both sides and sum in f32. The usual type is f16, which holds a bf16
+// weight exactly unless it is below 2^-17, and rounds activations eight times more finely than bf16.
 #pragma once
 
 #include <cstddef>
@@ -27,6 +27,10 @@ constexpr int kPanelOutputs = 16;
 constexpr int kGroupInputs = kScaleGroup;
 
 constexpr WeightFormat kF16Format{Codes::kF16, Scales::kNone};
+constexpr WeightFormat kBf16Format{Codes::kBf16, Scales::kNone};
+
+// A model's products all multiply one of these types. Attention always multiplies f16.
+enum class OperandType : std::int32_t { kF16, kBf16 };
 
 // A matrix is cut into panels of outputs, and a panel into groups of inputs: [panel][group][bytes].
 // In a gated matrix, a panel has 8 gate outputs and then their 8 up outputs.
@@ -84,6 +88,42 @@ struct Rows {
   std::ptrdiff_t stride;
 
   constexpr Element* operator[](int row) const { return data + row * stride; }
+};
+
+// A view of the rows that a product reads.
+struct Operands {
+  Half* data = nullptr;
+  int stride = 0;
+  OperandType type = OperandType::kF16;
+
+  constexpr Half* operator[](int row) const { return data + std::ptrdiff_t{row} * stride; }
+};
+
+// The driver's description of some Operands, from which Hopper copies boxes of kBoxInputs columns.
+struct alignas(128) TensorMap {
+  std::uint64_t opaque[16];
+};
+constexpr int kBoxInputs = 64;
+
+// An entry in the table of contents that a step's upload starts with.
+struct alignas(8) ListEntry {
+  // The list starts this many words after the entry.
+  int offset;
+  int size;
+};
+
+// A List is part of a step's upload. A kernel finds its place and its size in the GPU's memory, so
+// that a graph's arguments stay the same from step to step.
+template <class Item>
+struct List {
+  const ListEntry* entry = nullptr;
+
+  constexpr int size() const { return entry->size; }
+  constexpr const Item* data() const {
+    return static_cast<const Item*>(static_cast<const void*>(
+        static_cast<const Word*>(static_cast<const void*>(entry)) + entry->offset));
+  }
+  constexpr const Item& operator[](int index) const { return data()[index]; }
 };
 
 // Heads are padded with zeros to 64, 128, 256 or 512. One KV head's share of one layer of a page
@@ -159,10 +199,11 @@ struct LayerPages {
   Slot device_slots;
   std::int16_t padded_dim;
   KvFormat format;
-  // This is 1 in a layer of latent attention. It is wide so that the struct has no padding.
-  std::int64_t is_latent = 0;
-  // If this is not null, head() takes an index into it in place of a slot.
-  const Slot* part_slots = nullptr;
+  // This is 1 in a layer of latent attention.
+  int is_latent = 0;
+  int part = 0;
+  // If there is this list, head() takes an index into it in place of a slot, and adds `part`.
+  List<Slot> part_slots{};
 
   constexpr int bytes_of_head() const {
     return is_latent != 0 ? latent_bytes(padded_dim, format) : head_bytes(padded_dim, format);
@@ -176,7 +217,7 @@ struct LayerPages {
     return position < kPageTokens ? position : 0;
   }
   constexpr std::byte* head(Slot slot, int kv_head) const {
-    if (part_slots) slot = part_slots[slot];
+    if (part_slots.entry) slot = part_slots[slot + part];
     std::byte* page = slot < device_slots ? data + slot * page_bytes
                                           : host_data + (slot - device_slots) * page_bytes;
     return page + kv_head * bytes_of_head();

@@ -16,20 +16,26 @@ constexpr std::size_t kAlignment = 256;
 
 [[noreturn]] void refuse_weight() {
   fail(ErrorCode::kModel,
-       "a weight is not finite, or is beyond the range of float16, in which the ",
-       "GPU computes. The checkpoint may be damaged; if it is not, use device=\"cpu\".");
+       "a weight is not finite, or is beyond the range of float16, in which the GPU multiplies. ",
+       "The checkpoint may be damaged; if it is not, use operands=\"bfloat16\".");
 }
 
-// Tensor cores multiply float16, so that is the format of every matrix that is not quantised.
-WeightFormat format_on_gpu(const Encoding& encoding) {
-  return encoding.format.scales == Scales::kNone ? kF16Format : encoding.format;
+// A matrix that is not quantised has the type that the tensor cores multiply.
+WeightFormat format_on_gpu(const Encoding& encoding, OperandType type) {
+  if (encoding.format.scales != Scales::kNone) return encoding.format;
+  return type == OperandType::kF16 ? kF16Format : kBf16Format;
 }
 
-void write_halves(std::span<const float> weights, int output, std::byte* panel) {
-  const auto outside = [](float weight) { return !(std::abs(weight) <= kLargestHalf); };
+void write_halves(std::span<const float> weights, OperandType type, int output, std::byte* panel) {
+  const float largest = largest_weight(type);
+  const auto outside = [=](float weight) { return !(std::abs(weight) <= largest); };
   if (std::ranges::count_if(weights, outside) > 0) refuse_weight();
   std::vector<Half> halves(round_up(count_of(weights), kGroupInputs));
-  std::ranges::transform(weights, halves.begin(), float_to_f16);
+  if (type == OperandType::kF16) {
+    std::ranges::transform(weights, halves.begin(), float_to_f16);
+  } else {
+    std::ranges::transform(weights, halves.begin(), float_to_bf16);
+  }
   for (int input = 0; input < count_of(halves); input += 2) {
     std::byte* group = panel + input / kGroupInputs * group_bytes(kF16Format);
     std::memcpy(group + 2 * half_place(output, input % kGroupInputs), &halves[input], sizeof(Word));
@@ -87,11 +93,11 @@ std::byte* take(std::span<std::byte>& expected, std::size_t bytes) {
 std::size_t packed_bytes(const Encoding& encoding, int outputs, int inputs) {
   const std::size_t panels = round_up(outputs, kMatrixPadding) / kPanelOutputs;
   return panels * (round_up(inputs, kMatrixPadding) / kGroupInputs) *
-         group_bytes(format_on_gpu(encoding));
+         group_bytes(format_on_gpu(encoding, OperandType::kF16));
 }
 
-Packer::Packer(LoadPlan& plan, int threads, const Stream& stream, WeightMemory& kept)
-    : plan_(&plan), pool_(threads), stream_(&stream), kept_(&kept) {}
+Packer::Packer(LoadPlan& plan, OperandType type, int threads, const Stream& stream, WeightMemory& kept)
+    : plan_(&plan), type_(type), pool_(threads), stream_(&stream), kept_(&kept) {}
 
 // The staging memory may still be being read.
 Packer::~Packer() { cudaStreamSynchronize(stream_->get()); }
@@ -132,7 +138,7 @@ PackedMatrix Packer::gated(const Segment& segment) {
 
 PackedMatrix Packer::pack(std::vector<Source> sources, int outputs, const Encoding& encoding) {
   const int inputs = sources.front().part->weight.columns;
-  const WeightFormat format = format_on_gpu(encoding);
+  const WeightFormat format = format_on_gpu(encoding, type_);
   sources.resize(round_up(count_of(sources), kMatrixPadding));
   PackedMatrix matrix{.bias = pack_bias(sources),
                       .order = encoding.order.empty() ? nullptr : upload(encoding.order),
@@ -158,12 +164,12 @@ PackedMatrix Packer::pack(std::vector<Source> sources, int outputs, const Encodi
     });
     plan_->advance((own.size() - std::ranges::count(own, nullptr, &Source::part)) * inputs);
   }
-  if (format != kF16Format) matrix.factors = upload(factors);
+  if (format.scales != Scales::kNone) matrix.factors = upload(factors);
   return matrix;
 }
 
 void Packer::pack_panel(std::span<const Source> sources, const Encoding& encoding, std::byte* panel,
-                        float* factors) {
+                        float* factors) const {
   // The outputs [first, end) are consecutive rows of one part, and are read together.
   for (int first = 0, end = 0; first < kPanelOutputs; first = end) {
     const auto [part, row] = sources[first];
@@ -173,7 +179,7 @@ void Packer::pack_panel(std::span<const Source> sources, const Encoding& encodin
       std::vector<float> weights(part->weight.columns);
       for (int output = first; output < end; ++output) {
         part->weight.read_rows_as_floats(row + output - first, 1, weights.data());
-        write_halves(weights, output, panel);
+        write_halves(weights, type_, output, panel);
       }
       continue;
     }

@@ -16,11 +16,16 @@ namespace reasoning_core::cuda {
 // Returns the bytes that a matrix will take on the GPU.
 std::size_t packed_bytes(const Encoding& encoding, int outputs, int inputs);
 
+// A matrix that is not quantised is refused if it has a weight beyond this.
+constexpr float largest_weight(OperandType type) {
+  return type == OperandType::kF16 ? kLargestHalf : 0x1.FEp127F;
+}
+
 // Reads tensors from a checkpoint into the GPU's layout. One piece is packed on the threads while
 // the last crosses the bus. A packer is needed only while loading, and `kept` owns what it returns.
 class Packer {
  public:
-  Packer(LoadPlan& plan, int threads, const Stream& stream, WeightMemory& kept);
+  Packer(LoadPlan& plan, OperandType type, int threads, const Stream& stream, WeightMemory& kept);
   Packer(const Packer&) = delete;
   Packer& operator=(const Packer&) = delete;
   ~Packer();
@@ -51,14 +56,14 @@ class Packer {
   };
 
   PackedMatrix pack(std::vector<Source> sources, int outputs, const Encoding& encoding);
-  static void pack_panel(std::span<const Source> sources, const Encoding& encoding,
-                         std::byte* panel, float* factors);
+  void pack_panel(std::span<const Source> sources, const Encoding& encoding, std::byte* panel, float* factors) const;
   const std::byte* upload_bytes(std::span<const std::byte> bytes);
   const float* pack_bias(std::span<const Source> sources);
   // Has `fill` write `bytes` on the host, and sends them to `to`.
   void send(std::byte* to, std::size_t bytes, const std::function<void(std::byte*)>& fill);
 
   LoadPlan* plan_;
+  OperandType type_;
   ThreadPool pool_;
   const Stream* stream_;
   WeightMemory* kept_;

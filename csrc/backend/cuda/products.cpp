@@ -1,16 +1,46 @@
 #include "backend/cuda/products.h"
 
 #include <algorithm>
+#include <limits>
+
+#include "backend/cuda/tune.h"
 
 namespace reasoning_core::cuda {
 namespace {
 
-Rows<const Half> read_only(Rows<Half> rows) { return {rows.data, rows.stride}; }
+Matmul product_of(const PackedMatrix& matrix, Operands in, float in_scale, int rows,
+                  const Products::Output& output) {
+  return {matrix, in, output.out, output.hidden, output.epilogue, rows, in_scale,
+          group_bytes(matrix.format), output.multiplier, 0, output.activation};
+}
+
+Rows<const float> source_of(const BufferOf<float>& in) { return in.read(); }
+Operands source_of(const OperandBuffer& in) { return in.operands(); }
+float scale_of(const BufferOf<float>& /*in*/) { return 1; }
+float scale_of(const OperandBuffer& in) { return in.scale; }
+
+struct TileChoice {
+  int index = 0;
+  int time = std::numeric_limits<int>::max();
+};
+
+// The product lasts as long as the multiprocessor that has the most tiles needs.
+TileChoice fastest_tile(std::span<const ProductTile> tiles, const Matmul& product,
+                        int multiprocessors) {
+  TileChoice best;
+  for (int index = 0; index < count_of(tiles); ++index) {
+    const auto [outputs, rows, cost] = tiles[index];
+    const int count = ceil_div(product.rows, rows) * (product.matrix.panels * kPanelOutputs / outputs);
+    const int time = ceil_div(count, multiprocessors) * cost;
+    if (time < best.time) best = {index, time};
+  }
+  return best;
+}
 
 }  // namespace
 
-Products::Products(const ModelSpec& spec, int multiprocessors, LaunchQueue& queue)
-    : multiprocessors_(multiprocessors), queue_(&queue) {
+Products::Products(const ModelSpec& spec, const Gpu& gpu, OperandType type, LaunchQueue& queue)
+    : multiprocessors_(gpu.multiprocessors), has_warpgroups_(gpu.has_warpgroups()), type_(type), queue_(&queue) {
   for (const LayerSpec& layer : spec.layers) {
     if (const ExpertsSpec* experts = layer.experts())
       allow_for_inputs(experts->routing.chosen, std::max(spec.hidden_size, experts->size));
@@ -31,35 +61,39 @@ void Products::allow_for_inputs(int rows_each, int inputs) {
 
 void Products::reserve(int rows) { gathered_.grow_to(sizeof(Half) * rows * gathered_width_); }
 
-Rows<Half> Products::gathered(int inputs) const {
-  return {gathered_.data<Half>(), round_up(inputs, kMatrixPadding)};
+Operands Products::gathered(int inputs) const {
+  return {gathered_.data<Half>(), round_up(inputs, kMatrixPadding), type_};
 }
 
-Matmul Products::product_of(const PackedMatrix& matrix, Rows<const Half> in, float in_scale,
-                            int rows, const Output& output) const {
-  return {matrix, in,       output.out,       output.hidden,     output.epilogue,
-          rows,   in_scale, multiprocessors_, output.multiplier, output.activation};
+Launch Products::launch_for(const Matmul& product) const {
+  TileChoice warps = fastest_tile(kWarpTiles, product, multiprocessors_);
+  TileChoice groups = fastest_tile(kWarpgroupTiles, product, multiprocessors_);
+  if (const int t = tune(product.matrix.panels > 1000 ? "tile_big" : "tile_small", tune("tile", -1)); t >= 0 && product.rows <= tune("tile_rows", 100000)) (t < 10 ? warps : groups) = {t % 10, 0};
+  if (!has_warpgroups_ || warps.time <= groups.time) return launch_of(product, warps.index);
+  const TensorMap inputs = map_operands(product.in, product.rows, kWarpgroupTiles[groups.index].rows);
+  return warpgroup_launch_of(product, groups.index, inputs, multiprocessors_);
 }
 
-void Products::run(const BufferOf<Half>& in, int rows, std::span<const PackedSegment> matrix,
+void Products::run(const OperandBuffer& in, int rows, std::span<const PackedSegment> matrix,
                    const Output& output) {
+  rows = queue_->cover(rows);
   for (const auto& [packed, first_output] : matrix) {
-    Matmul product = product_of(packed, in.read(), in.scale, rows, output);
+    Matmul product = product_of(packed, in.operands(), in.scale, rows, output);
     if (product.out.data) product.out.data += first_output;
     if (packed.order) {
       queue_->add(launch_of(
-          GatherColumns{in.read(), gathered(packed.inputs), packed.order, rows, packed.inputs}));
-      product.in = read_only(gathered(packed.inputs));
+          GatherColumns{in.operands(), gathered(packed.inputs), packed.order, rows, packed.inputs}));
+      product.in = gathered(packed.inputs);
     }
-    queue_->add(launch_of(product));
+    queue_->add(launch_for(product));
   }
 }
 
-void Products::run_experts(const BufferOf<Half>& in, bool is_sorted, const SortRoutes& routes,
+void Products::run_experts(const OperandBuffer& in, bool is_sorted, const SortRoutes& routes,
                            const Table& table, const Output& output) {
-  Rows<const Half> inputs = in.read();
+  Operands inputs = in.operands();
   if (!is_sorted || table.any_order) {
-    queue_->add(launch_of(GatherForSet<Half>{.from = inputs,
+    queue_->add(launch_of(GatherForSet<Operands>{.from = inputs,
                                              .to = gathered(in.columns()),
                                              .matrices = table.matrices,
                                              .ends = routes.ends,
@@ -67,7 +101,7 @@ void Products::run_experts(const BufferOf<Half>& in, bool is_sorted, const SortR
                                              .head_step = 0,
                                              .is_sorted = is_sorted ? 1 : 0,
                                              .rows = routes.routes}));
-    inputs = read_only(gathered(in.columns()));
+    inputs = gathered(in.columns());
   }
   for (const PackedMatrix& kind : table.kinds) {
     queue_->add(
@@ -80,11 +114,12 @@ void Products::run_experts(const BufferOf<Half>& in, bool is_sorted, const SortR
   }
 }
 
-template <class Element>
-void Products::run_heads(const BufferOf<Element>& in, int rows, const Table& table,
+template <class Buffer>
+void Products::run_heads(const Buffer& in, int rows, const Table& table,
                          const Output& output, int columns) {
-  const Rows<Half> inputs = gathered(table.kinds.front().inputs);
-  queue_->add(launch_of(GatherForSet<Element>{.from = in.read(),
+  rows = queue_->cover(rows);
+  const Operands inputs = gathered(table.kinds.front().inputs);
+  queue_->add(launch_of(GatherForSet<decltype(source_of(in))>{.from = source_of(in),
                                               .to = inputs,
                                               .matrices = table.matrices,
                                               .ends = nullptr,
@@ -95,7 +130,7 @@ void Products::run_heads(const BufferOf<Element>& in, int rows, const Table& tab
   const int tile_rows = rows <= kSmallTileRows ? kSmallTileRows : kLargeTileRows;
   for (const PackedMatrix& kind : table.kinds) {
     queue_->add(
-        launch_of(SetMatmul{.product = product_of(kind, read_only(inputs), in.scale, rows, output),
+        launch_of(SetMatmul{.product = product_of(kind, inputs, scale_of(in), rows, output),
                             .matrices = table.matrices,
                             .tiles = nullptr,
                             .tile_count = table.count * ceil_div(rows, tile_rows),
@@ -105,6 +140,6 @@ void Products::run_heads(const BufferOf<Element>& in, int rows, const Table& tab
 }
 
 template void Products::run_heads(const BufferOf<float>&, int, const Table&, const Output&, int);
-template void Products::run_heads(const BufferOf<Half>&, int, const Table&, const Output&, int);
+template void Products::run_heads(const OperandBuffer&, int, const Table&, const Output&, int);
 
 }  // namespace reasoning_core::cuda

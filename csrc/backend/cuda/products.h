@@ -37,34 +37,34 @@ class Products {
   struct Output {
     Epilogue epilogue;
     Rows<float> out{};
-    Rows<Half> hidden{};
+    Operands hidden{};
     float multiplier = 1;
     Activation activation{};
   };
 
-  Products(const ModelSpec& spec, int multiprocessors, LaunchQueue& queue);
+  Products(const ModelSpec& spec, const Gpu& gpu, OperandType type, LaunchQueue& queue);
 
   // Call this for each encoding that run() will meet, before reserve().
   void allow_for(const Encoding& encoding);
   void reserve(int rows);
 
-  void run(const BufferOf<Half>& in, int rows, std::span<const PackedSegment> matrix,
+  void run(const OperandBuffer& in, int rows, std::span<const PackedSegment> matrix,
            const Output& output);
   // The output has a row for each of the routes' places, and so does the input if `is_sorted`.
-  void run_experts(const BufferOf<Half>& in, bool is_sorted, const SortRoutes& routes,
+  void run_experts(const OperandBuffer& in, bool is_sorted, const SortRoutes& routes,
                    const Table& table, const Output& output);
   // This is matmul_heads() of backend/device.h, for an output with so many columns.
-  template <class Element>
-  void run_heads(const BufferOf<Element>& in, int rows, const Table& table, const Output& output,
-                 int columns);
+  template <class Buffer>
+  void run_heads(const Buffer& in, int rows, const Table& table, const Output& output, int columns);
 
  private:
   void allow_for_inputs(int rows_each, int inputs);
-  Rows<Half> gathered(int inputs) const;
-  Matmul product_of(const PackedMatrix& matrix, Rows<const Half> in, float in_scale, int rows,
-                    const Output& output) const;
+  Operands gathered(int inputs) const;
+  Launch launch_for(const Matmul& product) const;
 
   int multiprocessors_;
+  bool has_warpgroups_;
+  OperandType type_;
   LaunchQueue* queue_;
   // The gathered inputs take this many halves for each row of a step.
   std::size_t gathered_width_ = 0;

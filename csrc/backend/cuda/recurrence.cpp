@@ -29,20 +29,20 @@ void Recurrence::reserve(int rows) {
 }
 
 void Recurrence::add_to_upload(const RecurrencePlan& plan, StepIo& io) {
-  chunks_ = io.add(plan.chunks);
-  links_ = io.add(plan.links);
-  chains_ = io.add(plan.chains);
-  chunk_count_ = count_of(plan.chunks);
-  chain_count_ = count_of(plan.chains);
+  chunks_ = io.add_list(plan.chunks);
+  links_ = io.add_list(plan.links);
+  chains_ = io.add_list(plan.chains);
 }
 
 void Recurrence::run(int layer, Recur job, const StepIo& io, LaunchQueue& queue) const {
   job.layer = layers_[layer];
-  job.chunks = io.uploaded<RecurrencePlan::Chunk>(chunks_);
-  job.links = io.uploaded<int>(links_);
-  job.chains = io.uploaded<RecurrencePlan::Chain>(chains_);
-  job.chunk_count = chunk_count_;
-  job.chain_count = chain_count_;
+  job.chunks = io.list(chunks_);
+  job.links = io.list(links_);
+  job.chains = io.list(chains_);
+  // A step that decodes has about a chunk and a chain for each row.
+  const int usual = queue.fills_graph() ? job.rows : 0;
+  job.chunk_count = queue.cover(std::max(usual, chunks_.size));
+  job.chain_count = queue.cover(std::max(usual, chains_.size));
   job.convolved = {convolved_.data<float>(), channels_};
   job.mixed = {mixed_.data<float>(), value_size_};
   for (const Launch& launch : launches_of(job, *spec_->layers[layer].recurrent()))

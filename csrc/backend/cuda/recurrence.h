@@ -33,9 +33,9 @@ class Recurrence {
   int channels_ = 0;
   int value_size_ = 0;
   DeviceMemory convolved_, mixed_;
-  WordRange chunks_{}, links_{}, chains_{};
-  int chunk_count_ = 0;
-  int chain_count_ = 0;
+  ListHandle<RecurrencePlan::Chunk> chunks_;
+  ListHandle<int> links_;
+  ListHandle<RecurrencePlan::Chain> chains_;
 };
 
 }  // namespace reasoning_core::cuda

@@ -16,8 +16,9 @@ void Router::reserve(int rows) {
   tiles_.grow_to(routes * sizeof(RowTile));
 }
 
-void Router::route(Rows<const float> logits, int rows, const RoutingSpec& spec, const float* bias,
+void Router::route(Rows<const float> logits, List<DeviceRow> step_rows, int rows, const RoutingSpec& spec, const float* bias,
                    const float* scales, int* experts) {
+  rows = queue_->cover(rows);
   if (!experts) experts = experts_.data<int>();
   queue_->add(launch_of(ChooseExperts{.logits = logits,
                                       .bias = bias,
@@ -36,7 +37,8 @@ void Router::route(Rows<const float> logits, int rows, const RoutingSpec& spec, 
   const int tile_rows = routes <= kSmallTileRows * spec.experts ? kSmallTileRows : kLargeTileRows;
   // Only an expert's last tile is not full, and no tile is empty.
   const int most_tiles = std::min(routes, spec.experts + routes / tile_rows);
-  routes_ = {.experts = experts,
+  routes_ = {.rows = step_rows,
+ .experts = experts,
              .places = places_.data<int>(),
              .ends = ends_.data<RouteEnds>(),
              .tiles = tiles_.data<RowTile>(),

@@ -1,6 +1,9 @@
 #include "backend/cuda/runtime.h"
 
+#include <cuda.h>
 #include <sys/mman.h>
+
+#include <bit>
 
 #include "base/fail.h"
 #include "base/memory.h"
@@ -108,6 +111,27 @@ bool MappedMemory::allocate(std::size_t bytes, std::optional<int> numa_node) {
   check(cudaHostGetDevicePointer(&mapped, data(), 0), "mapping host memory");
   on_gpu_ = static_cast<std::byte*>(mapped);
   return true;
+}
+
+TensorMap map_operands(const Operands& operands, int rows, int box_rows) {
+  // Only the driver has this function, and the library must load where there is no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault, nullptr),
+          "looking for a function of the driver");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(operands.stride), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t row_bytes = sizeof(Half) * operands.stride;
+  const cuuint32_t box[] = {kBoxInputs, static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  CUtensorMap map{};
+  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, operands.data, sizes, &row_bytes, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
+    fail(ErrorCode::kInternal, "CUDA failed while describing a product's inputs");
+  return std::bit_cast<TensorMap>(map);
 }
 
 std::size_t free_memory() {

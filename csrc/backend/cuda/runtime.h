@@ -10,6 +10,7 @@
 #include <string>
 #include <type_traits>
 
+#include "backend/cuda/layout.h"
 #include "base/memory.h"
 
 namespace reasoning_core::cuda {
@@ -133,6 +134,16 @@ class MappedMemory {
   Owned<void*, cudaHostUnregister> pinned_;
   std::byte* on_gpu_ = nullptr;
 };
+
+// CUDA 13 gave this function the name of its older form.
+#if CUDART_VERSION >= 13000
+inline constexpr auto add_graph_edges = cudaGraphAddDependencies;
+#else
+inline constexpr auto add_graph_edges = cudaGraphAddDependencies_v2;
+#endif
+
+// Describes the first `rows` of some operands, to be copied in boxes of `box_rows`.
+TensorMap map_operands(const Operands& operands, int rows, int box_rows);
 
 // Returns the number of free bytes on the current GPU.
 std::size_t free_memory();

@@ -62,7 +62,13 @@ void Sampler::add_to_upload(const StepPlan& plan, StepIo& io) {
   shared_lists_.clear();
   for (const int sample : order_)
     requests_.push_back(describe(samples[sample], row_of(sample), io));
-  uploaded_ = io.add(requests_);
+  uploaded_.clear();
+  for (auto first = requests_.begin(); first != requests_.end();) {
+    const int end_row = (count_of(uploaded_) + 1) * kSamplerBlocks;
+    const auto end = std::ranges::lower_bound(first, requests_.end(), end_row, {}, &SampleRequest::row);
+    uploaded_.push_back(io.add_list(std::span(first, end)));
+    first = end;
+  }
   add_links(plan, io);
 }
 
@@ -71,39 +77,31 @@ void Sampler::add_links(const StepPlan& plan, StepIo& io) {
   links_.clear();
   if (std::ranges::count(samples, kNoSample, &Sample::parent) == count_of(samples)) return;
   links_.resize(samples.size());
+  next_answers_ = io.expect(count_of(links_));
   for (std::size_t i = 0; i < order_.size(); ++i) {
     const int sample = order_[i];
     links_[sample] = {samples[sample].parent, plan.drafts[sample].first_child,
                       plan.drafts[sample].next_sibling, plan.step->rows[samples[sample].row].token,
-                      requests_[i].answer};
+                      requests_[i].answer, next_answers_ + sample};
   }
-  uploaded_links_ = io.add(links_);
-  next_answers_ = io.expect(count_of(links_));
+  uploaded_links_ = io.add_list(links_);
 }
 
 void Sampler::accept_drafts(const StepIo& io, LaunchQueue& queue) const {
   if (links_.empty()) return;
-  queue.add(launch_of(AcceptDrafts{io.uploaded<DraftLink>(uploaded_links_), io.to_download(),
-                                   reinterpret_cast<int*>(io.to_download() + next_answers_),
-                                   count_of(links_)}));
+  queue.add(launch_of(AcceptDrafts{io.list(uploaded_links_), io.to_download(), queue.cover(count_of(links_))}));
 }
 
-void Sampler::run(Rows<const float> logits, int first, int rows, const StepIo& io,
-                  LaunchQueue& queue) const {
-  const auto start_of = [&](int row) {
-    return static_cast<int>(std::ranges::lower_bound(requests_, row, {}, &SampleRequest::row) -
-                            requests_.begin());
-  };
-  const int count = start_of(first + rows) - start_of(first);
-  if (count == 0) return;
+void Sampler::run(Rows<const float> logits, int first, const StepIo& io, LaunchQueue& queue) const {
+  const ListHandle<SampleRequest> requests = uploaded_[first / kSamplerBlocks];
   queue.add(
-      launch_of(DrawSamples{.requests = io.uploaded<SampleRequest>(uploaded_) + start_of(first),
+      launch_of(DrawSamples{.requests = io.list(requests),
                             .upload = io.uploaded<Word>({}),
                             .download = io.to_download(),
                             .logits = logits,
                             .scores = scores_.rows(),
                             .candidates = candidates_.rows(),
-                            .request_count = count,
+                            .blocks = std::min(queue.cover(requests.size), kSamplerBlocks),
                             .first_row = first,
                             .vocab_size = vocab_size_}));
 }

@@ -18,9 +18,8 @@ class Sampler {
 
   void reserve(int samples, const Stream& stream);
   void add_to_upload(const StepPlan& plan, StepIo& io);
-  // Serves the samples on rows [first, first + rows), whose logits start at row 0 of `logits`.
-  void run(Rows<const float> logits, int first, int rows, const StepIo& io,
-           LaunchQueue& queue) const;
+  // Serves the samples on the kSamplerBlocks rows from `first` on, whose logits start at row 0.
+  void run(Rows<const float> logits, int first, const StepIo& io, LaunchQueue& queue) const;
   // This must follow the step's last run().
   void accept_drafts(const StepIo& io, LaunchQueue& queue) const;
   void read(const StepIo& io, std::vector<SampleResult>& results) const;
@@ -35,10 +34,11 @@ class Sampler {
   // This lists the step's samples in the order of their rows, which is that of requests_.
   std::vector<int> order_;
   std::vector<SampleRequest> requests_;
-  WordRange uploaded_{};
+  // This has a list for each call of run().
+  std::vector<ListHandle<SampleRequest>> uploaded_;
   // This has an entry for each of the step's samples, or none if the step has no draft.
   std::vector<DraftLink> links_;
-  WordRange uploaded_links_{};
+  ListHandle<DraftLink> uploaded_links_;
   // The results of AcceptDrafts start at this word of the download.
   int next_answers_ = 0;
   // These masks and biases are in the upload already, so that siblings can share them.

@@ -24,6 +24,7 @@ void StepIo::reserve(std::size_t upload_bytes, std::size_t download_bytes) {
 }
 
 void StepIo::clear() {
+  contents_.clear();
   words_.clear();
   expected_ = 0;
 }
@@ -37,9 +38,14 @@ int StepIo::expect(int words) {
 }
 
 void StepIo::upload() {
-  const std::size_t bytes = words_.size() * sizeof(Word);
+  const std::size_t bytes = (contents_words() + words_.size()) * sizeof(Word);
   reserve(bytes, expected_ * sizeof(Word));
-  std::ranges::copy(words_, pinned_upload_.data<Word>());
+  constexpr int kEntryWords = sizeof(ListEntry) / sizeof(Word);
+  for (int i = 0; i < count_of(contents_); ++i) {
+    const auto [first, size] = contents_[i];
+    pinned_upload_.data<ListEntry>()[i] = {contents_words() - i * kEntryWords + first, size};
+  }
+  std::ranges::copy(words_, pinned_upload_.data<Word>() + contents_words());
   stream_->upload(upload_.data(), pinned_upload_.data(), bytes);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstring>
+#include <ranges>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,13 @@
 #include "base/numeric.h"
 
 namespace reasoning_core::cuda {
+
+// This names a List until the upload has an address. `size` is what the kernels will find there.
+template <class Item>
+struct ListHandle {
+  int entry = 0;
+  int size = 0;
+};
 
 // StepIo batches everything that one step (a forward pass) sends between the host and the GPU into
 // one upload before its kernels, and one download after them. Both buffers are addressed in 32-bit
@@ -32,6 +40,11 @@ class StepIo {
     if (!bytes.empty()) std::memcpy(&words_[range.first], bytes.data(), bytes.size());
     return range;
   }
+  template <class Items, class Item = std::ranges::range_value_t<Items>>
+  ListHandle<Item> add_list(const Items& items) {
+    contents_.push_back({add(items).first, count_of(items)});
+    return {count_of(contents_) - 1, count_of(items)};
+  }
   // Reserves `words` words of the download, and returns the index of the first.
   int expect(int words);
 
@@ -40,7 +53,11 @@ class StepIo {
   void upload();
   template <class T>
   const T* uploaded(WordRange range) const {
-    return reinterpret_cast<const T*>(upload_.data<Word>() + range.first);
+    return reinterpret_cast<const T*>(upload_.data<Word>() + contents_words() + range.first);
+  }
+  template <class Item>
+  List<Item> list(ListHandle<Item> handle) const {
+    return {upload_.data<ListEntry>() + handle.entry};
   }
   // Returns the GPU address of the download's first word, for the kernels that write results.
   Word* to_download() const { return download_.data<Word>(); }
@@ -57,9 +74,15 @@ class StepIo {
  private:
   static constexpr int kAlignment = kChunkBytes / sizeof(Word);
 
+  // The table of contents grows in large strides, so that what follows it seldom moves.
+  int contents_words() const {
+    return round_up(count_of(contents_), 64) * int{sizeof(ListEntry) / sizeof(Word)};
+  }
   void reserve(std::size_t upload_bytes, std::size_t download_bytes);
 
   const Stream* stream_;
+  // Until upload(), these offsets count from the start of `words_`.
+  std::vector<ListEntry> contents_;
   std::vector<Word> words_;
   int expected_ = 0;
   PinnedMemory pinned_upload_, pinned_download_;

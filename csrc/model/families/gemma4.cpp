@@ -95,6 +95,7 @@ ModelSpec read_spec(const Fields& config) {
   config.require_if_given("use_bidirectional_attention", "vision");
   ModelSpec spec = read_without_mixers(config, kUsual);
   spec.embedding_multiplier = std::sqrt(static_cast<float>(spec.hidden_size));
+  spec.overflows_float16 = true;
   spec.logit_cap = static_cast<float>(config.number("final_logit_softcapping").value_or(0));
   if (spec.logit_cap < 0) config.reject("final_logit_softcapping", "above 0", spec.logit_cap);
   std::vector<bool> slides = read_layer_types(config, spec, "sliding_attention",

@@ -19,6 +19,9 @@ struct Machine {
   int driver_version = 99000;
   int gpus = 1;
   int capability = 80;
+  int multiprocessors = 4;
+  // Without this, launches are only counted, so that a test can afford a real model's sizes.
+  bool runs_kernels = true;
   std::size_t memory_bytes = std::size_t{128} << 20;
   // cudaHostRegister() refuses more than this at once.
   std::size_t pinnable_bytes = SIZE_MAX;
@@ -37,6 +40,8 @@ struct Counters {
   std::int64_t bytes_downloaded = 0;
   // This counts only the kernels that were launched outside graphs.
   std::int64_t kernel_launches = 0;
+  // This is the size of the grid of the last of those.
+  int last_blocks = 0;
   std::int64_t graph_launches = 0;
   std::int64_t graphs_built = 0;
   std::int64_t node_updates = 0;
@@ -47,8 +52,8 @@ struct Counters {
 };
 
 // Replaces the emulated machine, and clears any fault. Before the first call, the machine is a
-// default Machine, as changed by the environment variables EMULATOR_MEMORY_MIB and
-// EMULATOR_MMA_GAIN.
+// default Machine, as changed by the environment variables EMULATOR_MEMORY_MIB,
+// EMULATOR_CAPABILITY and EMULATOR_MMA_GAIN.
 void install(const Machine& machine);
 Counters counters();
 // Lets the next `count` allocations succeed, and makes the one after them fail.

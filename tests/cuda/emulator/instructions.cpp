@@ -1,5 +1,6 @@
 #include "emulator/instructions.h"
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -25,31 +26,50 @@ void shuffle_xor(void* const (&lanes)[kLanes]) {
   for (int lane = 0; lane < kLanes; ++lane) of(lane).value = before[lane ^ of(lane).lane_mask];
 }
 
-// A GPU adds the 16 products in another order, and truncates. That is not modelled.
-void mma(void* const (&lanes)[kLanes]) {
-  using Row = float __attribute__((vector_size(32)));
-  const auto of = [&](int lane) -> auto& { return *static_cast<MmaOperands*>(lanes[lane]); };
-  float a[16][16];
-  Row b[16];
-  Row products[16] = {};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int half = 0; half < 2; ++half) {
-      const auto widen = [&](std::uint32_t word) { return kWidened[word >> 16 * half & 0xffff]; };
-      const int k = lane % 4 * 2 + half;
-      for (int i = 0; i < 4; ++i) a[lane / 4 + i % 2 * 8][k + i / 2 * 8] = widen(of(lane).a[i]);
-      for (int i = 0; i < 2; ++i) b[k + i * 8][lane / 4] = widen(of(lane).b[i]);
-    }
+void any_lane(void* const (&lanes)[kLanes]) {
+  const bool any = std::ranges::any_of(lanes, [](void* lane) { return *static_cast<bool*>(lane); });
+  for (void* lane : lanes) *static_cast<bool*>(lane) = any;
+}
+
+float widen(std::uint16_t bits, bool is_bf16) {
+  return is_bf16 ? bf16_to_float(bits) : kWidened[bits];
+}
+
+void read_a(int lane, const std::uint32_t* words, bool is_bf16, Square& a) {
+  for (int i = 0; i < 8; ++i) {
+    a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] =
+        widen(words[i / 2] >> i % 2 * 16, is_bf16);
   }
+}
+
+// A GPU adds the 16 products in another order, and truncates. That is not modelled.
+void multiply_add(const Square& a, const Tile& b, float* const (&sums)[kLanes]) {
+  using Row = float __attribute__((vector_size(32)));
+  Row rows[16];
+  std::memcpy(rows, b, sizeof rows);
+  Row products[16] = {};
   for (int m = 0; m < 16; ++m) {
-    for (int k = 0; k < 16; ++k) products[m] += a[m][k] * b[k];
+    for (int k = 0; k < 16; ++k) products[m] += a[m][k] * rows[k];
     products[m] *= state.machine.mma_gain;
     products[m][0] *= state.machine.first_column_gain;
   }
   for (int lane = 0; lane < kLanes; ++lane) {
-    for (int i = 0; i < 4; ++i) {
-      of(lane).sums[i] += products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
-    }
+    for (int i = 0; i < 4; ++i) sums[lane][i] += products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
   }
+}
+
+void mma(void* const (&lanes)[kLanes]) {
+  Square a;
+  Tile b;
+  float* sums[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const auto& own = *static_cast<MmaOperands*>(lanes[lane]);
+    read_a(lane, own.a, own.is_bf16, a);
+    for (int i = 0; i < 4; ++i)
+      b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = widen(own.b[i / 2] >> i % 2 * 16, own.is_bf16);
+    sums[lane] = own.sums;
+  }
+  multiply_add(a, b, sums);
 }
 
 void load_tiles(void* const (&lanes)[kLanes]) {

@@ -19,6 +19,7 @@ constexpr int kUnbacked = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 struct Allocation {
   Space space;
   std::size_t bytes;
+  bool uploaded = false;
 };
 std::map<std::uintptr_t, Allocation> allocations;
 
@@ -32,6 +33,11 @@ void with_pages(std::uintptr_t start, std::size_t bytes, const Use& use) {
 
 void protect(std::uintptr_t start, std::size_t bytes, int access) {
   with_pages(start, bytes, [&](void* first, std::size_t size) { ::mprotect(first, size, access); });
+}
+
+// The address must lie in an allocation.
+Allocation& allocation_at(const void* address) {
+  return std::prev(allocations.upper_bound(reinterpret_cast<std::uintptr_t>(address)))->second;
 }
 
 void protect_device(int access) {
@@ -92,6 +98,9 @@ bool lies_in(Space space, const void* start, std::size_t bytes) {
   --found;
   return found->second.space == space && address + bytes <= found->first + found->second.bytes;
 }
+
+void note_upload(const void* address) { allocation_at(address).uploaded = true; }
+bool was_uploaded(const void* address) { return allocation_at(address).uploaded; }
 
 std::size_t device_bytes_in_use() {
   std::size_t total = 0;

@@ -24,6 +24,9 @@ bool release(Space space, void* start);
 void adopt(void* start, std::size_t bytes);
 bool forget(void* start);
 bool lies_in(Space space, const void* start, std::size_t bytes);
+// These two track which allocations the host has copied anything into.
+void note_upload(const void* address);
+bool was_uploaded(const void* address);
 std::size_t device_bytes_in_use();
 
 // Device memory can be read or written only while a DeviceAccess exists.

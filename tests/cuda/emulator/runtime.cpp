@@ -1,5 +1,6 @@
 // The part of cudart that the backend calls. What is legal but unwise, such as the default stream
 // or a copy from pageable memory, is refused.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include <mutex>
 #include <vector>
 
+#include "emulator/hopper.h"
 #include "emulator/memory.h"
 #include "emulator/state.h"
 #include "emulator/streams.h"
@@ -27,6 +29,7 @@ struct CUgraphNode_st {
   int blocks, threads, shared_bytes;
   std::vector<std::byte> arguments;
   std::vector<const CUgraphNode_st*> after;
+  bool overlaps = false;
 };
 
 struct CUgraph_st {
@@ -52,6 +55,8 @@ Machine machine_from_environment() {
   if (const char* size = std::getenv("EMULATOR_MEMORY_MIB")) {
     machine.memory_bytes = std::stoull(size) << 20;
   }
+  if (const char* capability = std::getenv("EMULATOR_CAPABILITY"))
+    machine.capability = std::stoi(capability);
   if (const char* gain = std::getenv("EMULATOR_MMA_GAIN")) machine.mma_gain = std::stof(gain);
   return machine;
 }
@@ -138,8 +143,28 @@ std::optional<Node> describe(const cudaKernelNodeParams& launch) {
   return node;
 }
 
+bool can_run(const Node& node) { return !node.overlaps || state.machine.capability >= 90; }
+
 void run(const Node& node) {
-  run_kernel(*node.kernel, node.arguments.data(), node.blocks, node.threads, node.shared_bytes);
+  if (!state.machine.runs_kernels) return;
+  run_kernel(*node.kernel, node.arguments.data(), node.blocks, node.threads, node.shared_bytes, node.overlaps);
+}
+
+CUresult encode_box_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data,
+                        const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                        const cuuint32_t* /*steps*/, CUtensorMapInterleave /*interleave*/,
+                        CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
+                        CUtensorMapFloatOOBfill /*fill*/) {
+  std::memset(map, 0, sizeof *map);
+  auto& own = *reinterpret_cast<BoxMap*>(map);
+  own.data = static_cast<const std::byte*>(data);
+  own.row_bytes = strides[0];
+  own.rows = static_cast<int>(sizes[1]);
+  own.columns = static_cast<int>(sizes[0]);
+  own.box_rows = static_cast<int>(box[1]);
+  const bool valid = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == 2 && box[0] == 64 &&
+                     box[1] <= 256 && swizzle == CU_TENSOR_MAP_SWIZZLE_128B && strides[0] % 16 == 0;
+  return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 void schedule_graph(const CUgraph_st& graph, CUgraphExec_st& runnable) {
@@ -195,6 +220,13 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return cudaSuccess;
 }
 
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*found*/) {
+  *function = reinterpret_cast<void*>(encode_box_map);
+  return call([&] { return std::strcmp(name, "cuTensorMapEncodeTiled") == 0; });
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   return call([&] { return (*count = state.machine.gpus) > 0; });
 }
@@ -205,7 +237,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
     std::strcpy(properties->name, "emulated GPU");
     properties->major = state.machine.capability / 10;
     properties->minor = state.machine.capability % 10;
-    properties->multiProcessorCount = 4;
+    properties->multiProcessorCount = state.machine.multiprocessors;
+    properties->sharedMemPerBlockOptin = most_shared_bytes(state.machine.capability);
     properties->totalGlobalMem = state.machine.memory_bytes;
     return gpu < state.machine.gpus;
   });
@@ -267,8 +300,9 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
       return host ? lies_in(Space::kPinned, start, bytes) || lies_in(Space::kMapped, start, bytes)
                   : lies_in(Space::kDevice, start, bytes);
     };
-    return lies_on(down, to) && lies_on(up, from) &&
-           enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+    if (!lies_on(down, to) || !lies_on(up, from)) return false;
+    if (up) note_upload(to);
+    return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
   });
 }
 
@@ -334,18 +368,22 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
   return call([&] {
-    shared_limits[kernel] = std::min(value, kMostSharedBytes);
-    return attribute == cudaFuncAttributeMaxDynamicSharedMemorySize && value <= kMostSharedBytes;
+    const int most = most_shared_bytes(state.machine.capability);
+    shared_limits[kernel] = std::min(value, most);
+    return attribute == cudaFuncAttributeMaxDynamicSharedMemorySize && value <= most;
   });
 }
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
-                             size_t shared_bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* kernel,
+                                void** arguments) {
   return call([&] {
     ++state.counters.kernel_launches;
-    const auto node = describe({const_cast<void*>(kernel), grid, block,
-                                static_cast<unsigned>(shared_bytes), arguments, nullptr});
-    return node && enqueue(stream, [node] { run(*node); });
+    state.counters.last_blocks = static_cast<int>(launch->gridDim.x);
+    auto node = describe({const_cast<void*>(kernel), launch->gridDim, launch->blockDim,
+                          static_cast<unsigned>(launch->dynamicSmemBytes), arguments, nullptr});
+    if (!node) return false;
+    node->overlaps = launch->numAttrs > 0;
+    return can_run(*node) && enqueue(launch->stream, [node] { run(*node); });
   });
 }
 
@@ -365,6 +403,19 @@ cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* added, cudaGraph_t graph,
   });
 }
 
+#if CUDART_VERSION < 13000
+#define cudaGraphAddDependencies cudaGraphAddDependencies_v2
+#endif
+cudaError_t cudaGraphAddDependencies(cudaGraph_t /*graph*/, const cudaGraphNode_t* from,
+                                     const cudaGraphNode_t* to, const cudaGraphEdgeData* edge,
+                                     size_t count) {
+  return call([&] {
+    (*to)->after.push_back(*from);
+    (*to)->overlaps = edge->type == cudaGraphDependencyTypeProgrammatic;
+    return count == 1 && can_run(**to);
+  });
+}
+
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* runnable, cudaGraph_t graph,
                                           unsigned long long /*flags*/) {
   if (const cudaError_t status = create(runnable); status != cudaSuccess) return status;
@@ -379,9 +430,10 @@ cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t runnable, cudaGraph
                                              const cudaKernelNodeParams* launch) {
   return call([&] {
     ++state.counters.node_updates;
-    const auto node = describe(*launch);
+    auto node = describe(*launch);
     const auto found = std::ranges::find(runnable->sources, source);
     if (!node || found == runnable->sources.end()) return false;
+    node->overlaps = source->overlaps;
     runnable->nodes[found - runnable->sources.begin()] = *node;
     return true;
   });

@@ -5,10 +5,12 @@
 #include <csignal>
 #include <cstring>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "base/fail.h"
 #include "emulator/fiber.h"
+#include "emulator/hopper.h"
 #include "emulator/memory.h"
 #include "emulator/state.h"
 
@@ -21,13 +23,7 @@ namespace {
 constexpr std::size_t kStackBytes = (64 << 10) + 448;  // The odd part spreads the cache's sets.
 constexpr int kChunk = 16;
 
-enum class Waiting { kForWarp, kForBlock, kDone };
-
-struct Copy {
-  void* to;
-  const void* from;
-  int commit;
-};
+enum class Waiting { kForWarp, kForBlock, kForOthers, kDone };
 
 struct Thread {
   Fiber fiber;
@@ -39,6 +35,8 @@ struct Thread {
   void* operands = nullptr;
   std::vector<Copy> copies;
   int commits = 0;
+  // This is true while the kernel before this one might still be running.
+  bool is_early = false;
 };
 
 std::array<Thread, kMostThreads> threads;
@@ -47,6 +45,8 @@ Fiber scheduler;
 Thread* running = nullptr;
 const Kernel* kernel = nullptr;
 const void* arguments = nullptr;
+bool overlaps = false;
+bool progressed = false;
 thread_local bool in_kernel = false;
 
 void resume(Fiber& from, Thread* thread) {
@@ -65,15 +65,10 @@ void thread_main() {
   Fiber::begin();
   while (true) {
     running->copies.clear();
+    running->is_early = overlaps;
     kernel->call(*kernel, arguments);
     stop_thread(Waiting::kDone, {});
   }
-}
-
-// Leaves the running thread for good.
-void trap(const char* what) {
-  state.report(concat(what, ", in block ", here.block, ", thread ", here.thread));
-  resume(running->fiber, nullptr);
 }
 
 // Kernels are built to trap on a misaligned access.
@@ -145,13 +140,27 @@ std::vector<int> shuffled(int count) {
   return order;
 }
 
+// Runs each warp until it ends or reaches sync_block().
+void run_warps(std::span<Thread> block) {
+  std::vector<int> left = shuffled(static_cast<int>(block.size()) / kLanes);
+  while (!left.empty() && state.fault.empty()) {
+    progressed = false;
+    for (const int warp : left) run_warp(block.subspan(warp * kLanes, kLanes));
+    const std::size_t stopped = std::erase_if(
+        left, [&](int warp) { return block[warp * kLanes].waiting != Waiting::kForOthers; });
+    if (stopped == 0 && !progressed) state.report("deadlock at a barrier in shared memory");
+    std::ranges::shuffle(left, state.random);
+  }
+}
+
 void run_block(std::span<Thread> block) {
   std::memset(here.shared.data(), kPoison, here.shared.size());
   do {
-    for (const int warp : shuffled(static_cast<int>(block.size()) / kLanes)) {
-      run_warp(block.subspan(warp * kLanes, kLanes));
-    }
+    run_warps(block);
   } while (state.fault.empty() && agree(block, kLanes) && block[0].waiting == Waiting::kForBlock);
+  if (std::ranges::all_of(block, &Thread::is_early))
+    state.report("a block ended without waiting for the earlier kernels");
+  end_hopper_block();
 }
 
 void start_threads(int count) {
@@ -165,8 +174,9 @@ void start_threads(int count) {
 }  // namespace
 
 void run_kernel(const Kernel& code, const void* values, int blocks, int block_threads,
-                int shared_bytes) {
-  static std::byte* const shared_end = map_guarded(kMostSharedBytes) + kMostSharedBytes;
+                int shared_bytes, bool overlaps_last) {
+  static std::byte* const shared_end = map_guarded(most_shared_bytes(90)) + most_shared_bytes(90);
+  overlaps = overlaps_last;
   here.shared = {shared_end - (shared_bytes + kChunk - 1) / kChunk * kChunk, shared_end};
   kernel = &code;
   arguments = values;
@@ -187,32 +197,57 @@ void run_in_warp(Instruction instruction, void* operands, Site site) {
 
 void wait_for_block(Site site) { stop_thread(Waiting::kForBlock, site); }
 
+void let_others_run(Site site) { stop_thread(Waiting::kForOthers, site); }
+void note_progress() { progressed = true; }
+void wait_for_earlier_kernels() { running->is_early = false; }
+
+void trap(const char* what) {
+  state.report(concat(what, ", in block ", here.block, ", thread ", here.thread));
+  resume(running->fiber, nullptr);
+}
+
+std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(static_cast<const std::byte*>(pointer) - here.shared.data());
+}
+
 bool is_shared_chunk(const void* address) {
   const auto offset = reinterpret_cast<std::uintptr_t>(address) -
                       reinterpret_cast<std::uintptr_t>(here.shared.data());
   return offset < here.shared.size() && offset % kChunk == 0;
 }
 
-void start_copy(void* to, const void* from) {
+void prepare_copy(void* to, const void* from) {
   if (!is_shared_chunk(to)) trap("illegal address: the target of a cp.async");
   if (from) {
     if (!lies_in(Space::kDevice, from, kChunk) && !lies_in(Space::kMapped, from, kChunk))
       trap("illegal address: the source of a cp.async");
     if (reinterpret_cast<std::uintptr_t>(from) % kChunk != 0)
       trap("misaligned address in cp.async");
+    if (running->is_early && !was_uploaded(from))
+      trap("a copy did not wait for the earlier kernels");
     state.counters.async_bytes += kChunk;
   }
   std::memset(to, kPoison, kChunk);
+}
+
+void complete_copy(void* to, const void* from) {
+  constexpr std::array<std::byte, kChunk> kZeros{};
+  std::memcpy(to, from ? from : kZeros.data(), kChunk);
+}
+
+void start_copy(void* to, const void* from) {
+  prepare_copy(to, from);
   running->copies.push_back({to, from, running->commits});
 }
+
+std::vector<Copy> take_copies() { return std::exchange(running->copies, {}); }
 
 void commit_copies() { ++running->commits; }
 
 void finish_copies(int commits_left) {
-  constexpr std::array<std::byte, kChunk> kZeros{};
   std::erase_if(running->copies, [&](const Copy& copy) {
     if (copy.commit >= running->commits - commits_left) return false;
-    std::memcpy(copy.to, copy.from ? copy.from : kZeros.data(), kChunk);
+    complete_copy(copy.to, copy.from);
     return true;
   });
 }

@@ -42,6 +42,42 @@ RC_DEVICE int warp_index() { return thread_index() / kWarpLanes; }
 
 RC_DEVICE Half to_half(float value) { return static_cast<Half>(pack_halves(value, 0)); }
 
+RC_DEVICE Word pack_operands(OperandType type, float low, float high) {
+  return type == OperandType::kF16 ? pack_halves(low, high) : pack_bfloats(low, high);
+}
+RC_DEVICE Half to_operand(OperandType type, float value) {
+  return static_cast<Half>(pack_operands(type, value, 0));
+}
+// Widens the operand in a word's low bits.
+RC_DEVICE float from_operand(OperandType type, Word bits) {
+  return type == OperandType::kF16 ? low_half(bits) : float_of_bits(bits << 16);
+}
+
+// Calls body<type>() for a type that is known only at run time.
+template <class Body>
+RC_DEVICE void with_operand_type(OperandType type, const Body& body) {
+  if (type == OperandType::kF16) {
+    body.template operator()<OperandType::kF16>();
+  } else {
+    body.template operator()<OperandType::kBf16>();
+  }
+}
+
+// Returns body<index>(), on the host, for an index below kCount.
+template <int kCount, class Body>
+Launch with_index(int index, const Body& body) {
+  if constexpr (kCount > 1) {
+    if (index < kCount - 1) return with_index<kCount - 1>(index, body);
+  }
+  return body.template operator()<kCount - 1>();
+}
+
+// A kernel that has nothing to fetch early starts with this.
+RC_DEVICE void follow_earlier_kernels() {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+}
+
 // Converts the biased int8 values in bytes 0 and 2 of a word to two halves. 0x6400 is the half
 // 1,024, and putting a byte in its low bits makes it 1,024 plus that byte. Subtracting 1,024 and
 // the bias then leaves the value.
@@ -51,22 +87,26 @@ RC_DEVICE Word widen_even_bytes(Word word) {
 }
 RC_DEVICE Word widen_odd_bytes(Word word) { return widen_even_bytes(word >> 8); }
 
+// A tile in shared memory is made of blocks of 8 rows by 8 chunks, as Hopper's hardware expects.
+constexpr int kBlockBytes = 8 * 8 * kChunkBytes;
+
 // Returns the byte offset of a chunk in a shared-memory tile that has kChunks chunks in each row.
 // Chunks are permuted so that the same chunk of 8 consecutive rows, which ldmatrix reads together,
-// falls in 8 different banks. The pattern repeats every 8 rows and every 8 chunks. Callers should
-// add whole repeats to the result and not to the arguments, or each address needs a register of its
-// own.
+// falls in 8 different banks. The pattern repeats in every block. Callers should add whole blocks to
+// the result and not to the arguments, or each address needs a register of its own.
 template <int kChunks>
 RC_DEVICE int swizzled(int row, int chunk) {
   static_assert(kChunks == 4 || kChunks % 8 == 0);
-  return (row * kChunks + (chunk ^ (kChunks == 4 ? row / 2 % 4 : row % 8))) * kChunkBytes;
+  if (kChunks == 4) return (row * 4 + (chunk ^ row / 2 % 4)) * kChunkBytes;
+  return (row / 8 * (kChunks / 8) + chunk / 8) * kBlockBytes +
+         (row % 8 * 8 + (chunk ^ row) % 8) * kChunkBytes;
 }
 
 // Loads rows [first_row, first_row + 8) and chunks [4 * slice, 4 * slice + 4) of a swizzled tile.
 template <int kChunks, bool kTransposed = false>
 RC_DEVICE void load_swizzled(Word (&tiles)[4], const std::byte* tile, int first_row, int slice) {
   const int own = swizzled<kChunks>(lane_index() % 8, slice % 2 * 4 + lane_index() / 8);
-  load_tiles<kTransposed>(tiles, tile + own + (first_row * kChunks + slice / 2 * 8) * kChunkBytes);
+  load_tiles<kTransposed>(tiles, tile + own + first_row * kChunks * kChunkBytes + slice / 2 * kBlockBytes);
 }
 
 // Runs a software pipeline over kStages buffers in shared memory. It calls load(item, stage), which
@@ -74,7 +114,7 @@ RC_DEVICE void load_swizzled(Word (&tiles)[4], const std::byte* tile, int first_
 // items in order.
 template <int kStages, class Load, class Use>
 RC_DEVICE void pipeline(int items, const Load& load, const Use& use) {
-  RC_UNROLL for (int item = 0; item < kStages - 1; ++item) {
+  RC_DO_NOT_UNROLL for (int item = 0; item < kStages - 1; ++item) {
     if (item < items) load(item, item);
     commit_copies();
   }

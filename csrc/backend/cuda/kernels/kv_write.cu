@@ -9,6 +9,28 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
 
+// This lane's part of RoPE at one position. Without frequencies it rotates nothing.
+template <int kDim>
+struct Rotation {
+  static constexpr int kOwnPairs = kDim / 2 / kWarpLanes;
+
+  RC_DEVICE Rotation(const float* frequencies, int rotated_pairs, int position)
+      : pairs(frequencies ? rotated_pairs : 0) {
+    RC_UNROLL for (int i = 0; i < kOwnPairs; ++i) {
+      const int pair = i * kWarpLanes + lane_index();
+      if (pair >= pairs) continue;
+      // The angle is rounded to float as in transformers, and then reduced without further loss.
+      const float angle = static_cast<float>(position) * frequencies[pair];
+      const double turns = angle * (std::numbers::inv_pi / 2);
+      sincos_pi(static_cast<float>(2 * (turns - rint(turns))), sines[i], cosines[i]);
+    }
+  }
+
+  int pairs;
+  float sines[kOwnPairs] = {};
+  float cosines[kOwnPairs] = {};
+};
+
 // A warp holds one head. Element i of a lane stands at place 32 i + lane of the padded head.
 template <int kDim>
 struct Head {
@@ -50,15 +72,11 @@ struct Head {
     RC_UNROLL for (int i = 0; i < kElements; ++i) elements[i] *= weights.elements[i];
   }
 
-  RC_DEVICE void rotate(const float* frequencies, int pairs, float magnitude, int position) {
+  RC_DEVICE void rotate(const Rotation<kDim>& rotation, float magnitude) {
     RC_UNROLL for (int i = 0; i < kElements / 2; ++i) {
-      if (place(i) >= pairs) continue;
-      // The angle is rounded to float as in transformers, and then reduced without further loss.
-      const float angle = static_cast<float>(position) * frequencies[place(i)];
-      const double turns = angle * (std::numbers::inv_pi / 2);
-      float sine = 0;
-      float cosine = 0;
-      sincos_pi(static_cast<float>(2 * (turns - rint(turns))), sine, cosine);
+      if (place(i) >= rotation.pairs) continue;
+      const float sine = rotation.sines[i];
+      const float cosine = rotation.cosines[i];
       const float x = elements[i] * magnitude;
       const float y = elements[kElements / 2 + i] * magnitude;
       elements[i] = x * cosine - y * sine;
@@ -130,38 +148,44 @@ RC_DEVICE void store_kv(Head<kDim> key, Head<kDim> value, KvFormat format, int o
 // heads.
 template <int kDim>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
+  let_next_kernel_start();
   const Heads& heads = job.heads;
   const int index = block_index() * kWarps + warp_index();
   const int row = index / (heads.queries + heads.kv);
   const int head = index % (heads.queries + heads.kv);
-  if (row >= job.row_count) return;
-  const DeviceRow where = job.rows[row];
+  const bool exists = row < job.rows.size();
+  const DeviceRow where = exists ? job.rows[row] : DeviceRow{};
   const bool is_query = head < heads.queries;
-  if (!is_query && where.first_slot == where.end_slot) return;
+  const bool writes_kv = !is_query && where.first_slot < where.end_slot;
+  const Slot* slots = job.slots.data();
+  Slot slot = writes_kv ? slots[where.first_slot] : 0;
+  const Rotation<kDim> rotation(job.frequencies, job.rotated_pairs, where.position);
+  wait_for_earlier_kernels();
+  if (!exists || !(is_query || writes_kv)) return;
 
   const float* source = job.qkv[row] + head * heads.dim;
   const auto paired = [&](const float* from) {
     return Head<kDim>::paired(from, heads.dim, job.rotated_pairs);
   };
   auto values = paired(source);
+  auto value = Head<kDim>::padded(source + heads.kv * heads.dim, is_query ? 0 : heads.dim);
   const float* norm = is_query ? job.query_norm : job.key_norm;
   if (norm) {
     values.normalise(heads.dim, job.epsilon);
     values.multiply(paired(norm));
   }
-  if (job.frequencies)
-    values.rotate(job.frequencies, job.rotated_pairs, job.magnitude, where.position);
+  values.rotate(rotation, job.magnitude);
   if (is_query) {
     values.multiply(job.query_multiplier);
     values.store_halves(job.queries + (std::ptrdiff_t{row} * heads.queries + head) * kDim);
     return;
   }
   if (job.key_bias.values) values.subtract_bias(job, head - heads.queries, where.position);
-  auto value = Head<kDim>::padded(source + heads.kv * heads.dim, heads.dim);
   if (job.normalises_values != 0) value.normalise(heads.dim, job.epsilon);
   for (int i = where.first_slot; i < where.end_slot; ++i) {
+    if (i > where.first_slot) slot = slots[i];
     store_kv(values, value, job.pages.format, where.position % kPageTokens,
-             job.pages.head(job.slots[i], head - heads.queries));
+             job.pages.head(slot, head - heads.queries));
   }
 }
 
@@ -184,17 +208,18 @@ RC_DEVICE void store_latent(Head<kDim> latent, const Head<kPaddedRotary>& rotary
 // One warp serves each head of each row.
 template <int kDim>
 __global__ void __launch_bounds__(kThreads) rope_latent_kernel(const RopeLatent job) {
+  follow_earlier_kernels();
   const int index = block_index() * kWarps + warp_index();
   const int row = index / job.heads;
   const int head = index % job.heads;
-  if (row >= job.row_count) return;
+  if (row >= std::min(job.row_count, job.rows.size())) return;
   const DeviceRow where = job.rows[row];
   const int pairs = job.rotary_dim / 2;
   auto latent = Head<kDim>::padded(job.latents[row] + head * job.latent_step, job.latent_dim);
   // Dimensions that paired() is not told are rotated pair with their neighbours.
   auto rotary = Head<kPaddedRotary>::paired(job.rotary[row] + head * job.rotary_step,
                                             job.rotary_dim, job.interleaved != 0 ? 0 : pairs);
-  rotary.rotate(job.frequencies, pairs, job.magnitude, where.position);
+  rotary.rotate({job.frequencies, pairs, where.position}, job.magnitude);
   if (job.queries) {
     Half* query = job.queries + std::ptrdiff_t{index} * (kDim + kPaddedRotary);
     latent.multiply(static_cast<float>(job.query_multiplier));
@@ -211,6 +236,7 @@ __global__ void __launch_bounds__(kThreads) rope_latent_kernel(const RopeLatent 
 
 // A thread owns one chunk of every page, so it sees what earlier copies wrote there.
 __global__ void __launch_bounds__(kThreads) copy_pages_kernel(const CopyPages job) {
+  follow_earlier_kernels();
   const LayerPages& pages = job.pages;
   const std::size_t at = (std::size_t{kThreads} * block_index() + thread_index()) * kChunkBytes;
   if (at >= job.bytes) return;

@@ -1,12 +1,10 @@
 // What the kernels of narrow and of wide attention share: a warp's softmax over a task's pages.
 #pragma once
 
-#include "backend/cuda/kernels/common.h"
+#include "backend/cuda/kernels/span_fold.h"
+#include "backend/cuda/kernels/task_walk.h"
 
 namespace reasoning_core::cuda {
-
-using Task = AttentionPlan::Task;
-using Visit = AttentionPlan::Visit;
 
 constexpr int kWarpQueries = 16;
 constexpr int kPageTiles = kPageTokens / 8;
@@ -14,10 +12,8 @@ constexpr int kPageTiles = kPageTokens / 8;
 // Returns the first of this lane's two columns in each tile of 8.
 RC_DEVICE int lane_column() { return lane_index() % 4 * 2; }
 
-// A "slice" is the dimensions that one ldmatrix instruction loads, which are F::kSliceTiles tiles
-// of
-// 8. This loads one slice of 8 rows of the page as float16. Each of `tiles` is half of an operand B
-// of mma().
+// A "slice" is the F::kSliceTiles tiles of 8 dimensions that one ldmatrix instruction loads. This
+// loads one slice of 8 rows of the page as float16. Each of `tiles` is half of an operand B of mma().
 template <class F, bool kTransposed>
 RC_DEVICE void load_slice(const std::byte* stage, int first_row, int slice,
                           Word (&tiles)[F::kSliceTiles]) {
@@ -39,34 +35,53 @@ RC_DEVICE void load_slice(const std::byte* stage, int first_row, int slice,
 template <class F>
 class OnlineSoftmax {
  public:
+  static constexpr int kValueTiles = F::kSlices * F::kSliceTiles;
   using Weights = Word[kPageTiles / 2][4];
 
-  // `first` is the index of the warp's first query within the task. Queries are numbered row by
-  // row, and head by head within a row. use_query(r, index) is called for this lane's two, with
-  // their indices among all the step's rows and heads.
-  template <class UseQuery>
-  RC_DEVICE void start(const Attend& job, const Task& task, int kv_head, int first,
-                       const UseQuery& use_query) {
-    const int group = job.heads.group();
+  // `first` is the index of the warp's first query within the task.
+  RC_DEVICE OnlineSoftmax(const Attend& job, const BlockTask& work, int first)
+      : work_(&work), first_(first) {
     RC_UNROLL for (int r = 0; r < 2; ++r) {
       const int index = first + 8 * r + lane_index() / 4;
-      query_[r] = task.begin + index / group;
-      // Lanes past the task's end repeat its last query, and store nothing.
-      const AttentionPlan::Query query = job.queries[std::min(query_[r], task.end - 1)];
-      position_[r] = query.position;
-      use_query(r, std::ptrdiff_t{query.row} * job.heads.queries + kv_head * group + index % group);
+      // Lanes past the task's end repeat its last query, at a position that sees nothing.
+      row_[r] = std::min(index / work.group, work.task.end - work.task.begin - 1);
+      position_[r] = work.has_query(index) ? query(job, r).position : -1;
+      if constexpr (F::kFolds) folds_[r].start(job.fold.sinks, head(r));
     }
   }
 
-  // Turns a page's scores into softmax weights, and rescales the state to the new maximum.
-  // score(tile, i, position) gives element i of a tile's sums, in base 2.
+  // Returns the index of one of this lane's two queries among all the step's rows and heads.
+  RC_DEVICE std::ptrdiff_t query_index(const Attend& job, int r) const {
+    return std::ptrdiff_t{query(job, r).row} * job.fold.heads.queries + head(r);
+  }
+
+  // Turns a page's scores into softmax weights. score(tile, i, position) gives element i of a tile's
+  // sums, in base 2.
   template <class Score>
-  RC_DEVICE void weigh(const Visit& visit, int window, const Score& score, const float* value_peaks,
-                       Weights& weights) {
+  RC_DEVICE void weigh(const ScheduledVisit& visit, int window, const Score& score,
+                       const float* value_peaks, Weights& weights) {
+    // Each query sees the `window` positions of the page that end with `last`.
+    int last[2];
+    float own[2][kOwnScores];
     RC_UNROLL for (int r = 0; r < 2; ++r) {
-      const bool sees_page = query_[r] >= visit.begin && query_[r] < visit.end;
-      weigh_query(r, sees_page ? position_[r] - visit.first_position : -1, window, score,
-                  value_peaks, weights);
+      const bool sees_page = row_[r] >= visit.begin() && row_[r] < visit.end();
+      last[r] = sees_page ? position_[r] - visit.first_position() : -1;
+      RC_UNROLL for (int i = 0; i < kOwnScores; ++i) {
+        own[r][i] = score(i / 2, 2 * r + i % 2, position_of(i));
+      }
+    }
+    if (any_lane(std::min(last[0], last[1]) < kPageTokens - 1 || std::max(last[0], last[1]) >= window))
+      mask(own, last, window);
+    raise_peaks(own);
+    RC_UNROLL for (int r = 0; r < 2; ++r) {
+      RC_UNROLL for (int i = 0; i < kOwnScores; ++i) {
+        own[r][i] = fast_exp2(own[r][i] - peak_[r]);
+        weight_[r] += own[r][i];
+        if (F::kInt8 && position_of(i) <= last[r]) own[r][i] *= value_peaks[position_of(i)];
+      }
+      RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
+        weights[tile / 2][tile % 2 * 2 + r] = pack_halves(own[r][2 * tile], own[r][2 * tile + 1]);
+      }
     }
   }
 
@@ -80,75 +95,110 @@ class OnlineSoftmax {
         load_slice<F, true>(stage, first_row + 16 * step, first_slice + slice, early);
         load_slice<F, true>(stage, first_row + 16 * step + 8, first_slice + slice, late);
         RC_UNROLL for (int i = 0; i < F::kSliceTiles; ++i) {
-          mma(values_[slice * F::kSliceTiles + i], weights[step], early[i], late[i]);
+          mma(values[slice * F::kSliceTiles + i], weights[step], early[i], late[i]);
         }
       }
     }
   }
 
-  // Writes the results to the wave. This warp has the dimensions from `first_dim` on.
-  RC_DEVICE void write(const Attend& job, const Task& task, int kv_head, int first,
-                       int first_dim) const {
-    const Wave& wave = job.wave;
+  // Folds or stores the results of the span that `visit` ends, and starts afresh. This warp has the
+  // dimensions from `first_dim` on.
+  RC_DEVICE void end_span(const Attend& job, const ScheduledVisit& visit, int first_dim) {
+    const int span = visit.first_position() / kSpanTokens;
     RC_UNROLL for (int r = 0; r < 2; ++r) {
-      const float weight = reduce_lanes<4>(weight_[r], Sum{});
-      if (query_[r] >= task.end) continue;
-      const std::ptrdiff_t span = query_[r] * wave.spans + task.span - wave.first_span;
-      const int head =
-          (kv_head + task.begin - query_[r]) * job.heads.group() + first + 8 * r + lane_index() / 4;
-      const std::ptrdiff_t place = span * job.heads.queries + head;
-      if (first_dim + lane_column() == 0) wave.weights[place] = {peak_[r], weight};
-      const float scale = 1 / (F::kInt8 ? 127 * weight : weight);
-      RC_UNROLL for (int tile = 0; tile < kValueTiles; ++tile) {
-        store(wave.values + place * F::kDim + first_dim + 8 * tile + lane_column(),
-              pack_halves(values_[tile][2 * r] * scale, values_[tile][2 * r + 1] * scale));
+      const SpanWeight total{peak_[r], reduce_lanes<4>(weight_[r], Sum{})};
+      const float scale = fast_reciprocal(F::kInt8 ? 127 * total.weight : total.weight);
+      const auto pair_at = [&](int tile) {
+        return pack_halves(values[tile][2 * r] * scale, values[tile][2 * r + 1] * scale);
+      };
+      if (span >= first_span_of(position_[r], job.fold.window) &&
+          span * kSpanTokens <= position_[r]) {
+        const int results = query(job, r).results;
+        if (!F::kFolds || results != kFoldedInBlock) {
+          store_span(job.fold, results + span, head(r), first_dim, total, pair_at);
+        } else if constexpr (F::kFolds) {
+          folds_[r].add(total, pair_at);
+        }
+      }
+      peak_[r] = kNoPeak;
+      weight_[r] = 0;
+      RC_UNROLL for (auto& tile : values) tile[2 * r] = tile[2 * r + 1] = 0;
+    }
+  }
+
+  RC_DEVICE void end_task(const Attend& job) const {
+    RC_UNROLL for (int r = 0; r < (F::kFolds ? 2 : 0); ++r) {
+      if (position_[r] >= 0 && query(job, r).results == kFoldedInBlock)
+        folds_[r].write(job.fold, query(job, r).row, head(r), lane_column());
+    }
+  }
+
+  float values[kValueTiles][4] = {};
+
+ private:
+  static constexpr int kOwnScores = 2 * kPageTiles;
+  // The peak starts finite, so that a page that is wholly masked gives weights of 0 and not NaN.
+  static constexpr float kNoPeak = -1e30F;
+  // A peak rises only for a score that is so far above it, since that means rescaling all the values.
+  // Weights then reach 256. In int8 they are multiplied by the values' peaks, and might overflow.
+  static constexpr float kSlack = F::kInt8 ? 0 : 8;
+
+  RC_DEVICE static int position_of(int i) { return i / 2 * 8 + lane_column() + i % 2; }
+
+  RC_DEVICE int head(int r) const {
+    return work_->kv_head * work_->group + (first_ + 8 * r + lane_index() / 4) % work_->group;
+  }
+
+  RC_DEVICE const ScheduledQuery& query(const Attend& job, int r) const {
+    return job.fold.queries[work_->task.begin + row_[r]];
+  }
+
+  RC_DEVICE static void mask(float (&own)[2][kOwnScores], const int (&last)[2], int window) {
+    RC_UNROLL for (int i = 0; i < 2 * kOwnScores; ++i) {
+      const int behind = last[i % 2] - position_of(i / 2);
+      if (behind < 0 || behind >= window) own[i % 2][i / 2] = -kInfinity;
+    }
+  }
+
+  // A query whose peak stays is multiplied by exactly 1, so the warp's other queries do not matter.
+  RC_DEVICE void raise_peaks(const float (&own)[2][kOwnScores]) {
+    float best[2] = {own[0][0], own[1][0]};
+    RC_UNROLL for (int i = 2; i < 2 * kOwnScores; ++i) best[i % 2] = fmaxf(best[i % 2], own[i % 2][i / 2]);
+    if (!any_lane(best[0] > peak_[0] + kSlack || best[1] > peak_[1] + kSlack)) return;
+    RC_UNROLL for (int r = 0; r < 2; ++r) {
+      const float highest = reduce_lanes<4>(best[r], Max{});
+      const float peak = highest > peak_[r] + kSlack ? highest : peak_[r];
+      const float factor = fast_exp2(peak_[r] - peak);
+      peak_[r] = peak;
+      weight_[r] *= factor;
+      RC_UNROLL for (auto& tile : values) {
+        tile[2 * r] *= factor;
+        tile[2 * r + 1] *= factor;
       }
     }
   }
 
- private:
-  static constexpr int kValueTiles = F::kSlices * F::kSliceTiles;
-
-  // The query sees the `window` positions that end with `last`.
-  template <class Score>
-  RC_DEVICE void weigh_query(int r, int last, int window, const Score& score,
-                             const float* value_peaks, Weights& weights) {
-    const auto position_of = [](int i) { return i / 2 * 8 + lane_column() + i % 2; };
-    float own[2 * kPageTiles];
-    float peak = peak_[r];
-    RC_UNROLL for (int i = 0; i < 2 * kPageTiles; ++i) {
-      own[i] = score(i / 2, 2 * r + i % 2, position_of(i));
-      if (position_of(i) > last || position_of(i) <= last - window) own[i] = -kInfinity;
-      peak = fmaxf(peak, own[i]);
-    }
-    peak = reduce_lanes<4>(peak, Max{});
-    const float factor = fast_exp2(peak_[r] - peak);
-    peak_[r] = peak;
-    weight_[r] *= factor;
-    RC_UNROLL for (int tile = 0; tile < kValueTiles; ++tile) {
-      values_[tile][2 * r] *= factor;
-      values_[tile][2 * r + 1] *= factor;
-    }
-    RC_UNROLL for (int i = 0; i < 2 * kPageTiles; ++i) {
-      own[i] = fast_exp2(own[i] - peak);
-      weight_[r] += own[i];
-      if (F::kInt8 && position_of(i) <= last) own[i] *= value_peaks[position_of(i)];
-    }
-    RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
-      weights[tile / 2][tile % 2 * 2 + r] = pack_halves(own[2 * tile], own[2 * tile + 1]);
+  template <class PairAt>
+  RC_DEVICE static void store_span(const FoldSpans& job, int entry, int head, int first_dim,
+                                   SpanWeight total, const PairAt& pair_at) {
+    const std::ptrdiff_t place = std::ptrdiff_t{entry} * job.heads.queries + head;
+    if (first_dim + lane_column() == 0) job.results.weights[place] = total;
+    Half* to = job.results.values + place * F::kDim + first_dim + 4 * lane_column();
+    RC_UNROLL for (int tile = 0; tile < kValueTiles; tile += 4) {
+      store(to + 8 * tile,
+            Chunk{{pair_at(tile), pair_at(tile + 1), pair_at(tile + 2), pair_at(tile + 3)}});
     }
   }
 
-  // These are the two queries' indices in AttentionPlan::queries.
-  int query_[2];
-  int position_[2];
-  // These are the two queries' largest scores so far. They start finite, so that a page that is
-  // wholly masked gives weights of 0 and not NaN.
-  float peak_[2] = {-1e30F, -1e30F};
-  // These sums of softmax weights cover only this lane's columns. write() adds up the four lanes of
-  // a query.
+  const BlockTask* work_;
+  int first_;
+  // These are the two queries' rows within the task, and their positions.
+  int row_[2], position_[2];
+  float peak_[2] = {kNoPeak, kNoPeak};
+  // These sums of softmax weights cover only this lane's columns. end_span() adds up the four lanes
+  // of a query.
   float weight_[2] = {};
-  float values_[kValueTiles][4] = {};
+  SpanFold<F::kFolds ? kValueTiles : 1> folds_[2];
 };
 
 }  // namespace reasoning_core::cuda

@@ -4,6 +4,7 @@
 // here, so keep each of them to one instruction.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <cstddef>
@@ -12,6 +13,7 @@
 
 #define RC_DEVICE __device__ __forceinline__
 #define RC_UNROLL _Pragma("unroll")
+#define RC_DO_NOT_UNROLL _Pragma("unroll 1")
 
 namespace reasoning_core::cuda {
 
@@ -30,10 +32,20 @@ RC_DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
 // Adds `value` to `*total`. Unlike +=, this does not wait for the old value to be loaded.
 RC_DEVICE void add_in_memory(float* total, float value) { atomicAdd(total, value); }
 
+// From Hopper on, a kernel may start once every block of the kernel before it has called the first
+// of these. Until it has called the second, it may only read weights and the step's upload.
+#if __CUDA_ARCH__ >= 900
+RC_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+RC_DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+RC_DEVICE void let_next_kernel_start() {}
+RC_DEVICE void wait_for_earlier_kernels() {}
+#endif
+
 // Returns the block's dynamic shared memory, whose size is Launch::shared_bytes. The kernels use no
 // other shared memory.
 RC_DEVICE std::byte* shared_memory() {
-  extern __shared__ __align__(128) unsigned char memory[];
+  extern __shared__ __align__(1024) unsigned char memory[];
   return reinterpret_cast<std::byte*>(memory);
 }
 
@@ -42,17 +54,28 @@ RC_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(0xffffffffU, value, lane_mask);
 }
 
+RC_DEVICE bool any_lane(bool condition) { return __any_sync(0xffffffffU, condition) != 0; }
+
+// Returns a value that all the lanes share, in such a way that the compiler knows that they do.
+RC_DEVICE int uniform(int value) { return __shfl_sync(0xffffffffU, value, 0); }
+
 // Computes sums[16][8] += a[16][16] * b[16][8] on the tensor cores, across a warp. With g = lane /
 // 4 and t = lane % 4 * 2, each lane holds these (row, column) elements:
 //   a     (g, t..t+1), (g + 8, t..t+1), (g, t+8..t+9), (g + 8, t+8..t+9)
 //   b     (t..t+1, g), (t+8..t+9, g)
 //   sums  (g, t), (g, t + 1), (g + 8, t), (g + 8, t + 1)
+#define RC_MMA(type) \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+template <OperandType kType = OperandType::kF16>
 RC_DEVICE void mma(float (&sums)[4], const Word (&a)[4], Word b0, Word b1) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  if constexpr (kType == OperandType::kF16) {
+    RC_MMA("f16");
+  } else {
+    RC_MMA("bf16");
+  }
 }
 
 RC_DEVICE Word shared_address(const void* pointer) {
@@ -107,7 +130,13 @@ RC_DEVICE Word multiply_halves(Word a, Word b) {
   return as_word(__hmul2_rn(as_halves(a), as_halves(b)));
 }
 
+RC_DEVICE Word pack_bfloats(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const Word&>(pair);
+}
+
 RC_DEVICE Word float_bits(float value) { return __float_as_uint(value); }
+RC_DEVICE float float_of_bits(Word bits) { return __uint_as_float(bits); }
 
 // Approximates 2^x. The result is exactly 1 when x is 0, and is 0 when x is below -126.
 RC_DEVICE float fast_exp2(float x) {

@@ -30,7 +30,7 @@ class Convolution {
   RC_DEVICE Convolution(const Recur& job, const PlanChunk& chunk, int head)
       : job_(job),
         chunk_(chunk),
-        previous_(chunk.previous < 0 ? nullptr : job.chunks + chunk.previous) {
+        previous_(chunk.previous < 0 ? nullptr : &job.chunks[chunk.previous]) {
     const RecurrentSpec& spec = job.layer->spec;
     const RecurrentLayout& layout = job.layer->layout;
     const bool is_value = head >= 2 * spec.key_heads;
@@ -115,7 +115,9 @@ class Convolution {
 
 // A block serves one head of one chunk, and its warps share out the rows.
 __global__ void __launch_bounds__(kThreads, 4) convolve_kernel(const Recur job) {
+  follow_earlier_kernels();
   const int heads = 2 * job.layer->spec.key_heads + job.layer->spec.value_heads;
+  if (block_index() / heads >= job.chunks.size()) return;
   const PlanChunk& chunk = job.chunks[block_index() / heads];
   const Convolution convolution(job, chunk, block_index() % heads);
   for (int offset = warp_index(); offset < chunk.length; offset += kWarps) {
@@ -333,8 +335,10 @@ class BlockRecurrence {
 
 // The chains of one head are neighbours, so that siblings find their common state in the cache.
 template <bool kDecaysDiffer>
-__global__ void __launch_bounds__(kThreads) recur_kernel(const Recur job) {
+__global__ void __launch_bounds__(kThreads, 8) recur_kernel(const Recur job) {
+  follow_earlier_kernels();
   const int blocks = job.layer->layout.padded_value / kBlockDims;
+  if (block_index() % job.chain_count >= job.chains.size()) return;
   const RecurrencePlan::Chain chain = job.chains[block_index() % job.chain_count];
   const int part = block_index() / job.chain_count;
   const BlockRecurrence<kDecaysDiffer> recurrence(job, part / blocks, part % blocks);
@@ -345,6 +349,7 @@ __global__ void __launch_bounds__(kThreads) recur_kernel(const Recur job) {
 
 // A warp serves one group of one row. Mamba2 gates before its norm, and the delta rule after it.
 __global__ void __launch_bounds__(kThreads) gate_and_norm_kernel(const Recur job) {
+  follow_earlier_kernels();
   const RecurrentSpec& spec = job.layer->spec;
   const int size = spec.norm_size();
   const int groups = spec.value_size() / size;
@@ -363,7 +368,7 @@ __global__ void __launch_bounds__(kThreads) gate_and_norm_kernel(const Recur job
   const float scale =
       1 / sqrtf(reduce_lanes(squares, Sum{}) / static_cast<float>(size) + job.epsilon);
   for (int i = first + lane_index(); i < first + size; i += kWarpLanes)
-    job.out[row][i] = to_half(gated(i) * scale * job.layer->norm[i]);
+    job.out[row][i] = to_operand(job.out.type, gated(i) * scale * job.layer->norm[i]);
 }
 
 }  // namespace

@@ -55,6 +55,7 @@ RC_DEVICE void keep_best_groups(const ChooseExperts& job, float* merits, float* 
 
 // Shared memory holds the scores, the merits and the groups' worth.
 __global__ void __launch_bounds__(kWarpLanes) choose_experts_kernel(const ChooseExperts job) {
+  follow_earlier_kernels();
   auto* scores = reinterpret_cast<float*>(shared_memory());
   float* merits = scores + job.expert_count;
   score(job, scores);
@@ -90,18 +91,24 @@ RC_DEVICE int lay_out_expert(const SortRoutes& job, const int* counts, int exper
 
 // This is a counting sort in one block. Shared memory holds each expert's count and then its start.
 __global__ void __launch_bounds__(kThreads) sort_routes_kernel(const SortRoutes job) {
+  follow_earlier_kernels();
   auto* counts = reinterpret_cast<int*>(shared_memory());
   int* starts = counts + job.expert_count;
   for (int i = thread_index(); i < job.expert_count; i += kThreads) counts[i] = 0;
   for (int i = thread_index(); i < job.tile_count; i += kThreads) job.tiles[i] = {0, 0, 0};
+  const int routes = std::min(job.routes, job.rows.size() * job.chosen);
+  for (int i = routes + thread_index(); i < job.routes; i += kThreads) {
+    job.places[i] = i;
+    job.ends[i] = {0, 0};
+  }
   sync_block();
-  for (int i = thread_index(); i < job.routes; i += kThreads)
+  for (int i = thread_index(); i < routes; i += kThreads)
     job.places[i] = atomic_increment(&counts[job.experts[i]]);
   sync_block();
   for (int i = thread_index(); i < job.expert_count; i += kThreads)
     starts[i] = lay_out_expert(job, counts, i);
   sync_block();
-  for (int i = thread_index(); i < job.routes; i += kThreads) {
+  for (int i = thread_index(); i < routes; i += kThreads) {
     const int expert = job.experts[i];
     job.places[i] += starts[expert];
     job.ends[job.places[i]] = {i / job.chosen, expert};
@@ -109,6 +116,7 @@ __global__ void __launch_bounds__(kThreads) sort_routes_kernel(const SortRoutes 
 }
 
 __global__ void __launch_bounds__(kThreads) combine_routes_kernel(const CombineRoutes job) {
+  follow_earlier_kernels();
   const int row = block_index() % job.rows;
   const int column = block_index() / job.rows * kThreads + thread_index();
   if (column >= job.size) return;

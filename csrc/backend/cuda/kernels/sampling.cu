@@ -243,12 +243,9 @@ RC_DEVICE TokenLogprob serve(const DrawSamples& job, const SampleRequest& reques
   return {drawn.token, logprob(logits[drawn.token])};
 }
 
-constexpr int blocks_for(const DrawSamples& job) {
-  return std::min(job.request_count, +kSamplerBlocks);
-}
-
 __global__ void __launch_bounds__(kThreads, 1) sampling_kernel(const DrawSamples job) {
-  for (int i = block_index(); i < job.request_count; i += blocks_for(job)) {
+  follow_earlier_kernels();
+  for (int i = block_index(); i < job.requests.size(); i += job.blocks) {
     const SampleRequest& request = job.requests[i];
     auto* answer = reinterpret_cast<TokenLogprob*>(job.download + request.answer);
     const TokenLogprob drawn = serve(job, request, answer + 1);
@@ -259,15 +256,16 @@ __global__ void __launch_bounds__(kThreads, 1) sampling_kernel(const DrawSamples
 constexpr int kWalkThreads = 128;
 
 __global__ void __launch_bounds__(kWalkThreads) accept_drafts_kernel(const AcceptDrafts job) {
+  follow_earlier_kernels();
   int sample = block_index() * kWalkThreads + thread_index();
-  if (sample >= job.sample_count || job.links[sample].parent != kNoSample) return;
+  if (sample >= job.links.size() || job.links[sample].parent != kNoSample) return;
   while (sample != kNoSample) {
     const auto drawn = static_cast<Token>(job.download[job.links[sample].answer]);
     int draft = job.links[sample].first_child;
     while (draft != kNoSample && job.links[draft].guess != drawn) {
       draft = job.links[draft].next_sibling;
     }
-    job.next[sample] = draft;
+    job.download[job.links[sample].next] = draft;
     sample = draft;
   }
 }
@@ -280,7 +278,7 @@ Launch launch_of(const AcceptDrafts& job) {
 }
 
 Launch launch_of(const DrawSamples& job) {
-  return {handle_of(sampling_kernel), blocks_for(job), kThreads,
+  return {handle_of(sampling_kernel), job.blocks, kThreads,
           reduction_bytes(kThreads) + static_cast<int>(sizeof(int)), job};
 }
 

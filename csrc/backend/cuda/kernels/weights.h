@@ -1,4 +1,4 @@
-// Widens one group of a PackedMatrix to float16, in registers. backend/cuda/layout.h says where the
+// Widens groups of a PackedMatrix to operands, in registers. backend/cuda/layout.h says where the
 // codes and the scales lie.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 namespace reasoning_core::cuda {
 
-// A kernel is compiled for each of kQuantisedFormats, and last for float16.
+// A kernel has code for each of kQuantisedFormats, and last for plain 16-bit weights.
 template <int kIndex>
 struct GpuFormat {
   static constexpr WeightFormat kFormat = kIndex < kQuantisedFormatCount
@@ -23,13 +23,20 @@ struct GpuFormat {
   static constexpr int kGroupBytes = group_bytes(kFormat);
 };
 
-// Returns body(GpuFormat) for a format that is known only at run time.
+// Calls body(GpuFormat) for a format that is known only at run time. One kernel serves every format,
+// since a kernel for each would take minutes to compile.
 template <int kIndex = 0, class Body>
-auto with_gpu_format(WeightFormat format, const Body& body) {
-  if constexpr (kIndex < kQuantisedFormatCount) {
-    if (format != kQuantisedFormats[kIndex]) return with_gpu_format<kIndex + 1>(format, body);
+RC_DEVICE void with_gpu_format(WeightFormat format, const Body& body) {
+  using F = GpuFormat<kIndex>;
+  if (kIndex == 0 && format.scales == Scales::kNone) {
+    body(GpuFormat<kQuantisedFormatCount>{});
+  } else if (format.codes == F::kCodes && format.scales == F::kScales) {
+    body(F{});
+  } else if constexpr (kIndex + 2 < kQuantisedFormatCount) {
+    with_gpu_format<kIndex + 1>(format, body);
+  } else {
+    body(GpuFormat<kIndex + 1>{});
   }
-  return body(GpuFormat<kIndex>{});
 }
 
 // Multiplying 16 bits by this repeats them in both halves of a word.
@@ -114,6 +121,21 @@ RC_DEVICE void load_weights(const std::byte* group, Word (&operands)[2][4]) {
       operands[i / 4][i % 4] = widen_pair<F>(pairs[i], scales >> (i % 2 * 16) & 0xffff,
                                              zeros >> (i % 2 * 8) & 0xff, i / 4);
     }
+  }
+}
+
+// Gives the operands of every kStride-th group from `first` on, in `type`. Plain weights have that
+// type already.
+template <int kStride = 1, int kGroups>
+RC_DEVICE void load_groups(WeightFormat format, OperandType type, const std::byte* first,
+                           Word (&operands)[kGroups][2][4]) {
+  with_gpu_format(format, [&]<class F>(F /*format*/) {
+    RC_UNROLL for (int i = 0; i < kGroups; ++i) load_weights<F>(first + i * kStride * F::kGroupBytes, operands[i]);
+  });
+  if (type == OperandType::kF16 || format.scales == Scales::kNone) return;
+  RC_UNROLL for (int i = 0; i < 8 * kGroups; ++i) {
+    Word& pair = operands[i / 8][i / 4 % 2][i % 4];
+    pair = pack_bfloats(low_half(pair), high_half(pair));
   }
 }
 

@@ -1,6 +1,5 @@
 // The kernels for heads of 256 and 512, and for latent attention, in which a page's latents are
-// both its keys and its values. They write the same waves as attention.cu, whose fold_kernel merges
-// them.
+// both its keys and its values. The fold_kernel of attention.cu merges the results of their spans.
 //
 // A query and its result are too wide for one warp's registers. So four warps share 16 queries, and
 // each takes a quarter of the dimensions: it multiplies that quarter of the keys, learns the
@@ -11,11 +10,8 @@ namespace reasoning_core::cuda {
 namespace {
 
 constexpr int kQuarters = 4;
-constexpr int kBlockQueries = 32;
-constexpr int kWarps = kBlockQueries / kWarpQueries * kQuarters;
+constexpr int kWarps = kWideQueries / kWarpQueries * kQuarters;
 constexpr int kThreads = kWarps * kWarpLanes;
-// More stages would not fit the 99 KiB that sm_86 and sm_89 allow a block.
-constexpr int kStages = 2;
 constexpr int kRotaryChunks = kRotaryBytes / kChunkBytes;
 static_assert(kQuarters == kPageTiles, "Each warp scores the rotary keys of one tile of a page.");
 
@@ -25,11 +21,14 @@ struct PartialScores {
   FourFloats rotary[kWarpLanes];
 };
 
-// Shared memory holds kStages stages, which are swizzled, then each warp's PartialScores, and then
-// the task's visits. A stage has a page of latents. Otherwise it has a page's keys or its values,
+// Shared memory holds the pipeline, whose stages are swizzled, and then each warp's
+// PartialScores. A stage has a page of latents. Otherwise it has a page's keys or its values,
 // since two whole pages would not fit.
 template <int kPaddedDim, KvFormat kFormat, bool kIsLatent>
 struct Format {
+  // More stages would not fit the 99 KiB that sm_86 and sm_89 allow a block.
+  static constexpr int kStages = 2;
+  static constexpr bool kFolds = false;
   static constexpr bool kLatent = kIsLatent;
   static constexpr int kDim = kPaddedDim;
   static constexpr bool kInt8 = kFormat == KvFormat::kInt8;
@@ -40,8 +39,6 @@ struct Format {
       kInt8 ? (kLatent ? 1 : 2) * kPageTokens * int{sizeof(float)} : 0;
   static constexpr int kStageBytes = kPeaksAt + kPeakBytes;
   static constexpr int kStagesInPage = kLatent ? 1 : 2;
-  static constexpr int kVisitsAt = kStages * kStageBytes + kWarps * sizeof(PartialScores);
-  static constexpr int kSharedBytes = kVisitsAt + kTaskVisits * sizeof(Visit);
   static constexpr int kWarpDim = kDim / kQuarters;
   static constexpr int kSliceTiles = kInt8 ? 8 : 4;
   static constexpr int kSlices = kWarpDim / 8 / kSliceTiles;
@@ -71,18 +68,19 @@ RC_DEVICE void load_stage(const std::byte* page, int half, int positions, std::b
 template <class F>
 class QuarterAttention {
  public:
-  RC_DEVICE QuarterAttention(const Attend& job, const Task& task, int kv_head, int first)
-      : scale_(F::kLatent ? kLog2E : kLog2E / sqrtf(static_cast<float>(job.heads.dim))) {
-    softmax.start(job, task, kv_head, first, [&](int r, std::ptrdiff_t index) {
-      const Half* query =
-          job.q + index * (F::kDim + (F::kLatent ? kPaddedRotary : 0)) + lane_column();
+  RC_DEVICE QuarterAttention(const Attend& job, const BlockTask& work, int first)
+      : softmax(job, work, first), scale_(job.scale) {
+    wait_for_earlier_kernels();
+    RC_UNROLL for (int r = 0; r < 2; ++r) {
+      constexpr int kWidth = F::kDim + (F::kLatent ? kPaddedRotary : 0);
+      const Half* query = job.q + softmax.query_index(job, r) * kWidth + lane_column();
       RC_UNROLL for (int tile = 0; tile < F::kWarpDim / 8; ++tile) {
         query_[tile / 2][tile % 2 * 2 + r] = load<Word>(query + quarter() * F::kWarpDim + 8 * tile);
       }
       RC_UNROLL for (int tile = 0; tile < (F::kLatent ? kPaddedRotary / 8 : 0); ++tile) {
         rotary_[tile / 2][tile % 2 * 2 + r] = load<Word>(query + F::kDim + 8 * tile);
       }
-    });
+    }
   }
 
   RC_DEVICE static int quarter() { return warp_index() % kQuarters; }
@@ -111,7 +109,7 @@ class QuarterAttention {
   }
 
   // All four warps add the partial scores in the same order, and so find the same weights.
-  RC_DEVICE void add_page(const Visit& visit, int window, const std::byte* stage,
+  RC_DEVICE void add_page(const ScheduledVisit& visit, int window, const std::byte* stage,
                           const PartialScores* quarters) {
     const auto* int8_peaks = reinterpret_cast<const float*>(stage + F::kPeaksAt);
     FourFloats scores[kPageTiles] = {};
@@ -143,59 +141,37 @@ class QuarterAttention {
   Word rotary_[kPaddedRotary / 16][4];
 };
 
-// A task has at most kTileQueries queries, or else one row.
-constexpr int blocks_in_task(const Heads& heads) {
-  return ceil_div(std::max(heads.group(), +kTileQueries), +kBlockQueries);
-}
-
 template <class F>
 __global__ void __launch_bounds__(kThreads, 1) wide_attention_kernel(const Attend job) {
-  const int heads = job.heads.group();
-  const int kv_head = block_index() / blocks_in_task(job.heads) % job.heads.kv;
-  const Task task = job.tasks[block_index() / blocks_in_task(job.heads) / job.heads.kv];
-  const int block_first = block_index() % blocks_in_task(job.heads) * kBlockQueries;
-  if (task.begin + block_first / heads >= task.end) return;
-  const auto stage_at = [](int stage) { return shared_memory() + stage * F::kStageBytes; };
-  auto* partials = reinterpret_cast<PartialScores*>(stage_at(kStages));
-  auto* visits = reinterpret_cast<Visit*>(shared_memory() + F::kVisitsAt);
-  const int visit_count = task.end_visit - task.first_visit;
-  if (thread_index() < visit_count)
-    visits[thread_index()] = job.visits[task.first_visit + thread_index()];
-  const int first = block_first + warp_index() / kQuarters * kWarpQueries;
-  const int warp_begin = task.begin + first / heads;
-  const int warp_last = task.begin + (first + kWarpQueries - 1) / heads;
-  QuarterAttention<F> attention(job, task, kv_head, first);
-  sync_block();
-
-  pipeline<kStages>(
-      visit_count * F::kStagesInPage,
-      [&](int item, int stage) {
-        const Visit& visit = visits[item / F::kStagesInPage];
-        load_stage<F>(job.pages.head(visit.slot, kv_head), item % F::kStagesInPage, visit.positions,
-                      stage_at(stage));
-      },
-      [&](int item, int stage) {
-        const Visit visit = visits[item / F::kStagesInPage];
-        const bool sees_page = warp_begin < visit.end && warp_last >= visit.begin;
-        const int half = item % F::kStagesInPage;
-        if (sees_page && half == 0) attention.score(stage_at(stage), partials[warp_index()]);
-        // Between the keys and the values, the pipeline has a barrier of its own.
-        if (F::kLatent) sync_block();
-        if (sees_page && half == F::kStagesInPage - 1) {
-          attention.add_page(visit, static_cast<int>(job.window), stage_at(stage),
-                             partials + warp_index() - attention.quarter());
-        }
-      });
-  if (warp_begin < task.end)
-    attention.softmax.write(job, task, kv_head, first, attention.quarter() * F::kWarpDim);
+  auto* partials = reinterpret_cast<PartialScores*>(shared_memory() + kPipelineBytes<F>);
+  for_each_task<kWideQueries>(job, [&](const BlockTask& work) {
+    const int first = work.first_query + warp_index() / kQuarters * kWarpQueries;
+    const RowRange rows(work, first, kWarpQueries);
+    QuarterAttention<F> attention(job, work, first);
+    for_each_page<F>(
+        job, work,
+        [&](const ScheduledVisit& visit, int half, std::byte* stage) {
+          load_stage<F>(job.pages.head(visit.slot, work.kv_head), half, visit.positions(), stage);
+        },
+        [&](const ScheduledVisit& visit, int half, const std::byte* stage) {
+          if (rows.sees(visit) && half == 0) attention.score(stage, partials[warp_index()]);
+          // Between the keys and the values, the pipeline has a barrier of its own.
+          if (F::kLatent) sync_block();
+          if (half < F::kStagesInPage - 1) return;
+          if (rows.sees(visit)) {
+            attention.add_page(visit, job.fold.window, stage, partials + warp_index() - attention.quarter());
+          }
+          if (visit.ends_span != 0)
+            attention.softmax.end_span(job, visit, attention.quarter() * F::kWarpDim);
+        });
+  });
 }
 
 template <int kDim, bool kLatent>
 Launch launch_size(const Attend& job) {
   const auto launch = [&]<class F>(F /*format*/) {
     return Launch(handle_of(wide_attention_kernel<F>),
-                  job.task_count * job.heads.kv * blocks_in_task(job.heads), kThreads,
-                  F::kSharedBytes, job);
+job.blocks, kThreads, kPipelineBytes<F> + kWarps * sizeof(PartialScores), job);
   };
   return job.pages.format == KvFormat::kInt8 ? launch(Format<kDim, KvFormat::kInt8, kLatent>{})
                                              : launch(Format<kDim, KvFormat::kF16, kLatent>{});

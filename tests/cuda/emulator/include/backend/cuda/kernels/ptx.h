@@ -24,6 +24,7 @@
 
 #define RC_DEVICE inline
 #define RC_UNROLL
+#define RC_DO_NOT_UNROLL
 
 namespace reasoning_core::cuda {
 
@@ -34,7 +35,9 @@ const void* handle_of(void (*kernel)(Arguments)) {
   static std::mutex mutex;
   static std::map<void (*)(Arguments), emulator::Kernel> handles;
   const auto call = [](const emulator::Kernel& self, const void* arguments) {
-    reinterpret_cast<void (*)(Arguments)>(self.function)(*static_cast<const Arguments*>(arguments));
+    Arguments aligned;
+    std::memcpy(&aligned, arguments, sizeof aligned);
+    reinterpret_cast<void (*)(Arguments)>(self.function)(aligned);
   };
   const std::scoped_lock lock(mutex);
   const emulator::Kernel handle{call, reinterpret_cast<void (*)()>(kernel), sizeof(Arguments)};
@@ -46,6 +49,8 @@ inline int block_index() { return emulator::here.block; }
 inline void sync_block(Site site = Site::current()) { emulator::wait_for_block(site); }
 inline int atomic_increment(int* counter) { return (*counter)++; }
 inline void add_in_memory(float* total, float value) { *total += value; }
+inline void let_next_kernel_start() {}
+inline void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }
 inline std::byte* shared_memory() { return emulator::here.shared.data(); }
 
 template <class T>
@@ -57,9 +62,17 @@ T shuffle_xor(T value, int lane_mask, Site site = Site::current()) {
   return value;
 }
 
-inline void mma(float (&sums)[4], const Word (&a)[4], Word b0, Word b1,
-                Site site = Site::current()) {
-  emulator::MmaOperands operands{sums, a, {b0, b1}};
+inline bool any_lane(bool condition, Site site = Site::current()) {
+  emulator::run_in_warp(emulator::any_lane, &condition, site);
+  return condition;
+}
+
+inline int uniform(int value) { return value; }
+inline Word shared_address(const void* pointer) { return emulator::shared_address(pointer); }
+
+template <OperandType kType = OperandType::kF16>
+void mma(float (&sums)[4], const Word (&a)[4], Word b0, Word b1, Site site = Site::current()) {
+  emulator::MmaOperands operands{sums, a, {b0, b1}, kType == OperandType::kBf16};
   emulator::run_in_warp(emulator::mma, &operands, site);
 }
 
@@ -92,6 +105,11 @@ inline Word multiply_halves(Word a, Word b) {
   return pack_halves(low_half(a) * low_half(b), high_half(a) * high_half(b));
 }
 
+inline Word pack_bfloats(float low, float high) {
+  return float_to_bf16(low) | Word{float_to_bf16(high)} << 16;
+}
+
+inline float float_of_bits(Word bits) { return std::bit_cast<float>(bits); }
 inline Word float_bits(float value) { return std::bit_cast<Word>(value); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
