@@ -75,8 +75,12 @@ struct Branches {
 };
 
 struct AttentionRig {
-  AttentionRig(const ModelSpec& spec, const cuda::Gpu& gpu, Precision precision, int slots, std::size_t wave_bytes)
-      : spec(spec), pages(spec, kv_format(precision)), queue(stream, gpu), attention(spec, pages.format(), gpu, wave_bytes) {
+  AttentionRig(const ModelSpec& spec, const cuda::Gpu& gpu, Precision precision, int slots,
+               std::size_t wave_bytes)
+      : spec(spec),
+        pages(spec, kv_format(precision)),
+        queue(stream, gpu),
+        attention(spec, pages.format(), gpu, wave_bytes) {
     pages.allocate(slots);
   }
 
@@ -87,7 +91,8 @@ struct AttentionRig {
   // attention.queries().
   void plan(std::span<const StepPage> step_pages, std::span<const Row> rows) {
     AttentionPlan plan;
-    plan.build(step_pages, rows, cuda::Attention::task_limits(), {.window = shape().window.value_or(kNoWindow)});
+    plan.build(step_pages, rows, cuda::Attention::task_limits(),
+               {.window = shape().window.value_or(kNoWindow)});
     attention.reserve(count_of(rows));
     out.reserve(count_of(rows), shape().query_size(), stream);
     io.clear();
@@ -99,7 +104,8 @@ struct AttentionRig {
   void fill_with_noise(int rows) const {
     bench::fill_with_noise(pages.device_address(0), pages.page_bytes() * pages.slots(), stream, 1);
     bench::fill_with_noise(attention.queries(),
-                           sizeof(cuda::Half) * rows * shape().heads * cuda::padded_dim(shape()), stream, 2);
+                           sizeof(cuda::Half) * rows * shape().heads * cuda::padded_dim(shape()),
+                           stream, 2);
   }
 
   void enqueue(int layer) {

@@ -43,7 +43,12 @@ class GpuBench {
     std::istringstream text(workload);
     text >> kind_;
     if (kind_ == "model") return choose_model(text);
-    if (kind_ == "set") { std::string name; int value; while (text >> name >> value) cuda::tunings[name] = value; return 0; } // TUNE
+    if (kind_ == "set") {
+      std::string name;
+      int value;
+      while (text >> name >> value) cuda::tunings[name] = value;
+      return 0;
+    }  // TUNE
     sizes_.clear();
     for (int size = 0; text >> size && size > 0;) sizes_.push_back(size);
     if (spec_.layers.empty()) fail(ErrorCode::kArgument, "the first workload must be a model");

@@ -18,8 +18,9 @@ constexpr KvFormat kv_format(Precision precision) {
 
 // Returns whether a GPU's products take bfloat16 rather than float16.
 inline bool multiplies_bfloat16(const ModelSpec& spec, const EngineOptions& options) {
-  return options.operands == OperandPrecision::kAuto ? spec.overflows_float16
-                                                     : options.operands == OperandPrecision::kBfloat16;
+  return options.operands == OperandPrecision::kAuto
+             ? spec.overflows_float16
+             : options.operands == OperandPrecision::kBfloat16;
 }
 
 // Returns the arithmetic id, which names all that decides the bits of a checkpoint's results.

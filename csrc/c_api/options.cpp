@@ -119,7 +119,7 @@ rc_engine_options engine_defaults() {
           .log_context = nullptr,
           .remote_store = nullptr,
           .adapter = nullptr,
- .operands = static_cast<std::int64_t>(usual.operands)};
+          .operands = static_cast<std::int64_t>(usual.operands)};
 }
 
 rc_remote_store remote_defaults() {

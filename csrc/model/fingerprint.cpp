@@ -121,8 +121,8 @@ std::vector<LayerSpec> add_summary(Sha256& hash, const ModelSpec& spec) {
 // activations matters only through the arithmetic id.
 void add_spec(Sha256& hash, const ModelSpec& spec) {
   const auto& [architecture, vocab_size, hidden_size, context_length, context_cut_by, norm_epsilon,
-               tied_embeddings, embedding_multiplier, logit_multiplier, logit_cap, overflows_float16, layers,
-               quantisation, mtp_layer] = spec;
+               tied_embeddings, embedding_multiplier, logit_multiplier, logit_cap,
+               overflows_float16, layers, quantisation, mtp_layer] = spec;
   const std::vector<LayerSpec> described = add_summary(hash, spec);
   if (logit_cap != 0) hash.add(logit_cap);
   if (layers == described && embedding_multiplier == 1 && logit_multiplier == 1) return;

@@ -29,7 +29,8 @@ enum class OperandPrecision { kAuto, kFloat16, kBfloat16 };
 // This says where guesses at the next tokens come from. kAuto uses whichever drafter pays.
 enum class Speculation { kAuto, kOff, kSuffix, kDraft };
 
-// Only `device`, `weights`, `kv_dtype`, `operands`, `load_policy` and `adapter` can change a bit of the output.
+// Only `device`, `weights`, `kv_dtype`, `operands`, `load_policy` and `adapter` can change a bit of
+// the output.
 struct EngineOptions {
   // This is "cpu", "cuda" or such as "cuda:1". "auto" takes the first GPU if that can be used, and
   // otherwise the CPU.

@@ -13,7 +13,10 @@ cuda::Gpu newest_gpu() {
 std::vector<Target> targets() {
   std::vector<Target> all;
   for (int seed = 1; seed <= std::min(seed_count(2), 12); ++seed) {
-    const auto prepare = [=] { emulator::install({.seed = static_cast<std::uint64_t>(seed), .capability = seed % 4 < 2 ? 80 : 90}); };
+    const auto prepare = [=] {
+      emulator::install(
+          {.seed = static_cast<std::uint64_t>(seed), .capability = seed % 4 < 2 ? 80 : 90});
+    };
     all.push_back(cuda_target(concat("emulated, seed ", seed), seed % 2 == 0, prepare));
   }
   return all;

@@ -29,13 +29,22 @@ void compare_tiles(const cuda::Gpu& gpu, WeightFormat format, cuda::OperandType 
   out.reserve(kRows, outputs, stream);
   bench::fill_with_noise(weights.data(), weights.size(), stream, 1);
   bench::fill_with_noise(in.rows().data, sizeof(cuda::Half) * kRows * inputs, stream, 2);
-  const cuda::Matmul product{.matrix = {.data = weights.data(), .outputs = outputs, .inputs = inputs,
-                                        .panels = outputs / cuda::kPanelOutputs, .format = format},
-                             .in = in.operands(), .out = out.rows(), .hidden = {},
-                             .epilogue = cuda::Epilogue::kStore, .rows = kRows, .in_scale = 1,
+  const cuda::Matmul product{.matrix = {.data = weights.data(),
+                                        .outputs = outputs,
+                                        .inputs = inputs,
+                                        .panels = outputs / cuda::kPanelOutputs,
+                                        .format = format},
+                             .in = in.operands(),
+                             .out = out.rows(),
+                             .hidden = {},
+                             .epilogue = cuda::Epilogue::kStore,
+                             .rows = kRows,
+                             .in_scale = 1,
                              .group_bytes = cuda::group_bytes(format)};
   const auto result_of = [&](const cuda::Launch& launch) {
-    cuda::check(cudaMemsetAsync(out.rows().data, 0xFF, sizeof(float) * kRows * outputs, stream.get()), "poisoning");
+    cuda::check(
+        cudaMemsetAsync(out.rows().data, 0xFF, sizeof(float) * kRows * outputs, stream.get()),
+        "poisoning");
     cuda::LaunchQueue queue(stream, gpu);
     queue.add(launch);
     queue.submit();
@@ -50,7 +59,8 @@ void compare_tiles(const cuda::Gpu& gpu, WeightFormat format, cuda::OperandType 
   }
   for (int tile = 0; gpu.has_warpgroups() && tile < count_of(cuda::kWarpgroupTiles); ++tile) {
     INFO("the warpgroups' tile ", tile);
-    const cuda::TensorMap map = cuda::map_operands(product.in, kRows, cuda::kWarpgroupTiles[tile].rows);
+    const cuda::TensorMap map =
+        cuda::map_operands(product.in, kRows, cuda::kWarpgroupTiles[tile].rows);
     CHECK((result_of(cuda::warpgroup_launch_of(product, tile, map, 1)) == expected));
   }
 }
@@ -89,15 +99,20 @@ std::vector<cuda::Half> attend_as(const Dealing& dealing, cuda::Gpu gpu, const M
 TEST_CASE("every schedule of attention gives the bits of each row reading by itself") {
   const cuda::Gpu gpu = newest_gpu();
   using bench::Branches;
-  const Branches tree = Branches::prompt(550, 45).beside(Branches().grow(1, 500).grow(2, 3).grow(6, 40));
+  const Branches tree =
+      Branches::prompt(550, 45).beside(Branches().grow(1, 500).grow(2, 3).grow(6, 40));
   const int slots = count_of(tree.pages);
   for (const auto& [head_dim, window] : {std::pair{128, kNoWindow}, {48, 270}}) {
     ModelSpec spec;
-    spec.layers.push_back({AttentionSpec{.heads = 6, .kv_heads = 1, .head_dim = head_dim, .window = window}, Absent{}});
+    spec.layers.push_back(
+        {AttentionSpec{.heads = 6, .kv_heads = 1, .head_dim = head_dim, .window = window},
+         Absent{}});
     const auto expected = attend_as({80, 4, 1 << 20, false}, gpu, spec, tree.one_by_one(), slots);
     CHECK(std::ranges::none_of(expected, [](cuda::Half x) { return std::isnan(f16_to_float(x)); }));
     // One multiprocessor takes the prompt's tiles whole, and many share out their spans.
-    for (const Dealing& dealing : {Dealing{80, 1, 1 << 20, false}, {80, 50, 0, true}, {90, 1, 0, true},
+    for (const Dealing& dealing : {Dealing{80, 1, 1 << 20, false},
+                                   {80, 50, 0, true},
+                                   {90, 1, 0, true},
                                    {90, 50, 1 << 20, false}}) {
       INFO("heads of ", head_dim, ", sm_", dealing.capability, ", ", dealing.multiprocessors);
       CHECK((attend_as(dealing, gpu, spec, tree, slots) == expected));

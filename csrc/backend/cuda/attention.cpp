@@ -39,7 +39,8 @@ Attention::Attention(const ModelSpec& spec, KvFormat format, const Gpu& gpu, std
       int& rows = limits_.rows[index_of(kind)];
       int& at_once = limits_.at_once[index_of(kind)];
       rows = std::clamp(queries / layer->group_size(), 1, rows);
-      at_once = std::clamp(multiprocessors_ * blocks_on_multiprocessor(padded, kind) / blocks, 1, at_once);
+      at_once = std::clamp(multiprocessors_ * blocks_on_multiprocessor(padded, kind) / blocks, 1,
+                           at_once);
     }
   }
   // These layers have no registers to spare for folding. One schedule serves all, so then no layer
@@ -70,7 +71,8 @@ void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& u
   uploaded.waves.clear();
   for (const AttentionSchedule::Wave& wave : schedule_.waves) {
     reserve_results(wave.results);
-    uploaded.waves.push_back({{io.add_list(wave.tasks[0]), io.add_list(wave.tasks[1])}, io.add_list(wave.to_fold)});
+    uploaded.waves.push_back(
+        {{io.add_list(wave.tasks[0]), io.add_list(wave.tasks[1])}, io.add_list(wave.to_fold)});
   }
 }
 
@@ -111,10 +113,12 @@ Launch Attention::launch_for(Attend job, TaskKind kind, int tasks, bool fixed_gr
   const int padded = job.pages.padded_dim;
   job.kind = kind;
   job.parts = parts_of_task(job.fold.heads, padded, kind);
-  job.blocks = fixed_grid && !tune("loose_grid", 0) ? multiprocessors_ * blocks_on_multiprocessor(padded, kind)
-                          : tasks * job.fold.heads.kv * job.parts;
+  job.blocks = fixed_grid && !tune("loose_grid", 0)
+                   ? multiprocessors_ * blocks_on_multiprocessor(padded, kind)
+                   : tasks * job.fold.heads.kv * job.parts;
   if (is_wide(padded)) return wide_launch_of(job);
-  if (has_warpgroups_ && kind == TaskKind::kMany && job.pages.format == KvFormat::kF16 && tune("wg_attention", 1))
+  if (has_warpgroups_ && kind == TaskKind::kMany && job.pages.format == KvFormat::kF16 &&
+      tune("wg_attention", 1))
     return warpgroup_launch_of(job);
   return launch_of(job);
 }

@@ -38,14 +38,16 @@ void AttentionSchedule::build(const AttentionPlan& plan, const Limits& limits) {
   plan_ = &plan;
   limits_ = limits;
   queries.clear();
-  for (const auto& [row, position] : plan.queries) queries.push_back({row, position, kFoldedInBlock});
+  for (const auto& [row, position] : plan.queries)
+    queries.push_back({row, position, kFoldedInBlock});
   visits.clear();
   waves.assign(1, {});
   cut_tiles();
   find_pieces();
   for (Tile& tile : tiles_) {
     if (is_whole(tile)) {
-      waves.back().tasks[index_of(TaskKind::kMany)].push_back(task_of(tile.pieces, tile.begin, tile.end));
+      waves.back().tasks[index_of(TaskKind::kMany)].push_back(
+          task_of(tile.pieces, tile.begin, tile.end));
     } else {
       add_to_wave(tile);
     }
@@ -94,8 +96,10 @@ void AttentionSchedule::find_pieces() {
   }
 }
 
-// The plan has parents before their children, so each query's pieces come in the order of its spans.
-void AttentionSchedule::add_pieces(const AttentionPlan::Task& source, int begin, int end, Tile& tile) {
+// The plan has parents before their children, so each query's pieces come in the order of its
+// spans.
+void AttentionSchedule::add_pieces(const AttentionPlan::Task& source, int begin, int end,
+                                   Tile& tile) {
   const int first = count_of(found_);
   for (int index = source.first_visit; index < source.end_visit; ++index) {
     const AttentionPlan::Visit& visit = plan_->visits[index];
@@ -112,7 +116,8 @@ void AttentionSchedule::add_pieces(const AttentionPlan::Task& source, int begin,
   }
 }
 
-// A whole task cannot be shared out, so it must not last much longer than an even share of the step.
+// A whole task cannot be shared out, so it must not last much longer than an even share of the
+// step.
 bool AttentionSchedule::is_whole(const Tile& tile) const {
   const auto at_once = std::int64_t{limits_.at_once[index_of(TaskKind::kMany)]};
   const bool is_one_path = std::ranges::adjacent_find(tile.pieces, std::greater_equal{},
@@ -195,7 +200,8 @@ ScheduledTask AttentionSchedule::task_of(std::span<const Piece> pieces, int begi
   for (const Piece& piece : pieces) {
     for (int index = piece.first_visit; index < piece.end_visit; ++index) {
       const AttentionPlan::Visit& visit = found_[index];
-      visits.push_back({visit.slot, visit.first_position + visit.positions - 1, within(visit.begin) | within(visit.end) << 8, 0});
+      visits.push_back({visit.slot, visit.first_position + visit.positions - 1,
+                        within(visit.begin) | within(visit.end) << 8, 0});
     }
     visits.back().ends_span = 1;
   }

@@ -18,8 +18,8 @@ namespace reasoning_core::cuda {
 class AttentionSchedule {
  public:
   struct Limits {
-    // These two have an entry for each TaskKind: a task's most rows, and how many tasks run at once.
-    // A model that cannot use the second kind gives it no more rows than the first.
+    // These two have an entry for each TaskKind: a task's most rows, and how many tasks run at
+    // once. A model that cannot use the second kind gives it no more rows than the first.
     std::array<int, kTaskKinds> rows, at_once;
     // A wave may leave so many results, unless a single row has more spans.
     int results;

@@ -203,8 +203,12 @@ void CudaDevice::embed(const Matrix& table, float multiplier, Buffer& out) {
 template <class Target>
 void CudaDevice::move_inputs(Target to, float scale) {
   const int width = inputs_.count / count_of(rows_);
-  queue_.add(launch_of(MoveRows<Target>{{io_.uploaded<float>(inputs_), width}, to, io_.list(input_moves_),
-                                        queue_.cover(count_of(rows_)), width, scale}));
+  queue_.add(launch_of(MoveRows<Target>{{io_.uploaded<float>(inputs_), width},
+                                        to,
+                                        io_.list(input_moves_),
+                                        queue_.cover(count_of(rows_)),
+                                        width,
+                                        scale}));
 }
 
 void CudaDevice::read_inputs(Buffer& out) { move_inputs(out.rows(), 1); }
@@ -219,35 +223,37 @@ void CudaDevice::rms_norm(const Buffer& in, int first, int rows, Vector weight, 
                           Operand& out) {
   out.scale = 1;
   if (tune("skip_norm", 0)) return;
-  queue_.add(launch_of(RmsNorm{in.read(first), weight, out.operands(), queue_.cover(rows), in.columns(), epsilon}));
+  queue_.add(launch_of(
+      RmsNorm{in.read(first), weight, out.operands(), queue_.cover(rows), in.columns(), epsilon}));
 }
 
 void CudaDevice::rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
                                    float epsilon) {
   const Rows<float> own{values.rows().data + first, values.rows().stride};
-  queue_.add(
-      launch_of(RmsNormFloats{{own.data, own.stride}, own, weight, queue_.cover(rows), columns, epsilon, 0}));
+  queue_.add(launch_of(
+      RmsNormFloats{{own.data, own.stride}, own, weight, queue_.cover(rows), columns, epsilon, 0}));
 }
 
 void CudaDevice::add_rms_norm(const Buffer& in, int rows, Vector weight, float epsilon,
                               Buffer& out) {
-  queue_.add(
-      launch_of(RmsNormFloats{in.read(), out.rows(), weight, queue_.cover(rows), in.columns(), epsilon, 1}));
+  queue_.add(launch_of(
+      RmsNormFloats{in.read(), out.rows(), weight, queue_.cover(rows), in.columns(), epsilon, 1}));
 }
 
 void CudaDevice::to_operand(const Buffer& in, int rows, Operand& out) {
   out.scale = kHeadroom;
-  queue_.add(
-      launch_of(MoveRows<Operands>{in.read(), out.operands(), {}, queue_.cover(rows), in.columns(), 1 / out.scale}));
+  queue_.add(launch_of(MoveRows<Operands>{
+      in.read(), out.operands(), {}, queue_.cover(rows), in.columns(), 1 / out.scale}));
 }
 
 void CudaDevice::map(MapValues::Kind kind, float number, Buffer& values, int rows) {
-  queue_.add(launch_of(MapValues{values.rows(), queue_.cover(rows), values.columns(), kind, number}));
+  queue_.add(
+      launch_of(MapValues{values.rows(), queue_.cover(rows), values.columns(), kind, number}));
 }
 
 void CudaDevice::gate(Operand& values, int rows, const Buffer& gates, Gating gating) {
-  queue_.add(launch_of(GateValues{values.operands(), gates.read(), queue_.cover(rows), values.columns(),
-                                  gates.columns() > 1 ? 1 : 0, gating}));
+  queue_.add(launch_of(GateValues{values.operands(), gates.read(), queue_.cover(rows),
+                                  values.columns(), gates.columns() > 1 ? 1 : 0, gating}));
 }
 
 void CudaDevice::matmul(const Operand& in, int rows, const Matrix& matrix, Buffer& out) {
@@ -263,9 +269,12 @@ void CudaDevice::matmul_activate(const Operand& in, int rows, const Matrix& matr
                                  const Activation& activation, Operand& out) {
   out.scale = kHeadroom;
   for (int part = 0; part < count_of(matrix); ++part) {
-    products_.run(
-        in, rows, matrix.subspan(part, 1),
-        {activating_epilogue(activation, part, count_of(matrix)), {}, out.operands(), 1, activation});
+    products_.run(in, rows, matrix.subspan(part, 1),
+                  {activating_epilogue(activation, part, count_of(matrix)),
+                   {},
+                   out.operands(),
+                   1,
+                   activation});
   }
 }
 
@@ -274,13 +283,15 @@ void CudaDevice::matmul_heads(const Buffer& in, int rows, const MatrixSet& set, 
 }
 
 void CudaDevice::matmul_heads(const Operand& in, int rows, const MatrixSet& set, Operand& out) {
-  products_.run_heads(in, rows, set.front(), {Epilogue::kStoreHalf, {}, out.operands()}, out.columns());
+  products_.run_heads(in, rows, set.front(), {Epilogue::kStoreHalf, {}, out.operands()},
+                      out.columns());
 }
 
 void CudaDevice::route(int layer, const Buffer& logits, int rows, const RoutingSpec& spec,
                        Vector bias, Vector scales) {
   Word* reported = plan_->reports_experts ? io_.to_download() + expert_answers_[layer] : nullptr;
-  router_.route(logits.read(), io_.list(kv_writes_.rows), rows, spec, bias, scales, reinterpret_cast<int*>(reported));
+  router_.route(logits.read(), io_.list(kv_writes_.rows), rows, spec, bias, scales,
+                reinterpret_cast<int*>(reported));
 }
 
 std::span<const int> CudaDevice::chosen_experts(int layer) const {
@@ -395,8 +406,12 @@ void CudaDevice::tap(int layer, const Buffer& residual) {
   const auto due = tap_moves_.find(layer);
   if (due == tap_moves_.end()) return;
   auto* answers = reinterpret_cast<float*>(io_.to_download() + tap_answers_);
-  queue_.add(launch_of(MoveRows<Rows<float>>{residual.read(), {answers, spec_.hidden_size},
-                      io_.list(due->second), queue_.cover(due->second.size), spec_.hidden_size, 1}));
+  queue_.add(launch_of(MoveRows<Rows<float>>{residual.read(),
+                                             {answers, spec_.hidden_size},
+                                             io_.list(due->second),
+                                             queue_.cover(due->second.size),
+                                             spec_.hidden_size,
+                                             1}));
 }
 
 void CudaDevice::sample(Buffer& logits, int first, int /*rows*/) {

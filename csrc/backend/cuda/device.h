@@ -43,7 +43,8 @@ struct DeviceSettings {
 };
 
 std::size_t wave_bytes_for(const Gpu& gpu);
-DeviceSettings settle_device(const Gpu& gpu, const ModelSpec& spec, const Weights& weights, const EngineOptions& options);
+DeviceSettings settle_device(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,
+                             const EngineOptions& options);
 
 // The Device of backend/device.h, which documents these operations. Here they are only
 // queued, until submit(). The settings' GPU must be the current one while the model loads.
@@ -143,9 +144,7 @@ class CudaDevice {
   };
   UploadedWrites add_writes(const StepPlan::SlotLists& writes);
   void copy_pages(WordRange copies, WordRange part_copies);
-  LayerPages pages_of(int layer) const {
-    return pages_.layer(layer, io_.list(part_slots_));
-  }
+  LayerPages pages_of(int layer) const { return pages_.layer(layer, io_.list(part_slots_)); }
   void map(MapValues::Kind kind, float number, Buffer& values, int rows);
   template <class Target>
   void move_inputs(Target to, float scale);

@@ -24,7 +24,8 @@ constexpr std::size_t kWaveBytes = std::size_t{256} << 20;
 
 std::size_t wave_bytes_for(const Gpu& gpu) { return std::min(kWaveBytes, gpu.memory_bytes / 256); }
 
-DeviceSettings settle_device(const Gpu& gpu, const ModelSpec& spec, const Weights& weights, const EngineOptions& options) {
+DeviceSettings settle_device(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,
+                             const EngineOptions& options) {
   return {.gpu = gpu,
           .threads = options.threads.value_or(read_machine_limits().threads()),
           .step_rows = options.max_batch + options.prefill_chunk.value_or(kPrefillChunk),
@@ -101,8 +102,9 @@ CudaDevice::~CudaDevice() { cudaStreamSynchronize(stream_.get()); }
 BackendInfo CudaDevice::info() const {
   const bool is_bf16 = settings_.operands == OperandType::kBf16;
   return {.device = concat("cuda:", settings_.gpu.ordinal),
-          .arithmetic_id = arithmetic_id(concat("cuda-", settings_.gpu.arithmetic, is_bf16 ? "-in_bf16" : ""), spec_,
-                                         settings_.weights, pages_.format(), kKernelVersion),
+          .arithmetic_id =
+              arithmetic_id(concat("cuda-", settings_.gpu.arithmetic, is_bf16 ? "-in_bf16" : ""),
+                            spec_, settings_.weights, pages_.format(), kKernelVersion),
           .threads = 1,
           .prefill_chunk = kPrefillChunk,
           .free_rows = kFreeRows,

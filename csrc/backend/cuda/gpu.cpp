@@ -38,7 +38,8 @@ Gpu describe(int ordinal, const cudaDeviceProp& properties) {
           capability,
           concat("sm", capability, "-nvcc", version_text(CUDART_VERSION)),
           properties.multiProcessorCount,
-          properties.totalGlobalMem, static_cast<int>(properties.sharedMemPerBlockOptin)};
+          properties.totalGlobalMem,
+          static_cast<int>(properties.sharedMemPerBlockOptin)};
 }
 
 void check_heads(const AttentionSpec& spec) {
@@ -94,8 +95,8 @@ std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, con
   for (const AttentionSpec* attention : spec.attentions()) check_heads(*attention);
   const CurrentGpu current(gpu.ordinal);
   check_fits(gpu, weights, options.weights);
-  return load_model(std::make_unique<CudaDevice>(spec, settle_device(gpu, spec, weights, options)), spec,
-                    weights);
+  return load_model(std::make_unique<CudaDevice>(spec, settle_device(gpu, spec, weights, options)),
+                    spec, weights);
 }
 
 }  // namespace reasoning_core::cuda

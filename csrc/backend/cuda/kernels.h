@@ -19,7 +19,6 @@
 #include "model/activation.h"
 #include "model/routing.h"
 
-
 namespace reasoning_core::cuda {
 
 // A Row of the step, as the kernels see it.
@@ -146,9 +145,17 @@ struct ProductTile {
   int cost;
 };
 // Every GPU has these tiles, which single warps multiply.
-constexpr auto kWarpTiles = std::to_array<ProductTile>({{32, 16, 100}, {32, 64, 200}, {64, 64, 300}, {128, 128, 900}});
+constexpr auto kWarpTiles =
+    std::to_array<ProductTile>({{32, 16, 100}, {32, 64, 200}, {64, 64, 300}, {128, 128, 900}});
 // Hopper also has these, for warpgroups.
-constexpr auto kWarpgroupTiles = std::to_array<ProductTile>({{64, 8, 210}, {64, 16, 210}, {64, 32, 150}, {64, 64, 200}, {64, 128, 280}, {128, 64, 330}, {128, 128, 400}, {128, 256, 700}});
+constexpr auto kWarpgroupTiles = std::to_array<ProductTile>({{64, 8, 210},
+                                                             {64, 16, 210},
+                                                             {64, 32, 150},
+                                                             {64, 64, 200},
+                                                             {64, 128, 280},
+                                                             {128, 64, 330},
+                                                             {128, 128, 400},
+                                                             {128, 256, 700}});
 
 // `tile` is an index into the first of those lists, or into the second.
 Launch launch_of(const Matmul& arguments, int tile);
@@ -323,7 +330,8 @@ struct alignas(16) ScheduledVisit {
   // The page's positions are written up to this one, and no query sees more.
   int last_position;
   // This has a byte each for the first query that sees the page and for the end of those that do,
-  // counted from the task's first. Smaller fields would make a kernel wait for them as it loads them.
+  // counted from the task's first. Smaller fields would make a kernel wait for them as it loads
+  // them.
   int queries;
   // This is 1 in the task's last visit to a span.
   int ends_span;
@@ -359,7 +367,8 @@ struct SpanResults {
   SpanWeight* weights;  // [entry][head]
 };
 
-// Returns the dimension at a place in a span's values. Each lane of an mma then writes whole chunks.
+// Returns the dimension at a place in a span's values. Each lane of an mma then writes whole
+// chunks.
 constexpr int span_result_dim(int place) {
   return place / 32 * 32 + place % 8 / 2 * 8 + place % 32 / 8 * 2 + place % 2;
 }
@@ -489,4 +498,3 @@ struct AcceptDrafts {
 Launch launch_of(const AcceptDrafts& arguments);
 
 }  // namespace reasoning_core::cuda
-

@@ -60,8 +60,9 @@ void LaunchQueue::launch_each() {
   for (Launch& launch : pending_) {
     allow_shared_memory(launch);
     with_parameters(launch, [&](const cudaKernelNodeParams& call) {
-      const cudaLaunchConfig_t config{call.gridDim, call.blockDim, call.sharedMemBytes,
-                                      stream_->get(), &overlap, overlaps_ && tune("pdl", 1) ? 1U : 0U};
+      const cudaLaunchConfig_t config{
+          call.gridDim,   call.blockDim, call.sharedMemBytes,
+          stream_->get(), &overlap,      overlaps_ && tune("pdl", 1) ? 1U : 0U};
       check(cudaLaunchKernelExC(&config, call.func, call.kernelParams), "launching a kernel");
     });
   }
@@ -71,7 +72,8 @@ void LaunchQueue::launch_each() {
 void LaunchQueue::launch_as_graph() {
   if (pending_.empty()) return;
   const auto found = std::ranges::find_if(graphs_, [&](const Graph& graph) {
-    return graph.range == range_ + 10000 * tune("pdl", 1) && std::ranges::equal(graph.launches, pending_, {}, &Launch::kernel, &Launch::kernel);
+    return graph.range == range_ + 10000 * tune("pdl", 1) &&
+           std::ranges::equal(graph.launches, pending_, {}, &Launch::kernel, &Launch::kernel);
   });
   if (found == graphs_.end()) {
     graphs_.push_front(build_graph());
@@ -96,7 +98,8 @@ LaunchQueue::Graph LaunchQueue::build_graph() {
     with_parameters(launch, [&](const cudaKernelNodeParams& call) {
       cudaGraphNode_t node = nullptr;
       check(cudaGraphAddKernelNode(&node, source, nullptr, 0, &call), "adding a kernel to a graph");
-      if (!graph.nodes.empty()) add_edge(source, graph.nodes.back(), node, overlaps_ && tune("pdl", 1));
+      if (!graph.nodes.empty())
+        add_edge(source, graph.nodes.back(), node, overlaps_ && tune("pdl", 1));
       graph.nodes.push_back(node);
     });
   }

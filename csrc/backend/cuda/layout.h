@@ -1,7 +1,8 @@
 // How weights, activations and KV lie in the GPU's memory. Host code and kernels both read this.
 //
 // Tensor cores get 16 bits on both sides and sum in f32. The usual type is f16, which holds a bf16
-// weight exactly unless it is below 2^-17, and rounds activations eight times more finely than bf16.
+// weight exactly unless it is below 2^-17, and rounds activations eight times more finely than
+// bf16.
 #pragma once
 
 #include <cstddef>

@@ -96,7 +96,8 @@ std::size_t packed_bytes(const Encoding& encoding, int outputs, int inputs) {
          group_bytes(format_on_gpu(encoding, OperandType::kF16));
 }
 
-Packer::Packer(LoadPlan& plan, OperandType type, int threads, const Stream& stream, WeightMemory& kept)
+Packer::Packer(LoadPlan& plan, OperandType type, int threads, const Stream& stream,
+               WeightMemory& kept)
     : plan_(&plan), type_(type), pool_(threads), stream_(&stream), kept_(&kept) {}
 
 // The staging memory may still be being read.

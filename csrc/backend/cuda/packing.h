@@ -56,7 +56,8 @@ class Packer {
   };
 
   PackedMatrix pack(std::vector<Source> sources, int outputs, const Encoding& encoding);
-  void pack_panel(std::span<const Source> sources, const Encoding& encoding, std::byte* panel, float* factors) const;
+  void pack_panel(std::span<const Source> sources, const Encoding& encoding, std::byte* panel,
+                  float* factors) const;
   const std::byte* upload_bytes(std::span<const std::byte> bytes);
   const float* pack_bias(std::span<const Source> sources);
   // Has `fill` write `bytes` on the host, and sends them to `to`.

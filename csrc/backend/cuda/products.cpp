@@ -10,8 +10,17 @@ namespace {
 
 Matmul product_of(const PackedMatrix& matrix, Operands in, float in_scale, int rows,
                   const Products::Output& output) {
-  return {matrix, in, output.out, output.hidden, output.epilogue, rows, in_scale,
-          group_bytes(matrix.format), output.multiplier, 0, output.activation};
+  return {matrix,
+          in,
+          output.out,
+          output.hidden,
+          output.epilogue,
+          rows,
+          in_scale,
+          group_bytes(matrix.format),
+          output.multiplier,
+          0,
+          output.activation};
 }
 
 Rows<const float> source_of(const BufferOf<float>& in) { return in.read(); }
@@ -30,7 +39,8 @@ TileChoice fastest_tile(std::span<const ProductTile> tiles, const Matmul& produc
   TileChoice best;
   for (int index = 0; index < count_of(tiles); ++index) {
     const auto [outputs, rows, cost] = tiles[index];
-    const int count = ceil_div(product.rows, rows) * (product.matrix.panels * kPanelOutputs / outputs);
+    const int count =
+        ceil_div(product.rows, rows) * (product.matrix.panels * kPanelOutputs / outputs);
     const int time = ceil_div(count, multiprocessors) * cost;
     if (time < best.time) best = {index, time};
   }
@@ -40,7 +50,10 @@ TileChoice fastest_tile(std::span<const ProductTile> tiles, const Matmul& produc
 }  // namespace
 
 Products::Products(const ModelSpec& spec, const Gpu& gpu, OperandType type, LaunchQueue& queue)
-    : multiprocessors_(gpu.multiprocessors), has_warpgroups_(gpu.has_warpgroups()), type_(type), queue_(&queue) {
+    : multiprocessors_(gpu.multiprocessors),
+      has_warpgroups_(gpu.has_warpgroups()),
+      type_(type),
+      queue_(&queue) {
   for (const LayerSpec& layer : spec.layers) {
     if (const ExpertsSpec* experts = layer.experts())
       allow_for_inputs(experts->routing.chosen, std::max(spec.hidden_size, experts->size));
@@ -68,9 +81,13 @@ Operands Products::gathered(int inputs) const {
 Launch Products::launch_for(const Matmul& product) const {
   TileChoice warps = fastest_tile(kWarpTiles, product, multiprocessors_);
   TileChoice groups = fastest_tile(kWarpgroupTiles, product, multiprocessors_);
-  if (const int t = tune(product.matrix.panels > 1000 ? "tile_big" : "tile_small", tune("tile", -1)); t >= 0 && product.rows <= tune("tile_rows", 100000)) (t < 10 ? warps : groups) = {t % 10, 0};
+  if (const int t =
+          tune(product.matrix.panels > 1000 ? "tile_big" : "tile_small", tune("tile", -1));
+      t >= 0 && product.rows <= tune("tile_rows", 100000))
+    (t < 10 ? warps : groups) = {t % 10, 0};
   if (!has_warpgroups_ || warps.time <= groups.time) return launch_of(product, warps.index);
-  const TensorMap inputs = map_operands(product.in, product.rows, kWarpgroupTiles[groups.index].rows);
+  const TensorMap inputs =
+      map_operands(product.in, product.rows, kWarpgroupTiles[groups.index].rows);
   return warpgroup_launch_of(product, groups.index, inputs, multiprocessors_);
 }
 
@@ -81,8 +98,8 @@ void Products::run(const OperandBuffer& in, int rows, std::span<const PackedSegm
     Matmul product = product_of(packed, in.operands(), in.scale, rows, output);
     if (product.out.data) product.out.data += first_output;
     if (packed.order) {
-      queue_->add(launch_of(
-          GatherColumns{in.operands(), gathered(packed.inputs), packed.order, rows, packed.inputs}));
+      queue_->add(launch_of(GatherColumns{in.operands(), gathered(packed.inputs), packed.order,
+                                          rows, packed.inputs}));
       product.in = gathered(packed.inputs);
     }
     queue_->add(launch_for(product));
@@ -94,13 +111,13 @@ void Products::run_experts(const OperandBuffer& in, bool is_sorted, const SortRo
   Operands inputs = in.operands();
   if (!is_sorted || table.any_order) {
     queue_->add(launch_of(GatherForSet<Operands>{.from = inputs,
-                                             .to = gathered(in.columns()),
-                                             .matrices = table.matrices,
-                                             .ends = routes.ends,
-                                             .head_rows = 0,
-                                             .head_step = 0,
-                                             .is_sorted = is_sorted ? 1 : 0,
-                                             .rows = routes.routes}));
+                                                 .to = gathered(in.columns()),
+                                                 .matrices = table.matrices,
+                                                 .ends = routes.ends,
+                                                 .head_rows = 0,
+                                                 .head_step = 0,
+                                                 .is_sorted = is_sorted ? 1 : 0,
+                                                 .rows = routes.routes}));
     inputs = gathered(in.columns());
   }
   for (const PackedMatrix& kind : table.kinds) {
@@ -115,27 +132,27 @@ void Products::run_experts(const OperandBuffer& in, bool is_sorted, const SortRo
 }
 
 template <class Buffer>
-void Products::run_heads(const Buffer& in, int rows, const Table& table,
-                         const Output& output, int columns) {
+void Products::run_heads(const Buffer& in, int rows, const Table& table, const Output& output,
+                         int columns) {
   rows = queue_->cover(rows);
   const Operands inputs = gathered(table.kinds.front().inputs);
-  queue_->add(launch_of(GatherForSet<decltype(source_of(in))>{.from = source_of(in),
-                                              .to = inputs,
-                                              .matrices = table.matrices,
-                                              .ends = nullptr,
-                                              .head_rows = rows,
-                                              .head_step = in.columns() / table.count,
-                                              .is_sorted = 0,
-                                              .rows = rows * table.count}));
+  queue_->add(
+      launch_of(GatherForSet<decltype(source_of(in))>{.from = source_of(in),
+                                                      .to = inputs,
+                                                      .matrices = table.matrices,
+                                                      .ends = nullptr,
+                                                      .head_rows = rows,
+                                                      .head_step = in.columns() / table.count,
+                                                      .is_sorted = 0,
+                                                      .rows = rows * table.count}));
   const int tile_rows = rows <= kSmallTileRows ? kSmallTileRows : kLargeTileRows;
   for (const PackedMatrix& kind : table.kinds) {
-    queue_->add(
-        launch_of(SetMatmul{.product = product_of(kind, inputs, scale_of(in), rows, output),
-                            .matrices = table.matrices,
-                            .tiles = nullptr,
-                            .tile_count = table.count * ceil_div(rows, tile_rows),
-                            .tile_rows = tile_rows,
-                            .head_step = columns / table.count}));
+    queue_->add(launch_of(SetMatmul{.product = product_of(kind, inputs, scale_of(in), rows, output),
+                                    .matrices = table.matrices,
+                                    .tiles = nullptr,
+                                    .tile_count = table.count * ceil_div(rows, tile_rows),
+                                    .tile_rows = tile_rows,
+                                    .head_step = columns / table.count}));
   }
 }
 

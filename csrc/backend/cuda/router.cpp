@@ -16,8 +16,8 @@ void Router::reserve(int rows) {
   tiles_.grow_to(routes * sizeof(RowTile));
 }
 
-void Router::route(Rows<const float> logits, List<DeviceRow> step_rows, int rows, const RoutingSpec& spec, const float* bias,
-                   const float* scales, int* experts) {
+void Router::route(Rows<const float> logits, List<DeviceRow> step_rows, int rows,
+                   const RoutingSpec& spec, const float* bias, const float* scales, int* experts) {
   rows = queue_->cover(rows);
   if (!experts) experts = experts_.data<int>();
   queue_->add(launch_of(ChooseExperts{.logits = logits,
@@ -38,7 +38,7 @@ void Router::route(Rows<const float> logits, List<DeviceRow> step_rows, int rows
   // Only an expert's last tile is not full, and no tile is empty.
   const int most_tiles = std::min(routes, spec.experts + routes / tile_rows);
   routes_ = {.rows = step_rows,
- .experts = experts,
+             .experts = experts,
              .places = places_.data<int>(),
              .ends = ends_.data<RouteEnds>(),
              .tiles = tiles_.data<RowTile>(),

@@ -14,8 +14,8 @@ class Router {
 
   void reserve(int rows);
   // The choices go to `experts`, as [row][choice], or to the router's own memory if that is null.
-  void route(Rows<const float> logits, List<DeviceRow> step_rows, int rows, const RoutingSpec& spec, const float* bias,
-             const float* scales, int* experts);
+  void route(Rows<const float> logits, List<DeviceRow> step_rows, int rows, const RoutingSpec& spec,
+             const float* bias, const float* scales, int* experts);
   // These two refer to the last call of route().
   const SortRoutes& routes() const { return routes_; }
   void combine(Rows<const float> outputs, int size, float multiplier, Rows<float> out) const;

@@ -122,12 +122,14 @@ TensorMap map_operands(const Operands& operands, int rows, int box_rows) {
           "looking for a function of the driver");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(operands.stride), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(operands.stride),
+                              static_cast<cuuint64_t>(rows)};
   const cuuint64_t row_bytes = sizeof(Half) * operands.stride;
   const cuuint32_t box[] = {kBoxInputs, static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
-  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, operands.data, sizes, &row_bytes, box, steps,
+  if (!encode ||
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, operands.data, sizes, &row_bytes, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
     fail(ErrorCode::kInternal, "CUDA failed while describing a product's inputs");

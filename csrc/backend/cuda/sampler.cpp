@@ -65,7 +65,8 @@ void Sampler::add_to_upload(const StepPlan& plan, StepIo& io) {
   uploaded_.clear();
   for (auto first = requests_.begin(); first != requests_.end();) {
     const int end_row = (count_of(uploaded_) + 1) * kSamplerBlocks;
-    const auto end = std::ranges::lower_bound(first, requests_.end(), end_row, {}, &SampleRequest::row);
+    const auto end =
+        std::ranges::lower_bound(first, requests_.end(), end_row, {}, &SampleRequest::row);
     uploaded_.push_back(io.add_list(std::span(first, end)));
     first = end;
   }
@@ -80,30 +81,33 @@ void Sampler::add_links(const StepPlan& plan, StepIo& io) {
   next_answers_ = io.expect(count_of(links_));
   for (std::size_t i = 0; i < order_.size(); ++i) {
     const int sample = order_[i];
-    links_[sample] = {samples[sample].parent, plan.drafts[sample].first_child,
-                      plan.drafts[sample].next_sibling, plan.step->rows[samples[sample].row].token,
-                      requests_[i].answer, next_answers_ + sample};
+    links_[sample] = {samples[sample].parent,
+                      plan.drafts[sample].first_child,
+                      plan.drafts[sample].next_sibling,
+                      plan.step->rows[samples[sample].row].token,
+                      requests_[i].answer,
+                      next_answers_ + sample};
   }
   uploaded_links_ = io.add_list(links_);
 }
 
 void Sampler::accept_drafts(const StepIo& io, LaunchQueue& queue) const {
   if (links_.empty()) return;
-  queue.add(launch_of(AcceptDrafts{io.list(uploaded_links_), io.to_download(), queue.cover(count_of(links_))}));
+  queue.add(launch_of(
+      AcceptDrafts{io.list(uploaded_links_), io.to_download(), queue.cover(count_of(links_))}));
 }
 
 void Sampler::run(Rows<const float> logits, int first, const StepIo& io, LaunchQueue& queue) const {
   const ListHandle<SampleRequest> requests = uploaded_[first / kSamplerBlocks];
-  queue.add(
-      launch_of(DrawSamples{.requests = io.list(requests),
-                            .upload = io.uploaded<Word>({}),
-                            .download = io.to_download(),
-                            .logits = logits,
-                            .scores = scores_.rows(),
-                            .candidates = candidates_.rows(),
-                            .blocks = std::min(queue.cover(requests.size), kSamplerBlocks),
-                            .first_row = first,
-                            .vocab_size = vocab_size_}));
+  queue.add(launch_of(DrawSamples{.requests = io.list(requests),
+                                  .upload = io.uploaded<Word>({}),
+                                  .download = io.to_download(),
+                                  .logits = logits,
+                                  .scores = scores_.rows(),
+                                  .candidates = candidates_.rows(),
+                                  .blocks = std::min(queue.cover(requests.size), kSamplerBlocks),
+                                  .first_row = first,
+                                  .vocab_size = vocab_size_}));
 }
 
 void Sampler::read(const StepIo& io, std::vector<SampleResult>& results) const {

@@ -8,4 +8,4 @@ inline int tune(const char* name, int usual) {
   const auto found = tunings.find(name);
   return found == tunings.end() || found->second < 0 ? usual : found->second;
 }
-}
+}  // namespace reasoning_core::cuda

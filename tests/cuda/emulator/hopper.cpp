@@ -34,7 +34,8 @@ void require_hopper() {
 
 // The hardware permutes the chunks of each line by three bits of their address.
 std::byte* swizzle(std::size_t address) {
-  return here.shared.data() + (address ^ (address >> 7 & 7) << 4) - shared_address(here.shared.data());
+  return here.shared.data() + (address ^ (address >> 7 & 7) << 4) -
+         shared_address(here.shared.data());
 }
 
 void end_phase_if_complete(Barrier& barrier) {
@@ -57,10 +58,9 @@ void read_operand(const Product& product, int tile, Tile& b) {
   const std::size_t next_rows = field(32);
   for (int chunk = 0; chunk < 16; ++chunk) {
     const std::size_t line = start + chunk % 8 * kLineBytes;
-    const std::byte* from =
-        swizzle(product.transposed
-                    ? line + chunk / 8 * next_rows + tile / 8 * next_columns + tile % 8 * 16
-                    : line + tile * next_rows + chunk / 8 * 16);
+    const std::byte* from = swizzle(product.transposed ? line + chunk / 8 * next_rows +
+                                                             tile / 8 * next_columns + tile % 8 * 16
+                                                       : line + tile * next_rows + chunk / 8 * 16);
     if (product.b >> 62 != 1 || !is_shared_chunk(from)) {
       state.report("illegal address: operand B of a wgmma");
       return;
@@ -87,7 +87,8 @@ void finish_product(const Products* lanes, std::size_t index) {
     Tile b{};
     read_operand(product, tile, b);
     float* sums[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] = lanes[lane].started[index].sums + 4 * tile;
+    for (int lane = 0; lane < kLanes; ++lane)
+      sums[lane] = lanes[lane].started[index].sums + 4 * tile;
     multiply_add(a, b, sums);
   }
 }
@@ -129,7 +130,8 @@ bool has_ended(Barrier& barrier, int parity) {
 void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
   if (bytes % 16 != 0) trap("misaligned size in a bulk copy");
   for (int at = 0; at < bytes; at += 16)
-    start_chunk(static_cast<std::byte*>(to) + at, static_cast<const std::byte*>(from) + at, barrier);
+    start_chunk(static_cast<std::byte*>(to) + at, static_cast<const std::byte*>(from) + at,
+                barrier);
 }
 
 void copy_box(void* to, const BoxMap& map, int row, int column, Barrier& barrier) {

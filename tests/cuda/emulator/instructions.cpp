@@ -54,7 +54,8 @@ void multiply_add(const Square& a, const Tile& b, float* const (&sums)[kLanes]) 
     products[m][0] *= state.machine.first_column_gain;
   }
   for (int lane = 0; lane < kLanes; ++lane) {
-    for (int i = 0; i < 4; ++i) sums[lane][i] += products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    for (int i = 0; i < 4; ++i)
+      sums[lane][i] += products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
   }
 }
 
@@ -66,7 +67,8 @@ void mma(void* const (&lanes)[kLanes]) {
     const auto& own = *static_cast<MmaOperands*>(lanes[lane]);
     read_a(lane, own.a, own.is_bf16, a);
     for (int i = 0; i < 4; ++i)
-      b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = widen(own.b[i / 2] >> i % 2 * 16, own.is_bf16);
+      b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] =
+          widen(own.b[i / 2] >> i % 2 * 16, own.is_bf16);
     sums[lane] = own.sums;
   }
   multiply_add(a, b, sums);

@@ -147,7 +147,8 @@ bool can_run(const Node& node) { return !node.overlaps || state.machine.capabili
 
 void run(const Node& node) {
   if (!state.machine.runs_kernels) return;
-  run_kernel(*node.kernel, node.arguments.data(), node.blocks, node.threads, node.shared_bytes, node.overlaps);
+  run_kernel(*node.kernel, node.arguments.data(), node.blocks, node.threads, node.shared_bytes,
+             node.overlaps);
 }
 
 CUresult encode_box_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data,
@@ -220,8 +221,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
-                                             unsigned long long /*flags*/,
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
+                                             unsigned /*version*/, unsigned long long /*flags*/,
                                              cudaDriverEntryPointQueryResult* /*found*/) {
   *function = reinterpret_cast<void*>(encode_box_map);
   return call([&] { return std::strcmp(name, "cuTensorMapEncodeTiled") == 0; });

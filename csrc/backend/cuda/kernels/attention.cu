@@ -112,7 +112,8 @@ class WarpAttention {
 };
 
 template <class F>
-__global__ void __launch_bounds__(F::kThreads, F::kBlocksAtOnce) attention_kernel(const Attend job) {
+__global__ void __launch_bounds__(F::kThreads, F::kBlocksAtOnce)
+    attention_kernel(const Attend job) {
   for_each_task<F::kQueries>(job, [&](const BlockTask& work) {
     const int first = work.first_query + uniform(warp_index()) * kWarpQueries;
     const RowRange rows(work, first, kWarpQueries);
@@ -121,7 +122,8 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocksAtOnce) attention_kerne
     for_each_page<F>(
         job, work,
         [&](const ScheduledVisit& visit, int /*part*/, std::byte* stage) {
-          load_page<F, F::kThreads>(job.pages.head(visit.slot, work.kv_head), visit.positions(), stage);
+          load_page<F, F::kThreads>(job.pages.head(visit.slot, work.kv_head), visit.positions(),
+                                    stage);
         },
         [&](const ScheduledVisit& visit, int /*part*/, const std::byte* stage) {
           if (rows.sees(visit)) attention.visit(job, visit, stage);
@@ -137,10 +139,11 @@ Launch launch_size(const Attend& job) {
     return Launch(handle_of(attention_kernel<F>), job.blocks, F::kThreads, kPipelineBytes<F>, job);
   };
   if constexpr (kQueries == kFewQueries) {
-  if (job.key_bias.rotations) return launch(Format<kDim, KvFormat::kInt8, kQueries, true>{});
-}
-  return job.pages.format == KvFormat::kInt8 ? launch(Format<kDim, KvFormat::kInt8, kQueries, false>{})
-                                             : launch(Format<kDim, KvFormat::kF16, kQueries, false>{});
+    if (job.key_bias.rotations) return launch(Format<kDim, KvFormat::kInt8, kQueries, true>{});
+  }
+  return job.pages.format == KvFormat::kInt8
+             ? launch(Format<kDim, KvFormat::kInt8, kQueries, false>{})
+             : launch(Format<kDim, KvFormat::kF16, kQueries, false>{});
 }
 
 // A thread folds four dimensions of one head of one query.
@@ -166,7 +169,8 @@ __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const FoldSpans job)
     FourHalves values[kBatch] = {};
     RC_UNROLL for (int i = 0; i < kBatch; ++i) {
       if (first + i >= end) continue;
-      const std::ptrdiff_t at = std::ptrdiff_t{query.results + first + i} * job.heads.queries + head;
+      const std::ptrdiff_t at =
+          std::ptrdiff_t{query.results + first + i} * job.heads.queries + head;
       weights[i] = job.results.weights[at];
       values[i] = load<FourHalves>(job.results.values + at * job.padded_dim + place);
     }
@@ -188,7 +192,8 @@ Launch launch_of(const Attend& job) {
 }
 
 Launch launch_of(const FoldSpans& job) {
-  const std::int64_t threads = std::int64_t{job.query_count} * job.heads.queries * (job.padded_dim / 4);
+  const std::int64_t threads =
+      std::int64_t{job.query_count} * job.heads.queries * (job.padded_dim / 4);
   const auto blocks = static_cast<int>(ceil_div<std::int64_t>(threads, kFoldThreads));
   return {handle_of(fold_kernel), blocks, kFoldThreads, 0, job};
 }

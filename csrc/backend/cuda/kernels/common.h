@@ -92,8 +92,8 @@ constexpr int kBlockBytes = 8 * 8 * kChunkBytes;
 
 // Returns the byte offset of a chunk in a shared-memory tile that has kChunks chunks in each row.
 // Chunks are permuted so that the same chunk of 8 consecutive rows, which ldmatrix reads together,
-// falls in 8 different banks. The pattern repeats in every block. Callers should add whole blocks to
-// the result and not to the arguments, or each address needs a register of its own.
+// falls in 8 different banks. The pattern repeats in every block. Callers should add whole blocks
+// to the result and not to the arguments, or each address needs a register of its own.
 template <int kChunks>
 RC_DEVICE int swizzled(int row, int chunk) {
   static_assert(kChunks == 4 || kChunks % 8 == 0);
@@ -106,7 +106,8 @@ RC_DEVICE int swizzled(int row, int chunk) {
 template <int kChunks, bool kTransposed = false>
 RC_DEVICE void load_swizzled(Word (&tiles)[4], const std::byte* tile, int first_row, int slice) {
   const int own = swizzled<kChunks>(lane_index() % 8, slice % 2 * 4 + lane_index() / 8);
-  load_tiles<kTransposed>(tiles, tile + own + first_row * kChunks * kChunkBytes + slice / 2 * kBlockBytes);
+  load_tiles<kTransposed>(tiles,
+                          tile + own + first_row * kChunks * kChunkBytes + slice / 2 * kBlockBytes);
 }
 
 // Runs a software pipeline over kStages buffers in shared memory. It calls load(item, stage), which

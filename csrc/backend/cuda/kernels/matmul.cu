@@ -143,7 +143,8 @@ RC_DEVICE void multiply_block(const Matmul& product, int first_row, int first_pa
       },
       [&](int /*item*/, int stage) {
         if (first_row + warp_row >= product.rows) return;
-        multiply_stage<S>(product, stage_at(stage) + warp_row * S::kRowChunks * kChunkBytes, stage_at(stage) + own_weights, sums);
+        multiply_stage<S>(product, stage_at(stage) + warp_row * S::kRowChunks * kChunkBytes,
+                          stage_at(stage) + own_weights, sums);
       });
 
   RC_UNROLL for (int panel = 0; panel < S::kPanels; ++panel) {
@@ -209,7 +210,8 @@ Launch launch_of(const SetMatmul& job) {
 Launch launch_of(const Matmul& product, int tile) {
   return with_index<kWarpTiles.size()>(tile, [&]<int kIndex> {
     using S = Shape<kIndex>;
-    return launch_shape<S>(matmul_kernel<S>, product, product, ceil_div(product.rows, +S::kBlockRows));
+    return launch_shape<S>(matmul_kernel<S>, product, product,
+                           ceil_div(product.rows, +S::kBlockRows));
   });
 }
 

@@ -5,8 +5,8 @@
 
 namespace reasoning_core::cuda {
 
-// A NarrowPage has the sizes for one head dimension and KV type. A stage holds one KV head's share of
-// a page, in the pool's layout but swizzled.
+// A NarrowPage has the sizes for one head dimension and KV type. A stage holds one KV head's share
+// of a page, in the pool's layout but swizzled.
 template <int kPaddedDim, KvFormat kFormat>
 struct NarrowPage {
   static constexpr int kDim = kPaddedDim;

@@ -13,7 +13,8 @@ constexpr int kPageTiles = kPageTokens / 8;
 RC_DEVICE int lane_column() { return lane_index() % 4 * 2; }
 
 // A "slice" is the F::kSliceTiles tiles of 8 dimensions that one ldmatrix instruction loads. This
-// loads one slice of 8 rows of the page as float16. Each of `tiles` is half of an operand B of mma().
+// loads one slice of 8 rows of the page as float16. Each of `tiles` is half of an operand B of
+// mma().
 template <class F, bool kTransposed>
 RC_DEVICE void load_slice(const std::byte* stage, int first_row, int slice,
                           Word (&tiles)[F::kSliceTiles]) {
@@ -55,8 +56,8 @@ class OnlineSoftmax {
     return std::ptrdiff_t{query(job, r).row} * job.fold.heads.queries + head(r);
   }
 
-  // Turns a page's scores into softmax weights. score(tile, i, position) gives element i of a tile's
-  // sums, in base 2.
+  // Turns a page's scores into softmax weights. score(tile, i, position) gives element i of a
+  // tile's sums, in base 2.
   template <class Score>
   RC_DEVICE void weigh(const ScheduledVisit& visit, int window, const Score& score,
                        const float* value_peaks, Weights& weights) {
@@ -70,7 +71,8 @@ class OnlineSoftmax {
         own[r][i] = score(i / 2, 2 * r + i % 2, position_of(i));
       }
     }
-    if (any_lane(std::min(last[0], last[1]) < kPageTokens - 1 || std::max(last[0], last[1]) >= window))
+    if (any_lane(std::min(last[0], last[1]) < kPageTokens - 1 ||
+                 std::max(last[0], last[1]) >= window))
       mask(own, last, window);
     raise_peaks(own);
     RC_UNROLL for (int r = 0; r < 2; ++r) {
@@ -139,8 +141,9 @@ class OnlineSoftmax {
   static constexpr int kOwnScores = 2 * kPageTiles;
   // The peak starts finite, so that a page that is wholly masked gives weights of 0 and not NaN.
   static constexpr float kNoPeak = -1e30F;
-  // A peak rises only for a score that is so far above it, since that means rescaling all the values.
-  // Weights then reach 256. In int8 they are multiplied by the values' peaks, and might overflow.
+  // A peak rises only for a score that is so far above it, since that means rescaling all the
+  // values. Weights then reach 256. In int8 they are multiplied by the values' peaks, and might
+  // overflow.
   static constexpr float kSlack = F::kInt8 ? 0 : 8;
 
   RC_DEVICE static int position_of(int i) { return i / 2 * 8 + lane_column() + i % 2; }
@@ -163,7 +166,8 @@ class OnlineSoftmax {
   // A query whose peak stays is multiplied by exactly 1, so the warp's other queries do not matter.
   RC_DEVICE void raise_peaks(const float (&own)[2][kOwnScores]) {
     float best[2] = {own[0][0], own[1][0]};
-    RC_UNROLL for (int i = 2; i < 2 * kOwnScores; ++i) best[i % 2] = fmaxf(best[i % 2], own[i % 2][i / 2]);
+    RC_UNROLL for (int i = 2; i < 2 * kOwnScores; ++i) best[i % 2] =
+        fmaxf(best[i % 2], own[i % 2][i / 2]);
     if (!any_lane(best[0] > peak_[0] + kSlack || best[1] > peak_[1] + kSlack)) return;
     RC_UNROLL for (int r = 0; r < 2; ++r) {
       const float highest = reduce_lanes<4>(best[r], Max{});

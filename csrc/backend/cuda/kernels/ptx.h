@@ -64,11 +64,12 @@ RC_DEVICE int uniform(int value) { return __shfl_sync(0xffffffffU, value, 0); }
 //   a     (g, t..t+1), (g + 8, t..t+1), (g, t+8..t+9), (g + 8, t+8..t+9)
 //   b     (t..t+1, g), (t+8..t+9, g)
 //   sums  (g, t), (g, t + 1), (g + 8, t), (g + 8, t + 1)
-#define RC_MMA(type) \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define RC_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 template <OperandType kType = OperandType::kF16>
 RC_DEVICE void mma(float (&sums)[4], const Word (&a)[4], Word b0, Word b1) {
   if constexpr (kType == OperandType::kF16) {

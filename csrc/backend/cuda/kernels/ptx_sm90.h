@@ -12,7 +12,8 @@ namespace reasoning_core::cuda {
 // Waits for the whole warp, and returns true in one lane, which is always the same.
 RC_DEVICE bool is_elected() {
   Word elected = 0;
-  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
   return elected != 0;
 }
 
@@ -43,7 +44,8 @@ RC_DEVICE void arrive_and_expect(Barrier* barrier, int bytes) {
 
 // This thread arrives once all of its copy_async() so far have been made.
 RC_DEVICE void arrive_after_copies(Barrier* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
 }
 
 // Waits until the latest phase with this parity has ended. In a new barrier, phase 1 has.
@@ -75,7 +77,9 @@ RC_DEVICE void copy_box(void* to, const TensorMap& map, int row, int column, Bar
 }
 
 // Lets the accelerator and warpgroup_mma() see the writes to shared memory that this thread sees.
-RC_DEVICE void publish_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+RC_DEVICE void publish_shared_memory() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // A warpgroup is four neighbouring warps. These two move registers from one to the others.
 template <int kRegisters>
@@ -107,19 +111,24 @@ RC_DEVICE void pin_sums(float (&sums)[kTiles][4]) {
 
 // PTX names each register of the sums, so each width needs a list of its own.
 #define RC_SUMS_8 "%0, %1, %2, %3"
-#define RC_SUMS_16 RC_SUMS_8 \
+#define RC_SUMS_16 \
+  RC_SUMS_8        \
   ", %4, %5, %6, %7"
-#define RC_SUMS_32 RC_SUMS_16 \
+#define RC_SUMS_32 \
+  RC_SUMS_16       \
   ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define RC_SUMS_64 RC_SUMS_32 \
+#define RC_SUMS_64 \
+  RC_SUMS_32       \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define RC_SUMS_128 RC_SUMS_64 \
+#define RC_SUMS_128                                                                         \
+  RC_SUMS_64                                                                                \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define RC_SUMS_256 RC_SUMS_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
+#define RC_SUMS_256                                                                            \
+  RC_SUMS_128                                                                                  \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "    \
   "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, " \
-  "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, " \
+  "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, "  \
   "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define RC_INPUTS_8 "{%4, %5, %6, %7}, %8"
 #define RC_INPUTS_16 "{%8, %9, %10, %11}, %12"
@@ -133,14 +142,19 @@ RC_DEVICE void pin_sums(float (&sums)[kTiles][4]) {
 #define RC_BIND_64(i) RC_BIND_32(i), RC_BIND_32(i + 4)
 #define RC_BIND_128(i) RC_BIND_64(i), RC_BIND_64(i + 8)
 #define RC_BIND_256(i) RC_BIND_128(i), RC_BIND_128(i + 16)
-#define RC_WGMMA(width, type, transposed) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" RC_SUMS_##width "}, " RC_INPUTS_##width ", 1, 1, 1, " transposed ";" \
-               : RC_BIND_##width(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define RC_WGMMA_OF_WIDTH(width) \
-  if constexpr (8 * kTiles == width) { \
-    if constexpr (kType == OperandType::kBf16) RC_WGMMA(width, "bf16", "0"); \
-    else if constexpr (kTransposed) RC_WGMMA(width, "f16", "1"); \
-    else RC_WGMMA(width, "f16", "0"); \
+#define RC_WGMMA(width, type, transposed)                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type       \
+               " {" RC_SUMS_##width "}, " RC_INPUTS_##width ", 1, 1, 1, " transposed ";" \
+               : RC_BIND_##width(0)                                                      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define RC_WGMMA_OF_WIDTH(width)               \
+  if constexpr (8 * kTiles == width) {         \
+    if constexpr (kType == OperandType::kBf16) \
+      RC_WGMMA(width, "bf16", "0");            \
+    else if constexpr (kTransposed)            \
+      RC_WGMMA(width, "f16", "1");             \
+    else                                       \
+      RC_WGMMA(width, "f16", "0");             \
   }
 
 // Starts what one mma() for each tile would do in each warp of a warpgroup, with the same bits. `b`

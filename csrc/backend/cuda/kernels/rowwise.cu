@@ -14,7 +14,8 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const Embed job) {
   const PackedMatrix& table = job.table;
   const Token token = job.rows[block_index()].token;
   if (lane_index() / 4 != token % 8) return;
-  const OperandType type = table.format.codes == Codes::kBf16 ? OperandType::kBf16 : OperandType::kF16;
+  const OperandType type =
+      table.format.codes == Codes::kBf16 ? OperandType::kBf16 : OperandType::kF16;
   const std::ptrdiff_t first_group = std::ptrdiff_t{token / kPanelOutputs} * table.groups();
   const float factor = (table.factors ? table.factors[token] : 1) * job.multiplier;
   for (int group = warp_index(); group < table.groups(); group += kThreads / kWarpLanes) {
@@ -45,9 +46,9 @@ __global__ void __launch_bounds__(kThreads) gather_for_set_kernel(const GatherFo
   const int place = block_index();
   const PackedMatrix& matrix =
       job.matrices[job.ends ? job.ends[place].expert : place / job.head_rows];
-  const auto* from =
-      job.ends ? job.from[job.is_sorted != 0 ? place : job.ends[place].row]
-               : job.from[place % job.head_rows] + place / job.head_rows * job.head_step;
+  const auto* from = job.ends
+                         ? job.from[job.is_sorted != 0 ? place : job.ends[place].row]
+                         : job.from[place % job.head_rows] + place / job.head_rows * job.head_step;
   const int* order = matrix.order;
   const int size = matrix.inputs;
   for (int i = thread_index(); i < round_up(size, int{kMatrixPadding}); i += kThreads) {
@@ -96,8 +97,9 @@ __global__ void __launch_bounds__(kThreads) gate_values_kernel(const GateValues 
   follow_earlier_kernels();
   Half* values = job.values[block_index()];
   for (int i = thread_index(); i < job.size; i += kThreads)
-    values[i] = to_operand(job.values.type, from_operand(job.values.type, values[i]) *
-                        gate_factor(job.gating, job.gates[block_index()][i * job.gate_step]));
+    values[i] = to_operand(
+        job.values.type, from_operand(job.values.type, values[i]) *
+                             gate_factor(job.gating, job.gates[block_index()][i * job.gate_step]));
 }
 
 // Normalises a row, applies the weights and rounds to an operand. With few rows the time is all
@@ -149,7 +151,8 @@ template <class Target>
 __global__ void __launch_bounds__(kThreads) move_rows_kernel(const MoveRows<Target> job) {
   follow_earlier_kernels();
   if (job.moves.entry && block_index() >= job.moves.size()) return;
-  const RowMove move = job.moves.entry ? job.moves[block_index()] : RowMove{block_index(), block_index()};
+  const RowMove move =
+      job.moves.entry ? job.moves[block_index()] : RowMove{block_index(), block_index()};
   for (int i = thread_index(); i < job.size; i += kThreads) {
     const float value = job.from[move.from][i] * static_cast<float>(job.scale);
     if constexpr (std::is_same_v<Target, Operands>) {

@@ -37,7 +37,8 @@ template <int kBlockQueries, class Body>
 RC_DEVICE void for_each_task(const Attend& job, const Body& body) {
   let_next_kernel_start();
   const Heads& heads = job.fold.heads;
-  for (int index = block_index(); index < job.tasks.size() * heads.kv * job.parts; index += job.blocks) {
+  for (int index = block_index(); index < job.tasks.size() * heads.kv * job.parts;
+       index += job.blocks) {
     const ScheduledTask task = job.tasks[index / job.parts / heads.kv];
     const BlockTask work{task, index / job.parts % heads.kv, index % job.parts * kBlockQueries,
                          heads.group(), job.visits[task.first_visit]};
@@ -47,8 +48,8 @@ RC_DEVICE void for_each_task(const Attend& job, const Body& body) {
 }
 
 // Runs P's pipeline over the task's pages, each of which takes P::kStagesInPage stages. It calls
-// load(visit, part, stage) and later use(visit, part, stage). The P::kStages stages are at the start
-// of shared memory, and a visit for each of them follows.
+// load(visit, part, stage) and later use(visit, part, stage). The P::kStages stages are at the
+// start of shared memory, and a visit for each of them follows.
 template <class P, class Load, class Use>
 RC_DEVICE void for_each_page(const Attend& job, const BlockTask& work, const Load& load,
                              const Use& use) {

@@ -32,7 +32,8 @@ RC_DEVICE void produce(const Attend& job, const BlockTask& work, Ring& ring) {
   wait_for_earlier_kernels();
   for (int index = work.task.first_visit; index < work.task.end_visit; ++index, ring.advance()) {
     ring.wait_until_emptied();
-    load_page<F, kWarpgroupLanes>(job.pages.head(next.slot, work.kv_head), next.positions(), ring.stage());
+    load_page<F, kWarpgroupLanes>(job.pages.head(next.slot, work.kv_head), next.positions(),
+                                  ring.stage());
     if (thread_index() == kThreads - 1) copy_async(F::visit_of(ring), visits + index);
     arrive_after_copies(ring.filled());
     next = visits[std::min(index + 1, work.task.end_visit - 1)];
@@ -104,7 +105,8 @@ Launch launch_format(const Attend& job) {
 }  // namespace
 
 Launch warpgroup_launch_of(const Attend& job) {
-  return job.pages.padded_dim == 64 ? launch_format<Format<64>>(job) : launch_format<Format<128>>(job);
+  return job.pages.padded_dim == 64 ? launch_format<Format<64>>(job)
+                                    : launch_format<Format<128>>(job);
 }
 
 }  // namespace reasoning_core::cuda

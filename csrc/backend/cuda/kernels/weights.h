@@ -23,8 +23,8 @@ struct GpuFormat {
   static constexpr int kGroupBytes = group_bytes(kFormat);
 };
 
-// Calls body(GpuFormat) for a format that is known only at run time. One kernel serves every format,
-// since a kernel for each would take minutes to compile.
+// Calls body(GpuFormat) for a format that is known only at run time. One kernel serves every
+// format, since a kernel for each would take minutes to compile.
 template <int kIndex = 0, class Body>
 RC_DEVICE void with_gpu_format(WeightFormat format, const Body& body) {
   using F = GpuFormat<kIndex>;
@@ -130,7 +130,8 @@ template <int kStride = 1, int kGroups>
 RC_DEVICE void load_groups(WeightFormat format, OperandType type, const std::byte* first,
                            Word (&operands)[kGroups][2][4]) {
   with_gpu_format(format, [&]<class F>(F /*format*/) {
-    RC_UNROLL for (int i = 0; i < kGroups; ++i) load_weights<F>(first + i * kStride * F::kGroupBytes, operands[i]);
+    RC_UNROLL for (int i = 0; i < kGroups; ++i)
+        load_weights<F>(first + i * kStride * F::kGroupBytes, operands[i]);
   });
   if (type == OperandType::kF16 || format.scales == Scales::kNone) return;
   RC_UNROLL for (int i = 0; i < 8 * kGroups; ++i) {

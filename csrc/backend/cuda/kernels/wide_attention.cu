@@ -159,7 +159,8 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention_kernel(const Atten
           if (F::kLatent) sync_block();
           if (half < F::kStagesInPage - 1) return;
           if (rows.sees(visit)) {
-            attention.add_page(visit, job.fold.window, stage, partials + warp_index() - attention.quarter());
+            attention.add_page(visit, job.fold.window, stage,
+                               partials + warp_index() - attention.quarter());
           }
           if (visit.ends_span != 0)
             attention.softmax.end_span(job, visit, attention.quarter() * F::kWarpDim);
@@ -170,8 +171,8 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention_kernel(const Atten
 template <int kDim, bool kLatent>
 Launch launch_size(const Attend& job) {
   const auto launch = [&]<class F>(F /*format*/) {
-    return Launch(handle_of(wide_attention_kernel<F>),
-job.blocks, kThreads, kPipelineBytes<F> + kWarps * sizeof(PartialScores), job);
+    return Launch(handle_of(wide_attention_kernel<F>), job.blocks, kThreads,
+                  kPipelineBytes<F> + kWarps * sizeof(PartialScores), job);
   };
   return job.pages.format == KvFormat::kInt8 ? launch(Format<kDim, KvFormat::kInt8, kLatent>{})
                                              : launch(Format<kDim, KvFormat::kF16, kLatent>{});
