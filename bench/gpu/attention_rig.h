@@ -6,6 +6,7 @@
 #include "backend/cuda/attention.h"
 #include "backend/cuda/buffer.h"
 #include "backend/cuda/kv_pages.h"
+#include "backend/cuda/launcher.h"
 #include "backend/formats.h"
 #include "gpu/noise.h"
 
@@ -118,6 +119,7 @@ struct AttentionRig {
   cuda::KvPages pages;
   cuda::StepIo io{stream};
   cuda::LaunchQueue queue;
+  cuda::Launcher launcher{{&queue}};
   cuda::Attention attention;
   cuda::Attention::Uploaded uploaded;
   cuda::OperandBuffer out;

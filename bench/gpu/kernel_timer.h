@@ -33,6 +33,7 @@ class KernelTimer {
     fill_with_noise(weights.data(), weights.size(), stream, 1);
     fill_with_noise(in.rows().data, sizeof(cuda::Half) * rows * in.rows().stride, stream, 2);
     cuda::LaunchQueue queue(stream, gpu_);
+    cuda::Launcher launcher({&queue});
     cuda::Products products(spec, gpu_, in.type, queue);
     const auto launch = [&] {
       queue.start(rows);
@@ -45,7 +46,7 @@ class KernelTimer {
         products.run(in, rows, std::array{cuda::Products::PackedSegment{matrix, 0}},
                      {cuda::Epilogue::kStore, out.rows()});
       }
-      queue.submit();
+      launcher.submit();
     };
     return gpu_seconds(stream, launch) / copies;
   }
@@ -63,7 +64,7 @@ class KernelTimer {
       const int rows = count_of(tree.rows);
       rig.queue.start(rows <= EngineOptions().max_batch ? rows : 0);
       for (int layer = 0; layer < spec.layer_count(); ++layer) rig.enqueue(layer);
-      rig.queue.submit();
+      rig.launcher.submit();
     };
     return gpu_seconds(rig.stream, launch) / spec.layer_count();
   }

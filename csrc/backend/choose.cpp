@@ -69,49 +69,69 @@ Backends on_cpu(const Models& models, const EngineOptions& options) {
   return load_with(make, models, options, limits.memory_bytes);
 }
 
-int gpu_ordinal(std::string_view device) {
+std::vector<int> gpu_ordinals(std::string_view device) {
   constexpr std::string_view kPrefix = "cuda:";
-  if (device == "auto" || device == "cuda") return 0;
+  if (device == "auto" || device == "cuda") return {0};
+  std::vector<int> ordinals;
   const char* end = device.data() + device.size();
-  int ordinal = -1;
-  if (!device.starts_with(kPrefix) ||
-      std::from_chars(device.data() + kPrefix.size(), end, ordinal).ptr != end || ordinal < 0) {
-    fail(ErrorCode::kArgument, R"(device must be "auto", "cpu", "cuda" or such as "cuda:1", got ")",
-         device, "\"");
+  const char* list = device.starts_with(kPrefix) ? device.data() + kPrefix.size() : end;
+  for (const char* at = list;; ++at) {
+    at = std::from_chars(at, end, ordinals.emplace_back(-1)).ptr;
+    if (ordinals.back() < 0 || (at != end && *at != ',')) break;
+    if (at == end) return ordinals;
   }
-  return ordinal;
+  fail(ErrorCode::kArgument,
+       R"(device must be "auto", "cpu", "cuda" or such as "cuda:1" or "cuda:0,1", got ")", device,
+       "\"");
 }
 
-Backends on_gpu(const cuda::Survey& survey, int ordinal, const Models& models,
-                const EngineOptions& options) {
-  if (survey.gpus.empty()) fail(ErrorCode::kDevice, survey.why_none);
-  if (ordinal >= count_of(survey.gpus)) {
-    fail(ErrorCode::kDevice, "the last GPU is cuda:", survey.gpus.size() - 1);
+void check_gpus(std::vector<cuda::Gpu> gpus, const ModelSpec& spec, const EngineOptions& options) {
+  // On GPUs that seem this small, a tiny model takes the same kernels and paths as a large one.
+  for (cuda::Gpu& gpu : gpus) {
+    gpu.multiprocessors = 1;
+    gpu.memory_bytes = 0;
   }
-  // On a GPU that seems this small, a tiny model takes the same kernels and paths as a large one.
-  cuda::Gpu small = survey.gpus[ordinal];
-  small.multiprocessors = 1;
-  small.memory_bytes = 0;
-  const MakeBackend make = std::bind_front(cuda::make_backend, small);
+  const MakeBackend make = std::bind_front(cuda::make_backend, gpus);
   try {
     // Steps make their GPU the thread's current one, which is not for us to do to the caller's.
-    std::async(std::launch::async, [&] { check_against_cpu(make, models.spec, options); }).get();
+    std::async(std::launch::async, [&] {
+      check_against_cpu(make, count_of(gpus), spec, options);
+    }).get();
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kInternal) throw;
     fail(ErrorCode::kDevice, "it failed the start-up check: ", error.what());
   }
-  const cuda::Gpu& gpu = survey.gpus[ordinal];
-  return load_with(std::bind_front(cuda::make_backend, gpu), models, options, gpu.memory_bytes);
+}
+
+Backends on_gpus(const cuda::Survey& survey, const std::vector<int>& ordinals, const Models& models,
+                 const EngineOptions& options) {
+  if (survey.gpus.empty()) fail(ErrorCode::kDevice, survey.why_none);
+  std::vector<cuda::Gpu> gpus;
+  for (const int ordinal : ordinals) {
+    if (ordinal >= count_of(survey.gpus))
+      fail(ErrorCode::kDevice, "the last GPU is cuda:", survey.gpus.size() - 1);
+    gpus.push_back(survey.gpus[ordinal]);
+  }
+  const int shards = count_of(gpus);
+  if (const std::string why = cuda::why_not_split(models.spec, shards); !why.empty())
+    fail(ErrorCode::kDevice, why);
+  check_gpus(gpus, models.spec, options);
+  // A draft that cannot be split so far stays on the first GPU.
+  const auto make = [&](const ModelSpec& spec, const Weights& weights, const EngineOptions& own) {
+    const bool splits = cuda::why_not_split(spec, shards).empty();
+    return cuda::make_backend(splits ? gpus : std::vector{gpus.front()}, spec, weights, own);
+  };
+  return load_with(make, models, options, gpus.front().memory_bytes);
 }
 
 // Returns no backends if the CPU is to be used.
 Backends try_gpu(const Models& models, const EngineOptions& options) {
-  const int ordinal = gpu_ordinal(options.device);
+  const std::vector<int> ordinals = gpu_ordinals(options.device);
   const bool optional = options.device == "auto";
   const cuda::Survey survey = cuda::survey_gpus();
   if (optional && survey.gpus.empty() && !survey.surprising) return {};
   try {
-    return on_gpu(survey, ordinal, models, options);
+    return on_gpus(survey, ordinals, models, options);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kDevice) throw;
     if (!optional) {

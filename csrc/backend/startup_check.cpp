@@ -38,47 +38,49 @@ constexpr double kBfloat16Tolerance = 0.04;
 using Distributions = std::vector<std::vector<float>>;
 
 // A group keeps a few more experts than are chosen from it, so that there still is a choice.
-void shrink(ExpertsSpec& experts) {
+void shrink(ExpertsSpec& experts, int shards) {
   RoutingSpec& routing = experts.routing;
   routing.chosen = std::min(routing.chosen, 3);
   routing.groups = std::min(routing.groups, 3);
   routing.kept_groups = std::min(routing.kept_groups, std::max(1, routing.groups - 1));
-  routing.experts = 5 * routing.groups;
+  routing.experts = round_up(5, shards) * routing.groups;
   experts.size = 40;
   experts.shared_size = std::min(experts.shared_size, 24);
 }
 
-// The sizes of heads and latents stay, since they choose the kernels.
-LayerSpec shrunk(LayerSpec layer) {
+// The sizes of heads and latents stay, since they choose the kernels. Each shard needs a head.
+LayerSpec shrunk(LayerSpec layer, int shards) {
   if (AttentionSpec* attention = layer.attention()) {
     const int group = std::min(attention->group_size(), 8);
-    attention->kv_heads = std::min(attention->kv_heads, 2);
-    attention->heads = attention->kv_heads * group;
+    attention->kv_heads = std::min(attention->kv_heads, std::max(shards, 2));
+    attention->heads = layer.latent() ? round_up(group, shards) : attention->kv_heads * group;
     if (attention->window) attention->window = std::min(*attention->window, kWindow);
     attention->kv_source.reset();
   }
   if (RecurrentSpec* recurrent = layer.recurrent()) {
-    recurrent->value_heads = std::min(recurrent->group_size(), 2);
-    recurrent->key_heads = 1;
+    recurrent->value_heads = shards * std::min(recurrent->group_size(), 2);
+    recurrent->key_heads = shards;
   }
   if (LatentAttentionSpec* latent = layer.latent())
     latent->query_rank = std::min(latent->query_rank, 48);
-  if (ExpertsSpec* experts = layer.experts()) shrink(*experts);
+  if (ExpertsSpec* experts = layer.experts()) shrink(*experts, shards);
   if (MlpSpec* mlp = layer.mlp()) mlp->size = 136;
   return layer;
 }
 
 // The tiny model has one layer of each kind that the real one has, and two layers at least.
-ModelSpec tiny_spec(const ModelSpec& real) {
+ModelSpec tiny_spec(const ModelSpec& real, int shards) {
   ModelSpec spec = real;
   spec.vocab_size = 200;
-  spec.hidden_size = 72;
+  // A smaller matrix would not be split.
+  spec.hidden_size = shards > 1 ? 136 : 72;
   spec.context_length = kLength;
   spec.layers.clear();
   for (const LayerSpec& layer : real.layers) {
-    if (std::ranges::count(spec.layers, shrunk(layer)) == 0) spec.layers.push_back(shrunk(layer));
+    if (std::ranges::count(spec.layers, shrunk(layer, shards)) == 0)
+      spec.layers.push_back(shrunk(layer, shards));
   }
-  if (spec.layers.size() == 1) spec.layers.push_back(shrunk(real.layers.front()));
+  if (spec.layers.size() == 1) spec.layers.push_back(shrunk(real.layers.front(), shards));
   return spec;
 }
 
@@ -228,9 +230,9 @@ double tolerance(const ModelSpec& spec, const EngineOptions& options) {
 
 }  // namespace
 
-void check_against_cpu(const MakeBackend& make, const ModelSpec& real,
+void check_against_cpu(const MakeBackend& make, int shards, const ModelSpec& real,
                        const EngineOptions& options) {
-  const ModelSpec spec = tiny_spec(real);
+  const ModelSpec spec = tiny_spec(real, shards);
   const Weights weights = find_weights(
       spec, RandomTensors(1, DType::kBf16, real.quantisation.value_or(Quantisation{}).schemes));
   EngineOptions small;

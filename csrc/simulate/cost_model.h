@@ -12,7 +12,7 @@
 namespace reasoning_core::simulate {
 
 // One simulated worker. Its rates are those that an engine reaches, and not the hardware's peaks.
-// Several GPUs count as one.
+// The rates and the memory of its GPUs are added up.
 struct Machine {
   double flops_per_second = 0;
   double bytes_per_second = 0;
@@ -32,6 +32,38 @@ struct Machine {
   double remote_seconds = 0;
   // All the links together have this rate. A rate of 0 sets no limit.
   double fabric_bytes_per_second = 0;
+  // The model is split across so many GPUs. In an exchange, each reads the others' shares of some
+  // activations at the first of these rates, after waiting for the second's time.
+  double gpus = 1;
+  double peer_bytes_per_second = 0;
+  double exchange_seconds = 0;
+};
+
+// What the GPUs that share a model gather in one step; see backend/cuda/device.h. Each part of a
+// layer gathers the 16-bit inputs of its last matrix, and then that matrix's 32-bit outputs.
+struct Exchanges {
+  Exchanges(const ModelSpec& spec, double gpus) : output_bytes(4.0 * spec.vocab_size) {
+    const auto add_part = [&](double inner_bytes) {
+      count += 2;
+      row_bytes += inner_bytes + 4.0 * spec.hidden_size;
+    };
+    for (const LayerSpec& layer : spec.layers) {
+      if (layer.attention())
+        add_part(2.0 * (layer.latent() ? layer.latent()->output_size()
+                                       : layer.attention()->query_size()));
+      if (layer.recurrent()) add_part(2.0 * layer.recurrent()->value_size());
+      if (layer.mlp()) add_part(2.0 * layer.mlp()->size);
+      const ExpertsSpec* experts = layer.experts();
+      // Of the experts' outputs, a GPU reads only its own columns.
+      if (experts) add_part(4.0 * spec.hidden_size * experts->routing.chosen / gpus);
+      if (experts && experts->shared_size > 0) add_part(2.0 * experts->shared_size);
+    }
+  }
+
+  // The first exchange is that of the logits.
+  int count = 1;
+  double row_bytes = 0;
+  double output_bytes;
 };
 
 // Estimates a step's time from two rooflines, one for the matrices and one for the mixers. It
@@ -42,6 +74,7 @@ class CostModel {
   CostModel(const ModelSpec& spec, const Machine& machine)
       : machine_(machine),
         costs_(spec),
+        exchanges_(spec, machine.gpus),
         position_bytes_(2 * costs_.kv_values),
         layout_(spec, [](const AttentionSpec& layer) {
           return std::size_t{2} * kPageTokens * layer.head_dim * (layer.latent_dim > 0 ? 1 : 2);
@@ -76,12 +109,22 @@ class CostModel {
     const double over_the_bus = pages_read_on_host == 0 ? 0
                                                         : pages_read_on_host * page_bytes() /
                                                               machine_.host_bytes_per_second;
-    return machine_.step_seconds + matrices + roofline(read, flops_of_mixers) + over_the_bus;
+    return machine_.step_seconds + matrices + roofline(read, flops_of_mixers) + over_the_bus +
+           exchanging(rows, static_cast<double>(outputs));
   }
 
  private:
+  double exchanging(double rows, double outputs) const {
+    if (machine_.gpus <= 1) return 0;
+    const double from_others =
+        (exchanges_.row_bytes * rows + exchanges_.output_bytes * outputs) * (1 - 1 / machine_.gpus);
+    return exchanges_.count * machine_.exchange_seconds +
+           from_others / machine_.peer_bytes_per_second;
+  }
+
   Machine machine_;
   ModelCosts costs_;
+  Exchanges exchanges_;
   double position_bytes_;
   PageLayout layout_;
 };

@@ -32,8 +32,8 @@ enum class Speculation { kAuto, kOff, kSuffix, kDraft };
 // Only `device`, `weights`, `kv_dtype`, `operands`, `load_policy` and `adapter` can change a bit of
 // the output.
 struct EngineOptions {
-  // This is "cpu", "cuda" or such as "cuda:1". "auto" takes the first GPU if that can be used, and
-  // otherwise the CPU.
+  // This is "cpu", "cuda" or such as "cuda:1". A list such as "cuda:0,1" splits the model across
+  // those GPUs. "auto" takes the first GPU if that can be used, and otherwise the CPU.
   std::string device = "auto";
   // The weights keep the checkpoint's own precision, or are quantised while they load. kInt4 takes
   // at most 5 bits a weight on average, since it keeps the most sensitive matrices at more.

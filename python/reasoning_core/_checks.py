@@ -113,9 +113,10 @@ def optional(check: Callable[[str, Any], _T], name: str, value: object) -> _T | 
 def device(value: object) -> str:
     """Checks a device's name early, since the core checks it only after the model's download."""
     name = text("device", value)
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4}(,[0-9]{1,4})*)?", name):
         raise ArgumentError(
-            f'device must be "auto", "cpu", "cuda" or such as "cuda:1", got {reprlib.repr(name)}'
+            'device must be "auto", "cpu", "cuda" or such as "cuda:1" or "cuda:0,1", '
+            f"got {reprlib.repr(name)}"
         )
     return name
 

@@ -30,8 +30,9 @@ class Generator:
             then loads offline. An adapter's folder stands for its base model with that adapter.
         adapter: This is the hub id or the folder of a LoRA adapter, as PEFT saves it. It is merged
             into the weights while they load.
-        device: This is "cpu", "cuda" or a numbered GPU such as "cuda:1". "auto" takes the first GPU
-            if that can be used, and otherwise the CPU.
+        device: This is "cpu", "cuda" or a numbered GPU such as "cuda:1". A list such as "cuda:0,1"
+            splits the model across those GPUs. "auto" takes the first GPU if that can be used, and
+            otherwise the CPU.
         threads: This is the number of CPU threads. By default there is one for each core that the
             process may use.
         weights: "auto" keeps the checkpoint's precision, which may be a quantised one. "int8" and

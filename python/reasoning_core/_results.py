@@ -265,7 +265,7 @@ class Info:
 
     architecture: str
     device: str
-    """The device's name, which is "cpu" or a GPU such as "cuda:0"."""
+    """The device's name, which is "cpu" or such as "cuda:0" or "cuda:0,1"."""
     arithmetic_id: str
     """Generators with equal ids compute bit-identical results for the same checkpoint."""
     threads: int

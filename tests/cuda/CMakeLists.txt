@@ -17,12 +17,12 @@ endif()
 
 # What runs both on the emulator and on a GPU.
 add_library(cuda_conformance OBJECT)
-add_test_unit(cuda_conformance kernels test_kernels.cpp test_tiles.cpp)
+add_test_unit(cuda_conformance kernels test_kernels.cpp test_shards.cpp test_tiles.cpp)
 target_include_directories(cuda_conformance PUBLIC ${PROJECT_SOURCE_DIR}/bench)
 target_link_libraries(cuda_conformance PUBLIC test_support cuda_headers)
 
 add_executable(emulated_cuda_tests test_emulator.cpp)
-add_test_unit(emulated_cuda_tests host test_host.cpp test_soak.cpp test_training.cpp)
+add_test_unit(emulated_cuda_tests host test_counts.cpp test_host.cpp test_soak.cpp test_training.cpp)
 target_link_libraries(emulated_cuda_tests PRIVATE emulator cuda_conformance test_support)
 if(CMAKE_CROSSCOMPILING)  # Under qemu the whole suite takes 18 minutes.
   set(cases "--test-case=the emulator*,*fragments*,every kernel*,prefill*,a tap*")

@@ -10,6 +10,11 @@ cuda::Gpu newest_gpu() {
   return first_gpu();
 }
 
+Target sharded_target(int shards) {
+  const auto prepare = [=] { emulator::install({.gpus = 4, .capability = shards == 2 ? 90 : 80}); };
+  return cuda_target("emulated", false, prepare, shards);
+}
+
 std::vector<Target> targets() {
   std::vector<Target> all;
   for (int seed = 1; seed <= std::min(seed_count(2), 12); ++seed) {
@@ -32,7 +37,7 @@ std::int64_t kv_bytes_loaded(const ModelSpec& spec, Precision precision,
   rig.plan(tree.pages, tree.rows);
   const emulator::Counters before = emulator::counters();
   rig.enqueue(0);
-  rig.queue.submit();
+  rig.launcher.submit();
   rig.stream.wait();
   CHECK(emulator::counters().bank_conflicts == before.bank_conflicts);
   return emulator::counters().async_bytes - before.async_bytes;
@@ -141,7 +146,7 @@ struct EmulatedModel : TinyModel {
 
   Engine load() const { return engine(choose_backends(spec, weights, options).target, options); }
   Engine load_unchecked() const {
-    return engine(cuda::make_backend(first_gpu(), spec, weights, options), options);
+    return engine(cuda::make_backend({first_gpu()}, spec, weights, options), options);
   }
 
   std::vector<std::string> warnings;
@@ -184,10 +189,59 @@ TEST_CASE("a decoding step is one upload, one graph and a few bytes back, and al
   CHECK(after.graphs_built - before.graphs_built == 1);
   CHECK(after.node_updates == before.node_updates);
   CHECK(after.bytes_downloaded - before.bytes_downloaded == kSteps * 4 * 8);
+}
 
-  generate(engine, {1}, for_tokens(40));  // Another batch, and a new page.
-  CHECK(emulator::counters().graphs_built == after.graphs_built);
-  CHECK(emulator::counters().node_updates > after.node_updates);
+TEST_CASE("a change of batch size within a graph's range updates no node") {
+  const OnMachine machine({.gpus = 2, .capability = 90});
+  TinyModel model = model_to_split();
+  model.options.max_batch = 8;
+  model.options.speculation = Speculation::kOff;
+  int shards = 1;
+  SUBCASE("dense") {}
+  SUBCASE("experts on two GPUs") { add_experts_to_split(model), shards = 2; }
+  SUBCASE("latent attention") { model.make_mixture(); }
+  SUBCASE("hybrid") { model.make_hybrid(true); }
+  Engine engine = model.engine(cuda_target("", false, [] {}, shards), 1, 128, 200);
+  // The last prompt's branch starts a new page meanwhile.
+  std::vector<Node> leaves;
+  for (int i = 0; i < 8; ++i)
+    leaves.push_back(engine.open_tree(some_tokens(i == 7 ? 32 : 3, i)).node());
+  const auto decode = [&](int batch) {
+    for (const Run& run : engine.expand(std::span(leaves).last(batch), 1, for_tokens(2)))
+      run.node();
+  };
+  decode(8);
+  const emulator::Counters before = emulator::counters();
+  for (const int batch : {5, 7}) decode(batch);
+  CHECK(emulator::counters().graph_launches - before.graph_launches == 4);
+  CHECK(emulator::counters().graphs_built == before.graphs_built);
+  CHECK(emulator::counters().node_updates == before.node_updates);
+}
+
+TEST_CASE("a missing wait between GPUs is caught") {
+  TinyModel model = model_to_split();
+  model.set_layers({model.spec.layers.front()});
+  const auto result_with = [&](const emulator::Machine& machine) {
+    const OnMachine installed(machine);
+    Engine engine = model.engine(cuda_target("", false, [] {}, 2));
+    Output output;
+    message_of([&] { output = generate(engine, {1, 2, 3}, for_tokens(2)); });
+    return output.logprobs;
+  };
+  const std::vector<float> expected = result_with({.gpus = 2});
+  REQUIRE(expected.size() == 2);
+  // One step is launched kernel by kernel and the others are graphs. In each, the second GPU's wait
+  // for the output of the first's attention is lost.
+  for (const auto skipped : {&emulator::Machine::skipped_wait, &emulator::Machine::skipped_edge}) {
+    int caught = 0;
+    for (std::uint64_t seed = 0; seed < 6; ++seed) {
+      emulator::Machine machine{.seed = seed, .gpus = 2};
+      machine.*skipped = skipped == &emulator::Machine::skipped_wait ? 3 : 1;
+      caught += result_with(machine) != expected ? 1 : 0;
+    }
+    MESSAGE(caught, " of 6 seeds");
+    CHECK(caught > 0);
+  }
 }
 
 TEST_CASE("the pool is sized from free memory, and what does not fit says what to lower") {
@@ -299,12 +353,36 @@ TEST_CASE("any GPU can be named, and the caller keeps its current one") {
   int current = -1;
   cuda::check(cudaGetDevice(&current), "asking");
   CHECK(current == 0);
-  model.options.device = "cuda:2";
-  CHECK(error_of([&] { model.load(); }) == ErrorCode::kDevice);
-  for (const char* device : {"cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999", "gpu", ""}) {
+  for (const char* device : {"cuda:2", "cuda:0,2"}) {
+    model.options.device = device;
+    CHECK(error_of([&] { model.load(); }) == ErrorCode::kDevice);
+  }
+  for (const char* device : {"cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999", "gpu", "",
+                             "cuda:0,", "cuda:,1", "cuda:0, 1", "cuda:0,cuda:1"}) {
     model.options.device = device;
     CHECK(error_of([&] { model.load(); }) == ErrorCode::kArgument);
   }
+}
+
+TEST_CASE("a model is split across the GPUs that are named, or else the error says why not") {
+  const OnMachine machine({.gpus = 2, .memory_bytes = 16 << 20});
+  EmulatedModel model;
+  model.set_layers({{tiny_attention(2, 2, 8, false), Absent{}}});
+  model.options.device = "cuda:1,0";
+  const EngineInfo info = model.load().info();
+  CHECK(info.device == "cuda:1,0");
+  CHECK(info.kv_cache_bytes > 20 << 20);
+  model.options.device = "cuda:1,1";
+  CHECK(model.load().info().kv_cache_bytes < 12 << 20);
+  const auto refusal_of = [&](const char* device) {
+    model.options.device = device;
+    return doctest::String(message_of([&] { model.load(); }).c_str());
+  };
+  CHECK(refusal_of("cuda:0,1,0") ==
+        Contains("not divide its 2 KV heads. These counts would work: 1, 2."));
+  CHECK(refusal_of("cuda:0,0,0,0,0,0,0,0,0") == Contains("at most 8 GPUs"));
+  emulator::install({.gpus = 2, .has_peer_access = false});
+  CHECK(refusal_of("cuda:0,1") == Contains("cuda:0 has no peer access to cuda:1"));
 }
 
 TEST_CASE("a weight that float16 cannot hold is refused") {

@@ -42,14 +42,14 @@ void write_positions(bench::AttentionRig& rig, const std::vector<Position>& posi
   job.rotated_pairs = rig.shape().head_dim / 2;
   job.row_count = count_of(rows);
   rig.queue.add(cuda::launch_of(job));
-  rig.queue.submit();
+  rig.launcher.submit();
   rig.stream.wait();
 }
 
 // The first dimension of each row's output.
 std::vector<float> attend(bench::AttentionRig& rig, int rows) {
   rig.enqueue(0);
-  rig.queue.submit();
+  rig.launcher.submit();
   cuda::PinnedMemory pinned;
   const std::ptrdiff_t stride = rig.out.rows().stride;
   pinned.grow_to(rows * stride * sizeof(cuda::Half));

@@ -9,7 +9,7 @@ std::unique_ptr<Backend> make_emulated(const ModelSpec& spec, const Weights& wei
                                        const EngineOptions& options, int device_pages,
                                        int host_pages) {
   const std::size_t page_bytes = cuda::KvPages(spec, kv_format(options.kv_dtype)).page_bytes();
-  cuda::DeviceSettings settings = cuda::settle_device(first_gpu(), spec, weights, options);
+  cuda::DeviceSettings settings = cuda::settle_device({first_gpu()}, spec, weights, options);
   settings.kv_cache_bytes = page_bytes * device_pages;
   settings.host_cache_bytes = page_bytes * host_pages;
   settings.has_disk = settings.has_remote = true;
@@ -18,7 +18,7 @@ std::unique_ptr<Backend> make_emulated(const ModelSpec& spec, const Weights& wei
 }
 
 TEST_CASE("everything at once changes no bit of a mixture or of a hybrid") {
-  const OnMachine machine({.memory_bytes = 512 << 20});
+  const OnMachine machine({.memory_bytes = 512 << 20, .hides_memory = false});
   soak::Totals totals;
   soak::run({.make = make_emulated,
              .turns = 2,

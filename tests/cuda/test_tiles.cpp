@@ -47,7 +47,7 @@ void compare_tiles(const cuda::Gpu& gpu, WeightFormat format, cuda::OperandType 
         "poisoning");
     cuda::LaunchQueue queue(stream, gpu);
     queue.add(launch);
-    queue.submit();
+    cuda::Launcher({&queue}).submit();
     return from_gpu<float>(out.rows().data, kRows * outputs, stream);
   };
 
@@ -92,7 +92,7 @@ std::vector<cuda::Half> attend_as(const Dealing& dealing, cuda::Gpu gpu, const M
   rig.fill_with_noise(rows);
   rig.queue.start(dealing.as_graph ? rows : 0);
   rig.enqueue(0);
-  rig.queue.submit();
+  rig.launcher.submit();
   return from_gpu<cuda::Half>(rig.out.rows().data, rows * rig.out.rows().stride, rig.stream);
 }
 

@@ -13,10 +13,11 @@ TEST_CASE("sleeping frees the pool and the matrices, and a failed wake can be tr
   model.make_mixture();
   Engine engine = model.engine(cuda_target("emulated", true));
   const Output before = generate(engine, some_tokens(5), for_tokens(2));
-  const std::size_t awake = cuda::free_memory();
+  const std::size_t awake = cuda::free_for_each(std::array{first_gpu()});
   engine.sleep();
   const EngineInfo info = engine.info();
-  CHECK(cuda::free_memory() - awake > info.kv_cache_bytes + info.weight_bytes * 9 / 10);
+  CHECK(cuda::free_for_each(std::array{first_gpu()}) - awake >
+        info.kv_cache_bytes + info.weight_bytes * 9 / 10);
   // The trainer's memory takes the place of the matrices, so they come back at other addresses.
   std::vector<cuda::DeviceMemory> trainers(20);
   for (cuda::DeviceMemory& memory : trainers) memory.grow_to(1 << 15);

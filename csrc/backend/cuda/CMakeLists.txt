@@ -3,9 +3,9 @@ if(CUDA_HEADERS)
   add_library(cuda_headers INTERFACE)
   target_include_directories(cuda_headers SYSTEM INTERFACE ${CUDA_HEADERS})
   add_library(cuda_host OBJECT)
-  add_unit(cuda_host host attention.cpp attention_schedule.cpp device.cpp
-                          device_loading.cpp gpu.cpp launch_queue.cpp
-                          packing.cpp products.cpp recurrence.cpp router.cpp runtime.cpp sampler.cpp
+  add_unit(cuda_host host attention.cpp attention_schedule.cpp device.cpp device_loading.cpp
+                          exchange.cpp gpu.cpp launcher.cpp packing.cpp products.cpp recurrence.cpp
+                          router.cpp runtime.cpp sampler.cpp shard.cpp shard_loading.cpp share.cpp
                           step_io.cpp weight_memory.cpp)
   target_link_libraries(cuda_host PRIVATE reasoning_core_internals cuda_headers)
 endif()

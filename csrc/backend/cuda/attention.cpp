@@ -43,12 +43,12 @@ Attention::Attention(const ModelSpec& spec, KvFormat format, const Gpu& gpu, std
                            at_once);
     }
   }
-  // These layers have no registers to spare for folding. One schedule serves all, so then no layer
-  // gets the second kind of task.
+  // These layers have no registers to spare, and one schedule serves all the layers.
   const auto is_full = [=](const AttentionSpec* layer) {
     return is_wide(padded_dim(*layer)) || subtracts_key_bias(*layer, format);
   };
-  if (std::ranges::any_of(spec.attentions(), is_full)) limits_.rows.fill(limits_.rows.front());
+  limits_.folds = std::ranges::none_of(spec.attentions(), is_full);
+  if (!limits_.folds) limits_.rows.fill(limits_.rows.front());
   limits_.results = static_cast<int>(wave_bytes / (sizeof(Half) * row_width_));
 }
 

@@ -36,6 +36,9 @@ class Attention {
   // The RopeAndKv and RopeLatent kernels write a layer's queries here.
   Half* queries() const { return queries_.data<Half>(); }
 
+  // This is the schedule of the last plan that was added.
+  const AttentionSchedule& schedule() const { return schedule_; }
+
   void add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded);
   void run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
            const KeyBias& key_bias, const float* sinks, Operands out, LaunchQueue& queue) const;

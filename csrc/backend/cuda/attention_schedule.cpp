@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <queue>
 #include <tuple>
 
 #include "backend/cuda/tune.h"
@@ -44,9 +45,12 @@ void AttentionSchedule::build(const AttentionPlan& plan, const Limits& limits) {
   waves.assign(1, {});
   cut_tiles();
   find_pieces();
-  for (Tile& tile : tiles_) {
-    if (is_whole(tile)) {
-      waves.back().tasks[index_of(TaskKind::kMany)].push_back(
+  for (const TaskKind kind : {TaskKind::kFew, TaskKind::kMany}) {
+    if (limits.folds) choose_whole_tiles(kind);
+  }
+  for (const Tile& tile : tiles_) {
+    if (tile.is_whole) {
+      waves.back().tasks[index_of(kind_of(tile.end - tile.begin))].push_back(
           task_of(tile.pieces, tile.begin, tile.end));
     } else {
       add_to_wave(tile);
@@ -116,14 +120,29 @@ void AttentionSchedule::add_pieces(const AttentionPlan::Task& source, int begin,
   }
 }
 
-// A whole task cannot be shared out, so it must not last much longer than an even share of the
-// step.
-bool AttentionSchedule::is_whole(const Tile& tile) const {
-  const auto at_once = std::int64_t{limits_.at_once[index_of(TaskKind::kMany)]};
-  const bool is_one_path = std::ranges::adjacent_find(tile.pieces, std::greater_equal{},
-                                                      &Piece::span) == tile.pieces.end();
-  return kind_of(tile.end - tile.begin) == TaskKind::kMany && is_one_path &&
-         2 * tile.visits * at_once <= tune("whole", 3) * std::ssize(found_);
+// A whole tile cannot be shared out. So the tiles are dealt out, longest first, to the tasks that
+// run at once, and one stays whole unless that would take its task far beyond an even share of the
+// work.
+void AttentionSchedule::choose_whole_tiles(TaskKind kind) {
+  constexpr double kBeyondShare = 1.3;
+  const int at_once = limits_.at_once[index_of(kind)];
+  std::vector<Tile*> own;
+  double share = 0;
+  for (Tile& tile : tiles_) {
+    if (kind_of(tile.end - tile.begin) != kind) continue;
+    share += static_cast<double>(tile.visits) / at_once;
+    const auto fork = std::ranges::adjacent_find(tile.pieces, std::greater_equal{}, &Piece::span);
+    if (fork == tile.pieces.end()) own.push_back(&tile);
+  }
+  std::ranges::sort(own, std::greater{}, &Tile::visits);
+  std::priority_queue loads(std::greater{}, std::vector<int>(at_once));
+  for (Tile* tile : own) {
+    const int load = loads.top() + tile->visits;
+    tile->is_whole = tile->pieces.size() == 1 || load <= kBeyondShare * share * tune("whole", 1);
+    if (!tile->is_whole) continue;
+    loads.pop();
+    loads.push(load);
+  }
 }
 
 void AttentionSchedule::add_to_wave(const Tile& tile) {

@@ -23,6 +23,8 @@ class AttentionSchedule {
     std::array<int, kTaskKinds> rows, at_once;
     // A wave may leave so many results, unless a single row has more spans.
     int results;
+    // This says whether a block can fold spans.
+    bool folds;
   };
 
   struct Wave {
@@ -48,6 +50,7 @@ class AttentionSchedule {
     int begin, end;
     std::vector<Piece> pieces{};
     int visits = 0;
+    bool is_whole = false;
   };
 
   int spans_of(int query) const;
@@ -55,7 +58,7 @@ class AttentionSchedule {
   void cut_tiles();
   void find_pieces();
   void add_pieces(const AttentionPlan::Task& source, int begin, int end, Tile& tile);
-  bool is_whole(const Tile& tile) const;
+  void choose_whole_tiles(TaskKind kind);
   void add_to_wave(const Tile& tile);
   static Tile part_of(const Tile& tile, int begin, int end);
   void close_wave();

@@ -14,12 +14,15 @@ class BufferOf {
  public:
   // Makes room for `rows` rows, which may lose the contents. `columns` must be the same in every
   // call.
-  void reserve(int rows, int columns, const Stream& stream) {
-    stride_ = round_up(columns, kMatrixPadding);
+  void reserve(int rows, int columns, const Stream& stream, int spare_columns = 0) {
+    stride_ = round_up(columns + spare_columns, kMatrixPadding);
     columns_ = columns;
     if (memory_.grow_to(rows * stride_ * sizeof(Element))) memory_.fill(0, stream);
   }
 
+  bool has_room(int rows) const {
+    return stride_ > 0 && rows * stride_ * sizeof(Element) <= memory_.size();
+  }
   Rows<Element> rows() const { return {memory_.data<Element>(), stride_}; }
   int columns() const { return columns_; }
   // Returns a read-only view of the rows from `first` on.

@@ -1,72 +1,59 @@
 #pragma once
 
+#include <array>
+#include <deque>
 #include <functional>
 #include <initializer_list>
-#include <map>
-#include <optional>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/cuda/attention.h"
-#include "backend/cuda/buffer.h"
-#include "backend/cuda/gpu.h"
-#include "backend/cuda/kv_pages.h"
-#include "backend/cuda/packing.h"
-#include "backend/cuda/products.h"
-#include "backend/cuda/recurrence.h"
-#include "backend/cuda/router.h"
-#include "backend/cuda/sampler.h"
-#include "backend/rope_table.h"
-#include "base/warn.h"
+#include "backend/cuda/exchange.h"
+#include "backend/cuda/settings.h"
+#include "backend/cuda/shard.h"
 
 namespace reasoning_core::cuda {
 
-// The engine's options, once the defaults that do not depend on free memory have been resolved.
-struct DeviceSettings {
-  Gpu gpu;
-  // These threads pack the weights while the model loads.
-  int threads;
-  // The memory for a step of this many rows is taken before the pool's.
-  int step_rows;
-  // A step of up to this many rows, all with outputs, is launched as a graph.
-  int batch;
-  std::size_t wave_bytes;
-  std::optional<std::size_t> kv_cache_bytes;
-  std::optional<std::size_t> host_cache_bytes;
-  std::optional<int> host_numa_node;
-  bool has_disk;
-  bool has_remote;
-  LoadPlan weights;
-  Precision kv_dtype;
-  OperandType operands;
-  Warn warn;
-};
-
 std::size_t wave_bytes_for(const Gpu& gpu);
-DeviceSettings settle_device(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,
+DeviceSettings settle_device(std::vector<Gpu> gpus, const ModelSpec& spec, const Weights& weights,
                              const EngineOptions& options);
 
-// The Device of backend/device.h, which documents these operations. Here they are only
-// queued, until submit(). The settings' GPU must be the current one while the model loads.
+// The Device of backend/device.h, which documents these operations. It passes each on to its
+// shards, where it is only queued until submit(). backend/cuda/share.h says what a shard has.
+//
+// Products, heads and experts leave their results in shares. Whatever works on whole rows, such as
+// a norm, is done by every shard. The first shard alone samples.
 class CudaDevice {
  public:
-  using Matrix = Products::Matrix;
-  using MatrixSet = Products::MatrixSet;
-  using Vector = const float*;
-  using Buffer = BufferOf<float>;
-  using Operand = OperandBuffer;
+  template <class Own>
+  using ForEachShard = std::array<Own, kMostShards>;
+
+  struct Matrix {
+    ForEachShard<Products::Matrix> own{};
+    // These are the numbers of outputs of the stacked parts.
+    Parts parts{};
+    // If this is false, each shard has the whole matrix.
+    bool is_split = false;
+  };
+  using MatrixSet = ForEachShard<Products::MatrixSet>;
+  using Vector = ForEachShard<const float*>;
+  using Buffer = Spread<Shard::Buffer>;
+  using Operand = Spread<Shard::Operand>;
   static constexpr int kLogitRows = kSamplerBlocks;
 
-  CudaDevice(const ModelSpec& spec, const DeviceSettings& settings);
+  CudaDevice(ModelSpec spec, DeviceSettings settings);
   CudaDevice(const CudaDevice&) = delete;
   CudaDevice& operator=(const CudaDevice&) = delete;
   ~CudaDevice();
 
+  std::size_t weight_bytes_of(int shard) const { return shards_[shard]->weights().bytes(); }
+
   BackendInfo info() const;
-  std::byte* host_address(Slot slot) const { return pages_.host_address(slot); }
+  std::byte* host_address(Slot slot) const { return first().pages().host_address(slot); }
   std::unique_ptr<PageCopier> new_copier() const;
-  const PageLayout& layout() const { return pages_.layout(); }
-  KvFormat kv_format() const { return pages_.format(); }
+  const PageLayout& layout() const { return first().pages().layout(); }
+  KvFormat kv_format() const { return first().pages().format(); }
   TaskLimits task_limits() const { return Attention::task_limits(); }
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
@@ -93,8 +80,8 @@ class CudaDevice {
   void embed(const Matrix& table, float multiplier, Buffer& out);
   void read_inputs(Buffer& out);
   void read_inputs(Operand& out);
-  void rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon, Operand& out);
-  void rms_norm_in_place(Buffer& values, int rows, int first, int columns, Vector weight,
+  void rms_norm(const Buffer& in, int from, int rows, Vector weight, float epsilon, Operand& out);
+  void rms_norm_in_place(Buffer& values, int rows, int from, int columns, Vector weight,
                          float epsilon);
   void add_rms_norm(const Buffer& in, int rows, Vector weight, float epsilon, Buffer& out);
   void to_operand(const Buffer& in, int rows, Operand& out);
@@ -126,67 +113,45 @@ class CudaDevice {
   void experts_matmul(const Operand& in, const MatrixSet& set, Buffer& out);
   void combine(const Buffer& outputs, float multiplier, Buffer& out);
   void tap(int layer, const Buffer& residual);
-  void sample(Buffer& logits, int first, int rows);
+  void sample(Buffer& logits, int from, int rows);
 
  private:
-  void make_current() const;
-  void start_loading();
+  Shard& first() const { return *shards_.front(); }
+  int count() const { return count_of(shards_); }
+  // These two call body(shard, index) for each shard. The second makes its GPU current meanwhile.
+  template <class Body>
+  void each(const Body& body) const {
+    for (int index = 0; index < count(); ++index) body(*shards_[index], index);
+  }
+  template <class Body>
+  void on_each_gpu(const Body& body) const {
+    each([&](Shard& shard, int index) {
+      const CurrentGpu current(settings_.gpus[index].ordinal);
+      body(shard, index);
+    });
+  }
+
+  std::vector<LaunchQueue*> add_shards();
+  Matrix plan_matrix(Parts parts) const;
+  Share share_of_heads(int layer, int shard) const;
   void allocate_pool();
   void allocate_host_pool();
-  int graph_rows() const;
-  void upload_step();
-  void expect_experts();
-  void upload_moves();
-  // These are a StepPlan::SlotLists in the step's upload.
-  struct UploadedWrites {
-    ListHandle<DeviceRow> rows;
-    ListHandle<Slot> slots;
-  };
-  UploadedWrites add_writes(const StepPlan::SlotLists& writes);
-  void copy_pages(WordRange copies, WordRange part_copies);
-  LayerPages pages_of(int layer) const { return pages_.layer(layer, io_.list(part_slots_)); }
+  template <class Local>
+  void reserve_spread(Spread<Local>& spread, int rows, int columns);
+  void wait() const;
   void map(MapValues::Kind kind, float number, Buffer& values, int rows);
-  template <class Target>
-  void move_inputs(Target to, float scale);
-  Matrix pack_segments(std::span<const Segment> segments);
-  Products::Table pack_table(std::span<const Segment> segments);
-  RopeLatent rope_latent(int layer, int rows) const;
-  void reserve_rows(int rows);
 
   ModelSpec spec_;
   DeviceSettings settings_;
-  Stream stream_;
-  WeightMemory weights_;
-  // The packer exists only while the model loads.
-  std::optional<Packer> packer_;
-  RopeTable ropes_;
-  std::vector<Vector> frequencies_;  // [distinct RoPE]
-  std::vector<KeyBias> key_biases_;  // [layer]
-  // Each table of rotations is for one distinct RoPE and one padded size of head.
-  std::map<std::pair<int, int>, const Half*> rotations_;
-  KvPages pages_;
+  std::vector<bool> splits_heads_;  // [layer]
+  // The shards all use these slots on the host.
+  MappedMemory host_pool_;
   int host_pages_ = 0;
-  StepIo io_;
-  LaunchQueue queue_;
-  Products products_;
-  Router router_;
-  Attention attention_;
-  Recurrence recurrence_;
-  Sampler sampler_;
-
-  const StepPlan* plan_ = nullptr;
-  std::vector<DeviceRow> rows_;
-  UploadedWrites kv_writes_, recent_writes_;
-  ListHandle<Slot> part_slots_;
-  WordRange inputs_{};
-  std::vector<Attention::Uploaded> for_all_, for_outputs_;  // [view]
-  ListHandle<RowMove> input_moves_;
-  std::map<int, ListHandle<RowMove>> tap_moves_;  // [layer]
-  // The tapped hidden states start at this word of the download.
-  int tap_answers_ = 0;
-  // If the plan reports experts, each layer's choices start at one of these words of the download.
-  std::vector<int> expert_answers_;  // [layer]
-  StepResult result_;
+  std::vector<std::unique_ptr<Shard>> shards_;
+  Exchange exchange_;
+  // These are the rows of the step, and those of its last route().
+  int step_rows_ = 0;
+  int routed_rows_ = 0;
 };
 
 }  // namespace reasoning_core::cuda

@@ -54,14 +54,26 @@ void check_heads(const AttentionSpec& spec) {
 }
 
 // A model that cannot fit is refused before it is read.
-void check_fits(const Gpu& gpu, const Weights& weights, Precision precision) {
+void check_fits(const std::vector<Gpu>& gpus, const Weights& weights, Precision precision) {
   const std::size_t needed = LoadPlan(weights, {.weights = precision}).bytes(packed_bytes);
-  const std::size_t room = free_memory();
+  const std::size_t room = free_for_each(gpus) * gpus.size();
   if (needed <= room) return;
-  fail(ErrorCode::kCapacity, "the weights need ", format_bytes(needed), ", but the ", gpu.name,
-       " has ", format_bytes(room), " free. ",
-       advise_weights(weights, precision, packed_bytes, room),
-       " device=\"cpu\" uses the host's memory.");
+  fail(
+      ErrorCode::kCapacity, "the weights need ", format_bytes(needed), ", but the ",
+      gpus.size() == 1 ? gpus.front().name + " has " : concat(gpus.size(), " GPUs have "),
+      format_bytes(room), " free. ", advise_weights(weights, precision, packed_bytes, room),
+      R"( device="cuda:0,1" splits a model across GPUs, and device="cpu" uses the host's memory.)");
+}
+
+void check_gpu(const Gpu& gpu, const Gpu& first) {
+  if (gpu.capability < kOldestCapability) {
+    fail(ErrorCode::kDevice, "the ", gpu.name, " is sm_", gpu.capability,
+         ", and the kernels need sm_", kOldestCapability, " or later");
+  }
+  if (gpu.arithmetic != first.arithmetic) {
+    fail(ErrorCode::kDevice, "the ", gpu.name, " and the ", first.name,
+         " round differently, so one model cannot be split across them");
+  }
 }
 
 }  // namespace
@@ -86,16 +98,28 @@ void read_gpu_memory(int ordinal, const void* from, std::size_t bytes, void* out
   check(cudaMemcpy(out, from, bytes, cudaMemcpyDeviceToHost), "reading a tensor from a GPU");
 }
 
-std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,
-                                      const EngineOptions& options) {
-  if (gpu.capability < kOldestCapability) {
-    fail(ErrorCode::kDevice, "the ", gpu.name, " is sm_", gpu.capability,
-         ", and the kernels need sm_", kOldestCapability, " or later");
+std::string why_not_split(const ModelSpec& spec, int shards) {
+  if (shards > kMostShards)
+    return concat("a model can be split across at most ", kMostShards, " GPUs");
+  const std::optional<std::string> undivided = find_undivided(spec, shards);
+  if (!undivided) return {};
+  std::string counts = "1";
+  for (int count = 2; count <= kMostShards; ++count) {
+    if (!find_undivided(spec, count)) counts += concat(", ", count);
   }
+  return concat("the model cannot be split across ", shards, " GPUs, since that does not divide ",
+                *undivided, ". These counts would work: ", counts);
+}
+
+std::unique_ptr<Backend> make_backend(const std::vector<Gpu>& gpus, const ModelSpec& spec,
+                                      const Weights& weights, const EngineOptions& options) {
+  for (const Gpu& gpu : gpus) check_gpu(gpu, gpus.front());
   for (const AttentionSpec* attention : spec.attentions()) check_heads(*attention);
-  const CurrentGpu current(gpu.ordinal);
-  check_fits(gpu, weights, options.weights);
-  return load_model(std::make_unique<CudaDevice>(spec, settle_device(gpu, spec, weights, options)),
+  if (const std::string why = why_not_split(spec, count_of(gpus)); !why.empty())
+    fail(ErrorCode::kDevice, why);
+  const CurrentGpu current(gpus.front().ordinal);
+  check_fits(gpus, weights, options.weights);
+  return load_model(std::make_unique<CudaDevice>(spec, settle_device(gpus, spec, weights, options)),
                     spec, weights);
 }
 

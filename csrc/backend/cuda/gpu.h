@@ -42,8 +42,12 @@ Survey survey_gpus();
 // Copies memory that another library has on a GPU, once the work on the default stream has ended.
 void read_gpu_memory(int ordinal, const void* from, std::size_t bytes, void* out);
 
-// Throws kDevice if the GPU cannot run this model, and kCapacity if it does not fit.
-std::unique_ptr<Backend> make_backend(const Gpu& gpu, const ModelSpec& spec, const Weights& weights,
-                                      const EngineOptions& options);
+// Returns why the model cannot be split into so many shards, or nothing if it can.
+std::string why_not_split(const ModelSpec& spec, int shards);
+
+// Splits the model across the GPUs. Throws kDevice if they cannot run it, and kCapacity if it does
+// not fit.
+std::unique_ptr<Backend> make_backend(const std::vector<Gpu>& gpus, const ModelSpec& spec,
+                                      const Weights& weights, const EngineOptions& options);
 
 }  // namespace reasoning_core::cuda

@@ -35,6 +35,8 @@ struct Embed {
   Rows<float> out;
   int row_count;
   float multiplier;
+  // The table starts with this token. The rows of tokens that it lacks are left alone.
+  std::int64_t first_token;
 };
 Launch launch_of(const Embed& arguments);
 
@@ -84,6 +86,25 @@ struct GateValues {
   Gating gating;
 };
 Launch launch_of(const GateValues& arguments);
+
+constexpr int kMostShards = 8;
+
+// Copies some columns of each source, which may be on another GPU, side by side into `to`.
+template <class Element>
+struct JoinColumns {
+  std::array<const Element*, kMostShards> from{};
+  // Each source's columns end at this one of `to`.
+  std::array<int, kMostShards> ends{};
+  std::ptrdiff_t from_stride = 0;
+  Rows<Element> to;
+  int sources = 0;
+  int rows;
+  // If this is 1, a multiple of each float is added, as by Epilogue::kAdd.
+  int adds = 0;
+  float multiplier = 1;
+};
+Launch launch_of(const JoinColumns<float>& arguments);
+Launch launch_of(const JoinColumns<Half>& arguments);
 
 struct RowMove {
   int from, to;
@@ -141,21 +162,12 @@ struct Matmul {
 // A block multiplies one tile of outputs and rows at a time. The choice changes no result.
 struct ProductTile {
   int outputs, rows;
-  // This is the time that a multiprocessor takes over such a tile, relative to the others.
-  int cost;
 };
 // Every GPU has these tiles, which single warps multiply.
-constexpr auto kWarpTiles =
-    std::to_array<ProductTile>({{32, 16, 100}, {32, 64, 200}, {64, 64, 300}, {128, 128, 900}});
+constexpr auto kWarpTiles = std::to_array<ProductTile>({{32, 16}, {32, 64}, {64, 64}, {128, 128}});
 // Hopper also has these, for warpgroups.
-constexpr auto kWarpgroupTiles = std::to_array<ProductTile>({{64, 8, 210},
-                                                             {64, 16, 210},
-                                                             {64, 32, 150},
-                                                             {64, 64, 200},
-                                                             {64, 128, 280},
-                                                             {128, 64, 330},
-                                                             {128, 128, 400},
-                                                             {128, 256, 700}});
+constexpr auto kWarpgroupTiles = std::to_array<ProductTile>(
+    {{64, 8}, {64, 16}, {64, 32}, {64, 64}, {64, 128}, {128, 64}, {128, 128}, {128, 256}});
 
 // `tile` is an index into the first of those lists, or into the second.
 Launch launch_of(const Matmul& arguments, int tile);
@@ -189,6 +201,7 @@ struct RowTile {
 constexpr int kSmallTileRows = 16;
 constexpr int kLargeTileRows = 64;
 
+// The expert is counted from the shard's first. It is negative in a place that no route has.
 struct RouteEnds {
   int row, expert;
 };
@@ -196,7 +209,7 @@ struct RouteEnds {
 // Sorts the routes by expert, and cuts each expert's into tiles. A route's "place" is its index in
 // that order. The order within an expert varies from run to run, which changes no result.
 struct SortRoutes {
-  // Routes from beyond the step's rows get places, but no tile has them.
+  // Only the routes from the step's rows to the shard's own experts get places.
   List<DeviceRow> rows;
   const int* experts;  // [route]
   // The kernel writes these three. Tiles that are left over get no rows.
@@ -204,8 +217,9 @@ struct SortRoutes {
   RouteEnds* ends;  // [place]
   RowTile* tiles;
   int routes, chosen, expert_count;
+  int first_expert;
   int tile_rows;
-  std::int64_t tile_count;
+  int tile_count;
 };
 Launch launch_of(const SortRoutes& arguments);
 
@@ -241,13 +255,26 @@ struct SetMatmul {
 };
 Launch launch_of(const SetMatmul& arguments);
 
-// Adds a multiple of the weighted sum of each row's routes to the row.
+// These are the results of one shard's experts.
+struct RouteOutputs {
+  const float* rows;  // [place]
+  const int* places;  // [route]
+};
+
+// Finds the weighted sum of each row's routes, for `size` columns from `first_column` on.
 struct CombineRoutes {
-  Rows<const float> outputs;  // [place]
-  const int* places;
+  std::array<RouteOutputs, kMostShards> shards;
+  std::ptrdiff_t stride;
+  List<DeviceRow> step_rows;
+  // These two are as in ChooseExperts.
+  const int* experts;
   const float* weights;
   Rows<float> out;
-  int rows, chosen, size;
+  int rows, chosen, experts_in_shard;
+  int first_column;
+  std::int64_t size;
+  // If this is 1, a multiple of the sum is added to `out`. Otherwise the sum is stored.
+  int adds;
   float multiplier;
 };
 Launch launch_of(const CombineRoutes& arguments);
@@ -301,9 +328,10 @@ Launch launch_of(const RopeLatent& arguments);
 
 // Makes the step's page copies for some consecutive layers, whose heads have one layout.
 struct CopyPages {
-  // These are the first layer's pages, and the layers' shares take `bytes` together.
+  // These are the first layer's pages, and the layers' shares take `bytes` of each lane.
   LayerPages pages;
   std::size_t bytes;
+  std::int64_t lanes;
   const PageCopy* copies;
   std::int64_t count;
 };
@@ -316,7 +344,7 @@ struct ScheduledQuery {
   // The query's result for span s is entry results + s of SpanResults.
   int results;
 };
-// A query has this for its `results` if one task has all its spans. Such a task has many queries.
+// A query has this for its `results` if one task has all its spans.
 constexpr int kFoldedInBlock = std::numeric_limits<int>::min();
 
 // A task takes the queries [begin, end) through the pages of one or more spans, for each KV head.
@@ -413,7 +441,9 @@ Launch wide_launch_of(const Attend& arguments);
 // pointers are to the vectors of RecurrentVectors.
 struct RecurrentLayer {
   RecurrentSpec spec;
+  // This is the layout of one of so many lanes.
   RecurrentLayout layout;
+  int lanes;
   const float *taps, *tap_biases, *rates, *decay_biases, *skips, *norm;
 };
 

@@ -196,14 +196,17 @@ struct LayerPages {
   std::byte* data;
   // The slots from device_slots on are in host memory that is mapped for the GPU.
   std::byte* host_data;
-  std::size_t page_bytes;
+  std::size_t page_bytes, host_page_bytes;
+  // A slot is cut into lanes, each with so many of the layer's heads.
+  int lane_bytes;
+  int heads_in_lane = 1;
   Slot device_slots;
   std::int16_t padded_dim;
   KvFormat format;
   // This is 1 in a layer of latent attention.
   int is_latent = 0;
   int part = 0;
-  // If there is this list, head() takes an index into it in place of a slot, and adds `part`.
+  // If there is this list, page() takes an index into it in place of a slot, and adds `part`.
   List<Slot> part_slots{};
 
   constexpr int bytes_of_head() const {
@@ -217,11 +220,14 @@ struct LayerPages {
         (byte - kPageTokens * first_bytes) / (is_latent != 0 ? kRotaryBytes : first_bytes);
     return position < kPageTokens ? position : 0;
   }
-  constexpr std::byte* head(Slot slot, int kv_head) const {
+  // Returns the layer's share of a slot's first lane.
+  constexpr std::byte* page(Slot slot) const {
     if (part_slots.entry) slot = part_slots[slot + part];
-    std::byte* page = slot < device_slots ? data + slot * page_bytes
-                                          : host_data + (slot - device_slots) * page_bytes;
-    return page + kv_head * bytes_of_head();
+    return slot < device_slots ? data + slot * page_bytes
+                               : host_data + (slot - device_slots) * host_page_bytes;
+  }
+  constexpr int offset_of(int kv_head) const {
+    return kv_head / heads_in_lane * lane_bytes + kv_head % heads_in_lane * bytes_of_head();
   }
 };
 

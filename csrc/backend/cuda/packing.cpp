@@ -117,24 +117,28 @@ void Packer::expect(std::span<const Segment> segments) {
   expected_fixed_ = {kept_->allocate_fixed(fixed), fixed};
 }
 
-PackedMatrix Packer::stacked(const Segment& segment) {
+PackedMatrix Packer::stacked(const Segment& segment, Share outputs) {
   std::vector<Source> sources;
   for (const Linear* part : segment.parts) {
-    for (int row = 0; row < part->weight.rows; ++row) sources.push_back({part, row});
+    const int rows = part->weight.rows;
+    for (int row = outputs.first_of(rows); row < outputs.end_of(rows); ++row)
+      sources.push_back({part, row});
   }
-  return pack(std::move(sources), segment.outputs, segment.encoding);
+  const int count = count_of(sources);
+  return pack(std::move(sources), count, segment.encoding);
 }
 
-PackedMatrix Packer::gated(const Segment& segment) {
+PackedMatrix Packer::gated(const Segment& segment, Share outputs) {
   constexpr int kGates = kPanelOutputs / 2;
-  const int outputs = segment.outputs / 2;
-  std::vector<Source> sources(2 * round_up(outputs, kGates));
-  for (int row = 0; row < outputs; ++row) {
+  const int first = outputs.first_of(segment.outputs / 2);
+  const int count = outputs.size_of(segment.outputs / 2);
+  std::vector<Source> sources(2 * round_up(count, kGates));
+  for (int row = 0; row < count; ++row) {
     const int place = row / kGates * kPanelOutputs + row % kGates;
-    sources[place] = {segment.parts[0], row};
-    sources[place + kGates] = {segment.parts[1], row};
+    sources[place] = {segment.parts[0], first + row};
+    sources[place + kGates] = {segment.parts[1], first + row};
   }
-  return pack(std::move(sources), outputs, segment.encoding);
+  return pack(std::move(sources), count, segment.encoding);
 }
 
 PackedMatrix Packer::pack(std::vector<Source> sources, int outputs, const Encoding& encoding) {

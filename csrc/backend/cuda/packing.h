@@ -7,6 +7,7 @@
 
 #include "backend/cuda/layout.h"
 #include "backend/cuda/runtime.h"
+#include "backend/cuda/share.h"
 #include "backend/cuda/weight_memory.h"
 #include "backend/load_plan.h"
 #include "base/thread_pool.h"
@@ -30,10 +31,10 @@ class Packer {
   Packer& operator=(const Packer&) = delete;
   ~Packer();
 
-  // The matrix has the parts' outputs, one part after another.
-  PackedMatrix stacked(const Segment& segment);
+  // The matrix has a share of each part's outputs, one part after another.
+  PackedMatrix stacked(const Segment& segment, Share outputs = {});
   // The segment's two parts are a gate and its up projection.
-  PackedMatrix gated(const Segment& segment);
+  PackedMatrix gated(const Segment& segment, Share outputs = {});
   // Takes two allocations for these segments, which are packed next. The driver would round up an
   // allocation for each of them, and a model may have tens of thousands.
   void expect(std::span<const Segment> segments);
@@ -52,7 +53,7 @@ class Packer {
   };
   struct Staging {
     PinnedMemory memory;
-    Event sent;
+    Event sent{Event::Use::kOrdering};
   };
 
   PackedMatrix pack(std::vector<Source> sources, int outputs, const Encoding& encoding);

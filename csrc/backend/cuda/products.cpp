@@ -28,21 +28,32 @@ Operands source_of(const OperandBuffer& in) { return in.operands(); }
 float scale_of(const BufferOf<float>& /*in*/) { return 1; }
 float scale_of(const OperandBuffer& in) { return in.scale; }
 
+// These are the times that a multiprocessor takes over one of each tile, relative to one another.
+constexpr std::array<int, kWarpTiles.size()> kWarpCosts{100, 200, 300, 900};
+constexpr std::array<int, kWarpgroupTiles.size()> kWarpgroupCosts{210, 210, 150, 200,
+                                                                  280, 330, 400, 700};
+// Up to this many rows, a product waits for memory, which it takes every multiprocessor to keep
+// busy.
+constexpr int kFewRows = 64;
+
 struct TileChoice {
-  int index = 0;
+  bool leaves_idle = true;
   int time = std::numeric_limits<int>::max();
+  int index = 0;
+
+  auto operator<=>(const TileChoice&) const = default;
 };
 
 // The product lasts as long as the multiprocessor that has the most tiles needs.
-TileChoice fastest_tile(std::span<const ProductTile> tiles, const Matmul& product,
-                        int multiprocessors) {
+TileChoice best_tile(std::span<const ProductTile> tiles, std::span<const int> costs,
+                     const Matmul& product, int multiprocessors) {
   TileChoice best;
   for (int index = 0; index < count_of(tiles); ++index) {
-    const auto [outputs, rows, cost] = tiles[index];
+    const auto [outputs, rows] = tiles[index];
     const int count =
         ceil_div(product.rows, rows) * (product.matrix.panels * kPanelOutputs / outputs);
-    const int time = ceil_div(count, multiprocessors) * cost;
-    if (time < best.time) best = {index, time};
+    const bool leaves_idle = product.rows <= kFewRows && count < multiprocessors * 15 / 16;
+    best = std::min(best, {leaves_idle, ceil_div(count, multiprocessors) * costs[index], index});
   }
   return best;
 }
@@ -79,13 +90,13 @@ Operands Products::gathered(int inputs) const {
 }
 
 Launch Products::launch_for(const Matmul& product) const {
-  TileChoice warps = fastest_tile(kWarpTiles, product, multiprocessors_);
-  TileChoice groups = fastest_tile(kWarpgroupTiles, product, multiprocessors_);
+  TileChoice warps = best_tile(kWarpTiles, kWarpCosts, product, multiprocessors_);
+  TileChoice groups = best_tile(kWarpgroupTiles, kWarpgroupCosts, product, multiprocessors_);
   if (const int t =
           tune(product.matrix.panels > 1000 ? "tile_big" : "tile_small", tune("tile", -1));
       t >= 0 && product.rows <= tune("tile_rows", 100000))
-    (t < 10 ? warps : groups) = {t % 10, 0};
-  if (!has_warpgroups_ || warps.time <= groups.time) return launch_of(product, warps.index);
+    (t < 10 ? warps : groups) = {false, 0, t % 10};
+  if (!has_warpgroups_ || warps <= groups) return launch_of(product, warps.index);
   const TensorMap inputs =
       map_operands(product.in, product.rows, kWarpgroupTiles[groups.index].rows);
   return warpgroup_launch_of(product, groups.index, inputs, multiprocessors_);
@@ -125,7 +136,7 @@ void Products::run_experts(const OperandBuffer& in, bool is_sorted, const SortRo
         launch_of(SetMatmul{.product = product_of(kind, inputs, in.scale, routes.routes, output),
                             .matrices = table.matrices,
                             .tiles = routes.tiles,
-                            .tile_count = static_cast<int>(routes.tile_count),
+                            .tile_count = routes.tile_count,
                             .tile_rows = routes.tile_rows,
                             .head_step = 0}));
   }

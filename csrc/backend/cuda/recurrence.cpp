@@ -10,11 +10,12 @@ Recurrence::Recurrence(const ModelSpec& spec) : spec_(&spec), layers_(spec.layer
   }
 }
 
-void Recurrence::load(int layer, const RecurrentLayout& layout, const RecurrentVectors& vectors,
-                      Packer& packer) {
+void Recurrence::load(int layer, const RecurrentLayout& layout, int lanes,
+                      const RecurrentVectors& vectors, Packer& packer) {
   layers_[layer] =
       packer.upload(std::vector{RecurrentLayer{.spec = *spec_->layers[layer].recurrent(),
                                                .layout = layout,
+                                               .lanes = lanes,
                                                .taps = packer.upload(vectors.taps),
                                                .tap_biases = packer.upload(vectors.tap_biases),
                                                .rates = packer.upload(vectors.rates),
@@ -39,9 +40,9 @@ void Recurrence::run(int layer, Recur job, const StepIo& io, LaunchQueue& queue)
   job.chunks = io.list(chunks_);
   job.links = io.list(links_);
   job.chains = io.list(chains_);
-  // A step that decodes has about a chunk and a chain for each row.
+  // A step that decodes has a chain for each row, of two chunks if the row starts a page.
   const int usual = queue.fills_graph() ? job.rows : 0;
-  job.chunk_count = queue.cover(std::max(usual, chunks_.size));
+  job.chunk_count = queue.cover(std::max(2 * usual, chunks_.size));
   job.chain_count = queue.cover(std::max(usual, chains_.size));
   job.convolved = {convolved_.data<float>(), channels_};
   job.mixed = {mixed_.data<float>(), value_size_};

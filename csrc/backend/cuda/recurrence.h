@@ -17,7 +17,7 @@ class Recurrence {
  public:
   explicit Recurrence(const ModelSpec& spec);
 
-  void load(int layer, const RecurrentLayout& layout, const RecurrentVectors& vectors,
+  void load(int layer, const RecurrentLayout& layout, int lanes, const RecurrentVectors& vectors,
             Packer& packer);
   void reserve(int rows);
   void add_to_upload(const RecurrencePlan& plan, StepIo& io);

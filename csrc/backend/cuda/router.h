@@ -2,6 +2,7 @@
 
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/launch_queue.h"
+#include "backend/cuda/share.h"
 #include "model/spec.h"
 
 namespace reasoning_core::cuda {
@@ -10,7 +11,7 @@ namespace reasoning_core::cuda {
 // routes in between.
 class Router {
  public:
-  Router(const ModelSpec& spec, LaunchQueue& queue);
+  Router(const ModelSpec& spec, Share share, LaunchQueue& queue);
 
   void reserve(int rows);
   // The choices go to `experts`, as [row][choice], or to the router's own memory if that is null.
@@ -18,10 +19,13 @@ class Router {
              const float* bias, const float* scales, int* experts);
   // These two refer to the last call of route().
   const SortRoutes& routes() const { return routes_; }
-  void combine(Rows<const float> outputs, int size, float multiplier, Rows<float> out) const;
+  // Sums the shard's share of `columns`. With a `multiplier`, it adds a multiple of that to `out`.
+  void combine(const std::array<RouteOutputs, kMostShards>& shards, std::ptrdiff_t stride,
+               int columns, std::optional<float> multiplier, Rows<float> out) const;
 
  private:
   LaunchQueue* queue_;
+  Share share_;
   int most_chosen_;
   SortRoutes routes_{};
   // Each of these has an entry for each route.

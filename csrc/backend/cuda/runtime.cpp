@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "base/fail.h"
@@ -25,9 +26,26 @@ void check(cudaError_t status, const char* doing) {
   fail(ErrorCode::kInternal, "CUDA failed while ", doing, ": ", describe_error(status));
 }
 
+void choose_gpu(int ordinal) { check(cudaSetDevice(ordinal), "choosing a GPU"); }
+
+void allow_access_to(int ordinal) {
+  int current = 0;
+  check(cudaGetDevice(&current), "asking for the current GPU");
+  if (current == ordinal) return;
+  int possible = 0;
+  check(cudaDeviceCanAccessPeer(&possible, current, ordinal), "asking for peer access");
+  if (possible == 0) {
+    fail(ErrorCode::kDevice, "cuda:", current, " has no peer access to cuda:", ordinal,
+         ", which splitting a model needs. `nvidia-smi topo -p2p r` shows which GPUs have it");
+  }
+  const cudaError_t status = cudaDeviceEnablePeerAccess(ordinal, 0);
+  if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "enabling peer access");
+  cudaGetLastError();
+}
+
 CurrentGpu::CurrentGpu(int ordinal) {
   check(cudaGetDevice(&before_), "asking for the current GPU");
-  check(cudaSetDevice(ordinal), "choosing a GPU");
+  choose_gpu(ordinal);
   changed_ = before_ != ordinal;
 }
 
@@ -55,9 +73,11 @@ void Stream::download(void* to, const void* from, std::size_t bytes) const {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, get()), "copying from the GPU");
 }
 
-Event::Event() {
+Event::Event(Use use) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreate(&event), "making an event");
+  check(cudaEventCreateWithFlags(&event,
+                                 use == Use::kTiming ? cudaEventDefault : cudaEventDisableTiming),
+        "making an event");
   event_.reset(event);
 }
 
@@ -100,17 +120,21 @@ bool MappedMemory::allocate(std::size_t bytes, std::optional<int> numa_node) {
   // The memory is kept out of forked children. Otherwise copy-on-write could move this process to
   // new physical pages while the GPU still used the old ones.
   ::madvise(data(), bytes, MADV_DONTFORK);
-  if (cudaHostRegister(data(), bytes, cudaHostRegisterMapped) != cudaSuccess) {
+  if (cudaHostRegister(data(), bytes, cudaHostRegisterMapped | cudaHostRegisterPortable) !=
+      cudaSuccess) {
     memory_ = {};
     // The failure does not last, but another library in the process would find it here.
     cudaGetLastError();
     return false;
   }
   pinned_.reset(data());
-  void* mapped = nullptr;
-  check(cudaHostGetDevicePointer(&mapped, data(), 0), "mapping host memory");
-  on_gpu_ = static_cast<std::byte*>(mapped);
   return true;
+}
+
+std::byte* MappedMemory::on_current_gpu() const {
+  void* mapped = nullptr;
+  if (pinned_) check(cudaHostGetDevicePointer(&mapped, data(), 0), "mapping host memory");
+  return static_cast<std::byte*>(mapped);
 }
 
 TensorMap map_operands(const Operands& operands, int rows, int box_rows) {
@@ -136,11 +160,16 @@ TensorMap map_operands(const Operands& operands, int rows, int box_rows) {
   return std::bit_cast<TensorMap>(map);
 }
 
-std::size_t free_memory() {
-  std::size_t free = 0;
-  std::size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "asking for the free memory");
-  return free;
+std::size_t free_for_each(std::span<const Gpu> gpus) {
+  std::size_t least = SIZE_MAX;
+  for (const Gpu& gpu : gpus) {
+    const CurrentGpu current(gpu.ordinal);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+    least = std::min(least, free / std::ranges::count(gpus, gpu.ordinal, &Gpu::ordinal));
+  }
+  return least;
 }
 
 }  // namespace reasoning_core::cuda

@@ -7,9 +7,11 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <type_traits>
 
+#include "backend/cuda/gpu.h"
 #include "backend/cuda/layout.h"
 #include "base/memory.h"
 
@@ -32,6 +34,10 @@ struct Destroy {
 };
 template <class Pointer, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, Destroy<kDestroy>>;
+
+void choose_gpu(int ordinal);
+// Lets the current GPU's kernels reach another's memory. Throws kDevice if the hardware cannot.
+void allow_access_to(int ordinal);
 
 // A CurrentGpu makes a GPU the calling thread's current device, and restores the previous device on
 // destruction. That matters because the thread may belong to the user, who may have selected
@@ -64,7 +70,10 @@ class Stream {
 
 class Event {
  public:
-  Event();
+  // An event that keeps no time is quicker to wait for.
+  enum class Use : std::uint8_t { kTiming, kOrdering };
+
+  explicit Event(Use use = Use::kTiming);
   cudaEvent_t get() const { return event_.get(); }
   void record(const Stream& stream) const;
   // Waits until the stream reaches the event. Returns at once if the event was never recorded.
@@ -121,18 +130,17 @@ class PinnedMemory : public Memory<cudaFreeHost> {
 };
 
 // MappedMemory is pinned host memory that kernels can also access in place. The host addresses it
-// by data(), and kernels by on_gpu().
+// by data(), and kernels by on_current_gpu().
 class MappedMemory {
  public:
   // Returns false if the system will not pin so much.
   [[nodiscard]] bool allocate(std::size_t bytes, std::optional<int> numa_node);
   std::byte* data() const { return memory_.data(); }
-  std::byte* on_gpu() const { return on_gpu_; }
+  std::byte* on_current_gpu() const;
 
  private:
   Mapping memory_;
   Owned<void*, cudaHostUnregister> pinned_;
-  std::byte* on_gpu_ = nullptr;
 };
 
 // CUDA 13 gave this function the name of its older form.
@@ -145,7 +153,7 @@ inline constexpr auto add_graph_edges = cudaGraphAddDependencies_v2;
 // Describes the first `rows` of some operands, to be copied in boxes of `box_rows`.
 TensorMap map_operands(const Operands& operands, int rows, int box_rows);
 
-// Returns the number of free bytes on the current GPU.
-std::size_t free_memory();
+// Returns how many bytes each of the shards on these GPUs could take, if all took the same.
+std::size_t free_for_each(std::span<const Gpu> gpus);
 
 }  // namespace reasoning_core::cuda

@@ -23,7 +23,7 @@ _WITH_THOUSANDS = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+"
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """A simulated machine, in which several GPUs count as one.
+    """A simulated machine, whose rates and memory are those of all its GPUs together.
 
     Its rates are those that an engine reaches, and not the hardware's peaks.
     """
@@ -42,11 +42,16 @@ class Machine:
     remote_seconds: float = 0
     fabric_bytes_per_second: float = 0
     """The limit on the bandwidth of all the workers' links together. With 0 there is no limit."""
+    gpus: float = 1
+    peer_bytes_per_second: float = 300e9
+    """The rate at which one GPU reads the others' shares of some activations."""
+    exchange_seconds: float = 10e-6
+    """The time that the GPUs wait for one another in each such exchange."""
 
 
 # These figures are assumed, not measured. They are half of the peak arithmetic, three quarters of
 # the peak bandwidth, and 25 GB/s over each GPU's bus.
-_EIGHT_GPUS = Machine(4000e12, 20e12, 500e9, 2e-3, 1000e9, 200e9)
+_EIGHT_GPUS = Machine(4000e12, 20e12, 500e9, 1e-3, 1000e9, 200e9, gpus=8)
 MACHINES = {
     "h100": Machine(500e12, 2.5e12, 55e9, 1e-3, 128e9, 25e9),
     "8xh100": _EIGHT_GPUS,

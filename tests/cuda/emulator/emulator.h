@@ -18,17 +18,25 @@ struct Machine {
   // A version of 0 means that no driver is installed.
   int driver_version = 99000;
   int gpus = 1;
+  bool has_peer_access = true;
   int capability = 80;
   int multiprocessors = 4;
   // Without this, launches are only counted, so that a test can afford a real model's sizes.
   bool runs_kernels = true;
+  // Each GPU has this much.
   std::size_t memory_bytes = std::size_t{128} << 20;
+  // Hiding device memory from the host takes two system calls for each allocation at each wait.
+  bool hides_memory = true;
   // cudaHostRegister() refuses more than this at once.
   std::size_t pinnable_bytes = SIZE_MAX;
   // These gains simulate faulty hardware. `mma_gain` multiplies all the sums of every mma
   // instruction, and `first_column_gain` multiplies only the sums in its first column.
   float mma_gain = 1;
   float first_column_gain = 1;
+  // These plant a missing wait between two GPUs. They lose the wait for an event, or the edge of a
+  // graph, that comes after so many others between GPUs.
+  int skipped_wait = -1;
+  int skipped_edge = -1;
 };
 
 struct Counters {
@@ -53,7 +61,7 @@ struct Counters {
 
 // Replaces the emulated machine, and clears any fault. Before the first call, the machine is a
 // default Machine, as changed by the environment variables EMULATOR_MEMORY_MIB,
-// EMULATOR_CAPABILITY and EMULATOR_MMA_GAIN.
+// EMULATOR_GPUS, EMULATOR_CAPABILITY and EMULATOR_MMA_GAIN.
 void install(const Machine& machine);
 Counters counters();
 // Lets the next `count` allocations succeed, and makes the one after them fail.

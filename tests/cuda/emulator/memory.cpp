@@ -9,6 +9,7 @@
 #include <new>
 
 #include "base/numeric.h"
+#include "emulator/state.h"
 
 namespace reasoning_core::emulator {
 namespace {
@@ -19,6 +20,7 @@ constexpr int kUnbacked = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 struct Allocation {
   Space space;
   std::size_t bytes;
+  int gpu = -1;
   bool uploaded = false;
 };
 std::map<std::uintptr_t, Allocation> allocations;
@@ -41,6 +43,7 @@ Allocation& allocation_at(const void* address) {
 }
 
 void protect_device(int access) {
+  if (!state.machine.hides_memory) return;
   for (const auto& [start, allocation] : allocations) {
     if (allocation.space == Space::kDevice) protect(start, allocation.bytes, access);
   }
@@ -48,24 +51,24 @@ void protect_device(int access) {
 
 }  // namespace
 
-std::byte* map_guarded(std::size_t bytes) {
+std::byte* map_guarded(std::size_t bytes, bool poisons) {
   const std::size_t inside = round_up(bytes, kGuardBytes);
   void* region = ::mmap(nullptr, inside + 2 * kGuardBytes, PROT_NONE, kUnbacked, -1, 0);
   if (region == MAP_FAILED) throw std::bad_alloc();
   std::byte* start =
       static_cast<std::byte*>(region) + kGuardBytes + inside - round_up<std::size_t>(bytes, 16);
-  with_pages(reinterpret_cast<std::uintptr_t>(start), bytes, [](void* first, std::size_t size) {
+  with_pages(reinterpret_cast<std::uintptr_t>(start), bytes, [=](void* first, std::size_t size) {
     ::mprotect(first, size, PROT_READ | PROT_WRITE);
-    std::memset(first, kPoison, size);
+    if (poisons) std::memset(first, kPoison, size);
   });
   return start;
 }
 
-void* allocate(Space space, std::size_t bytes) {
-  std::byte* start = map_guarded(bytes);
+void* allocate(Space space, std::size_t bytes, int gpu) {
+  std::byte* start = map_guarded(bytes, state.machine.runs_kernels);
   const auto address = reinterpret_cast<std::uintptr_t>(start);
-  allocations[address] = {space, bytes};
-  if (space == Space::kDevice) protect(address, bytes, PROT_NONE);
+  allocations[address] = {space, bytes, gpu};
+  if (space == Space::kDevice && state.machine.hides_memory) protect(address, bytes, PROT_NONE);
   return start;
 }
 
@@ -102,10 +105,14 @@ bool lies_in(Space space, const void* start, std::size_t bytes) {
 void note_upload(const void* address) { allocation_at(address).uploaded = true; }
 bool was_uploaded(const void* address) { return allocation_at(address).uploaded; }
 
-std::size_t device_bytes_in_use() {
+int gpu_at(const void* address) {
+  return lies_in(Space::kDevice, address, 1) ? allocation_at(address).gpu : -1;
+}
+
+std::size_t device_bytes_in_use(int gpu) {
   std::size_t total = 0;
   for (const auto& [start, allocation] : allocations) {
-    if (allocation.space == Space::kDevice) total += allocation.bytes;
+    if (allocation.space == Space::kDevice && allocation.gpu == gpu) total += allocation.bytes;
   }
   return total;
 }

@@ -14,9 +14,9 @@ enum class Space { kDevice, kPinned, kMapped };
 
 // Returns poisoned memory that lies between two inaccessible guard regions. It ends as close to the
 // second guard as 16-byte alignment allows.
-std::byte* map_guarded(std::size_t bytes);
+std::byte* map_guarded(std::size_t bytes, bool poisons = true);
 
-void* allocate(Space space, std::size_t bytes);
+void* allocate(Space space, std::size_t bytes, int gpu);
 // Frees an allocation, whose addresses are then never used again. Returns false if no allocation in
 // `space` starts at `start`.
 bool release(Space space, void* start);
@@ -27,7 +27,9 @@ bool lies_in(Space space, const void* start, std::size_t bytes);
 // These two track which allocations the host has copied anything into.
 void note_upload(const void* address);
 bool was_uploaded(const void* address);
-std::size_t device_bytes_in_use();
+// Returns the GPU in whose memory an address lies, or -1.
+int gpu_at(const void* address);
+std::size_t device_bytes_in_use(int gpu);
 
 // Device memory can be read or written only while a DeviceAccess exists.
 class DeviceAccess {

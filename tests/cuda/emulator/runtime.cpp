@@ -9,6 +9,8 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <numeric>
+#include <set>
 #include <vector>
 
 #include "emulator/hopper.h"
@@ -20,6 +22,7 @@
 using namespace reasoning_core::emulator;
 
 struct CUevent_st {
+  int gpu = 0;
   std::shared_ptr<Mark> last;
 };
 
@@ -29,6 +32,7 @@ struct CUgraphNode_st {
   int blocks, threads, shared_bytes;
   std::vector<std::byte> arguments;
   std::vector<const CUgraphNode_st*> after;
+  int gpu;
   bool overlaps = false;
 };
 
@@ -38,7 +42,8 @@ struct CUgraph_st {
 
 struct CUgraphExec_st {
   std::vector<const CUgraphNode_st*> sources;
-  std::vector<CUgraphNode_st> nodes;  // [sources], in an order that the dependencies allow.
+  std::vector<CUgraphNode_st> nodes;  // [sources]
+  std::vector<int> order;
 };
 
 namespace {
@@ -46,7 +51,9 @@ namespace {
 using Node = CUgraphNode_st;
 
 std::mutex mutex;
-std::map<const void*, int> shared_limits;
+std::map<std::pair<int, const void*>, int> shared_limits;  // [gpu, kernel]
+// The first GPU of each pair may reach the second's memory.
+std::set<std::pair<int, int>> peers;
 int allocations_left = -1;
 thread_local int current_gpu = 0;
 
@@ -55,6 +62,7 @@ Machine machine_from_environment() {
   if (const char* size = std::getenv("EMULATOR_MEMORY_MIB")) {
     machine.memory_bytes = std::stoull(size) << 20;
   }
+  if (const char* gpus = std::getenv("EMULATOR_GPUS")) machine.gpus = std::stoi(gpus);
   if (const char* capability = std::getenv("EMULATOR_CAPABILITY"))
     machine.capability = std::stoi(capability);
   if (const char* gain = std::getenv("EMULATOR_MMA_GAIN")) machine.mma_gain = std::stof(gain);
@@ -77,6 +85,7 @@ cudaError_t create(Resource** handle) {
   return call([&] {
     if (!state.fault.empty()) return false;
     *handle = new Resource();
+    if constexpr (requires { (*handle)->gpu; }) (*handle)->gpu = current_gpu;
     ++state.counters.resources;
     return true;
   });
@@ -95,9 +104,10 @@ cudaError_t allocate_in(Space space, void** start, std::size_t bytes) {
   bool fits = false;
   const cudaError_t status = call([&] {
     fits = allocations_left-- != 0 && state.fault.empty() &&
-           (space == Space::kPinned || device_bytes_in_use() + bytes <= state.machine.memory_bytes);
+           (space == Space::kPinned ||
+            device_bytes_in_use(current_gpu) + bytes <= state.machine.memory_bytes);
     if (!fits) return true;
-    *start = allocate(space, bytes);
+    *start = allocate(space, bytes, current_gpu);
     ++state.counters.allocations;
     ++state.counters.resources;
     return true;
@@ -123,7 +133,7 @@ bool enqueue(cudaStream_t stream, std::function<void()> work) {
 }
 
 std::optional<Node> describe(const cudaKernelNodeParams& launch) {
-  const auto limit = shared_limits.find(launch.func);
+  const auto limit = shared_limits.find({current_gpu, launch.func});
   const int most_shared = limit == shared_limits.end() ? 48 << 10 : limit->second;
   const dim3 grid = launch.gridDim;
   const dim3 block = launch.blockDim;
@@ -134,7 +144,8 @@ std::optional<Node> describe(const cudaKernelNodeParams& launch) {
             static_cast<int>(block.x),
             static_cast<int>(launch.sharedMemBytes),
             {arguments, arguments + kernel->argument_bytes},
-            {}};
+            {},
+            current_gpu};
   if (node.blocks < 1 || node.threads < 1 || node.threads > kMostThreads ||
       node.threads % kLanes != 0 || grid.y * grid.z * block.y * block.z != 1 ||
       node.shared_bytes > most_shared) {
@@ -143,7 +154,18 @@ std::optional<Node> describe(const cudaKernelNodeParams& launch) {
   return node;
 }
 
-bool can_run(const Node& node) { return !node.overlaps || state.machine.capability >= 90; }
+// Any word of the arguments that looks like a pointer into another GPU's memory is taken for one.
+bool can_run(const Node& node) {
+  for (std::size_t at = 0; state.machine.gpus > 1 && at + sizeof(void*) <= node.arguments.size();
+       at += sizeof(void*)) {
+    const void* pointer = nullptr;
+    std::memcpy(&pointer, &node.arguments[at], sizeof pointer);
+    const int owner = gpu_at(pointer);
+    if (owner >= 0 && owner != node.gpu && !peers.contains({node.gpu, owner}))
+      state.report("illegal address: another GPU's memory, without peer access");
+  }
+  return !node.overlaps || state.machine.capability >= 90;
+}
 
 void run(const Node& node) {
   if (!state.machine.runs_kernels) return;
@@ -168,19 +190,27 @@ CUresult encode_box_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t r
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-void schedule_graph(const CUgraph_st& graph, CUgraphExec_st& runnable) {
-  std::vector<const Node*> left;
-  for (const Node& node : graph.nodes) left.push_back(&node);
-  const auto is_ready = [&](const Node* node) {
-    return std::ranges::find_first_of(node->after, left) == node->after.end();
-  };
+// Returns an order that the dependencies allow, in which each GPU runs as far ahead as it can.
+std::vector<int> schedule(const CUgraphExec_st& runnable) {
+  std::vector<int> left(runnable.nodes.size());
+  std::iota(left.begin(), left.end(), 0);
+  std::set<const Node*> done;
+  std::vector<int> order;
   while (!left.empty()) {
-    std::ranges::shuffle(left, state.random);
-    const auto next = std::ranges::find_if(left, is_ready);
-    runnable.sources.push_back(*next);
-    runnable.nodes.push_back(**next);
-    left.erase(next);
+    std::vector<int> ready;
+    std::ranges::copy_if(left, std::back_inserter(ready), [&](int index) {
+      return std::ranges::all_of(runnable.sources[index]->after,
+                                 [&](const Node* node) { return done.contains(node); });
+    });
+    std::ranges::shuffle(ready, state.random);
+    const int next = std::ranges::max(ready, {}, [&](int index) {
+      return !order.empty() && runnable.nodes[index].gpu == runnable.nodes[order.back()].gpu;
+    });
+    order.push_back(next);
+    done.insert(runnable.sources[next]);
+    std::erase(left, next);
   }
+  return order;
 }
 
 }  // namespace
@@ -194,8 +224,11 @@ void install(const Machine& machine) {
   state.machine = machine;
   state.random.seed(machine.seed);
   state.fault.clear();
-  shared_limits.clear();
   allocations_left = -1;
+  // Whatever is still loaded keeps what it was allowed.
+  if (state.counters.resources > 0) return;
+  shared_limits.clear();
+  peers.clear();
 }
 
 Counters counters() {
@@ -253,10 +286,24 @@ cudaError_t cudaSetDevice(int gpu) {
   return call([&] { return gpu < state.machine.gpus && (current_gpu = gpu) >= 0; });
 }
 
+cudaError_t cudaDeviceCanAccessPeer(int* possible, int gpu, int peer) {
+  *possible = state.machine.has_peer_access ? 1 : 0;
+  return call([&] { return gpu != peer; });
+}
+
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
+  bool is_new = false;
+  const cudaError_t status = call([&] {
+    is_new = peers.insert({current_gpu, peer}).second;
+    return state.machine.has_peer_access;
+  });
+  return status == cudaSuccess && !is_new ? cudaErrorPeerAccessAlreadyEnabled : status;
+}
+
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return call([&] {
     *total = state.machine.memory_bytes;
-    *free = *total - device_bytes_in_use();
+    *free = *total - device_bytes_in_use(current_gpu);
     return true;
   });
 }
@@ -275,7 +322,7 @@ cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned flags) {
     if (bytes > state.machine.pinnable_bytes) return false;
     adopt(start, bytes);
     ++state.counters.resources;
-    return flags == cudaHostRegisterMapped;
+    return flags == (cudaHostRegisterMapped | cudaHostRegisterPortable);
   });
 }
 
@@ -302,6 +349,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                   : lies_in(Space::kDevice, start, bytes);
     };
     if (!lies_on(down, to) || !lies_on(up, from)) return false;
+    if (!stream || gpu_at(up ? to : from) != stream->gpu) return false;
     if (up) note_upload(to);
     return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
   });
@@ -319,7 +367,7 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind 
 
 cudaError_t cudaMemsetAsync(void* start, int byte, size_t bytes, cudaStream_t stream) {
   return call([&] {
-    return lies_in(Space::kDevice, start, bytes) &&
+    return lies_in(Space::kDevice, start, bytes) && stream && gpu_at(start) == stream->gpu &&
            enqueue(stream, [=] { std::memset(start, byte, bytes); });
   });
 }
@@ -338,16 +386,21 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return call([&] {
-    if (stream) stream->queue.push_back({{}, event->last});
-    return stream != nullptr;
+    if (!stream) return false;
+    if (stream->gpu == event->gpu || state.machine.skipped_wait-- != 0)
+      stream->queue.push_back({{}, event->last});
+    return true;
   });
 }
 
-cudaError_t cudaEventCreate(cudaEvent_t* event) { return create(event); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  return create(event);
+}
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return destroy(event); }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return call([&] { return stream && (event->last = add_mark(*stream)); });
+  return call(
+      [&] { return stream && stream->gpu == event->gpu && (event->last = add_mark(*stream)); });
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
@@ -370,7 +423,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
   return call([&] {
     const int most = most_shared_bytes(state.machine.capability);
-    shared_limits[kernel] = std::min(value, most);
+    shared_limits[{current_gpu, kernel}] = std::min(value, most);
     return attribute == cudaFuncAttributeMaxDynamicSharedMemorySize && value <= most;
   });
 }
@@ -382,7 +435,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* ke
     state.counters.last_blocks = static_cast<int>(launch->gridDim.x);
     auto node = describe({const_cast<void*>(kernel), launch->gridDim, launch->blockDim,
                           static_cast<unsigned>(launch->dynamicSmemBytes), arguments, nullptr});
-    if (!node) return false;
+    if (!node || !launch->stream || launch->stream->gpu != current_gpu) return false;
     node->overlaps = launch->numAttrs > 0;
     return can_run(*node) && enqueue(launch->stream, [node] { run(*node); });
   });
@@ -399,8 +452,11 @@ cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* added, cudaGraph_t graph,
     const auto node = describe(*launch);
     if (!node) return false;
     *added = &graph->nodes.emplace_back(*node);
-    (*added)->after.assign(after, after + count);
-    return true;
+    for (const Node* earlier : std::span(after, count)) {
+      if (earlier->gpu == current_gpu || state.machine.skipped_edge-- != 0)
+        (*added)->after.push_back(earlier);
+    }
+    return can_run(*node);
   });
 }
 
@@ -413,7 +469,7 @@ cudaError_t cudaGraphAddDependencies(cudaGraph_t /*graph*/, const cudaGraphNode_
   return call([&] {
     (*to)->after.push_back(*from);
     (*to)->overlaps = edge->type == cudaGraphDependencyTypeProgrammatic;
-    return count == 1 && can_run(**to);
+    return count == 1 && (*from)->gpu == (*to)->gpu && can_run(**to);
   });
 }
 
@@ -422,7 +478,11 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* runnable, cudaGraph_t
   if (const cudaError_t status = create(runnable); status != cudaSuccess) return status;
   return call([&] {
     ++state.counters.graphs_built;
-    schedule_graph(*graph, **runnable);
+    for (const Node& node : graph->nodes) {
+      (*runnable)->sources.push_back(&node);
+      (*runnable)->nodes.push_back(node);
+    }
+    (*runnable)->order = schedule(**runnable);
     return true;
   });
 }
@@ -433,7 +493,7 @@ cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t runnable, cudaGraph
     ++state.counters.node_updates;
     auto node = describe(*launch);
     const auto found = std::ranges::find(runnable->sources, source);
-    if (!node || found == runnable->sources.end()) return false;
+    if (!node || found == runnable->sources.end() || source->gpu != current_gpu) return false;
     node->overlaps = source->overlaps;
     runnable->nodes[found - runnable->sources.begin()] = *node;
     return true;
@@ -443,6 +503,8 @@ cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t runnable, cudaGraph
 cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
   return call([&] {
     ++state.counters.graph_launches;
-    return enqueue(stream, [nodes = runnable->nodes] { std::ranges::for_each(nodes, run); });
+    return enqueue(stream, [graph = *runnable] {
+      for (const int index : graph.order) run(graph.nodes[index]);
+    });
   });
 }

@@ -38,5 +38,6 @@ struct CUstream_st {
   CUstream_st& operator=(const CUstream_st&) = delete;
   ~CUstream_st();
 
+  int gpu = 0;
   std::deque<reasoning_core::emulator::Work> queue;
 };

@@ -17,11 +17,11 @@ struct Format : NarrowPage<kDim, kFormat> {
   static constexpr int kThreads = kQueries / kWarpQueries * kWarpLanes;
   // Blocks of few queries wait for memory, so several share a multiprocessor.
   static constexpr int kBlocksAtOnce = kQueries == kFewQueries ? kFewQueryBlocks : 1;
-  static constexpr bool kFolds = kQueries == kManyQueries;
   static constexpr int kStages = 5;
   static constexpr int kStagesInPage = 1;
   // If this is set, the keys are stored without a bias that has to be added back.
   static constexpr bool kAddsBias = kRotatedBias;
+  static constexpr bool kFolds = !kAddsBias;
 };
 
 // A WarpAttention holds one lane's part of its warp's 16 queries, and of their softmax.
@@ -122,8 +122,8 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocksAtOnce)
     for_each_page<F>(
         job, work,
         [&](const ScheduledVisit& visit, int /*part*/, std::byte* stage) {
-          load_page<F, F::kThreads>(job.pages.head(visit.slot, work.kv_head), visit.positions(),
-                                    stage);
+          load_page<F, F::kThreads>(job.pages.page(visit.slot) + work.head_offset,
+                                    visit.positions(), stage);
         },
         [&](const ScheduledVisit& visit, int /*part*/, const std::byte* stage) {
           if (rows.sees(visit)) attention.visit(job, visit, stage);

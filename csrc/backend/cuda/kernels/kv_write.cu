@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeAndKv job) {
   for (int i = where.first_slot; i < where.end_slot; ++i) {
     if (i > where.first_slot) slot = slots[i];
     store_kv(values, value, job.pages.format, where.position % kPageTokens,
-             job.pages.head(slot, head - heads.queries));
+             job.pages.page(slot) + job.pages.offset_of(head - heads.queries));
   }
 }
 
@@ -230,7 +230,7 @@ __global__ void __launch_bounds__(kThreads) rope_latent_kernel(const RopeLatent 
   }
   for (int i = where.first_slot; i < where.end_slot; ++i) {
     store_latent(latent, rotary, job.pages.format, where.position % kPageTokens,
-                 job.pages.head(job.slots[i], 0));
+                 job.pages.page(job.slots[i]));
   }
 }
 
@@ -238,13 +238,15 @@ __global__ void __launch_bounds__(kThreads) rope_latent_kernel(const RopeLatent 
 __global__ void __launch_bounds__(kThreads) copy_pages_kernel(const CopyPages job) {
   follow_earlier_kernels();
   const LayerPages& pages = job.pages;
-  const std::size_t at = (std::size_t{kThreads} * block_index() + thread_index()) * kChunkBytes;
-  if (at >= job.bytes) return;
-  const int position = pages.position_at(static_cast<int>(at % pages.bytes_of_head()));
+  const std::size_t byte = (std::size_t{kThreads} * block_index() + thread_index()) * kChunkBytes;
+  if (byte >= job.bytes * job.lanes) return;
+  const std::size_t at = byte / job.bytes * pages.lane_bytes + byte % job.bytes;
+  const int position =
+      pages.position_at(static_cast<int>(byte % job.bytes % pages.bytes_of_head()));
   for (int i = 0; i < job.count; ++i) {
     const PageCopy copy = job.copies[i];
     if (position >= copy.positions) continue;
-    store(pages.head(copy.to, 0) + at, load<Chunk>(pages.head(copy.from, 0) + at));
+    store(pages.page(copy.to) + at, load<Chunk>(pages.page(copy.from) + at));
   }
 }
 
@@ -264,7 +266,7 @@ Launch launch_of(const RopeLatent& job) {
 }
 
 Launch launch_of(const CopyPages& job) {
-  const auto blocks = ceil_div<std::size_t>(job.bytes, kThreads * kChunkBytes);
+  const auto blocks = ceil_div<std::size_t>(job.bytes * job.lanes, kThreads * kChunkBytes);
   return {handle_of(copy_pages_kernel), static_cast<int>(blocks), kThreads, 0, job};
 }
 

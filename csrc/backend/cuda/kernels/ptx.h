@@ -13,6 +13,8 @@
 
 #define RC_DEVICE __device__ __forceinline__
 #define RC_UNROLL _Pragma("unroll")
+// A kernel needs this on its argument to take an address within it, or to index an array of it.
+#define RC_IN_PLACE __grid_constant__
 #define RC_DO_NOT_UNROLL _Pragma("unroll 1")
 
 namespace reasoning_core::cuda {

@@ -4,9 +4,6 @@
 
 #include "backend/cuda/kernels/ptx.h"
 
-// A kernel needs this on its argument to take the address of a TensorMap in it.
-#define RC_IN_PLACE __grid_constant__
-
 namespace reasoning_core::cuda {
 
 // Waits for the whole warp, and returns true in one lane, which is always the same.

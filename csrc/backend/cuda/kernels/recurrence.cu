@@ -16,12 +16,16 @@ constexpr int kThreads = kWarps * kWarpLanes;
 static_assert(kBlockDims == kWarpLanes && kPageTokens == kWarpLanes,
               "A lane stands for one dimension of a block, or for one position of a page.");
 
-// Returns the unit of a strip, in the part whose slots start at this entry, or else null.
+// Returns the unit of a strip, in the part whose slots start at this entry, or else null. The strip
+// has one unit for each of `heads`, or first one for each query and then one for each key.
 template <class Element>
-RC_DEVICE Element* unit_of(const Recur& job, int part, const Strip& strip, int index) {
+RC_DEVICE Element* unit_of(const Recur& job, int part, const Strip& strip, int heads, int index) {
   if (part == kNoPart || strip.unit_bytes == 0) return nullptr;
-  const PlaceInPart place = strip.place_of(index);
-  return reinterpret_cast<Element*>(job.pool.head(part + place.slot, 0) + place.offset);
+  const int in_lane = heads / job.layer->lanes;
+  const PlaceInPart place = strip.place_of(index / heads * in_lane + index % in_lane);
+  std::byte* lane =
+      job.pool.page(part + place.slot) + index % heads / in_lane * job.pool.lane_bytes;
+  return reinterpret_cast<Element*>(lane + place.offset);
 }
 
 // The convolution of one head of the queries, the keys or the values, over one chunk.
@@ -35,6 +39,7 @@ class Convolution {
     const RecurrentLayout& layout = job.layer->layout;
     const bool is_value = head >= 2 * spec.key_heads;
     const int index = is_value ? head - 2 * spec.key_heads : head;
+    const int heads = is_value ? spec.value_heads : spec.key_heads;
     is_key_ = !is_value && head >= spec.key_heads;
     dim_ = is_value ? spec.value_dim : spec.key_dim;
     padded_ = is_value ? layout.padded_value : layout.padded_key;
@@ -44,12 +49,12 @@ class Convolution {
       length_ = is_key_ ? 1 : 1 / sqrtf(static_cast<float>(dim_));
     const Strip& inputs = is_value ? layout.value_inputs : layout.key_inputs;
     const Strip& tails = is_value ? layout.value_tails : layout.key_tails;
-    records_ = unit_of<Half>(job, chunk.records, inputs, index);
-    earlier_ = previous_ ? unit_of<Half>(job, previous_->records, inputs, index)
-                         : unit_of<Half>(job, chunk.state_before, tails, index);
-    tail_after_ = unit_of<Half>(job, chunk.state_after, tails, index);
-    keys_ =
-        unit_of<Half>(job, is_key_ ? chunk.records : kNoPart, layout.keys, head - spec.key_heads);
+    records_ = unit_of<Half>(job, chunk.records, inputs, heads, index);
+    earlier_ = previous_ ? unit_of<Half>(job, previous_->records, inputs, heads, index)
+                         : unit_of<Half>(job, chunk.state_before, tails, heads, index);
+    tail_after_ = unit_of<Half>(job, chunk.state_after, tails, heads, index);
+    keys_ = unit_of<Half>(job, is_key_ ? chunk.records : kNoPart, layout.keys, heads,
+                          head - spec.key_heads);
   }
 
   // A head's length needs all its dimensions, so they are computed twice.
@@ -162,14 +167,16 @@ class BlockRecurrence {
         shared_(reinterpret_cast<float*>(shared_memory())) {}
 
   RC_DEVICE void load_state(const PlanChunk& first) const {
-    const float* state = unit_of<float>(job_, first.state_before, layer_.layout.states, head_);
+    const float* state = unit_of<float>(job_, first.state_before, layer_.layout.states,
+                                        layer_.spec.value_heads, head_);
     for (int i = thread_index(); i < key_dim_ * kBlockDims; i += kThreads)
       shared_[SharedLayout::kState + i] = state ? state[block_ * key_dim_ * kBlockDims + i] : 0;
   }
 
   // If `writes` is false, another chain writes the chunk's outputs and records.
   RC_DEVICE void run(const PlanChunk& chunk, bool writes, bool folds) const {
-    auto* records = unit_of<std::byte>(job_, chunk.records, layer_.layout.updates, head_);
+    auto* records = unit_of<std::byte>(job_, chunk.records, layer_.layout.updates,
+                                       layer_.spec.value_heads, head_);
     load_keys_and_updates(chunk, records);
     find_decays(chunk, records, writes && block_ == 0);
     sync_block();
@@ -182,7 +189,8 @@ class BlockRecurrence {
     }
     if (!folds) return;
     sync_block();
-    fold(unit_of<float>(job_, writes ? chunk.state_after : kNoPart, layer_.layout.states, head_));
+    fold(unit_of<float>(job_, writes ? chunk.state_after : kNoPart, layer_.layout.states,
+                        layer_.spec.value_heads, head_));
     sync_block();
   }
 
@@ -205,8 +213,8 @@ class BlockRecurrence {
   }
 
   RC_DEVICE void load_keys_and_updates(const PlanChunk& chunk, std::byte* records) const {
-    const Half* keys =
-        unit_of<Half>(job_, chunk.records, layer_.layout.keys, head_ / layer_.spec.group_size());
+    const Half* keys = unit_of<Half>(job_, chunk.records, layer_.layout.keys, layer_.spec.key_heads,
+                                     head_ / layer_.spec.group_size());
     for (int offset = warp_index(); offset < chunk.length; offset += kWarps) {
       for (int i = lane_index(); i < key_dim_; i += kWarpLanes) {
         key(offset, i) = keys ? keys[offset * layer_.layout.padded_key + i]

@@ -96,34 +96,44 @@ __global__ void __launch_bounds__(kThreads) sort_routes_kernel(const SortRoutes 
   int* starts = counts + job.expert_count;
   for (int i = thread_index(); i < job.expert_count; i += kThreads) counts[i] = 0;
   for (int i = thread_index(); i < job.tile_count; i += kThreads) job.tiles[i] = {0, 0, 0};
-  const int routes = std::min(job.routes, job.rows.size() * job.chosen);
-  for (int i = routes + thread_index(); i < job.routes; i += kThreads) {
-    job.places[i] = i;
-    job.ends[i] = {0, 0};
-  }
+  for (int i = thread_index(); i < job.routes; i += kThreads) job.ends[i] = {0, -1};
   sync_block();
-  for (int i = thread_index(); i < routes; i += kThreads)
-    job.places[i] = atomic_increment(&counts[job.experts[i]]);
+  const auto for_each_own_route = [&](const auto& body) {
+    const int routes = std::min(job.routes, job.rows.size() * job.chosen);
+    for (int route = thread_index(); route < routes; route += kThreads) {
+      const int expert = job.experts[route] - job.first_expert;
+      if (expert >= 0 && expert < job.expert_count) body(route, expert);
+    }
+  };
+  for_each_own_route(
+      [&](int route, int expert) { job.places[route] = atomic_increment(&counts[expert]); });
   sync_block();
   for (int i = thread_index(); i < job.expert_count; i += kThreads)
     starts[i] = lay_out_expert(job, counts, i);
   sync_block();
-  for (int i = thread_index(); i < routes; i += kThreads) {
-    const int expert = job.experts[i];
-    job.places[i] += starts[expert];
-    job.ends[job.places[i]] = {i / job.chosen, expert};
-  }
+  for_each_own_route([&](int route, int expert) {
+    job.places[route] += starts[expert];
+    job.ends[job.places[route]] = {route / job.chosen, expert};
+  });
 }
 
-__global__ void __launch_bounds__(kThreads) combine_routes_kernel(const CombineRoutes job) {
+__global__ void __launch_bounds__(kThreads)
+    combine_routes_kernel(const RC_IN_PLACE CombineRoutes job) {
   follow_earlier_kernels();
   const int row = block_index() % job.rows;
   const int column = block_index() / job.rows * kThreads + thread_index();
-  if (column >= job.size) return;
+  if (row >= job.step_rows.size() || column >= job.size) return;
   float sum = 0;
-  for (int route = row * job.chosen; route < (row + 1) * job.chosen; ++route)
-    sum = fmaf(job.weights[route], job.outputs[job.places[route]][column], sum);
-  job.out[row][column] += sum * job.multiplier;
+  for (int route = row * job.chosen; route < (row + 1) * job.chosen; ++route) {
+    const RouteOutputs& outputs = job.shards[job.experts[route] / job.experts_in_shard];
+    const float* output = outputs.rows + outputs.places[route] * job.stride;
+    sum = fmaf(job.weights[route], output[job.first_column + column], sum);
+  }
+  if (job.adds != 0) {
+    add_in_memory(job.out[row] + column, sum * job.multiplier);
+  } else {
+    job.out[row][column] = sum;
+  }
 }
 
 }  // namespace
@@ -138,8 +148,8 @@ Launch launch_of(const SortRoutes& job) {
 }
 
 Launch launch_of(const CombineRoutes& job) {
-  return {handle_of(combine_routes_kernel), job.rows * ceil_div(job.size, kThreads), kThreads, 0,
-          job};
+  return {handle_of(combine_routes_kernel),
+          job.rows * ceil_div(static_cast<int>(job.size), kThreads), kThreads, 0, job};
 }
 
 }  // namespace reasoning_core::cuda

@@ -12,8 +12,8 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const Embed job) {
   follow_earlier_kernels();
   if (block_index() >= job.rows.size()) return;
   const PackedMatrix& table = job.table;
-  const Token token = job.rows[block_index()].token;
-  if (lane_index() / 4 != token % 8) return;
+  const auto token = static_cast<Token>(job.rows[block_index()].token - job.first_token);
+  if (token < 0 || token >= table.outputs || lane_index() / 4 != token % 8) return;
   const OperandType type =
       table.format.codes == Codes::kBf16 ? OperandType::kBf16 : OperandType::kF16;
   const std::ptrdiff_t first_group = std::ptrdiff_t{token / kPanelOutputs} * table.groups();
@@ -44,6 +44,7 @@ template <class Source>
 __global__ void __launch_bounds__(kThreads) gather_for_set_kernel(const GatherForSet<Source> job) {
   follow_earlier_kernels();
   const int place = block_index();
+  if (job.ends && job.ends[place].expert < 0) return;
   const PackedMatrix& matrix =
       job.matrices[job.ends ? job.ends[place].expert : place / job.head_rows];
   const auto* from = job.ends
@@ -163,7 +164,51 @@ __global__ void __launch_bounds__(kThreads) move_rows_kernel(const MoveRows<Targ
   }
 }
 
+// A thread takes a chunk of a row, which crosses the link in one piece if the columns allow that.
+template <class Element>
+constexpr int kInChunk = kChunkBytes / sizeof(Element);
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads)
+    join_columns_kernel(const RC_IN_PLACE JoinColumns<Element> job) {
+  follow_earlier_kernels();
+  const int row = block_index() % job.rows;
+  const int source = block_index() / job.rows % job.sources;
+  const int start = source == 0 ? 0 : job.ends[source - 1];
+  const int first =
+      (block_index() / job.rows / job.sources * kThreads + thread_index()) * kInChunk<Element>;
+  const int left = job.ends[source] - start - first;
+  const Element* from = job.from[source] + row * job.from_stride + first;
+  Element* to = job.to[row] + start + first;
+  const auto addresses =
+      reinterpret_cast<std::uintptr_t>(from) | reinterpret_cast<std::uintptr_t>(to);
+  const bool is_chunk = left >= kInChunk<Element> && addresses % kChunkBytes == 0;
+  if constexpr (std::is_same_v<Element, float>) {
+    if (job.adds != 0) {
+      const FourFloats chunk = is_chunk ? load<FourFloats>(from) : FourFloats{};
+      RC_UNROLL for (int i = 0; i < 4; ++i) {
+        if (i < left)
+          add_in_memory(to + i, (is_chunk ? chunk.values[i] : from[i]) * job.multiplier);
+      }
+      return;
+    }
+  }
+  if (is_chunk) store(to, load<Chunk>(from));
+  for (int i = 0; !is_chunk && i < std::min(left, +kInChunk<Element>); ++i) to[i] = from[i];
+}
+
+template <class Element>
+Launch launch_join(const JoinColumns<Element>& job) {
+  int widest = job.ends[0];
+  for (int i = 1; i < job.sources; ++i) widest = std::max(widest, job.ends[i] - job.ends[i - 1]);
+  const int blocks = job.rows * job.sources * ceil_div(widest, kThreads * kInChunk<Element>);
+  return {handle_of(join_columns_kernel<Element>), blocks, kThreads, 0, job};
+}
+
 }  // namespace
+
+Launch launch_of(const JoinColumns<float>& job) { return launch_join(job); }
+Launch launch_of(const JoinColumns<Half>& job) { return launch_join(job); }
 
 Launch launch_of(const Embed& job) {
   return {handle_of(embed_kernel), job.row_count, kThreads, 0, job};

@@ -10,6 +10,8 @@ namespace reasoning_core::cuda {
 struct BlockTask {
   ScheduledTask task;
   int kv_head;
+  // The KV head's share starts at this byte of the layer's.
+  int head_offset;
   int first_query;
   // This is the number of query heads for each KV head.
   int group;
@@ -40,8 +42,13 @@ RC_DEVICE void for_each_task(const Attend& job, const Body& body) {
   for (int index = block_index(); index < job.tasks.size() * heads.kv * job.parts;
        index += job.blocks) {
     const ScheduledTask task = job.tasks[index / job.parts / heads.kv];
-    const BlockTask work{task, index / job.parts % heads.kv, index % job.parts * kBlockQueries,
-                         heads.group(), job.visits[task.first_visit]};
+    const int kv_head = index / job.parts % heads.kv;
+    const BlockTask work{task,
+                         kv_head,
+                         job.pages.offset_of(kv_head),
+                         index % job.parts * kBlockQueries,
+                         heads.group(),
+                         job.visits[task.first_visit]};
     if (work.has_query(work.first_query)) body(work);
   }
   wait_for_earlier_kernels();

@@ -32,7 +32,7 @@ RC_DEVICE void produce(const Attend& job, const BlockTask& work, Ring& ring) {
   wait_for_earlier_kernels();
   for (int index = work.task.first_visit; index < work.task.end_visit; ++index, ring.advance()) {
     ring.wait_until_emptied();
-    load_page<F, kWarpgroupLanes>(job.pages.head(next.slot, work.kv_head), next.positions(),
+    load_page<F, kWarpgroupLanes>(job.pages.page(next.slot) + work.head_offset, next.positions(),
                                   ring.stage());
     if (thread_index() == kThreads - 1) copy_async(F::visit_of(ring), visits + index);
     arrive_after_copies(ring.filled());

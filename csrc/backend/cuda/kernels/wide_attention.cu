@@ -151,7 +151,8 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention_kernel(const Atten
     for_each_page<F>(
         job, work,
         [&](const ScheduledVisit& visit, int half, std::byte* stage) {
-          load_stage<F>(job.pages.head(visit.slot, work.kv_head), half, visit.positions(), stage);
+          load_stage<F>(job.pages.page(visit.slot) + work.head_offset, half, visit.positions(),
+                        stage);
         },
         [&](const ScheduledVisit& visit, int half, const std::byte* stage) {
           if (rows.sees(visit) && half == 0) attention.score(stage, partials[warp_index()]);

@@ -24,6 +24,7 @@
 
 #define RC_DEVICE inline
 #define RC_UNROLL
+#define RC_IN_PLACE
 #define RC_DO_NOT_UNROLL
 
 namespace reasoning_core::cuda {

@@ -5,8 +5,6 @@
 #include "backend/cuda/kernels/ptx.h"
 #include "emulator/hopper.h"
 
-#define RC_IN_PLACE
-
 namespace reasoning_core::cuda {
 
 using emulator::Barrier;
