@@ -92,7 +92,7 @@ def list_parts(run: Run, folder: Path, emulated: bool) -> dict[str, Callable[[],
 
     def models() -> None:
         rounded = [timings.llama._replace(bits=bits) for bits in (8, 4)]
-        for model in [*rounded, *suite.other_models]:
+        for model in [timings.llama._replace(shards=2), *rounded, *suite.other_models]:
             timings.time_other(model, suite.basic_steps)
 
     cases = ["--test-case=a tap*"] if emulated else []

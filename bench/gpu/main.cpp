@@ -3,7 +3,6 @@
 #include <iostream>
 #include <sstream>
 
-#include "backend/cuda/tune.h"
 #include "base/fail.h"
 #include "gpu/kernel_timer.h"
 #include "gpu/step_timer.h"
@@ -15,8 +14,9 @@ namespace {
 constexpr const char* kUsage = R"(usage: reasoning-gpu-bench REPEATS < WORKLOADS
 
 Prints the GPU's name, and then the median seconds of each line's workload. The first must be:
-  model LAYERS BITS CONFIG.json       chooses a model: its last LAYERS layers, with weights of 16,
-                                      8 or 4 BITS. It loads when a step needs it, and prints 0.
+  model LAYERS BITS SHARDS CONFIG     chooses the last LAYERS layers of the model in a config.json,
+                                      with weights of 16, 8 or 4 BITS. Its SHARDS go to the GPUs in
+                                      turn. It loads when a step needs it, and this prints 0.
 Kernels:
   copy BYTES                          one copy on the GPU
   matmul ROWS OUTPUTS INPUTS COPIES   one product, taking the copies of its weights in turn
@@ -43,12 +43,6 @@ class GpuBench {
     std::istringstream text(workload);
     text >> kind_;
     if (kind_ == "model") return choose_model(text);
-    if (kind_ == "set") {
-      std::string name;
-      int value;
-      while (text >> name >> value) cuda::tunings[name] = value;
-      return 0;
-    }  // TUNE
     sizes_.clear();
     for (int size = 0; text >> size && size > 0;) sizes_.push_back(size);
     if (spec_.layers.empty()) fail(ErrorCode::kArgument, "the first workload must be a model");
@@ -67,13 +61,16 @@ class GpuBench {
   double choose_model(std::istream& text) {
     int layers = 0;
     int bits = 0;
+    int shards = 0;
     std::string config;
-    std::getline(text >> layers >> bits >> std::ws, config);
+    std::getline(text >> layers >> bits >> shards >> std::ws, config);
     steps_.reset();
     spec_ = read_model_spec(config);
     keep_last_layers(spec_, layers);
     spread_routes(spec_);
-    options_.device = "cuda";
+    options_.device = "cuda:0";
+    for (int shard = 1; shard < shards; ++shard)
+      options_.device += concat(",", shard % count_of(cuda::survey_gpus().gpus));
     options_.weights = bits == 8   ? Precision::kInt8
                        : bits == 4 ? Precision::kInt4
                                    : Precision::kAuto;

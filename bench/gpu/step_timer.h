@@ -5,7 +5,6 @@
 
 #include "backend/choose.h"
 #include "backend/cuda/gpu.h"
-#include "backend/cuda/tune.h"
 #include "model/checkpoint.h"
 #include "model/random_tensors.h"
 #include "timing.h"
@@ -28,7 +27,7 @@ class StepTimer {
 
   double decode(int roots, int depth, int branches, int tokens) {
     const std::vector<Node> prompts = open(roots, depth);
-    if (cuda::tune("exact", 1)) check_exactness(prompts, branches, tokens);
+    check_exactness(prompts, branches, tokens);
     return time_leaves(prompts, branches,
                        [&](const std::vector<Node>& leaves) {
                          finish_all(engine_->expand(leaves, 1, sampled(tokens)), tokens);

@@ -79,7 +79,7 @@ class Timings:
     def _time_ours(
         self, model: Model, workloads: list[Workload]
     ) -> Iterator[tuple[Workload, float]]:
-        choice = f"model {model.layers} {model.bits} {model.config}"
+        choice = f"model {model.layers} {model.bits} {model.shards} {model.config}"
         return self._time(self._bench, [choice], workloads)
 
     def _time(

@@ -23,10 +23,12 @@ class Model(NamedTuple):
     config: Path
     layers: int
     bits: int = 16
+    shards: int = 1
 
     def __str__(self) -> str:
         rounded = f", int{self.bits}" if self.bits < 16 else ""
-        return f"{self.config.stem}, {self.layers} layers{rounded}"
+        split = f", {self.shards} shards" if self.shards > 1 else ""
+        return f"{self.config.stem}, {self.layers} layers{rounded}{split}"
 
 
 @dataclass(frozen=True)
@@ -174,11 +176,11 @@ LLAMA_3_8B = Suite(
     ],
 )
 TOY = Suite(
-    Shape(2, 32, 48, 4, 2, 16, 300),
+    Shape(1, 32, 48, 4, 2, 16, 300),
     short=16,
     long=40,
     branches=4,
-    tokens=2,
+    tokens=1,
     cache_bytes=2**10,
     other_models=[],
 )

@@ -158,8 +158,9 @@ typedef struct rc_remote_store {
 
 typedef struct rc_engine_options {
   size_t size;
-  /* The device is "cpu", "cuda" or a numbered GPU such as "cuda:1". "auto" takes the first GPU if
-   * that can be used, and otherwise the CPU. */
+  /* The device is "cpu", "cuda" or a numbered GPU such as "cuda:1". A list such as "cuda:0,1"
+   * splits the model across those GPUs. "auto" takes the first GPU if that can be used, and
+   * otherwise the CPU. */
   const char* device;
   /* This names a folder for the pages that leave memory. If it is null, there is no disk cache. */
   const char* disk_cache;

@@ -112,23 +112,31 @@ def cuobjdump(*options):
 def test_the_machine_code_uses_tensor_cores_and_spills_nothing(architecture):
     _, *functions = cuobjdump("-sass", "-arch", architecture).split("Function : ")
     heavy = [code for code in functions if re.match(r"\w*(attention|matmul)_kernel", code)]
-    assert len(heavy) == 14 + 5 * 11, "14 kinds of attention, and five tiles for each format"
+    of_warpgroups = [code for code in heavy if re.match(r"\w*warpgroup_", code)]
+    assert len(heavy) - len(of_warpgroups) == 18 + 6, "18 kinds of attention, and six tiles"
+    assert bool(of_warpgroups) == (architecture == "sm_90")
     for code in heavy:
-        assert {"HMMA", "LDSM", "LDGSTS"} <= set(re.findall(r"\b[A-Z]+\b", code)), code[:200]
+        wanted = {"HGMMA"} if code in of_warpgroups else {"HMMA", "LDSM", "LDGSTS"}
+        assert wanted <= set(re.findall(r"\b[A-Z]+\b", code)), code[:200]
+    for code in of_warpgroups:
+        # If the compiler doubts that products may overlap, it waits after each one.
+        assert code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), code[:200]
     for code in functions:
         assert not re.search(r"\b(LDL|STL)\b", code), code[:200]
 
 
 @needs_toolkit
 def test_there_is_ptx_for_later_gpus():
-    assert cuobjdump("--list-ptx").count("sm_90.ptx") == len(list(ROOT.glob("csrc/**/*.cu")))
+    portable = [path for path in ROOT.glob("csrc/**/*.cu") if "warpgroup" not in path.name]
+    assert cuobjdump("--list-ptx").count("sm_90.ptx") == len(portable)
 
 
-def test_only_one_header_speaks_to_the_gpu_directly():
+def test_only_two_headers_speak_to_the_gpu_directly():
     """Anything else would be code that the emulator does not run."""
-    direct = re.compile(r"\basm\b|<<<|__shared__|__CUDA|threadIdx|__sync|__shfl|^#\s*if", re.M)
+    direct = re.compile(r"\basm\b|<<<|__shared__|__CUDA|threadIdx|__sync|__shfl|^#\s*if(?! CUDART)", re.M)
     sources = [path for path in (ROOT / "csrc/backend/cuda").rglob("*.*") if path.suffix != ".txt"]
-    assert [path.name for path in sources if direct.search(path.read_text())] == ["ptx.h"]
+    speakers = {path.name for path in sources if direct.search(path.read_text())}
+    assert speakers == {"ptx.h", "ptx_sm90.h"}
 
 
 def gpu_check(out, *arguments, root=ROOT):

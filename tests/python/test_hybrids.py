@@ -128,11 +128,13 @@ def test_each_family_on_the_emulator(tmp_path, saved, family):
         expected = expected_scores(save(hybrid("gemma4_text", **GEMMA_SMALL), tmp_path))
     code = f"""
 with rc.Generator(model, device="cuda", kv_cache="8MiB", prefill_chunk=40, max_batch=4) as gen:
-    result = list(gen.tree({IDS[:1]}).root.score({IDS[1:70]}))
+    result = list(gen.tree({IDS[:1]}).root.score({IDS[1:70]})), gen.info().arithmetic_id
 """
-    actual = on_emulator(code, tmp_path)
+    actual, arithmetic = on_emulator(code, tmp_path)
+    is_gemma = "gemma" in family.lower()
+    assert ("in_bf16" in arithmetic) == is_gemma
     assert gap(actual, expected[:69]) < 4 * TOLERANCE
-    assert usual_gap(actual, expected[:69]) < TOLERANCE / 8
+    assert usual_gap(actual, expected[:69]) < TOLERANCE / (2 if is_gemma else 8)
 
 
 def test_gpt_oss_in_mxfp4(tmp_path, saved):

@@ -22,7 +22,7 @@ endif()
 
 # Exactness: without -fmad=false, two copies of an unrolled loop might round differently.
 set(flags -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3 -fmad=false --expt-relaxed-constexpr
-          -Xcompiler=-fPIC,-fvisibility=hidden
+          -Xcompiler=-fPIC,-fvisibility=hidden,-Wno-psabi
           -Xptxas=-warn-spills,-warn-lmem-usage -I${PROJECT_SOURCE_DIR}/csrc
           -I${PROJECT_SOURCE_DIR}/include)
 if(REASONING_CORE_WERROR)

@@ -5,7 +5,6 @@
 #include <numbers>
 
 #include "backend/cuda/kv_pages.h"
-#include "backend/cuda/tune.h"
 #include "backend/key_smoothing.h"
 
 namespace reasoning_core::cuda {
@@ -97,10 +96,9 @@ void Attention::run(const Uploaded& plan, const StepIo& io, Heads heads, const L
     for (const TaskKind kind : {TaskKind::kMany, TaskKind::kFew}) {
       const ListHandle<ScheduledTask> tasks = wave.tasks[index_of(kind)];
       job.tasks = io.list(tasks);
-      if (kind == TaskKind::kFew && tune("skip_few", 0)) continue;
       if (tasks.size > 0) queue.add(launch_for(job, kind, tasks.size, queue.fills_graph()));
     }
-    if (wave.to_fold.size == 0 || tune("skip_fold", 0)) continue;
+    if (wave.to_fold.size == 0) continue;
     FoldSpans fold = job.fold;
     fold.queries = io.list(wave.to_fold);
     fold.query_count = queue.cover(queue.fills_graph() ? plan.queries.size : wave.to_fold.size);
@@ -113,12 +111,10 @@ Launch Attention::launch_for(Attend job, TaskKind kind, int tasks, bool fixed_gr
   const int padded = job.pages.padded_dim;
   job.kind = kind;
   job.parts = parts_of_task(job.fold.heads, padded, kind);
-  job.blocks = fixed_grid && !tune("loose_grid", 0)
-                   ? multiprocessors_ * blocks_on_multiprocessor(padded, kind)
-                   : tasks * job.fold.heads.kv * job.parts;
+  job.blocks = fixed_grid ? multiprocessors_ * blocks_on_multiprocessor(padded, kind)
+                          : tasks * job.fold.heads.kv * job.parts;
   if (is_wide(padded)) return wide_launch_of(job);
-  if (has_warpgroups_ && kind == TaskKind::kMany && job.pages.format == KvFormat::kF16 &&
-      tune("wg_attention", 1))
+  if (has_warpgroups_ && kind == TaskKind::kMany && job.pages.format == KvFormat::kF16)
     return warpgroup_launch_of(job);
   return launch_of(job);
 }

@@ -5,7 +5,6 @@
 #include <queue>
 #include <tuple>
 
-#include "backend/cuda/tune.h"
 #include "base/numeric.h"
 
 namespace reasoning_core::cuda {
@@ -18,7 +17,6 @@ constexpr int kMostSpansInTask = 64;
 // Returns how many spans each task should take of chains with these numbers of spans. Long tasks
 // start their pipelines less often, and short ones share out more evenly.
 int spans_in_task(const std::vector<int>& chains, int at_once) {
-  if (tune("spans", 0) > 0) return tune("spans", 0);
   // Starting a task takes about as long as this many pages do.
   constexpr int kStartPages = 4;
   int best = 1;
@@ -138,7 +136,7 @@ void AttentionSchedule::choose_whole_tiles(TaskKind kind) {
   std::priority_queue loads(std::greater{}, std::vector<int>(at_once));
   for (Tile* tile : own) {
     const int load = loads.top() + tile->visits;
-    tile->is_whole = tile->pieces.size() == 1 || load <= kBeyondShare * share * tune("whole", 1);
+    tile->is_whole = tile->pieces.size() == 1 || load <= kBeyondShare * share;
     if (!tile->is_whole) continue;
     loads.pop();
     loads.push(load);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backend/cuda/tune.h"
 #include "base/numeric.h"
 
 namespace reasoning_core::cuda {
@@ -98,7 +97,7 @@ void Launcher::launch_each() {
                                           queue->stream_->get(), &overlap,      overlaps ? 1U : 0U};
           check(cudaLaunchKernelExC(&config, call.func, call.kernelParams), "launching a kernel");
         });
-        overlaps = queue->gpu_.overlaps_kernels() && tune("pdl", 1);
+        overlaps = queue->gpu_.overlaps_kernels();
       }
     }
     wait_for_all(queues_);
@@ -123,7 +122,7 @@ void Launcher::launch_as_graph() {
 }
 
 bool Launcher::has_kernels_of(const Graph& graph) const {
-  if (graph.range != queues_.front()->range_ + 10000 * tune("pdl", 1)) return false;
+  if (graph.range != queues_.front()->range_) return false;
   for (std::size_t i = 0; i < queues_.size(); ++i) {
     if (graph.phase_ends[i] != queues_[i]->phase_ends_ ||
         !std::ranges::equal(graph.launches[i], queues_[i]->launches_, {}, &Launch::kernel,
@@ -135,7 +134,7 @@ bool Launcher::has_kernels_of(const Graph& graph) const {
 
 Launcher::Graph Launcher::build_graph() {
   Graph graph;
-  graph.range = queues_.front()->range_ + 10000 * tune("pdl", 1);
+  graph.range = queues_.front()->range_;
   for (const LaunchQueue* queue : queues_) {
     graph.launches.push_back(queue->launches_);
     graph.phase_ends.push_back(queue->phase_ends_);
@@ -168,8 +167,7 @@ void Launcher::add_phase(Graph& graph, int phase) {
               "adding a kernel to a graph");
       });
       if (previous)
-        add_edge(graph.source.get(), previous, node,
-                 queues_[i]->gpu_.overlaps_kernels() && tune("pdl", 1));
+        add_edge(graph.source.get(), previous, node, queues_[i]->gpu_.overlaps_kernels());
       graph.nodes[i].push_back(previous = node);
     }
   }

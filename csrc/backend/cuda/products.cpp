@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "backend/cuda/tune.h"
-
 namespace reasoning_core::cuda {
 namespace {
 
@@ -90,12 +88,8 @@ Operands Products::gathered(int inputs) const {
 }
 
 Launch Products::launch_for(const Matmul& product) const {
-  TileChoice warps = best_tile(kWarpTiles, kWarpCosts, product, multiprocessors_);
-  TileChoice groups = best_tile(kWarpgroupTiles, kWarpgroupCosts, product, multiprocessors_);
-  if (const int t =
-          tune(product.matrix.panels > 1000 ? "tile_big" : "tile_small", tune("tile", -1));
-      t >= 0 && product.rows <= tune("tile_rows", 100000))
-    (t < 10 ? warps : groups) = {false, 0, t % 10};
+  const TileChoice warps = best_tile(kWarpTiles, kWarpCosts, product, multiprocessors_);
+  const TileChoice groups = best_tile(kWarpgroupTiles, kWarpgroupCosts, product, multiprocessors_);
   if (!has_warpgroups_ || warps <= groups) return launch_of(product, warps.index);
   const TensorMap inputs =
       map_operands(product.in, product.rows, kWarpgroupTiles[groups.index].rows);

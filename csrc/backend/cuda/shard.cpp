@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/cuda/tune.h"
 #include "base/fail.h"
 
 namespace reasoning_core::cuda {
@@ -167,7 +166,6 @@ void Shard::read_inputs(Operand& out) {
 void Shard::rms_norm(const Buffer& in, int first, int rows, Vector weight, float epsilon,
                      Operand& out) {
   out.scale = 1;
-  if (tune("skip_norm", 0)) return;
   queue_.add(launch_of(
       RmsNorm{in.read(first), weight, out.operands(), queue_.cover(rows), in.columns(), epsilon}));
 }
@@ -301,7 +299,6 @@ void Shard::finish_latent_queries(int layer, int rows, const Buffer& queries,
 
 void Shard::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, const Buffer& qkv) {
   const auto& spec = std::get<AttentionSpec>(spec_.layers[layer].mixer);
-  if (tune("skip_rope", 0)) return;
   const std::optional<Rope>& rope = spec.rope;
   const PageLayout::Share& share = layout()[layer];
   const UploadedWrites& writes =

@@ -81,6 +81,7 @@ def evaluate(
     }
     # A setting that is not given stays out, so that journals from before it existed still match.
     settings |= {"adapter": loading.adapter} if loading.adapter else {}
+    settings |= {"operands": loading.operands} if loading.operands != "auto" else {}
     summaries = []
     with contextlib.ExitStack() as stack:
         scorers = stack.enter_context(specs.reward_scorers(reward_model, loading))

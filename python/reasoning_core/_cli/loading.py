@@ -16,7 +16,9 @@ from .view import printable
 
 @dataclasses.dataclass
 class Loading:
-    device: Annotated[str, Option(help="cpu, cuda or such as cuda:1. auto prefers a GPU.")] = "auto"
+    device: Annotated[
+        str, Option(help="cpu, cuda, or such as cuda:1 or cuda:0,1. auto prefers a GPU.")
+    ] = "auto"
     threads: Annotated[int | None, Option(min=1, help="Default: the cores available.")] = None
     kv_cache: Annotated[str | None, Option(help="Such as 2GiB. Default: it fits the device.")] = (
         None
@@ -32,6 +34,9 @@ class Loading:
         Literal["auto", "int8", "int4"], Option(help="Fewer bits are faster and less exact.")
     ] = "auto"
     kv_dtype: Annotated[Literal["auto", "int8"], Option(help="int8 is half the size.")] = "auto"
+    operands: Annotated[
+        Literal["auto", "float16", "bfloat16"], Option(help="What a GPU's products multiply.")
+    ] = "auto"
     speculation: Annotated[
         Literal["auto", "off", "suffix", "draft"], Option(help="Which drafters guess ahead.")
     ] = "auto"

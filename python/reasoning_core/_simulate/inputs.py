@@ -120,7 +120,10 @@ def read_machine(name: str) -> Machine:
             raise ArgumentError(f"{name} lacks {key}")
         if isinstance(value, str) and "bytes" in key:
             value = _checks.size(key, value)
-        values[key] = _amount(f"{key} in {name}", value, above_zero=default != 0)
+        is_needed = default != 0 and not key.endswith("_seconds")
+        values[key] = _amount(f"{key} in {name}", value, above_zero=is_needed)
+    if values["gpus"] % 1:
+        raise ArgumentError(f"gpus in {name} must be a whole number, got {given['gpus']}")
     return Machine(**values)
 
 

@@ -50,7 +50,10 @@ class Job:
         """Trains the head, and returns its agreement with the model on held-out text, by depth."""
         self._claim_folder()
         with load() as generator:
-            device = generator.info().device if torch.cuda.is_available() else "cpu"
+            # Of a model that is split across GPUs, PyTorch gets the first.
+            device = (
+                generator.info().device.partition(",")[0] if torch.cuda.is_available() else "cpu"
+            )
             writer = Writer(generator, self.prompts, self.max_tokens, self.temperature)
             writer.write(
                 self.work, self.tokens, lambda done: report("Generating", done, self.tokens, "")

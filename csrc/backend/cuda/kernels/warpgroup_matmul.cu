@@ -6,7 +6,6 @@
 #include "backend/cuda/kernels/product_output.h"
 #include "backend/cuda/kernels/warpgroup.h"
 #include "backend/cuda/kernels/weights.h"
-#include "backend/cuda/tune.h"
 
 namespace reasoning_core::cuda {
 namespace {
@@ -169,10 +168,10 @@ Launch launch_shape(const Matmul& product, const TensorMap& inputs, int multipro
   std::memset(static_cast<void*>(&job), 0, sizeof job);
   job.inputs = inputs;
   job.product = product;
-  job.blocks = std::min(S::tiles(product), multiprocessors * tune("per_sm", 1));
+  job.blocks = std::min(S::tiles(product), multiprocessors);
   job.panel_share = S::kGroups * product.group_bytes;
   job.stage_bytes = round_up(S::kBoxes * S::kBoxBytes + S::kPanels * job.panel_share, kBlockBytes);
-  const int room = tune("room", S::kRows <= 32 ? 108 : 224) << 10;
+  const int room = (S::kRows <= 32 ? 108 : 224) << 10;
   job.stages = std::min(kMostStages, room / job.stage_bytes);
   return {handle_of(warpgroup_matmul_kernel<S>), job.blocks, S::kThreads,
           Ring::shared_bytes(job.stages, job.stage_bytes), job};
