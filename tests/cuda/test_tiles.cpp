@@ -57,7 +57,7 @@ void compare_tiles(const cuda::Gpu& gpu, WeightFormat format, cuda::OperandType 
     INFO("the warps' tile ", tile);
     CHECK((result_of(cuda::launch_of(product, tile)) == expected));
   }
-  for (int tile = 0; gpu.has_warpgroups() && tile < count_of(cuda::kWarpgroupTiles); ++tile) {
+  for (int tile = 0; gpu.is_hopper() && tile < count_of(cuda::kWarpgroupTiles); ++tile) {
     INFO("the warpgroups' tile ", tile);
     const cuda::TensorMap map =
         cuda::map_operands(product.in, kRows, cuda::kWarpgroupTiles[tile].rows);

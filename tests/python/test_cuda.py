@@ -133,7 +133,9 @@ def test_there_is_ptx_for_later_gpus():
 
 def test_only_two_headers_speak_to_the_gpu_directly():
     """Anything else would be code that the emulator does not run."""
-    direct = re.compile(r"\basm\b|<<<|__shared__|__CUDA|threadIdx|__sync|__shfl|^#\s*if(?! CUDART)", re.M)
+    direct = re.compile(
+        r"\basm\b|<<<|__shared__|__CUDA|threadIdx|__sync|__shfl|^#\s*if(?! CUDART)", re.M
+    )
     sources = [path for path in (ROOT / "csrc/backend/cuda").rglob("*.*") if path.suffix != ".txt"]
     speakers = {path.name for path in sources if direct.search(path.read_text())}
     assert speakers == {"ptx.h", "ptx_sm90.h"}

@@ -23,10 +23,9 @@ struct Gpu {
   // One block may have this much shared memory.
   int shared_bytes = 0;
 
-  // Only Hopper has the instructions of kernels/ptx_sm90.h.
-  bool has_warpgroups() const { return capability == 90; }
-  // From Hopper on, a kernel can start before the one before it has ended.
-  bool overlaps_kernels() const { return capability >= 90; }
+  // Hopper has the instructions of kernels/ptx_sm90.h. Its kernels also start before the last has
+  // ended, which later GPUs could do too, but which pays only with blocks that are sized for it.
+  bool is_hopper() const { return capability == 90; }
 };
 
 // The GPUs that the driver offers or, if there are none, the reason.

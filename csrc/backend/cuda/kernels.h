@@ -165,9 +165,9 @@ struct ProductTile {
 };
 // Every GPU has these tiles, which single warps multiply.
 constexpr auto kWarpTiles = std::to_array<ProductTile>({{32, 16}, {32, 64}, {64, 64}, {128, 128}});
-// Hopper also has these, for warpgroups.
+// Hopper uses these instead, for warpgroups.
 constexpr auto kWarpgroupTiles = std::to_array<ProductTile>(
-    {{64, 8}, {64, 16}, {64, 32}, {64, 64}, {64, 128}, {128, 64}, {128, 128}, {128, 256}});
+    {{64, 8}, {64, 16}, {64, 32}, {64, 64}, {64, 128}, {128, 128}, {128, 256}});
 
 // `tile` is an index into the first of those lists, or into the second.
 Launch launch_of(const Matmul& arguments, int tile);
@@ -374,6 +374,7 @@ struct alignas(16) ScheduledVisit {
 constexpr int kFewQueries = 64;
 constexpr int kManyQueries = 128;
 constexpr int kWideQueries = 32;
+constexpr int kWarpQueries = 16;
 
 // So many blocks of few queries share a multiprocessor.
 constexpr int kFewQueryBlocks = 2;

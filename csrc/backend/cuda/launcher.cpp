@@ -97,7 +97,7 @@ void Launcher::launch_each() {
                                           queue->stream_->get(), &overlap,      overlaps ? 1U : 0U};
           check(cudaLaunchKernelExC(&config, call.func, call.kernelParams), "launching a kernel");
         });
-        overlaps = queue->gpu_.overlaps_kernels();
+        overlaps = queue->gpu_.is_hopper();
       }
     }
     wait_for_all(queues_);
@@ -166,8 +166,7 @@ void Launcher::add_phase(Graph& graph, int phase) {
                                      previous ? 0 : earlier.size(), &call),
               "adding a kernel to a graph");
       });
-      if (previous)
-        add_edge(graph.source.get(), previous, node, queues_[i]->gpu_.overlaps_kernels());
+      if (previous) add_edge(graph.source.get(), previous, node, queues_[i]->gpu_.is_hopper());
       graph.nodes[i].push_back(previous = node);
     }
   }

@@ -1,7 +1,7 @@
 #include "backend/cuda/products.h"
 
 #include <algorithm>
-#include <limits>
+#include <ranges>
 
 namespace reasoning_core::cuda {
 namespace {
@@ -26,41 +26,31 @@ Operands source_of(const OperandBuffer& in) { return in.operands(); }
 float scale_of(const BufferOf<float>& /*in*/) { return 1; }
 float scale_of(const OperandBuffer& in) { return in.scale; }
 
-// These are the times that a multiprocessor takes over one of each tile, relative to one another.
-constexpr std::array<int, kWarpTiles.size()> kWarpCosts{100, 200, 300, 900};
-constexpr std::array<int, kWarpgroupTiles.size()> kWarpgroupCosts{210, 210, 150, 200,
-                                                                  280, 330, 400, 700};
+// These are the microseconds that a multiprocessor of an H100 takes over each tile, with 4,096
+// inputs.
+constexpr std::array<int, kWarpTiles.size()> kWarpCosts{10, 18, 22, 42};
+constexpr std::array<int, kWarpgroupTiles.size()> kWarpgroupCosts{9, 10, 11, 13, 18, 27, 48};
 // Up to this many rows, a product waits for memory, which it takes every multiprocessor to keep
 // busy.
 constexpr int kFewRows = 64;
 
-struct TileChoice {
-  bool leaves_idle = true;
-  int time = std::numeric_limits<int>::max();
-  int index = 0;
-
-  auto operator<=>(const TileChoice&) const = default;
-};
-
 // The product lasts as long as the multiprocessor that has the most tiles needs.
-TileChoice best_tile(std::span<const ProductTile> tiles, std::span<const int> costs,
-                     const Matmul& product, int multiprocessors) {
-  TileChoice best;
-  for (int index = 0; index < count_of(tiles); ++index) {
+int best_tile(std::span<const ProductTile> tiles, std::span<const int> costs, const Matmul& product,
+              int multiprocessors) {
+  return std::ranges::min(std::views::iota(0, count_of(tiles)), {}, [&](int index) {
     const auto [outputs, rows] = tiles[index];
     const int count =
         ceil_div(product.rows, rows) * (product.matrix.panels * kPanelOutputs / outputs);
     const bool leaves_idle = product.rows <= kFewRows && count < multiprocessors * 15 / 16;
-    best = std::min(best, {leaves_idle, ceil_div(count, multiprocessors) * costs[index], index});
-  }
-  return best;
+    return std::pair(leaves_idle, ceil_div(count, multiprocessors) * costs[index]);
+  });
 }
 
 }  // namespace
 
 Products::Products(const ModelSpec& spec, const Gpu& gpu, OperandType type, LaunchQueue& queue)
     : multiprocessors_(gpu.multiprocessors),
-      has_warpgroups_(gpu.has_warpgroups()),
+      has_warpgroups_(gpu.is_hopper()),
       type_(type),
       queue_(&queue) {
   for (const LayerSpec& layer : spec.layers) {
@@ -88,12 +78,11 @@ Operands Products::gathered(int inputs) const {
 }
 
 Launch Products::launch_for(const Matmul& product) const {
-  const TileChoice warps = best_tile(kWarpTiles, kWarpCosts, product, multiprocessors_);
-  const TileChoice groups = best_tile(kWarpgroupTiles, kWarpgroupCosts, product, multiprocessors_);
-  if (!has_warpgroups_ || warps <= groups) return launch_of(product, warps.index);
-  const TensorMap inputs =
-      map_operands(product.in, product.rows, kWarpgroupTiles[groups.index].rows);
-  return warpgroup_launch_of(product, groups.index, inputs, multiprocessors_);
+  if (!has_warpgroups_)
+    return launch_of(product, best_tile(kWarpTiles, kWarpCosts, product, multiprocessors_));
+  const int tile = best_tile(kWarpgroupTiles, kWarpgroupCosts, product, multiprocessors_);
+  const TensorMap inputs = map_operands(product.in, product.rows, kWarpgroupTiles[tile].rows);
+  return warpgroup_launch_of(product, tile, inputs, multiprocessors_);
 }
 
 void Products::run(const OperandBuffer& in, int rows, std::span<const PackedSegment> matrix,

@@ -46,6 +46,7 @@ Thread* running = nullptr;
 const Kernel* kernel = nullptr;
 const void* arguments = nullptr;
 bool overlaps = false;
+bool has_waited = false;
 bool progressed = false;
 thread_local bool in_kernel = false;
 
@@ -158,8 +159,6 @@ void run_block(std::span<Thread> block) {
   do {
     run_warps(block);
   } while (state.fault.empty() && agree(block, kLanes) && block[0].waiting == Waiting::kForBlock);
-  if (std::ranges::all_of(block, &Thread::is_early))
-    state.report("a block ended without waiting for the earlier kernels");
   end_hopper_block();
 }
 
@@ -177,6 +176,7 @@ void run_kernel(const Kernel& code, const void* values, int blocks, int block_th
                 int shared_bytes, bool overlaps_last) {
   static std::byte* const shared_end = map_guarded(most_shared_bytes(90)) + most_shared_bytes(90);
   overlaps = overlaps_last;
+  has_waited = false;
   here.shared = {shared_end - (shared_bytes + kChunk - 1) / kChunk * kChunk, shared_end};
   kernel = &code;
   arguments = values;
@@ -186,6 +186,7 @@ void run_kernel(const Kernel& code, const void* values, int blocks, int block_th
     here.block = block;
     if (state.fault.empty()) run_block(std::span(threads).first(block_threads));
   }
+  if (overlaps && !has_waited) state.report("a kernel ended without waiting for the earlier ones");
   if (!state.fault.empty()) started_threads = 0;  // They stopped half way.
 }
 
@@ -199,7 +200,10 @@ void wait_for_block(Site site) { stop_thread(Waiting::kForBlock, site); }
 
 void let_others_run(Site site) { stop_thread(Waiting::kForOthers, site); }
 void note_progress() { progressed = true; }
-void wait_for_earlier_kernels() { running->is_early = false; }
+void wait_for_earlier_kernels() {
+  running->is_early = false;
+  has_waited = true;
+}
 
 void trap(const char* what) {
   state.report(concat(what, ", in block ", here.block, ", thread ", here.thread));

@@ -23,7 +23,7 @@ struct Kernel {
   std::size_t argument_bytes;
 };
 
-// If the kernel `overlaps` the one before it, each of its blocks must wait for that.
+// If the kernel `overlaps` the one before it, it must wait for that before it ends.
 void run_kernel(const Kernel& kernel, const void* arguments, int blocks, int threads,
                 int shared_bytes, bool overlaps);
 

@@ -36,16 +36,16 @@ using Sums = float[S::kPanels][S::kTiles][4];
 template <class S>
 class Loader {
  public:
-  RC_DEVICE Loader(const Matmul& product, int first_row, int first_panel)
-      : panel_share_(S::kGroups * product.group_bytes),
-        panel_bytes_(product.matrix.groups() * product.group_bytes),
+  RC_DEVICE Loader(const Matmul& product, int bytes_in_group, int first_row, int first_panel)
+      : panel_share_(S::kGroups * bytes_in_group),
+        panel_bytes_(product.matrix.groups() * bytes_in_group),
         pass_stride_(kPassRows * product.in.stride),
         rows_left_(product.rows - first_row - row()),
         weights_(product.matrix.data + std::ptrdiff_t{first_panel} * panel_bytes_ +
                  thread_index() * kChunkBytes),
         inputs_(product.in[first_row + row()] + chunk() * kChunkBytes / 2) {}
 
-  RC_DEVICE void load_next_weights(std::byte* stage) {
+  RC_DEVICE void load_next(std::byte* stage) {
     std::byte* to = stage + S::kInputBytes + thread_index() * kChunkBytes;
     const std::byte* from = weights_;
     RC_UNROLL for (int panel = 0; panel < S::kBlockPanels; ++panel, from += panel_bytes_) {
@@ -55,11 +55,8 @@ class Loader {
       }
     }
     weights_ += panel_share_;
-  }
-
-  // Rows past the last are left as they are: each reaches only its own sums, which are dropped.
-  RC_DEVICE void load_next_inputs(std::byte* stage) {
-    std::byte* to = stage + swizzled<S::kRowChunks>(row(), chunk());
+    // Rows past the last are left as they are: each reaches only its own sums, which are dropped.
+    to = stage + swizzled<S::kRowChunks>(row(), chunk());
     const Half* input = inputs_;
     RC_UNROLL for (int pass = 0; pass < S::kBlockRows / kPassRows; ++pass, input += pass_stride_) {
       if (pass * kPassRows < rows_left_) copy_async(to + pass * kPassBytes, input);
@@ -104,48 +101,54 @@ RC_DEVICE void multiply_groups(OperandType type, const std::byte* rows, int firs
   });
 }
 
+struct Operation {
+  WeightFormat format;
+  OperandType type;
+  int group_bytes;
+};
+
 // A warp with one panel widens all of its groups at once, and one with several a group of each.
 template <class S>
-RC_DEVICE void multiply_stage(const Matmul& product, const std::byte* rows, const std::byte* panels,
-                              Sums<S>& sums) {
+RC_DEVICE void multiply_stage(const Operation& operation, const std::byte* rows,
+                              const std::byte* panels, Sums<S>& sums) {
   constexpr int kCount = S::kPanels == 1 ? S::kGroups : 1;
-  RC_DO_NOT_UNROLL for (int first = 0; first < S::kGroups; first += kCount) {
+  RC_UNROLL for (int first = 0; first < S::kGroups; first += kCount) {
     Word weights[kCount * S::kPanels][2][4];
-    load_groups<S::kGroups / kCount>(product.matrix.format, product.in.type,
-                                     panels + first * product.group_bytes, weights);
-    multiply_groups<S, kCount>(product.in.type, rows, first, weights, sums);
+    load_groups<S::kGroups / kCount>(operation.format, operation.type,
+                                     panels + first * operation.group_bytes, weights);
+    multiply_groups<S, kCount>(operation.type, rows, first, weights, sums);
   }
 }
 
 template <class S>
 RC_DEVICE void multiply_block(const Matmul& product, int first_row, int first_panel) {
-  const int bytes_in_group = product.group_bytes;
   const int warp_row = warp_index() / 2 * S::kTiles * kTileRows;
   const int warp_panel = warp_index() % 2 * S::kPanels;
-  const int own_weights = S::kInputBytes + warp_panel * S::kGroups * bytes_in_group;
-  const auto stage_at = [&](int stage) {
-    return shared_memory() + stage * S::stage_bytes(bytes_in_group);
-  };
-
-  // No kernel writes weights, so the first of them can come while the last kernel still runs.
-  Loader<S> loader(product, first_row, first_panel);
-  const int items = product.matrix.groups() / S::kGroups;
-  const int early = std::min(items, S::kStages - 1);
-  for (int item = 0; item < early; ++item) loader.load_next_weights(stage_at(item));
-  wait_for_earlier_kernels();
-
   Sums<S> sums = {};
-  pipeline<S::kStages>(
-      items,
-      [&](int item, int stage) {
-        if (item >= early) loader.load_next_weights(stage_at(stage));
-        loader.load_next_inputs(stage_at(stage));
-      },
-      [&](int /*item*/, int stage) {
-        if (first_row + warp_row >= product.rows) return;
-        multiply_stage<S>(product, stage_at(stage) + warp_row * S::kRowChunks * kChunkBytes,
-                          stage_at(stage) + own_weights, sums);
-      });
+  const auto run = [&](const Operation& operation) RC_INLINE {
+    const auto stage_at = [&](int stage) {
+      return shared_memory() + stage * S::stage_bytes(operation.group_bytes);
+    };
+    const int own_weights = S::kInputBytes + warp_panel * S::kGroups * operation.group_bytes;
+    Loader<S> loader(product, operation.group_bytes, first_row, first_panel);
+    pipeline<S::kStages>(
+        product.matrix.groups() / S::kGroups,
+        [&](int /*item*/, int stage) { loader.load_next(stage_at(stage)); },
+        [&](int /*item*/, int stage) {
+          if (first_row + warp_row >= product.rows) return;
+          multiply_stage<S>(operation, stage_at(stage) + warp_row * S::kRowChunks * kChunkBytes,
+                            stage_at(stage) + own_weights, sums);
+        });
+  };
+  // Plain weights get loops of their own, in which the compiler knows the whole operation.
+  constexpr int kPlainBytes = kGroupWeights * sizeof(Half);
+  if (product.matrix.format.scales != Scales::kNone) {
+    run({product.matrix.format, product.in.type, product.group_bytes});
+  } else if (product.in.type == OperandType::kF16) {
+    run({{Codes::kF16, Scales::kNone}, OperandType::kF16, kPlainBytes});
+  } else {
+    run({{Codes::kBf16, Scales::kNone}, OperandType::kBf16, kPlainBytes});
+  }
 
   RC_UNROLL for (int panel = 0; panel < S::kPanels; ++panel) {
     write_panel(product, first_row + warp_row, first_panel + warp_panel + panel, sums[panel]);
@@ -154,7 +157,7 @@ RC_DEVICE void multiply_block(const Matmul& product, int first_row, int first_pa
 
 template <class S>
 __global__ void __launch_bounds__(kThreads, 1) matmul_kernel(const Matmul product) {
-  let_next_kernel_start();
+  follow_earlier_kernels();
   // Neighbouring blocks share their weights, which then come from memory once.
   const int row_blocks = ceil_div(product.rows, int{S::kBlockRows});
   multiply_block<S>(product, block_index() % row_blocks * S::kBlockRows,

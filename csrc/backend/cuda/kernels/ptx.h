@@ -12,6 +12,7 @@
 #include "backend/cuda/layout.h"
 
 #define RC_DEVICE __device__ __forceinline__
+#define RC_INLINE __attribute__((always_inline))
 #define RC_UNROLL _Pragma("unroll")
 // A kernel needs this on its argument to take an address within it, or to index an array of it.
 #define RC_IN_PLACE __grid_constant__

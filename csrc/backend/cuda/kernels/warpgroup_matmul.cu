@@ -11,6 +11,10 @@ namespace reasoning_core::cuda {
 namespace {
 
 constexpr int kMostStages = 16;
+// A block takes over half of a multiprocessor's shared memory. Otherwise blocks that start early
+// would crowd onto the first multiprocessors that have room, and leave the others idle.
+constexpr int kLeastRing = 116 << 10;
+constexpr int kLargestRing = 224 << 10;
 
 // A stage holds kBoxes boxes of the rows' inputs, and then [panel][group] of weights.
 template <int kTileOutputs, int kTileRowCount>
@@ -123,8 +127,7 @@ RC_DEVICE void multiply_tile(const Job& job, int steps, Ring& ring,
     multiply_half<S, kType, kQuantised>(job, ring.stage(), 1, weights[1], sums);
     previous = ring.emptied();
   }
-  wait_for_products<0>();
-  pin_sums(sums);
+  finish_products(sums);
   if (lane_index() == 0) arrive(previous);
 }
 
@@ -171,10 +174,11 @@ Launch launch_shape(const Matmul& product, const TensorMap& inputs, int multipro
   job.blocks = std::min(S::tiles(product), multiprocessors);
   job.panel_share = S::kGroups * product.group_bytes;
   job.stage_bytes = round_up(S::kBoxes * S::kBoxBytes + S::kPanels * job.panel_share, kBlockBytes);
-  const int room = (S::kRows <= 32 ? 108 : 224) << 10;
-  job.stages = std::min(kMostStages, room / job.stage_bytes);
+  job.stages =
+      std::min(kMostStages,
+               (S::kRows <= 16 ? kLeastRing + job.stage_bytes : kLargestRing) / job.stage_bytes);
   return {handle_of(warpgroup_matmul_kernel<S>), job.blocks, S::kThreads,
-          Ring::shared_bytes(job.stages, job.stage_bytes), job};
+          std::max(kLeastRing, Ring::shared_bytes(job.stages, job.stage_bytes)), job};
 }
 
 }  // namespace

@@ -23,6 +23,7 @@
 #pragma GCC poison __shared__
 
 #define RC_DEVICE inline
+#define RC_INLINE
 #define RC_UNROLL
 #define RC_IN_PLACE
 #define RC_DO_NOT_UNROLL
