@@ -22,6 +22,8 @@ struct Format : NarrowPage<kDim, kFormat> {
   // If this is set, the keys are stored without a bias that has to be added back.
   static constexpr bool kAddsBias = kRotatedBias;
   static constexpr bool kFolds = !kAddsBias;
+  // After the pipeline, shared memory has the queries' terms of the bias, or else a page's scores.
+  static constexpr int kOwnBytes = kAddsBias ? kQueries * kDim * sizeof(Half) : kWarpQueries * kPageTokens * sizeof(float);
 };
 
 // A WarpAttention holds one lane's part of its warp's 16 queries, and of their softmax.
@@ -78,6 +80,11 @@ class WarpAttention {
     }
   }
 
+  // These operands wait in shared memory, since the registers are all taken.
+  RC_DEVICE static Chunk& bias_terms(int step) {
+    return reinterpret_cast<Chunk*>(shared_memory() + kPipelineBytes<F>)[step * F::kThreads + thread_index()];
+  }
+
   // A query's product with a rotated bias is a sum of cosines and sines. This finds their
   // coefficients, divided by the bias's peak so that they fit float16.
   RC_DEVICE void multiply_bias(const KeyBias& bias, int kv_head) {
@@ -88,10 +95,10 @@ class WarpAttention {
       const float* y = x + F::kDim / 2;
       const Word qx = q_[i / 4][i % 4];
       const Word qy = q_[kHalfway + i / 4][i % 4];
-      bias_terms_[i / 4][i % 4] =
+      bias_terms(i / 4).words[i % 4] =
           pack_halves((low_half(qx) * x[0] + low_half(qy) * y[0]) * inverse,
                       (high_half(qx) * x[1] + high_half(qy) * y[1]) * inverse);
-      bias_terms_[kHalfway + i / 4][i % 4] =
+      bias_terms(kHalfway + i / 4).words[i % 4] =
           pack_halves((low_half(qy) * x[0] - low_half(qx) * y[0]) * inverse,
                       (high_half(qy) * x[1] - high_half(qx) * y[1]) * inverse);
     }
@@ -108,11 +115,12 @@ class WarpAttention {
     RC_UNROLL for (int i = 0; i < 4 * kPageTiles; ++i) {
       scores[i / 4][i % 4] *= int8_peaks[i / 4 * 8 + lane_column() + i % 2] * unit;
     }
-    RC_UNROLL for (int slice = 0; slice < F::kDim / 32; ++slice) {
+    RC_DO_NOT_UNROLL for (int slice = 0; slice < F::kDim / 32; ++slice) {
+      const Chunk terms[2] = {bias_terms(2 * slice), bias_terms(2 * slice + 1)};
       RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
         const auto rotations = load<Chunk>(table + rotation_place(F::kDim, 8 * tile, 32 * slice));
-        mma(scores[tile], bias_terms_[2 * slice], rotations.words[0], rotations.words[1]);
-        mma(scores[tile], bias_terms_[2 * slice + 1], rotations.words[2], rotations.words[3]);
+        mma(scores[tile], terms[0].words, rotations.words[0], rotations.words[1]);
+        mma(scores[tile], terms[1].words, rotations.words[2], rotations.words[3]);
       }
     }
   }
@@ -123,7 +131,6 @@ class WarpAttention {
   // This factor turns the dot product of a query and a key into a score in base 2.
   float scale_;
   Word q_[F::kDim / 16][4];
-  Word bias_terms_[F::kAddsBias ? F::kDim / 16 : 1][4];
 };
 
 // One warp is too slow to keep up with memory. So if a task has no more queries than a warp, all
@@ -132,8 +139,6 @@ class WarpAttention {
 template <class F>
 class SharedAttention {
  public:
-  static constexpr int kSharedBytes = kPageTiles * kWarpLanes * sizeof(FourFloats);
-
   RC_DEVICE SharedAttention(const Attend& job, const BlockTask& work)
       : softmax_(job, work, work.first_query), scale_(F::kInt8 ? job.scale / 127 : job.scale) {
     load_queries<F>(job, softmax_, q_);
@@ -222,7 +227,7 @@ template <int kDim, int kQueries>
 Launch launch_size(const Attend& job) {
   const auto launch = [&]<class F>(F /*format*/) {
     return Launch(handle_of(attention_kernel<F>), job.blocks, F::kThreads,
-                  kPipelineBytes<F> + SharedAttention<F>::kSharedBytes, job);
+                  kPipelineBytes<F> + F::kOwnBytes, job);
   };
   if constexpr (kQueries == kFewQueries) {
     if (job.key_bias.rotations) return launch(Format<kDim, KvFormat::kInt8, kQueries, true>{});
