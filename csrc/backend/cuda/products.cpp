@@ -28,7 +28,7 @@ float scale_of(const OperandBuffer& in) { return in.scale; }
 
 // These are the microseconds that a multiprocessor of an H100 takes over each tile, with 4,096
 // inputs.
-constexpr std::array<int, kWarpTiles.size()> kWarpCosts{10, 18, 22, 42};
+constexpr std::array<int, kWarpTiles.size()> kWarpCosts{10, 18, 20, 42};
 constexpr std::array<int, kWarpgroupTiles.size()> kWarpgroupCosts{9, 10, 11, 13, 18, 27, 48};
 // Up to this many rows, a product waits for memory, which it takes every multiprocessor to keep
 // busy.

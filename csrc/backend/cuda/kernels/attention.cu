@@ -23,7 +23,8 @@ struct Format : NarrowPage<kDim, kFormat> {
   static constexpr bool kAddsBias = kRotatedBias;
   static constexpr bool kFolds = !kAddsBias;
   // After the pipeline, shared memory has the queries' terms of the bias, or else a page's scores.
-  static constexpr int kOwnBytes = kAddsBias ? kQueries * kDim * sizeof(Half) : kWarpQueries * kPageTokens * sizeof(float);
+  static constexpr int kOwnBytes =
+      kAddsBias ? kQueries * kDim * sizeof(Half) : kWarpQueries * kPageTokens * sizeof(float);
 };
 
 // A WarpAttention holds one lane's part of its warp's 16 queries, and of their softmax.
@@ -82,7 +83,8 @@ class WarpAttention {
 
   // These operands wait in shared memory, since the registers are all taken.
   RC_DEVICE static Chunk& bias_terms(int step) {
-    return reinterpret_cast<Chunk*>(shared_memory() + kPipelineBytes<F>)[step * F::kThreads + thread_index()];
+    return reinterpret_cast<Chunk*>(shared_memory() +
+                                    kPipelineBytes<F>)[step * F::kThreads + thread_index()];
   }
 
   // A query's product with a rotated bias is a sum of cosines and sines. This finds their
