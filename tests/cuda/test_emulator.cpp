@@ -3,7 +3,7 @@
 
 #include "emulated.h"
 // After CUDA's own headers, whose keywords it redefines.
-#include "backend/cuda/kernels/common.h"
+#include "backend/cuda/kernels/warpgroup.h"
 
 namespace reasoning_core::test {
 namespace {
@@ -120,6 +120,82 @@ TEST_CASE("the emulator catches planted bugs") {
     int caught = 0;
     for (int i = 0; i < 16; ++i) caught += outcome_of(Bug::kNoStreamWait) == "wrong" ? 1 : 0;
     CHECK(caught > 0);
+  }
+}
+
+enum class HopperBug : std::int64_t {
+  kNone,
+  kNoKernelWait,
+  kEarlyCopy,
+  kNoPhaseWait,
+  kNoArrival,
+  kNoProductWait,
+  kOneWarpMultiplies
+};
+
+struct HopperJob {
+  const std::byte* ones;
+  float* out;
+  HopperBug bug;
+};
+
+// A warpgroup multiplies ones by ones, so each sum should be 16.
+void ones_kernel(const HopperJob job) {
+  const cuda::Ring ring(1, kBlockBytes);
+  ring.start(job.bug == HopperBug::kNoArrival ? 2 : 1, 1);
+  if (job.bug != HopperBug::kEarlyCopy && job.bug != HopperBug::kNoKernelWait)
+    wait_for_earlier_kernels();
+  if (job.bug == HopperBug::kNoKernelWait) return;
+  if (thread_index() == 0) {
+    arrive_and_expect(ring.filled(), kBlockBytes);
+    copy_bulk(ring.stage(), job.ones, kBlockBytes, ring.filled());
+  }
+  if (job.bug != HopperBug::kNoPhaseWait) ring.wait_until_filled();
+  if (job.bug == HopperBug::kOneWarpMultiplies && warp_index() > 0) return;
+  const Word ones = pack_halves(1, 1);
+  const Word a[4] = {ones, ones, ones, ones};
+  float sums[1][4] = {};
+  warpgroup_mma<OperandType::kF16, false>(sums, a, describe_tile<8>(ring.stage()));
+  commit_products();
+  if (job.bug != HopperBug::kNoProductWait) finish_products(sums);
+  job.out[thread_index()] = sums[0][0];
+}
+
+void fill_with_ones_kernel(const HopperJob job) {
+  for (int at = 4 * thread_index(); at < kBlockBytes; at += 4 * kWarpLanes)
+    store(const_cast<std::byte*>(job.ones) + at, pack_halves(1, 1));
+}
+
+std::string outcome_of(HopperBug bug) {
+  const Stream stream;
+  const DeviceMemory ones(kBlockBytes);
+  const DeviceMemory out(kWarpgroupLanes * sizeof(float));
+  PinnedMemory host_out;
+  host_out.grow_to(out.size());
+  const HopperJob job{ones.data(), out.data<float>(), bug};
+  LaunchQueue queue(stream, first_gpu());
+  queue.add({handle_of(fill_with_ones_kernel), 1, kWarpLanes, 0, job});
+  queue.add(
+      {handle_of(ones_kernel), 1, kWarpgroupLanes, cuda::Ring::shared_bytes(1, kBlockBytes), job});
+  const std::string fault = message_of([&] {
+    Launcher({&queue}).submit();
+    stream.download(host_out.data(), out.data(), out.size());
+    stream.wait();
+  });
+  return !fault.empty() ? fault : host_out.data<float>()[kWarpgroupLanes - 1] == 16 ? "" : "wrong";
+}
+
+TEST_CASE("the emulator catches planted bugs in Hopper's instructions") {
+  for (const auto& [bug, symptom] : std::vector<std::pair<HopperBug, const char*>>{
+           {HopperBug::kNoKernelWait, "ended without waiting"},
+           {HopperBug::kEarlyCopy, "did not wait for the earlier kernels"},
+           {HopperBug::kNoPhaseWait, "ended before its bulk copies"},
+           {HopperBug::kNoArrival, "deadlock"},
+           {HopperBug::kNoProductWait, "ended before its wgmma"},
+           {HopperBug::kOneWarpMultiplies, "warps of a warpgroup"}}) {
+    const OnMachine machine({.capability = 90});
+    CHECK(outcome_of(HopperBug::kNone) == "");
+    CHECK(doctest::String(outcome_of(bug).c_str()) == doctest::Contains(symptom));
   }
 }
 

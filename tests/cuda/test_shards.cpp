@@ -1,5 +1,6 @@
 // One model across several GPUs. On a machine with one GPU, all the shards are on that.
 #include "cuda_target.h"
+#include "model/eagle.h"
 
 namespace reasoning_core::test {
 namespace {
@@ -24,6 +25,42 @@ TEST_CASE("one, two and four shards give the same bits") {
   const std::vector<float> expected = everything_from(model.engine(sharded_target(1)));
   CHECK(everything_from(model.engine(sharded_target(2))) == expected);
   CHECK(everything_from(model.engine(sharded_target(4))) == expected);
+}
+
+TEST_CASE("a drafting head gives the same bits in shards") {
+  TinyModel model = model_to_split();
+  ModelSpec spec;
+  Weights weights;
+  int width = model.spec.hidden_size;
+  SUBCASE("EAGLE") {
+    EagleConfig config{model.spec, model.spec.vocab_size, width, {}};
+    config.spec.layers = {{tiny_attention(8, 4, 18, false), MlpSpec{.size = 90}}};
+    const EagleHead head =
+        find_eagle_head(config, RandomTensors(2), model.spec, model.weights.embedding);
+    std::tie(spec, weights) = std::tie(head.spec, head.weights);
+    width *= 3;
+  }
+  SUBCASE("MTP") {
+    const MtpHead head = model.random_mtp_head();
+    std::tie(spec, weights) = std::tie(head.spec, head.weights);
+  }
+  Step step;
+  step.pages = {{0, -1}};
+  step.rows = {{5, 0, 0, true}, {200, 1, 0, true}};
+  step.inputs_are_features = true;
+  for (int i = 0; i < 2 * width; ++i) step.inputs.push_back(std::sin(static_cast<float>(i)));
+  Sample& sample = step.samples.emplace_back();
+  sample.row = 1;
+  sample.forced = 0;
+  sample.all_logprobs = true;
+  const auto logprobs_in = [&](int shards) {
+    const auto backend = sharded_target(shards).make(spec, weights, model.options, 4);
+    backend->launch(step);
+    return backend->wait().samples.front().all_logprobs;
+  };
+  const std::vector<float> expected = logprobs_in(1);
+  CHECK(count_of(expected) == spec.vocab_size);
+  CHECK(logprobs_in(4) == expected);
 }
 
 TEST_CASE("pages saved under one number of shards are hits under another") {
