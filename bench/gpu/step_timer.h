@@ -41,6 +41,7 @@ class StepTimer {
                open(1, depth), branches,
                [&](const std::vector<Node>& leaves) {
                  std::vector<Run> runs;
+                 runs.reserve(branches);
                  engine_->pause();
                  for (int i = 0; i < branches; ++i)
                    runs.push_back(engine_->expand({&leaves[i], 1}, 1, sampled(i + 1)).front());

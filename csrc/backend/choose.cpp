@@ -3,6 +3,7 @@
 #include <charconv>
 #include <functional>
 #include <future>
+#include <set>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/kv_pages.h"
@@ -121,7 +122,9 @@ Backends on_gpus(const cuda::Survey& survey, const std::vector<int>& ordinals, c
     const bool splits = cuda::why_not_split(spec, shards).empty();
     return cuda::make_backend(splits ? gpus : std::vector{gpus.front()}, spec, weights, own);
   };
-  return load_with(make, models, options, gpus.front().memory_bytes);
+  const bool splits_draft = models.draft && cuda::why_not_split(models.draft->spec, shards).empty();
+  const std::size_t cards = splits_draft ? std::set(ordinals.begin(), ordinals.end()).size() : 1;
+  return load_with(make, models, options, cards * gpus.front().memory_bytes);
 }
 
 // Returns no backends if the CPU is to be used.

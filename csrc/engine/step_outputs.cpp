@@ -20,7 +20,8 @@ Error why_no_token(const SampleOwner& owner, const Sample& sample) {
   }
   return {ErrorCode::kInternal,
           "no token can be chosen, since the logits are not finite. The weights may be damaged, or "
-          "a key, a value or another activation may have left the range of float16"};
+          "a key, a value or another activation may have left the range of float16. On a GPU, "
+          "operands=\"bfloat16\" gives the other activations more range"};
 }
 
 }  // namespace

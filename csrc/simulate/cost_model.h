@@ -74,6 +74,10 @@ class CostModel {
   CostModel(const ModelSpec& spec, const Machine& machine)
       : machine_(machine),
         costs_(spec),
+        copies_of_kv_(
+            std::ranges::any_of(spec.layers, [](const LayerSpec& layer) { return layer.latent(); })
+                ? machine.gpus
+                : 1),
         exchanges_(spec, machine.gpus),
         position_bytes_(2 * costs_.kv_values),
         layout_(spec, [](const AttentionSpec& layer) {
@@ -82,6 +86,7 @@ class CostModel {
 
   double page_bytes() const { return static_cast<double>(layout_.page_bytes()); }
   const PartSizes& parts() const { return layout_.parts(); }
+  int pool_pages() const { return pages_in(machine_.kv_bytes / copies_of_kv_); }
   int pages_in(double bytes) const {
     return static_cast<int>(std::min<double>(bytes / page_bytes(), kMaxPages));
   }
@@ -109,8 +114,8 @@ class CostModel {
     const double over_the_bus = pages_read_on_host == 0 ? 0
                                                         : pages_read_on_host * page_bytes() /
                                                               machine_.host_bytes_per_second;
-    return machine_.step_seconds + matrices + roofline(read, flops_of_mixers) + over_the_bus +
-           exchanging(rows, static_cast<double>(outputs));
+    return machine_.step_seconds + matrices + roofline(read * copies_of_kv_, flops_of_mixers) +
+           over_the_bus + exchanging(rows, static_cast<double>(outputs));
   }
 
  private:
@@ -124,6 +129,8 @@ class CostModel {
 
   Machine machine_;
   ModelCosts costs_;
+  // With latent attention, each GPU keeps and reads whole pages.
+  double copies_of_kv_;
   Exchanges exchanges_;
   double position_bytes_;
   PageLayout layout_;

@@ -96,8 +96,7 @@ class Generator:
             if name in Options.__optional_keys__:
                 raise ArgumentTypeError(f"{name} belongs to a call, such as generate() or tree()")
             raise _options.unknown(name, Generator.__init__.__kwdefaults__ or ())
-        options = _options.for_engine(device, threads, weights, kv_dtype, kv_cache)
-        options.operands = _checks.choice("operands", operands, "auto", "float16", "bfloat16")
+        options = _options.for_engine(device, threads, weights, kv_dtype, operands, kv_cache)
         options.host_cache_bytes = _checks.optional(_checks.size, "host_cache", host_cache)
         options.host_numa_node = _checks.optional(_checks.integer, "host_numa_node", host_numa_node)
         options.disk_cache = _checks.optional(_checks.path, "disk_cache", disk_cache) or b""

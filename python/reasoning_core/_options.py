@@ -184,13 +184,19 @@ def for_core(model: Model, options: Mapping[str, Any], stop_scope: str) -> _core
 
 
 def for_engine(
-    device: object, threads: object, weights: object, kv_dtype: object, kv_cache: object
+    device: object,
+    threads: object,
+    weights: object,
+    kv_dtype: object,
+    operands: object,
+    kv_cache: object,
 ) -> _core.EngineOptions:
     """Returns the options that a Generator and a RewardModel have in common."""
     options = _core.EngineOptions()
     options.device = _checks.device(device)
     options.weights = _checks.choice("weights", weights, *PRECISIONS)
     options.kv_dtype = _checks.choice("kv_dtype", kv_dtype, "auto", "int8")
+    options.operands = _checks.choice("operands", operands, "auto", "float16", "bfloat16")
     options.threads = _checks.optional(_checks.integer, "threads", threads)
     options.kv_cache_bytes = _checks.optional(_checks.size, "kv_cache", kv_cache)
     return options

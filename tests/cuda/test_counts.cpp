@@ -1,4 +1,6 @@
 // What the emulator can count at a real model's shape, without running the kernels.
+#include <set>
+
 #include "emulated.h"
 #include "gpu/attention_rig.h"
 
@@ -71,6 +73,30 @@ TEST_CASE("each of Llama-3-8B's products has at least 128 blocks from 64 to 512 
       }
     }
   }
+}
+
+TEST_CASE("every batch size up to 300 shares its range's graph, and updates no node") {
+  const OnMachine machine(kLikeH100);
+  const ModelSpec spec = llama_heads(1);
+  const auto backend =
+      cuda::make_backend({first_gpu()}, spec, find_weights(spec, RandomTensors(1)),
+                         {.kv_cache_bytes = 1 << 20, .host_cache_bytes = 0, .max_batch = 300});
+  const emulator::Counters before = emulator::counters();
+  std::set<int> ranges;
+  for (int rows = 1; rows <= 300; ++rows) {
+    Step step = step_of(bench::Branches().grow(rows, 100));
+    for (int row = 0; row < rows; ++row) {
+      Sample& sample = step.samples.emplace_back();
+      sample.row = row;
+      sample.forced = 0;
+      if (row % 3 == 0) step.taps.push_back({row, 0});
+    }
+    backend->launch(step);
+    backend->wait();
+    ranges.insert(cuda::LaunchQueue::end_of_range(rows));
+  }
+  CHECK(emulator::counters().graphs_built - before.graphs_built == count_of(ranges));
+  CHECK(emulator::counters().node_updates == before.node_updates);
 }
 
 TEST_CASE("a prefill folds its spans in registers, and leaves few results in memory") {

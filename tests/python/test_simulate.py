@@ -57,6 +57,26 @@ def test_one_request_costs_what_its_bytes_do(simulate):
     assert results["tiered", None]["completion_p99"] == pytest.approx(100 * 139e9 / 2e13, rel=0.01)
 
 
+def test_several_gpus_pay_for_each_gather_and_for_its_bytes(simulate):
+    options = ["--requests=1", "--prompt-lengths=1", "--output-lengths=100"]
+    results = simulate(*options, gpus=4, exchange_seconds=2e-5, peer_bytes_per_second=1e9)
+    layer = 2 * 8192 + 4 * 8192 + 2 * 28672 + 4 * 8192
+    step = 139e9 / 2e13 + (4 * 80 + 1) * 2e-5 + 3 / 4 * (80 * layer + 4 * 128256) / 1e9
+    assert results["tiered", None]["completion_p99"] == pytest.approx(100 * step, rel=0.01)
+
+
+def test_every_gpu_keeps_the_pages_of_latent_attention(tmp_path):
+    def errors_with(gpus):
+        machine = MACHINE | {"kv_bytes": "100MB", "host_bytes": 0, "gpus": gpus}
+        (tmp_path / "machine.json").write_text(json.dumps(machine))
+        options = ["--requests=1", "--prompt-lengths=500", "--output-lengths=2", "--max-tokens=2"]
+        config = CONFIG.with_name("deepseek-r1.json")
+        return cli("simulate", config, "--machine", tmp_path / "machine.json", *options).stderr
+
+    assert "KV memory holds" not in errors_with(1)
+    assert "KV memory holds" in errors_with(8)
+
+
 def test_a_mixture_reads_only_the_experts_that_a_step_chooses(tmp_path):
     (tmp_path / "machine.json").write_text(json.dumps(MACHINE))
 
@@ -136,6 +156,7 @@ def test_lengths_are_read_as_spreadsheets_save_them(simulate, tmp_path, contents
         ("--machine", '{"flops_per_second": 1e9}', "lacks bytes_per_second"),
         ("--machine", json.dumps(MACHINE | {"bytes_per_second": 0}), "above 0"),
         ("--machine", json.dumps(MACHINE | {"kv_bytes": 1, "host_bytes": 0}), "KV memory holds"),
+        ("--machine", json.dumps(MACHINE | {"gpus": 2.5}), "whole number"),
         ("--output-lengths", "5,1\nlots,1\n", "line 2"),
         ("--output-lengths", "5,nan\n", "line 1"),
         ("--output-lengths", "5,\n6,0.5\n", "line 2"),

@@ -183,8 +183,8 @@ void AttentionSchedule::close_wave() {
   for (const TaskKind kind : {TaskKind::kFew, TaskKind::kMany}) {
     add_chains(loose_[index_of(kind)], kind);
     loose_[index_of(kind)].clear();
-    std::ranges::stable_sort(waves.back().tasks[index_of(kind)], {}, [](const ScheduledTask& task) {
-      return task.first_visit - task.end_visit;
+    std::ranges::sort(waves.back().tasks[index_of(kind)], {}, [](const ScheduledTask& task) {
+      return std::pair(task.first_visit - task.end_visit, task.first_visit);
     });
   }
 }
@@ -193,7 +193,9 @@ void AttentionSchedule::close_wave() {
 void AttentionSchedule::add_chains(std::vector<Piece>& pieces, TaskKind kind) {
   if (pieces.empty()) return;
   const auto queries_of = [](const Piece& piece) { return std::pair(piece.begin, piece.end); };
-  std::ranges::stable_sort(pieces, {}, queries_of);
+  std::ranges::sort(pieces, {}, [](const Piece& piece) {
+    return std::tuple(piece.begin, piece.end, piece.span);
+  });
   std::vector<int> chains;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
     if (i == 0 || queries_of(pieces[i]) != queries_of(pieces[i - 1])) chains.push_back(0);

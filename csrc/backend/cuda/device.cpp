@@ -25,6 +25,10 @@ void CudaDevice::wait() const {
   each([](Shard& shard, int /*s*/) { shard.stream().wait(); });
 }
 
+void CudaDevice::drain() const {
+  each([](Shard& shard, int /*s*/) { cudaStreamSynchronize(shard.stream().get()); });
+}
+
 void CudaDevice::begin(const StepPlan& plan) {
   choose_gpu(settings_.gpus.front().ordinal);
   wait();  // Only a step that threw is still using the pinned memory.
@@ -41,8 +45,14 @@ void CudaDevice::begin(const StepPlan& plan) {
 
 void CudaDevice::submit() {
   first().accept_drafts();
-  exchange_.submit();
-  first().download();
+  try {
+    exchange_.submit();
+    first().download();
+  } catch (...) {
+    // No kernel may still be reading another shard's buffers when those are freed.
+    drain();
+    throw;
+  }
 }
 
 StepResult& CudaDevice::finish() {

@@ -138,7 +138,9 @@ class CudaDevice {
   void allocate_host_pool();
   template <class Local>
   void reserve_spread(Spread<Local>& spread, int rows, int columns);
+  // Both wait for every shard's stream, and only the first reports a failure.
   void wait() const;
+  void drain() const;
   void map(MapValues::Kind kind, float number, Buffer& values, int rows);
 
   ModelSpec spec_;

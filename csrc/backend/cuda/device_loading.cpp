@@ -61,10 +61,8 @@ std::vector<LaunchQueue*> CudaDevice::add_shards() {
   return queues;
 }
 
-// A step may have been abandoned on its way, and any shard may be reading another's memory.
-CudaDevice::~CudaDevice() {
-  each([](Shard& shard, int /*s*/) { cudaStreamSynchronize(shard.stream().get()); });
-}
+// A step may have been abandoned on its way.
+CudaDevice::~CudaDevice() { drain(); }
 
 BackendInfo CudaDevice::info() const {
   const bool is_bf16 = settings_.operands == OperandType::kBf16;

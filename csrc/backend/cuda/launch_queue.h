@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <set>
 #include <vector>
@@ -30,8 +31,12 @@ class LaunchQueue {
     range_ = end_of_range(graph_rows);
   }
   bool fills_graph() const { return range_ > 0; }
-  // Returns the number of rows to launch a kernel with, if it is to serve `rows`.
-  int cover(int rows) const { return fills_graph() ? end_of_range(rows) : rows; }
+  // Returns the number of rows to launch a kernel with, if it is to serve `rows`. That may be only
+  // the last of a batch's stretches of logits, and must still be the same throughout a range.
+  int cover(int rows) const {
+    if (!fills_graph()) return rows;
+    return range_ > 64 ? round_up(rows, 32) : std::max(range_, end_of_range(rows));
+  }
   void add(const Launch& launch) { launches_.push_back(launch); }
 
  private:

@@ -121,8 +121,7 @@ struct List {
 
   constexpr int size() const { return entry->size; }
   constexpr const Item* data() const {
-    return static_cast<const Item*>(static_cast<const void*>(
-        static_cast<const Word*>(static_cast<const void*>(entry)) + entry->offset));
+    return reinterpret_cast<const Item*>(reinterpret_cast<const Word*>(entry) + entry->offset);
   }
   constexpr const Item& operator[](int index) const { return data()[index]; }
 };

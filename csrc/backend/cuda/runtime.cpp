@@ -167,7 +167,8 @@ std::size_t free_for_each(std::span<const Gpu> gpus) {
     std::size_t free = 0;
     std::size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "asking for the free memory");
-    least = std::min(least, free / std::ranges::count(gpus, gpu.ordinal, &Gpu::ordinal));
+    least = std::min(least, free / std::max<std::size_t>(
+                                       1, std::ranges::count(gpus, gpu.ordinal, &Gpu::ordinal)));
   }
   return least;
 }

@@ -345,12 +345,13 @@ void Shard::tap(int layer, const Buffer& residual) {
   const auto due = tap_moves_.find(layer);
   if (due == tap_moves_.end()) return;
   auto* answers = reinterpret_cast<float*>(io_.to_download() + tap_answers_);
-  queue_.add(launch_of(MoveRows<Rows<float>>{residual.read(),
-                                             {answers, spec_.hidden_size},
-                                             io_.list(due->second),
-                                             queue_.cover(due->second.size),
-                                             spec_.hidden_size,
-                                             1}));
+  queue_.add(
+      launch_of(MoveRows<Rows<float>>{residual.read(),
+                                      {answers, spec_.hidden_size},
+                                      io_.list(due->second),
+                                      queue_.cover(std::max(due->second.size, count_of(rows_))),
+                                      spec_.hidden_size,
+                                      1}));
 }
 
 void Shard::sample(const Buffer& logits, int first) {

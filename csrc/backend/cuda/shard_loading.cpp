@@ -102,6 +102,7 @@ Shard::MatrixSet Shard::load_gated_set(std::span<const Linear* const> gates,
                                        std::span<const Linear* const> ups, bool apart) {
   if (apart) return weights_.keep(std::vector{load_set(gates).front(), load_set(ups).front()});
   std::vector<Segment> pairs;
+  pairs.reserve(gates.size());
   for (std::size_t i = 0; i < gates.size(); ++i)
     pairs.push_back(settings_->weights.segments_of(std::array{gates[i], ups[i]}).front());
   return weights_.keep(std::vector{pack_table(pairs)});

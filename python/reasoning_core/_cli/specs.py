@@ -53,6 +53,7 @@ _REWARD_SETTINGS = [
     "device",
     "weights",
     "kv_dtype",
+    "operands",
     "kv_cache",
 ]
 

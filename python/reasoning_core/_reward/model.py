@@ -45,7 +45,7 @@ class RewardModel:
         template: If this is false, a chat is laid out as plain text, and its answer follows the
             last question directly. A model that was trained without a template needs that.
         kv_cache: By default the cache takes 4 GiB, or a quarter of the free memory if that is less.
-        device, threads, weights, kv_dtype: These are as in a Generator.
+        device, threads, weights, kv_dtype, operands: These are as in a Generator.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class RewardModel:
         threads: int | None = None,
         weights: Literal["auto", "int8", "int4"] = "auto",
         kv_dtype: Literal["auto", "int8"] = "auto",
+        operands: Literal["auto", "float16", "bfloat16"] = "auto",
         kv_cache: int | str | None = None,
     ) -> None:
         self._combine = _checks.choice("combine", combine, *_COMBINERS)
@@ -68,7 +69,7 @@ class RewardModel:
         uses_template = _checks.flag("template", template)
         if kv_cache is None:
             kv_cache = min(_USUAL_CACHE_BYTES, _core.free_memory() // 4)
-        options = _options.for_engine(device, threads, weights, kv_dtype, kv_cache)
+        options = _options.for_engine(device, threads, weights, kv_dtype, operands, kv_cache)
         options.speculation = "off"
         folder = _hub.resolve(model, "reward model")
         if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():

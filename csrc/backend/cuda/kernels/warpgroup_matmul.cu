@@ -118,7 +118,7 @@ template <class S, OperandType kType, bool kQuantised>
 RC_DEVICE void multiply_tile(const Job& job, int steps, Ring& ring,
                              float (&sums)[S::kRows / kTileRows][4]) {
   Word weights[2][S::kGroups / 2][2][4];
-  Barrier* previous = nullptr;
+  Barrier* previous = ring.emptied();
   pin_sums(sums);
   for (int step = 0; step < steps; ++step, ring.advance()) {
     ring.wait_until_filled();
