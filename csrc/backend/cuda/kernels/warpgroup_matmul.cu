@@ -11,10 +11,10 @@ namespace reasoning_core::cuda {
 namespace {
 
 constexpr int kMostStages = 16;
-// A block takes over half of a multiprocessor's shared memory. Otherwise blocks that start early
-// would crowd onto the first multiprocessors that have room, and leave the others idle.
-constexpr int kLeastRing = 116 << 10;
-constexpr int kLargestRing = 224 << 10;
+// With few rows a deeper ring gains nothing, and a smaller one lets the next kernel start beside
+// it.
+constexpr int kSmallRing = 108 << 10;
+constexpr int kLargeRing = 224 << 10;
 
 // A stage holds kBoxes boxes of the rows' inputs, and then [panel][group] of weights.
 template <int kTileOutputs, int kTileRowCount>
@@ -127,7 +127,8 @@ RC_DEVICE void multiply_tile(const Job& job, int steps, Ring& ring,
     multiply_half<S, kType, kQuantised>(job, ring.stage(), 1, weights[1], sums);
     previous = ring.emptied();
   }
-  finish_products(sums);
+  wait_for_products<0>();
+  pin_sums(sums);
   if (lane_index() == 0) arrive(previous);
 }
 
@@ -174,11 +175,9 @@ Launch launch_shape(const Matmul& product, const TensorMap& inputs, int multipro
   job.blocks = std::min(S::tiles(product), multiprocessors);
   job.panel_share = S::kGroups * product.group_bytes;
   job.stage_bytes = round_up(S::kBoxes * S::kBoxBytes + S::kPanels * job.panel_share, kBlockBytes);
-  job.stages =
-      std::min(kMostStages,
-               (S::kRows <= 16 ? kLeastRing + job.stage_bytes : kLargestRing) / job.stage_bytes);
+  job.stages = std::min(kMostStages, (S::kRows <= 16 ? kSmallRing : kLargeRing) / job.stage_bytes);
   return {handle_of(warpgroup_matmul_kernel<S>), job.blocks, S::kThreads,
-          std::max(kLeastRing, Ring::shared_bytes(job.stages, job.stage_bytes)), job};
+          Ring::shared_bytes(job.stages, job.stage_bytes), job};
 }
 
 }  // namespace
