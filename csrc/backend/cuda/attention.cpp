@@ -42,7 +42,8 @@ Attention::Attention(const ModelSpec& spec, KvFormat format, const Gpu& gpu, std
                            at_once);
     }
   }
-  // These layers have no registers to spare, and one schedule serves all the layers.
+  // Folding inside the attention kernel takes registers, and a layer with wide heads or a key bias
+  // has none to spare. All layers share one schedule, so one such layer turns folding off for all.
   const auto is_full = [=](const AttentionSpec* layer) {
     return is_wide(padded_dim(*layer)) || subtracts_key_bias(*layer, format);
   };

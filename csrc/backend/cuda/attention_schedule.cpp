@@ -82,7 +82,7 @@ void AttentionSchedule::cut_tiles() {
     const int last_end = std::min(count, begin + limits_.rows[index_of(TaskKind::kMany)]);
     int cut = begin + 1;
     for (int end = cut + 1; end <= last_end && shared[cut] > 0; ++end) {
-      // Along one prompt the count falls or stays, so its tiles are full.
+      // A tie goes to the later cut, so that the queries of one prompt fill their tiles.
       if (shared[end] <= shared[cut]) cut = end;
     }
     tiles_.push_back({begin, cut});

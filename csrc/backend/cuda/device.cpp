@@ -39,7 +39,8 @@ void CudaDevice::begin(const StepPlan& plan) {
   on_each_gpu([&](Shard& shard, int /*s*/) { shard.begin(plan, graph_rows); });
   exchange_.submit();
   each([&](Shard& shard, int /*s*/) { shard.queue().start(graph_rows); });
-  // Shards that keep whole pages all copy those on the host, and none may write to one meanwhile.
+  // When pages are not split, every shard copies the same host pages to its GPU. No shard may write
+  // to such a page until all have read it.
   exchange_.meet();
 }
 
@@ -65,13 +66,13 @@ StepResult& CudaDevice::finish() {
 void CudaDevice::embed(const Matrix& table, float multiplier, Buffer& out) {
   const auto to = exchange_.write(out, step_rows_);
   each([&](Shard& shard, int s) {
+    if (!table.is_split) {
+      shard.embed(table.own[s], 0, multiplier, to[s]);
+      return;
+    }
     for (int owner = 0; owner < count(); ++owner) {
-      if (table.is_split) {
-        shard.embed(table.own[owner], Share{owner, count()}.first_of(table.parts[0]), multiplier,
-                    to[s]);
-      } else if (owner == s) {
-        shard.embed(table.own[s], 0, multiplier, to[s]);
-      }
+      const int first_token = Share{owner, count()}.first_of(table.parts[0]);
+      shard.embed(table.own[owner], first_token, multiplier, to[s]);
     }
   });
 }

@@ -156,7 +156,8 @@ CudaDevice::MatrixSet CudaDevice::load_set(std::span<const Linear* const> matric
 
 CudaDevice::MatrixSet CudaDevice::load_gated_set(std::span<const Linear* const> gates,
                                                  std::span<const Linear* const> ups) {
-  // A gate that lies apart is rounded before it meets its up projection, so all shards must agree.
+  // A gate stored apart from its up projection is rounded once more than an interleaved one. The
+  // choice is made here for all shards, so that the bits do not depend on their number.
   const auto have_one_encoding = [&](const Linear* gate, const Linear* up) {
     return settings_.weights.encoding_of(*gate) == settings_.weights.encoding_of(*up);
   };

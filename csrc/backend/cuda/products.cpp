@@ -30,8 +30,8 @@ float scale_of(const OperandBuffer& in) { return in.scale; }
 // inputs.
 constexpr std::array<int, kWarpTiles.size()> kWarpCosts{10, 18, 20, 42};
 constexpr std::array<int, kWarpgroupTiles.size()> kWarpgroupCosts{9, 10, 11, 13, 18, 27, 48};
-// Up to this many rows, a product waits for memory, which it takes every multiprocessor to keep
-// busy.
+// Up to this many rows, a product is bound by memory. It then needs a block on every
+// multiprocessor, since fewer cannot use the whole bandwidth.
 constexpr int kFewRows = 64;
 
 // The product lasts as long as the multiprocessor that has the most tiles needs.
