@@ -37,8 +37,9 @@ void bind_governors(py::module_& module) {
                                       bounds[3], bounds[4], step,      action_of(prunes)};
           }));
   py::class_<AnswerProbe>(module, "AnswerProbe")
-      .def(py::init([](const Tokens& cue, int every, int agree, int max_tokens, bool prunes) {
-        return AnswerProbe{cue, every, agree, max_tokens, action_of(prunes)};
+      .def(py::init([](const Tokens& cue, std::optional<int> every, int agree, int max_tokens,
+                       bool prunes, double certainty) {
+        return AnswerProbe{cue, every, agree, max_tokens, action_of(prunes), certainty};
       }));
   py::class_<ValueHead>(module, "ValueHead")
       .def(py::init([](const std::vector<float>& weights, double bias, int layer, double threshold,

@@ -171,11 +171,12 @@ rc_confidence_governor confidence_defaults() {
 rc_answer_probe probe_defaults() {
   const AnswerProbe usual;
   return {.size = 0,
-          .every = usual.every,
+          .every = RC_UNSET,
           .agree = usual.agree,
           .max_tokens = usual.max_tokens,
           .action = RC_ACTION_LAND,
-          .cue = {}};
+          .cue = {},
+          .certainty = usual.certainty};
 }
 
 rc_value_head head_defaults() {
@@ -226,10 +227,11 @@ Governor converted(const rc_confidence_governor& given) {
 
 Governor converted(const rc_answer_probe& given) {
   return AnswerProbe{.cue = tokens_of(given.cue, "cue"),
-                     .every = given.every,
+                     .every = count_unless_unset<int>("every", given.every),
                      .agree = given.agree,
                      .max_tokens = given.max_tokens,
-                     .action = action_of(given.action)};
+                     .action = action_of(given.action),
+                     .certainty = given.certainty};
 }
 
 Governor converted(const rc_value_head& given) {

@@ -110,7 +110,8 @@ struct GovernorCheck {
   }
   void operator()(const AnswerProbe& probe) const {
     check_fed(probe.cue, vocabulary, "cue");
-    check_range("every", probe.every, 1, kAnyCount);
+    if (probe.every) check_range("every", *probe.every, 1, kAnyCount);
+    check_range("certainty", probe.certainty, 0.0, 1.0);
     check_range("agree", probe.agree, 1, kAnyCount);
     check_range("a probe's max_tokens", probe.max_tokens, 1, kMaxFedTokens);
   }

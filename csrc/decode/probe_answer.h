@@ -11,13 +11,17 @@ namespace reasoning_core {
 // affect the hash.
 class ProbeAnswer {
  public:
-  // Adds the bytes of the next token, and returns true once the answer is complete.
-  bool add(std::string_view bytes);
-  // Returns the answer's hash, or 0 if the answer is empty.
-  std::uint64_t hash() const { return hash_; }
+  // Adds the next token, and returns true once the answer is complete.
+  bool add(std::string_view bytes, float logprob);
+  // Returns the answer's hash. That is 0 if the answer is empty, or if the model gave it a
+  // probability below `certainty`.
+  std::uint64_t hash(double certainty) const;
 
  private:
+  bool add_text(std::string_view bytes);
+
   std::uint64_t hash_ = 0;
+  double logprob_ = 0;
   int open_braces_ = 0;
   // This is true if the last character was a full stop, which is hashed only if more text follows.
   bool has_pending_full_stop_ = false;

@@ -17,6 +17,13 @@ std::int64_t usual_reserve(std::int64_t tokens) {
   return std::clamp<std::int64_t>(tokens / 4, 1, 1024);
 }
 
+// Returns how many tokens lie between a probe after `probed_at` tokens and the next. Gaps that grow
+// keep a long thought's probes cheap, and make its answer hold for longer before it counts.
+int gap_after(int probed_at, const AnswerProbe& probe) {
+  constexpr int kFirstGap = 64;
+  return probe.every.value_or(kFirstGap * std::max(1, probed_at / 8 / kFirstGap));
+}
+
 Verdict converged(GovernorKind kind, GovernorAction action) {
   return {action == GovernorAction::kLand ? Action::kLand : Action::kPrune,
           {ThinkingEnd::kConverged, kind}};
@@ -234,7 +241,7 @@ Verdict Supervisor::ask(const AnswerProbe& probe, const Trace& trace, const Situ
   std::optional<Room> quota = quota_room(now);
   if (quota) quota->left -= probe.max_tokens;
   const bool affordable = !quota || !Landing(*rules_, trace).is_due(*quota);
-  const bool due = thought.tokens - thought.probed_at >= probe.every;
+  const bool due = thought.tokens - thought.probed_at >= gap_after(thought.probed_at, probe);
   return {due && length <= now.path_room && affordable ? Action::kProbe : Action::kGoOn};
 }
 

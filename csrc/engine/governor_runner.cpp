@@ -89,7 +89,7 @@ bool GovernorRunner::offer(SamplingRun& run, SampleResult& drawn,
   const TreeState& tree = *run.parent->tree;
   const bool spends_quota = tree.quota.left == 1 || tree.namespace_quota->left == 1;
   if (probing) {
-    continue_probe(run, drawn.token);
+    continue_probe(run, drawn);
   } else {
     accept(run, drawn);
   }
@@ -165,11 +165,13 @@ void GovernorRunner::start_probe(SamplingRun& run) {
   forest_->start_probe(run, tokens);
 }
 
-void GovernorRunner::continue_probe(SamplingRun& run, Token token) {
+void GovernorRunner::continue_probe(SamplingRun& run, const SampleResult& drawn) {
+  const Token token = drawn.token;
   const Vocabulary& vocabulary = run.rules->vocabulary();
   Probe& probe = *run.probe;
   ++probe.tokens;
-  probe.is_whole = vocabulary.is_eos(token) || probe.answer.add(vocabulary.pieces[token].bytes) ||
+  probe.is_whole = vocabulary.is_eos(token) ||
+                   probe.answer.add(vocabulary.pieces[token].bytes, drawn.logprob) ||
                    probe.tokens == run.rules->find<AnswerProbe>()->max_tokens;
   forest_->accept_probed(run, token, probe.is_whole || run.landing_requested);
 }

@@ -31,7 +31,7 @@ class GovernorRunner {
   bool admits(SamplingRun& run, Token drawn, std::span<const std::vector<float>> hidden);
   Situation situation_of(const SamplingRun& run) const;
   void start_probe(SamplingRun& run);
-  void continue_probe(SamplingRun& run, Token token);
+  void continue_probe(SamplingRun& run, const SampleResult& drawn);
 
   Forest* forest_;
   const Scheduler* scheduler_;

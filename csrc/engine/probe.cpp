@@ -13,9 +13,10 @@ void leave_on_probe(RadixTree& cache, SamplingRun& run, std::span<const Token> t
 void return_from_probe(RadixTree& cache, SamplingRun& run) {
   if (!run.probe) return;
   const Probe probe = *std::exchange(run.probe, nullptr);
+  const double certainty = run.rules->find<AnswerProbe>()->certainty;
   using Kind = Intervention::Kind;
   run.trace->intervene({.kind = probe.is_whole ? Kind::kProbe : Kind::kAbandonedProbe,
-                        .answer = probe.answer.hash(),
+                        .answer = probe.answer.hash(certainty),
                         .probe_tokens = probe.tokens});
   if (run.running) {
     cache.pin(probe.home);

@@ -266,14 +266,16 @@ typedef struct rc_confidence_governor {
 /* The answer probe asks the model for its answer so far, each time it has thought for another
  * `every` tokens. A probe forks the path, closes the thought, feeds `cue`, and greedily decodes at
  * most `max_tokens` tokens. The governor fires when `agree` probes in a row return the same
- * answer. */
+ * answer, each with a probability of at least `certainty`. */
 typedef struct rc_answer_probe {
   size_t size;
+  /* With RC_UNSET, probes are 64 tokens apart at first, and further apart as the thought grows. */
   int32_t every;
   int32_t agree;
   int32_t max_tokens;
   int32_t action;
   rc_tokens cue;
+  double certainty;
 } rc_answer_probe;
 
 /* The value head is a linear classifier over the model's hidden state. At the end of each reasoning

@@ -78,13 +78,16 @@ struct ConfidenceGovernor {
 // An AnswerProbe asks the model for its answer so far, each time it has thought for another `every`
 // tokens. A probe forks the path, closes the thought, feeds `cue`, and greedily decodes at most
 // `max_tokens` tokens, up to the end of the line or an unmatched "}". The governor fires when
-// `agree` probes in a row return the same answer.
+// `agree` probes in a row return the same answer, each with a probability of at least `certainty`.
 struct AnswerProbe {
   std::vector<Token> cue{};
-  int every = 256;
-  int agree = 3;
+  // If this is unset, probes are 64 tokens apart at first, and further apart as the thought grows:
+  // by an eighth of its length, rounded down to a multiple of 64.
+  std::optional<int> every{};
+  int agree = 2;
   int max_tokens = 20;
   GovernorAction action = GovernorAction::kLand;
+  double certainty = 0.95;
 };
 
 // A ValueHead is a linear classifier over the model's hidden state. At the end of each reasoning
@@ -95,7 +98,7 @@ struct ValueHead {
   std::vector<float> weights{};
   double bias = 0;
   int layer = -1;
-  double threshold = 0.9;
+  double threshold = 0.99;
   // This text ends a reasoning step. If it is empty, every token ends one.
   std::string step = "\n\n";
   GovernorAction action = GovernorAction::kLand;

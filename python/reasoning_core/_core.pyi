@@ -29,7 +29,14 @@ class ConfidenceGovernor:
 
 class AnswerProbe:
     def __init__(
-        self, cue: Sequence[int], every: int, agree: int, max_tokens: int, prunes: bool, /
+        self,
+        cue: Sequence[int],
+        every: int | None,
+        agree: int,
+        max_tokens: int,
+        prunes: bool,
+        certainty: float,
+        /,
     ) -> None: ...
 
 class ValueHead:

@@ -166,27 +166,34 @@ class ConfidenceGovernor:
         prunes(self.action)
 
     def _for_core(self, model: Model) -> _core.ConfidenceGovernor:
+        return _core.ConfidenceGovernor(self.window, self._bounds(), self.step, prunes(self.action))
+
+    def _bounds(self) -> list[float | None]:
         bounds = [getattr(self, name) for name in _BOUNDS]
         if all(bound is None for bound in bounds):
             bounds[:2] = 0.1, 0.0
-        return _core.ConfidenceGovernor(self.window, bounds, self.step, prunes(self.action))
+        return bounds
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerProbe:
     """A rule that ends a thought once the model's answer has stopped changing.
 
-    Each time the model has thought for another `every` tokens, a probe asks for its answer so far.
-    The probe forks the path, closes the thought, feeds `cue`, and greedily decodes at most
-    `max_tokens` tokens, up to the end of the line or an unmatched "}". The governor fires when
-    `agree` probes in a row return the same answer.
+    From time to time, a probe asks for the model's answer so far. The probe forks the path, closes
+    the thought, feeds `cue`, and greedily decodes at most `max_tokens` tokens, up to the end of the
+    line or an unmatched "}". The governor fires when `agree` probes in a row return the same
+    answer, and the model gave it a probability of at least `certainty` each time.
+
+    Probes are `every` tokens apart. By default that is 64 at first, and then grows with the
+    thought: it is an eighth of the thought's length, rounded down to a multiple of 64.
 
     With the action "land", the governor closes the thought so that an answer follows. With "prune",
     it ends the run as pruned.
     """
 
-    every: int = 256
-    agree: int = 3
+    every: int | None = None
+    agree: int = 2
+    certainty: float = 0.95
     cue: Tokens = "\n\nThe final answer is \\boxed{"
     max_tokens: int = 20
     action: Action = "land"
@@ -194,11 +201,14 @@ class AnswerProbe:
     def __post_init__(self) -> None:
         integer = _checks.integer
         _settle(self, every=integer, agree=integer, max_tokens=integer, cue=_tokens)
+        _settle(self, certainty=_checks.real)
         prunes(self.action)
 
     def _for_core(self, model: Model) -> _core.AnswerProbe:
         cue = model.continuation_ids("cue", self.cue)
-        return _core.AnswerProbe(cue, self.every, self.agree, self.max_tokens, prunes(self.action))
+        return _core.AnswerProbe(
+            cue, self.every, self.agree, self.max_tokens, prunes(self.action), self.certainty
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,13 @@ from ._value_head import ValueHead
 
 # This maps the id of each node that was rendered from a chat to its messages.
 MessagesByNode = dict[int, list[dict[str, str]]]
-# The core saves the namespace itself.
-_SAVED = _options.RunOptions.__optional_keys__ | {"chat_template_kwargs", "tools"}
+# The core saves the namespace too, but reward models and grammars find it among the options.
+_SAVED = _options.RunOptions.__optional_keys__ | {
+    "chat_template_kwargs",
+    "tools",
+    "namespace",
+    "cache_salt",
+}
 # These names are part of the format.
 _GOVERNORS = {"loop": LoopGovernor, "confidence": ConfidenceGovernor, "answer_probe": AnswerProbe}
 
@@ -57,4 +62,9 @@ def _governor_to_json(governor: _options.Governor) -> list[object]:
 
 
 def _governor_from_json(name: str, stored: dict[str, Any]) -> object:
-    return ValueHead._from_json(stored) if name == "value_head" else _GOVERNORS[name](**stored)
+    if name == "value_head":
+        return ValueHead._from_json(stored)
+    if name == "answer_probe":
+        # A probe that was saved without a certainty counted every answer, and must go on doing so.
+        stored = {"certainty": 0} | stored
+    return _GOVERNORS[name](**stored)

@@ -1,11 +1,14 @@
 """A trained value head, and its file.
 
-Format 1 is a JSON object: "format" ("reasoning_core value head"), "version", "layer", "step",
-"bias" and "weights". "trained_on" is only for people to read.
+The file is a JSON object: "format" ("reasoning_core value head"), "version", "layer", "step", and
+the "bias" and "weights" that estimate whether the path will end in the right answer. From version 2
+on it may have "landing", an object with another "bias" and "weights". Those estimate whether the
+answer would be right if the thought ended now. "trained_on" is only for people to read.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import os
@@ -23,8 +26,9 @@ if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
 
-FORMAT = {"format": "reasoning_core value head", "version": 1}
+FORMAT = {"format": "reasoning_core value head", "version": 2}
 _MOST_THREADS = 64
+_SETTINGS = ("layer", "step", "threshold", "action")
 
 
 class HasHiddenState(Protocol):
@@ -33,11 +37,31 @@ class HasHiddenState(Protocol):
     def hidden(self, layer: int = -1) -> NDArray[numpy.float32]: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class _Classifier:
+    """A logistic regression on a hidden state."""
+
+    weights: list[float]
+    bias: float
+
+    @classmethod
+    def read(cls, stored: object) -> Self:
+        if not isinstance(stored, dict):
+            raise ValueError("it was not written by train-probe")
+        listed = _checks.items("weights", stored.get("weights"), "a list of numbers")
+        weights = [_checks.real("each weight", weight) for weight in listed]
+        bias = _checks.real("bias", stored.get("bias"))
+        if not all(map(math.isfinite, [bias, *weights])):
+            raise ValueError("its weights must be finite")
+        return cls(weights, bias)
+
+
 class ValueHead:
     """Estimates the probability that a path leads to the right answer, from its last hidden state.
 
-    As a governor, at the end of each step, it lands at a value of at least `threshold` (0.9) or,
-    with `action="prune"`, prunes below `threshold` (0.1). As a scorer, call it with a node.
+    As a scorer, call it with a node. As a governor, it acts at the end of each step. With
+    `action="prune"`, it prunes a path whose value is below `threshold` (0.1). By default it lands a
+    thought once the answer so far is right with a probability of at least `threshold` (0.99).
     `reasoning-core train-probe` writes its file.
     """
 
@@ -58,13 +82,13 @@ class ValueHead:
         self._act(threshold, action)
 
     def __call__(self, node: HasHiddenState) -> float:
-        hidden = node.hidden(self._layer)
-        if len(hidden) != len(self._weights):
+        hidden, weights = node.hidden(self._layer), self._outcome.weights
+        if len(hidden) != len(weights):
             raise ArgumentError(
-                f"the value head has {len(self._weights)} weights, but this model's hidden size "
+                f"the value head has {len(weights)} weights, but this model's hidden size "
                 f"is {len(hidden)}. Train one for this model."
             )
-        return (1 + math.tanh((float(hidden @ self._weights) + self._bias) / 2)) / 2
+        return (1 + math.tanh((float(hidden @ weights) + self._outcome.bias) / 2)) / 2
 
     def many(self, nodes: Sequence[HasHiddenState]) -> list[float]:
         """Scores the nodes on many threads, so that their queries share a batch."""
@@ -79,35 +103,30 @@ class ValueHead:
     def _read(self, stored: object) -> None:
         if not isinstance(stored, dict) or stored.get("format") != FORMAT["format"]:
             raise ValueError("it was not written by train-probe")
-        if stored.get("version") != FORMAT["version"]:
+        if stored.get("version") not in (1, FORMAT["version"]):
             raise ValueError(f"it has version {stored.get('version')}. Upgrade reasoning_core.")
-        weights = _checks.items("weights", stored.get("weights"), "a list of numbers")
-        self._weights = [_checks.real("each weight", weight) for weight in weights]
-        self._bias = _checks.real("bias", stored.get("bias"))
+        self._outcome = _Classifier.read(stored)
+        self._landing = _Classifier.read(stored.get("landing", stored))
         self._layer = _checks.integer("layer", stored.get("layer"))
         self._step = _checks.text("step", stored.get("step"))
-        if not all(map(math.isfinite, [self._bias, *self._weights])):
-            raise ValueError("its weights must be finite")
 
     def _act(self, threshold: float | None, action: Action) -> None:
-        usual = 0.1 if prunes(action) else 0.9
+        usual = 0.1 if prunes(action) else 0.99
         self._threshold = usual if threshold is None else _checks.real("threshold", threshold)
         self._action = action
 
     def _for_core(self, model: Model) -> _core.ValueHead:
+        # A strong model's outcome looks good from its first step on, long before it has found the
+        # answer. So that estimate cannot say when to land.
+        used = self._outcome if prunes(self._action) else self._landing
         return _core.ValueHead(
-            self._weights,
-            self._bias,
-            self._layer,
-            self._threshold,
-            self._step,
-            prunes(self._action),
+            used.weights, used.bias, self._layer, self._threshold, self._step, prunes(self._action)
         )
 
     def _to_json(self) -> dict[str, Any]:
         """Includes the weights, so that a saved tree does not need the head's file."""
-        names = ("weights", "bias", "layer", "step", "threshold", "action")
-        return FORMAT | {name: getattr(self, f"_{name}") for name in names}
+        settings = {name: getattr(self, f"_{name}") for name in _SETTINGS}
+        return FORMAT | vars(self._outcome) | {"landing": vars(self._landing)} | settings
 
     @classmethod
     def _from_json(cls, stored: Mapping[str, Any]) -> Self:

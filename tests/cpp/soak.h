@@ -34,7 +34,8 @@ inline std::optional<Governor> random_governor(std::mt19937& random, int hidden_
                                 .step = step,
                                 .action = action};
     case 2:
-      return AnswerProbe{{'='}, 5 + below(random, 30), 2 + below(random, 3), 3, action};
+      return AnswerProbe{{'='},  5 + below(random, 30),  2 + below(random, 3), 3,
+                         action, 0.02 * below(random, 2)};
     case 3:
       return ValueHead{std::vector<float>(hidden_size, 0.2F),       0,    below(random, 3),
                        action == GovernorAction::kLand ? 0.9 : 0.1, step, action};

@@ -190,7 +190,7 @@ Script probed(std::function<Token(int)> answer) {
 }
 
 TEST_CASE("probes land a thought once its answer has settled, and leave no trace in it") {
-  const AnswerProbe probe{.cue = ids_of("="), .every = 45};
+  const AnswerProbe probe{.cue = ids_of("="), .every = 45, .agree = 3, .certainty = 0};
   const Script script = probed([](int at) { return at < 400 ? '1' + at / 45 % 2 : '7'; });
   const Output output = in_every_way(script, governed({probe}));
   check_lands(output, 495, ThinkingEnd::kConverged, GovernorKind::kAnswerProbe);
@@ -208,7 +208,8 @@ TEST_CASE("probes land a thought once its answer has settled, and leave no trace
 
 TEST_CASE(
     "a run that is cancelled, pruned or landed at any step of a probe leaves nothing behind") {
-  const RunOptions options = governed({AnswerProbe{.cue = ids_of("="), .every = 28, .agree = 9}});
+  const RunOptions options =
+      governed({AnswerProbe{.cue = ids_of("="), .every = 28, .agree = 9, .certainty = 0}});
   for (int steps = 26; steps < 36; ++steps) {
     for (const int way : {0, 1, 2}) {
       Thinker thinker(probed([](int /*at*/) { return '7'; }));
@@ -237,13 +238,34 @@ TEST_CASE(
 TEST_CASE("a probe's answer is its first line, up to an unmatched brace") {
   const auto hash_of = [](const char* text) {
     ProbeAnswer answer;
-    answer.add(text);
-    return answer.hash();
+    answer.add(text, 0);
+    return answer.hash(1);
   };
   CHECK(hash_of("\n 4 2.\nbecause") == hash_of("42} so"));
   CHECK(hash_of("4.2") != hash_of("42"));
   CHECK(hash_of("\\frac{1}{2}}") != hash_of("\\frac{1}{3}}"));
   CHECK(hash_of(" }1") == 0);
+}
+
+TEST_CASE("a probe's answer counts only if the model was sure of its tokens") {
+  const auto counts = [](const std::vector<std::pair<const char*, float>>& tokens) {
+    ProbeAnswer answer;
+    for (const auto& [text, probability] : tokens) answer.add(text, std::log(probability));
+    return answer.hash(0.9) != 0;
+  };
+  CHECK(counts({{"4", 0.96F}, {"2", 0.96F}, {"}", 1.0F}}));
+  CHECK(!counts({{"4", 0.94F}, {"2", 0.94F}, {"}", 1.0F}}));
+  CHECK(counts({{"42", 1.0F}, {"}.", 0.5F}}));
+  CHECK(!counts({{"42}", 0.5F}}));
+}
+
+TEST_CASE("by default, probes come further apart as the thought grows") {
+  Script script = probed([](int /*at*/) { return '7'; });
+  script.text = letters(1900);
+  // Sixteen probes are 64 tokens apart. The gap is then 128 up to 1,536 tokens, and then 192.
+  const AnswerProbe probe{.cue = ids_of("="), .agree = 21, .certainty = 0};
+  check_lands(in_every_way(script, governed({probe})), 1728, ThinkingEnd::kConverged,
+              GovernorKind::kAnswerProbe);
 }
 
 TEST_CASE("wrong governors are refused") {
@@ -256,6 +278,8 @@ TEST_CASE("wrong governors are refused") {
                                           {ConfidenceGovernor{.window = 0, .entropy_below = 1}},
                                           {AnswerProbe{.every = 0}},
                                           {AnswerProbe{.cue = {-1}}},
+                                          {AnswerProbe{.certainty = NAN}},
+                                          {AnswerProbe{.certainty = 1.5}},
                                           {ValueHead{.weights = {1}}},
                                           {ValueHead{.weights = {1, 1, NAN}}},
                                           {ValueHead{.weights = {1, 1, 1}, .layer = 4}}}) {

@@ -117,6 +117,11 @@ def test_governors_and_quotas_survive(gen, tmp_path):
     assert carry_on(loaded) == carry_on(tree)
 
 
+def test_a_probe_that_was_saved_without_a_certainty_still_counts_every_answer(gen):
+    governors = gen.load_tree(FIXTURES / "tree_2.bin")._context.defaults["governors"]
+    assert rc.AnswerProbe(every=3, agree=3, certainty=0, max_tokens=2, cue="=") in governors
+
+
 def within(stored, found):
     """Later releases may add fields."""
     if isinstance(stored, dict):

@@ -55,7 +55,7 @@ def train_probe(
     with loading.load(model) as generator, Stages() as stages:
         with generator.tree(chosen[0].messages) as tree:
             tree.root.hidden(layer)  # This reports a wrong layer before any answers are sampled.
-        examples = value_head.collect(
+        examples, stops = value_head.collect(
             generator,
             chosen,
             samples,
@@ -66,9 +66,13 @@ def train_probe(
         )
     tested = round(held_out * len(examples))
     head = value_head.train(examples[tested:])
-    stored = {"trained_on": model, "layer": layer, "step": step, "bias": head.bias}
+    stored = {"trained_on": model, "layer": layer, "step": step} | head.to_json()
+    landing = None
+    if value_head.has_both_verdicts(stops[tested:]):
+        landing = value_head.train(stops[tested:])
+        stored["landing"] = landing.to_json()
     try:
-        out.write_text(json.dumps(FORMAT | stored | {"weights": head.weights.tolist()}) + "\n")
+        out.write_text(json.dumps(FORMAT | stored) + "\n")
     except OSError as error:
         raise Error(f"cannot write {out}: {error.strerror}") from None
 
@@ -79,17 +83,15 @@ def train_probe(
     print(
         f"On {tested:,} others, with {right:,} of {tested * samples:,} answers right, AUROC (95%):"
     )
-    scores: dict[str, value_head.Score] = {
-        "the head, at the end": lambda example: head.logits(example)[-1],
-        "the head, at the first step": lambda example: head.logits(example)[0],
-        "mean log-probability": lambda example: example.logprob,
-    }
-    for name, score in scores.items():
-        print(
-            "  {:<28} {:.3f} ({:.3f} to {:.3f})".format(
-                name, *value_head.auroc(examples[:tested], score)
-            )
-        )
+
+    def report(name: str, some: value_head.Examples, score: value_head.Score) -> None:
+        print("  {:<28} {:.3f} ({:.3f} to {:.3f})".format(name, *value_head.auroc(some, score)))
+
+    report("the head, at the end", examples[:tested], lambda one: head.logits(one)[-1])
+    report("the head, at the first step", examples[:tested], lambda one: head.logits(one)[0])
+    report("mean log-probability", examples[:tested], lambda one: one.logprob)
+    if landing and any(stops[:tested]):
+        report("the head, on stopping early", stops[:tested], lambda one: landing.logits(one)[0])
 
 
 def _check_output(out: Path, step: str) -> None:

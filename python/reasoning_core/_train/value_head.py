@@ -9,15 +9,17 @@ from typing import Any, Unpack
 import numpy
 from numpy.typing import NDArray
 
-from .. import ArgumentError, Generator, Node, Options
+from .. import AnswerProbe, ArgumentError, Generator, Node, Options, Thinking
 from .._eval.problems import Problem
-from ..search import Search, logprob, solve_as_completed
+from ..search import Search, extract_answer, logprob, solve_as_completed
 
 Floats = NDArray[numpy.floating[Any]]
 _STEPS_IN_EXAMPLE = 8
 _PENALTIES = (1e1, 1e2, 1e3, 1e4, 1e5)
 _FOLDS = 3
 _RESAMPLES = 500
+# These many tokens hold a closing marker, the cue of a probe and a short answer.
+_STOPPED_TOKENS = 48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,18 @@ class Head:
     def logits(self, example: Example) -> Floats:
         return example.hidden @ self.weights + self.bias
 
+    def to_json(self) -> dict[str, Any]:
+        return {"bias": self.bias, "weights": self.weights.tolist()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    """What the end of one step shows."""
+
+    hidden: Floats
+    stopped_text: str | None
+    """What the model answers if its thought ends here. This is None outside a thought."""
+
 
 def collect(
     gen: Generator,
@@ -50,36 +64,54 @@ def collect(
     step: str,
     on_problem: Callable[[int], None],
     **options: Unpack[Options],
-) -> Examples:
-    """Samples answers to each problem, and returns their hidden states and their verdicts."""
-    states: dict[Node, Floats] = {}
+) -> tuple[Examples, Examples]:
+    """Samples answers to each problem, and returns two sets of examples.
+
+    The first has an example for each answer. The second has one for each step within a thought,
+    whose verdict is on the answer that the model gives if it is stopped there.
+    """
+    readings: dict[Node, list[_Reading]] = {}
     answers: dict[Node, str | None] = {}
 
-    def sample_and_read_states(search: Search) -> Node:
+    def sample_and_read(search: Search) -> Node:
         nodes = search.sample(samples)
         with ThreadPoolExecutor(samples * _STEPS_IN_EXAMPLE) as threads:
-            reads = [
-                [threads.submit(node.at(end).hidden, layer) for end in _step_ends(gen, node, step)]
+            pending = [
+                [threads.submit(_read, node.at(end), layer) for end in _step_ends(gen, node, step)]
                 for node in nodes
             ]
-            for node, own in zip(nodes, reads, strict=True):
-                states[node] = numpy.stack([read.result() for read in own])
-        answers.update((node, search.answer(node)) for node in nodes)
+        for node, own in zip(nodes, pending, strict=True):
+            readings[node] = [one.result() for one in own]
+            answers[node] = search.answer(node)
         return nodes[0]
 
-    examples: dict[int, list[Example]] = {}
+    outcomes: list[list[Example]] = [[] for _ in problems]
+    stops: list[list[Example]] = [[] for _ in problems]
     messages = [problem.messages for problem in problems]
-    for index, result in solve_as_completed(gen, messages, sample_and_read_states, **options):
-        examples[index] = [
-            Example(
-                states.pop(node),
-                problems[index].accepts(answers.pop(node)),
-                logprob(node),
-            )
-            for node in result.tree.root.children[:samples]
-        ]
-        on_problem(len(examples))
-    return [examples[index] for index in range(len(problems))]
+    solved = solve_as_completed(gen, messages, sample_and_read, **options)
+    for done, (index, result) in enumerate(solved, 1):
+        accepts = problems[index].accepts
+        for node in result.tree.root.children[:samples]:
+            steps = readings.pop(node)
+            hidden = numpy.stack([one.hidden for one in steps])
+            outcomes[index].append(Example(hidden, accepts(answers.pop(node)), logprob(node)))
+            stops[index] += [
+                Example(one.hidden[None], accepts(extract_answer(one.stopped_text)), logprob(node))
+                for one in steps
+                if one.stopped_text is not None
+            ]
+        on_problem(done)
+    return outcomes, stops
+
+
+def _read(step: Node, layer: int) -> _Reading:
+    if not step.reasoning or step.thinking_end or step.text:
+        return _Reading(step.hidden(layer), None)
+    stop_now = Thinking(0, lead_in=AnswerProbe.cue)
+    (stopped,) = step.expand(
+        thinking=stop_now, temperature=0, stop="\n", stop_scope="answer", max_tokens=_STOPPED_TOKENS
+    )
+    return _Reading(step.hidden(layer), stopped.text)
 
 
 def _step_ends(gen: Generator, node: Node, step: str) -> list[int]:
@@ -96,10 +128,17 @@ def _step_ends(gen: Generator, node: Node, step: str) -> list[int]:
     return [*ends[::stride], len(node.token_ids)]
 
 
+def has_both_verdicts(examples: Examples) -> bool:
+    """Returns whether there are enough right and wrong examples to train on."""
+    labels = [example.correct for problem in examples for example in problem]
+    return min(sum(labels), len(labels) - sum(labels), sum(map(bool, examples))) >= _FOLDS
+
+
 def train(examples: Examples) -> Head:
     """Fits a head, with the L2 penalty that does best in cross-validation over problems."""
-    labels = [example.correct for problem in examples for example in problem]
-    if min(sum(labels), len(labels) - sum(labels)) < _FOLDS or len(examples) < _FOLDS:
+    examples = [problem for problem in examples if problem]
+    if not has_both_verdicts(examples):
+        labels = [example.correct for problem in examples for example in problem]
         raise ArgumentError(
             f"{sum(labels)} of {len(labels)} training answers were right, and a head needs several "
             "of both kinds. Use more problems or samples, or problems that suit the model."
@@ -148,7 +187,11 @@ def auroc(examples: Examples, score: Score) -> tuple[float, float, float]:
 
     The AUROC is the probability that a right answer scores higher than a wrong one.
     """
-    scored = [numpy.array([(score(one), one.correct) for one in problem]) for problem in examples]
+    scored = [
+        numpy.array([(score(one), one.correct) for one in problem])
+        for problem in examples
+        if problem
+    ]
     random = numpy.random.default_rng(0)
     resampled = [
         _auroc(
