@@ -35,7 +35,7 @@ class InstantBackend final : public Backend {
   }
 
   void launch(const Step& step) override {
-    plan_.build(step, {.rows = 64}, 1);
+    plan_.build(step, 64, 1);
     result_.samples.resize(step.samples.size());
     for (std::size_t i = 0; i < step.samples.size(); ++i) {
       result_.samples[i].token = static_cast<Token>(step.samples[i].noise_key % kVocabulary);

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import reasoning_core as rc
-from reasoning_core import _hub
+from reasoning_core import _hub, _svg
 from reasoning_core.trl import RolloutFunc
 
 TOPICS = "rain trains bread Rome owls chess tea the-moon bees maps salt music".split()  # noqa: SIM905
@@ -167,20 +167,15 @@ def curve(rewards: list[float]) -> str:
         return round(50 + 430 * (step - 1) / (len(rewards) - 1)), round(200 - 180 * reward)
 
     line = " ".join("{},{}".format(*place(*point)) for point in enumerate(rewards, 1))
-    parts = ['<rect width="500" height="240" fill="white"/>']
+    parts = []
     for level in (0, 0.25, 0.5, 0.75, 1):
         _, y = place(1, level)
-        parts.append(f'<path d="M50 {y}H480" stroke="#ddd"/>')
-        parts.append(f'<text x="42" y="{y + 4}" text-anchor="end">{level}</text>')
+        parts += [f'<path d="M50 {y}H480" stroke="#ddd"/>', _svg.text(42, y + 4, str(level), "end")]
     for step in range(5, len(rewards) + 1, 5):
-        parts.append(f'<text x="{place(step, 0)[0]}" y="216" text-anchor="middle">{step}</text>')
-    parts.append(
-        '<text x="265" y="234" text-anchor="middle">mean reward at each step of GRPO</text>'
-    )
+        parts.append(_svg.text(place(step, 0)[0], 216, str(step)))
+    parts.append(_svg.text(265, 234, "mean reward at each step of GRPO"))
     parts.append(f'<polyline points="{line}" fill="none" stroke="#1f6fb2" stroke-width="2"/>')
-    style = 'width="500" height="240" font-family="sans-serif" font-size="12"'
-    header = f'<svg xmlns="http://www.w3.org/2000/svg" {style}>'
-    return "\n".join([header, *parts, "</svg>\n"])
+    return _svg.document(500, 240, parts)
 
 
 def main() -> None:

@@ -92,7 +92,7 @@ struct AttentionRig {
   // attention.queries().
   void plan(std::span<const StepPage> step_pages, std::span<const Row> rows) {
     AttentionPlan plan;
-    plan.build(step_pages, rows, cuda::Attention::task_limits(),
+    plan.build(step_pages, rows, cuda::Attention::kTaskRows,
                {.window = shape().window.value_or(kNoWindow)});
     attention.reserve(count_of(rows));
     out.reserve(count_of(rows), shape().query_size(), stream);

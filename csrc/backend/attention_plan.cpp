@@ -6,8 +6,8 @@
 
 namespace reasoning_core {
 
-void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> rows,
-                          TaskLimits limits, AttentionView own_view) {
+void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> rows, int task_rows,
+                          AttentionView own_view) {
   view = own_view;
   order_queries(pages, rows);
   for (int page = 0; page < count_of(pages); ++page) {
@@ -24,10 +24,10 @@ void AttentionPlan::build(std::span<const StepPage> pages, std::span<const Row> 
     const Subtree& subtree = subtrees_[page];
     const int span_end = (subtree.depth + kSpanPages) * kPageTokens;
     if (subtree.span_root != page || subtree.first_position - view.window + 1 >= span_end) continue;
-    const int parts = ceil_div(subtree.rows, limits.rows);
+    const int parts = ceil_div(subtree.rows, task_rows);
     for (int part = 0; part < parts; ++part) {
       add_tasks(pages, page, subtree.begin + subtree.rows * part / parts,
-                subtree.begin + subtree.rows * (part + 1) / parts, limits.visits);
+                subtree.begin + subtree.rows * (part + 1) / parts);
     }
   }
 }
@@ -78,22 +78,13 @@ AttentionPlan::Visit AttentionPlan::visit_of(const StepPage& page, const Subtree
 }
 
 // Adds the tasks that take the queries [begin, end) through the span that starts at `span_root`.
-// Queries that share few of the span's pages would make one long task, so the range is halved until
-// each task has at most `most_visits` visits.
-void AttentionPlan::add_tasks(std::span<const StepPage> pages, int span_root, int begin, int end,
-                              int most_visits) {
+void AttentionPlan::add_tasks(std::span<const StepPage> pages, int span_root, int begin, int end) {
   const int first_visit = count_of(visits);
   for (int page = span_root; page >= 0; page = subtrees_[page].next_in_span) {
     const Visit visit = visit_of(pages[page], subtrees_[page], begin, end);
     if (visit.begin < visit.end) visits.push_back(visit);
   }
   if (count_of(visits) == first_visit) return;
-  if (count_of(visits) - first_visit > most_visits) {
-    visits.resize(first_visit);
-    add_tasks(pages, span_root, begin, (begin + end) / 2, most_visits);
-    add_tasks(pages, span_root, (begin + end) / 2, end, most_visits);
-    return;
-  }
   tasks.push_back(
       {subtrees_[span_root].depth / kSpanPages, begin, end, first_visit, count_of(visits)});
 }

@@ -29,13 +29,6 @@ constexpr int first_span_of(int position, int window) {
   return position < window ? 0 : (position - window + 1) / (kSpanPages * kPageTokens);
 }
 
-// These limit the size of one task. They change which queries go together, which changes no result.
-struct TaskLimits {
-  int rows;
-  // This must be at least kSpanPages.
-  int visits = std::numeric_limits<int>::max();
-};
-
 // The plan says which queries read which pages together. It is made once a step for each view,
 // and run for every layer that has that view.
 //
@@ -65,7 +58,8 @@ class AttentionPlan {
     int first_visit, end_visit;
   };
 
-  void build(std::span<const StepPage> pages, std::span<const Row> rows, TaskLimits limits,
+  // A task has at most `task_rows` queries. That changes which go together, and no result.
+  void build(std::span<const StepPage> pages, std::span<const Row> rows, int task_rows,
              AttentionView own_view = {});
 
   AttentionView view;
@@ -93,8 +87,7 @@ class AttentionPlan {
 
   void order_queries(std::span<const StepPage> pages, std::span<const Row> rows);
   Visit visit_of(const StepPage& page, const Subtree& subtree, int begin, int end) const;
-  void add_tasks(std::span<const StepPage> pages, int span_root, int begin, int end,
-                 int most_visits);
+  void add_tasks(std::span<const StepPage> pages, int span_root, int begin, int end);
 
   std::vector<Subtree> subtrees_;  // [pages]
 };

@@ -63,7 +63,6 @@ Backends on_cpu(const Models& models, const EngineOptions& options) {
   const auto threads = std::make_shared<ThreadPool>(options.threads.value_or(limits.threads()));
   const auto make = [&](const ModelSpec& spec, const Weights& weights, const EngineOptions& own) {
     cpu::DeviceSettings settings = cpu::settle_device(spec, weights, own);
-    settings.threads = threads->threads();
     settings.shared_threads = threads;
     return cpu::make_backend(spec, weights, settings);
   };
@@ -118,11 +117,11 @@ Backends on_gpus(const cuda::Survey& survey, const std::vector<int>& ordinals, c
     fail(ErrorCode::kDevice, why);
   check_gpus(gpus, models.spec, options);
   // A draft that cannot be split so far stays on the first GPU.
+  const bool splits_draft = models.draft && cuda::why_not_split(models.draft->spec, shards).empty();
   const auto make = [&](const ModelSpec& spec, const Weights& weights, const EngineOptions& own) {
-    const bool splits = cuda::why_not_split(spec, shards).empty();
+    const bool splits = &spec == &models.spec || splits_draft;
     return cuda::make_backend(splits ? gpus : std::vector{gpus.front()}, spec, weights, own);
   };
-  const bool splits_draft = models.draft && cuda::why_not_split(models.draft->spec, shards).empty();
   const std::size_t cards = splits_draft ? std::set(ordinals.begin(), ordinals.end()).size() : 1;
   return load_with(make, models, options, cards * gpus.front().memory_bytes);
 }

@@ -43,8 +43,8 @@ concept Device = requires(
   device.check_room(weights, precision);
   device.sleep();
   device.wake();
-  // This says how large the tasks of an attention plan may be.
-  { device.task_limits() } -> std::same_as<TaskLimits>;
+  // This is the most queries that a task of an attention plan may have.
+  { device.task_rows() } -> std::same_as<int>;
   { device.layout() } -> std::same_as<const PageLayout&>;
   { device.kv_format() } -> std::same_as<KvFormat>;
   // Logits are large, so they exist for only this many rows at a time.

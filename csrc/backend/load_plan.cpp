@@ -108,11 +108,7 @@ Weights as_rounded(Weights weights, Precision precision) {
     if (encoding.format.scales == Scales::kNone) continue;
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the weights are this function's own.
     Tensor& tensor = const_cast<Linear*>(matrix.linear)->weight;
-    const auto floats = std::make_shared<std::vector<float>>(decoded(tensor, encoding));
-    tensor = {DType::kF32, tensor.rows, tensor.columns,
-              [floats](std::uint64_t offset, std::size_t bytes, void* out) {
-                std::memcpy(out, &(*floats)[offset / sizeof(float)], bytes);
-              }};
+    tensor = tensor_of(DType::kF32, tensor.rows, tensor.columns, decoded(tensor, encoding));
   }
   return weights;
 }

@@ -21,7 +21,7 @@ void fill_lists(StepPlan::SlotLists& lists, std::size_t rows, const ForEachWrite
 
 }  // namespace
 
-void StepPlan::build(const Step& source, TaskLimits limits, int layers) {
+void StepPlan::build(const Step& source, int task_rows, int layers) {
   step = &source;
   reports_experts = std::ranges::any_of(source.samples, &Sample::routed_experts);
   order_rows(layers);
@@ -30,9 +30,9 @@ void StepPlan::build(const Step& source, TaskLimits limits, int layers) {
   for_all_.resize(views_.size());
   for_outputs_.resize(views_.size());
   for (int view = 0; view < views(); ++view) {
-    for_all_[view].build(source.pages, rows, limits, views_[view]);
+    for_all_[view].build(source.pages, rows, task_rows, views_[view]);
     if (output_rows < count_of(rows))
-      for_outputs_[view].build(source.pages, std::span(rows).first(output_rows), limits,
+      for_outputs_[view].build(source.pages, std::span(rows).first(output_rows), task_rows,
                                views_[view]);
   }
   if (parts_.state_slots > 0) recurrence.build(source, place);

@@ -37,7 +37,7 @@ struct StepPlan {
   StepPlan() = default;
   explicit StepPlan(const PageLayout& layout) : views_(layout.views()), parts_(layout.parts()) {}
 
-  void build(const Step& source, TaskLimits limits, int layers);
+  void build(const Step& source, int task_rows, int layers);
 
   int views() const { return static_cast<int>(views_.size()); }
   // `row_count` is either the number of all rows or that of the output rows.

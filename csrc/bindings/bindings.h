@@ -12,6 +12,7 @@
 #include <functional>
 #include <optional>
 #include <type_traits>
+#include <vector>
 
 #include "reasoning_core/engine.h"
 
@@ -28,6 +29,11 @@ void bind_handles(py::module_& module);
 void bind_inspection(py::module_& module);
 void bind_simulate(py::module_& module);
 void bind_training(py::module_& module);
+
+template <class Item>
+py::bytearray to_bytearray(const std::vector<Item>& items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(Item)};
+}
 
 // Takes the GIL back for this thread. Before Python 3.14, a daemon thread that asks for the GIL
 // while the interpreter is exiting has its stack unwound, which aborts the process if the thread is

@@ -80,11 +80,7 @@ void bind_run(py::class_<Run>& run) {
       .def("cancel", &Run::cancel)
       .def("node", &Run::node)
       .def("published_tokens", &Run::published_tokens)
-      .def("value_bytes", [](const Run& self) {
-        const std::vector<float> values = self.values();
-        return py::bytearray(reinterpret_cast<const char*>(values.data()),
-                             values.size() * sizeof(float));
-      });
+      .def("value_bytes", [](const Run& self) { return to_bytearray(self.values()); });
 }
 
 }  // namespace

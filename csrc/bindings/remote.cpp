@@ -32,11 +32,11 @@ class PythonStore final : public RemoteStore {
     with_python([&] { store_.attr("register")(address_of(memory)); });
   }
 
-  // The engine makes no other call to the store once it starts to unregister memory, so the first
-  // call of this method can close the store.
+  // The engine unregisters all its memory together, when it sleeps or closes. So the first call of
+  // this method can give up every region.
   void unregister_memory(std::span<std::byte> /*memory*/) noexcept override {
     try {
-      with_python([&] { store_.attr("close")(); });
+      with_python([&] { store_.attr("unregister")(); });
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nothing is left to do.
     }
   }

@@ -73,7 +73,7 @@ py::bytearray features_of(Engine& engine, const std::vector<Token>& tokens) {
       values.insert(values.end(), features.begin(), features.end());
     }
   }
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
+  return to_bytearray(values);
 }
 
 // Returns a checkpoint's output matrix, or else its embeddings, as floats:

@@ -25,9 +25,7 @@ static py::object experts_of(Output& output) {
   RoutedExperts& all = output.prompt_routed_experts;
   append(all, output.routed_experts);
   if (all.ids.empty()) return py::none();
-  return py::make_tuple(all.layers, all.choices,
-                        py::bytearray(reinterpret_cast<const char*>(all.ids.data()),
-                                      all.ids.size() * sizeof all.ids.front()));
+  return py::make_tuple(all.layers, all.choices, to_bytearray(all.ids));
 }
 
 py::dict to_dict(Output output) {

@@ -50,7 +50,7 @@ std::optional<py::bytearray> read_floats(const std::string& folder, const std::s
   const auto stored = open_safetensors(folder);
   if (!stored->contains(name)) return std::nullopt;
   const std::vector<float> values = stored->get(name).as_floats(shape).floats();
-  return py::bytearray(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+  return to_bytearray(values);
 }
 
 }  // namespace reasoning_core::python

@@ -2,6 +2,7 @@
 // What the model computed for those tokens is in the page's blocks.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -123,6 +124,18 @@ struct Page {
 
 inline bool Block::is_held() const { return (part ? part->holds : page->holds) > 0; }
 inline bool Block::is_pinned() const { return (part ? part->pins : page->pins) > 0; }
+
+inline int common_prefix(std::span<const Token> a, std::span<const Token> b) {
+  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
+
+// A page is useless if it has no hold, no block to offer, and no child that has either.
+inline bool is_useless(Page* page) {
+  if (page->holds > 0 || !page->children.empty()) return false;
+  bool has_slot = false;
+  page->for_each_block([&](const Block* block) { has_slot = has_slot || block->slot != kNoSlot; });
+  return !has_slot;
+}
 
 // Says whether the disk and the remote store should get the block without being asked.
 inline bool is_worth_storing(const Block& block) {

@@ -2,59 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
-#include <set>
 #include <utility>
 
-#include "base/fail.h"
 #include "base/hash.h"
 #include "base/numeric.h"
 #include "base/tenant_name.h"
 
 namespace reasoning_core {
-namespace {
-
-int common_prefix(std::span<const Token> a, std::span<const Token> b) {
-  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
-}
-
-// A page is useless if it has no hold, no block to offer, and no child that has either.
-bool is_useless(Page* page) {
-  if (page->holds > 0 || !page->children.empty()) return false;
-  bool has_slot = false;
-  page->for_each_block([&](const Block* block) { has_slot = has_slot || block->slot != kNoSlot; });
-  return !has_slot;
-}
-
-void require_invariant(bool holds, const char* invariant) {
-  if (!holds) fail(ErrorCode::kInternal, "the cache broke an invariant: ", invariant);
-}
-
-void check_block(const Block* block) {
-  const bool resident = block->slot != kNoSlot;
-  require_invariant(block->computed <= (resident ? block->page->count : 0),
-                    "KV needs a token and a slot");
-  require_invariant((block->by_use.list != nullptr) == resident, "a block with a slot is listed");
-  require_invariant(resident || !block->transfer, "a block that is moving has a slot");
-  require_invariant(block->record == kNoRecord || (!resident && block->is_held()),
-                    "only held blocks hold records");
-  require_invariant(block->is_held() || !block->is_pinned(), "a pin needs a hold");
-}
-
-void check_children(const Page* page) {
-  const std::vector<Page*> children(page->children.begin(), page->children.end());
-  require_invariant(page->holds >= std::ranges::count_if(children, &Page::holds),
-                    "a child holds its parent");
-  require_invariant(children.empty() || page->is_root() || page->count == kPageTokens,
-                    "parents are full");
-  for (std::size_t i = 1; i < children.size(); ++i) {
-    const int common = common_prefix(children[i - 1]->own_tokens(), children[i]->own_tokens());
-    require_invariant(common < std::min(children[i - 1]->count, children[i]->count) &&
-                          children[i - 1]->tokens[common] < children[i]->tokens[common],
-                      "children are sorted, and none is a prefix of another");
-  }
-}
-
-}  // namespace
 
 bool ByTokens::operator()(const Page* a, const Page* b) const {
   return (*this)(a, b->own_tokens());
@@ -171,10 +125,10 @@ void RadixTree::unpin(Cursor cursor) {
   }
 }
 
-int RadixTree::pages_to_pin(Cursor cursor) {
-  const Page* page = cursor.page;
-  while (!page->is_root() && page->pins == 0) page = page->parent;
-  return cursor.page->index - page->index;
+int RadixTree::pages_with_pins(Cursor path, int pins) {
+  const Page* page = path.page;
+  while (!page->is_root() && page->pins == pins) page = page->parent;
+  return path.page->index - page->index;
 }
 
 void RadixTree::move_anchor(Page*& anchor, Page* page, bool pinned) {
@@ -337,32 +291,6 @@ std::vector<Page*> RadixTree::all_pages() const {
     pages.insert(pages.end(), page->children.begin(), page->children.end());
   }
   return pages;
-}
-
-void RadixTree::check_integrity(int borrowed_slots) const {
-  std::set<Slot> slots;
-  int pinned = 0;
-  int cached = 0;
-  for (Page* page : all_pages()) {
-    require_invariant(!is_useless(page), "a useless page is erased");
-    require_invariant(page->pins <= page->holds, "each pin has its own hold");
-    check_children(page);
-    page->for_each_block([&](const Block* block) {
-      check_block(block);
-      if (block->slot == kNoSlot) return;
-      require_invariant(slots.insert(block->slot).second, "a slot has one block");
-      cached += (block->part ? block->is_pinned() : block->is_held()) ? 0 : 1;
-    });
-    pinned += page->pins > 0 ? 1 : 0;
-    for (const Part* part : {&page->recent, &page->state})
-      pinned += part->pins > 0 ? checkpoints_.slots_of(page, *part) : 0;
-  }
-  require_invariant(pinned + checkpoints_.spare() == this->pinned() && cached == pool_.cached(),
-                    "the counts are right");
-  for (const auto& [name, tenant] : tenants_) pinned -= tenant.pinned;
-  require_invariant(pinned == 0, "the tenants' pins add up");
-  const int unlisted = pool_.capacity() - count_of(slots) - pool_.device.free() - pool_.host.free();
-  require_invariant(unlisted == borrowed_slots, "no slot is lost");
 }
 
 }  // namespace reasoning_core

@@ -58,8 +58,12 @@ class RadixTree {
   void unpin(Cursor cursor);
   // Counts the pinned blocks, whether or not they have a slot yet.
   int pinned() const { return pinned_ + checkpoints_.pinned(); }
-  // Returns how much pinned() would grow if the cursor were pinned.
-  static int pages_to_pin(Cursor cursor);
+  // Counts the pages at the end of a path that have exactly so many pins.
+  static int pages_with_pins(Cursor path, int pins);
+  // Returns how much pinned() would grow if the path, and an anchor on this page, were pinned.
+  int slots_to_pin(Cursor path, const Page* anchor) const {
+    return pages_with_pins(path, 0) + checkpoints_.slots_to_pin(anchor);
+  }
   // Returns the pages of the longest path that fits the pool.
   int most_pages() const { return most_pages_; }
 

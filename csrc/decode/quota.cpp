@@ -7,10 +7,17 @@
 #include "base/tenant_name.h"
 
 namespace reasoning_core {
+namespace {
 
-void Quota::set(std::optional<std::int64_t> tokens) {
+void check_quota(std::optional<std::int64_t> tokens) {
   if (tokens && *tokens < 0)
     fail(ErrorCode::kArgument, "a quota must be at least 0, got ", *tokens);
+}
+
+}  // namespace
+
+void Quota::set(std::optional<std::int64_t> tokens) {
+  check_quota(tokens);
   left = tokens;
 }
 
@@ -27,6 +34,8 @@ void NamespaceQuotas::forget_if_unused(const std::string& name) {
 }
 
 void NamespaceQuotas::set(const std::string& name, std::optional<std::int64_t> tokens) {
+  // This comes first, so that a quota that is refused leaves no entry behind.
+  check_quota(tokens);
   of(name)->set(tokens);
   forget_if_unused(name);
 }

@@ -1,8 +1,9 @@
 // This header writes and reads the files of Node::save_tree() and Engine::load_tree(). A file holds
 // tokens and no KV, and its text is decoded again on loading, so it opens on any backend.
 //
-// The layout below is format 3. Numbers are little-endian, and a list is a u32 count followed by
-// its items. Format 2 lacks the fields in braces, and format 1 also lacks those in square brackets.
+// The layout below is format 4. Numbers are little-endian, and a list is a u32 count followed by
+// its items. Format 3 lacks the fields in angle brackets, format 2 also those in braces, and format
+// 1 also those in square brackets.
 //
 //   "rctree\n\0", u32 format, SHA-256 of the vocabulary, i32 priority, namespace, note,
 //   [i64 quota or -1], {u64 last id}, u32 nodes
@@ -18,6 +19,7 @@
 //         open, close, list of the closer's tokens, u8 starts in thinking
 //       u32 interventions, each: i32 at, u8 kind, u8 thinking end, i8 governor or -1,
 //         list of tokens, u64 answer, i32 probe tokens, {i32 wrap-up tokens, i32 earlier tokens}]
+//       <list of i32 weight versions, i32 layers, i32 choices, list of i16 routed experts>
 //   XXH64 of all the bytes above
 #pragma once
 

@@ -117,7 +117,7 @@ std::vector<DraftRun*> DraftModel::begin(std::span<DraftRun* const> runs) {
     const Cursor path = run->draft_cursor.in_cache;
     if (path.length == 0 || path.length > window_) continue;
     Page* const start = run->draft_cursor.anchor ? run->draft_cursor.anchor : path.page;
-    const int to_pin = RadixTree::pages_to_pin(path) + cache_.checkpoints().slots_to_pin(start);
+    const int to_pin = cache_.slots_to_pin(path, start);
     if (cache_.pinned() + to_pin > cache_.pool().capacity()) continue;
     RunInRound& entry = in_round_.emplace_back(RunInRound{run, {}});
     entry.scheduled.cursor = cache_.fork(path);

@@ -104,6 +104,7 @@ class EngineCore {
   void check_integrity();
   Stats stats() const;
   const Latencies& latencies() const { return outputs_.latencies(); }
+  // The tests wait for this before they end a transfer by hand.
   bool is_at_rest() const { return !woken_ && scheduler_.idle() && !tiers_.busy(); }
 
  private:

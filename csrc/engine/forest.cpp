@@ -24,6 +24,9 @@ void Forest::check_usable(const NodeState& node) {
   if (node.tree->closed) {
     fail(ErrorCode::kState, "this node's tree is closed: it can be read, but not continued");
   }
+  // The end of any other run in a request's tree would close it, and so cancel the request.
+  if (node.tree->closes_with_run)
+    fail(ErrorCode::kState, "this node belongs to a request: it can be read, but not continued");
 }
 
 // The messages have OpenAI's words, which clients look for in order to try a larger model.

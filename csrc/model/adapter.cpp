@@ -68,11 +68,7 @@ struct LowRankDelta {
 
 std::vector<std::uint16_t> as_float16(std::span<const float> values) {
   std::vector<std::uint16_t> narrow(values.size());
-  std::ranges::transform(values, narrow.begin(), [](float value) {
-    // Rounding could carry a NaN's payload into its sign, and so hide it.
-    constexpr std::uint16_t kNotANumber = 0x7fff;
-    return std::isnan(value) ? kNotANumber : float_to_f16(value);
-  });
+  std::ranges::transform(values, narrow.begin(), float_to_f16);
   return narrow;
 }
 
@@ -81,17 +77,13 @@ std::vector<std::uint16_t> as_float16(std::span<const float> values) {
 Tensor merged(const Tensor& base, const LowRankDelta& delta) {
   const bool is_wide = !base.quantised && base.dtype == DType::kF32;
   Tensor sum{is_wide ? DType::kF32 : DType::kF16, base.rows, base.columns};
-  sum.read = [base, delta, is_wide, row_bytes = sum.row_bytes()](std::uint64_t offset,
-                                                                 std::size_t bytes, void* out) {
-    const auto first = static_cast<int>(offset / row_bytes);
-    const auto end = static_cast<int>(ceil_div<std::uint64_t>(offset + bytes, row_bytes));
-    std::vector<float> rows = base.some_rows(first, end - first).floats();
+  const auto wide = [base, delta](int first, int count) {
+    std::vector<float> rows = base.some_rows(first, count).floats();
     delta.add_to(first, rows);
-    const auto copy_from = [&](const auto& values) {
-      std::memcpy(out, reinterpret_cast<const char*>(values.data()) + offset % row_bytes, bytes);
-    };
-    is_wide ? copy_from(rows) : copy_from(as_float16(rows));
+    return rows;
   };
+  const auto narrow = [wide](int first, int count) { return as_float16(wide(first, count)); };
+  sum.read = is_wide ? read_by_rows(sum.row_bytes(), wide) : read_by_rows(sum.row_bytes(), narrow);
   return sum;
 }
 
@@ -144,11 +136,7 @@ Tensor AdaptedTensors::unmerged(const std::string& name, const std::vector<int>&
 }
 
 Tensor AdaptedTensors::get_flat(const std::string& name, int count) const {
-  if (const StoredTensor* whole = take(name)) {
-    StoredTensor flat = *whole;
-    if (flat.bytes == count * element_bytes(flat.type)) flat.shape = {count};
-    return flat.as_floats({count});
-  }
+  if (const StoredTensor* whole = take(name)) return whole->as_flat(count);
   return base_->get_flat(name, count);
 }
 

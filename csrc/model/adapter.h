@@ -17,7 +17,7 @@ namespace reasoning_core {
 bool is_adapter_folder(const std::filesystem::path& folder);
 
 // Presents a checkpoint with an adapter merged into it. A matrix is merged as its rows are read,
-// and keeps its type, except that a quantised one becomes bfloat16.
+// and is float16, or float32 if its base is.
 class AdaptedTensors final : public TensorSource {
  public:
   AdaptedTensors(const TensorSource& base, const std::filesystem::path& folder);

@@ -27,12 +27,9 @@ std::optional<std::string> untrained_key(const std::string& name) {
 }
 
 Tensor copied(const Tensor& tensor) {
-  const auto kept = std::make_shared<std::vector<std::byte>>(tensor.bytes());
-  tensor.read(0, kept->size(), kept->data());
-  return {tensor.dtype, tensor.rows, tensor.columns,
-          [kept](std::uint64_t offset, std::size_t bytes, void* out) {
-            std::memcpy(out, kept->data() + offset, bytes);
-          }};
+  std::vector<std::byte> bytes(tensor.bytes());
+  tensor.read(0, bytes.size(), bytes.data());
+  return tensor_of(tensor.dtype, tensor.rows, tensor.columns, std::move(bytes));
 }
 
 // Without its sign, a float's bits rise with its size, and are highest for NaN. So one maximum of

@@ -74,9 +74,7 @@ class CheckpointTensors final : public TensorSource {
   }
 
   Tensor get_flat(const std::string& name, int count) const override {
-    StoredTensor tensor = stored_->get(name);
-    if (tensor.bytes == count * element_bytes(tensor.type)) tensor.shape = {count};
-    return tensor.as_floats({count});
+    return stored_->get(name).as_flat(count);
   }
 
   std::vector<std::int64_t> integers(const std::string& name, int count) const override {

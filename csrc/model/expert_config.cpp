@@ -71,6 +71,17 @@ void place_experts(const Fields& config, const ExpertsSpec& experts, int usual_d
     spec.layers[layer].feed_forward = experts;
 }
 
+bool place_listed_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& spec) {
+  const Json& types = config.array("mlp_layer_types");
+  if (types.empty()) return false;
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    if (layer >= std::ssize(types) || (types[layer] != "dense" && types[layer] != "sparse"))
+      config.reject("mlp_layer_types", R"(a list of "dense" or "sparse" for each layer)", types);
+    if (types[layer] == "sparse") spec.layers[layer].feed_forward = experts;
+  }
+  return true;
+}
+
 void place_qwen_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& spec) {
   const int step = config.integer("decoder_sparse_step", 1, kMaxWidth).value_or(1);
   std::vector<int> dense;

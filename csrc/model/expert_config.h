@@ -20,6 +20,10 @@ ExpertsSpec read_deepseek_experts(const Fields& config, const ExpertsSpec& usual
 void place_experts(const Fields& config, const ExpertsSpec& experts, int usual_dense_layers,
                    ModelSpec& spec);
 
+// Gives the experts to the layers that "mlp_layer_types" calls sparse. Returns false if the config
+// has no such list.
+bool place_listed_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& spec);
+
 // This goes by Qwen's "decoder_sparse_step" and "mlp_only_layers" instead.
 void place_qwen_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& spec);
 

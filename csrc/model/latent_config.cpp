@@ -17,10 +17,9 @@ int even_size(const Fields& config, const std::string& key, int usual) {
 }
 
 AttentionSpec read_absorbed(const Fields& config, int plain_dim, bool rotates, ModelSpec& spec) {
-  const std::string heads = "num_attention_heads";
   const int rotary_dim = even_size(config, "qk_rope_head_dim", 64);
   AttentionSpec absorbed;
-  absorbed.heads = config.required(config.integer(heads, 1, kMaxLayersOrHeads), heads);
+  absorbed.heads = required_size(config, "num_attention_heads", kMaxLayersOrHeads);
   absorbed.kv_heads = 1;
   absorbed.latent_dim = even_size(config, "kv_lora_rank", 512);
   absorbed.head_dim = absorbed.latent_dim + rotary_dim;

@@ -5,10 +5,6 @@
 namespace reasoning_core {
 namespace {
 
-int required_size(const Fields& config, const std::string& key, int most) {
-  return config.required(config.integer(key, 1, most), key);
-}
-
 void require_silu(const Fields& config) {
   const std::string activation = config.text("hidden_act").value_or("silu");
   if (activation == "silu" || activation == "swish") return;
@@ -17,6 +13,10 @@ void require_silu(const Fields& config) {
 }
 
 }  // namespace
+
+int required_size(const Fields& config, const std::string& key, int most) {
+  return config.required(config.integer(key, 1, most), key);
+}
 
 void check_heads(const Fields& config, const AttentionSpec& attention) {
   if (attention.heads % attention.kv_heads != 0) {

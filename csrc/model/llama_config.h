@@ -35,6 +35,9 @@ struct LlamaLike {
   std::optional<int> window{};
 };
 
+// Returns a size from 1 to `most`, which the config must give.
+int required_size(const Fields& config, const std::string& key, int most);
+
 // Returns a model whose layers each have a dense MLP, and as yet no mixer.
 ModelSpec read_without_mixers(const Fields& config, const LlamaLike& family);
 // Returns attention that has no RoPE yet.

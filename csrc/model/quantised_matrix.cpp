@@ -45,13 +45,10 @@ std::vector<float> dequantise(const QuantisedMatrix& matrix, int first, int coun
 Tensor as_tensor(QuantisedMatrix matrix, int rows, int columns) {
   Tensor tensor{.dtype = DType::kF32, .rows = rows, .columns = columns};
   tensor.quantised = std::make_shared<const QuantisedMatrix>(std::move(matrix));
-  tensor.read = [kept = tensor.quantised, columns, row_bytes = tensor.row_bytes()](
-                    std::uint64_t offset, std::size_t bytes, void* out) {
-    const auto first = static_cast<int>(offset / row_bytes);
-    const auto end = static_cast<int>(ceil_div<std::uint64_t>(offset + bytes, row_bytes));
-    const std::vector<float> weights = dequantise(*kept, first, end - first, columns);
-    std::memcpy(out, reinterpret_cast<const char*>(weights.data()) + offset % row_bytes, bytes);
-  };
+  tensor.read =
+      read_by_rows(tensor.row_bytes(), [kept = tensor.quantised, columns](int first, int count) {
+        return dequantise(*kept, first, count, columns);
+      });
   return tensor;
 }
 

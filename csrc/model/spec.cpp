@@ -16,6 +16,10 @@ int ModelSpec::sliding_window(int layer) const {
   return window < context_length ? window : 0;
 }
 
+bool ModelSpec::splits_pages() const {
+  return std::ranges::none_of(layers, [](const LayerSpec& layer) { return layer.latent(); });
+}
+
 int ModelSpec::most_chosen() const {
   int most = 0;
   for (const LayerSpec& layer : layers) {

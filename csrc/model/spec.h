@@ -196,6 +196,9 @@ struct ModelSpec {
   int sliding_window(int layer) const;
   // Returns the most experts that a token chooses in one layer, which is 0 in a dense model.
   int most_chosen() const;
+  // Says whether GPUs that share the model each keep a part of a page. All heads read the same
+  // latents, so in a model that has any, each GPU keeps whole pages.
+  bool splits_pages() const;
   // Returns the attention of each layer that has one, in order.
   std::vector<const AttentionSpec*> attentions() const;
 };

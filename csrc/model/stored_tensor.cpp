@@ -25,6 +25,12 @@ Tensor StoredTensor::as_floats(const std::vector<int>& expected) const {
   return {dtype, expected.size() == 2 ? expected.front() : 1, expected.back(), read};
 }
 
+Tensor StoredTensor::as_flat(int count) const {
+  StoredTensor flat = *this;
+  if (bytes == count * element_bytes(type)) flat.shape = {count};
+  return flat.as_floats({count});
+}
+
 void StoredTensor::reject(const std::string& problem) const {
   fail(ErrorCode::kModel, label, " ", problem);
 }

@@ -26,6 +26,8 @@ struct StoredTensor {
   const StoredTensor& of_type(std::initializer_list<std::string_view> types) const;
   const StoredTensor& of_shape(const std::vector<std::int64_t>& expected) const;
   Tensor as_floats(const std::vector<int>& expected) const;
+  // Returns a vector of `count` floats, whatever shape they are stored in.
+  Tensor as_flat(int count) const;
   [[noreturn]] void reject(const std::string& problem) const;
 
   template <class Element>

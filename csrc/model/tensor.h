@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -62,6 +63,27 @@ struct Tensor {
   // Reads the whole tensor.
   std::vector<float> floats() const;
 };
+
+// Returns a tensor that owns its values.
+template <class Element>
+Tensor tensor_of(DType dtype, int rows, int columns, std::vector<Element> values) {
+  const auto kept = std::make_shared<const std::vector<Element>>(std::move(values));
+  return {dtype, rows, columns, [kept](std::uint64_t offset, std::size_t bytes, void* out) {
+            std::memcpy(out, reinterpret_cast<const char*>(kept->data()) + offset, bytes);
+          }};
+}
+
+// Returns the reader of a tensor whose rows are computed. `rows_of(first, count)` gives a vector
+// with those rows.
+template <class RowsOf>
+ReadBytes read_by_rows(std::size_t row_bytes, RowsOf rows_of) {
+  return [=](std::uint64_t offset, std::size_t bytes, void* out) {
+    const auto first = static_cast<int>(offset / row_bytes);
+    const auto end = static_cast<int>((offset + bytes + row_bytes - 1) / row_bytes);
+    const auto rows = rows_of(first, end - first);
+    std::memcpy(out, reinterpret_cast<const char*>(rows.data()) + offset % row_bytes, bytes);
+  };
+}
 
 bool same_contents(const Tensor& a, const Tensor& b);
 

@@ -13,10 +13,7 @@ constexpr std::size_t kHistory = 1024;
 
 // Counts the run's pages that no other running run shares, and that its end therefore frees.
 int own_pages(const ScheduledRun& run) {
-  const int own_pins = run.running ? 1 : 0;
-  const Page* page = run.cursor.page;
-  while (!page->is_root() && page->pins == own_pins) page = page->parent;
-  return run.cursor.page->index - page->index;
+  return RadixTree::pages_with_pins(run.cursor, run.running ? 1 : 0);
 }
 
 }  // namespace
@@ -46,8 +43,7 @@ bool Forecast::admits(const RankedRuns& running, const ScheduledRun& next) {
     sorted_ = recent_;
     std::ranges::sort(sorted_);
   }
-  std::int64_t pages_now = tree_->pinned() + RadixTree::pages_to_pin(next.cursor) +
-                           tree_->checkpoints().slots_to_pin(next.cursor.page);
+  std::int64_t pages_now = tree_->pinned() + tree_->slots_to_pin(next.cursor, next.cursor.page);
   predictions_.assign(1, {&next, 0});
   for (const ScheduledRun* run : running) predictions_.push_back({run, 0});
   std::int64_t growth = 0;

@@ -148,8 +148,7 @@ int RunQueue::slots_alone(const ScheduledRun& run) const {
 }
 
 int RunQueue::slots_to_pin(const ScheduledRun& next) const {
-  return RadixTree::pages_to_pin(next.cursor) +
-         tree_->checkpoints().slots_to_pin(next.anchor ? next.anchor : next.cursor.page);
+  return tree_->slots_to_pin(next.cursor, next.anchor ? next.anchor : next.cursor.page);
 }
 
 // One page is set aside for each running run to grow into, so that a run which starts is not

@@ -74,10 +74,7 @@ class CostModel {
   CostModel(const ModelSpec& spec, const Machine& machine)
       : machine_(machine),
         costs_(spec),
-        copies_of_kv_(
-            std::ranges::any_of(spec.layers, [](const LayerSpec& layer) { return layer.latent(); })
-                ? machine.gpus
-                : 1),
+        copies_of_kv_(spec.splits_pages() ? 1 : machine.gpus),
         exchanges_(spec, machine.gpus),
         position_bytes_(2 * costs_.kv_values),
         layout_(spec, [](const AttentionSpec& layer) {

@@ -1,7 +1,6 @@
 #include "tiers/remote_link.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "base/clock.h"

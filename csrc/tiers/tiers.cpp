@@ -379,7 +379,7 @@ void Tiers::follow_hints(int keep_free) {
   });
   while (!prefetches_.empty()) {
     const Cursor path = prefetches_.front();
-    const int to_pin = RadixTree::pages_to_pin(path) + tree_->checkpoints().slots_to_pin(path.page);
+    const int to_pin = tree_->slots_to_pin(path, path.page);
     const bool fits = to_pin + tree_->pinned() + keep_free <= pool_->device.capacity();
     int left = fetch_path(path, keep_free);
     if (left > 0 && fits) {

@@ -328,8 +328,7 @@ class ChatTemplate:
         if not isinstance(arguments, Mapping):
             _checks.wrong_type("chat_template_kwargs", "a dict", arguments)
         if tools is not None:
-            listed = _checks.plain("tools", _checks.items("tools", tools, "a list of JSON schemas"))
-            tools = list(map(toolset.for_prompt, listed))
+            tools = list(map(toolset.for_prompt, toolset.checked_tools("tools", tools)))
         variables = {**self._special_tokens, "tools": quote(tools, "user"), "documents": None}
         for name, value in _checks.plain("chat_template_kwargs", arguments).items():
             is_token = str(name).endswith("_token")

@@ -6,14 +6,14 @@ server's sampling fields all follow. The defaults and the ranges are the core's.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, get_type_hints
 
 from . import _checks, _core, _foreign, _grammar
 from ._errors import ArgumentError, ArgumentTypeError
 from ._governors import AnswerProbe, ConfidenceGovernor, LoopGovernor, Thinking
 from ._model import Model
-from ._tools.toolset import Toolset, checked_choice
+from ._tools.toolset import Toolset, checked_choice, checked_tools
 from ._value_head import ValueHead
 
 if TYPE_CHECKING:
@@ -77,10 +77,6 @@ def _index(name: str, value: object) -> int:
     return _checks.integer(name, value, range(2**63))
 
 
-def _tools(name: str, value: Any) -> Any:
-    return _checks.plain(name, _checks.items(name, value, "a list of JSON schemas"))
-
-
 class SamplingNumbers(TypedDict, total=False):
     """The temperature, the filters and the penalties. The server's fields come from these."""
 
@@ -128,7 +124,7 @@ class Options(RunOptions, total=False):
     keep_special_tokens: Annotated[bool | None, Rule(_checks.flag, "run")]
     lazy_logprobs: Annotated[bool | None, Rule(_checks.flag)]
     chat_template_kwargs: Annotated[Mapping[str, Any] | None, Rule(_checks.plain)]
-    tools: Annotated[Sequence[Mapping[str, Any]] | None, Rule(_tools)]
+    tools: Annotated[Sequence[Mapping[str, Any]] | None, Rule(checked_tools)]
 
 
 _RULES: dict[str, Rule] = {
@@ -145,7 +141,10 @@ def checked(options: Mapping[str, Any], name: str, default: object = None) -> An
 def given(
     options: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__
 ) -> dict[str, Any]:
-    """Returns the options that are set. An unknown name is an error."""
+    """Returns the options that are set. An unknown name is an error.
+
+    An option may be read many times, so an iterator becomes a list, and the tools are checked now.
+    """
     for name in options:
         if name in known:
             continue
@@ -156,7 +155,12 @@ def given(
         if name in Options.__optional_keys__:
             raise ArgumentTypeError(f"{name} belongs to the whole tree: pass it to tree()")
         raise unknown(name, known)
-    return {name: value for name, value in options.items() if value is not None}
+    kept = {
+        name: list(value) if isinstance(value, Iterator) else value
+        for name, value in options.items()
+        if value is not None
+    }
+    return kept | {"tools": checked(kept, "tools")} if "tools" in kept else kept
 
 
 def unknown(name: str, known: Collection[str]) -> ArgumentTypeError:

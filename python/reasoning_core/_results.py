@@ -123,14 +123,7 @@ class Completion:
     @property
     def message(self) -> dict[str, Any]:
         """This reply as an assistant's message, to add to the chat for the next request."""
-        calls = [
-            {
-                "id": one.id,
-                "type": "function",
-                "function": {"name": one.name, "arguments": one.arguments},
-            }
-            for one in self.tool_calls
-        ]
+        calls = list(map(as_field, self.tool_calls))
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
         given = {key: value for key, value in optional.items() if value}
         return {"role": "assistant", "content": self.text, **given}
@@ -311,6 +304,12 @@ def ranks_from(ranks: _core.Ranks, is_lazy: bool) -> list[dict[int, float]]:
     """
     lazy = _LazyRanks(ranks)
     return cast(list[dict[int, float]], lazy) if is_lazy else lazy[:]
+
+
+def as_field(call: ToolCall) -> dict[str, Any]:
+    """Returns the call as an item of a message's `tool_calls`."""
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def loss_mask(tokens: int, forced_indices: Sequence[int]) -> list[int]:

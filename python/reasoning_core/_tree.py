@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _checks, _core, _describe, _options, _saved_options, _view, _waiting
 from ._errors import ArgumentError, StorageNotFoundError
+from ._experts import Recorded, RoutedExperts
 from ._model import ChatIds, Messages, Model, Tokens, history_of
 from ._options import RunOptions
 from ._results import (
@@ -56,9 +57,7 @@ class _TreeContext:
         # Each expansion may have its own tool_choice, so a tree always reads calls.
         self.calling = _options.calling(model, {**defaults, "tool_choice": "auto"})
         self.messages: _saved_options.MessagesByNode = {}
-        # A closed tree can compute nothing, so a search first stores here, by node id, the routed
-        # experts of the nodes that did not record their own, such as the prompt.
-        self.kept_experts: dict[int, NDArray[Any]] = {}
+        self.experts = RoutedExperts(model.engine)
         self._nodes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -103,34 +102,8 @@ class _TreeContext:
         return self.finish([run])[0]
 
 
-def _array_from(query: _core.Run) -> NDArray[numpy.float32]:
-    # numpy is imported only when it is needed, because importing it starts threads.
-    import numpy
-
-    return numpy.frombuffer(_waiting.finished(query).value_bytes(), numpy.float32)
-
-
-def _experts_of(nodes: Sequence[Node]) -> list[NDArray[Any]]:
-    """Returns each node's experts, flat. Those that were neither recorded nor kept are computed."""
-    kept = nodes[0]._context.kept_experts
-    known = [kept.get(node.id, node.routed_experts) for node in nodes]
-    queries = {
-        at: nodes[at]._handle.routed_experts() for at, one in enumerate(known) if one is None
-    }
-    _waiting.wait(list(queries.values()))
-    return [
-        _array_from(queries[at]) if one is None else one.ravel() for at, one in enumerate(known)
-    ]
-
-
-def _experts_on(path: Sequence[Node]) -> NDArray[numpy.int16]:
-    """Returns the experts of each position but the path's last, as [position, layer, choice]."""
-    import numpy
-
-    positions = sum(len(node._output.token_ids) for node in path) - 1
-    layers = path[0]._context.model.engine.info()["layers"]
-    joined = numpy.concatenate(_experts_of(path)).astype(numpy.int16)
-    return joined.reshape(positions, layers, joined.size // max(1, positions * layers))
+def _recorded(nodes: Iterable[Node]) -> list[Recorded]:
+    return [(node._handle, node._output.routed_experts) for node in nodes]
 
 
 class Node:
@@ -201,7 +174,7 @@ class Node:
 
     def next_logprobs(self) -> NDArray[numpy.float32]:
         """Returns the log-probabilities of the next token, indexed by token id."""
-        return _array_from(self._handle.next_logprobs())
+        return _waiting.floats(self._handle.next_logprobs())
 
     def hidden(self, layer: int = -1) -> NDArray[numpy.float32]:
         """Returns the hidden state of the path's last token.
@@ -209,7 +182,7 @@ class Node:
         `layer` is an index into what the transformers library calls `hidden_states`, so -1 selects
         the output of the final norm.
         """
-        return _array_from(self._handle.hidden(_checks.integer("layer", layer)))
+        return _waiting.floats(self._handle.hidden(_checks.integer("layer", layer)))
 
     def trajectory(self, *, routed_experts: bool = False) -> Trajectory:
         """Returns the path's ids, log-probabilities and loss mask, for a trainer.
@@ -226,14 +199,18 @@ class Node:
             mask += [0] * count if node.seed is None else loss_mask(count, node.forced_indices)
             logprobs += node.logprobs or [0.0] * count
             versions += node.weight_versions or [-1] * count
-        wants_experts = _checks.flag("routed_experts", routed_experts)
+        experts = None
+        if _checks.flag("routed_experts", routed_experts):
+            # The path's last token has not been through the model.
+            positions = len(root._output.token_ids) + len(mask) - 1
+            experts = self._context.experts.on_path(_recorded(path), positions)
         return Trajectory(
             prompt_ids=root.token_ids,
             token_ids=[token for node in below for token in node._output.token_ids],
             logprobs=logprobs,
             loss_mask=mask,
             weight_versions=versions,
-            routed_experts=_experts_on(path) if wants_experts else None,
+            routed_experts=experts,
         )
 
     def _path(self) -> list[Node]:
@@ -461,9 +438,7 @@ class Tree:
     def _keep_experts(self) -> None:
         """Computes the experts that no node recorded, so that paths have them after `close`."""
         nodes = [node for node in self.nodes if not node.pruned and node.routed_experts is None]
-        if nodes:
-            ids = (node.id for node in nodes)
-            self._context.kept_experts.update(zip(ids, _experts_of(nodes), strict=True))
+        self._context.experts.keep(_recorded(nodes))
 
     def set_quota(self, tokens: int | None) -> None:
         """Sets how many more tokens this tree may generate. None removes the limit.

@@ -13,6 +13,9 @@ from . import _core
 if TYPE_CHECKING:
     import asyncio
 
+    import numpy
+    from numpy.typing import NDArray
+
 # A wait is cut into slices, since Python sees Ctrl-C only between calls into the core.
 _SLICE_MILLISECONDS = 100
 
@@ -46,6 +49,13 @@ def wait(
 def finished(run: _core.Run) -> _core.Run:
     wait([run])
     return run
+
+
+def floats(query: _core.Run) -> NDArray[numpy.float32]:
+    # numpy is imported only when it is needed, because importing it starts threads.
+    import numpy
+
+    return numpy.frombuffer(finished(query).value_bytes(), numpy.float32)
 
 
 class _LoopWaker:

@@ -85,7 +85,7 @@ TEST_CASE("attention ignores NaN in unseen positions, and survives huge scores o
   ThreadPool pool(2);
   cpu::Attention attention(kernels, pages, pool);
   AttentionPlan plan;
-  plan.build(path, rows, {.rows = attention.task_rows()});
+  plan.build(path, rows, attention.task_rows());
   attention.run(0, plan, q, out, {});
   for (int row = 0; row < kRows; ++row) {
     const Doubles expected(spec.query_size(), rows[row].position % 97);
@@ -109,13 +109,10 @@ TEST_CASE("the plan visits a shared page once for all the rows below it, at ever
     rows.push_back({0, 28 * kPageTokens + leaf, add_chain(middles[leaf % 4], 2), true});
   }
   AttentionPlan plan;
-  plan.build(pages, rows, {.rows = 16});
+  plan.build(pages, rows, 16);
   CHECK(plan.visits.size() == pages.size());
-  plan.build(pages, rows, {.rows = 8});
+  plan.build(pages, rows, 8);
   CHECK(plan.visits.size() == pages.size() + 21);
-  plan.build(pages, rows, {.rows = 16, .visits = kSpanPages});
-  CHECK(plan.visits.size() < 2 * pages.size());
-  for (const auto& task : plan.tasks) CHECK(task.end_visit - task.first_visit <= kSpanPages);
 }
 
 TEST_CASE("pools fit a small container, and sizes that cannot fit are refused") {

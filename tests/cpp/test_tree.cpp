@@ -197,6 +197,18 @@ TEST_CASE("a notifier is readable when a run has moved on") {
   }
 }
 
+TEST_CASE("a request's snapshot cannot be continued, which would end the request") {
+  FakeEngine fake(24);
+  fake.backend->pause();
+  const Run run = submit(fake.engine, some_tokens(5), for_tokens(9), 0, {});
+  const Node snapshot = run.snapshot();
+  CHECK(error_of([&] { snapshot.score(some_tokens(2)); }) == ErrorCode::kState);
+  CHECK(error_of([&] { fake.engine.expand({&snapshot, 1}, 1, for_tokens(1)); }) ==
+        ErrorCode::kState);
+  fake.backend->resume();
+  CHECK(run.node().output().tokens.size() == 9);
+}
+
 TEST_CASE("threads share one engine, and it closes under them") {
   FakeEngine fake(24);
   std::atomic<int> rounds{0};

@@ -114,11 +114,11 @@ TEST_CASE("a prefill folds its spans in registers, and leaves few results in mem
       for (const Row& row : chunk.rows)
         one_for_each_span += row.position / (kSpanPages * kPageTokens) + 1;
       AttentionPlan plan;
-      plan.build(chunk.pages, chunk.rows, cuda::Attention::task_limits());
+      plan.build(chunk.pages, chunk.rows, cuda::Attention::kTaskRows);
       cuda::Attention::Uploaded uploaded;
       io.clear();
       attention.add_to_upload(plan, io, uploaded);
-      for (const auto& wave : attention.schedule().waves) written += wave.results;
+      for (const auto& wave : uploaded.schedule.waves) written += wave.results;
     }
     MESSAGE(length, " tokens: ", written / one_for_each_span, " of a result for each span");
     CHECK(written < one_for_each_span / 4);

@@ -1,5 +1,6 @@
 """`reasoning-core eval` and `train-probe`, and the files of problems that they read."""
 
+import itertools
 import json
 import re
 import shutil
@@ -246,6 +247,18 @@ def test_eval_compares_resumes_and_plots(maze_folder, problems, tmp_path):
         assert (out / "sample.jsonl").read_text() == foreign
 
 
+def test_results_of_governors_with_other_defaults_are_shown_but_not_added_to(
+    maze_folder, problems, tmp_path
+):
+    command = ["eval", maze_folder, problems, "--out", tmp_path, "--governor", "answer-probe"]
+    cli(*command, "--limit", 2)
+    path = tmp_path / "sample.jsonl"
+    path.write_text(earlier := re.sub(r', ?"governor_defaults": ?2', "", path.read_text()))
+    assert "accuracy" in cli(*command, "--limit", 2).stdout
+    assert "other defaults" in cli(*command, "--limit", 3).stderr
+    assert path.read_text() == earlier
+
+
 def test_a_repeated_problem_gets_fresh_samples_and_counts_once(maze_folder, tmp_path):
     (path := tmp_path / "a.csv").write_text("question,answer\n" + "Which?,42\n" * 32)
     command = ["eval", maze_folder, path, "--temperature", 1, "--out"]
@@ -336,6 +349,22 @@ def test_a_trained_head_tells_right_paths_from_wrong_ones(maze_folder, problems,
     problems.write_text(problems.read_text().replace(",42", ",7"))
     command[3] = tmp_path / "other.json"
     assert "0 of 120 training answers were right" in cli(*command).stderr
+
+
+def test_a_trained_head_does_not_land_a_thought_that_only_promises_to_end_well(problems, tmp_path):
+    # Left alone, this model answers 42, which is usually right. If it is stopped, it answers 7.
+    pieces = ["", "<think>", "one\n\n", "two\n\n", "</think>", "42"]
+    follows = {piece: {after: 1} for piece, after in itertools.pairwise(pieces)}
+    follows |= {"unused": {"\\boxed{": 1}, "\\boxed{": {"7}": 1}}
+    folder, path = save_chain(tmp_path / "model", follows), tmp_path / "head.json"
+    problems.write_text(re.sub(r"(5),42", r"\1,7", problems.read_text()))
+    done = cli("train-probe", folder, problems, path)
+    assert "on stopping early" in done.stdout, done.stderr
+    head = rc.ValueHead(path, threshold=0.5)
+    with rc.Generator(folder) as gen, gen.tree([{"role": "user", "content": "?"}]) as tree:
+        (whole,) = tree.root.expand(governors=[head])
+        assert head(whole.at(2)) > 0.5
+        assert whole.thinking_end == "natural"
 
 
 def test_auroc_counts_ties_as_half():

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import SMOLLM, save_chain
+from test_cli import cli
 
 import reasoning_core as rc
 
@@ -97,12 +98,46 @@ def test_each_governor_reaches_the_core(looper):
     assert landed(rc.LoopGovernor()) == (528, "loop", "loop", "42")
     assert rc.LoopGovernor().scan([7] * 600) == 527
     assert rc.LoopGovernor().scan(numpy.arange(5000)) is None
-    assert landed(rc.AnswerProbe(every=10, cue="")) == (30, "converged", "answer_probe", "42")
+    assert landed(rc.AnswerProbe(every=10, cue="")) == (20, "converged", "answer_probe", "42")
     confident = rc.ConfidenceGovernor(window=5, confidence_above=20)
     assert landed(confident) == (5, "converged", "confidence", "42")
     assert landed(rc.ConfidenceGovernor(window=5, confidence_below=20))[:2] == (600, None)
     pruned = looper.generate("<think>", governors=[rc.LoopGovernor(action="prune")])
     assert (pruned.finish_reason, pruned.governor) == ("pruned", "loop")
+
+
+def test_options_that_are_iterators_are_not_used_up_by_their_checks(looper):
+    def options():
+        return {"governors": iter([rc.LoopGovernor()]), "stop": iter(["2"]), "max_tokens": 900}
+
+    nodes = [
+        looper.generate("<think>", **options()),
+        looper.tree("<think>", **options()).root.expand()[0],
+        rc.search.solve(looper, looper.tokenize("<think>"), rc.search.Vote(1), **options()).path[
+            -1
+        ],
+    ]
+    assert [(node.governor, node.text) for node in nodes] == [("loop", "4")] * 3
+
+
+def test_the_command_says_that_an_answer_looped_after_its_thought(tmp_path):
+    follows = {"": {"<think>": 1}, "<think>": {"</think>": 1}, "</think>": {"again": 1}}
+    folder = save_chain(tmp_path, follows | {"again": {"again": 1}})
+    done = cli("search", folder, "?", "--strategy", "sample", "--governor", "loop")
+    assert "(it looped)" in done.stdout
+
+
+def test_a_probe_waits_until_the_model_is_sure(tmp_path):
+    follows = {"": {"hm": 1}, "hm": {"hm": 1}, "unused": {"</think>": 1}}
+    follows |= {"</think>": {"42": 0.9, "41": 0.1}, "42": {"}": 0.5, "}.": 0.5}}
+    with rc.Generator(save_chain(tmp_path, follows)) as gen:
+
+        def thought(**settings):
+            probe = rc.AnswerProbe(cue="", **settings)
+            return gen.generate("<think>", governors=[probe], max_tokens=200).usage.reasoning_tokens
+
+        assert thought() == 200
+        assert thought(certainty=0.85) == 128
 
 
 @pytest.mark.parametrize("form", ["spaces", "json", "latex"])
@@ -180,6 +215,18 @@ def test_a_value_head_governs_by_the_value_that_it_scores(gen, tmp_path):
         assert landed.forced_indices[0] == values.index(max(values)) + 1
 
 
+def test_a_head_lands_by_one_estimate_and_scores_and_prunes_by_the_other(gen, tmp_path):
+    # In this file the outcome is nearly sure to be bad, and the answer so far to be right.
+    path = HEAD.with_name("value_head_2.json")
+    with gen.tree("<think>", governors=[rc.ValueHead(path)], max_tokens=99, seed=2) as tree:
+        tree.save(tmp_path / "tree")
+        assert rc.ValueHead(path)(tree.root) < 0.01
+        (pruned,) = tree.root.expand(governors=[rc.ValueHead(path, action="prune")])
+        assert pruned.finish_reason == "pruned"
+        for root in (tree.root, gen.load_tree(tmp_path / "tree").root):
+            assert root.expand()[0].thinking_end == "converged"
+
+
 def test_a_bad_head_is_refused_with_its_cause(smollm, tmp_path):
     stored = json.loads(HEAD.read_text())
     path = tmp_path / "head.json"
@@ -189,7 +236,8 @@ def test_a_bad_head_is_refused_with_its_cause(smollm, tmp_path):
         ("", "Expecting value"),
         ("[" * 100_000, "recursion"),
         ("{}", "not written by train-probe"),
-        (json.dumps(stored | {"version": 2}), "Upgrade"),
+        (json.dumps(stored | {"version": 3}), "Upgrade"),
+        (json.dumps(stored | {"landing": []}), "not written by train-probe"),
         (json.dumps(stored | {"weights": ["a"]}), "each weight"),
         (json.dumps(stored | {"bias": math.nan}), "finite"),
     ]:

@@ -209,6 +209,7 @@ def test_a_config_as_it_is_published(tmp_path, saved, family, publish):
         ("nemotron_h", {"time_step_limit": [2, 1]}, "time_step_limit"),
         ("nemotron_h", {"layers_block_type": [], "hybrid_override_pattern": "MX"}, "the letters"),
         ("kimi_linear", {"attn_res_block_size": 12}, "variant of kimi_linear"),
+        ("kimi_linear", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, saved, family, changes, message):

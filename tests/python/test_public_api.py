@@ -10,7 +10,7 @@ import typer.main
 
 import reasoning_core as rc
 from reasoning_core import _cli, server, trl
-from reasoning_core.server import _app, _bodies, _fields
+from reasoning_core.server import _bodies, _fields, _tree_routes
 from reasoning_core.server._anthropic.bodies import MessagesBody
 from reasoning_core.server._responses.bodies import ResponsesBody
 
@@ -82,7 +82,9 @@ def routes(gen):
         for route in app.routes:
             if not re.search("{action}|{_route", route.path):
                 yield from (f"{method} {route.path}" for method in route.methods)
-    bodies = {f"trees/ID/nodes/N/{name}": body for name, (body, _) in _app._NODE_ACTIONS.items()}
+    bodies = {
+        f"trees/ID/nodes/N/{name}": body for name, (body, _) in _tree_routes._NODE_ACTIONS.items()
+    }
     bodies |= {"chat/completions": _bodies.Chat, "completions": _bodies.Text}
     bodies |= {"trees": _bodies.NewTree, "prefill": _bodies.Prefill}
     bodies |= {"responses": ResponsesBody, "messages": MessagesBody}

@@ -221,6 +221,19 @@ def test_a_full_store_costs_no_token(kind, worker, check, capfd):
             assert 0 < sum(check(second, prompt_of(4096, seed)) for seed in range(12)) < 12 * 4096
 
 
+def test_sleeping_registers_no_memory_twice(worker, monkeypatch):
+    opened = []
+    open_store = _remote.open_store
+    monkeypatch.setattr(
+        _remote, "open_store", lambda url: opened.append(open_store(url)) or opened[0]
+    )
+    with Valkey() as store, worker(store.url) as gen:
+        regions = len(opened[0]._registered)
+        gen.sleep()
+        gen.wake()
+        assert len(opened[0]._registered) == regions > 0
+
+
 @KINDS
 def test_a_saved_tree_resumes_on_another_worker(kind, worker, tmp_path):
     with kind() as store:

@@ -251,6 +251,9 @@ def test_namespaces_share_nothing_in_the_scorer(gen, tmp_path):
         for name in "aab":
             reward(gen.tree(IDS, namespace=name).root)
         assert reward.stats().tokens_computed == 2 * len(IDS)
+        gen.tree(IDS, namespace="b").save(tmp_path / "tree")
+        reward(gen.load_tree(tmp_path / "tree").root)
+        assert reward.stats().tokens_computed == 2 * len(IDS)
 
 
 def test_what_cannot_be_scored_says_why(tiny_folder, tmp_path):

@@ -294,6 +294,11 @@ def test_two_models_mount_in_a_user_s_app(gen, thinker_folder):
             assert gen.stats().tokens_generated == 0
 
 
+def test_an_app_s_default_for_the_scope_of_stops_holds(thinker_folder):
+    with rc.Generator(thinker_folder) as gen, running(create_app(gen, stop_scope="all")) as client:
+        assert not client.chat(stop=" c").choices[0].message.content
+
+
 @pytest.mark.parametrize(
     "settings", [{"temperature": -1}, {"namespace": "a"}, {"max_token": 1}, {"api_keys": {}}]
 )

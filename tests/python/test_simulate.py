@@ -113,7 +113,7 @@ def test_states_take_room_but_short_windows_hardly_do(tmp_path, name, fit):
 
 
 def test_a_model_that_is_too_large_for_a_named_machine_gets_a_warning():
-    options = ["--machine=8xh100", "--requests=1", "--output-lengths=2", "--json"]
+    options = ["--machine=8xH100", "--requests=1", "--output-lengths=2", "--json"]
     assert "1,342 GB" in cli("simulate", CONFIG.with_name("deepseek-r1.json"), *options).stderr
     assert "warning" not in cli("simulate", CONFIG, *options).stderr
 

@@ -55,7 +55,7 @@ CpuDevice::CpuDevice(const ModelSpec& spec, const DeviceSettings& settings)
       pages_(spec, kv_format_, settings.pool_pages + settings.host_pages),
       attention_(*kernels_, pages_, *pool_),
       recurrence_(*kernels_, pages_, *pool_),
-      samplers_(settings.threads, Sampler(*kernels_, spec.vocab_size)),
+      samplers_(pool_->threads(), Sampler(*kernels_, spec.vocab_size)),
       angles_(ropes_.distinct.size()),
       chosen_experts_(spec.layers.size()) {
   if (!settings.host_numa_node) return;

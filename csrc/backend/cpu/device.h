@@ -59,7 +59,7 @@ class CpuDevice {
   static std::unique_ptr<PageCopier> new_copier() { return nullptr; }
   const PageLayout& layout() const { return pages_.layout(); }
   KvFormat kv_format() const { return kv_format_; }
-  TaskLimits task_limits() const { return {.rows = attention_.task_rows()}; }
+  int task_rows() const { return attention_.task_rows(); }
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);

@@ -63,13 +63,15 @@ void Attention::reserve_results(int results) {
   span_weights_.grow_to(sizeof(SpanWeight) * results * most_heads_);
 }
 
-void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded) {
-  schedule_.build(plan, limits_);
+void Attention::add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded,
+                              const Uploaded* like) {
+  if (!like) uploaded.schedule.build(plan, limits_);
+  const AttentionSchedule& schedule = (like ? *like : uploaded).schedule;
   uploaded.window = plan.view.window;
-  uploaded.queries = io.add_list(schedule_.queries);
-  uploaded.visits = io.add_list(schedule_.visits);
+  uploaded.queries = io.add_list(schedule.queries);
+  uploaded.visits = io.add_list(schedule.visits);
   uploaded.waves.clear();
-  for (const AttentionSchedule::Wave& wave : schedule_.waves) {
+  for (const AttentionSchedule::Wave& wave : schedule.waves) {
     reserve_results(wave.results);
     uploaded.waves.push_back(
         {{io.add_list(wave.tasks[0]), io.add_list(wave.tasks[1])}, io.add_list(wave.to_fold)});

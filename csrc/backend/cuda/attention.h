@@ -15,12 +15,13 @@ namespace reasoning_core::cuda {
 // Runs AttentionPlans on the GPU, wave by wave, so that memory does not grow with the context.
 class Attention {
  public:
-  // This says where a plan's schedule is in the step's upload.
+  // This has a plan's schedule, and says where that is in the step's upload.
   struct Uploaded {
     struct Wave {
       std::array<ListHandle<ScheduledTask>, kTaskKinds> tasks;
       ListHandle<ScheduledQuery> to_fold;
     };
+    AttentionSchedule schedule;
     ListHandle<ScheduledQuery> queries;
     ListHandle<ScheduledVisit> visits;
     std::vector<Wave> waves;
@@ -30,16 +31,17 @@ class Attention {
   // The results of one wave may take `wave_bytes`, unless those of a single row need more.
   Attention(const ModelSpec& spec, KvFormat format, const Gpu& gpu, std::size_t wave_bytes);
 
-  // The schedule cuts the tasks, so a plan has no limits.
-  static TaskLimits task_limits() { return {.rows = 1 << 30}; }
+  // The schedule cuts the tasks, so a plan need not.
+  static constexpr int kTaskRows = 1 << 30;
+
   void reserve(int rows);
   // The RopeAndKv and RopeLatent kernels write a layer's queries here.
   Half* queries() const { return queries_.data<Half>(); }
 
-  // This is the schedule of the last plan that was added.
-  const AttentionSchedule& schedule() const { return schedule_; }
-
-  void add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded);
+  // All shards need the same schedule. So if `like` is set, this takes the one that another shard
+  // has made of the same plan.
+  void add_to_upload(const AttentionPlan& plan, StepIo& io, Uploaded& uploaded,
+                     const Uploaded* like = nullptr);
   void run(const Uploaded& plan, const StepIo& io, Heads heads, const LayerPages& pages,
            const KeyBias& key_bias, const float* sinks, Operands out, LaunchQueue& queue) const;
 
@@ -54,7 +56,6 @@ class Attention {
   int most_heads_ = 1;
   std::size_t row_width_ = 1;
   AttentionSchedule::Limits limits_{};
-  AttentionSchedule schedule_;
   DeviceMemory queries_, span_values_, span_weights_;
 };
 

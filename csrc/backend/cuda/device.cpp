@@ -36,7 +36,7 @@ void CudaDevice::begin(const StepPlan& plan) {
   // With prefill in it, a step lasts far longer than its launches take.
   const bool is_graph = plan.output_rows == step_rows_ && step_rows_ <= settings_.batch;
   const int graph_rows = is_graph ? step_rows_ : 0;
-  on_each_gpu([&](Shard& shard, int /*s*/) { shard.begin(plan, graph_rows); });
+  on_each_gpu([&](Shard& shard, int /*s*/) { shard.begin(plan, graph_rows, first()); });
   exchange_.submit();
   each([&](Shard& shard, int /*s*/) { shard.queue().start(graph_rows); });
   // When pages are not split, every shard copies the same host pages to its GPU. No shard may write

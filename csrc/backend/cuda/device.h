@@ -54,7 +54,7 @@ class CudaDevice {
   std::unique_ptr<PageCopier> new_copier() const;
   const PageLayout& layout() const { return first().pages().layout(); }
   KvFormat kv_format() const { return first().pages().format(); }
-  TaskLimits task_limits() const { return Attention::task_limits(); }
+  int task_rows() const { return Attention::kTaskRows; }
 
   Matrix load(std::initializer_list<const Linear*> stacked_parts);
   Matrix load_gated(const Linear& gate, const Linear& up);

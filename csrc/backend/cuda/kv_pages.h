@@ -14,6 +14,10 @@ inline int padded_dim(const AttentionSpec& spec) {
   if (spec.latent_dim > 0) return spec.latent_dim <= 256 ? 256 : kLargestLatent;
   return std::max(64, static_cast<int>(std::bit_ceil<unsigned>(spec.head_dim)));
 }
+// The keys and their stored bias are both ordered by this number of pairs.
+inline int rotated_pairs_of(const AttentionSpec& spec) {
+  return spec.rope ? count_of(spec.rope->frequencies) : spec.head_dim / 2;
+}
 inline int padded_query_dim(const AttentionSpec& spec) {
   return padded_dim(spec) + (spec.latent_dim > 0 ? kPaddedRotary : 0);
 }
@@ -28,7 +32,7 @@ class KvPages {
   KvPages(const ModelSpec& whole, KvFormat format, Share share = {})
       : format_(format),
         lanes_(lanes_of(whole)),
-        share_(splits_pages(whole) ? share : Share{}),
+        share_(whole.splits_pages() ? share : Share{}),
         layout_(with_share_of_heads(whole, lanes_), [=](const AttentionSpec& attention) {
           return (attention.latent_dim > 0 ? latent_bytes : head_bytes)(padded_dim(attention),
                                                                         format);

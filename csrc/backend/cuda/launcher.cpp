@@ -46,7 +46,6 @@ void Launcher::submit() {
   const CurrentGpu current(queues_.front()->gpu_.ordinal);
   meet();
   queues_.front()->fills_graph() ? launch_as_graph() : launch_each();
-  choose_gpu(queues_.front()->gpu_.ordinal);
   for (LaunchQueue* queue : queues_) queue->start();
 }
 

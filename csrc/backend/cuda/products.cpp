@@ -129,24 +129,24 @@ template <class Buffer>
 void Products::run_heads(const Buffer& in, int rows, const Table& table, const Output& output,
                          int columns) {
   rows = queue_->cover(rows);
+  const int heads = count_of(table.on_host);
   const Operands inputs = gathered(table.kinds.front().inputs);
-  queue_->add(
-      launch_of(GatherForSet<decltype(source_of(in))>{.from = source_of(in),
-                                                      .to = inputs,
-                                                      .matrices = table.matrices,
-                                                      .ends = nullptr,
-                                                      .head_rows = rows,
-                                                      .head_step = in.columns() / table.count,
-                                                      .is_sorted = 0,
-                                                      .rows = rows * table.count}));
+  queue_->add(launch_of(GatherForSet<decltype(source_of(in))>{.from = source_of(in),
+                                                              .to = inputs,
+                                                              .matrices = table.matrices,
+                                                              .ends = nullptr,
+                                                              .head_rows = rows,
+                                                              .head_step = in.columns() / heads,
+                                                              .is_sorted = 0,
+                                                              .rows = rows * heads}));
   const int tile_rows = rows <= kSmallTileRows ? kSmallTileRows : kLargeTileRows;
   for (const PackedMatrix& kind : table.kinds) {
     queue_->add(launch_of(SetMatmul{.product = product_of(kind, inputs, scale_of(in), rows, output),
                                     .matrices = table.matrices,
                                     .tiles = nullptr,
-                                    .tile_count = table.count * ceil_div(rows, tile_rows),
+                                    .tile_count = heads * ceil_div(rows, tile_rows),
                                     .tile_rows = tile_rows,
-                                    .head_step = columns / table.count}));
+                                    .head_step = columns / heads}));
   }
 }
 

@@ -25,7 +25,6 @@ class Products {
     // The first of these two arrays is the GPU's copy of the second.
     const PackedMatrix* matrices = nullptr;
     std::vector<PackedMatrix> on_host;
-    int count = 0;
     // This has one of the matrices for each format among them. Each takes a launch.
     std::vector<PackedMatrix> kinds;
     bool any_order = false;

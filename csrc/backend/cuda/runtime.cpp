@@ -46,12 +46,9 @@ void allow_access_to(int ordinal) {
 CurrentGpu::CurrentGpu(int ordinal) {
   check(cudaGetDevice(&before_), "asking for the current GPU");
   choose_gpu(ordinal);
-  changed_ = before_ != ordinal;
 }
 
-CurrentGpu::~CurrentGpu() {
-  if (changed_) cudaSetDevice(before_);
-}
+CurrentGpu::~CurrentGpu() { cudaSetDevice(before_); }
 
 Stream::Stream() {
   cudaStream_t stream = nullptr;

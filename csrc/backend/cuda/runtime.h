@@ -51,7 +51,6 @@ class CurrentGpu {
 
  private:
   int before_ = 0;
-  bool changed_;
 };
 
 class Stream {

@@ -39,7 +39,7 @@ void Shard::reserve(Operand& operand, int rows, int columns, int spare_columns) 
 }
 
 // What the kernels' arguments point to comes first, so that it stays in its place.
-void Shard::begin(const StepPlan& plan, int graph_rows) {
+void Shard::begin(const StepPlan& plan, int graph_rows, const Shard& first) {
   plan_ = &plan;
   const Step& step = *plan.step;
   reserve_rows(count_of(plan.rows));
@@ -54,9 +54,13 @@ void Shard::begin(const StepPlan& plan, int graph_rows) {
   for_all_.resize(plan_->views());
   for_outputs_.resize(plan_->views());
   for (int view = 0; view < plan_->views(); ++view) {
-    attention_.add_to_upload(plan_->attention(view, count_of(rows_)), io_, for_all_[view]);
+    const auto add = [&](int rows, Attention::Uploaded& own, const Attention::Uploaded& firsts) {
+      const auto* like = this == &first ? nullptr : &firsts;
+      attention_.add_to_upload(plan_->attention(view, rows), io_, own, like);
+    };
+    add(count_of(rows_), for_all_[view], first.for_all_[view]);
     if (plan_->output_rows < count_of(rows_))
-      attention_.add_to_upload(plan_->attention(view, plan_->output_rows), io_, for_outputs_[view]);
+      add(plan_->output_rows, for_outputs_[view], first.for_outputs_[view]);
   }
   if (has_results()) expect_results(graph_rows);
   const WordRange copies = io_.add(step.copies);
@@ -315,7 +319,7 @@ void Shard::rope_and_write_kv(int layer, Vector query_norm, Vector key_norm, con
                           .key_bias = key_biases_[layer],
                           .heads = {spec.heads, share.kv_heads * pages_.own_lanes(), spec.head_dim},
                           .row_count = queue_.cover(count_of(rows_)),
-                          .rotated_pairs = rope ? count_of(rope->frequencies) : spec.head_dim / 2,
+                          .rotated_pairs = rotated_pairs_of(spec),
                           .magnitude = rope ? rope->magnitude : 1,
                           .query_multiplier = spec.query_multiplier,
                           .epsilon = spec_.norm_epsilon,

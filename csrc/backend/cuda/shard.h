@@ -57,8 +57,8 @@ class Shard {
 
   void reserve(Buffer& buffer, int rows, int columns, int spare_columns);
   void reserve(Operand& operand, int rows, int columns, int spare_columns);
-  // Uploads the step, and leaves its page copies in the queue.
-  void begin(const StepPlan& plan, int graph_rows);
+  // Uploads the step, and leaves its page copies in the queue. The first shard must begin first.
+  void begin(const StepPlan& plan, int graph_rows, const Shard& first);
   // Only the first shard has results. It calls these three in turn, and waits before the last.
   void accept_drafts() { sampler_.accept_drafts(io_, queue_); }
   void download() const { io_.download(); }

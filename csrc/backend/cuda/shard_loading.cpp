@@ -87,7 +87,6 @@ Products::Table Shard::pack_table(std::span<const Segment> segments) {
     table.any_order = table.any_order || matrix.order;
   }
   table.matrices = packer_->upload(table.on_host);
-  table.count = count_of(table.on_host);
   return table;
 }
 
@@ -111,7 +110,7 @@ Shard::MatrixSet Shard::load_gated_set(std::span<const Linear* const> gates,
 void Shard::load_key_bias(int layer, std::span<const float> bias, float peak) {
   const auto& spec = std::get<AttentionSpec>(spec_.layers[layer].mixer);
   const int padded = padded_dim(spec);
-  const int rotated = spec.rope ? count_of(spec.rope->frequencies) : spec.head_dim / 2;
+  const int rotated = rotated_pairs_of(spec);
   KeyBias& own = key_biases_[layer];
   std::vector<float> paired(spec.kv_heads * padded);
   for (int i = 0; i < count_of(paired); ++i) {

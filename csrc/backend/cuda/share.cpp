@@ -35,12 +35,8 @@ int lanes_of(const ModelSpec& spec) {
   return std::max(lanes, 1);
 }
 
-bool splits_pages(const ModelSpec& spec) {
-  return std::ranges::none_of(spec.layers, [](const LayerSpec& layer) { return layer.latent(); });
-}
-
 bool splits_heads(const ModelSpec& spec, int layer) {
-  return spec.layers[layer].latent() || splits_pages(spec);
+  return spec.layers[layer].latent() || spec.splits_pages();
 }
 
 ModelSpec with_share_of_heads(ModelSpec spec, int count) {

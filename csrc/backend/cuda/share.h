@@ -35,8 +35,6 @@ struct Share {
 // has some consecutive lanes. The number depends only on the model, so a whole page does too.
 int lanes_of(const ModelSpec& spec);
 
-// All heads read the same latents, so in a model that has any, each shard keeps whole pages.
-bool splits_pages(const ModelSpec& spec);
 bool splits_heads(const ModelSpec& spec, int layer);
 
 // Returns the model with one of `count` shares of the heads in each layer that splits them.

@@ -27,7 +27,7 @@ class DeviceBackend final : public Backend {
 
   void launch(const Step& step) override {
     StepPlan& plan = work_.plan;
-    plan.build(step, device().task_limits(), spec_.layer_count());
+    plan.build(step, device().task_rows(), spec_.layer_count());
     reserve(count_of(plan.rows), plan.sampled_rows);
     device().begin(plan);
     network_->forward(plan);

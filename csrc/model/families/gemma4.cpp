@@ -61,14 +61,11 @@ AttentionSpec read_own_attention(const Fields& config, int layer, bool slides, M
 }
 
 ExpertsSpec read_experts(const Fields& config, const MlpSpec& mlp) {
-  const auto required = [&](const char* key, int most) {
-    return config.required(config.integer(key, 1, most), key);
-  };
-  const int experts = required("num_experts", kMaxExperts);
+  const int experts = required_size(config, "num_experts", kMaxExperts);
   return {.routing = {.experts = experts,
-                      .chosen = required("top_k_experts", experts),
+                      .chosen = required_size(config, "top_k_experts", experts),
                       .normalise = true},
-          .size = required("moe_intermediate_size", kMaxWidth),
+          .size = required_size(config, "moe_intermediate_size", kMaxWidth),
           .shared_size = mlp.size,
           .activation = mlp.activation,
           .has_own_norms = true};

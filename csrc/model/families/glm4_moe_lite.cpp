@@ -7,22 +7,15 @@
 namespace reasoning_core::families::glm4_moe_lite {
 namespace {
 
-// transformers ignores "first_k_dense_replace" here, and makes the first layer alone dense.
-bool has_experts(const Fields& config, int layer) {
-  const Json& types = config.array("mlp_layer_types");
-  if (types.empty()) return layer > 0;
-  if (layer >= std::ssize(types) || (types[layer] != "dense" && types[layer] != "sparse"))
-    config.reject("mlp_layer_types", R"(a list of "dense" or "sparse" for each layer)", types);
-  return types[layer] == "sparse";
-}
-
 ModelSpec read_spec(const Fields& config) {
   ModelSpec spec = read_without_mixers(config, {.context_length = 202752, .norm_epsilon = 1e-5});
   add_latent_attention(config, {.query_rank = 768, .plain_dim = 192, .value_dim = 256}, spec);
   const ExpertsSpec experts = read_deepseek_experts(
       config, {.routing = {.experts = 64, .chosen = 4, .scale = 1.8F}, .size = 1536});
-  for (int layer = 0; layer < spec.layer_count(); ++layer) {
-    if (has_experts(config, layer)) spec.layers[layer].feed_forward = experts;
+  if (!place_listed_experts(config, experts, spec)) {
+    // transformers ignores "first_k_dense_replace" here, and makes the first layer alone dense.
+    for (int layer = 1; layer < spec.layer_count(); ++layer)
+      spec.layers[layer].feed_forward = experts;
   }
   read_mtp_layer(config, experts, spec);
   return spec;

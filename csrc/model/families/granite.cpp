@@ -2,7 +2,10 @@
 #include <cmath>
 
 #include "model/family.h"
-#include "model/llama_config.h"
+
+namespace reasoning_core::families::llama {
+extern const Family kFamily;
+}  // namespace reasoning_core::families::llama
 
 namespace reasoning_core::families::granite {
 namespace {
@@ -14,11 +17,7 @@ float multiplier(const Fields& config, const std::string& key) {
 }
 
 ModelSpec read_spec(const Fields& config) {
-  const bool attention_bias = config.flag("attention_bias").value_or(false);
-  ModelSpec spec = read_llama_like(config, {.context_length = 2048,
-                                            .qkv_bias = attention_bias,
-                                            .output_bias = attention_bias,
-                                            .mlp_bias = config.flag("mlp_bias").value_or(false)});
+  ModelSpec spec = llama::kFamily.read_spec(config);
   spec.embedding_multiplier = multiplier(config, "embedding_multiplier");
   spec.logit_multiplier = 1 / multiplier(config, "logits_scaling");
   for (LayerSpec& layer : spec.layers) {

@@ -55,11 +55,7 @@ void add_experts(const Fields& config, ModelSpec& spec) {
   const ExpertsSpec experts = read_deepseek_experts(
       Fields(renamed, config.source()),
       {.routing = {.experts = 256, .chosen = 8, .scale = 2.446F}, .size = 1024});
-  const Json& types = config.array("mlp_layer_types");
-  if (types.empty()) place_experts(config, experts, 1, spec);
-  for (int layer = 0; layer < std::min<int>(spec.layer_count(), types.size()); ++layer) {
-    if (types[layer] == "sparse") spec.layers[layer].feed_forward = experts;
-  }
+  if (!place_listed_experts(config, experts, spec)) place_experts(config, experts, 1, spec);
 }
 
 ModelSpec read_spec(const Fields& config) {

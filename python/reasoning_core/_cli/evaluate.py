@@ -16,12 +16,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .. import CapacityError, Error, Generator, Options, search
+from .. import CapacityError, Error, Generator, LoopGovernor, Options, search
 from .._eval.attempts import Attempt, attempts_at, graded_again
-from .._eval.journal import Journal, Outcome
+from .._eval.journal import GOVERNOR_DEFAULTS, Journal, Outcome
 from .._eval.layout import Layout
+from .._eval.plot import draw
 from .._eval.problems import read_problems
-from .._eval.summary import Summary, draw, summarise
+from .._eval.summary import Summary, summarise
 from ..search._grading import grader_name
 from . import specs
 from .arguments import AnswerField, Instruction, Limit, Model, Problems, QuestionFields, Skip, TopP
@@ -82,6 +83,8 @@ def evaluate(
     # A setting that is not given stays out, so that journals from before it existed still match.
     settings |= {"adapter": loading.adapter} if loading.adapter else {}
     settings |= {"operands": loading.operands} if loading.operands != "auto" else {}
+    if any(not isinstance(one, LoopGovernor) for one in options["governors"] or ()):
+        settings["governor_defaults"] = GOVERNOR_DEFAULTS
     summaries = []
     with contextlib.ExitStack() as stack:
         scorers = stack.enter_context(specs.reward_scorers(reward_model, loading))
@@ -183,7 +186,10 @@ def _run_missing(
     known = [journal.outcomes[one.key].correct for one in attempts if one.key in journal.outcomes]
     done, right = len(known), sum(known)
     show(done, len(attempts), f"({right} right)")
-    for outcome in solve([one for one in attempts if one.key not in journal.outcomes]):
+    missing = [one for one in attempts if one.key not in journal.outcomes]
+    if missing:
+        journal.check_can_grow()
+    for outcome in solve(missing):
         journal.add(outcome)
         done += 1
         right += outcome.correct

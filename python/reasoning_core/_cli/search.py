@@ -13,6 +13,7 @@ from rich.text import Text
 from .. import Generator, Node, _core
 from ..search import Result, Search, same_answer
 from ..search._answers import stated_answer
+from ..search._paths import stopped_in_loop
 from . import specs
 from .arguments import Model, Prompt, Raw, Seed, System, TopP, read_prompt
 from .loading import Loading, with_loading_options
@@ -114,9 +115,8 @@ def _answer(result: Result) -> str:
         return printable(result.text.strip())
     if not result.text.strip():
         return "(none: the model was still thinking; see --max-tokens and --answer-tokens)"
-    looped = best.governor == "loop" and not best.thinking_end
     return printable(result.text.strip()) + (
-        " … (it looped)" if looped else " … (cut short; see --max-tokens)"
+        " … (it looped)" if stopped_in_loop(best) else " … (cut short; see --max-tokens)"
     )
 
 

@@ -157,7 +157,7 @@ def simulate(
 
 def _warn_unless_it_fits(config_file: bytes, machine: str) -> None:
     needed = 2 * _core.describe_config(config_file)["parameters"]
-    if needed > (memory := inputs.GPU_BYTES.get(machine, needed)):
+    if needed > (memory := inputs.GPU_BYTES.get(machine.lower(), needed)):
         print(
             f"warning: the weights take {needed / 1e9:,.0f} GB in 16 bits, and {machine} has "
             f"{memory / 1e9:.0f} GB, so no such machine could give these figures. Describe a "

@@ -18,6 +18,10 @@ from .._errors import ArgumentError, BusyError, StorageError
 
 _FORMAT = "reasoning_core eval"
 _VERSION = 2
+# This is the setting "governor_defaults". Raise it when a governor's name, as on the command line,
+# comes to mean another rule. A journal without it has the defaults of release 0.1.0.
+GOVERNOR_DEFAULTS = 2
+_DEFAULTS = "governor_defaults"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Journal:
         self._header["settings"] = json.loads(json.dumps(settings))
         # This is false while the file has another header, and so must be rewritten.
         self._is_current = True
+        self._has_other_governors = False
         self.outcomes: dict[str, Outcome] = {}
         self.needs_grading = False
         """This is true if another grader judged the outcomes that the file had."""
@@ -79,6 +84,14 @@ class Journal:
         except BaseException:
             self._file.close()
             raise
+
+    def check_can_grow(self) -> None:
+        """Raises if new outcomes could not be averaged with those that the file has."""
+        if self._has_other_governors:
+            raise ArgumentError(
+                f"{self._path} has results from a release whose governors had other defaults, so "
+                "none can be added to it. Give another --out."
+            )
 
     def add(self, outcome: Outcome) -> None:
         if not self._is_current:
@@ -132,7 +145,8 @@ class Journal:
 
     def _check_settings(self, was: dict[str, Any]) -> None:
         settings = self._header["settings"]
-        for name in settings | was:
+        self._has_other_governors = settings.get(_DEFAULTS) != was.get(_DEFAULTS)
+        for name in (one for one in settings | was if one != _DEFAULTS):
             # Format 1 has no answer_tokens, and always cut thoughts off. Its results resume both
             # with 0, which does the same, and with the default.
             is_format_1 = name == "answer_tokens" and name not in was and not settings[name]

@@ -43,6 +43,11 @@ class Store(abc.ABC):
     def register(self, memory: Memory) -> None:
         self._registered.append(memory)
 
+    def unregister(self) -> None:
+        """Gives up every region. A connection may still refer to them, so it is closed."""
+        self.close()
+        self._registered.clear()
+
     def describe(self, error: BaseException) -> str:
         """Returns the error's text for the log, with the password hidden.
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from .._results import ToolCall
+from .._results import ToolCall, as_field
 from .syntax import Syntax, filled
 
 Message = dict[str, Any]
@@ -51,7 +51,7 @@ class Layout:
         if self.calls == "text":
             assert syntax
             return [*before, *self._as_text(last, turn, syntax)]
-        calls = [_as_field(call) for call in turn.calls]
+        calls = [as_field(call) for call in turn.calls]
         if self.calls == "field":
             return [*before, last | {"tool_calls": calls}, *turn.results]
         messages = before
@@ -93,8 +93,3 @@ def layouts(syntax: Syntax | None, trusts_field: bool) -> Iterator[Layout]:
         for content in ("with_calls", "before", "in_thinking"):
             for thinking in ("field", "text"):
                 yield Layout(calls, content, thinking, role)
-
-
-def _as_field(call: ToolCall) -> Message:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}

@@ -17,6 +17,17 @@ class Tool(NamedTuple):
     is_strict: bool
 
 
+class _CheckedTools(list[Any]):
+    """A private copy of a request's tools, in plain types."""
+
+
+def checked_tools(name: str, value: object) -> list[Any]:
+    """Checks and copies a caller's tools, unless that has been done."""
+    if isinstance(value, _CheckedTools):
+        return value
+    return _CheckedTools(_checks.plain(name, _checks.items(name, value, "a list of JSON schemas")))
+
+
 def _function_of(tool: object) -> Schema:
     """Returns the part of a tool that has its name, with or without OpenAI's wrapper around it."""
     return as_schema(as_schema(tool).get("function", tool))

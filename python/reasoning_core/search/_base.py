@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, Unpack
 
 from reasoning_core import ArgumentError, Generator, Node, Options, StateError, Tree
 
-from .. import _checks, _core
+from .. import _checks, _core, _options
 from . import _math_process, _paths
 from ._answers import extract_answer, stated_answer
 from ._grading import Groups, answer_of_calls
@@ -68,6 +68,7 @@ class Search:
             problem = [{"role": "user", "content": problem}]
         seed = options.get("seed")
         self.seed = secrets.randbits(53) if seed is None else seed
+        options = _options.given(options)
         self.tree = gen.tree(problem, **(options | {"seed": self.seed, "signals": True}))
         self.root = self.tree.root
         # Token ids may come with the template's arguments only if gen.tokenize() made them from a
@@ -237,7 +238,7 @@ class Search:
             return False
         if self._is_excluded(node):
             return False
-        if node.finish_reason != "stop" or node in self._paused or _stopped_in_loop(node):
+        if node.finish_reason != "stop" or node in self._paused or _paths.stopped_in_loop(node):
             return True
         return not node.path_answer.strip()  # A stop ended the path before its answer began.
 
@@ -373,7 +374,7 @@ class Search:
 
         The user's own stops end the whole path, wherever they apply.
         """
-        if _stopped_in_loop(child) or not child.token_ids:
+        if _paths.stopped_in_loop(child) or not child.token_ids:
             return False
         last, stop_tokens = child.token_ids[-1], self.options.get("stop_token_ids")
         if stop_tokens is not None and last in stop_tokens:
@@ -421,14 +422,6 @@ def _scores_of_unpruned(nodes: list[Node], scorer: Scorer) -> tuple[list[Node], 
         except StateError:
             if not any(node.pruned for node in usable):
                 raise
-
-
-def _stopped_in_loop(node: Node) -> bool:
-    """Returns whether the loop governor stopped the node's answer.
-
-    In a thought, that governor lands the thought instead.
-    """
-    return node.governor == "loop" and node.thinking_end != "loop"
 
 
 def _nodes(name: str, given: object) -> list[Node]:

@@ -18,6 +18,14 @@ def was_landed(end: Node) -> bool:
     return next(closed, "natural") != "natural"
 
 
+def stopped_in_loop(node: Node) -> bool:
+    """Returns whether the loop governor stopped the node's answer.
+
+    In a thought, that governor lands the thought instead.
+    """
+    return node.governor == "loop" and node.thinking_end != "loop"
+
+
 def cost(node: Node) -> int:
     """Returns the number of tokens that were generated for the node, including its probes."""
     return node.usage.completion_tokens + node.usage.probe_tokens

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from fastapi import FastAPI, Request, Response
@@ -14,36 +14,28 @@ from starlette.exceptions import HTTPException
 
 import reasoning_core as rc
 
-from .. import _checks, _specs, _view
+from .. import _checks, _view
 from . import _bodies, _tokenizing
 from ._access_log import AccessLogMiddleware, record_of
 from ._anthropic.routes import add_messages
 from ._completions import CompletionHandler
-from ._encoding import LazyArray
 from ._errors import Refusal
-from ._exchange import Channel, Exchange
+from ._exchange import Exchange
 from ._handover import HEARTBEAT_SECONDS, Handover
 from ._limits import Limits
 from ._monitoring import add_monitoring
 from ._prefilling import prefill
-from ._remote_tree import RemoteTree
 from ._requests import Translator
 from ._responses.routes import add_responses
 from ._service import Caller, Service
 from ._training import add_training
+from ._tree_routes import add_trees
 from ._trees import Trees, checked_worker_name
 
 _SET_BY_REQUESTS = {
     *("namespace", "cache_salt", "index", "tools", "grammar", "keep_stop", "keep_special_tokens"),
     *("prompt_logprobs", "top_logprobs", "lazy_logprobs", "tool_choice", "parallel_tool_calls"),
     "routed_experts",
-}
-_NODE_ACTIONS: dict[str, tuple[type[_bodies.Body], Callable[..., Awaitable[object]]]] = {
-    "expand": (_bodies.Expand, RemoteTree.expand),
-    "append": (_bodies.Append, RemoteTree.append),
-    "at": (_bodies.At, RemoteTree.at),
-    "score": (_bodies.Score, RemoteTree.score),
-    "prune": (_bodies.Body, RemoteTree.prune),
 }
 
 
@@ -96,7 +88,7 @@ def create_app(
     add_responses(app, service, translator)
     add_messages(app, service, translator)
     _add_tokenizer(app, service)
-    _add_trees(app, service, Trees(service, checked_worker_name(worker_name)))
+    add_trees(app, service, Trees(service, checked_worker_name(worker_name)))
     _add_page(app, service)
     add_training(app, service, weights_dir)
     return app
@@ -216,87 +208,6 @@ def _add_tokenizer(app: FastAPI, service: Service) -> None:
         caller = service.caller(request)
         body = await caller.read(_bodies.Detokenize)
         return Exchange(caller, lambda _: _tokenizing.detokenize(caller, body))
-
-
-def _add_trees(app: FastAPI, service: Service, trees: Trees) -> None:
-    def using(
-        caller: Caller, tree_id: str, act: Callable[[RemoteTree], Awaitable[object]]
-    ) -> Response:
-        async def work(_channel: Channel) -> object:
-            tree = trees.find(caller, tree_id)
-            with tree.in_use():
-                return await act(tree)
-
-        return Exchange(caller, work)
-
-    @app.post("/v1/trees")
-    async def open_tree(request: Request) -> Response:
-        caller = service.caller(request)
-        body = await caller.read(_bodies.NewTree)
-
-        async def work(_channel: Channel) -> object:
-            return (await trees.open(caller, body)).summary()
-
-        return Exchange(caller, work)
-
-    @app.get("/v1/trees")
-    async def list_trees(request: Request) -> Response:
-        caller = service.caller(request)
-
-        async def work(_channel: Channel) -> object:
-            summaries = [tree.summary() for tree in trees.of(caller)]
-            return {"object": "list", "data": LazyArray(summaries, 1)}
-
-        return Exchange(caller, work)
-
-    @app.get("/v1/trees/{tree_id}")
-    async def read_tree(request: Request, tree_id: str) -> Response:
-        caller = service.caller(request)
-        caller.record.is_routine = True
-        return using(caller, tree_id, lambda tree: tree.describe(caller))
-
-    @app.delete("/v1/trees/{tree_id}")
-    async def delete_tree(request: Request, tree_id: str) -> Response:
-        trees.find(service.caller(request), tree_id).close()
-        return JSONResponse({"id": tree_id, "object": "tree", "deleted": True})
-
-    @app.post("/v1/trees/{tree_id}/stop")
-    async def stop_tree(request: Request, tree_id: str) -> Response:
-        caller = service.caller(request)
-        await caller.read(_bodies.Body)
-        return using(caller, tree_id, RemoteTree.stop)
-
-    @app.post("/v1/trees/{tree_id}/keep")
-    async def keep_tree(request: Request, tree_id: str) -> Response:
-        caller = service.caller(request)
-        caller.record.is_routine = True
-        body = await caller.read(_bodies.Keep)
-        tree = trees.find(caller, tree_id)
-        with tree.in_use():
-            tree.seconds = trees.checked_seconds(body.expires_in or tree.seconds)
-        return JSONResponse({"id": tree_id, "object": "tree", "expires_in": tree.seconds})
-
-    @app.get("/v1/trees/{tree_id}/nodes/{node}")
-    async def read_node(request: Request, tree_id: str, node: str) -> Response:
-        caller = service.caller(request)
-
-        async def act(tree: RemoteTree) -> object:
-            return await tree.read(caller, await tree.node(caller, node))
-
-        return using(caller, tree_id, act)
-
-    @app.post("/v1/trees/{tree_id}/nodes/{node}/{action}")
-    async def use_node(request: Request, tree_id: str, node: str, action: str) -> Response:
-        caller = service.caller(request)
-        if action not in _NODE_ACTIONS:
-            raise Refusal(404, str(_specs.unknown("action", action[:100], list(_NODE_ACTIONS))))
-        kind, method = _NODE_ACTIONS[action]
-        body = await caller.read(kind)
-
-        async def act(tree: RemoteTree) -> object:
-            return await method(tree, caller, await tree.node(caller, node), body)
-
-        return using(caller, tree_id, act)
 
 
 def _add_models(app: FastAPI, service: Service) -> None:

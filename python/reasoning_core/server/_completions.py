@@ -14,8 +14,8 @@ from ._choices import Choice, Json, Piece, about_prompt
 from ._encoding import ENTRIES_ON_EVENT_LOOP, array
 from ._exchange import all_or_none
 from ._logprobs import Prompt
-from ._options import Plan, plan_of
 from ._requests import Prepared, Translator, check_search, prompts_of
+from ._search_plans import Plan, plan_of
 from ._searching import MeteredSearch, completion_of, summary_of
 from ._service import Caller
 from ._tenants import bytes_of_tokens

@@ -16,7 +16,8 @@ from ._errors import Refusal, invalid, refusal_for
 from ._exchange import all_or_none
 from ._logprobs import finite
 from ._messages import plain_messages
-from ._options import Plan, options_of
+from ._options import options_of
+from ._search_plans import Plan
 from ._searching import MeteredSearch, bytes_of_node
 from ._service import Caller
 from ._tenants import Lease, bytes_of_tokens

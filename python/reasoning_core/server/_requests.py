@@ -99,7 +99,7 @@ class Translator:
             raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
         ids = self._chat_ids(chat, arguments, tools, service.context_length)
         options |= tools | {"parallel_tool_calls": chat.parallel_tool_calls}
-        options |= {"stop_scope": "answer", "top_logprobs": chat.top_logprobs}
+        options = {"stop_scope": "answer"} | options | {"top_logprobs": chat.top_logprobs}
         # A strategy may add turns, which need the template again.
         options["chat_template_kwargs"] = (
             None if chat.search is None else for_later_turns(arguments)
@@ -114,7 +114,7 @@ class Translator:
         if text.best_of not in (None, text.n):
             raise invalid("best_of", 'best_of is not supported. Use "search": "best-of-n:n=8".')
         options = options_of(text, {"max_tokens": _TEXT_MAX_TOKENS, **self._service.defaults})
-        options |= {"stop_scope": "all", "top_logprobs": text.logprobs}
+        options = {"stop_scope": "all"} | options | {"top_logprobs": text.logprobs}
         options["chat_template_kwargs"] = None
         prompts = [self._prompt(one, text) for one in prompts_of(text)]
         outputs = self._outputs(text, text.logprobs)

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 import reasoning_core as rc
 
 from .. import _describe
-from ._options import Plan
+from ._search_plans import Plan
 from ._service import Caller, Service
 from ._tenants import Lease, bytes_of_tokens
 

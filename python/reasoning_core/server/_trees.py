@@ -11,8 +11,9 @@ import reasoning_core as rc
 from ._bodies import NewTree, one_of
 from ._errors import Refusal, invalid
 from ._messages import plain_messages
-from ._options import cache_options, for_later_turns, options_of, plan_of, template_arguments
+from ._options import cache_options, for_later_turns, options_of, template_arguments
 from ._remote_tree import RemoteTree
+from ._search_plans import plan_of
 from ._searching import MeteredSearch
 from ._service import Caller, Service
 from ._tenants import bytes_of_tokens
