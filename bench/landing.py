@@ -1,6 +1,7 @@
 """How often a real model ends its answer, and is right, after its thought is cut short."""
 
 import argparse
+import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,17 +38,22 @@ def main() -> None:
     parser.add_argument(
         "--wrap-up", action="append", type=unescape, help="default: the engine's own, and none"
     )
+    parser.add_argument("--weights", default="int8")
+    parser.add_argument(
+        "--template", type=json.loads, help="the chat template's arguments, as JSON"
+    )
     arguments = parser.parse_args()
     problems = read_problems(arguments.problems, Layout(), arguments.skip, arguments.limit)
     wrap_ups = arguments.wrap_up or [None, ""]
     with (
-        rc.Generator(arguments.model, weights="int8") as gen,
+        rc.Generator(arguments.model, weights=arguments.weights) as gen,
         ThreadPoolExecutor(len(problems) * len(wrap_ups)) as threads,
     ):
 
         def think(problem: Problem) -> rc.Node:
             """All wordings share it. Each path has the bits that a plain request would have."""
-            return gen.tree(problem.messages, seed=0).root.expand(max_tokens=arguments.budget)[0]
+            tree = gen.tree(problem.messages, seed=0, chat_template_kwargs=arguments.template)
+            return tree.root.expand(max_tokens=arguments.budget)[0]
 
         def answer(thought: rc.Node, wrap_up: str | None) -> rc.Node:
             if thought.finish_reason == "eos":

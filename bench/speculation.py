@@ -2,7 +2,7 @@
 
 speculation.py replay MODEL TRACES...
 speculation.py speed MODEL SVAMP [--draft DRAFT] [--modes ...] [--temperatures ...] [--branches ...]
-speculation.py thinking MODEL SVAMP [--draft DRAFT] [--weights WEIGHTS] [--count COUNT]
+speculation.py thinking MODEL SVAMP [--draft DRAFT] [--weights WEIGHTS] [--branches ...]
 speculation.py useless MODEL SVAMP DRAFT
 """
 
@@ -18,6 +18,7 @@ from pathlib import Path
 import reasoning_core as rc
 
 MAX_TOKENS = 320
+MOST_THOUGHT_TOKENS = 1024
 REPLAY = Path(__file__).parents[1] / "build/native/bench/reasoning-replay"
 
 
@@ -92,7 +93,7 @@ def compare(engines, prompts, branches, **options):
 
 def load(arguments, mode, draft=None):
     return rc.Generator(
-        arguments.model, speculation=mode, draft=draft, weights=arguments.weights, kv_cache="1GiB"
+        arguments.model, speculation=mode, draft=draft, weights=arguments.weights, kv_cache="2GiB"
     )
 
 
@@ -112,10 +113,12 @@ def speed(arguments):
 
 
 def thinking(arguments):
-    """Times the start of each of a reasoning model's thoughts, sampled as its settings say."""
+    """Times a reasoning model's whole replies, sampled as its settings say."""
     prompts = word_problems(arguments.problems, arguments.count)
-    engines = {mode: load(arguments, mode, arguments.draft) for mode in ("off", "auto")}
-    compare(engines, prompts, 1, seed=1, max_tokens=MAX_TOKENS)
+    for branches in arguments.branches:
+        print(f" {branches} at once")
+        engines = {mode: load(arguments, mode, arguments.draft) for mode in ("off", "auto")}
+        compare(engines, prompts, branches, seed=1, max_tokens=MOST_THOUGHT_TOKENS)
 
 
 def scrambled(draft, folder):
@@ -175,9 +178,7 @@ def main():
         own.add_argument("draft" if command is useless else "--draft")
         own.add_argument("--weights", default="auto")
         own.add_argument("--count", type=int, default=40)
-        if command is thinking:
-            continue
-        branches = [1] if command is speed else [1, 4, 16, 64]
+        branches = [1, 4, 16, 64] if command is useless else [1]
         own.add_argument("--branches", type=int, nargs="+", default=branches)
         if command is speed:
             own.add_argument("--modes", nargs="+", default=["suffix"])

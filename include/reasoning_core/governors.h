@@ -98,7 +98,7 @@ struct ValueHead {
   std::vector<float> weights{};
   double bias = 0;
   int layer = -1;
-  double threshold = 0.99;
+  double threshold = 0.95;
   // This text ends a reasoning step. If it is empty, every token ends one.
   std::string step = "\n\n";
   GovernorAction action = GovernorAction::kLand;

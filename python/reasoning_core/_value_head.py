@@ -61,7 +61,7 @@ class ValueHead:
 
     As a scorer, call it with a node. As a governor, it acts at the end of each step. With
     `action="prune"`, it prunes a path whose value is below `threshold` (0.1). By default it lands a
-    thought once the answer so far is right with a probability of at least `threshold` (0.99).
+    thought once the answer so far is right with a probability of at least `threshold` (0.95).
     `reasoning-core train-probe` writes its file.
     """
 
@@ -111,7 +111,7 @@ class ValueHead:
         self._step = _checks.text("step", stored.get("step"))
 
     def _act(self, threshold: float | None, action: Action) -> None:
-        usual = 0.1 if prunes(action) else 0.99
+        usual = 0.1 if prunes(action) else 0.95
         self._threshold = usual if threshold is None else _checks.real("threshold", threshold)
         self._action = action
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from checkpoints import edit_json
+from checkpoints import SMOLLM, edit_json
 
 import reasoning_core as rc
 from reasoning_core import _core, _options
@@ -29,7 +29,7 @@ LAYERS = [
     "c_api",
     "bindings",
 ]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_includes_point_one_way():
@@ -119,15 +119,28 @@ def test_the_rollouts_come_from_the_distribution_that_their_log_probabilities_ar
     assert rollouts() == plain
 
 
-@pytest.mark.usefixtures("smollm")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
-def test_the_code_in_the_docs_runs(page):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def output_of(code):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.strip()
+    return done.stdout
+
+
+@pytest.mark.usefixtures("smollm")
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page):
+    small = code_in(page).replace("HuggingFaceTB/SmolLM3-3B", SMOLLM)
+    assert output_of(small.replace("max_tokens=1024", "max_tokens=96")).strip()
+
+
+@pytest.mark.slow
+def test_the_tutorial_gets_its_answer_on_its_own_model():
+    output = output_of(code_in(ROOT / "docs/tutorial.md"))
+    assert "answer_probe ended the thought" in output
+    assert output.splitlines()[-1].startswith("19 after")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
