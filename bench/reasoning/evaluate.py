@@ -9,6 +9,7 @@ import argparse
 import dataclasses
 import functools
 import json
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,9 @@ class Methods:
         self._samples = {(one.key, one.index): one for one in records.load(folder)}
         self._landings: dict[tuple[str, int], Outcome] = {}
         self._probe = functools.cache(self._ask)
+        earlier = self._samples.get((chosen[0].key, 0))
+        if earlier and earlier.prompt_ids != gen.tokenize(chosen[0].messages):
+            sys.exit(f"{folder} has other prompts, perhaps with another day's date. Empty it.")
 
     def by_name(self) -> dict[str, Callable[[], Result]]:
         loop, _, confidence = GOVERNORS
@@ -85,9 +89,11 @@ class Methods:
         return self._samples[problem.key, index]
 
     def _plain(self) -> Result:
-        is_fresh = not self._samples
-        result = self._timed(lambda problem: _outcome(self._sample(problem)))
-        return result if is_fresh else Result(result.outcomes)
+        if self._samples:
+            sys.exit(
+                f"the plain run was interrupted, and must be timed whole: empty {self._folder}"
+            )
+        return self._timed(lambda problem: _outcome(self._sample(problem)))
 
     def _governed(self) -> Result:
         """Runs the governors for real, and checks that their replay stops at the same tokens."""
@@ -119,7 +125,7 @@ class Methods:
         return rules.answer_probe(record, rc.AnswerProbe(), lambda at: self._probe(record, at))
 
     def _stop_by_head(self, record: Record) -> Stop:
-        head = json.loads(self._head.read_text())
+        head = json.loads(self._head.read_text())["landing"]
         states = recording.hidden_states(self._gen, record)
         values = [1 / (1 + np.exp(-(state @ head["weights"] + head["bias"]))) for state in states]
         return rules.value_head(record, values, rc.ValueHead(self._head)._threshold)

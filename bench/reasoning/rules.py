@@ -73,12 +73,14 @@ def answer_probe(record: Record, governor: rc.AnswerProbe, ask: Callable[[int], 
 
 
 def certainty_of(probe: Probe) -> float:
-    """Leaves out the last token, which only ends the answer."""
-    return math.exp(sum(probe.logprobs[:-1]))
+    """Leaves out the last token, which only ends the answer, unless there is no other."""
+    return math.exp(sum(probe.logprobs[:-1] or probe.logprobs))
 
 
 def _sure_answer(probe: Probe, certainty: float) -> str:
-    return "".join(probe.answer.split()) if certainty_of(probe) >= certainty else ""
+    return (
+        "".join(probe.answer.split()).removesuffix(".") if certainty_of(probe) >= certainty else ""
+    )
 
 
 def value_head(record: Record, values: Sequence[float], threshold: float) -> Stop:

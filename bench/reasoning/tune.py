@@ -93,8 +93,11 @@ def try_value_heads(thoughts: Sequence[Record], folder: Path, out: Path) -> None
     for threshold in (0.9, 0.95, 0.99):
         name = f"value head {threshold}"
         report(name, thoughts, lambda one, t=threshold: rules.value_head(one, values[one.key], t))
-    stored = FORMAT | {"layer": HIDDEN_LAYER, "step": STEP}
-    out.write_text(json.dumps(stored | value_head.train(list(steps.values())).to_json()))
+    landing = value_head.train(list(steps.values()))
+    # Too few thoughts end wrongly to learn their outcome, so that estimate is a constant one half.
+    outcome = value_head.Head(np.zeros_like(landing.weights), 0)
+    stored = FORMAT | {"layer": HIDDEN_LAYER, "step": STEP, "landing": landing.to_json()}
+    out.write_text(json.dumps(stored | outcome.to_json()))
 
 
 def print_certainties(thoughts: Sequence[Record]) -> None:

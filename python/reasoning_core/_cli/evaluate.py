@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .. import CapacityError, Error, Generator, LoopGovernor, Options, search
+from .. import AnswerProbe, CapacityError, Error, Generator, Options, ValueHead, search
 from .._eval.attempts import Attempt, attempts_at, graded_again
 from .._eval.journal import GOVERNOR_DEFAULTS, Journal, Outcome
 from .._eval.layout import Layout
@@ -83,7 +83,7 @@ def evaluate(
     # A setting that is not given stays out, so that journals from before it existed still match.
     settings |= {"adapter": loading.adapter} if loading.adapter else {}
     settings |= {"operands": loading.operands} if loading.operands != "auto" else {}
-    if any(not isinstance(one, LoopGovernor) for one in options["governors"] or ()):
+    if any(isinstance(one, AnswerProbe | ValueHead) for one in options["governors"] or ()):
         settings["governor_defaults"] = GOVERNOR_DEFAULTS
     summaries = []
     with contextlib.ExitStack() as stack:

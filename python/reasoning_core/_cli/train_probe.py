@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -71,6 +72,12 @@ def train_probe(
     if value_head.has_both_verdicts(stops[tested:]):
         landing = value_head.train(stops[tested:])
         stored["landing"] = landing.to_json()
+    elif any(stops):
+        print(
+            "warning: the model's answers were nearly all right or all wrong when it was stopped "
+            "early, so the head has not learned when to land a thought",
+            file=sys.stderr,
+        )
     try:
         out.write_text(json.dumps(FORMAT | stored) + "\n")
     except OSError as error:

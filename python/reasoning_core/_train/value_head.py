@@ -105,7 +105,8 @@ def collect(
 
 
 def _read(step: Node, layer: int) -> _Reading:
-    if not step.reasoning or step.thinking_end or step.text:
+    # A landing's wrap-up may end a step too, but the thought is then being closed already.
+    if not step.reasoning or step.thinking_end or step.forced_indices or step.text:
         return _Reading(step.hidden(layer), None)
     stop_now = Thinking(0, lead_in=AnswerProbe.cue)
     (stopped,) = step.expand(
