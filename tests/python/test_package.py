@@ -151,7 +151,8 @@ def test_the_docs_name_real_flags_and_pages(page):
         assert any(line.startswith(f"reasoning-core {command} ") for line in known), command
         for flag in re.findall(r" (--[\w-]+)", rest):
             assert f"reasoning-core {command} {flag}" in known
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:

@@ -7,7 +7,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Unpack
+from typing import Any, NamedTuple, Protocol, Unpack, cast
 
 from reasoning_core import ArgumentError, Generator, Node, Options, StateError, Tree
 
@@ -68,7 +68,7 @@ class Search:
             problem = [{"role": "user", "content": problem}]
         seed = options.get("seed")
         self.seed = secrets.randbits(53) if seed is None else seed
-        options = _options.given(options)
+        options = cast(Options, _options.given(options))
         self.tree = gen.tree(problem, **(options | {"seed": self.seed, "signals": True}))
         self.root = self.tree.root
         # Token ids may come with the template's arguments only if gen.tokenize() made them from a
