@@ -8,6 +8,7 @@ from .summary import Summary
 
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#666666"]
 _WIDTH, _HEIGHT, _GAP, _TOP = 380, 260, 60, 30
+_LABEL_SIZE = 12
 
 
 def _round_up(value: float) -> float:
@@ -30,6 +31,7 @@ def _panel(
         yield _svg.text(_WIDTH * share, _HEIGHT + 16, f"{right * share:,g}")
     yield _svg.text(_WIDTH / 2, _HEIGHT + 34, title)
     points = []
+    places: list[tuple[float, float]] = []
     for index, (one, cost) in enumerate(zip(summaries, costs, strict=True)):
         x, margin = (_WIDTH * value / right for value in cost)
         low, y, high = (
@@ -38,9 +40,13 @@ def _panel(
         )
         bars = f"M{x:.1f} {low:.1f}V{high:.1f}M{max(0, x - margin):.1f} {y:.1f}H{x + margin:.1f}"
         yield f'<path d="{bars}" stroke="{_colour(index)}" stroke-opacity="0.6"/>'
+        # Points may coincide, so a number goes above those of the earlier points that are close.
+        crowd = sum(math.dist((x, y), place) < _LABEL_SIZE for place in places)
+        places.append((x, y))
+        fill = f'fill="{_colour(index)}"'
         points += [
-            f'<circle cx="{x:.1f}" cy="{y:.1f}" r="6.5" fill="{_colour(index)}"/>',
-            _svg.text(x, y + 3, str(index + 1), more='fill="white" font-size="9"'),
+            f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" {fill}/>',
+            _svg.text(x + 6, y - 5 - crowd * _LABEL_SIZE, str(index + 1), "start", fill),
         ]
     # The points come last, so that no interval is drawn over one.
     yield from points
