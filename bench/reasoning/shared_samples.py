@@ -7,7 +7,7 @@ from typing import Any
 from records import Record
 
 import reasoning_core as rc
-from reasoning_core import search
+from reasoning_core.search._grading import Groups
 
 Draw = Callable[[int, Sequence[rc.Governor]], Record]
 
@@ -17,6 +17,7 @@ class SharedSamples:
 
     def __init__(self, draw: Draw) -> None:
         self._draw = draw
+        self._groups = Groups()
         self.options: dict[str, Any] = {}
         self.scores: dict[Record, float] = {}
         self.tokens = 0
@@ -33,15 +34,11 @@ class SharedSamples:
         return sample.finish_reason != "eos"
 
     def group(self, samples: Sequence[Record]) -> list[list[Record]]:
-        groups: list[list[Record]] = []
+        groups: dict[int, list[Record]] = {}
         for sample in samples:
-            if sample.answer is None or self.is_cut(sample):
-                continue
-            same = (one for one in groups if search.same_answer(one[0].answer, sample.answer))
-            if (group := next(same, None)) is None:
-                groups.append(group := [])
-            group.append(sample)
-        return groups
+            if sample.answer is not None and not self.is_cut(sample):
+                groups.setdefault(self._groups.number_of(sample.answer), []).append(sample)
+        return list(groups.values())
 
     def score(self, samples: Sequence[Record], scorer: Callable[[Record], float]) -> None:
         self.scores |= {sample: scorer(sample) for sample in samples}

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from checkpoints import SMOLLM, edit_json
+from checkpoints import REASONER, SMOLLM, edit_json
 
 import reasoning_core as rc
 from reasoning_core import _core, _options
@@ -132,7 +132,7 @@ def output_of(code):
 @pytest.mark.usefixtures("smollm")
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page):
-    small = code_in(page).replace("HuggingFaceTB/SmolLM3-3B", SMOLLM)
+    small = code_in(page).replace(REASONER, SMOLLM)
     assert output_of(small.replace("max_tokens=1024", "max_tokens=96")).strip()
 
 

@@ -1,6 +1,7 @@
 """Markers, landings and probes, on the reasoning models of two publishers."""
 
 import pytest
+from checkpoints import REASONER
 
 import reasoning_core as rc
 from reasoning_core import search
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.slow
 QUESTION = "A baker has 3 trays of 12 rolls and sells 17. How many are left?"
 # Granite thinks only if its template is asked to.
 TEMPLATE_ARGUMENTS = {
-    "HuggingFaceTB/SmolLM3-3B": {},
+    REASONER: {},
     "ibm-granite/granite-3.3-2b-instruct": {"thinking": True},
 }
 

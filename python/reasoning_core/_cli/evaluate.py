@@ -84,7 +84,7 @@ def evaluate(
     settings |= {"adapter": loading.adapter} if loading.adapter else {}
     settings |= {"operands": loading.operands} if loading.operands != "auto" else {}
     if any(isinstance(one, AnswerProbe | ValueHead) for one in options["governors"] or ()):
-        settings["governor_defaults"] = GOVERNOR_DEFAULTS
+        settings |= GOVERNOR_DEFAULTS
     summaries = []
     with contextlib.ExitStack() as stack:
         scorers = stack.enter_context(specs.reward_scorers(reward_model, loading))

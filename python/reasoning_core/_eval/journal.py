@@ -18,10 +18,10 @@ from .._errors import ArgumentError, BusyError, StorageError
 
 _FORMAT = "reasoning_core eval"
 _VERSION = 2
-# This is the setting "governor_defaults". Raise it when a governor's name, as on the command line,
-# comes to mean another rule. A journal without it has the defaults of release 0.1.0.
-GOVERNOR_DEFAULTS = 2
 _DEFAULTS = "governor_defaults"
+# This setting numbers the governors' defaults. Raise it when they change, so that results from
+# before and after are not averaged. A journal without it has the defaults of release 0.1.0.
+GOVERNOR_DEFAULTS = {_DEFAULTS: 2}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ _STEPS_IN_EXAMPLE = 8
 _PENALTIES = (1e1, 1e2, 1e3, 1e4, 1e5)
 _FOLDS = 3
 _RESAMPLES = 500
-# These many tokens hold a closing marker, the cue of a probe and a short answer.
+# This is enough tokens for a closing marker, the cue of a probe and a short answer.
 _STOPPED_TOKENS = 48
 
 
