@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import shutil
 import signal
 import socket
@@ -18,6 +19,8 @@ from reasoning_core import _remote
 # Mooncake listens on every interface, so it runs only where there is no other than loopback.
 ISOLATE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 IS_ISOLATED = [name for _, name in socket.if_nameindex()] == ["lo"]
+_FIRST_PORT = 10_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 22)
+_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 1000))
 HOLDER = """
 import signal, sys
 from reasoning_core import _remote
@@ -29,9 +32,16 @@ signal.pause()
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Returns a port that stays free until the test's server takes it.
+
+    The kernel could give a port of its own choice to another socket meanwhile. So these are below
+    its range, each worker of pytest has a thousand of its own, and none is returned twice.
+    """
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("this worker has used all its ports")
 
 
 def is_listening(port):
