@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from test_cli import cli
 
 import reasoning_core as rc
+from reasoning_core._train import fit
+from reasoning_core._train.batches import deal
 from reasoning_core._train.head import Head
 from reasoning_core._train.job import Job
 from reasoning_core._train.prompts import read_prompts
@@ -214,6 +216,58 @@ def test_training_resumes_to_the_same_head(target, tmp_path, monkeypatch):
     assert seen[0][1] >= 300
     assert seen[1:] == [("Training", 5), ("Training", 6)]
     assert resumed == whole
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_epoch_has_each_target_once_beside_its_own_token_and_features(seed):
+    def example(start, prompt, answer):
+        tokens = torch.arange(start, start + prompt + answer)
+        tops = tokens[prompt:, None]
+        features = tokens[:-1, None]
+        return {"tokens": tokens, "features": features, "top_ids": tops, "top_logprobs": -tops}
+
+    examples = [example(0, 1, 2), example(100, 30, 5), example(200, 3, 40)]
+    targets = []
+    for piece in (piece for batch in deal(examples, 8, 20, seed) for piece in batch):
+        tokens, features, top_ids, top_logprobs, left = piece.rows()
+        guessed = left > 0
+        assert len(tokens) <= 8
+        assert guessed.any()
+        assert left[guessed].tolist() == list(range(guessed.sum(), 0, -1))
+        assert torch.equal(features[:, 0], tokens - 1)
+        assert torch.equal(top_ids[guessed, 0], tokens[guessed] + 1)
+        assert torch.equal(top_logprobs, -top_ids)
+        targets += top_ids[guessed, 0].tolist()
+    assert sorted(targets) == [2, *range(131, 135), *range(204, 243)]
+
+
+def test_training_keeps_its_progress_under_another_recipe_and_not_another_mlp(
+    target, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(fit, "_SECONDS_BETWEEN_SAVES", 0)
+
+    def train(batch_rows, stop_at=None, mlp_size=None):
+        monkeypatch.setattr(fit, "_recipe", lambda *_: fit._Recipe(16, batch_rows, 1e-3))
+        shares = []
+
+        def report(stage, done, total, remark):
+            if stage == "Training":
+                shares.append(done / total)
+                if shares[-1] == stop_at:
+                    raise KeyboardInterrupt
+
+        prompts = [[{"role": "user", "content": "a"}]]
+        job = Job(target, prompts, tmp_path, 150, 20, 0.7, 4, None, mlp_size)
+        job.run(lambda: rc.Generator(target), report)
+        return shares
+
+    with pytest.raises(KeyboardInterrupt):
+        train(1000, stop_at=0.5)
+    assert 0.45 < train(16)[0] < 0.6
+    assert train(1000, mlp_size=24) == [0.25, 0.5, 0.75, 1]
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["intermediate_size"], config["max_position_embeddings"]) == (24, 16)
+    rc.Generator(target, draft=tmp_path).close()
 
 
 def train_narrow_head(folder, report):

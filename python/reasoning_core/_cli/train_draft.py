@@ -37,6 +37,10 @@ def train_draft(
     ] = 1024,
     temperature: Annotated[float, typer.Option(min=0, help="Of the answers.")] = 0.7,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over that text.")] = 4,
+    mlp_size: Annotated[
+        int | None,
+        typer.Option(min=1, max=65_536, help="The width of the head's MLP. Default: the model's."),
+    ] = None,
 ) -> None:
     """Train an EAGLE-3 head on a model's answers to your prompts. Run it again to resume."""
     chats = read_prompts(prompts, field)
@@ -45,7 +49,15 @@ def train_draft(
     except ModuleNotFoundError as error:
         raise missing_extra("train-draft", "train", error) from None
     job = Job(
-        _hub.resolve(model), chats, out, tokens, max_tokens, temperature, epochs, loading.threads
+        _hub.resolve(model),
+        chats,
+        out,
+        tokens,
+        max_tokens,
+        temperature,
+        epochs,
+        loading.threads,
+        mlp_size,
     )
     try:
         with Stages() as stages:

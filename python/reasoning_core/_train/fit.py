@@ -4,6 +4,7 @@ It uses EAGLE-3's training-time test, in which the deeper positions of a draft a
 own outputs, as they will be when the head drafts.
 """
 
+import dataclasses
 import random
 import time
 from collections.abc import Callable
@@ -14,17 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .batches import Piece, deal
 from .examples import Example, save_atomically
 from .head import Head
 
 DEPTHS = 3
 _DEEPER_SHARE = 0.5  # In training, this share of the drafts goes past the first depth.
-_BATCH_TOKENS = 3500
-_LEARNING_RATE = 2e-3
+_HIGHEST_LEARNING_RATE = 2e-3
 _WEIGHT_DECAY = 0.1
 _WARM_UP_STEPS = 20
-# This share of the examples starts in the middle, as a head does after a cache hit.
-_LATE_START_SHARE = 0.1
 _COVERAGE = 0.995
 _MOST_VOCABULARY = 32_000
 _SECONDS_BETWEEN_SAVES = 60
@@ -47,6 +46,26 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
     return "_bf16" in Path("/proc/cpuinfo").read_text()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    piece_rows: int
+    batch_rows: int
+    learning_rate: float
+
+
+def _recipe(uses_muon: bool, hidden_size: int) -> _Recipe:
+    """Muon's steps are dear and go far, so it takes few, with large batches.
+
+    AdamW needs many more, so its batches are small, and its pieces are short enough that each batch
+    still mixes several texts. It moves every weight by about the learning rate, which a wide layer
+    cannot bear unless the rate falls with the width.
+    """
+    if uses_muon:
+        return _Recipe(piece_rows=2048, batch_rows=3500, learning_rate=_HIGHEST_LEARNING_RATE)
+    rate = min(_HIGHEST_LEARNING_RATE, 1 / hidden_size)
+    return _Recipe(piece_rows=192, batch_rows=768, learning_rate=rate)
+
+
 class Fitter:
     def __init__(
         self, head: Head, examples: list[Example], output_rows: Tensor, device: str
@@ -54,7 +73,11 @@ class Fitter:
         """`output_rows` is the target's output matrix, for the head's vocabulary."""
         self._device = torch.device(device)
         self._bfloat16 = _has_fast_bfloat16(self._device)
+        self._recipe = _recipe(self._bfloat16, head.config["hidden_size"])
         self.head = head.to(self._device)
+        # The engine shows a head at most this many positions, which is as many as it has ever seen.
+        longest = max(len(example["tokens"]) for example in examples)
+        head.config["max_position_embeddings"] = min(longest, self._recipe.piece_rows)
         self._draft_ids = torch.where(head.t2d, head.t2d.cumsum(0) - 1, -1)
         # Features differ in size by orders of magnitude, so they are normalised for training.
         # `finish` folds these scales into the head's `fc` layer.
@@ -64,6 +87,7 @@ class Fitter:
         with torch.no_grad():
             centred = output_rows.float() - output_rows.float().mean(0)
             head.lm_head.weight.copy_(centred / (centred.norm(dim=1).mean() + 1e-12))
+            head.midlayer.self_attn.attend_to_own_row()
         self._optimisers = self._make_optimisers()
 
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
@@ -89,19 +113,19 @@ class Fitter:
 
         After each step, `report` gets the steps done, the total number of steps, and the loss.
         """
-        batches = [batch for epoch in range(epochs) for batch in _batches(examples, epoch)]
+        batches = [batch for epoch in range(epochs) for batch in self._batches(examples, epoch)]
         saved_at = time.monotonic()
-        for step in range(self._restore(checkpoint), len(batches)):
+        for step in range(self._restore(checkpoint, len(batches)), len(batches)):
             rate = min((step + 1) / _WARM_UP_STEPS, 1, 1.5 * (1 - step / len(batches)))
             loss, _ = self._evaluate(batches[step], random.Random(step))
             loss.backward()  # type: ignore[no-untyped-call]
             torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1)
             for optimiser in self._optimisers:
-                optimiser.param_groups[0]["lr"] = rate * _LEARNING_RATE
+                optimiser.param_groups[0]["lr"] = rate * self._recipe.learning_rate
                 optimiser.step()
                 optimiser.zero_grad()
             if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES or step + 1 == len(batches):
-                self._save(checkpoint, step + 1)
+                self._save(checkpoint, step + 1, len(batches))
                 saved_at = time.monotonic()
             report(step + 1, len(batches), loss.item())
 
@@ -111,7 +135,7 @@ class Fitter:
 
         Each depth is measured as if the draft had been right until then.
         """
-        rates = [self._evaluate(batch, None)[1] for batch in _batches(examples, 0)]
+        rates = [self._evaluate(batch, None)[1] for batch in self._batches(examples, 0)]
         return [sum(depth) / len(depth) for depth in zip(*rates, strict=False)]
 
     @torch.no_grad()
@@ -119,13 +143,18 @@ class Fitter:
         self.head.fc.weight.mul_(self._scales)
         return self.head
 
-    def _save(self, checkpoint: Path, steps: int) -> None:
+    def _batches(self, examples: list[Example], epoch: int) -> list[list[Piece]]:
+        return deal(examples, self._recipe.piece_rows, self._recipe.batch_rows, epoch)
+
+    def _save(self, checkpoint: Path, steps: int, planned: int) -> None:
         states = [one.state_dict() for one in self._optimisers]
+        progress = {"steps": steps, "planned": planned}
         save_atomically(
-            {"steps": steps, "head": self.head.state_dict(), "optimisers": states}, checkpoint
+            {**progress, "head": self.head.state_dict(), "optimisers": states}, checkpoint
         )
 
-    def _restore(self, checkpoint: Path) -> int:
+    def _restore(self, checkpoint: Path, planned: int) -> int:
+        """Returns how many of the planned steps are done, though their size may have changed."""
         if not checkpoint.exists():
             return 0
         state: dict[str, Any] = torch.load(checkpoint, self._device, weights_only=True)
@@ -134,13 +163,13 @@ class Fitter:
             # The checkpoint may come from a machine that chose another kind of optimiser.
             if saved["param_groups"][0].keys() == optimiser.param_groups[0].keys():
                 optimiser.load_state_dict(saved)
-        return int(state["steps"])
+        return int(state["steps"] * planned // state.get("planned", planned))
 
     def _evaluate(
-        self, batch: list[Example], rng: random.Random | None
+        self, batch: list[Piece], rng: random.Random | None
     ) -> tuple[Tensor, list[float]]:
         """Returns a batch's loss and, without the `rng` of training, its agreement by depth."""
-        texts = [_rows(example, rng) for example in batch]
+        texts = [piece.rows() for piece in batch]
         tokens, features, top_ids, top_logprobs, left = (
             torch.cat(part).to(self._device) for part in zip(*texts, strict=True)
         )
@@ -166,35 +195,3 @@ class Fitter:
                 if not rng:
                     agreement.append((logits.argmax(1) == ids[:, 0]).float().mean().item())
         return loss, agreement
-
-
-def _rows(example: Example, rng: random.Random | None) -> tuple[Tensor, ...]:
-    """Returns an example's training rows, as five tensors.
-
-    Each row has a token, the features of the position before it, the model's top ids and top
-    log-probabilities for the next token, and the number of rows from this one on that have such a
-    target. That number is 0 in the prompt.
-    """
-    length, guessed = len(example["tokens"]) - 2, len(example["top_ids"]) - 1
-    prompt_rows = (0, 0, length - guessed, 0)
-    parts = (
-        example["tokens"][1:-1],
-        example["features"][:-1],
-        functional.pad(example["top_ids"][1:], prompt_rows),
-        functional.pad(example["top_logprobs"][1:], prompt_rows),
-        functional.pad(torch.arange(guessed, 0, -1), prompt_rows[2:]),
-    )
-    first = rng.randrange(length) if rng and rng.random() < _LATE_START_SHARE else 0
-    return tuple(part[first:] for part in parts)
-
-
-def _batches(examples: list[Example], epoch: int) -> list[list[Example]]:
-    batches: list[list[Example]] = []
-    tokens = _BATCH_TOKENS
-    for example in random.Random(epoch).sample(examples, len(examples)):
-        if tokens >= _BATCH_TOKENS:
-            batches.append([])
-            tokens = 0
-        batches[-1].append(example)
-        tokens += len(example["tokens"])
-    return batches

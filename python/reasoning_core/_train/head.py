@@ -29,6 +29,15 @@ class _Attention(nn.Module):
         self.k_proj, self.v_proj = _linear(2 * hidden, keys), _linear(2 * hidden, keys)
         self.theta: float = config["rope_theta"]
 
+    def attend_to_own_row(self) -> None:
+        """Makes each query equal its key, so that a row scores far higher than any other.
+
+        A row's token reaches the rest of the head only through attention, so this is the first
+        thing that training would have to find.
+        """
+        keys = self.k_proj.weight.data.mul_(1.5).unflatten(0, (-1, 1, self.head_dim))
+        self.q_proj.weight.data.unflatten(0, (len(keys), -1, self.head_dim)).copy_(keys)
+
     def heads(self, projected: Tensor, positions: Tensor | None) -> Tensor:
         """Reshapes [rows, heads * head_dim] to [heads, rows, head_dim].
 

@@ -1,7 +1,8 @@
 """The work of `train-draft`, from prompts to a head's folder. Running it again resumes it.
 
 In format 1, its work folder has settings.json, a list of Examples in each examples-<first>.pt, and
-the Fitter's state in head-<examples>-<epochs>.pt.
+the Fitter's state in head-<examples>-<epochs>.pt, whose name ends with the MLP's size if one was
+given.
 """
 
 import dataclasses
@@ -41,6 +42,7 @@ class Job:
     temperature: float
     epochs: int
     threads: int | None
+    mlp_size: int | None = None
 
     @property
     def work(self) -> Path:
@@ -65,10 +67,11 @@ class Job:
         if self.threads:
             torch.set_num_threads(self.threads)
         fitter = self._new_fitter(writer.shape, examples[held_out:], device)
+        name = "-".join(str(part) for part in (len(examples), self.epochs, self.mlp_size) if part)
         fitter.fit(
             examples[held_out:],
             self.epochs,
-            self.work / f"head-{len(examples)}-{self.epochs}.pt",
+            self.work / f"head-{name}.pt",
             lambda step, steps, loss: report("Training", step, steps, f"loss {loss:.2f}"),
         )
         agreement = fitter.agreement(examples[:held_out])
@@ -106,11 +109,11 @@ class Job:
             "model_type": "llama",
             "hidden_act": "silu",
             "num_hidden_layers": 1,
-            "max_position_embeddings": max(len(example["tokens"]) for example in examples),
             "rope_theta": _ROPE_THETA,
             "tie_word_embeddings": False,
             "torch_dtype": "bfloat16",
             **shape,
+            "intermediate_size": self.mlp_size or shape["intermediate_size"],
         }
         embedding = self._read_token_matrix(shape["vocab_size"], outputs=False)
         outputs = self._read_token_matrix(shape["vocab_size"], outputs=True)
