@@ -31,6 +31,7 @@ from reasoning_core._eval.problems import Problem
 VOTE = search.Vote(5)
 DEEPCONF = search.DeepConf(5, warmup=3, batch=2)
 BEAM = search.Beam(2, 2)
+BEAMS_AT_ONCE = 15  # Each has four paths, so a step has as many rows as in the plain run.
 GOVERNORS = (rc.LoopGovernor(), rc.AnswerProbe(), rc.ConfidenceGovernor())
 
 Outcome = tuple[int, bool]  # These are a problem's tokens, and whether its answer was right.
@@ -73,11 +74,6 @@ class Methods:
             "beam of 2 by 2": self._beam,
         }
 
-    def _timed(self, solve: Callable[[Problem], Outcome]) -> Result:
-        start = time.perf_counter()
-        with ThreadPoolExecutor(len(self._problems)) as threads:
-            return Result(list(threads.map(solve, self._problems)), time.perf_counter() - start)
-
     def _sample(
         self, problem: Problem, index: int = 0, governors: Sequence[rc.Governor] = ()
     ) -> Record:
@@ -93,7 +89,7 @@ class Methods:
             sys.exit(
                 f"the plain run was interrupted, and must be timed whole: empty {self._folder}"
             )
-        return self._timed(lambda problem: _outcome(self._sample(problem)))
+        return _timed(lambda problem: _outcome(self._sample(problem)), self._problems)
 
     def _governed(self) -> Result:
         """Runs the governors for real, and checks that their replay stops at the same tokens."""
@@ -114,8 +110,8 @@ class Methods:
                 print(f"{problem.key} stopped at {real.thought_end}, and its replay at {stop.at}")
             return len(real.token_ids) + stop.probe_tokens, real.is_right
 
-        seconds = self._timed(run).seconds
-        return Result(self._timed(with_probes).outcomes, seconds)
+        seconds = _timed(run, self._problems).seconds
+        return Result(_timed(with_probes, self._problems).outcomes, seconds)
 
     def _ask(self, record: Record, at: int) -> records.Probe:
         problem = next(one for one in self._problems if one.key == record.key)
@@ -141,7 +137,7 @@ class Methods:
                 tokens, is_right = known or recording.land(self._gen, problem, record, stop.at)
             return tokens + stop.probe_tokens, is_right
 
-        return Result(self._timed(solve).outcomes)
+        return Result(_timed(solve, self._problems).outcomes)
 
     def _sampled(self, strategy: search.Strategy) -> Result:
         def solve(problem: Problem) -> Outcome:
@@ -149,15 +145,33 @@ class Methods:
             winner = strategy(samples)
             return samples.tokens, winner.is_right
 
-        return Result(self._timed(solve).outcomes)
+        return Result(_timed(solve, self._problems).outcomes)
 
     def _beam(self) -> Result:
+        """Takes over an hour, so it saves its results after each group of problems."""
+
         def solve(problem: Problem) -> Outcome:
             options: rc.Options = {"max_tokens": recording.MAX_TOKENS, "seed": 0}
             result = search.solve(self._gen, problem.messages, BEAM, cache_salt="beam", **options)
             return result.tokens_generated, problem.accepts(result.answer)
 
-        return self._timed(solve)
+        outcomes, seconds = [], 0.0
+        for first in range(0, len(self._problems), BEAMS_AT_ONCE):
+            path = self._folder / f"beam-{first}.json"
+            if not path.exists():
+                group = _timed(solve, self._problems[first : first + BEAMS_AT_ONCE])
+                path.write_text(json.dumps(dataclasses.asdict(group)))
+            saved = json.loads(path.read_text())
+            outcomes += saved["outcomes"]
+            seconds += saved["seconds"]
+        return Result(outcomes, seconds)
+
+
+def _timed(solve: Callable[[Problem], Outcome], chosen: list[Problem]) -> Result:
+    """Solves the problems all at once."""
+    start = time.perf_counter()
+    with ThreadPoolExecutor(len(chosen)) as threads:
+        return Result(list(threads.map(solve, chosen)), time.perf_counter() - start)
 
 
 def _outcome(record: Record) -> Outcome:
