@@ -17,6 +17,7 @@ import reasoning_core as rc
 from reasoning_core import search
 from reasoning_core._eval.journal import Outcome
 from reasoning_core._eval.layout import Layout
+from reasoning_core._eval.plot import draw
 from reasoning_core._eval.problems import read_problems
 from reasoning_core._eval.summary import summarise
 from reasoning_core._train.prompts import read_prompts
@@ -216,6 +217,19 @@ def test_a_problem_that_is_too_long_stops_no_other(maze_folder, problems, tmp_pa
 def outcomes(path):
     rows = [json.loads(line) for line in path.read_text().splitlines()[1:]]
     return {row["key"]: row | {"seconds": 0} for row in rows}
+
+
+@pytest.mark.parametrize("costs", [[0], [64, 64], [0, 3, 10**6], [100, 300, 900]])
+def test_the_plot_places_costs_by_their_ratios_within_its_frame(costs):
+    def summary(cost):
+        return summarise("a", [[Outcome("", "", None, True, cost, 0, cost, "", None, [])]])
+
+    circles = ElementTree.fromstring(draw(list(map(summary, costs)))).findall(".//{*}circle")
+    places = [float(one.get("cx")) for one in circles[: len(costs)]]
+    assert 0 <= places[0] <= places[-1] < 380
+    assert len(set(places)) == len(set(costs))
+    if costs[0] == 100:
+        assert places[1] - places[0] == pytest.approx(places[2] - places[1], abs=0.2)
 
 
 def test_eval_compares_resumes_and_plots(maze_folder, problems, tmp_path):

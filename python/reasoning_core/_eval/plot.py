@@ -9,6 +9,8 @@ from .summary import Summary
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#666666"]
 _WIDTH, _HEIGHT, _GAP, _TOP = 380, 260, 60, 30
 _LABEL_SIZE = 12
+_LEAST_COST = 1 / 64  # A smaller cost is drawn as this, since a logarithmic axis has no zero.
+_MOST_TICKS = 7
 
 
 def _round_up(value: float) -> float:
@@ -17,28 +19,47 @@ def _round_up(value: float) -> float:
     return next(top * unit for top in (1, 1.2, 1.6, 2, 2.4, 4, 6, 8, 10) if top * unit >= value)
 
 
+class _CostAxis:
+    """A logarithmic axis between two powers of 2, since strategies differ in cost by multiples."""
+
+    def __init__(self, costs: Sequence[tuple[float, float]]) -> None:
+        # An interval may reach zero, so the axis follows it down to half of its mean at most.
+        least = min(max(mean - margin, mean / 2) for mean, margin in costs)
+        self._first = math.floor(math.log2(max(_LEAST_COST, least)))
+        self._last = math.floor(math.log2(max(_LEAST_COST, *map(sum, costs)))) + 1
+
+    def ticks(self) -> list[float]:
+        stride = math.ceil((self._last - self._first + 1) / _MOST_TICKS)
+        return [2.0**power for power in range(self._first, self._last + 1, stride)]
+
+    def place(self, cost: float) -> float:
+        doublings = math.log2(max(_LEAST_COST, cost)) - self._first
+        return _WIDTH * max(0, doublings) / (self._last - self._first)
+
+
 def _panel(
     title: str, summaries: Sequence[Summary], costs: Sequence[tuple[float, float]]
 ) -> Iterator[str]:
     """Draws accuracy against each strategy's cost, which is a mean and the margin around it."""
-    right = _round_up(1.05 * max(map(sum, costs)))
+    axis = _CostAxis(costs)
     top = _round_up(max(summary.highest for summary in summaries))
     bottom = top * math.floor(5 * min(summary.lowest for summary in summaries) / top) / 5
     for share in (0, 0.25, 0.5, 0.75, 1):
         y = _HEIGHT * (1 - share)
         yield f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/>'
         yield _svg.text(-6, y + 4, f"{100 * (bottom + (top - bottom) * share):g}%", "end")
-        yield _svg.text(_WIDTH * share, _HEIGHT + 16, f"{right * share:,g}")
-    yield _svg.text(_WIDTH / 2, _HEIGHT + 34, title)
+    for tick in axis.ticks():
+        yield _svg.text(axis.place(tick), _HEIGHT + 16, f"{tick:,.7g}")
+    yield _svg.text(_WIDTH / 2, _HEIGHT + 34, f"{title}, on a logarithmic scale")
     points = []
     places: list[tuple[float, float]] = []
-    for index, (one, cost) in enumerate(zip(summaries, costs, strict=True)):
-        x, margin = (_WIDTH * value / right for value in cost)
+    for index, (one, (cost, margin)) in enumerate(zip(summaries, costs, strict=True)):
+        left, x, right = map(axis.place, (cost - margin, cost, cost + margin))
         low, y, high = (
             _HEIGHT * (top - share) / (top - bottom)
             for share in (one.lowest, one.accuracy, one.highest)
         )
-        bars = f"M{x:.1f} {low:.1f}V{high:.1f}M{max(0, x - margin):.1f} {y:.1f}H{x + margin:.1f}"
+        bars = f"M{x:.1f} {low:.1f}V{high:.1f}M{left:.1f} {y:.1f}H{right:.1f}"
         yield f'<path d="{bars}" stroke="{_colour(index)}" stroke-opacity="0.6"/>'
         # Points may coincide, so a number goes above those of the earlier points that are close.
         crowd = sum(math.dist((x, y), place) < _LABEL_SIZE for place in places)
