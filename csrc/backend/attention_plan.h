@@ -11,6 +11,7 @@ namespace reasoning_core {
 // Positions are cut into spans at fixed offsets. A query goes through a span page by page, and its
 // spans are folded in order, so its arithmetic does not depend on the queries beside it.
 constexpr int kSpanPages = 8;
+constexpr int kSpanTokens = kSpanPages * kPageTokens;
 
 constexpr int kNoWindow = 1 << 30;
 
@@ -26,7 +27,7 @@ struct AttentionView {
 
 // Returns the first span that the query at this position sees anything of.
 constexpr int first_span_of(int position, int window) {
-  return position < window ? 0 : (position - window + 1) / (kSpanPages * kPageTokens);
+  return position < window ? 0 : (position - window + 1) / kSpanTokens;
 }
 
 // The plan says which queries read which pages together. It is made once a step for each view,

@@ -47,14 +47,14 @@ EngineOptions options_for_draft(const ModelSpec& target, const ModelSpec& draft,
 }
 
 // The draft goes first, since the target's pool takes what is left.
-Backends load_with(const MakeBackend& make, const Models& models, const EngineOptions& options,
-                   std::size_t memory_bytes) {
+Backends load_with(const MakeBackend& make_target, const MakeBackend& make_draft,
+                   const Models& models, const EngineOptions& options, std::size_t memory_bytes) {
   Backends backends;
   if (const DraftCheckpoint* draft = models.draft) {
-    backends.draft = make(draft->spec, draft->weights,
-                          options_for_draft(models.spec, draft->spec, options, memory_bytes));
+    backends.draft = make_draft(draft->spec, draft->weights,
+                                options_for_draft(models.spec, draft->spec, options, memory_bytes));
   }
-  backends.target = make(models.spec, models.weights, options);
+  backends.target = make_target(models.spec, models.weights, options);
   return backends;
 }
 
@@ -66,7 +66,7 @@ Backends on_cpu(const Models& models, const EngineOptions& options) {
     settings.shared_threads = threads;
     return cpu::make_backend(spec, weights, settings);
   };
-  return load_with(make, models, options, limits.memory_bytes);
+  return load_with(make, make, models, options, limits.memory_bytes);
 }
 
 std::vector<int> gpu_ordinals(std::string_view device) {
@@ -118,12 +118,11 @@ Backends on_gpus(const cuda::Survey& survey, const std::vector<int>& ordinals, c
   check_gpus(gpus, models.spec, options);
   // A draft that cannot be split so far stays on the first GPU.
   const bool splits_draft = models.draft && cuda::why_not_split(models.draft->spec, shards).empty();
-  const auto make = [&](const ModelSpec& spec, const Weights& weights, const EngineOptions& own) {
-    const bool splits = &spec == &models.spec || splits_draft;
-    return cuda::make_backend(splits ? gpus : std::vector{gpus.front()}, spec, weights, own);
-  };
+  const std::vector<cuda::Gpu> for_draft = splits_draft ? gpus : std::vector{gpus.front()};
   const std::size_t cards = splits_draft ? std::set(ordinals.begin(), ordinals.end()).size() : 1;
-  return load_with(make, models, options, cards * gpus.front().memory_bytes);
+  return load_with(std::bind_front(cuda::make_backend, gpus),
+                   std::bind_front(cuda::make_backend, for_draft), models, options,
+                   cards * gpus.front().memory_bytes);
 }
 
 // Returns no backends if the CPU is to be used.

@@ -20,7 +20,7 @@ namespace reasoning_core {
 namespace {
 
 // The text has two spans and a ragged last page.
-constexpr int kLength = kSpanPages * kPageTokens + 7;
+constexpr int kLength = kSpanTokens + 7;
 constexpr int kLastPage = pages_for(kLength) - 1;
 // With a first step of this size, the trial has steps of few rows, of some and of many.
 constexpr int kFirstRows = 40;

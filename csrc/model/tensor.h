@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "base/numeric.h"
+
 namespace reasoning_core {
 
 enum class DType { kBf16, kF16, kF32 };
@@ -79,7 +81,7 @@ template <class RowsOf>
 ReadBytes read_by_rows(std::size_t row_bytes, RowsOf rows_of) {
   return [=](std::uint64_t offset, std::size_t bytes, void* out) {
     const auto first = static_cast<int>(offset / row_bytes);
-    const auto end = static_cast<int>((offset + bytes + row_bytes - 1) / row_bytes);
+    const auto end = static_cast<int>(ceil_div<std::uint64_t>(offset + bytes, row_bytes));
     const auto rows = rows_of(first, end - first);
     std::memcpy(out, reinterpret_cast<const char*>(rows.data()) + offset % row_bytes, bytes);
   };

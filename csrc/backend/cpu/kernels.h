@@ -48,7 +48,8 @@ struct PackedMatrix {
 };
 
 // One group of one row's activations, rounded for an integer product. An activation is `scale`
-// times its code. The other fields spare the inner loop some work; see kernels/dot.h.
+// times its code. The other fields spare the inner loop some work: `offset` is what one unit of a
+// stored zero adds to the sum, and GroupSum in kernels/dot.h sets and reads the last two.
 struct alignas(16) InputGroup {
   std::int8_t codes[kScaleGroup];
   float scale;
@@ -110,8 +111,8 @@ struct HeadShape {
 };
 
 // A state is a query's softmax so far. It has padded_dim weighted values and then kStateExtra more
-// floats: the sums of weights for up to 16 lanes, and the power of two that scores are measured
-// from.
+// floats: the sums of weights for up to 16 lanes, and the reference, a whole number that is
+// subtracted from each score.
 constexpr int kStateSums = 0;
 constexpr int kStateReference = 16;
 constexpr int kStateExtra = 32;
@@ -223,7 +224,6 @@ struct ChosenOutputs {
   int size;
 };
 
-// The kernels of one instruction set, whose vectors have `lanes` floats.
 // One output's weights, and where its rounded form goes. The codes are padded to a kScaleGroup.
 struct RoundedOutput {
   const float* weights;
@@ -242,6 +242,7 @@ struct Rounding {
   float zero_step;
 };
 
+// These are the kernels of one instruction set, whose vectors have `lanes` floats.
 struct Kernels {
   const char* name;
   // Instruction sets that give the same bits have the same name here.
@@ -273,7 +274,8 @@ struct Kernels {
   void (*attend)(const AttentionTask& task);
   // Merges the state of a query's next span into its total.
   void (*fold_state)(const HeadShape& shape, const float* span, float* total);
-  // Turns a query's total state into its output. A head without a sink has minus infinity for one.
+  // Turns a query's total state into its output. For a head without a sink, `sink` is minus
+  // infinity.
   void (*finish_state)(const HeadShape& shape, const float* total, float sink, float* out);
 
   void (*convolve)(const Convolution& job);

@@ -59,7 +59,7 @@ void AttentionSchedule::build(const AttentionPlan& plan, const Limits& limits) {
 
 int AttentionSchedule::spans_of(int query) const {
   const int position = queries[query].position;
-  return position / (kSpanPages * kPageTokens) + 1 - first_span_of(position, plan_->view.window);
+  return position / kSpanTokens + 1 - first_span_of(position, plan_->view.window);
 }
 
 TaskKind AttentionSchedule::kind_of(int rows) const {

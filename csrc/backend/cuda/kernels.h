@@ -4,6 +4,9 @@
 // One graph serves a range of batch sizes, so a job's number of rows may be more than the step has.
 // Most kernels then work on the spare rows too, which hold anything and which nobody reads. Those
 // that reach beyond a row of their own take the true number from a List.
+//
+// Launches are compared as bytes, so these structs must have no padding. That is why flags are
+// ints, and why some fields are wider than their values need.
 #pragma once
 
 #include <array>
@@ -385,7 +388,7 @@ constexpr int index_of(TaskKind kind) { return static_cast<int>(kind); }
 // This describes one query's softmax over one span. The span's values are stored apart, and are
 // divided by `weight` already.
 struct alignas(8) SpanWeight {
-  // The weights are relative to this score, which is a power of 2.
+  // Each weight is 2^(score - peak).
   float peak;
   float weight;
 };
@@ -441,7 +444,7 @@ Launch wide_launch_of(const Attend& arguments);
 // pointers are to the vectors of RecurrentVectors.
 struct RecurrentLayer {
   RecurrentSpec spec;
-  // This is the layout of one of so many lanes.
+  // A slot is cut into `lanes` equal shares of the heads, and this is the layout of one.
   RecurrentLayout layout;
   int lanes;
   const float *taps, *tap_biases, *rates, *decay_biases, *skips, *norm;
@@ -470,8 +473,9 @@ struct WordRange {
   int count;
 };
 
-// A Sample, as the kernel sees it. Its answer is a TokenLogprob, then `top_logprobs` more in any
-// order, then the whole distribution if that was asked for, and then the entropy if that was.
+// A Sample, as the kernel sees it. Its answer is the drawn TokenLogprob, then `top_processed` and
+// `top_logprobs` more, each list in any order, and then all the log-probabilities and the entropy,
+// if those were asked for.
 struct SampleRequest {
   std::uint64_t noise_key;
   // This is a row of the plan, and not of the step.
@@ -487,8 +491,7 @@ struct SampleRequest {
   int entropy;
   int processed;
   int top_processed;
-  // The answer starts at this word of the step's download. It has the token, the likeliest tokens
-  // when processed and when raw, all the log-probabilities, and the entropy.
+  // The answer starts at this word of the step's download.
   int answer;
 };
 

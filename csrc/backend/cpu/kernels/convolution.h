@@ -10,7 +10,7 @@ namespace {
 
 // A value beyond float16 becomes NaN, which fails exactly the runs that depend on it.
 RC_INLINE Halves to_record(Floats values) {
-  return narrow(max(values, -values) <= splat(65504) ? values : splat(__builtin_nanf("")));
+  return narrow(fits_half(values) ? values : splat(__builtin_nanf("")));
 }
 
 // Returns the input at an offset in the chunk, which is negative for the page before.

@@ -20,12 +20,9 @@ struct ToHalves {
 };
 
 RC_INLINE bool fits_halves(const float* head, int head_dim) {
-  constexpr float kLargest = 65504;
   Ints beyond{};
-  for (int dim = 0; dim < head_dim; dim += kLanes) {
-    const Floats values = load_head(head, dim, head_dim);
-    beyond |= ~(max(values, -values) <= splat(kLargest));
-  }
+  for (int dim = 0; dim < head_dim; dim += kLanes)
+    beyond |= ~fits_half(load_head(head, dim, head_dim));
   return !any(beyond);
 }
 
@@ -43,8 +40,7 @@ struct ToBytes {
   }
 
   RC_INLINE Bytes operator()(Floats values) const {
-    // Adding this rounds to a whole number, and leaves it in the low bits.
-    return __builtin_convertvector(bits_as<Ints>(values * (1 / scale) + 0x1.8p23F), Bytes);
+    return __builtin_convertvector(bits_as<Ints>(values * (1 / scale) + kToWhole), Bytes);
   }
 
   float scale;
@@ -81,7 +77,8 @@ void write_kv(const HeadShape& shape, const float* key, const float* value, int 
   if (shape.format == KvFormat::kF16) {
     auto* halves = reinterpret_cast<std::uint16_t*>(head);
     store_kv(shape, key, ToHalves{}, value, ToHalves{}, offset, halves);
-    // A NaN in the value reaches exactly the queries that see this position, and fails their runs.
+    // A NaN in the value fails the run of each query that reads this page up to this position or
+    // beyond.
     if (!fits_halves(key, shape.head_dim) || !fits_halves(value, shape.head_dim))
       halves[(shape.head_dim + offset) * kPageTokens] = kHalfNotANumber;
     return;

@@ -117,8 +117,7 @@ RC_INLINE void round_group(const float* in, InputGroup& group) {
   const float inverse = 1 / group.scale;
   Words totals{};
   RC_UNROLL for (int i = 0; i < Panel::kInputs; i += kLanes) {
-    // Adding this rounds to a whole number, and leaves it in the low bits.
-    const auto rounded = bits_as<Words>(load(in + i) * inverse + 0x1.8p23F);
+    const auto rounded = bits_as<Words>(load(in + i) * inverse + kToWhole);
     store(group.codes + i, low_bytes(rounded));
     totals += rounded;
   }
@@ -216,7 +215,8 @@ RC_INLINE void add_group_to_rows(const std::byte* scale_bytes, const std::byte* 
     add_group<Panel, 1>(held, scales, inputs + row, totals + row * kBlockVectors);
 }
 
-// Here the rows are those of Matmul::rounded.
+// `first_row` and `count` are in rows of Matmul::rounded, which has `passes` of them for each row
+// of the product.
 template <class Panel, int kRows>
 [[gnu::noinline]] void multiply_integer_rows(const Matmul& product, int block, int first_row,
                                              int count) {

@@ -57,8 +57,7 @@ template <int kRows, class Weights>
   const auto add_input = [&](std::ptrdiff_t k) RC_INLINE_LAMBDA {
     const WeightPair pairs[] = {weights.read(k, 0), weights.read(k, 1)};
     tile.for_each([&](int r, int p, WeightPair& pair) RC_INLINE_LAMBDA {
-      const Floats x = splat(in[r * in_stride + k]);
-      pair = {fma(x, pairs[p].low, pair.low), fma(x, pairs[p].high, pair.high)};
+      add_products<kRows>(pair, in[r * in_stride + k], pairs[p]);
     });
   };
   Prefetcher prefetchers[] = {upcoming[0], upcoming[1]};

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/convolution.h"
+#include "backend/cpu/kernels/page_product.h"
 
 namespace reasoning_core::cpu {
 namespace {

@@ -14,8 +14,6 @@ using WeightGroup = Floats[kScaleGroup];
 // This is min(), without the negations that it would take.
 RC_INLINE Floats lesser(Floats a, Floats b) { return a < b ? a : b; }
 
-// Adding this to a small number rounds it to a whole one, and leaves that in the low bits.
-constexpr float kToWhole = 0x1.8p23F;
 RC_INLINE Floats nearest_level(Floats value, float most) {
   return lesser(max(value, splat(0)), splat(most)) + kToWhole - kToWhole;
 }

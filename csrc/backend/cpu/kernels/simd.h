@@ -223,12 +223,18 @@ RC_INLINE float max_lane(Floats values) {
   return peak;
 }
 
+// Adding this to a small number rounds it to a whole one, and leaves that in the low bits.
+constexpr float kToWhole = 0x1.8p23F;
+
+// Returns a mask of the lanes that are within the range of float16. NaN is not.
+RC_INLINE Ints fits_half(Floats values) { return max(values, -values) <= splat(65504); }
+
 // Returns 2^x for x up to 127, with a relative error of at most 2e-7. The result is exact at whole
 // numbers, and is 0 from -127 down.
 RC_INLINE Floats exp2(Floats x) {
   // Adding this constant rounds x to a whole number, and leaves that number plus the exponent's
   // bias in the low bits of the sum.
-  constexpr float kRounder = 0x1.8p23F + 127;
+  constexpr float kRounder = kToWhole + 127;
   x = max(splat(-127), x);
   const Floats shifted = x + kRounder;
   const Floats fraction = x - (shifted - kRounder);

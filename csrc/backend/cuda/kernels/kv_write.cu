@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(kThreads) rope_latent_kernel(const RopeLatent 
   const DeviceRow where = job.rows[row];
   const int pairs = job.rotary_dim / 2;
   auto latent = Head<kDim>::padded(job.latents[row] + head * job.latent_step, job.latent_dim);
-  // Dimensions that paired() is not told are rotated pair with their neighbours.
+  // Interleaved RoPE mixes neighbours, which is how paired() orders a head with no rotated pairs.
   auto rotary = Head<kPaddedRotary>::paired(job.rotary[row] + head * job.rotary_step,
                                             job.rotary_dim, job.interleaved != 0 ? 0 : pairs);
   rotary.rotate({job.frequencies, pairs, where.position}, job.magnitude);

@@ -1,4 +1,4 @@
-// What the attention kernels share whose heads fit one warp's registers.
+// The attention kernels share this code for heads that fit one warp's registers.
 #pragma once
 
 #include "backend/cuda/kernels/online_softmax.h"

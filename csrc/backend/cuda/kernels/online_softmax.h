@@ -141,9 +141,9 @@ class OnlineSoftmax {
   static constexpr int kOwnScores = 2 * kPageTiles;
   // The peak starts finite, so that a page that is wholly masked gives weights of 0 and not NaN.
   static constexpr float kNoPeak = -1e30F;
-  // A peak rises only for a score that is so far above it, since that means rescaling all the
-  // values. Weights then reach 256. In int8 they are multiplied by the values' peaks, and might
-  // overflow.
+  // Raising a peak rescales all the values, so it waits for a score that exceeds it by more than
+  // this. Weights can then reach 256. int8 has no slack, since its weights are multiplied by the
+  // values' peaks and could overflow float16.
   static constexpr float kSlack = F::kInt8 ? 0 : 8;
 
   RC_DEVICE static int position_of(int i) { return i / 2 * 8 + lane_column() + i % 2; }

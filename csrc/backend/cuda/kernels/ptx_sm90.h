@@ -45,7 +45,8 @@ RC_DEVICE void arrive_after_copies(Barrier* barrier) {
                : "memory");
 }
 
-// Waits until the latest phase with this parity has ended. In a new barrier, phase 1 has.
+// Waits until the latest phase with this parity has ended. A new barrier behaves as if a phase of
+// parity 1 had just ended.
 RC_DEVICE void wait_for_phase(Barrier* barrier, int parity) {
   asm volatile(
       "{ .reg .pred ended;\n"
@@ -78,7 +79,8 @@ RC_DEVICE void publish_shared_memory() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// A warpgroup is four neighbouring warps. These two move registers from one to the others.
+// A warpgroup is four neighbouring warps. One warpgroup gives up registers with the first of these
+// functions, so that others can take them with the second.
 template <int kRegisters>
 RC_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

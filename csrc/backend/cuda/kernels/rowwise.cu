@@ -1,4 +1,6 @@
-// Kernels with a block for each row.
+// These kernels embed, normalise, gate and copy rows, each row apart from the others.
+#include <type_traits>
+
 #include "backend/cuda/kernels/activation.h"
 #include "backend/cuda/kernels/weights.h"
 
@@ -164,10 +166,11 @@ __global__ void __launch_bounds__(kThreads) move_rows_kernel(const MoveRows<Targ
   }
 }
 
-// A thread takes a chunk of a row, which crosses the link in one piece if the columns allow that.
 template <class Element>
 constexpr int kInChunk = kChunkBytes / sizeof(Element);
 
+// Each thread copies one chunk of a row. It takes a single access if the chunk is whole and
+// aligned, since the source may be on another GPU.
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
     join_columns_kernel(const RC_IN_PLACE JoinColumns<Element> job) {

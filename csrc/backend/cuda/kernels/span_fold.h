@@ -6,8 +6,6 @@
 
 namespace reasoning_core::cuda {
 
-constexpr int kSpanTokens = kSpanPages * kPageTokens;
-
 // This is the fold of one query's spans so far, for kPairs pairs of its dimensions.
 template <int kPairs>
 class SpanFold {

@@ -9,8 +9,9 @@ namespace reasoning_core::cuda {
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupLanes = kWarpgroupWarps * kWarpLanes;
 
-// A Ring is one warp's place among the stages that start shared memory. Producers fill a stage and
-// consumers empty it, and each side tells the other through one of the stage's two barriers.
+// A Ring is one warp's cursor in a circular queue of stages, which lies at the start of shared
+// memory. Producers fill a stage and consumers empty it, and each side tells the other through one
+// of the stage's two barriers.
 class Ring {
  public:
   static constexpr int shared_bytes(int stages, int stage_bytes) {

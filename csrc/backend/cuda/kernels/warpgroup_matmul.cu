@@ -72,7 +72,7 @@ RC_DEVICE void copy_inputs(const Job& job, const Tile<S>& tile, int step, const 
 
 template <class S>
 RC_DEVICE void produce(const Job& job) {
-  // No kernel writes weights, so the first of them can come while the last kernel still runs.
+  // No kernel writes weights, so the first of them can come while the previous kernel still runs.
   const Tile<S> first(job.product, block_index());
   int early = std::min(job.stages, first.steps);
   Ring ahead(job.stages, job.stage_bytes);

@@ -2,8 +2,6 @@
 // codes and the scales lie.
 #pragma once
 
-#include <type_traits>
-
 #include "backend/cuda/kernels/common.h"
 
 namespace reasoning_core::cuda {
