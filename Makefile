@@ -51,7 +51,8 @@ test-full: test
 
 CLANG ?= clang++
 FUZZ_SECONDS ?= 600
-fuzz: $(VENV)/.dev-tools headers
+fuzz: $(VENV)/.dev-tools native
+	$(PIP) install atheris
 	$(call cmake_build,fuzz,$(call sanitized,address$(comma)undefined) -DREASONING_CORE_FUZZ=ON \
 		-DCMAKE_CXX_COMPILER=$(CLANG) $(foreach part,TESTS CUDA SHARED WERROR,-DREASONING_CORE_$(part)=OFF))
 	scripts/fuzz $(FUZZ_SECONDS)

@@ -7,8 +7,11 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from reasoning_core._tools.format import known_formats
+
 TESTS = Path(__file__).parents[1]
 sys.path.insert(0, str(TESTS / "python"))
+import chat_formats  # noqa: E402
 import checkpoints  # noqa: E402
 import hybrids  # noqa: E402
 import mixtures  # noqa: E402
@@ -56,6 +59,35 @@ def quantised_matrices():
     return [{f"m.{name}": tensor for name, tensor in one.items()} for one in matrices]
 
 
+def tool_calls():
+    arguments = {"a": 'x "é"\n', "b": 12, "c": [1.5, None], "d": {"k": True}, "z": "007"}
+    return [
+        bytes([number, 5]) + chat_formats.written(name, [("f", arguments)] * count).encode()
+        for number, name in enumerate(sorted(known_formats()))
+        if name in chat_formats.FAMILIES
+        for count in (1, 2)
+    ]
+
+
+def problem_files():
+    rows = [
+        {"question": "Q?", "answer": "So\n#### 1,200"},
+        {"problem": "Q?", "solution": r"\boxed{\frac{1}{2}}", "system": "S"},
+        {"question": "Q?", "choices": ["x", 2.5], "answer": 1},
+        {"question": "Q?", "choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answerKey": "B"},
+        {"messages": [{"role": "user", "content": "Q?"}], "target": 1e3},
+        {"question": {"0": "Q?"}, "answer": {"0": 1}},
+    ]
+    files = [(0, json.dumps([row])) for row in rows] + [(0, json.dumps({"data": rows[:1]}))]
+    files += [(1, f"{json.dumps(row)}\n" * 2) for row in rows]
+    files += [
+        (2, 'Question;A;B;Answer\r\n"Q;?";x;y;A\r\n'),
+        (2, "question,answer\nQ?,1\n"),
+        (3, "Q?\n"),
+    ]
+    return [bytes([kind, mode]) + text.encode() for kind, text in files for mode in (0, 1)]
+
+
 def first_inputs():
     fixtures = TESTS / "fixtures"
     configs = [
@@ -78,6 +110,8 @@ def first_inputs():
         "config": [json.dumps(config).encode() for config in configs],
         "disk_cache": [(fixtures / "disk_cache_1/kv1-4096.index").read_bytes()[:56]],
         "saved_tree": [path.read_bytes() for path in fixtures.glob("tree_*.bin")],
+        "tool_calls": tool_calls(),
+        "problem_files": problem_files(),
     }
 
 
