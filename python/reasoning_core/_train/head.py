@@ -35,8 +35,8 @@ class _Attention(nn.Module):
         A row's token reaches the rest of the head only through attention, so this is the first
         thing that training would have to find.
         """
-        keys = self.k_proj.weight.data.mul_(1.5).unflatten(0, (-1, 1, self.head_dim))
-        self.q_proj.weight.data.unflatten(0, (len(keys), -1, self.head_dim)).copy_(keys)
+        keys = self.k_proj.weight.data.mul_(1.5).view(-1, 1, self.head_dim, self.k_proj.in_features)
+        self.q_proj.weight.data.view(len(keys), -1, *keys.shape[2:]).copy_(keys)
 
     def heads(self, projected: Tensor, positions: Tensor | None) -> Tensor:
         """Reshapes [rows, heads * head_dim] to [heads, rows, head_dim].
