@@ -27,7 +27,7 @@ void check_against_reference(const TinyModel& model, int length) {
 }
 
 TEST_CASE("a backend matches a float64 model, on ragged shapes") {
-  constexpr int kTwoSpans = kSpanPages * kPageTokens + 41;
+  constexpr int kTwoSpans = kSpanTokens + 41;
   check_against_reference({37, 3, 1, 10, DType::kBf16, true}, kTwoSpans);
   check_against_reference({64, 2, 2, 64, DType::kF16, false}, kTwoSpans);
   check_against_reference({21, 7, 1, 2, DType::kF32, true}, kTwoSpans);
@@ -38,7 +38,7 @@ TEST_CASE("a backend matches a float64 model, on ragged shapes") {
 }
 
 TEST_CASE("layers that differ in every way match a float64 model") {
-  check_against_reference(model_of_unlike_layers(), kSpanPages * kPageTokens + 41);
+  check_against_reference(model_of_unlike_layers(), kSpanTokens + 41);
 }
 
 TEST_CASE("layers that differ keep their bits through forks, which copy a page of them") {
@@ -90,7 +90,7 @@ TEST_CASE("int8 weights and int8 KV each stay close to a float64 model") {
 TEST_CASE("no bit depends on the batch, the threads, the chunks, the cache or the forks") {
   TinyModel model(40, 3, 1, 16, DType::kBf16, true);
   in_each_precision(model, has_time());
-  const Tokens prompt = some_tokens(kSpanPages * kPageTokens - 12);  // The output crosses a span.
+  const Tokens prompt = some_tokens(kSpanTokens - 12);  // The output crosses a span.
   RunOptions options = for_tokens(24);
   options.sampling = {.temperature = 0.9F,
                       .top_k = 50,

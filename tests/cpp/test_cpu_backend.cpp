@@ -27,7 +27,7 @@ namespace {
 TEST_CASE("a lone row, whose KV heads are read together, equals the same row in a chunk") {
   TinyModel model(24, 4, 2, 8, DType::kBf16, false);
   in_each_precision(model);
-  const Tokens prompt = some_tokens(4 * kSpanPages * kPageTokens + 5);
+  const Tokens prompt = some_tokens(4 * kSpanTokens + 5);
   Engine engine = model.engine(targets().front());
   const Output alone = generate(engine, prompt, for_tokens(70));
   engine.clear_cache();

@@ -84,7 +84,7 @@ TEST_CASE("windows of any size match a float64 model, with sinks and gates") {
     INFO("window ", window);
     check_hybrid(model_of(24, {{tiny_windowed(2, 1, 8, window), kMlp},
                                {tiny_attention(1, 1, 8, false), kMlp}}),
-                 kSpanPages * kPageTokens + std::min(window, 60) + 20);
+                 kSpanTokens + std::min(window, 60) + 20);
   }
   // Without full attention, the first layer's KV stays whole.
   check_hybrid(

@@ -46,7 +46,7 @@ TEST_CASE("latent attention matches a float64 model that does not absorb, on rag
   const MlpSpec mlp{.size = 9};
   check_layers(
       37, {{tiny_latent(3, 22, 6, 9, 13, true), mlp}, {tiny_latent(1, 2, 2, 1, 1, false), mlp}},
-      kSpanPages * kPageTokens + 41);
+      kSpanTokens + 41);
   check_layers(40, {{tiny_latent(2, 512, 64, 128, 128, true), mlp}}, 70);
   check_layers(41, {{tiny_latent(5, 290, 34, 70, 150, false), mlp}}, 40);
   check_layers(30, {{tiny_latent(70, 16, 4, 4, 4, false), mlp}}, 35);  // Several groups of heads.

@@ -111,8 +111,7 @@ TEST_CASE("a prefill folds its spans in registers, and leaves few results in mem
     for (int done = 0; done < length; done += 1024) {
       const auto chunk =
           bench::Branches::prompt(std::min(length, done + 1024), std::min(length - done, 1024));
-      for (const Row& row : chunk.rows)
-        one_for_each_span += row.position / (kSpanPages * kPageTokens) + 1;
+      for (const Row& row : chunk.rows) one_for_each_span += row.position / kSpanTokens + 1;
       AttentionPlan plan;
       plan.build(chunk.pages, chunk.rows, cuda::Attention::kTaskRows);
       cuda::Attention::Uploaded uploaded;

@@ -63,7 +63,7 @@ std::vector<float> attend(bench::AttentionRig& rig, int rows) {
 
 TEST_CASE("attention survives huge scores over many spans, and NaN reaches only those who see it") {
   const ModelSpec spec = TinyModel(8, 1, 1, 8, DType::kF32, false).spec;
-  constexpr int kTrunk = 18 * kSpanPages * kPageTokens;
+  constexpr int kTrunk = 18 * kSpanTokens;
   constexpr int kOwn = 5;
   constexpr int kBranches = 6;
   const bench::Branches tree = bench::Branches().grow(1, kTrunk).grow(kBranches, kOwn);
@@ -99,7 +99,7 @@ TEST_CASE("attention survives huge scores over many spans, and NaN reaches only 
 TEST_CASE("neither the tiles' shapes nor the waves change a bit") {
   TinyModel model(130, 4, 2, 64, DType::kBf16, true);
   in_each_precision(model);
-  const Tokens tokens = some_tokens(kSpanPages * kPageTokens + 40);
+  const Tokens tokens = some_tokens(kSpanTokens + 40);
   std::vector<float> first;
   for (const Target& target : targets()) {
     Engine engine = model.engine(target, 1, 200);

@@ -52,7 +52,8 @@ def problem_files(first, second, rest):
 
 def main():
     target = {one.__name__: one for one in (tool_calls, problem_files)}[os.environ["FUZZ_TARGET"]]
-    atheris.instrument_all()  # Its import hook would miss an editable install.
+    # instrument_imports() gives no coverage of an editable install.
+    atheris.instrument_all()
     # An input's first two bytes choose the format and the settings.
     atheris.Setup(sys.argv, lambda data: target(*data[:2].ljust(2), data[2:]))
     atheris.Fuzz()

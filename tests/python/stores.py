@@ -19,6 +19,7 @@ from reasoning_core import _remote
 # Mooncake listens on every interface, so it runs only where there is no other than loopback.
 ISOLATE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 IS_ISOLATED = [name for _, name in socket.if_nameindex()] == ["lo"]
+# Ports for 22 workers fit below 32,768, where the range of the kernel starts.
 _FIRST_PORT = 10_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 22)
 _PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 1000))
 HOLDER = """

@@ -8,7 +8,6 @@ import random
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .examples import Example
 
@@ -29,16 +28,16 @@ class Piece:
 
         Each row has a token, the features of the position before it, the model's top ids and top
         log-probabilities for the next token, and the number of rows from this one on that have such
-        a target. That number is 0 in the prompt.
+        a target. That number is 0 in the prompt, whose top ids mean nothing.
         """
         example, prompt_rows = self.example, _prompt_rows(self.example)
-        padding = (0, 0, prompt_rows, 0)
         rows = torch.arange(self.first, self.end)
+        targets = (rows - prompt_rows + 1).clamp(min=0)
         return (
             example["tokens"][rows + 1],
             example["features"][rows],
-            functional.pad(example["top_ids"][1:], padding)[rows],
-            functional.pad(example["top_logprobs"][1:], padding)[rows],
+            example["top_ids"][targets],
+            example["top_logprobs"][targets],
             (self.end - rows) * (rows >= prompt_rows),
         )
 

@@ -35,6 +35,7 @@ class _Attention(nn.Module):
         A row's token reaches the rest of the head only through attention, so this is the first
         thing that training would have to find.
         """
+        # Torch's initial weights are too small for one row to outweigh hundreds of others.
         keys = self.k_proj.weight.data.mul_(1.5).view(-1, 1, self.head_dim, self.k_proj.in_features)
         self.q_proj.weight.data.view(len(keys), -1, *keys.shape[2:]).copy_(keys)
 
