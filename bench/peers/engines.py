@@ -31,7 +31,7 @@ class Worker:
             )
         )
 
-    def ask(self, request: dict[str, Any]) -> float:
+    def ask(self, request: dict[str, Any]) -> Any:
         assert self._process.stdin
         assert self._process.stdout
         time.sleep(0.2)  # Lets the last engine's threads stop spinning.
@@ -39,7 +39,10 @@ class Worker:
         answer = self._process.stdout.readline()
         if not answer:
             sys.exit(f"an engine failed; see {self._log}")
-        return float(answer)
+        return json.loads(answer)
+
+    def close(self) -> None:
+        self._process.communicate()
 
 
 class Engines:
@@ -57,14 +60,17 @@ class Engines:
         command = [sys.executable, HERE / "run_ours.py"]
         return self._start(command, self._weights, weights=self._weights, speculation=speculation)
 
-    def llama(self, flashes: tuple[bool, ...] = (False, True)) -> list[Worker]:
+    def llama(
+        self, flashes: tuple[bool, ...] = (False, True), unified: bool = True
+    ) -> list[Worker]:
         command = [self._peers / "llama/bin/python", HERE / "run_llama.py"]
         return [
             self._start(
                 command,
-                f"{kind}, flash attention" if flash else kind,
+                kind + (", flash attention" if flash else "") + ("" if unified else ", KV apart"),
                 kind=kind,
                 flash=flash,
+                unified=unified,
                 store=str(self._store),
             )
             for kind in GGUF_TYPES[self._weights]

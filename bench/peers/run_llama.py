@@ -1,5 +1,10 @@
-"""llama.cpp through its C API, with one unified KV cache in which branches share their prefix."""
+"""llama.cpp through its C API.
 
+In a unified KV cache, branches share their prefix, but attention goes over all their cells.
+Otherwise each sequence has a cache of its own, and a fork copies it.
+"""
+
+import ctypes
 import sys
 import time
 from dataclasses import dataclass
@@ -36,8 +41,22 @@ def converted(model: Path, kind: str, store: Path) -> Path:
     return partial.rename(path)
 
 
+def new_sampler(seed: int, temperature: float, top_k: int, top_p: float) -> object:
+    chain = ll.llama_sampler_chain_init(ll.llama_sampler_chain_default_params())
+    for step in (
+        ll.llama_sampler_init_top_k(top_k),
+        ll.llama_sampler_init_temp(temperature),
+        ll.llama_sampler_init_top_p(top_p, 1),
+        ll.llama_sampler_init_dist(seed),
+    ):
+        ll.llama_sampler_chain_add(chain, step)
+    return chain
+
+
 class Llama:
-    def __init__(self, model: str, threads: int, kind: str, flash: bool, store: str) -> None:
+    def __init__(
+        self, model: str, threads: int, kind: str, flash: bool, unified: bool, store: str
+    ) -> None:
         ll.llama_backend_init()
         path = converted(Path(model), kind, Path(store))
         features = ll.llama_print_system_info().decode()
@@ -45,7 +64,7 @@ class Llama:
             sys.exit(f"this llama.cpp has neither AVX2 nor NEON, and would flatter us: {features}")
         self._model = ll.llama_model_load_from_file(bytes(path), ll.llama_model_default_params())
         self._vocabulary = ll.llama_vocab_n_tokens(ll.llama_model_get_vocab(self._model))
-        self._threads, self._flash = threads, flash
+        self._threads, self._flash, self._unified = threads, flash, unified
         self._batch = ll.llama_batch_init(BATCH, 0, 1)
         self._contexts: dict[tuple[int, int], tuple[ll.llama_context_p, set[int]]] = {}
 
@@ -55,7 +74,7 @@ class Llama:
             settings = ll.llama_context_default_params()
             settings.n_ctx, settings.n_batch, settings.n_seq_max = positions, BATCH, branches + 1
             settings.n_threads = settings.n_threads_batch = self._threads
-            settings.kv_unified, settings.flash_attn_type = True, int(self._flash)
+            settings.kv_unified, settings.flash_attn_type = self._unified, int(self._flash)
             context = ll.llama_init_from_model(self._model, settings)
             self._contexts[positions, branches] = context, set(range(branches + 1))
         self._context, self._free = self._contexts[positions, branches]
@@ -79,18 +98,65 @@ class Llama:
 
     def logits(self, tokens: Tokens) -> np.ndarray:
         self.prepare(len(tokens), 1)
-        branch = Branch(self._free.pop(), 0)
+        branch = Branch(self._take_sequence(), 0)
         self._decode([(branch, token, True) for token in tokens])
         self.drop([branch])
         return self._logits(len(tokens))
 
     def open(self, prompt: Tokens) -> Branch:
-        root = Branch(self._free.pop(), 0)
+        root = Branch(self._take_sequence(), 0)
         rows = [(root, token, i == len(prompt) - 1) for i, token in enumerate(prompt)]
         for first in range(0, len(rows), BATCH):
             self._decode(rows[first : first + BATCH])
         self._greedy(1)
         return root
+
+    def copy(self, branch: Branch) -> Branch:
+        """Returns a branch with the same tokens, in cells of its own."""
+        size = ll.llama_state_seq_get_size(self._context, branch.sequence)
+        state = (ctypes.c_uint8 * size)()
+        ll.llama_state_seq_get_data(self._context, state, size, branch.sequence)
+        copy = Branch(self._take_sequence(), branch.length)
+        if not ll.llama_state_seq_set_data(self._context, state, size, copy.sequence):
+            sys.exit("llama.cpp could not copy a sequence")
+        return copy
+
+    def _fork(self, parent: Branch, first: int) -> Branch:
+        child = Branch(self._take_sequence(), parent.length, first)
+        ll.llama_memory_seq_cp(self._memory, parent.sequence, child.sequence, -1, -1)
+        return child
+
+    def _take_sequence(self) -> int:
+        """Takes the lowest, since caches that lie apart share a batch only if they are adjacent."""
+        self._free.remove(sequence := min(self._free))
+        return sequence
+
+    def _end(self, running: list[tuple[Branch, Tokens]], row: int) -> None:
+        """Moves the last sample into the place of one that has ended, so that there is no gap."""
+        self.drop([running[row][0]])
+        last, reply = running.pop()
+        if row < len(running):
+            running[row] = self._fork(last, reply[-1]), reply
+            self.drop([last])
+
+    def sample(
+        self, prompt: Tokens, count: int, seed: int, max_tokens: int, end: int, **sampling: float
+    ) -> tuple[list[Tokens], int]:
+        """The GGUF file has no tokenizer, so only `end` says which token ends a reply."""
+        root, sampler = self.open(prompt), new_sampler(seed, **sampling)
+        replies = [[ll.llama_sampler_sample(sampler, self._context, -1)] for _ in range(count)]
+        branches = [self._fork(root, first) for (first,) in replies]
+        running = list(zip(branches, replies, strict=True))
+        while running:
+            self._decode([(branch, reply[-1], True) for branch, reply in running])
+            for row, (_, reply) in enumerate(running):
+                reply.append(ll.llama_sampler_sample(sampler, self._context, row))
+            for row, (_, reply) in reversed(list(enumerate(running))):
+                if len(reply) == max_tokens or reply[-1] == end:
+                    self._end(running, row)
+        self.drop([root])
+        ll.llama_sampler_free(sampler)
+        return replies, sum(map(len, replies))
 
     def grow(
         self, parents: list[Branch], firsts: Tokens, tokens: int
@@ -100,11 +166,7 @@ class Llama:
         ]
         if behind:
             self._decode(behind)
-        grown = []
-        for parent in parents:
-            for first in firsts:
-                grown.append(Branch(self._free.pop(), parent.length, first))
-                ll.llama_memory_seq_cp(self._memory, parent.sequence, grown[-1].sequence, -1, -1)
+        grown = [self._fork(parent, first) for parent in parents for first in firsts]
         start = time.perf_counter()
         for _ in range(tokens):
             self._decode([(branch, branch.pending, True) for branch in grown])

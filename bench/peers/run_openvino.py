@@ -51,6 +51,27 @@ class OpenVino:
             sys.exit("a request ended early")
         return [prompt + output for prompt, output in zip(prompts, outputs, strict=True)], seconds
 
+    def sample(
+        self, prompt: Tokens, count: int, seed: int, max_tokens: int, end: int, **sampling: float
+    ) -> tuple[list[Tokens], int]:
+        config = genai.GenerationConfig(
+            stop_token_ids={end},
+            do_sample=True,
+            num_return_sequences=count,
+            max_new_tokens=max_tokens,
+            rng_seed=seed,
+            **sampling,
+        )
+        (result,) = self._pipeline.generate([openvino.Tensor(np.array([prompt]))], [config])
+        replies = result.m_generation_ids
+        if len(replies) != count:
+            sys.exit("a request was dropped")
+        return replies, sum(map(len, replies))
+
+    def copy(self, branch: Tokens) -> Tokens:
+        """Its attention reads each sequence by itself, so a last page of its own is enough."""
+        return [*branch, 100 + next(self._ids)]
+
     def prepare(self, positions: int, branches: int) -> None:
         pass
 

@@ -1,12 +1,16 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from worker import Tokens, serve
 
 import reasoning_core as rc
+from reasoning_core import search
 
 Branch = tuple[rc.Tree, rc.Node]
+
+GOVERNORS = (rc.LoopGovernor(), rc.AnswerProbe(), rc.ConfidenceGovernor())
 
 
 class Ours:
@@ -28,6 +32,22 @@ class Ours:
             start = time.perf_counter()
             (answer,) = tree.root.expand(max_tokens=tokens, seed=seed)
             return len(answer.token_ids) / (time.perf_counter() - start)
+
+    def sample(
+        self, prompt: Tokens, count: int, governed: bool, end: int, **options: Any
+    ) -> tuple[list[Tokens], int]:
+        """Runs a vote that draws all its samples. As in the peers, the limit cuts a thought off."""
+        self._generator.clear_cache()
+        result = search.solve(
+            self._generator,
+            prompt,
+            search.Vote(count, early_stop=False),
+            thinking=rc.Thinking(answer_tokens=0),
+            stop_token_ids=[end],
+            governors=GOVERNORS if governed else (),
+            **options,
+        )
+        return [list(one.node.token_ids) for one in result.endings], result.tokens_generated
 
     def prepare(self, positions: int, branches: int) -> None:
         pass

@@ -1,7 +1,7 @@
 """The workloads, written once over what each engine must provide, and the loop that serves them.
 
-Every engine decodes greedily and ignores end-of-sequence, so that all do the same work. Branches
-are given different first tokens, so that none can be merged.
+Except in `think` and `vote`, every engine decodes greedily and ignores end-of-sequence, so that all
+do the same work. Branches are given different first tokens, so that none can be merged.
 """
 
 import json
@@ -25,6 +25,8 @@ QUESTIONS = [
     "A fair die is rolled until two sixes come in a row. What is the expected number of rolls?",
 ]
 THOUGHT_TOKENS = 1024
+# Every vote makes room for a prompt of this length, so that all can use one context.
+LONGEST_PROMPT = 512
 
 
 class Engine(Protocol):
@@ -57,7 +59,10 @@ def _tokens(seed: object, count: int) -> Tokens:
 
 
 class Workloads:
-    """Each returns tokens a second. An engine needs `think` and `logits` only if it is asked."""
+    """Each but `vote` returns tokens a second.
+
+    An engine needs `think`, `logits`, `copy` and `sample` only if it is asked for those workloads.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -79,6 +84,23 @@ class Workloads:
         grown, seconds = self._engine.grow([self._roots[key]], _tokens(seed, branches), tokens)
         self._engine.drop(grown)
         return branches * tokens / seconds
+
+    def decode_apart(self, seed: int, depth: int, branches: int, tokens: int) -> float:
+        """Decodes under a copy of the prompt for each branch, as samples that have long parted."""
+        engine = self._engine
+        engine.prepare((2 * branches + 1) * (depth + tokens + 2), 2 * branches)
+        root = engine.open(_tokens(depth, depth))
+        copies = [engine.copy(root) for _ in range(branches)]
+        grown, seconds = engine.grow(copies, _tokens(seed, 1), tokens)
+        engine.drop([root, *copies, *grown])
+        return branches * tokens / seconds
+
+    def vote(self, prompt: Tokens, count: int, **options: Any) -> dict[str, Any]:
+        """Samples `count` replies to their ends, from a cold prompt."""
+        self._engine.prepare((count + 1) * (LONGEST_PROMPT + options["max_tokens"]), count)
+        start = time.perf_counter()
+        replies, tokens = self._engine.sample(prompt, count, **options)
+        return {"replies": replies, "tokens": tokens, "seconds": time.perf_counter() - start}
 
     def think(self, seed: int) -> float:
         return self._engine.think(QUESTIONS[seed % len(QUESTIONS)], seed, THOUGHT_TOKENS)
@@ -108,10 +130,10 @@ class Workloads:
 
 
 def serve(make_engine: Callable[..., Engine]) -> None:
-    """Answers each line of JSON on standard input with a speed."""
+    """Answers each line of JSON on standard input with a line of JSON."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # What a library prints must not pass for an answer.
     workloads = Workloads(make_engine(**json.loads(sys.argv[1])))
     for line in sys.stdin:
         request = json.loads(line)
-        print(getattr(workloads, request.pop("kind"))(**request), file=answers)
+        print(json.dumps(getattr(workloads, request.pop("kind"))(**request)), file=answers)
