@@ -51,7 +51,8 @@ RC_DEVICE void for_each_task(const Attend& job, const Body& body) {
                          job.visits[task.first_visit]};
     if (work.has_query(work.first_query)) body(work);
   }
-  wait_for_earlier_kernels();
+  // Idle blocks leave at once, to make room. One must wait, or the next kernel would not.
+  if (block_index() == 0) wait_for_earlier_kernels();
 }
 
 // Runs P's pipeline over the task's pages, each of which takes P::kStagesInPage stages. It calls
