@@ -21,10 +21,9 @@ class KernelTimer {
   }
 
   // The products take the `copies` of the weights in turn, so that none is still in the cache.
-  double matmul(const ModelSpec& spec, WeightFormat format, int rows, int outputs, int inputs,
-                int copies) {
+  double matmul(const ModelSpec& spec, int rows, int outputs, int inputs, int copies) {
     const cuda::Stream stream;
-    const std::size_t bytes = cuda::packed_bytes({format}, outputs, inputs);
+    const std::size_t bytes = cuda::packed_bytes({cuda::kF16Format}, outputs, inputs);
     const cuda::DeviceMemory weights(bytes * copies);
     cuda::OperandBuffer in;
     cuda::BufferOf<float> out;
@@ -43,8 +42,7 @@ class KernelTimer {
             .data = weights.data() + copy * bytes,
             .outputs = outputs,
             .inputs = inputs,
-            .panels = round_up(outputs, cuda::kMatrixPadding) / cuda::kPanelOutputs,
-            .format = format};
+            .panels = round_up(outputs, cuda::kMatrixPadding) / cuda::kPanelOutputs};
         products.run(in, rows, std::array{cuda::Products::PackedSegment{matrix, 0}},
                      {cuda::Epilogue::kStore, out.rows()});
       }

@@ -74,7 +74,6 @@ class GpuBench {
     options_.weights = bits == 8   ? Precision::kInt8
                        : bits == 4 ? Precision::kInt4
                                    : Precision::kAuto;
-    format_ = bits == 8 ? kInt8Format : bits == 4 ? kInt4Format : cuda::kF16Format;
     return 0;
   }
 
@@ -84,7 +83,7 @@ class GpuBench {
     const std::vector<int>& n = sizes_;
     const auto attend = [&](const Branches& tree) { return kernels_.attention(spec_, tree); };
     if (is("copy", 1)) return kernels_.copy(n[0]);
-    if (is("matmul", 4)) return kernels_.matmul(spec_, format_, n[0], n[1], n[2], n[3]);
+    if (is("matmul", 4)) return kernels_.matmul(spec_, n[0], n[1], n[2], n[3]);
     if (is("attention", 3)) return attend(Branches().grow(n[0], n[1]).grow(n[2], 1));
     if (is("per-branch", 3)) return attend(Branches().grow(n[0], n[1]).grow(n[2], 1).one_by_one());
     if (is("attention-prefill", 2)) return attend(Branches::prompt(n[0], n[1]));
@@ -119,7 +118,6 @@ class GpuBench {
   KernelTimer kernels_;
   ModelSpec spec_;
   EngineOptions options_;
-  WeightFormat format_;
   std::optional<StepTimer> steps_;
   // These two are the workload that is being run.
   std::string kind_;

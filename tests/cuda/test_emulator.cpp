@@ -157,7 +157,7 @@ void ones_kernel(const HopperJob job) {
   float sums[1][4] = {};
   warpgroup_mma<OperandType::kF16, false>(sums, a, describe_tile<8>(ring.stage()));
   commit_products();
-  if (job.bug != HopperBug::kNoProductWait) finish_products(sums);
+  if (job.bug != HopperBug::kNoProductWait) wait_for_products<0>();
   job.out[thread_index()] = sums[0][0];
 }
 

@@ -27,13 +27,11 @@ int blocks_on_multiprocessor(int padded, TaskKind kind) {
 Attention::Attention(const ModelSpec& spec, KvFormat format, const Gpu& gpu, std::size_t wave_bytes)
     : multiprocessors_(gpu.multiprocessors), has_warpgroups_(gpu.is_hopper()) {
   limits_.rows.fill(kManyQueries);
-  limits_.rows_in_warp = kWarpQueries;
   limits_.at_once.fill(kFewQueryBlocks * multiprocessors_);
   for (const AttentionSpec* layer : spec.attentions()) {
     const int padded = padded_dim(*layer);
     most_heads_ = std::max(most_heads_, layer->heads);
     row_width_ = std::max<std::size_t>(row_width_, layer->heads * padded_query_dim(*layer));
-    limits_.rows_in_warp = std::clamp(kWarpQueries / layer->group_size(), 1, limits_.rows_in_warp);
     for (const TaskKind kind : {TaskKind::kFew, TaskKind::kMany}) {
       const int queries = kind == TaskKind::kFew ? kFewQueries : kManyQueries;
       const int blocks = layer->kv_heads * parts_of_task(heads_of(*layer), padded, kind);

@@ -10,6 +10,8 @@
 namespace reasoning_core::cuda {
 namespace {
 
+// Queries that share few of a span's pages would make one long piece, in which most warps idle.
+constexpr int kPieceVisits = 2 * kSpanPages;
 constexpr int kMostSpansInTask = 64;
 
 // Returns how many spans each task should take of chains with these numbers of spans. Long tasks
@@ -106,10 +108,7 @@ void AttentionSchedule::add_pieces(const AttentionPlan::Task& source, int begin,
     if (visit.begin < end && visit.end > begin) found_.push_back(visit);
   }
   const int count = count_of(found_) - first;
-  // Queries that share few of a span's pages would make one long piece, in which most warps idle.
-  const bool can_share_warps =
-      limits_.folds && kind_of(end - begin) == TaskKind::kFew && end - begin > limits_.rows_in_warp;
-  if (count > (can_share_warps ? kSpanPages : 2 * kSpanPages)) {
+  if (count > kPieceVisits) {
     found_.resize(first);
     add_pieces(source, begin, (begin + end) / 2, tile);
     add_pieces(source, (begin + end) / 2, end, tile);

@@ -21,8 +21,6 @@ class AttentionSchedule {
     // These two have an entry for each TaskKind: a task's most rows, and how many tasks run at
     // once. A model that cannot use the second kind gives it no more rows than the first.
     std::array<int, kTaskKinds> rows, at_once;
-    // A task of this many rows is the quickest, since all its block's warps share each page.
-    int rows_in_warp;
     // A wave may leave so many results, unless a single row has more spans.
     int results;
     // This says whether a block can fold spans.

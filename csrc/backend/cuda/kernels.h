@@ -377,7 +377,6 @@ struct alignas(16) ScheduledVisit {
 constexpr int kFewQueries = 64;
 constexpr int kManyQueries = 128;
 constexpr int kWideQueries = 32;
-constexpr int kWarpQueries = 16;
 
 // So many blocks of few queries share a multiprocessor.
 constexpr int kFewQueryBlocks = 2;

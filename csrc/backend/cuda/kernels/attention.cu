@@ -22,21 +22,15 @@ struct Format : NarrowPage<kDim, kFormat> {
   // If this is set, the keys are stored without a bias that has to be added back.
   static constexpr bool kAddsBias = kRotatedBias;
   static constexpr bool kFolds = !kAddsBias;
-  // After the pipeline, shared memory has the queries' terms of the bias, or else a page's scores.
-  static constexpr int kOwnBytes =
-      kAddsBias ? kQueries * kDim * sizeof(Half) : kWarpQueries * kPageTokens * sizeof(float);
 };
 
 // A WarpAttention holds one lane's part of its warp's 16 queries, and of their softmax.
 template <class F>
 class WarpAttention {
  public:
-  RC_DEVICE WarpAttention(const Attend& job, const BlockTask& work)
-      : softmax_(job, work, first(work)),
-        rows_(work, first(work), kWarpQueries),
-        has_queries_(work.has_query(first(work))),
-        scale_(F::kInt8 ? job.scale / 127 : job.scale) {
-    load_queries<F>(job, softmax_, q_);
+  RC_DEVICE WarpAttention(const Attend& job, const BlockTask& work, int first)
+      : softmax(job, work, first), scale_(F::kInt8 ? job.scale / 127 : job.scale) {
+    load_queries(job, softmax, q_);
     if constexpr (F::kAddsBias) {
       multiply_bias(job.key_bias, work.kv_head);
       scale_ *= 127 * static_cast<float>(job.key_bias.peak);
@@ -44,18 +38,6 @@ class WarpAttention {
   }
 
   RC_DEVICE void visit(const Attend& job, const ScheduledVisit& visit, const std::byte* stage) {
-    if (rows_.sees(visit)) add_page(job, visit, stage);
-    if (visit.ends_span != 0 && has_queries_) softmax_.end_span(job, visit, 0);
-  }
-
-  RC_DEVICE void end_task(const Attend& job) { softmax_.end_task(job, 0); }
-
- private:
-  RC_DEVICE static int first(const BlockTask& work) {
-    return work.first_query + uniform(warp_index()) * kWarpQueries;
-  }
-
-  RC_DEVICE void add_page(const Attend& job, const ScheduledVisit& visit, const std::byte* stage) {
     float scores[kPageTiles][4] = {};
     multiply_keys(stage, scores);
     if constexpr (F::kAddsBias) add_bias(job.key_bias, visit.first_position(), stage, scores);
@@ -65,10 +47,13 @@ class WarpAttention {
       return F::kInt8 && !F::kAddsBias ? scaled * int8_peaks[position] : scaled;
     };
     Word weights[kPageTiles / 2][4];
-    softmax_.weigh(visit, job.fold.window, score, int8_peaks + kPageTokens, weights, [] {});
-    softmax_.add_values(stage, kPageTokens, 0, weights);
+    softmax.weigh(visit, job.fold.window, score, int8_peaks + kPageTokens, weights);
+    softmax.add_values(stage, kPageTokens, 0, weights);
   }
 
+  OnlineSoftmax<F> softmax;
+
+ private:
   RC_DEVICE void multiply_keys(const std::byte* stage, float (&scores)[kPageTiles][4]) const {
     RC_UNROLL for (int slice = 0; slice < F::kSlices; ++slice) {
       RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
@@ -81,12 +66,6 @@ class WarpAttention {
     }
   }
 
-  // These operands wait in shared memory, since the registers are all taken.
-  RC_DEVICE static Chunk& bias_terms(int step) {
-    return reinterpret_cast<Chunk*>(shared_memory() +
-                                    kPipelineBytes<F>)[step * F::kThreads + thread_index()];
-  }
-
   // A query's product with a rotated bias is a sum of cosines and sines. This finds their
   // coefficients, divided by the bias's peak so that they fit float16.
   RC_DEVICE void multiply_bias(const KeyBias& bias, int kv_head) {
@@ -97,10 +76,10 @@ class WarpAttention {
       const float* y = x + F::kDim / 2;
       const Word qx = q_[i / 4][i % 4];
       const Word qy = q_[kHalfway + i / 4][i % 4];
-      bias_terms(i / 4).words[i % 4] =
+      bias_terms_[i / 4][i % 4] =
           pack_halves((low_half(qx) * x[0] + low_half(qy) * y[0]) * inverse,
                       (high_half(qx) * x[1] + high_half(qy) * y[1]) * inverse);
-      bias_terms(kHalfway + i / 4).words[i % 4] =
+      bias_terms_[kHalfway + i / 4][i % 4] =
           pack_halves((low_half(qy) * x[0] - low_half(qx) * y[0]) * inverse,
                       (high_half(qy) * x[1] - high_half(qx) * y[1]) * inverse);
     }
@@ -117,119 +96,47 @@ class WarpAttention {
     RC_UNROLL for (int i = 0; i < 4 * kPageTiles; ++i) {
       scores[i / 4][i % 4] *= int8_peaks[i / 4 * 8 + lane_column() + i % 2] * unit;
     }
-    RC_DO_NOT_UNROLL for (int slice = 0; slice < F::kDim / 32; ++slice) {
-      const Chunk terms[2] = {bias_terms(2 * slice), bias_terms(2 * slice + 1)};
+    RC_UNROLL for (int slice = 0; slice < F::kDim / 32; ++slice) {
       RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
         const auto rotations = load<Chunk>(table + rotation_place(F::kDim, 8 * tile, 32 * slice));
-        mma(scores[tile], terms[0].words, rotations.words[0], rotations.words[1]);
-        mma(scores[tile], terms[1].words, rotations.words[2], rotations.words[3]);
+        mma(scores[tile], bias_terms_[2 * slice], rotations.words[0], rotations.words[1]);
+        mma(scores[tile], bias_terms_[2 * slice + 1], rotations.words[2], rotations.words[3]);
       }
     }
   }
 
-  OnlineSoftmax<F> softmax_;
-  RowRange rows_;
-  bool has_queries_;
   // This factor turns the dot product of a query and a key into a score in base 2.
   float scale_;
   Word q_[F::kDim / 16][4];
+  Word bias_terms_[F::kAddsBias ? F::kDim / 16 : 1][4];
 };
-
-// One warp is too slow to keep up with memory. So if a task has no more queries than a warp, all
-// four warps take those: each scores one tile of a page's keys, and then sums one slice of its
-// values. Every sum is the same chain as in a WarpAttention.
-template <class F>
-class SharedAttention {
- public:
-  RC_DEVICE SharedAttention(const Attend& job, const BlockTask& work)
-      : softmax_(job, work, work.first_query), scale_(F::kInt8 ? job.scale / 127 : job.scale) {
-    load_queries<F>(job, softmax_, q_);
-  }
-
-  RC_DEVICE void visit(const Attend& job, const ScheduledVisit& visit, const std::byte* stage) {
-    auto* shared =
-        reinterpret_cast<FourFloats*>(shared_memory() + kPipelineBytes<F>) + lane_index();
-    shared[warp_index() * kWarpLanes] = multiply_keys(stage);
-    sync_block();
-    if (!has_slice()) return;
-    FourFloats scores[kPageTiles];
-    RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) scores[tile] =
-        shared[tile * kWarpLanes];
-    const auto* int8_peaks = reinterpret_cast<const float*>(stage + F::kPeaksAt);
-    const auto score = [&](int tile, int i, int position) {
-      const float scaled = scores[tile].values[i] * scale_;
-      return F::kInt8 ? scaled * int8_peaks[position] : scaled;
-    };
-    Word weights[kPageTiles / 2][4];
-    softmax_.weigh(visit, job.fold.window, score, int8_peaks + kPageTokens, weights, [] {});
-    softmax_.add_values(stage, kPageTokens, warp_index(), weights);
-    if (visit.ends_span != 0) softmax_.end_span(job, visit, first_dim());
-  }
-
-  RC_DEVICE void end_task(const Attend& job) {
-    if (has_slice()) softmax_.end_task(job, first_dim());
-  }
-
- private:
-  struct OneSlice : F {
-    static constexpr int kSlices = 1;
-  };
-
-  RC_DEVICE static bool has_slice() {
-    return F::kSlices == kPageTiles || uniform(warp_index()) < F::kSlices;
-  }
-  RC_DEVICE static int first_dim() { return warp_index() * F::kSliceTiles * 8; }
-
-  RC_DEVICE FourFloats multiply_keys(const std::byte* stage) const {
-    Word keys[F::kSlices][F::kSliceTiles];
-    RC_UNROLL for (int slice = 0; slice < F::kSlices; ++slice)
-        load_slice<F, false>(stage, 8 * warp_index(), slice, keys[slice]);
-    FourFloats scores{};
-    RC_UNROLL for (int step = 0; step < F::kDim / 16; ++step) {
-      const Word* pair = keys[2 * step / F::kSliceTiles] + 2 * step % F::kSliceTiles;
-      mma(scores.values, q_[step], pair[0], pair[1]);
-    }
-    return scores;
-  }
-
-  OnlineSoftmax<OneSlice> softmax_;
-  float scale_;
-  Word q_[F::kDim / 16][4];
-};
-
-// Takes an attention through the task's pages.
-template <class F, class Attention>
-RC_DEVICE void run_task(const Attend& job, const BlockTask& work) {
-  Attention attention(job, work);
-  for_each_page<F>(
-      job, work,
-      [&](const ScheduledVisit& visit, int /*part*/, std::byte* stage) {
-        load_page<F, F::kThreads>(job.pages.page(visit.slot) + work.head_offset, visit.positions(),
-                                  stage);
-      },
-      [&](const ScheduledVisit& visit, int /*part*/, const std::byte* stage) {
-        attention.visit(job, visit, stage);
-      });
-  attention.end_task(job);
-}
 
 template <class F>
 __global__ void __launch_bounds__(F::kThreads, F::kBlocksAtOnce)
     attention_kernel(const Attend job) {
   for_each_task<F::kQueries>(job, [&](const BlockTask& work) {
-    if constexpr (F::kQueries == kFewQueries && !F::kAddsBias) {
-      if (!work.has_query(work.first_query + kWarpQueries))
-        return run_task<F, SharedAttention<F>>(job, work);
-    }
-    run_task<F, WarpAttention<F>>(job, work);
+    const int first = work.first_query + uniform(warp_index()) * kWarpQueries;
+    const RowRange rows(work, first, kWarpQueries);
+    const bool has_queries = work.has_query(first);
+    WarpAttention<F> attention(job, work, first);
+    for_each_page<F>(
+        job, work,
+        [&](const ScheduledVisit& visit, int /*part*/, std::byte* stage) {
+          load_page<F, F::kThreads>(job.pages.page(visit.slot) + work.head_offset,
+                                    visit.positions(), stage);
+        },
+        [&](const ScheduledVisit& visit, int /*part*/, const std::byte* stage) {
+          if (rows.sees(visit)) attention.visit(job, visit, stage);
+          if (visit.ends_span != 0 && has_queries) attention.softmax.end_span(job, visit, 0);
+        });
+    attention.softmax.end_task(job);
   });
 }
 
 template <int kDim, int kQueries>
 Launch launch_size(const Attend& job) {
   const auto launch = [&]<class F>(F /*format*/) {
-    return Launch(handle_of(attention_kernel<F>), job.blocks, F::kThreads,
-                  kPipelineBytes<F> + F::kOwnBytes, job);
+    return Launch(handle_of(attention_kernel<F>), job.blocks, F::kThreads, kPipelineBytes<F>, job);
   };
   if constexpr (kQueries == kFewQueries) {
     if (job.key_bias.rotations) return launch(Format<kDim, KvFormat::kInt8, kQueries, true>{});
@@ -248,14 +155,14 @@ __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const FoldSpans job)
   const int which = index / (job.padded_dim / 4) / job.heads.queries;
   const bool exists = which < job.queries.size() && span_result_dim(place) < job.heads.dim;
   const ScheduledQuery query = exists ? job.queries[which] : ScheduledQuery{};
-  SpanFold<1> fold;
-  fold.start(0, job.sinks, head);
+  SpanFold<2> fold;
+  fold.start(job.sinks, head);
   wait_for_earlier_kernels();
   if (!exists) return;
 
   // This many spans are loaded together, so that a long context does not wait for memory once for
   // each span.
-  constexpr int kBatch = 32;
+  constexpr int kBatch = 16;
   const int end = query.position / kSpanTokens + 1;
   for (int first = first_span_of(query.position, job.window); first < end; first += kBatch) {
     SpanWeight weights[kBatch] = {};
@@ -269,11 +176,10 @@ __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const FoldSpans job)
     }
     RC_UNROLL for (int i = 0; i < kBatch; ++i) {
       if (first + i < end)
-        fold.add(0, weights[i],
-                 [&](int pair) { return pair == 0 ? values[i].low : values[i].high; });
+        fold.add(weights[i], [&](int pair) { return pair == 0 ? values[i].low : values[i].high; });
     }
   }
-  fold.write(0, job, query.row, head, span_result_dim(place));
+  fold.write(job, query.row, head, span_result_dim(place));
 }
 
 }  // namespace

@@ -19,9 +19,8 @@ struct NarrowPage {
 };
 
 // kLoaders threads start to copy a page into `stage`. Keys and values from `positions` on have not
-// been written yet, and are filled with zeros instead. The values land kGap bytes after the keys
-// end.
-template <class F, int kLoaders, int kGap = 0>
+// been written yet, and are filled with zeros instead.
+template <class F, int kLoaders>
 RC_DEVICE void load_page(const std::byte* head, int positions, std::byte* stage) {
   constexpr int kPassRows = kLoaders / F::kRowChunks;
   const int loader = thread_index() % kLoaders;
@@ -30,8 +29,7 @@ RC_DEVICE void load_page(const std::byte* head, int positions, std::byte* stage)
   const std::byte* from = head + loader * kChunkBytes;
   RC_UNROLL for (int first = 0; first < 2 * kPageTokens; first += kPassRows) {
     const int offset = first * F::kRowChunks * kChunkBytes;  // The values follow the keys.
-    copy_async(to + offset + first / kPageTokens * kGap, from + offset,
-               row % kPageTokens < positions - first % kPageTokens);
+    copy_async(to + offset, from + offset, row % kPageTokens < positions - first % kPageTokens);
   }
   const int peaks = F::kPeaksAt + loader * kChunkBytes;
   if (F::kInt8 && peaks < F::kStageBytes) copy_async(stage + peaks, head + peaks);
@@ -39,7 +37,8 @@ RC_DEVICE void load_page(const std::byte* head, int positions, std::byte* stage)
 
 // Loads this lane's part of its warp's queries, as operands A of mma().
 template <class F>
-RC_DEVICE void load_queries(const Attend& job, const auto& softmax, Word (&q)[F::kDim / 16][4]) {
+RC_DEVICE void load_queries(const Attend& job, const OnlineSoftmax<F>& softmax,
+                            Word (&q)[F::kDim / 16][4]) {
   wait_for_earlier_kernels();
   RC_UNROLL for (int r = 0; r < 2; ++r) {
     const Half* query = job.q + softmax.query_index(job, r) * F::kDim + lane_column();

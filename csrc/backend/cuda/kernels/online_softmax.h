@@ -6,6 +6,7 @@
 
 namespace reasoning_core::cuda {
 
+constexpr int kWarpQueries = 16;
 constexpr int kPageTiles = kPageTokens / 8;
 
 // Returns the first of this lane's two columns in each tile of 8.
@@ -32,7 +33,7 @@ RC_DEVICE void load_slice(const std::byte* stage, int first_row, int slice,
 // An OnlineSoftmax holds one lane's part of the state of its warp's 16 queries, for F::kSlices
 // slices of the values. Each lane has two of the queries, which are 8 apart, and a quarter of the
 // dimensions.
-template <class F, class FoldSums = InRegisters<F::kFolds ? F::kSlices * F::kSliceTiles / 2 : 1>>
+template <class F>
 class OnlineSoftmax {
  public:
   static constexpr int kValueTiles = F::kSlices * F::kSliceTiles;
@@ -46,7 +47,7 @@ class OnlineSoftmax {
       // Lanes past the task's end repeat its last query, at a position that sees nothing.
       row_[r] = std::min(index / work.group, work.task.end - work.task.begin - 1);
       position_[r] = work.has_query(index) ? query(job, r).position : -1;
-      if constexpr (F::kFolds) folds_[r].start(r, job.fold.sinks, head(r));
+      if constexpr (F::kFolds) folds_[r].start(job.fold.sinks, head(r));
     }
   }
 
@@ -56,10 +57,10 @@ class OnlineSoftmax {
   }
 
   // Turns a page's scores into softmax weights. score(tile, i, position) gives element i of a
-  // tile's sums, in base 2. settle() is called before the values are touched.
-  template <class Score, class Settle>
+  // tile's sums, in base 2.
+  template <class Score>
   RC_DEVICE void weigh(const ScheduledVisit& visit, int window, const Score& score,
-                       const float* value_peaks, Weights& weights, const Settle& settle) {
+                       const float* value_peaks, Weights& weights) {
     // Each query sees the `window` positions of the page that end with `last`.
     int last[2];
     float own[2][kOwnScores];
@@ -73,21 +74,13 @@ class OnlineSoftmax {
     if (any_lane(std::min(last[0], last[1]) < kPageTokens - 1 ||
                  std::max(last[0], last[1]) >= window))
       mask(own, last, window);
-    float factors[2] = {1, 1};
-    const bool has_risen = raise_peaks(own, factors);
+    raise_peaks(own);
     RC_UNROLL for (int r = 0; r < 2; ++r) {
       RC_UNROLL for (int i = 0; i < kOwnScores; ++i) {
         own[r][i] = fast_exp2(own[r][i] - peak_[r]);
         weight_[r] += own[r][i];
         if (F::kInt8 && position_of(i) <= last[r]) own[r][i] *= value_peaks[position_of(i)];
       }
-    }
-    settle();
-    if (has_risen) {
-      RC_UNROLL for (int i = 0; i < 4 * kValueTiles; ++i) values[i / 4][i % 4] *=
-          factors[i % 4 / 2];
-    }
-    RC_UNROLL for (int r = 0; r < 2; ++r) {
       RC_UNROLL for (int tile = 0; tile < kPageTiles; ++tile) {
         weights[tile / 2][tile % 2 * 2 + r] = pack_halves(own[r][2 * tile], own[r][2 * tile + 1]);
       }
@@ -126,7 +119,7 @@ class OnlineSoftmax {
         if (!F::kFolds || results != kFoldedInBlock) {
           store_span(job.fold, results + span, head(r), first_dim, total, pair_at);
         } else if constexpr (F::kFolds) {
-          folds_[r].add(r, total, pair_at);
+          folds_[r].add(total, pair_at);
         }
       }
       peak_[r] = kNoPeak;
@@ -135,10 +128,10 @@ class OnlineSoftmax {
     }
   }
 
-  RC_DEVICE void end_task(const Attend& job, int first_dim) {
+  RC_DEVICE void end_task(const Attend& job) const {
     RC_UNROLL for (int r = 0; r < (F::kFolds ? 2 : 0); ++r) {
       if (position_[r] >= 0 && query(job, r).results == kFoldedInBlock)
-        folds_[r].write(r, job.fold, query(job, r).row, head(r), first_dim + lane_column());
+        folds_[r].write(job.fold, query(job, r).row, head(r), lane_column());
     }
   }
 
@@ -171,19 +164,22 @@ class OnlineSoftmax {
   }
 
   // A query whose peak stays is multiplied by exactly 1, so the warp's other queries do not matter.
-  RC_DEVICE bool raise_peaks(const float (&own)[2][kOwnScores], float (&factors)[2]) {
+  RC_DEVICE void raise_peaks(const float (&own)[2][kOwnScores]) {
     float best[2] = {own[0][0], own[1][0]};
     RC_UNROLL for (int i = 2; i < 2 * kOwnScores; ++i) best[i % 2] =
         fmaxf(best[i % 2], own[i % 2][i / 2]);
-    if (!any_lane(best[0] > peak_[0] + kSlack || best[1] > peak_[1] + kSlack)) return false;
+    if (!any_lane(best[0] > peak_[0] + kSlack || best[1] > peak_[1] + kSlack)) return;
     RC_UNROLL for (int r = 0; r < 2; ++r) {
       const float highest = reduce_lanes<4>(best[r], Max{});
       const float peak = highest > peak_[r] + kSlack ? highest : peak_[r];
-      factors[r] = fast_exp2(peak_[r] - peak);
+      const float factor = fast_exp2(peak_[r] - peak);
       peak_[r] = peak;
-      weight_[r] *= factors[r];
+      weight_[r] *= factor;
+      RC_UNROLL for (auto& tile : values) {
+        tile[2 * r] *= factor;
+        tile[2 * r + 1] *= factor;
+      }
     }
-    return true;
   }
 
   template <class PairAt>
@@ -206,7 +202,7 @@ class OnlineSoftmax {
   // These sums of softmax weights cover only this lane's columns. end_span() adds up the four lanes
   // of a query.
   float weight_[2] = {};
-  SpanFold<kValueTiles / 2, FoldSums> folds_[2];
+  SpanFold<F::kFolds ? kValueTiles : 1> folds_[2];
 };
 
 }  // namespace reasoning_core::cuda

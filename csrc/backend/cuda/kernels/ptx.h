@@ -133,13 +133,6 @@ RC_DEVICE Word subtract_halves(Word a, Word b) {
 RC_DEVICE Word multiply_halves(Word a, Word b) {
   return as_word(__hmul2_rn(as_halves(a), as_halves(b)));
 }
-RC_DEVICE Word multiply_add_halves(Word a, Word b, Word c) {
-  return as_word(__hfma2(as_halves(a), as_halves(b), as_halves(c)));
-}
-// This costs nothing, since arithmetic on halves can read either half of a word twice.
-RC_DEVICE Word repeat_half(Word word, bool high) {
-  return as_word(high ? __high2half2(as_halves(word)) : __low2half2(as_halves(word)));
-}
 
 RC_DEVICE Word pack_bfloats(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);

@@ -131,9 +131,9 @@ __global__ void __launch_bounds__(kThreads, 4) convolve_kernel(const Recur job) 
   if (warp_index() == kWarps - 1) convolution.write_tail();
 }
 
-// These are the offsets of a block's arrays in shared memory, counted in floats. A row of the
-// keys has an odd number of chunks, and one of the decays an odd number of words, so that lanes on
-// different positions use other banks.
+// These are the offsets of a block's arrays in shared memory, counted in floats. The rows of the
+// keys and of the decays have odd numbers of words, so that lanes on different positions use other
+// banks.
 struct SharedLayout {
   static constexpr int kSquare = kPageTokens * kWarpLanes;
   static constexpr int kUpdates = 0;
@@ -144,7 +144,7 @@ struct SharedLayout {
   static constexpr int kState = kStrengths + kPageTokens;
 
   constexpr SharedLayout(int key_dim, int decays_in_head)
-      : key_stride(4 * (ceil_div(key_dim, 8) | 1)),
+      : key_stride((key_dim + 1) / 2 | 1),
         decay_stride(decays_in_head | 1),
         keys(kState + key_dim * kBlockDims),
         decays(keys + kPageTokens * key_stride),
@@ -152,13 +152,6 @@ struct SharedLayout {
 
   int key_stride, decay_stride, keys, decays, floats;
 };
-
-RC_DEVICE float half_of(const Chunk& halves, int i) {
-  return i % 2 == 0 ? low_half(halves.words[i / 2]) : high_half(halves.words[i / 2]);
-}
-
-// So many threads load each position of a page.
-constexpr int kInRow = kThreads / kPageTokens;
 
 // The recurrence of kBlockDims dimensions of one value head, which need no others.
 template <bool kDecaysDiffer>
@@ -176,41 +169,29 @@ class BlockRecurrence {
   RC_DEVICE void load_state(const PlanChunk& first) const {
     const float* state = unit_of<float>(job_, first.state_before, layer_.layout.states,
                                         layer_.spec.value_heads, head_);
-    const float* from = state ? state + block_ * key_dim_ * kBlockDims : nullptr;
-    for (int i = 4 * thread_index(); i < key_dim_ * kBlockDims; i += 4 * kThreads) {
-      if (from) {
-        copy_async(shared_ + SharedLayout::kState + i, from + i);
-      } else {
-        store(shared_ + SharedLayout::kState + i, FourFloats{});
-      }
-    }
-    commit_copies();
+    for (int i = thread_index(); i < key_dim_ * kBlockDims; i += kThreads)
+      shared_[SharedLayout::kState + i] = state ? state[block_ * key_dim_ * kBlockDims + i] : 0;
   }
 
   // If `writes` is false, another chain writes the chunk's outputs and records.
   RC_DEVICE void run(const PlanChunk& chunk, bool writes, bool folds) const {
     auto* records = unit_of<std::byte>(job_, chunk.records, layer_.layout.updates,
                                        layer_.spec.value_heads, head_);
-    load_keys(chunk);
-    load_updates(chunk, records);
-    load_steps(chunk, records);
-    wait_for_copies<0>();
-    sync_block();
-    sum_decays(chunk, writes && block_ == 0 ? records : nullptr);
+    load_keys_and_updates(chunk, records);
+    find_decays(chunk, records, writes && block_ == 0);
     sync_block();
     for (int offset = warp_index(); offset < chunk.length; offset += kWarps) {
       if (chunk.rows[offset] >= 0) probe(chunk, offset);
     }
     sync_block();
-    if (warp_index() == 0) find_updates(chunk, writes ? records : nullptr);
-    sync_block();
-    for (int offset = warp_index(); writes && offset < chunk.length; offset += kWarps) {
-      if ((chunk.own_rows >> offset & 1) != 0) write_output(chunk, offset);
+    for (int offset = 0; warp_index() == 0 && offset < chunk.length; ++offset) {
+      if (chunk.rows[offset] >= 0) finish_row(chunk, offset, writes ? records : nullptr, writes);
     }
     if (!folds) return;
     sync_block();
     fold(unit_of<float>(job_, writes ? chunk.state_after : kNoPart, layer_.layout.states,
                         layer_.spec.value_heads, head_));
+    sync_block();
   }
 
  private:
@@ -226,78 +207,50 @@ class BlockRecurrence {
   RC_DEVICE float& decay(int offset, int i) const {
     return shared_[at_.decays + offset * at_.decay_stride + (kDecaysDiffer ? i : 0)];
   }
-  RC_DEVICE int decay_count() const { return kDecaysDiffer ? key_dim_ : 1; }
-  // These three return places in the records.
-  RC_DEVICE Half* stored_updates(std::byte* records, int offset) const {
-    return reinterpret_cast<Half*>(records) + (block_ * kPageTokens + offset) * kBlockDims;
-  }
-  RC_DEVICE float* stored_decays(std::byte* records, int offset) const {
-    return reinterpret_cast<float*>(records + layer_.layout.decays_at) +
-           offset * layer_.layout.decay_stride;
-  }
-  RC_DEVICE float* stored_strengths(std::byte* records) const {
-    return reinterpret_cast<float*>(records + layer_.layout.strengths_at);
+  RC_DEVICE Half* stored_update(std::byte* records, int offset) const {
+    return reinterpret_cast<Half*>(records) + (block_ * kPageTokens + offset) * kBlockDims +
+           lane_index();
   }
 
-  // The loads below are spread over all the threads, since a block's time is mostly their waits.
-  RC_DEVICE void load_keys(const PlanChunk& chunk) const {
+  RC_DEVICE void load_keys_and_updates(const PlanChunk& chunk, std::byte* records) const {
     const Half* keys = unit_of<Half>(job_, chunk.records, layer_.layout.keys, layer_.spec.key_heads,
                                      head_ / layer_.spec.group_size());
-    const int offset = thread_index() / kInRow;
-    if (offset >= chunk.length) return;
-    if (!keys) {
-      const float* from = job_.convolved[chunk.rows[offset]] + layer_.spec.key_size();
-      for (int i = thread_index() % kInRow; i < key_dim_; i += kInRow)
-        key(offset, i) = to_half(from[key_channel() + i]);
-      return;
-    }
-    const Half* from = keys + offset * layer_.layout.padded_key;
-    for (int i = thread_index() % kInRow * 8; i < key_dim_; i += 8 * kInRow)
-      copy_async(&key(offset, i), from + i);
-    commit_copies();
-  }
-
-  RC_DEVICE void load_updates(const PlanChunk& chunk, std::byte* records) const {
-    const int offset = thread_index() / kInRow;
-    const int first = thread_index() % kInRow * 8;
-    if (offset >= chunk.recorded) return;
-    const auto halves = load<Chunk>(stored_updates(records, offset) + first);
-    RC_UNROLL for (int i = 0; i < 8; ++i) square(SharedLayout::kUpdates, offset, first + i) =
-        half_of(halves, i);
-  }
-
-  // A position without a record gets its time steps in the place of its decays.
-  RC_DEVICE void load_steps(const PlanChunk& chunk, std::byte* records) const {
-    const RecurrentSpec& spec = layer_.spec;
-    for (int at = thread_index(); at < chunk.length * decay_count(); at += kThreads) {
-      const int offset = at / decay_count();
-      const int i = at % decay_count();
-      if (offset < chunk.recorded) {
-        decay(offset, i) = stored_decays(records, offset)[i];
-        if (i == 0) strength(offset) = stored_strengths(records)[offset];
-        continue;
+    for (int offset = warp_index(); offset < chunk.length; offset += kWarps) {
+      for (int i = lane_index(); i < key_dim_; i += kWarpLanes) {
+        key(offset, i) = keys ? keys[offset * layer_.layout.padded_key + i]
+                              : to_half(job_.convolved[chunk.rows[offset]]
+                                                      [layer_.spec.key_size() + key_channel() + i]);
       }
-      const int row = chunk.rows[offset];
-      const int column = head_ * decay_count() + i;
-      const float step = time_step(job_.decays[row][column] + layer_.decay_biases[column]);
-      decay(offset, i) = step;
-      if (i > 0) continue;
-      strength(offset) =
-          spec.has_delta_rule() ? sigmoid(job_.inputs[row][spec.channels() + head_]) : step;
+      if (offset < chunk.recorded)
+        square(SharedLayout::kUpdates, offset, lane_index()) =
+            low_half(*stored_update(records, offset));
     }
   }
 
-  // A thread sums one dimension's log-decays along the page, and stores them in any `records`.
-  RC_DEVICE void sum_decays(const PlanChunk& chunk, std::byte* records) const {
-    const float rate = layer_.rates[head_];
-    const int recorded = chunk.recorded;
-    const int length = chunk.length;
-    for (int i = thread_index(); i < decay_count(); i += kThreads) {
-      float total = recorded > 0 ? decay(recorded - 1, i) : 0;
-      for (int offset = recorded; offset < length; ++offset) {
-        total = decay(offset, i) = fmaf(decay(offset, i), rate, total);
-        if (records) stored_decays(records, offset)[i] = total;
-        if (records && i == 0) stored_strengths(records)[offset] = strength(offset);
+  // A thread sums one dimension's log-decays along the page. The first also finds the strengths.
+  RC_DEVICE void find_decays(const PlanChunk& chunk, std::byte* records, bool writes) const {
+    const RecurrentSpec& spec = layer_.spec;
+    const int count = kDecaysDiffer ? key_dim_ : 1;
+    for (int i = thread_index(); i < count; i += kThreads) {
+      float total = 0;
+      for (int offset = 0; offset < chunk.length; ++offset) {
+        const int decay_place =
+            layer_.layout.decays_at + 4 * (offset * layer_.layout.decay_stride + i);
+        const int strength_place = layer_.layout.strengths_at + 4 * offset;
+        if (offset < chunk.recorded) {
+          total = decay(offset, i) = load<float>(records + decay_place);
+          if (i == 0) strength(offset) = load<float>(records + strength_place);
+          continue;
+        }
+        const int row = chunk.rows[offset];
+        const float step =
+            time_step(job_.decays[row][head_ * count + i] + layer_.decay_biases[head_ * count + i]);
+        total = decay(offset, i) = fmaf(step, layer_.rates[head_], total);
+        if (writes && records) store(records + decay_place, total);
+        if (i > 0) continue;
+        strength(offset) =
+            spec.has_delta_rule() ? sigmoid(job_.inputs[row][spec.channels() + head_]) : step;
+        if (writes && records) store(records + strength_place, strength(offset));
       }
     }
   }
@@ -314,23 +267,17 @@ class BlockRecurrence {
     const int earlier = std::min(lane_index(), offset);
     float from_state[2] = {};
     float from_page[2] = {};
-    for (int first = 0; first < key_dim_; first += 8) {
-      const auto own_keys = load<Chunk>(&key(offset, first));
-      const auto other_keys = load<Chunk>(&key(earlier, first));
-      RC_UNROLL for (int j = 0; j < 8; ++j) {
-        const int i = first + j;
-        if (i >= key_dim_) continue;
-        float state = square(SharedLayout::kState, i, lane_index());
-        float other = half_of(other_keys, j);
-        if (kDecaysDiffer) {
-          state *= fast_exp2(decay(offset, i));
-          other *= fast_exp2(decay(offset, i) - decay(earlier, i));
-        }
-        const float probes[2] = {query[i], half_of(own_keys, j)};
-        RC_UNROLL for (int p = 0; p < 2; ++p) {
-          from_state[p] = fmaf(state, probes[p], from_state[p]);
-          from_page[p] = fmaf(other, probes[p], from_page[p]);
-        }
+    for (int i = 0; i < key_dim_; ++i) {
+      float state = square(SharedLayout::kState, i, lane_index());
+      float other = low_half(key(earlier, i));
+      if (kDecaysDiffer) {
+        state *= fast_exp2(decay(offset, i));
+        other *= fast_exp2(decay(offset, i) - decay(earlier, i));
+      }
+      const float probes[2] = {query[i], low_half(key(offset, i))};
+      RC_UNROLL for (int p = 0; p < 2; ++p) {
+        from_state[p] = fmaf(state, probes[p], from_state[p]);
+        from_page[p] = fmaf(other, probes[p], from_page[p]);
       }
     }
     const float of_state = kDecaysDiffer ? 1 : fast_exp2(decay(offset, 0));
@@ -350,56 +297,40 @@ class BlockRecurrence {
     return sum;
   }
 
-  RC_DEVICE float value_at(const PlanChunk& chunk, int offset) const {
-    const RecurrentSpec& spec = layer_.spec;
-    if (offset >= chunk.length || dim() >= spec.value_dim) return 0;
-    return job_.convolved[chunk.rows[offset]][2 * spec.key_size() + head_ * spec.value_dim + dim()];
-  }
-
   // Each update depends on those before it, so one warp goes through the rows in order.
-  RC_DEVICE void find_updates(const PlanChunk& chunk, std::byte* records) const {
-    const bool corrects = layer_.spec.has_delta_rule();
-    const int length = chunk.length;
-    // Each value is read one turn before it is needed.
-    float next = value_at(chunk, chunk.recorded);
-    for (int offset = chunk.recorded; offset < length; ++offset) {
-      const float value = next;
-      next = value_at(chunk, offset + 1);
+  RC_DEVICE void finish_row(const PlanChunk& chunk, int offset, std::byte* records,
+                            bool writes) const {
+    const RecurrentSpec& spec = layer_.spec;
+    const int row = chunk.rows[offset];
+    const int column = head_ * spec.value_dim + dim();
+    const float value =
+        dim() < spec.value_dim ? job_.convolved[row][2 * spec.key_size() + column] : 0;
+    if (offset >= chunk.recorded) {
       float& update = square(SharedLayout::kUpdates, offset, lane_index());
       const Half rounded =
-          to_half(corrects ? value - add_updates(SharedLayout::kKeyWeights, offset, offset, update)
-                           : value);
+          to_half(spec.has_delta_rule()
+                      ? value - add_updates(SharedLayout::kKeyWeights, offset, offset, update)
+                      : value);
       update = low_half(rounded);
-      if (records) stored_updates(records, offset)[lane_index()] = rounded;
+      if (records) *stored_update(records, offset) = rounded;
     }
-  }
-
-  RC_DEVICE void write_output(const PlanChunk& chunk, int offset) const {
-    if (dim() >= layer_.spec.value_dim) return;
+    if (!writes || (chunk.own_rows >> offset & 1) == 0 || dim() >= spec.value_dim) return;
     const float output = add_updates(SharedLayout::kQueryWeights, offset, offset + 1,
                                      square(SharedLayout::kOutputs, offset, lane_index()));
-    job_.mixed[chunk.rows[offset]][head_ * layer_.spec.value_dim + dim()] =
-        fmaf(value_at(chunk, offset), layer_.skips[head_], output);
+    job_.mixed[row][column] = fmaf(value, layer_.skips[head_], output);
   }
 
-  // The keys' weights are found for a square of dimensions at a time, with a lane for each
-  // position.
   RC_DEVICE void fold(float* state_after) const {
-    for (int first = 0; first < key_dim_; first += kWarpLanes) {
-      const int end = std::min(first + kWarpLanes, key_dim_);
-      for (int i = first + warp_index(); i < end; i += kWarps) {
-        square(SharedLayout::kKeyWeights, i - first, lane_index()) =
-            low_half(key(lane_index(), i)) * strength(lane_index()) *
-            fast_exp2(decay(kPageTokens - 1, i) - decay(lane_index(), i));
+    for (int i = warp_index(); i < key_dim_; i += kWarps) {
+      const float last = decay(kPageTokens - 1, i);
+      float sum = square(SharedLayout::kState, i, lane_index()) * fast_exp2(last);
+      for (int offset = 0; offset < kPageTokens; ++offset) {
+        const float weight =
+            low_half(key(offset, i)) * strength(offset) * fast_exp2(last - decay(offset, i));
+        sum = fmaf(weight, square(SharedLayout::kUpdates, offset, lane_index()), sum);
       }
-      sync_block();
-      for (int i = first + warp_index(); i < end; i += kWarps) {
-        float& state = square(SharedLayout::kState, i, lane_index());
-        state = add_updates(SharedLayout::kKeyWeights, i - first, kPageTokens,
-                            state * fast_exp2(decay(kPageTokens - 1, i)));
-        if (state_after) state_after[(block_ * key_dim_ + i) * kBlockDims + lane_index()] = state;
-      }
-      sync_block();
+      square(SharedLayout::kState, i, lane_index()) = sum;
+      if (state_after) state_after[(block_ * key_dim_ + i) * kBlockDims + lane_index()] = sum;
     }
   }
 
@@ -412,7 +343,7 @@ class BlockRecurrence {
 
 // The chains of one head are neighbours, so that siblings find their common state in the cache.
 template <bool kDecaysDiffer>
-__global__ void __launch_bounds__(kThreads, 4) recur_kernel(const Recur job) {
+__global__ void __launch_bounds__(kThreads, 8) recur_kernel(const Recur job) {
   follow_earlier_kernels();
   const int blocks = job.layer->layout.padded_value / kBlockDims;
   if (block_index() % job.chain_count >= job.chains.size()) return;

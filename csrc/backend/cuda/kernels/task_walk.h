@@ -51,8 +51,7 @@ RC_DEVICE void for_each_task(const Attend& job, const Body& body) {
                          job.visits[task.first_visit]};
     if (work.has_query(work.first_query)) body(work);
   }
-  // Idle blocks leave at once, to make room. One must wait, or the next kernel would not.
-  if (block_index() == 0) wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
 }
 
 // Runs P's pipeline over the task's pages, each of which takes P::kStagesInPage stages. It calls

@@ -61,9 +61,13 @@ RC_DEVICE std::uint64_t describe_tile(const std::byte* tile) {
          (shared_address(tile) & 0x3ffff) / kChunkBytes;
 }
 
-// Waits for all the products that were committed, after which their sums may be used.
-template <int kTiles>
-RC_DEVICE void finish_products(float (&sums)[kTiles][4]) {
+// Has `start` begin some products into `sums`, and waits for them.
+template <int kTiles, class Start>
+RC_DEVICE void multiply_and_wait(float (&sums)[kTiles][4], const Start& start) {
+  pin_sums(sums);
+  begin_products();
+  start();
+  commit_products();
   wait_for_products<0>();
   pin_sums(sums);
 }

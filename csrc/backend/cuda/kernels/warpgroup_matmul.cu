@@ -1,9 +1,8 @@
 // Products on Hopper. Each output is the same chain as in matmul.cu, so a step may mix the two.
 //
-// A block stays on its multiprocessor and takes tile after tile. Two warps, the producers, have the
-// tensor memory accelerator fill a ring of stages, one with weights and one with inputs. Each of
-// the other warps widens one panel of weights in its registers, and its warpgroup multiplies those
-// by the rows in shared memory.
+// A block stays on its multiprocessor and takes tile after tile. One warp, the producer, has the
+// tensor memory accelerator fill a ring of stages. Each of the other warps widens one panel of
+// weights in its registers, and its warpgroup multiplies those by the rows in shared memory.
 #include "backend/cuda/kernels/product_output.h"
 #include "backend/cuda/kernels/warpgroup.h"
 #include "backend/cuda/kernels/weights.h"
@@ -11,12 +10,11 @@
 namespace reasoning_core::cuda {
 namespace {
 
-constexpr int kProducers = 2;
 constexpr int kMostStages = 16;
-// A block takes over half of a multiprocessor's shared memory. Otherwise blocks that start early
-// would crowd onto the first multiprocessors that have room, and leave the others idle.
-constexpr int kLeastRing = 116 << 10;
-constexpr int kLargestRing = 224 << 10;
+// With few rows a deeper ring gains nothing, and a smaller one lets the next kernel start beside
+// it.
+constexpr int kSmallRing = 108 << 10;
+constexpr int kLargeRing = 224 << 10;
 
 // A stage holds kBoxes boxes of the rows' inputs, and then [panel][group] of weights.
 template <int kTileOutputs, int kTileRowCount>
@@ -27,11 +25,9 @@ struct Shape {
   static constexpr int kBoxes = kRows <= 64 ? 2 : 1;
   static constexpr int kGroups = kBoxes * kBoxInputs / kGroupInputs;
   static constexpr int kBoxBytes = kRows * kBoxInputs * sizeof(Half);
-  static constexpr int kInputBytes = kBoxes * kBoxBytes;
   // The widest sums fit only if a whole warpgroup produces, and gives up its registers.
   static constexpr bool kMovesRegisters = kRows == 256;
-  static constexpr int kThreads =
-      (kPanels + (kMovesRegisters ? kWarpgroupWarps : kProducers)) * kWarpLanes;
+  static constexpr int kThreads = (kPanels + (kMovesRegisters ? kWarpgroupWarps : 1)) * kWarpLanes;
 
   static constexpr int row_tiles(const Matmul& product) { return ceil_div(product.rows, +kRows); }
   static constexpr int tiles(const Matmul& product) {
@@ -56,97 +52,84 @@ struct Tile {
   int first_row, first_panel, steps;
 };
 
-// Has one lane call copy(tile, step, ring) for each stage that this block needs, once it is free.
-template <class S, class Copy>
-RC_DEVICE void fill_stages(const Job& job, const Copy& copy) {
+template <class S>
+RC_DEVICE void copy_weights(const Job& job, const Tile<S>& tile, int step, const Ring& ring) {
+  arrive_and_expect(ring.filled(), S::kBoxes * S::kBoxBytes + S::kPanels * job.panel_share);
+  RC_UNROLL for (int panel = 0; panel < S::kPanels; ++panel) {
+    const std::ptrdiff_t share = (tile.first_panel + panel) * tile.steps + step;
+    copy_bulk(ring.stage() + S::kBoxes * S::kBoxBytes + panel * job.panel_share,
+              job.product.matrix.data + share * job.panel_share, job.panel_share, ring.filled());
+  }
+}
+
+template <class S>
+RC_DEVICE void copy_inputs(const Job& job, const Tile<S>& tile, int step, const Ring& ring) {
+  RC_UNROLL for (int box = 0; box < S::kBoxes; ++box) {
+    copy_box(ring.stage() + box * S::kBoxBytes, job.inputs, tile.first_row,
+             (step * S::kBoxes + box) * kBoxInputs, ring.filled());
+  }
+}
+
+template <class S>
+RC_DEVICE void produce(const Job& job) {
+  // No kernel writes weights, so the first of them can come while the previous kernel still runs.
+  const Tile<S> first(job.product, block_index());
+  int early = std::min(job.stages, first.steps);
+  Ring ahead(job.stages, job.stage_bytes);
+  for (int step = 0; step < early; ++step, ahead.advance()) {
+    if (is_elected()) copy_weights(job, first, step, ahead);
+  }
+  wait_for_earlier_kernels();
+
   Ring ring(job.stages, job.stage_bytes);
-  for (int index = block_index(); index < S::tiles(job.product); index += job.blocks) {
+  for (int index = block_index(); index < S::tiles(job.product); index += job.blocks, early = 0) {
     const Tile<S> tile(job.product, index);
     for (int step = 0; step < tile.steps; ++step, ring.advance()) {
       ring.wait_until_emptied();
-      if (is_elected()) copy(tile, step, ring);
+      if (is_elected()) {
+        if (step >= early) copy_weights(job, tile, step, ring);
+        copy_inputs(job, tile, step, ring);
+      }
     }
   }
 }
 
-// No kernel writes weights, so the first of them can come while the previous kernel still runs.
-template <class S>
-RC_DEVICE void produce_weights(const Job& job) {
-  fill_stages<S>(job, [&](const Tile<S>& tile, int step, const Ring& ring) {
-    arrive_and_expect(ring.filled(), S::kPanels * job.panel_share);
-    const std::ptrdiff_t panel_bytes = tile.steps * job.panel_share;
-    const std::byte* from =
-        job.product.matrix.data + tile.first_panel * panel_bytes + step * job.panel_share;
-    RC_UNROLL for (int panel = 0; panel < S::kPanels; ++panel, from += panel_bytes) {
-      copy_bulk(ring.stage() + S::kInputBytes + panel * job.panel_share, from, job.panel_share,
-                ring.filled());
-    }
-  });
-}
-
-template <class S>
-RC_DEVICE void produce_inputs(const Job& job) {
-  wait_for_earlier_kernels();
-  fill_stages<S>(job, [&](const Tile<S>& tile, int step, const Ring& ring) {
-    arrive_and_expect(ring.filled(), S::kInputBytes);
-    RC_UNROLL for (int box = 0; box < S::kBoxes; ++box) {
-      copy_box(ring.stage() + box * S::kBoxBytes, job.inputs, tile.first_row,
-               (step * S::kBoxes + box) * kBoxInputs, ring.filled());
-    }
-  });
-}
-
-template <class S>
-using Sums = float[S::kRows / kTileRows][4];
-template <class S>
-using Weights = Word[S::kGroups][2][4];
-
-// Widens this warp's panel of the ring's stage, once that has arrived.
+// Starts the products of one half of a stage, and waits for those of the half before it. So the
+// weights of one half are widened while the other is multiplied.
 template <class S, OperandType kType, bool kQuantised>
-RC_DEVICE void widen_stage(const Job& job, const Ring& ring, Weights<S>& weights) {
-  ring.wait_until_filled();
-  load_groups(kQuantised ? job.product.matrix.format : kF16Format, kType,
-              ring.stage() + S::kInputBytes + warp_index() * job.panel_share, weights);
-}
-
-// Multiplies the ring's stage, moves on to the next, and calls meanwhile() before it waits.
-template <class S, OperandType kType, class Meanwhile>
-RC_DEVICE void multiply_stage(Ring& ring, const Weights<S>& weights, Sums<S>& sums,
-                              const Meanwhile& meanwhile) {
-  const std::uint64_t inputs = describe_tile<8>(ring.stage());
-  Barrier* emptied = ring.emptied();
+RC_DEVICE void multiply_half(const Job& job, const std::byte* stage, int half,
+                             Word (&weights)[S::kGroups / 2][2][4],
+                             float (&sums)[S::kRows / kTileRows][4]) {
+  const std::byte* own = stage + S::kBoxes * S::kBoxBytes + warp_index() * job.panel_share +
+                         half * (job.panel_share / 2);
+  load_groups(kQuantised ? job.product.matrix.format : kF16Format, kType, own, weights);
+  const std::uint64_t inputs = describe_tile<8>(stage);
   begin_products();
-  RC_UNROLL for (int i = 0; i < 2 * S::kGroups; ++i) {
-    const int input = i * 16;
+  RC_UNROLL for (int i = 0; i < S::kGroups; ++i) {
+    const int input = (half * S::kGroups + i) * 16;
     const int offset = input / kBoxInputs * S::kBoxBytes + input % kBoxInputs * int{sizeof(Half)};
     warpgroup_mma<kType, false>(sums, weights[i / 2][i % 2], moved_by(inputs, offset));
   }
   commit_products();
-  ring.advance();
-  meanwhile();
-  finish_products(sums);
-  if (lane_index() == 0) arrive(emptied);
+  wait_for_products<1>();
 }
 
-// A warp may be alone in its quarter of the multiprocessor, with nothing to hide its waits. So it
-// widens one stage while it multiplies another. No product is left running from one turn to the
-// next, or the compiler would give each copy of this loop registers of its own.
 template <class S, OperandType kType, bool kQuantised>
-RC_DEVICE void multiply_tile(const Job& job, int steps, Ring& ring, Sums<S>& sums) {
-  Weights<S> even;
-  Weights<S> odd = {};
-  widen_stage<S, kType, kQuantised>(job, ring, even);
+RC_DEVICE void multiply_tile(const Job& job, int steps, Ring& ring,
+                             float (&sums)[S::kRows / kTileRows][4]) {
+  Word weights[2][S::kGroups / 2][2][4];
+  Barrier* previous = ring.emptied();
   pin_sums(sums);
-  RC_DO_NOT_UNROLL for (int left = steps;; left -= 2) {
-    multiply_stage<S, kType>(ring, even, sums, [&]() RC_INLINE {
-      if (left > 1) widen_stage<S, kType, kQuantised>(job, ring, odd);
-    });
-    if (left == 1) return;
-    multiply_stage<S, kType>(ring, odd, sums, [&]() RC_INLINE {
-      if (left > 2) widen_stage<S, kType, kQuantised>(job, ring, even);
-    });
-    if (left == 2) return;
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.wait_until_filled();
+    multiply_half<S, kType, kQuantised>(job, ring.stage(), 0, weights[0], sums);
+    if (step > 0 && lane_index() == 0) arrive(previous);
+    multiply_half<S, kType, kQuantised>(job, ring.stage(), 1, weights[1], sums);
+    previous = ring.emptied();
   }
+  wait_for_products<0>();
+  pin_sums(sums);
+  if (lane_index() == 0) arrive(previous);
 }
 
 template <class S>
@@ -156,8 +139,8 @@ RC_DEVICE void consume(const Job& job) {
   Ring ring(job.stages, job.stage_bytes);
   for (int index = block_index(); index < S::tiles(product); index += job.blocks) {
     const Tile<S> tile(product, index);
-    Sums<S> sums = {};
-    with_operand_type(product.in.type, [&]<OperandType kType>() RC_INLINE {
+    float sums[S::kRows / kTileRows][4] = {};
+    with_operand_type(product.in.type, [&]<OperandType kType> {
       if (product.matrix.format.scales == Scales::kNone) {
         multiply_tile<S, kType, false>(job, tile.steps, ring, sums);
       } else {
@@ -172,14 +155,13 @@ template <class S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     warpgroup_matmul_kernel(const RC_IN_PLACE Job job) {
   let_next_kernel_start();
-  Ring(job.stages, job.stage_bytes).start(kProducers, S::kPanels);
+  Ring(job.stages, job.stage_bytes).start(1, S::kPanels);
   if (uniform(warp_index()) < S::kPanels) {
     if constexpr (S::kMovesRegisters) grow_registers<232>();
     consume<S>(job);
   } else {
     if constexpr (S::kMovesRegisters) shrink_registers<40>();
-    if (uniform(warp_index()) == S::kPanels) produce_weights<S>(job);
-    if (uniform(warp_index()) == S::kPanels + 1) produce_inputs<S>(job);
+    if (uniform(warp_index()) == S::kPanels) produce<S>(job);
   }
 }
 
@@ -192,12 +174,10 @@ Launch launch_shape(const Matmul& product, const TensorMap& inputs, int multipro
   job.product = product;
   job.blocks = std::min(S::tiles(product), multiprocessors);
   job.panel_share = S::kGroups * product.group_bytes;
-  job.stage_bytes = round_up(S::kInputBytes + S::kPanels * job.panel_share, kBlockBytes);
-  job.stages =
-      std::min(kMostStages,
-               (S::kRows <= 16 ? kLeastRing + job.stage_bytes : kLargestRing) / job.stage_bytes);
+  job.stage_bytes = round_up(S::kBoxes * S::kBoxBytes + S::kPanels * job.panel_share, kBlockBytes);
+  job.stages = std::min(kMostStages, (S::kRows <= 16 ? kSmallRing : kLargeRing) / job.stage_bytes);
   return {handle_of(warpgroup_matmul_kernel<S>), job.blocks, S::kThreads,
-          std::max(kLeastRing, Ring::shared_bytes(job.stages, job.stage_bytes)), job};
+          Ring::shared_bytes(job.stages, job.stage_bytes), job};
 }
 
 }  // namespace

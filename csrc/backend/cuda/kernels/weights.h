@@ -15,7 +15,6 @@ struct GpuFormat {
   static constexpr Codes kCodes = kFormat.codes;
   static constexpr Scales kScales = kFormat.scales;
   static constexpr int kBits = code_bits(kCodes);
-  static constexpr bool kIsInteger = is_integer(kCodes);
   static constexpr int kUsualZero = usual_zero(kCodes);
   static constexpr float kZeroStep = packed_zero_step(kCodes);
   static constexpr int kScalesAt = scales_offset(kFormat);
@@ -40,17 +39,10 @@ RC_DEVICE void with_gpu_format(WeightFormat format, const Body& body) {
 
 // Multiplying 16 bits by this repeats them in both halves of a word.
 constexpr Word kBothHalves = 0x00010001;
+// This is the half 1,024. With a number below 1,024 in its low bits, it is their sum.
+constexpr Word kHalfOf1024 = 0x6400;
 
-RC_DEVICE Word both_halves(float value) { return pack_halves(value, value); }
-
-// Returns the bit of each half at which load_codes() leaves a pair of codes. An integer in a byte's
-// high nibble stays there, which saves a shift.
-template <class F>
-constexpr int code_place(int pair) {
-  return F::kIsInteger && F::kBits < 8 ? pair % 2 * 4 : 0;
-}
-
-// Gives this lane's eight pairs of codes, each in a word's two halves.
+// Gives this lane's eight pairs of codes, each in the low bits of a word's two halves.
 template <class F>
 RC_DEVICE void load_codes(const std::byte* group, Word (&pairs)[8]) {
   if constexpr (F::kBits == 8) {
@@ -60,19 +52,16 @@ RC_DEVICE void load_codes(const std::byte* group, Word (&pairs)[8]) {
   } else {
     const auto nibbles = load<FourHalves>(group + lane_index() * sizeof(FourHalves));
     RC_UNROLL for (int i = 0; i < 8; ++i) {
-      const Word word = (i < 4 ? nibbles.low : nibbles.high) >> (i % 4 * 4 - code_place<F>(i));
-      pairs[i] = word & 0xf * kBothHalves << code_place<F>(i);
+      pairs[i] = (i < 4 ? nibbles.low : nibbles.high) >> (i % 4 * 4) & 0xf * kBothHalves;
     }
   }
   if constexpr (F::kBits == 5) {
     const Word bits = load<Half>(group + kHighBitsOffset + lane_index() * sizeof(Half));
     const Word apart = (bits & 0xff) | (bits >> 8) << 16;
-    RC_UNROLL for (int i = 0; i < 8; ++i) pairs[i] |= (apart >> i & kBothHalves)
-                                                      << (4 + code_place<F>(i));
+    RC_UNROLL for (int i = 0; i < 8; ++i) pairs[i] |= (apart >> i & kBothHalves) << 4;
   } else if constexpr (F::kBits == 6) {
     const auto bits = load<Word>(group + kHighBitsOffset + lane_index() * sizeof(Word));
-    RC_UNROLL for (int i = 0; i < 8; ++i) pairs[i] |= (bits >> (2 * i) & 3 * kBothHalves)
-                                                      << (4 + code_place<F>(i));
+    RC_UNROLL for (int i = 0; i < 8; ++i) pairs[i] |= (bits >> (2 * i) & 3 * kBothHalves) << 4;
   }
 }
 
@@ -88,48 +77,25 @@ RC_DEVICE Word widen_fp4(Word pair) {
                          kHalfOf16384 * kBothHalves);
 }
 
-// The bits of a small integer are a float16 that is 2^24 times smaller. No float16 is large enough
-// to undo that, so levels and zeros stay kLevelShrinkage times too small, and the scales make up
-// for it. All of this is exact, since no scale reaches 2.
-constexpr float kLargestPowerOfTwo = 1 << 15;
-constexpr float kLevelShrinkage = 1 << 9;
-
-// Returns the zeros of the lane's two outputs, shrunk and negated.
+// Returns the weights for a pair of codes. `stored` is the 16 bits of their output's scale, and
+// `step` says which half of the group they are in.
 template <class F>
-RC_DEVICE Word load_zeros(const std::byte* group, Word stored_scales) {
-  if constexpr (F::kScales == Scales::kPacked) {
-    return multiply_halves(stored_scales & kPackedZeroMask * kBothHalves,
-                           both_halves(-F::kZeroStep * kLargestPowerOfTwo));
-  } else if constexpr (F::kScales == Scales::kF16AndZero) {
-    const Word bytes =
-        load<Half>(group + F::kScalesAt + kZerosAfterScales + lane_index() / 4 * sizeof(Half));
-    return multiply_halves((bytes & 0xff) | (bytes >> 8) << 16, both_halves(-kLargestPowerOfTwo));
+RC_DEVICE Word widen_pair(Word pair, Word stored, Word zero, int step) {
+  if constexpr (F::kScales == Scales::kFp8) {
+    return multiply_halves(widen_fp4(pair), widen_fp8((stored >> (8 * step) & 0xff) * kBothHalves));
+  } else if constexpr (F::kScales == Scales::kPacked) {
+    const float fraction = static_cast<float>(stored & kPackedZeroMask) * F::kZeroStep;
+    const Word levels =
+        subtract_halves(pair | kHalfOf1024 * kBothHalves, kHalfOf1024 * kBothHalves);
+    return multiply_halves(subtract_halves(levels, pack_halves(fraction, fraction)),
+                           ((stored & ~kPackedZeroMask) >> kPackedScaleShift) * kBothHalves);
+  } else if constexpr (F::kCodes == Codes::kFp8 || F::kCodes == Codes::kFp4) {
+    return multiply_halves(F::kCodes == Codes::kFp8 ? widen_fp8(pair) : widen_fp4(pair),
+                           stored * kBothHalves);
   } else {
-    return both_halves(-F::kUsualZero / kLevelShrinkage);
-  }
-}
-
-// In the next two functions, `stored` has 16 bits of scale for each of the lane's two outputs. The
-// even pairs belong to the first output, and the odd pairs to the second.
-template <class F>
-RC_DEVICE void widen_integers(const std::byte* group, Word stored, Word (&pairs)[8]) {
-  const Word zeros = load_zeros<F>(group, stored);
-  if constexpr (F::kScales == Scales::kPacked)
-    stored = (stored & ~(kPackedZeroMask * kBothHalves)) >> kPackedScaleShift;
-  const Word scales = multiply_halves(stored, both_halves(kLevelShrinkage));
-  RC_UNROLL for (int i = 0; i < 8; ++i) {
-    const Word unit = both_halves(kLargestPowerOfTwo / static_cast<float>(1 << code_place<F>(i)));
-    pairs[i] = multiply_halves(multiply_add_halves(pairs[i], unit, repeat_half(zeros, i % 2 != 0)),
-                               repeat_half(scales, i % 2 != 0));
-  }
-}
-
-template <class F>
-RC_DEVICE void widen_floats(Word stored, Word (&pairs)[8]) {
-  RC_UNROLL for (int i = 0; i < 8; ++i) {
-    const Word scales = F::kScales == Scales::kFp8 ? widen_fp8(stored >> (i / 4 * 8)) : stored;
-    pairs[i] = multiply_halves(F::kCodes == Codes::kFp8 ? widen_fp8(pairs[i]) : widen_fp4(pairs[i]),
-                               repeat_half(scales, i % 2 != 0));
+    return multiply_halves(
+        subtract_halves(pair | kHalfOf1024 * kBothHalves, (kHalfOf1024 + zero) * kBothHalves),
+        stored * kBothHalves);
   }
 }
 
@@ -145,26 +111,19 @@ RC_DEVICE void load_weights(const std::byte* group, Word (&operands)[2][4]) {
     Word pairs[8];
     load_codes<F>(group, pairs);
     const auto scales = load<Word>(group + F::kScalesAt + lane_index() / 4 * sizeof(Word));
-    if constexpr (F::kIsInteger) {
-      widen_integers<F>(group, scales, pairs);
-    } else {
-      widen_floats<F>(scales, pairs);
+    Word zeros = F::kUsualZero * 0x101;
+    if constexpr (F::kScales == Scales::kF16AndZero)
+      zeros =
+          load<Half>(group + F::kScalesAt + kZerosAfterScales + lane_index() / 4 * sizeof(Half));
+    RC_UNROLL for (int i = 0; i < 8; ++i) {
+      operands[i / 4][i % 4] = widen_pair<F>(pairs[i], scales >> (i % 2 * 16) & 0xffff,
+                                             zeros >> (i % 2 * 8) & 0xff, i / 4);
     }
-    RC_UNROLL for (int i = 0; i < 8; ++i) operands[i / 4][i % 4] = pairs[i];
   }
 }
 
-// Turns widened weights into operands of `type`. Plain weights have that type already.
-template <int kGroups>
-RC_DEVICE void round_to(OperandType type, Scales scales, Word (&operands)[kGroups][2][4]) {
-  if (type == OperandType::kF16 || scales == Scales::kNone) return;
-  RC_UNROLL for (int i = 0; i < 8 * kGroups; ++i) {
-    Word& pair = operands[i / 8][i / 4 % 2][i % 4];
-    pair = pack_bfloats(low_half(pair), high_half(pair));
-  }
-}
-
-// Gives the operands of every kStride-th group from `first` on, in `type`.
+// Gives the operands of every kStride-th group from `first` on, in `type`. Plain weights have that
+// type already.
 template <int kStride = 1, int kGroups>
 RC_DEVICE void load_groups(WeightFormat format, OperandType type, const std::byte* first,
                            Word (&operands)[kGroups][2][4]) {
@@ -172,7 +131,11 @@ RC_DEVICE void load_groups(WeightFormat format, OperandType type, const std::byt
     RC_UNROLL for (int i = 0; i < kGroups; ++i)
         load_weights<F>(first + i * kStride * F::kGroupBytes, operands[i]);
   });
-  round_to(type, format.scales, operands);
+  if (type == OperandType::kF16 || format.scales == Scales::kNone) return;
+  RC_UNROLL for (int i = 0; i < 8 * kGroups; ++i) {
+    Word& pair = operands[i / 8][i / 4 % 2][i % 4];
+    pair = pack_bfloats(low_half(pair), high_half(pair));
+  }
 }
 
 }  // namespace reasoning_core::cuda

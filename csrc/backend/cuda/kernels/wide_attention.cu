@@ -128,7 +128,7 @@ class QuarterAttention {
     Word weights[kPageTiles / 2][4];
     softmax.weigh(
         visit, window, [&](int tile, int i, int /*position*/) { return scores[tile].values[i]; },
-        int8_peaks + (F::kLatent ? 0 : kPageTokens), weights, [] {});
+        int8_peaks + (F::kLatent ? 0 : kPageTokens), weights);
     softmax.add_values(stage, 0, quarter() * F::kSlices, weights);
   }
 

@@ -106,13 +106,6 @@ inline Word subtract_halves(Word a, Word b) {
 inline Word multiply_halves(Word a, Word b) {
   return pack_halves(low_half(a) * low_half(b), high_half(a) * high_half(b));
 }
-inline Word multiply_add_halves(Word a, Word b, Word c) {
-  return pack_halves(std::fma(low_half(a), low_half(b), low_half(c)),
-                     std::fma(high_half(a), high_half(b), high_half(c)));
-}
-inline Word repeat_half(Word word, bool high) {
-  return (high ? word >> 16 : word & 0xffff) * 0x10001;
-}
 
 inline Word pack_bfloats(float low, float high) {
   return float_to_bf16(low) | Word{float_to_bf16(high)} << 16;
