@@ -9,11 +9,10 @@ from statistics import median
 from typing import Any
 
 from chart import write_chart
-from engines import OURS, Engines, Worker
+from engines import OURS, PEERS, Engines, Worker
 
 Workload = dict[str, Any]
 
-PEERS = ["llama.cpp", "OpenVINO"]
 SHORT = {"kind": "decode", "depth": 16, "branches": 1, "tokens": 64}
 BRANCHES = {"kind": "decode", "branches": 16, "tokens": 32}
 IN_16_BITS = {

@@ -10,6 +10,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 OURS = "reasoning_core"
+PEERS = ["llama.cpp", "OpenVINO"]
 # These are the peers' formats for each of our `weights`.
 GGUF_TYPES = {"auto": ["F16"], "int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}
 OPENVINO_FORMATS = {"auto": "fp16", "int8": "int8", "int4": "int4"}

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from engines import Engines, Worker
+from engines import PEERS, Engines, Worker
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from reasoning_core import search
@@ -27,7 +27,6 @@ SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 50, "seed": 0}
 # A peer's settings are chosen at about the depth of a vote's middle step.
 TRIAL = {"kind": "decode_apart", "depth": 640, "branches": SAMPLES, "tokens": 12, "seed": 0}
 OURS = {"ours, governors off": {"governed": False}, "ours, governors on": {"governed": True}}
-PEERS = ["llama.cpp", "OpenVINO"]
 
 Outcome = dict[str, Any]
 
