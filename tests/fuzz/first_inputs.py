@@ -112,6 +112,7 @@ def first_inputs():
         "saved_tree": [path.read_bytes() for path in fixtures.glob("tree_*.bin")],
         "tool_calls": tool_calls(),
         "problem_files": problem_files(),
+        "value_head": [b"\0\0" + path.read_bytes() for path in fixtures.glob("value_head_*.json")],
     }
 
 

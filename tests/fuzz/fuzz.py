@@ -50,8 +50,18 @@ def problem_files(first, second, rest):
             assert problem.key
 
 
+def value_head(first, second, rest):
+    """Whatever is read can be written as JSON, since a saved tree holds its heads that way."""
+    path = Path(os.environ["FUZZ_FOLDER"], "head.json")
+    path.write_bytes(rest)
+    with contextlib.suppress(rc.StorageError):
+        head = rc.ValueHead(path, action="prune" if first % 2 else "land")
+        json.dumps(head._to_json(), allow_nan=False)
+
+
 def main():
-    target = {one.__name__: one for one in (tool_calls, problem_files)}[os.environ["FUZZ_TARGET"]]
+    targets = {one.__name__: one for one in (tool_calls, problem_files, value_head)}
+    target = targets[os.environ["FUZZ_TARGET"]]
     # instrument_imports() gives no coverage of an editable install.
     atheris.instrument_all()
     # An input's first two bytes choose the format and the settings.
