@@ -37,7 +37,7 @@ class RequestRecord:
     tokens: tuple[int, int] | None = None
     """The numbers of tokens in the prompt and in the completion."""
     is_routine: bool = False
-    """This marks health checks and polls.
+    """This marks health checks, metrics and polls.
 
     They are so frequent that they are logged only at the debug level, unless they fail.
     """
