@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -150,4 +149,4 @@ def test_ray_serve_keeps_a_tree_on_its_worker_and_tenants_apart(tiny_folder, tmp
             assert as_bob[1]["error"]["code"] == "tree_not_found"
             assert list(ann.chat(max_tokens=4, stream=True))
         finally:
-            ray.send_signal(signal.SIGINT)
+            ray.terminate()  # SIGINT would not do, since a background job inherits it ignored.
