@@ -247,7 +247,7 @@ def test_training_keeps_its_progress_under_another_recipe_and_not_another_mlp(
     monkeypatch.setattr(fit, "_SECONDS_BETWEEN_SAVES", 0)
 
     def train(batch_rows, stop_at=None, mlp_size=None):
-        monkeypatch.setattr(fit, "_recipe", lambda *_: fit._Recipe(16, batch_rows, 1e-3))
+        monkeypatch.setattr(fit, "_recipe", lambda *_: fit._Recipe(16, batch_rows, 1e-3, False))
         shares = []
 
         def report(stage, done, total, remark):
@@ -267,6 +267,19 @@ def test_training_keeps_its_progress_under_another_recipe_and_not_another_mlp(
     assert train(1000, mlp_size=24) == [0.25, 0.5, 0.75, 1]
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["intermediate_size"], config["max_position_embeddings"]) == (24, 16)
+    rc.Generator(target, draft=tmp_path).close()
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_adamw_cuts_texts_short_only_for_a_wide_head(target, tmp_path, monkeypatch, is_wide):
+    monkeypatch.setattr(fit, "_has_fast_bfloat16", lambda _: False)
+    if is_wide:
+        monkeypatch.setattr(fit, "_WIDEST_NARROW_HEAD", 0)
+    prompts = [[{"role": "user", "content": "7" * 200}]]
+    job = Job(target, prompts, tmp_path, 1000, 20, 0.7, 1, None)
+    job.run(lambda: rc.Generator(target), lambda *_: None)
+    window = json.loads((tmp_path / "config.json").read_text())["max_position_embeddings"]
+    assert window == 192 if is_wide else window > 200
     rc.Generator(target, draft=tmp_path).close()
 
 

@@ -21,7 +21,8 @@ from .head import Head
 
 DEPTHS = 3
 _DEEPER_SHARE = 0.5  # In training, this share of the drafts goes past the first depth.
-_HIGHEST_LEARNING_RATE = 2e-3
+_LEARNING_RATE = 2e-3
+_WIDEST_NARROW_HEAD = 1024  # This lies between the hidden sizes that were tried, 576 and 2,048.
 _WEIGHT_DECAY = 0.1
 _WARM_UP_STEPS = 20
 _COVERAGE = 0.995
@@ -51,19 +52,20 @@ class _Recipe:
     piece_rows: int
     batch_rows: int
     learning_rate: float
+    starts_on_own_row: bool
 
 
 def _recipe(uses_muon: bool, hidden_size: int) -> _Recipe:
-    """Muon's steps are dear and go far, so it takes few, with large batches.
+    """A head learns best from whole texts in large batches, if few steps take it far enough.
 
-    AdamW needs many more, so its batches are small, and its pieces are short enough that each batch
-    still mixes several texts. It moves every weight by about the learning rate, which a wide layer
-    cannot bear unless the rate falls with the width.
+    They do with Muon, or with a narrow head. AdamW moves every weight by about the learning rate,
+    which a wide layer cannot bear unless the rate falls with the width. It then needs many more
+    steps, so its batches are small, with pieces so short that each batch still mixes several texts.
     """
-    if uses_muon:
-        return _Recipe(piece_rows=2048, batch_rows=3500, learning_rate=_HIGHEST_LEARNING_RATE)
-    rate = min(_HIGHEST_LEARNING_RATE, 1 / hidden_size)
-    return _Recipe(piece_rows=192, batch_rows=768, learning_rate=rate)
+    is_wide = hidden_size > _WIDEST_NARROW_HEAD
+    if is_wide and not uses_muon:
+        return _Recipe(192, 768, 1 / hidden_size, starts_on_own_row=True)
+    return _Recipe(2048, 3500, _LEARNING_RATE, starts_on_own_row=is_wide)
 
 
 class Fitter:
@@ -87,7 +89,8 @@ class Fitter:
         with torch.no_grad():
             centred = output_rows.float() - output_rows.float().mean(0)
             head.lm_head.weight.copy_(centred / (centred.norm(dim=1).mean() + 1e-12))
-            head.midlayer.self_attn.attend_to_own_row()
+            if self._recipe.starts_on_own_row:
+                head.midlayer.self_attn.attend_to_own_row()
         self._optimisers = self._make_optimisers()
 
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
